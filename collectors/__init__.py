@@ -1,0 +1,1 @@
+"""Reads the outside world and returns models. Never changes a cluster."""

@@ -1,0 +1,1 @@
+"""Reads the Kubernetes API server."""

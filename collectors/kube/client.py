@@ -1,0 +1,133 @@
+"""A raw-JSON client for the API server, with timeouts, paging and errors that name their fix.
+
+The generated typed API is not used: it is 20 times slower, and one odd object fails a whole list.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import orjson
+import urllib3
+
+from models.errors import RightsizerError
+from models.values import Json, dig
+
+PAGE_SIZE = 500
+
+
+class ApiError(RightsizerError):
+    """The API server answered, and refused."""
+
+    def __init__(self, status: int, cause: str, fix: str = "", body: Json | None = None) -> None:
+        super().__init__(cause, fix)
+        self.status = status
+        self.body = body or {}
+
+
+class KubeClient:
+    """Reads only. The applier has the one subclass that writes."""
+
+    def __init__(self, api_client: Any, timeout_seconds: float, namespace: str | None = None) -> None:
+        self.api_client = api_client
+        self.timeout_seconds = timeout_seconds
+        self.namespace = namespace  # the context's or the service account's
+        self.server: str = api_client.configuration.host.rstrip("/")
+
+    def get(self, path: str, **query: str | int) -> Json:
+        return self._send("GET", path, query)
+
+    def find(self, path: str) -> Json | None:
+        """The object, or None if it does not exist."""
+        try:
+            return self.get(path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def list(self, path: str, **query: str | int) -> Iterator[Json]:
+        """Every item, a page at a time, with the `kind` and `apiVersion` that lists leave out."""
+        query["limit"] = PAGE_SIZE
+        while True:
+            page = self.get(path, **query)
+            identity = {
+                "kind": page.get("kind", "").removesuffix("List"),
+                "apiVersion": page.get("apiVersion"),
+            }
+            for item in page.get("items") or ():
+                yield identity | item
+            if not (token := dig(page, "metadata", "continue")):
+                return
+            query["continue"] = token
+
+    def try_list(self, path: str, **query: str | int) -> tuple[Json, ...] | None:
+        """The items; none if the kind is not installed; None if this account may not list them."""
+        try:
+            return tuple(self.list(path, **query))
+        except ApiError as error:
+            if error.status in (403, 404):
+                return () if error.status == 404 else None
+            raise
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str | int],
+        body: Any = None,
+        content_type: str = "application/json",
+    ) -> Json:
+        from kubernetes.client.exceptions import ApiException
+
+        headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": "gpu-rightsizer"}
+        for setting in self.api_client.configuration.auth_settings().values():
+            if setting["value"]:
+                headers[setting["key"]] = setting["value"]
+        url = self.server + quote(path, safe="/:") + (f"?{urlencode(query)}" if query else "")
+        try:
+            response = self.api_client.call_api(method, url, headers, body, None, self.timeout_seconds)
+            data = response.read()
+        except (urllib3.exceptions.HTTPError, ApiException) as error:
+            raise self._unreachable(getattr(error, "reason", None) or error) from error
+        try:
+            content = orjson.loads(data)
+        except orjson.JSONDecodeError:
+            content = None
+        if response.status >= 400:
+            raise self._refusal(response.status, path, content if isinstance(content, dict) else {})
+        if not isinstance(content, dict):
+            raise RightsizerError(
+                f"{self.server} answered with a login page or other text, not the Kubernetes API.",
+                "Use the API server's own address, as `kubectl cluster-info` shows it.",
+            )
+        return content
+
+    def _unreachable(self, reason: object) -> RightsizerError:
+        where = f"the Kubernetes API server at {self.server}"
+        if isinstance(reason, urllib3.exceptions.SSLError) or "SSL" in str(reason):
+            return RightsizerError(
+                f"The TLS connection to {where} could not be verified.",
+                "Give its CA in the kubeconfig or in KUBE_CA_DATA.",
+            )
+        refused = isinstance(reason, urllib3.exceptions.NewConnectionError)
+        if isinstance(reason, urllib3.exceptions.TimeoutError) and not refused:
+            return RightsizerError(
+                f"Timed out after {self.timeout_seconds:g} s waiting for {where}.",
+                "Retry, or raise --timeout.",
+            )
+        return RightsizerError(
+            f"Cannot reach {where}.",
+            "Check --kubeconfig and --context. A report can do without it: add --prometheus-only.",
+        )
+
+    def _refusal(self, status: int, path: str, body: Json) -> ApiError:
+        if status == 401:
+            return ApiError(
+                status,
+                f"The Kubernetes API server at {self.server} rejected the credentials (401).",
+                "Log in again or renew the token; if the kubeconfig uses a credential plugin, check that it runs.",
+            )
+        message = str(body.get("message") or path)[:600].rstrip(".")
+        fix = "Ask an admin for that permission." if status == 403 else ""
+        return ApiError(status, f"The Kubernetes API server refused ({status}): {message}.", fix, body)

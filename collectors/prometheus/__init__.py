@@ -1,0 +1,1 @@
+"""Reads usage and pod facts from Prometheus or a compatible store."""

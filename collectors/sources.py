@@ -1,0 +1,21 @@
+"""What every source of usage returns, be it a cluster, files or the demo."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from models.findings import Finding
+from models.nodes import Node
+from models.snapshot import Snapshot
+from models.usage import Window
+
+
+@dataclass(frozen=True)
+class Collection:
+    source: Literal["cluster", "files", "demo"]
+    window: Window
+    snapshots: Iterable[Snapshot]  # read once, lazily, so that only one namespace is in memory at a time
+    nodes: tuple[Node, ...] | None = None
+    cluster: str | None = None
+    kueue_version: str | None = None
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,42 @@
+"""Reads a small text file, however an editor or a shell's redirect saved it."""
+
+import codecs
+import sys
+from pathlib import Path
+
+from models.errors import RightsizerError
+from models.quantities import MIB
+
+
+def read_bytes(path: Path, limit_mib: int) -> bytes:
+    """The file, or standard input for `-`. Refuses one past the limit without reading it all."""
+    limit = limit_mib * MIB
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(limit + 1)
+        else:
+            with path.open("rb") as file:
+                data = file.read(limit + 1)
+    except OSError as error:
+        raise RightsizerError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    if len(data) > limit:
+        raise RightsizerError(f"{path} is over the limit of {limit_mib} MiB.", "Check the path, or split it.")
+    return data
+
+
+def encoding_of(data: bytes) -> str:
+    """UTF-8 unless a byte-order mark, or the zero bytes of UTF-16, say otherwise."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if data[1:2] == data[3:4] == b"\0":
+        return "utf-16-le"
+    return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
+
+
+def read_text(path: Path, limit_mib: int = 1) -> str:
+    data = read_bytes(path, limit_mib)
+    try:
+        return data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RightsizerError(f"{path}, line {line}, is not UTF-8 text.", "Save it as UTF-8.") from error

@@ -1,0 +1,91 @@
+"""The catalogue of GPU models and their MIG profiles. The data is in gpus.toml; users can extend it."""
+
+import re
+import tomllib
+from collections.abc import Iterable
+from importlib import resources
+
+from pydantic import ConfigDict, Field
+
+from models.values import Value
+
+
+class MigProfile(Value):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = Field(pattern=r"^[0-9]+g\.[0-9]+gb$")
+    compute_slices: int = Field(ge=1)
+    memory_slices: int = Field(ge=1)
+    sms: int = Field(ge=1)
+    usable_mib: int = Field(ge=1)
+    starts: tuple[int, ...] = Field(min_length=1)
+    """The memory slices at which an instance may begin."""
+
+    @property
+    def max_instances(self) -> int:
+        return len(self.starts)
+
+
+class GpuModel(Value):
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    names: tuple[str, ...] = ()
+    pci_ids: tuple[str, ...] = ()
+    memory_mib: int = Field(ge=1)
+    sms: int = Field(ge=1)
+    bandwidth_gb_s: float | None = None
+    fp16_tflops: float | None = None
+    profiles: tuple[MigProfile, ...] = ()
+    """Smallest first; the last is the whole card as one instance. Empty without MIG."""
+
+    def profile(self, name: str | None) -> MigProfile | None:
+        """A variant such as `1g.5gb+me` is sized like its base profile."""
+        base = re.sub(r"(?<=gb).*", "", name or "")
+        return next((profile for profile in self.profiles if profile.name == base), None)
+
+    @property
+    def compute_slices(self) -> int:
+        return max((profile.compute_slices for profile in self.profiles), default=1)
+
+    @property
+    def memory_slices(self) -> int:
+        return max((profile.memory_slices for profile in self.profiles), default=1)
+
+    def sm_share(self, profile: MigProfile | None) -> float:
+        return 1.0 if profile is None else profile.sms / self.sms
+
+    def card_share(self, profile: MigProfile | None) -> float:
+        """How much of the card a slice takes from others: the larger of its two shares."""
+        if profile is None:
+            return 1.0
+        return max(profile.compute_slices / self.compute_slices, profile.memory_slices / self.memory_slices)
+
+
+class Catalog:
+    """Finds a model by any of its spellings. A later model replaces an earlier one with the same id."""
+
+    def __init__(self, models: Iterable[GpuModel]) -> None:
+        by_id = {model.id: _smallest_first(model) for model in models}
+        self.models = tuple(by_id.values())
+        self._by_name = {_plain(name): model for model in self.models for name in (model.id, *model.names)}
+
+    def find(self, name: str | None) -> GpuModel | None:
+        """Matches whole names only: A10 is a prefix of A100, and H200 is inside GH200."""
+        return self._by_name.get(_plain(name or ""))
+
+
+def _smallest_first(model: GpuModel) -> GpuModel:
+    profiles = sorted(model.profiles, key=lambda profile: (model.card_share(profile), profile.compute_slices))
+    return model.model_copy(update={"profiles": tuple(profiles)})
+
+
+def _plain(name: str) -> str:
+    """DCGM uses spaces; node labels use hyphens and add suffixes; old drivers leave out the maker."""
+    hyphenated = re.sub(r"[\s_-]+", "-", name.strip().lower())
+    return re.sub(r"^(nvidia-)?(tesla-)?|(-mig-.*|-shared)$", "", hyphenated)
+
+
+def load_catalog(extra: Iterable[GpuModel] = ()) -> Catalog:
+    document = tomllib.loads(resources.files("models").joinpath("gpus.toml").read_text("utf-8"))
+    return Catalog([*map(GpuModel.model_validate, document["gpus"]), *extra])

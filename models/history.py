@@ -1,0 +1,61 @@
+"""A namespace's past, by pod: what Prometheus gave and what the store keeps.
+
+Nothing here is pooled or sized, so history stored with one set of options serves any other.
+"""
+
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from models.findings import Finding
+from models.sizes import Size
+from models.usage import Usage
+from models.values import Value
+from models.workloads import Device
+
+
+@dataclass(frozen=True)
+class Track:
+    """The usage of one container, or of one of its devices. Tracks with the same key are merged."""
+
+    pod: str
+    container: str
+    image: str  # empty where unknown, and on a device; a StatefulSet's pod can have several in turn
+    device: Device | None
+    usage: Usage
+
+    @property
+    def key(self) -> tuple[str, str, str, Device | None]:
+        return self.pod, self.container, self.image, self.device
+
+
+class PodRecord(Value):
+    """Whose a container was and what it asked for. It outlives the pod, its owner and the metrics."""
+
+    pod: str
+    container: str
+    kind: str
+    """Of the top owner, as is `name`, before one-off runs are pooled."""
+    name: str
+    role: str | None = None
+    run: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    """Keys as kube-state-metrics spells them, without `label_`."""
+    node: str | None = None
+    image: str = ""
+    arguments_digest: str = ""
+    size: Size | None = None
+    init: bool = False
+    restarts: int = 0
+    exit_code: int | None = None
+    confirmed: bool = False
+    """The API server showed this pod. A record made from metrics alone never replaces such a one."""
+
+
+@dataclass(frozen=True)
+class History:
+    tracks: tuple[Track, ...] = ()
+    records: tuple[PodRecord, ...] = ()  # one for each pod and container
+    findings: tuple[Finding, ...] = ()
+    queries: tuple[str, ...] = ()
+    complete: bool = True  # False if the server warned that its answer may be partial

@@ -1,0 +1,142 @@
+"""Workload kinds, described as data in kinds.toml: where containers are, and how pods name their role."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from models.resources import read_size
+from models.sizes import Size
+from models.values import Json, Value, dig
+from models.workloads import Lifecycle
+
+Path = tuple[str | int, ...]
+
+
+class Template(Value):
+    """One place in an object that holds containers. kinds.toml explains the fields."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    path: str
+    shape: Literal["pod", "pod-spec", "container", "resources"] = "pod"
+    container: str | None = None
+    role: str | None = None
+    role_field: str | None = None
+    replicas: str | None = None
+
+
+class Kind(Value):
+    model_config = ConfigDict(extra="forbid")
+
+    kind: str = Field(pattern=r"^[A-Za-z0-9]+$")
+    group: str = Field(default="", pattern=r"^[a-z0-9.-]*$")
+    versions: tuple[str, ...] = Field(default=("v1",), min_length=1)
+    plural: str | None = Field(default=None, pattern=r"^[a-z0-9]+$")
+    lifecycle: Lifecycle = "service"
+    live_patch: Literal["rolls", "restarts", "new-pods", "never"] = "never"
+    distributed: bool = False
+    whole_cores: bool = False
+    pooled: bool = False
+    owner_label: str | None = None
+    role_label: str | None = None
+    role_values: dict[str, str] = Field(default_factory=dict)
+    role_patterns: tuple[tuple[re.Pattern[str], str], ...] = ()
+    templates: tuple[Template, ...] = ()
+
+    def api_version(self, version: str | None = None) -> str:
+        return f"{self.group}/{version or self.versions[0]}".lstrip("/")
+
+    def path(self, namespace: str, name: str = "", api_version: str | None = None) -> str:
+        """The API path of one object or, without a name, of the namespace's list."""
+        root = f"/{'apis' if self.group else 'api'}/{api_version or self.api_version()}"
+        return f"{root}/namespaces/{namespace}/{self.plural or self.kind.lower() + 's'}/{name}".rstrip("/")
+
+    def slots(self, document: Json) -> list["Slot"]:
+        """Every container that an object of this kind describes."""
+        return [slot for template in self.templates for slot in _slots(template, document)]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One container inside an owner."""
+
+    role: str | None
+    name: str
+    container: Json
+    resources_path: Path  # from the object's root; the last part may not exist yet
+    pod: Json  # `metadata` and `spec` around the container, as far as the kind has them
+    annotations_path: Path | None  # where the pod's annotations go
+    pod_spec_path: Path | None
+    replicas: int | None
+    init: bool = False  # runs to completion before the others; a sidecar does not
+
+    @property
+    def resources(self) -> Json:
+        return self.container.get("resources") or {}
+
+    def size(self) -> Size:
+        return read_size(self.resources, self.name, self.pod)
+
+
+def _expand(node: Any, parts: list[str], path: Path = (), branch: Path = ()) -> Iterator[tuple[Path, Path]]:
+    """Each existing path that matches, with the path of what its last `*` stood for."""
+    if not parts:
+        if isinstance(node, dict):
+            yield path, branch
+    elif parts[0] != "*":
+        yield from _expand(dig(node, parts[0]), parts[1:], (*path, parts[0]), branch)
+    elif isinstance(node, dict | list):
+        keys: Iterable[str | int] = node if isinstance(node, dict) else range(len(node))
+        for key in keys:
+            yield from _expand(dig(node, key), parts[1:], (*path, key), (*path, key))
+
+
+def _slots(template: Template, document: Json) -> Iterator[Slot]:
+    parts = template.path.split(".") if template.path else []
+    # An absent block of resources can still be sized, so only its parent has to exist.
+    for path, branch in _expand(document, parts[:-1] if template.shape == "resources" else parts):
+        role = template.role
+        if role is None and branch:
+            role = str(dig(document, *branch, template.role_field) if template.role_field else branch[-1])
+        count = dig(document, *branch, *template.replicas.split(".")) if template.replicas else None
+        replicas = count if isinstance(count, int) else None
+        node = dig(document, *path)
+        if template.shape == "resources":
+            container = {**node, "resources": node.get(parts[-1])}
+            yield Slot(
+                role, template.container or "", container, (*path, parts[-1]), {}, None, None, replicas
+            )
+        elif template.shape == "container":
+            name = template.container or str(node.get("name"))
+            spec = dig(document, *path[:-1])
+            yield Slot(role, name, node, (*path, "resources"), {"spec": spec}, None, None, replicas)
+        else:
+            yield from _pod_slots(template, node, path, role, replicas)
+
+
+def _pod_slots(
+    template: Template, node: Json, path: Path, role: str | None, replicas: int | None
+) -> Iterator[Slot]:
+    if template.shape == "pod":
+        pod, spec_path, annotations = node, (*path, "spec"), (*path, "metadata", "annotations")
+    else:
+        pod, spec_path, annotations = {"metadata": node, "spec": node}, path, (*path, "annotations")
+    for section in ("containers", "initContainers"):
+        containers = dig(pod, "spec", section)
+        for index, container in enumerate(containers if isinstance(containers, list) else ()):
+            if isinstance(container, dict):
+                name = str(container.get("name") or template.container or "")
+                init = section == "initContainers" and container.get("restartPolicy") != "Always"
+                where = (*spec_path, section, index, "resources")
+                yield Slot(role, name, container, where, pod, annotations, spec_path, replicas, init)
+
+
+def load_kinds(extra: Iterable[Kind] = ()) -> dict[str, Kind]:
+    """The kinds by name. A user's kind replaces the built-in one of the same name."""
+    document = tomllib.loads(resources.files("models").joinpath("kinds.toml").read_text("utf-8"))
+    return {kind.kind: kind for kind in (*map(Kind.model_validate, document["kinds"]), *extra)}

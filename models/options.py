@@ -1,0 +1,18 @@
+"""What a user can choose about sizing and pricing, passed down as one value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from models.gpus import Catalog, load_catalog
+from models.sizes import ModelName
+
+
+@dataclass(frozen=True)
+class Options:
+    catalog: Catalog = field(default_factory=load_catalog)
+    policy: Literal["default", "kruize"] = "default"
+    max_slowdown: float = 0.10  # of the performance model: 0.10 is a tenth longer
+    sharing: Literal["kai", "runai", "hami"] | None = None  # advise fractions for this scheduler
+    mig_strategy: Literal["single", "mixed"] | None = None  # for when nodes cannot be read
+    tuning: Mapping[ModelName, Mapping[str, float]] = field(default_factory=dict)  # overrides of a Policy

@@ -1,0 +1,20 @@
+"""The order of a report's entries: an idle H100 must not be buried under 20-millicore suggestions."""
+
+from collections.abc import Iterable
+
+from models.report import Recommendation
+
+
+def recoverable_gpu_hours(entry: Recommendation) -> float:
+    """What stopping it if idle, or the better of the two models, would have freed in the window."""
+    saved = (outcome.gpu_hours_saved or 0 for outcome in entry.outcomes.values())
+    return max([entry.spend.gpu_hours_idle or 0, *saved])
+
+
+def biggest_saving_first(entries: Iterable[Recommendation]) -> tuple[Recommendation, ...]:
+    def rank(entry: Recommendation) -> tuple[object, ...]:
+        money = entry.outcome("cost").money_saved or 0
+        name = (entry.namespace, entry.name, entry.kind, entry.role or "", entry.container)
+        return -recoverable_gpu_hours(entry), entry.current.gpu is None, -money, name
+
+    return tuple(sorted(entries, key=rank))

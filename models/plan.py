@@ -1,0 +1,68 @@
+"""A MIG plan: what `plan` writes, and `apply --plan` and the dashboard read.
+
+Its JSON form is a stored format. Add fields with defaults; never rename, remove or redefine one.
+"""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from models.findings import Finding
+from models.sizes import Gpu, ModelName
+from models.values import Json, Value
+from models.workloads import Target
+
+
+class Card(Value):
+    index: int
+    profiles: dict[str, int] = Field(default_factory=dict)
+    """Instances by profile; empty on an unpartitioned card."""
+    in_use: bool = False
+
+
+class NodePlan(Value):
+    name: str
+    gpu_model: str | None = None
+    strategy: str | None = None
+    gpus: tuple[Card, ...]
+    gpus_before: tuple[Card, ...] = ()
+    changed: bool = False
+    labels: dict[str, str] = Field(default_factory=dict)
+    """The labels to set; `nvidia.com/mig.config` names a layout in `mig_parted_config`."""
+
+
+class Move(Value):
+    """A container whose GPU request changes once the slices exist."""
+
+    namespace: str
+    kind: str
+    name: str
+    role: str | None = None
+    container: str
+    target: Target | None = None
+    confidence: Literal["low", "medium", "high"] = "low"
+    current: Gpu
+    planned: Gpu
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """What must be added to the pod to get that slice, under the `single` strategy."""
+    nodes: tuple[str, ...] = ()
+
+
+class Plan(Value):
+    schema_version: Literal[1] = 1
+    generated_at: AwareDatetime | None = None
+    """The report's, as are `source`, `cluster` and `policy`."""
+    source: Literal["cluster", "files", "demo"] = "cluster"
+    cluster: str | None = None
+    policy: Literal["default", "kruize"] = "default"
+    model: ModelName = "performance"
+    gpus_before: int
+    gpus_after: int
+    nodes: tuple[NodePlan, ...]
+    mig_parted_config: str
+    moves: tuple[Move, ...] = ()
+    order: tuple[str, ...] = ()
+    """The changed nodes, emptiest first."""
+    steps: tuple[str, ...] = ()
+    kueue: tuple[Json, ...] = ()
+    findings: tuple[Finding, ...] = ()

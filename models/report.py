@@ -1,0 +1,215 @@
+"""The report: the one input to the formats, the dashboard, the planner and the applier.
+
+Its JSON form is a stored format. Add fields with defaults; never rename, remove or redefine one.
+"""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from models.findings import Finding
+from models.nodes import Node
+from models.sizes import Gpu, ModelName, Resource, Size
+from models.values import Value
+from models.workloads import Lifecycle, Placement, Pool, Reading, Target, WorkloadKey
+
+SCHEMA_VERSION = 1
+
+Term = Literal["short", "medium", "long"]
+TERM_DAYS: dict[Term, int] = {"short": 1, "medium": 7, "long": 15}
+Confidence = Literal["low", "medium", "high"]
+
+
+class Period(Value):
+    start: AwareDatetime
+    end: AwareDatetime
+
+
+class Run(Period):
+    """An unbroken stretch in which one pod ran, to the nearest 15 minutes."""
+
+    pod: str
+    node: str | None = None
+    gpus: tuple[str, ...] = ()
+    """The indexes of its cards on the node, where DCGM names them."""
+
+
+class Step(Value):
+    """One step on the way to a number, in words."""
+
+    resource: Resource
+    model: ModelName | None = None
+    """Null where it holds for both."""
+    text: str
+
+
+class TermSizes(Value):
+    cost: Size
+    performance: Size
+
+
+class Observed(Value):
+    """What was measured in the window. Null is not measured; it never means zero."""
+
+    running_hours: float = 0
+    """Summed over pods and runs."""
+    pods: int = 0
+    runs: int | None = None
+    cpu_mean_cores: float | None = None
+    cpu_peak_cores: float | None = None
+    memory_peak_bytes: int | None = None
+    rss_peak_bytes: int | None = None
+    gpu_mean_share: float | None = None
+    """Of the device held, 0 to 1."""
+    gpu_peak_share: float | None = None
+    gpu_memory_peak_mib: float | None = None
+    gpu_idle_hours: float | None = None
+    """Set with `gpu-idle`."""
+    gpu_coverage: float | None = None
+    """The share of running time that has GPU telemetry."""
+    start_seen: bool = False
+    """Whether a container start, with any peak it brings, lies in the window."""
+    reading: Reading | None = None
+
+
+class GpuNeed(Value):
+    """What a GPU must offer, headroom included. Shares are of one whole card of the present model."""
+
+    memory_mib: float
+    compute_share: float
+    bandwidth_share: float | None = None
+
+
+class Slowdown(Value):
+    """Run time on the advised GPU over run time now: 1.25 is a quarter longer."""
+
+    low: float
+    expected: float
+    high: float
+
+
+class Alternative(Value):
+    """Advice for a person to weigh. It is never in a SIZE, and is never applied."""
+
+    type: Literal["fraction", "time-slicing", "gpu-type", "lower-reservation", "fewer-gpus"]
+    message: str
+    gpu: Gpu | None = None
+    gpu_model: str | None = None
+
+
+class Outcome(Value):
+    """What taking one model's advice would do, over the hours that the workload ran in the window."""
+
+    gpu_need: GpuNeed | None = None
+    """Null where the GPU was not sized."""
+    slowdown: Slowdown | None = None
+    gpu_hours_saved: float | None = None
+    """Negative where it grows."""
+    money_saved: float | None = None
+    run_cost: tuple[float, float] | None = None
+    """Batch work: the range of one run's GPU cost, as a share of its cost now."""
+    availability: Literal["now", "repartition", "blocked", "unknown"] = "unknown"
+
+
+class Spend(Value):
+    """GPU-hours count whole cards: an hour on a slice is its share of an hour."""
+
+    gpu_hours_held: float | None = None
+    gpu_hours_used: float | None = None
+    gpu_hours_idle: float | None = None
+    """Held while `gpu-idle`: freed by stopping the workload, not by resizing it."""
+    money: float | None = None
+    money_idle: float | None = None
+
+
+class Recommendation(Value):
+    namespace: str
+    kind: str
+    name: str
+    role: str | None = None
+    container: str
+    confidence: Confidence
+    current: Size
+    cost: Size
+    performance: Size
+    terms: dict[Term, TermSizes] = Field(default_factory=dict)
+    observed: Observed = Field(default_factory=Observed)
+    findings: tuple[Finding, ...] = ()
+    gpu_model: str | None = None
+    """The catalogue's id, or the card's own name if the catalogue lacks it."""
+    spend: Spend = Field(default_factory=Spend)
+    outcomes: dict[ModelName, Outcome] = Field(default_factory=dict)
+    alternatives: tuple[Alternative, ...] = ()
+    steps: tuple[Step, ...] = ()
+    lifecycle: Lifecycle = "service"
+    init: bool = False
+    target: Target | None = None
+    pool: Pool | None = None
+    placement: Placement = Field(default_factory=Placement)
+    runs: tuple[Run, ...] = ()
+
+    @property
+    def key(self) -> WorkloadKey:
+        return WorkloadKey(self.namespace, self.kind, self.name, self.role, self.container)
+
+    def size(self, model: ModelName) -> Size:
+        return self.cost if model == "cost" else self.performance
+
+    def outcome(self, model: ModelName) -> Outcome:
+        return self.outcomes.get(model) or Outcome()
+
+    def has(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.findings)
+
+
+class Savings(Value):
+    gpu_hours: float = 0
+    """By resizing; the sum of the three below and of what is blocked."""
+    gpu_hours_now: float = 0
+    gpu_hours_after_repartitioning: float = 0
+    gpu_hours_unchecked: float = 0
+    money: float | None = None
+
+
+class Totals(Value):
+    spend: Spend = Field(default_factory=Spend)
+    savings: dict[ModelName, Savings] = Field(default_factory=dict)
+
+
+class NamespaceSummary(Value):
+    namespace: str
+    totals: Totals = Field(default_factory=Totals)
+    resource_quota: dict[str, str] = Field(default_factory=dict)
+    """A suggested `spec.hard`."""
+    limit_range: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """Suggested `defaultRequest` and `default` for containers."""
+    notebook_sizes: tuple[Size, ...] = ()
+    queries: tuple[str, ...] = ()
+
+
+class Prices(Value):
+    """Which prices the money figures come from."""
+
+    currency: str
+    date: str
+    source: str
+
+
+class Report(Value):
+    schema_version: Literal[1] = 1
+    generated_at: AwareDatetime | None = None
+    source: Literal["cluster", "files", "demo"] = "cluster"
+    """`demo` is synthetic data."""
+    cluster: str | None = None
+    """The API server's address, where one was read."""
+    policy: Literal["default", "kruize"] = "default"
+    window: Period | None = None
+    prices: Prices | None = None
+    totals: Totals = Field(default_factory=Totals)
+    findings: tuple[Finding, ...] = ()
+    recommendations: tuple[Recommendation, ...]
+    namespaces: tuple[NamespaceSummary, ...] = ()
+    nodes: tuple[Node, ...] | None = None
+    """The nodes that have GPUs; null where nodes could not be read."""
+    kueue_version: str | None = None
+    """The version of `kueue.x-k8s.io` that the cluster serves."""

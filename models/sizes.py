@@ -1,0 +1,73 @@
+"""What one container asks for: the SIZE of a report."""
+
+import re
+from typing import Literal
+
+from pydantic import Field
+
+from models.values import Value
+
+WHOLE_GPU = "nvidia.com/gpu"
+MIG_PREFIX = "nvidia.com/mig-"
+SHARED_SUFFIX = ".shared"
+
+Resource = Literal["gpu", "cpu", "memory"]
+ModelName = Literal["cost", "performance"]
+MODEL_NAMES: tuple[ModelName, ...] = ("cost", "performance")
+Sharing = Literal["kai", "runai", "hami", "time-slicing", "mps", "dra"]
+
+
+class Share(Value):
+    """How a card is shared, where it is neither held whole nor cut into MIG slices."""
+
+    by: Sharing
+    fraction: float | None = Field(default=None, gt=0, le=1)
+    """Share of the card's memory, where it is asked for as a share. Time-slicing and MPS: 1 / replicas."""
+    memory_mib: int | None = Field(default=None, gt=0)
+    """GPU memory, where it is asked for as an amount."""
+    compute_percent: int | None = Field(default=None, ge=0)
+    """HAMi's `nvidia.com/gpucores`."""
+
+
+class Gpu(Value):
+    resource: str
+    """The resource name to ask for; `gpu-fraction` for Run:ai and KAI, `resource-claim` for DRA."""
+    count: int = Field(ge=1)
+    profile: str | None = None
+    """The MIG profile; null for a whole or shared card."""
+    share: Share | None = Field(default=None, exclude_if=lambda share: share is None)
+
+
+class Size(Value):
+    """Unset is null."""
+
+    cpu_request_cores: float | None = Field(default=None, ge=0)
+    cpu_limit_cores: float | None = Field(default=None, ge=0)
+    memory_request_bytes: int | None = Field(default=None, ge=0)
+    memory_limit_bytes: int | None = Field(default=None, ge=0)
+    gpu: Gpu | None = None
+
+    @property
+    def reserved_cores(self) -> float | None:
+        """What the scheduler sets aside: a limit stands in for a missing request."""
+        return self.cpu_limit_cores if self.cpu_request_cores is None else self.cpu_request_cores
+
+    @property
+    def reserved_bytes(self) -> int | None:
+        return self.memory_limit_bytes if self.memory_request_bytes is None else self.memory_request_bytes
+
+
+def mig_resource(profile: str) -> str:
+    """The resource name of a profile under the `mixed` strategy."""
+    return MIG_PREFIX + profile.replace("+", ".")
+
+
+def profile_of(resource: str) -> str | None:
+    """The MIG profile that a resource name spells: `nvidia.com/mig-1g.5gb.me` is `1g.5gb+me`."""
+    if not resource.startswith(MIG_PREFIX):
+        return None
+    return re.sub(r"(?<=gb)\.", "+", resource.removeprefix(MIG_PREFIX).removesuffix(SHARED_SUFFIX))
+
+
+def is_gpu_resource(resource: str) -> bool:
+    return resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU or resource.startswith(MIG_PREFIX)

@@ -1,0 +1,141 @@
+"""Usage over time, reduced to 15-minute buckets.
+
+Bucket `n` covers the epoch seconds `((n - 1) * 900, n * 900]`. The grid is fixed to the epoch so that
+buckets read on different days, from a server or a file, line up. A gap is NaN, never zero.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+BUCKET_SECONDS = 900
+HOUR_SECONDS = 3600
+DAY_SECONDS = 86400
+
+Array = NDArray[np.float64]
+
+
+class Metric(StrEnum):
+    """The values are column names in stored history: add to them, never rename."""
+
+    # Of a container.
+    RUNNING_SECONDS = "running_seconds"  # 0 to 900; queued and finished time is NaN or 0
+    CPU_MEAN = "cpu_mean_cores"  # over the time that it ran, not over the whole bucket
+    CPU_PEAK = "cpu_peak_cores"  # the busiest five minutes
+    CPU_THROTTLED = "cpu_throttled_share"  # of CFS periods; NaN where none was throttled or none is known
+    MEMORY_PEAK = "memory_peak_bytes"  # working set
+    RSS_PEAK = "rss_peak_bytes"  # read only where the working set is near the limit
+    RESTARTS = "restarts"  # those that happened in the bucket
+    OOM_LIMIT = "oom_limit_bytes"  # set in the bucket of an OOM kill: the limit then in force, 0 if none
+    KV_CACHE_PEAK = "kv_cache_peak_share"  # vLLM
+    QUEUE_PEAK = "queue_peak_requests"  # vLLM
+    # Of a GPU or a MIG slice. Shares are 0 to 1 of that device, so of the slice on a slice.
+    GPU_MEAN = "gpu_mean_share"  # GPU_UTIL on a whole card, else GR_ENGINE_ACTIVE, else SM_ACTIVE
+    GPU_PEAK = "gpu_peak_share"
+    ENGINE_PEAK = "engine_peak_share"  # GR_ENGINE_ACTIVE, where it is a second opinion on GPU_UTIL
+    SM_PEAK = "sm_peak_share"  # SM_ACTIVE, which exporters leave off by default
+    DRAM_PEAK = "dram_peak_share"  # memory-bandwidth activity
+    GPU_MEMORY_PEAK = "gpu_memory_peak_mib"  # framebuffer in use
+    POWER_MEAN = "power_mean_watts"  # whole cards only, and only where activity is pinned at 0 or 1
+    # Of either.
+    DROPPED_SAMPLES = "dropped_samples"  # impossible values left out of the other metrics
+
+
+def bucket_of(epoch_seconds: float) -> int:
+    return math.ceil(epoch_seconds / BUCKET_SECONDS)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Epoch seconds after `start`, up to and including `end`."""
+
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def first_bucket(self) -> int:
+        return math.floor(self.start / BUCKET_SECONDS) + 1
+
+    @property
+    def last_bucket(self) -> int:
+        """The bucket that holds `end`; it is unfinished unless `end` is on the grid."""
+        return bucket_of(self.end)
+
+    def last(self, seconds: float) -> "Window":
+        return Window(max(self.start, self.end - seconds), self.end)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Arrays of equal length that start at the same bucket. A metric never seen is absent."""
+
+    first_bucket: int = 0
+    series: Mapping[Metric, Array] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.series.values()), ()))
+
+    @property
+    def last_bucket(self) -> int:
+        return self.first_bucket + self.length - 1
+
+    def get(self, metric: Metric) -> Array:
+        """The metric's values, all NaN if it was never seen. Do not write to the result."""
+        values = self.series.get(metric)
+        return np.full(self.length, np.nan) if values is None else values
+
+    def over(self, metric: Metric, first_bucket: int, last_bucket: int) -> Array:
+        """A copy of the metric on another range of buckets, padded with NaN."""
+        result = np.full(max(last_bucket - first_bucket + 1, 0), np.nan)
+        part = self.between(first_bucket, last_bucket)
+        if metric in part.series:
+            offset = part.first_bucket - first_bucket
+            result[offset : offset + part.length] = part.series[metric]
+        return result
+
+    def between(self, first_bucket: int, last_bucket: int) -> "Usage":
+        """A view of the buckets in that range, both ends included."""
+        start = max(first_bucket - self.first_bucket, 0)
+        stop = min(last_bucket - self.first_bucket + 1, self.length)
+        if stop <= start:
+            return Usage()
+        return Usage(self.first_bucket + start, {name: row[start:stop] for name, row in self.series.items()})
+
+    def within(self, window: Window) -> "Usage":
+        return self.between(window.first_bucket, window.last_bucket)
+
+    def trimmed(self) -> "Usage":
+        """Without metrics that hold nothing, and without empty buckets at either end."""
+        seen = {name: ~np.isnan(row) for name, row in self.series.items()}
+        kept = {name: self.series[name] for name, known in seen.items() if known.any()}
+        if not kept:
+            return Usage()
+        filled = np.flatnonzero(np.logical_or.reduce(list(seen.values()))) + self.first_bucket
+        return Usage(self.first_bucket, kept).between(int(filled[0]), int(filled[-1]))
+
+
+def merge(parts: Iterable[Usage]) -> Usage:
+    """One Usage from several. Where they overlap the higher value stands, so a copy changes nothing."""
+    filled = [part for part in parts if part.length]
+    if len(filled) < 2:
+        return filled[0] if filled else Usage()
+    first = min(part.first_bucket for part in filled)
+    length = max(part.last_bucket for part in filled) - first + 1
+    series: dict[Metric, Array] = {}
+    for part in filled:
+        offset = part.first_bucket - first
+        for name, row in part.series.items():
+            if name not in series:
+                series[name] = np.full(length, np.nan)
+            target = series[name][offset : offset + len(row)]
+            np.fmax(target, row, out=target)
+    return Usage(first, series)

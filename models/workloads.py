@@ -1,0 +1,139 @@
+"""One container of one top owner, with all that is known of it. Pods and devices stay apart."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from models.findings import Finding
+from models.sizes import Resource, Size
+from models.usage import Usage
+from models.values import Json, Value
+
+IGNORE_ANNOTATION = "gpu-rightsizer/ignore"
+APPLY_ANNOTATION = "gpu-rightsizer/apply"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
+Lifecycle = Literal["service", "batch", "interactive"]
+
+
+class WorkloadKey(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
+    role: str | None
+    container: str
+
+
+class Target(Value):
+    """The top owner as the API server showed it."""
+
+    api_version: str
+    uid: str | None = None
+    resource_version: str | None = None
+    generation: int | None = None
+    in_template: bool = True
+    """False for a container that is injected into the pods, which no patch of the owner can reach."""
+
+
+class Pool(Value):
+    """Marks an entry that stands for several one-off runs; its name is what they have in common."""
+
+    label: str | None = None
+    """The label whose value names the entry; null if the name is theirs without its generated suffix."""
+    members: tuple[str, ...] = ()
+
+
+class Placement(Value):
+    """What decides where a workload's pods may run."""
+
+    replicas: int | None = None
+    """The number of pods that the owner asks for now; 0 if it is suspended, finished or deleted."""
+    scheduler: str | None = None
+    queue: str | None = None
+    """The Kueue LocalQueue."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    affinity: Json = Field(default_factory=dict)
+    tolerations: tuple[Json, ...] = ()
+
+
+class Reading(Value):
+    """The current reading from metrics.k8s.io, for the busiest replica."""
+
+    cpu_cores: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the container runs. Arguments and variables can hold secrets: never report or store them."""
+
+    image: str = ""
+    arguments: tuple[str, ...] = field(default=(), repr=False)  # command and args, or a serving runtime
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    shared_memory_bytes: int | None = None  # sizeLimit of its memory-backed emptyDirs; 0 if unlimited
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU or one of its MIG slices."""
+
+    uuid: str  # the card's, also on a slice
+    instance: str = ""  # GPU_I_ID
+    model_name: str = ""  # as DCGM or nvidia-smi spells it
+    profile: str | None = None
+    node: str = ""
+    index: str = ""
+    vgpu: str = ""  # set where the exporter copies a shared card's figures to each pod on it
+
+
+@dataclass(frozen=True)
+class DeviceUsage:
+    device: Device
+    usage: Usage  # already clipped to the time that its container ran
+    shared: bool = False  # the figures are a shared card's, not this pod's own
+
+
+@dataclass(frozen=True)
+class PodUsage:
+    """One container in one pod. `usage` has RUNNING_SECONDS wherever it or its devices have use."""
+
+    pod: str
+    usage: Usage
+    devices: tuple[DeviceUsage, ...] = ()
+    node: str | None = None
+    run: str | None = None  # the Job or other one-off run that the pod belonged to
+    size: Size | None = None  # what this pod asked for, where known
+    restarts: int = 0  # over the pod's whole life, where known
+    waiting_reason: str | None = None  # as of now, such as CrashLoopBackOff
+    exit_code: int | None = None  # of its last termination
+
+
+@dataclass(frozen=True)
+class Change:
+    """The image, arguments or card changed. Whether usage changed too is for sizing to judge."""
+
+    last_old_bucket: int
+    what: str  # "the image changed from a to b"
+
+
+@dataclass(frozen=True)
+class Workload:
+    key: WorkloadKey
+    current: Size
+    pods: tuple[PodUsage, ...] = ()
+    lifecycle: Lifecycle = "service"
+    program: Program = field(default_factory=Program)
+    target: Target | None = None  # None if the API server was not read, or the owner is gone
+    pool: Pool | None = None
+    placement: Placement = field(default_factory=Placement)
+    distributed: bool = False  # its kind makes GPU pods work together, and there are several
+    whole_cores: bool = False  # its kind counts CPUs in whole cores, as Ray does
+    init: bool = False  # an init container that runs to completion; sidecars are not
+    ignored: bool = False
+    autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
+    changes: tuple[Change, ...] = ()  # oldest first
+    reading: Reading | None = None
+    findings: tuple[Finding, ...] = ()  # from collection; carried into the report

@@ -1,0 +1,1 @@
+"""The `recommend` command: one module for each subcommand."""

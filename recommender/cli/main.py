@@ -1,0 +1,147 @@
+"""Parses the command line, runs one command, and turns failures into short messages.
+
+A command is a module here with `GROUPS` (the groups of settings it takes as flags), `OUTPUTS` (its
+formats, the default first), an optional `add_arguments(parser)`, and `run(arguments, settings) -> int`.
+Only the chosen one is imported, and it imports heavy libraries inside `run`.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Literal, get_args, get_origin
+
+from models.errors import RightsizerError
+from recommender.configuration import CONFIG_VARIABLE, declared, load_settings
+from recommender.settings import Settings
+from recommender.terminal import printable
+
+COMMANDS = {
+    "explain": "how each number for one workload came about",
+    "doctor": "check access and telemetry; each failure comes with its fix",
+    "backtest": "size on earlier history and score on later history",
+    "plan": "MIG layouts for the nodes, and the whole cards that they free",
+    "patch": "a manifest with the new sizes",
+    "apply": "a diff and a dry run; with --yes, the change",
+    "undo": "put back what apply changed",
+    "merge": "join the reports of several shards",
+    "dashboard": "the dashboard, over a store, a report or the demo",
+    "serve": "run on a schedule, and serve metrics and the latest report",
+}
+_ABOUT = """Says what GPU, MIG slice, CPU and memory each container should ask for.
+
+  recommend --demo                                 try it, with no cluster
+  recommend --namespace ml0 --prometheus-url URL   the report
+
+commands (each has its own --help):
+""" + "\n".join(f"  {name:<11}{about}" for name, about in COMMANDS.items())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = words.pop(0) if words and words[0] in COMMANDS else None
+    command = importlib.import_module(f"recommender.cli.{name or 'report'}")
+    parser = _parser(name, command)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        misplaced = name is None and unknown[0] in COMMANDS
+        hint = f"; options follow the command: recommend {unknown[0]} ..." if misplaced else ""
+        parser.error(f"unrecognised: {printable(' '.join(unknown))}{hint}")
+    try:
+        flags = {key: value for key, value in vars(arguments).items() if key in Settings.model_fields}
+        settings = load_settings(flags, os.environ, arguments.config)
+        if command.OUTPUTS and settings.output not in command.OUTPUTS:
+            settings = settings.model_copy(update={"output": command.OUTPUTS[0]})
+        _log_to_stderr(settings.quiet)
+        status = int(command.run(arguments, settings))
+        sys.stdout.flush()
+    except RightsizerError as error:
+        print(printable(f"error: {error.cause}\n{error.fix}".strip(), lines=True), file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if os.environ.get("GPU_RIGHTSIZER_DEBUG"):
+            raise
+        print(printable(f"error: unexpected {type(error).__name__}: {str(error)[:300]}"), file=sys.stderr)
+        print("Rerun with GPU_RIGHTSIZER_DEBUG=1 to see where, and report it.", file=sys.stderr)
+        return 1
+    return status
+
+
+def _parser(name: str | None, command: ModuleType) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"recommend {name}" if name else "recommend",
+        usage=getattr(command, "USAGE", "%(prog)s [options]" if name else "%(prog)s [command] [options]"),
+        description=COMMANDS[name] if name else _ABOUT,
+        epilog="Flags win over variables (GPU_RIGHTSIZER_<NAME>, also from .env), and those over --config.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--config", type=Path, metavar="FILE", help=f"TOML settings [{CONFIG_VARIABLE}]")
+    if command.OUTPUTS:
+        about = f"default: {command.OUTPUTS[0]}"
+        parser.add_argument("-o", "--output", choices=command.OUTPUTS, default=argparse.SUPPRESS, help=about)
+    if hasattr(command, "add_arguments"):
+        command.add_arguments(parser)
+    for group in (*command.GROUPS, "general"):
+        _add_settings(parser, group)
+    return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, group: str) -> None:
+    members = {
+        name: about for name in Settings.model_fields if (about := declared(name)).get("group") == group
+    }
+    secrets = [about["variable"] for about in members.values() if not about["flags"]]
+    secrets = [variable for variable in secrets if not variable.startswith("GPU_")]
+    section = parser.add_argument_group(group, f"also from {', '.join(secrets)}" if secrets else None)
+    for name, about in members.items():
+        if not about["flags"]:
+            continue
+        field = Settings.model_fields[name]
+        variable = "" if about["variable"].startswith("GPU_") else f" [{about['variable']}]"
+        text = f"{field.description}{variable}".replace("%", "%%")
+        common = {"dest": name, "default": argparse.SUPPRESS, "help": text}
+        if field.annotation is bool:
+            section.add_argument(*about["flags"], action="store_true", **common)  # type: ignore[arg-type]
+            continue
+        types = (field.annotation, *get_args(field.annotation))
+        choices = next((get_args(each) for each in types if get_origin(each) is Literal), None)
+        metavar = None if choices else about.get("metavar", "FILE" if Path in types else "VALUE")
+        action = "append" if field.default == () else "store"
+        section.add_argument(*about["flags"], action=action, choices=choices, metavar=metavar, **common)  # type: ignore[arg-type]
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"gpu-rightsizer {version('gpu-rightsizer')}")
+        parser.exit()
+
+
+class _PlainLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        return printable(prefix + record.getMessage())
+
+
+def _log_to_stderr(quiet: bool) -> None:
+    """Only our own loggers speak: a library's could repeat a URL or a header."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_PlainLines())
+    logging.getLogger().handlers = [logging.NullHandler()]
+    for package in ("recommender", "collectors"):
+        logger = logging.getLogger(package)
+        logger.handlers = [handler]
+        logger.setLevel(logging.WARNING if quiet else logging.INFO)

@@ -1,0 +1,67 @@
+"""Turns settings into clients."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pydantic import SecretStr
+
+from collectors.kube.client import KubeClient
+from collectors.kube.connection import KubeAccess, connect
+from models.errors import RightsizerError
+from recommender.settings import Settings
+
+if TYPE_CHECKING:
+    from collectors.prometheus.client import Prometheus
+
+
+def open_kube(settings: Settings) -> KubeClient | None:
+    """None where no API server is configured, or the user asked to do without."""
+    if settings.prometheus_only:
+        return None
+    access = KubeAccess(
+        kubeconfig=settings.kubeconfig,
+        context=settings.context,
+        server=settings.kube_server,
+        token=_reveal(settings.kube_token),
+        ca_data=settings.kube_ca_data,
+        timeout_seconds=settings.timeout,
+    )
+    if settings.service_account_dir:
+        access = replace(access, service_account_dir=settings.service_account_dir)
+    return connect(access, os.environ)
+
+
+def require_kube(settings: Settings) -> KubeClient:
+    client = open_kube(settings)
+    if client is None:
+        raise RightsizerError(
+            "No Kubernetes API server is configured.",
+            "Pass --kubeconfig, or set KUBE_SERVER, KUBE_TOKEN and KUBE_CA_DATA.",
+        )
+    return client
+
+
+def open_prometheus(settings: Settings) -> "Prometheus | None":
+    if not settings.prometheus_url:
+        return None
+    from collectors.prometheus.client import Prometheus
+    from collectors.prometheus.transport import PrometheusAccess
+
+    access = PrometheusAccess(
+        url=settings.prometheus_url,
+        token=_reveal(settings.prometheus_token),
+        token_file=settings.prometheus_token_file,
+        username=settings.prometheus_username,
+        password=_reveal(settings.prometheus_password),
+        headers=settings.prometheus_headers,
+        ca_file=settings.prometheus_ca_file,
+        cert_file=settings.prometheus_cert_file,
+        key_file=settings.prometheus_key_file,
+        timeout_seconds=settings.timeout,
+    )
+    return Prometheus(access, settings.cluster_label, settings.concurrency, settings.max_query_points)
+
+
+def _reveal(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None

@@ -1,0 +1,91 @@
+"""One run: collect, size, price, and keep the result if there is a store."""
+
+from datetime import datetime
+
+from collectors.price_files import load_prices
+from collectors.sources import Collection
+from models.costs.appraisal import appraise
+from models.costs.totals import add_totals
+from models.gpus import load_catalog
+from models.options import Options
+from models.ordering import biggest_saving_first
+from models.report import TERM_DAYS, NamespaceSummary, Period, Recommendation, Report
+from models.sizing.workload import size_workload
+from models.snapshot import Snapshot
+from models.usage import DAY_SECONDS, Window
+from recommender.settings import Settings
+
+
+def run(settings: Settings, now: datetime) -> Report:
+    report = build_report(collect(settings, now), settings, now)
+    if settings.store:
+        from recommender.keeping import keep_report
+
+        keep_report(report, settings, now)
+    return report
+
+
+def options_of(settings: Settings) -> Options:
+    return Options(
+        catalog=load_catalog(settings.gpus),
+        policy=settings.policy,
+        max_slowdown=settings.max_slowdown,
+        sharing=settings.sharing,
+        mig_strategy=settings.mig_strategy,
+        tuning={"cost": settings.cost, "performance": settings.performance},
+    )
+
+
+def window_of(settings: Settings, now: datetime) -> Window:
+    end = int((settings.end or now).timestamp())
+    return Window(end - (settings.window or TERM_DAYS[settings.term or "long"] * DAY_SECONDS), end)
+
+
+def collect(settings: Settings, now: datetime) -> Collection:
+    """Usage from the one source that the settings name. The demo is never a fallback."""
+    if settings.demo:
+        from collectors.demo.cluster import collect_demo
+
+        return collect_demo(settings.namespaces, window_of(settings, now))
+    if settings.files:
+        from recommender.from_files import collect_files
+
+        return collect_files(settings, now)
+    from recommender.from_cluster import collect_cluster
+
+    return collect_cluster(settings, window_of(settings, now), now)
+
+
+def size_snapshot(snapshot: Snapshot, options: Options) -> list[Recommendation]:
+    """One entry for each workload, in the snapshot's order."""
+    if options.policy == "kruize":
+        from models.peers.kruize import size_like_kruize
+
+        return [size_like_kruize(workload, snapshot, options) for workload in snapshot.workloads]
+    return [size_workload(workload, snapshot, options) for workload in snapshot.workloads]
+
+
+def build_report(collection: Collection, settings: Settings, now: datetime) -> Report:
+    options, prices = options_of(settings), load_prices(settings.prices)
+    findings = list(collection.findings)
+    recommendations: list[Recommendation] = []
+    namespaces: list[NamespaceSummary] = []
+    for snapshot in collection.snapshots:
+        appraised, summary = appraise(snapshot, size_snapshot(snapshot, options), options, prices)
+        recommendations += appraised
+        namespaces.append(summary)
+        findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
+    return Report(
+        generated_at=now.replace(microsecond=0),
+        source=collection.source,
+        cluster=collection.cluster,
+        policy=settings.policy,
+        window=Period.model_validate({"start": collection.window.start, "end": collection.window.end}),
+        prices=prices.about,
+        totals=add_totals(summary.totals for summary in namespaces),
+        findings=tuple(findings),
+        recommendations=biggest_saving_first(recommendations),
+        namespaces=tuple(namespaces),
+        nodes=None if collection.nodes is None else tuple(node for node in collection.nodes if node.gpus),
+        kueue_version=collection.kueue_version,
+    )

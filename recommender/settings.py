@@ -1,0 +1,201 @@
+"""Every setting, declared once. Flags, variables and the TOML file's keys are all derived from here."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from models.gpus import GpuModel
+from models.kinds import Kind
+
+MAX_WINDOW_DAYS = 1100
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([smhdw])"
+
+
+def parse_duration(text: object) -> float:
+    """Seconds, from `90d`, `36h` or `1h30m`."""
+    spelt = str(text).strip().lower()
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", spelt):
+        raise ValueError("give a length with its unit, such as 30m, 36h or 90d")
+    seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_DURATION_PART, spelt))
+    if not 0 < seconds <= MAX_WINDOW_DAYS * 86400:
+        raise ValueError(f"give a length above zero and up to {MAX_WINDOW_DAYS}d")
+    return seconds
+
+
+def _seconds(text: object) -> object:
+    return parse_duration(text) if str(text)[-1:].isalpha() else text
+
+
+def _time(text: object) -> datetime:
+    try:
+        moment = text if isinstance(text, datetime) else datetime.fromisoformat(str(text).strip().upper())
+    except ValueError:
+        raise ValueError("give an RFC 3339 time, such as 2026-12-01T00:00:00Z") from None
+    if not 1980 <= moment.year < 2200:
+        raise ValueError("give a time between 1980 and 2200")
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _share(text: object) -> float:
+    try:
+        number = float(str(text).strip().removesuffix("%"))
+    except ValueError:
+        raise ValueError("give a percentage, such as 10%") from None
+    return number / 100 if "%" in str(text) or number >= 1 else number
+
+
+def _shard(text: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", str(text).strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("give I/N, with I from 0 to N-1, such as 0/4")
+    return int(match[1]), int(match[2])
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _namespaces(value: object) -> object:
+    listed = _listed(value)
+    if not isinstance(listed, list | tuple):
+        return value
+    return list(dict.fromkeys(name.strip() for item in listed for name in str(item).split(",")))
+
+
+def _token(secret: SecretStr) -> SecretStr:
+    token = secret.get_secret_value().strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise ValueError("a token is one word of printable ASCII")
+    return SecretStr(token)
+
+
+def _setting(group: str, about: str, default: Any = None, *, meta: Any = None, **limits: Any) -> Any:
+    """`meta` may hold `flags` (none for a secret), `variable` and `metavar`, where they are not derived."""
+    return Field(default, description=about, json_schema_extra={"group": group, **(meta or {})}, **limits)
+
+
+def _secret(group: str, about: str, variable: str) -> Any:
+    return _setting(group, about, meta={"flags": [], "variable": variable})
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Token = Annotated[SecretStr, AfterValidator(_token)]
+
+
+class Settings(BaseModel):
+    """The names are the TOML keys. Durations are held in seconds."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    namespaces: Annotated[tuple[str, ...], BeforeValidator(_namespaces)] = _setting(
+        "scope",
+        "namespace; repeat for more (default: the context's)",
+        (),
+        meta={"flags": ["-n", "--namespace"], "metavar": "NS"},
+    )
+    all_namespaces: bool = _setting(
+        "scope", "every namespace", False, meta={"flags": ["-A", "--all-namespaces"]}
+    )
+
+    term: Literal["short", "medium", "long"] | None = _setting("window", "1, 7 or 15 days (default: long)")
+    window: Duration | None = _setting("window", "any length, such as 90d", meta={"metavar": "LENGTH"})
+    end: Annotated[datetime, BeforeValidator(_time)] | None = _setting(
+        "window", "RFC 3339 (default: now; with --from, the last sample)", meta={"metavar": "TIME"}
+    )
+
+    demo: bool = _setting("source", "use a built-in synthetic cluster", False)
+    files: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = _setting(
+        "source", "read usage from a file; repeat for more", (), meta={"flags": ["--from"], "metavar": "FILE"}
+    )
+    columns: str | None = _setting("source", "the fields of an nvidia-smi log that has no header")
+    gpu_model: str | None = _setting("source", "the card, for a file that does not name it")
+    date_order: Literal["dmy", "mdy"] | None = _setting("source", "how a file means 01/02/2026")
+    decimal: Literal["point", "comma"] | None = _setting("source", "how a file means 1,234")
+    prometheus_only: bool = _setting("source", "do not contact the Kubernetes API server", False)
+
+    prometheus_url: str | None = _setting(
+        "prometheus", "with any path prefix", meta={"variable": "PROMETHEUS_URL", "metavar": "URL"}
+    )
+    prometheus_token: Token | None = _secret("prometheus", "bearer token", "PROMETHEUS_TOKEN")
+    prometheus_token_file: Path | None = _setting("prometheus", "bearer token, reread for each request")
+    prometheus_username: str | None = _setting("prometheus", "for basic auth", meta={"metavar": "NAME"})
+    prometheus_password: SecretStr | None = _secret("prometheus", "for basic auth", "PROMETHEUS_PASSWORD")
+    prometheus_headers: Annotated[tuple[str, ...], BeforeValidator(_listed)] = _setting(
+        "prometheus",
+        "extra header, such as 'X-Scope-OrgID: team'; repeat for more",
+        (),
+        meta={"flags": ["--prometheus-header"], "metavar": "HEADER"},
+        repr=False,
+    )
+    prometheus_ca_file: Path | None = _setting("prometheus", "private CA")
+    prometheus_cert_file: Path | None = _setting("prometheus", "client certificate")
+    prometheus_key_file: Path | None = _setting("prometheus", "its key")
+    cluster_label: str | None = _setting(
+        "prometheus", "picks one cluster out of a shared store", meta={"metavar": "NAME=VALUE"}
+    )
+    concurrency: int = _setting("prometheus", "queries at a time (default: 2)", 2, ge=1, le=32)
+    max_query_points: int = _setting(
+        "prometheus", "series times steps in one reply (default: 300000)", 300_000, ge=100
+    )
+
+    kubeconfig: str | None = _setting(
+        "kubernetes",
+        "else KUBE_SERVER with KUBE_TOKEN and KUBE_CA_DATA, else the in-cluster account, else ~/.kube/config",
+        meta={"variable": "KUBECONFIG", "metavar": "FILE"},
+    )
+    context: str | None = _setting("kubernetes", "the kubeconfig's context", meta={"metavar": "NAME"})
+    kube_server: str | None = _secret("kubernetes", "the API server's URL", "KUBE_SERVER")
+    kube_token: Token | None = _secret("kubernetes", "its bearer token", "KUBE_TOKEN")
+    kube_ca_data: str | None = _secret("kubernetes", "its CA, in base64", "KUBE_CA_DATA")
+    service_account_dir: Path | None = _setting(
+        "kubernetes", "where its token is mounted", meta={"flags": []}
+    )
+    timeout: Annotated[float, BeforeValidator(_seconds)] = _setting(
+        "kubernetes",
+        "for each call to a server (default: 60)",
+        60,
+        meta={"metavar": "SECONDS"},
+        gt=0,
+        le=3600,
+    )
+
+    policy: Literal["default", "kruize"] = _setting("sizing", "kruize: its rules, for comparison", "default")
+    max_slowdown: Annotated[float, BeforeValidator(_share)] = _setting(
+        "sizing", "for the performance model (default: 10%)", 0.10, meta={"metavar": "PERCENT"}, ge=0
+    )
+    group_by_label: str | None = _setting(
+        "sizing", "pool one-off runs by this label", meta={"metavar": "LABEL"}
+    )
+    sharing: Literal["kai", "runai", "hami"] | None = _setting(
+        "sizing", "advise fractions for this scheduler"
+    )
+    mig_strategy: Literal["single", "mixed"] | None = _setting("sizing", "for when nodes cannot be read")
+    prices: Path | None = _setting("sizing", "your price file")
+
+    model: Literal["cost", "performance"] = _setting("model", "default: performance", "performance")
+
+    store: Path | None = _setting("store", "keeps history and reports", meta={"metavar": "DIR"})
+    retention: Duration = _setting(
+        "history",
+        "how long the store keeps things (default: 400d)",
+        400 * 86400.0,
+        meta={"metavar": "LENGTH"},
+    )
+    shard: Annotated[tuple[int, int], BeforeValidator(_shard)] | None = _setting(
+        "history", "take one share of the namespaces; I counts from 0", meta={"metavar": "I/N"}
+    )
+
+    output: Literal["table", "json", "yaml", "csv", "markdown", "html"] = _setting(
+        "output", "default: table", "table", meta={"flags": ["-o", "--output"]}
+    )
+    quiet: bool = _setting("general", "no progress on stderr", False, meta={"flags": ["-q", "--quiet"]})
+
+    # Tables that only the TOML file can hold.
+    cost: dict[str, float] = Field(default_factory=dict)
+    performance: dict[str, float] = Field(default_factory=dict)
+    gpus: tuple[GpuModel, ...] = ()
+    kinds: tuple[Kind, ...] = ()
