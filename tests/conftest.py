@@ -1,0 +1,98 @@
+"""Fixtures for every test. Servers start on first use; each module in tests/servers shows its use."""
+
+import contextlib
+import secrets
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.servers.command import Command
+from tests.servers.control_plane import ControlPlane
+from tests.servers.metrics_api import MetricsApi
+from tests.servers.prometheus import Prometheus, VictoriaMetrics
+from tests.servers.proxies import Proxy
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def prometheus():
+    """One Prometheus for the whole run. Write only series that carry your own `namespace`."""
+    with Prometheus() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def control_plane():
+    """One control plane for the whole run, with every CRD and no nodes. Stay in your own `namespace`."""
+    with ControlPlane() as server:
+        server.install_crds()
+        yield server
+
+
+@pytest.fixture(scope="module")
+def own_control_plane():
+    """An empty control plane for one module that needs nodes. Call `install_crds()` if it needs those."""
+    with ControlPlane() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def start_prometheus():
+    """`start_prometheus(*flags)` gives an empty Prometheus that runs until the module ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags: stack.enter_context(Prometheus(*flags))
+
+
+@pytest.fixture(scope="module")
+def victoria_metrics():
+    """An empty VictoriaMetrics, or a skip where it is not installed."""
+    with VictoriaMetrics() as server:
+        yield server
+
+
+@pytest.fixture
+def start_proxy():
+    """`start_proxy(prometheus.url, bearer="secret")` gives a Proxy that runs until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda upstream, **options: stack.enter_context(Proxy(upstream, **options))
+
+
+@pytest.fixture
+def metrics_api(control_plane):
+    """metrics.k8s.io on the shared control plane, for this test only."""
+    with MetricsApi(control_plane) as server:
+        yield server
+
+
+@pytest.fixture
+def namespace(request):
+    """A name that no other test uses, created on each control plane that the test asks for."""
+    name = f"test-{secrets.token_hex(4)}"
+    for fixture in ("control_plane", "own_control_plane"):
+        if fixture in request.fixturenames:
+            request.getfixturevalue(fixture).create_namespace(name)
+    return name
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public data sets beside the repository, or a skip."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def recommend(tmp_path_factory):
+    """Runs the installed command in a clean environment; the result has code, stdout, stderr and json."""
+    return Command(tmp_path_factory.mktemp("recommend"))

@@ -1,0 +1,1 @@
+"""Synthetic telemetry and manifests, shaped as real exporters and users write them."""

@@ -1,0 +1,71 @@
+"""Starts a server as a child process, waits for it, and stops it by its process id."""
+
+import random
+import socket
+import subprocess
+import time
+
+import requests
+
+# Tests share two cores with the servers; a healthy start takes seconds, a starved one far longer.
+START_TIMEOUT_S = 240
+WAIT_TIMEOUT_S = 90
+
+
+def free_port():
+    """A free loopback port below the range that the kernel hands to outgoing connections."""
+    while True:
+        port = random.SystemRandom().randrange(12_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+
+
+def direct_session():
+    """A session that ignores the proxy and CA variables of the environment."""
+    session = requests.Session()
+    session.trust_env = False
+    return session
+
+
+def wait_for(condition, what="the condition", timeout_s=WAIT_TIMEOUT_S):
+    """Calls `condition` until it returns something true, and returns that."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout_s} s for {what}")
+        time.sleep(0.1)
+    return result
+
+
+class Process:
+    """A child process whose output goes to `<folder>/<program>.log`."""
+
+    def __init__(self, folder, program, *arguments):
+        self.log = folder / f"{program.name}.log"
+        with self.log.open("ab") as output:
+            self._child = subprocess.Popen(
+                [program, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=folder
+            )
+        self.pid = self._child.pid
+
+    def wait_until_serving(self, session, url):
+        """Waits for a 200 from `url`; fails at once, with the log's tail, if the process ends."""
+
+        def serving():
+            if self._child.poll() is not None:
+                raise RuntimeError(f"{self.log.stem} exited:\n{self.log.read_text()[-2000:]}")
+            try:
+                return session.get(url, timeout=10).status_code == 200
+            except OSError:
+                return False
+
+        wait_for(serving, f"{url} (see {self.log})", START_TIMEOUT_S)
+
+    def stop(self):
+        """Kills it: the data is disposable, and a graceful API server takes up to a minute."""
+        self._child.kill()
+        self._child.wait()
