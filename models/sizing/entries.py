@@ -1,0 +1,118 @@
+"""The part of a report's entry that no policy decides: who it is, what was measured, when it ran."""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+
+import numpy as np
+
+from models.options import Options
+from models.report import Observed, Recommendation, Run
+from models.sizing.statistics import highest, weighted_sum
+from models.sizing.timeline import Timeline, activity, bucket_end, card_of, timeline_of
+from models.snapshot import Snapshot
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
+from models.workloads import PodUsage, Workload
+
+
+def bare_entry(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
+    """An entry without advice: both sizes repeat the current one."""
+    return describe(workload, timeline_of(workload, snapshot.window), snapshot, options)
+
+
+def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options: Options) -> Recommendation:
+    return Recommendation(
+        **workload.key._asdict(),
+        confidence="low",
+        current=workload.current,
+        cost=workload.current,
+        performance=workload.current,
+        observed=_observed(workload, timeline),
+        findings=workload.findings,
+        gpu_model=card_of(timeline, options.catalog)[0] or _card_of_nodes(workload, snapshot, options),
+        lifecycle=workload.lifecycle,
+        init=workload.init,
+        target=workload.target,
+        pool=workload.pool,
+        placement=workload.placement,
+        runs=tuple(run for pod in timeline.pods for run in _runs(pod, timeline.window)),
+    )
+
+
+def start_seen(timeline: Timeline) -> bool:
+    """Whether a container began inside the window. One that was there from the first bucket did not."""
+    if timeline.peak(Metric.RESTARTS):
+        return True
+    for pod in timeline.pods:
+        running = pod.usage.get(Metric.RUNNING_SECONDS) > 0
+        # The window's first bucket is a part of one, and may hold no sample of a pod that was running.
+        if running.any() and pod.usage.first_bucket + running.argmax() > timeline.window.first_bucket + 1:
+            return True
+    return False
+
+
+def _card_of_nodes(workload: Workload, snapshot: Snapshot, options: Options) -> str | None:
+    """Without telemetry, the labels of the nodes that it ran on still name the card."""
+    if workload.current.gpu is None or not snapshot.nodes:
+        return None
+    used = {pod.node for pod in workload.pods}
+    models = (node.model(options.catalog) for node in snapshot.nodes if node.name in used)
+    return next((model.id for model in models if model), None)
+
+
+def _observed(workload: Workload, timeline: Timeline) -> Observed:
+    memory, rss = timeline.peak(Metric.MEMORY_PEAK), timeline.peak(Metric.RSS_PEAK)
+    cpu_peaks = (timeline.peak(Metric.CPU_PEAK), timeline.peak(Metric.CPU_MEAN))
+    cpu_sums = (
+        weighted_sum(pod.usage.get(Metric.CPU_MEAN), pod.usage.get(Metric.RUNNING_SECONDS))
+        for pod in timeline.pods
+    )
+    return Observed(
+        running_hours=round(timeline.running_seconds / HOUR_SECONDS, 3),
+        pods=len(timeline.pods),
+        runs=timeline.runs if workload.lifecycle == "batch" or workload.pool else None,
+        cpu_mean_cores=_mean(cpu_sums),
+        cpu_peak_cores=_rounded(max((peak for peak in cpu_peaks if peak is not None), default=None)),
+        memory_peak_bytes=None if memory is None else round(memory),
+        rss_peak_bytes=None if rss is None else round(rss),
+        gpu_mean_share=_mean(_gpu_sums(timeline)),
+        gpu_peak_share=_rounded(highest(activity(timeline.gpu))),
+        gpu_memory_peak_mib=_rounded(timeline.peak(Metric.GPU_MEMORY_PEAK)),
+        gpu_coverage=_rounded(timeline.gpu_coverage),
+        start_seen=start_seen(timeline),
+        reading=workload.reading,
+    )
+
+
+def _gpu_sums(timeline: Timeline) -> Iterator[tuple[float, float]]:
+    for pod in timeline.pods:
+        for usage in (each.usage for each in pod.devices):
+            seconds = pod.usage.over(Metric.RUNNING_SECONDS, usage.first_bucket, usage.last_bucket)
+            yield weighted_sum(usage.get(Metric.GPU_MEAN), seconds)
+
+
+def _mean(sums: Iterable[tuple[float, float]]) -> float | None:
+    pairs = list(sums)
+    weight = sum(weight for _, weight in pairs)
+    return _rounded(sum(value for value, _ in pairs) / weight) if weight else None
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 6)
+
+
+def _runs(pod: PodUsage, window: Window) -> Iterator[Run]:
+    running = np.zeros(pod.usage.length + 2, dtype=bool)
+    running[1:-1] = pod.usage.get(Metric.RUNNING_SECONDS) > 0
+    edges = (np.flatnonzero(running[1:] != running[:-1]) + pod.usage.first_bucket).tolist()
+    gpus = tuple(sorted({each.device.index for each in pod.devices if each.device.index}))
+    node = pod.node or next((each.device.node for each in pod.devices if each.device.node), None)
+    for first, after in zip(edges[::2], edges[1::2], strict=True):
+        start = max(bucket_end(first) - BUCKET_SECONDS, window.start)
+        end = min(bucket_end(after - 1), window.end)
+        yield Run(
+            start=datetime.fromtimestamp(start, UTC),
+            end=datetime.fromtimestamp(end, UTC),
+            pod=pod.pod,
+            node=node,
+            gpus=gpus,
+        )

@@ -1,0 +1,47 @@
+"""Statistics of series with gaps. Nothing measured gives None, never zero and never a warning."""
+
+import math
+
+import numpy as np
+
+from models.usage import Array, Metric, Usage
+
+
+def known(values: Array) -> Array:
+    return values[~np.isnan(values)]
+
+
+def highest(values: Array | None) -> float | None:
+    if values is None or not len(values):
+        return None
+    peak = float(np.fmax.reduce(values))
+    return None if math.isnan(peak) else peak
+
+
+def total(usage: Usage, metric: Metric) -> float:
+    values = usage.series.get(metric)
+    return 0.0 if values is None else float(np.fmax(values, 0).sum())
+
+
+def ranked(values: Array) -> Array:
+    """The known values, lowest first, ready for any number of percentiles."""
+    ordered = known(values)
+    ordered.sort()
+    return ordered
+
+
+def percentile(ordered: Array, percent: float) -> float:
+    """The nearest rank of a non-empty ranked series: always a value that was really seen."""
+    return float(ordered[max(math.ceil(round(percent / 100 * len(ordered), 9)), 1) - 1])
+
+
+def weighted_sum(values: Array, weights: Array) -> tuple[float, float]:
+    """The sum of value times weight, and the sum of the weights, where both are known."""
+    products = values * weights
+    both = ~np.isnan(products)
+    return float(products[both].sum()), float(weights[both].sum())
+
+
+def block_peaks(values: Array, blocks_of: int) -> Array:
+    """The ranked peaks of blocks of that many buckets, counted back from the newest."""
+    return ranked(np.fmax.reduceat(values[::-1], np.arange(0, len(values), blocks_of)))

@@ -1,0 +1,132 @@
+"""A workload's pods and devices laid on one grid: in each bucket, the worst replica.
+
+All replicas share one template, so the size must suit whichever needs the most. Taking the highest
+value and never an average keeps a hot rank visible, and makes each term a view of the same arrays.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from models.gpus import Catalog, GpuModel
+from models.sizing.statistics import highest, total
+from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, merge
+from models.workloads import DeviceUsage, PodUsage, Workload
+
+_SUMMED = (Metric.RUNNING_SECONDS, Metric.RESTARTS, Metric.DROPPED_SAMPLES)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    window: Window
+    pods: tuple[PodUsage, ...]  # those seen in the window, cut to it
+    container: Usage  # running seconds, restarts and dropped samples are sums over the pods
+    gpu: Usage  # shares are of whichever device was held at the time
+
+    @cached_property
+    def running_seconds(self) -> float:
+        return total(self.container, Metric.RUNNING_SECONDS)
+
+    @cached_property
+    def devices(self) -> tuple[DeviceUsage, ...]:
+        return tuple(device for pod in self.pods for device in pod.devices)
+
+    @cached_property
+    def runs(self) -> int:
+        return len({pod.run or pod.pod for pod in self.pods})
+
+    @cached_property
+    def gpu_coverage(self) -> float | None:
+        """The share of running time for which a device reported its activity."""
+        if not self.running_seconds or not self.devices:
+            return None
+        covered = 0.0
+        for pod in self.pods:
+            if pod.devices:
+                known = ~np.isnan(_activity_beside(pod))
+                covered += float(np.fmax(pod.usage.get(Metric.RUNNING_SECONDS)[known], 0).sum())
+        return min(covered / self.running_seconds, 1.0)
+
+    def peak(self, metric: Metric) -> float | None:
+        return highest(self.container.series.get(metric, self.gpu.series.get(metric)))
+
+    def since(self, start: float) -> "Timeline":
+        """The part after an epoch second."""
+        window = Window(max(start, self.window.start), self.window.end)
+        pods = _pods_within(self.pods, window)
+        return Timeline(window, pods, self.container.within(window), self.gpu.within(window))
+
+
+def timeline_of(workload: Workload, window: Window) -> Timeline:
+    pods = _pods_within(workload.pods, window)
+    gpu = merge(device.usage for pod in pods for device in pod.devices)
+    return Timeline(window, pods, _worst_replica([pod.usage for pod in pods]), gpu)
+
+
+def activity(usage: Usage) -> Array:
+    """A device's peak activity in each bucket, or its mean where the source has no peak."""
+    peak, mean = usage.series.get(Metric.GPU_PEAK), usage.series.get(Metric.GPU_MEAN)
+    if peak is None or mean is None:
+        return usage.get(Metric.GPU_MEAN if peak is None else Metric.GPU_PEAK)
+    return np.fmax(peak, mean)
+
+
+def mean_activity(usage: Usage) -> Array:
+    """A device's mean activity in each bucket, or its peak where the source has no mean."""
+    mean = usage.get(Metric.GPU_MEAN)
+    return np.where(np.isnan(mean), usage.get(Metric.GPU_PEAK), mean)
+
+
+def bucket_end(bucket: int) -> float:
+    return float(bucket * BUCKET_SECONDS)
+
+
+def card_of(timeline: Timeline, catalog: Catalog) -> tuple[str | None, GpuModel | None]:
+    """The name of the card that the workload used last, and its entry in the catalogue."""
+    named = [each for each in timeline.devices if each.device.model_name]
+    if not named:
+        return None, None
+    name = max(named, key=lambda each: (each.usage.last_bucket, each.device.model_name)).device.model_name
+    model = catalog.find(name)
+    return (model.id if model else name), model
+
+
+def _activity_beside(pod: PodUsage) -> Array:
+    """The activity of a pod's busiest device, on the pod's own buckets."""
+    busiest = merge(
+        Usage(each.usage.first_bucket, {Metric.GPU_PEAK: activity(each.usage)}) for each in pod.devices
+    )
+    return busiest.over(Metric.GPU_PEAK, pod.usage.first_bucket, pod.usage.last_bucket)
+
+
+def _pods_within(pods: tuple[PodUsage, ...], window: Window) -> tuple[PodUsage, ...]:
+    first, last = window.first_bucket, window.last_bucket
+
+    def inside(usage: Usage) -> bool:
+        return first <= usage.first_bucket and usage.last_bucket <= last
+
+    kept = []
+    for pod in pods:
+        if not (inside(pod.usage) and all(inside(each.usage) for each in pod.devices)):
+            cut = (
+                DeviceUsage(each.device, each.usage.between(first, last), each.shared) for each in pod.devices
+            )
+            devices = tuple(each for each in cut if each.usage.length)
+            pod = replace(pod, usage=pod.usage.between(first, last), devices=devices)
+        if pod.usage.length or pod.devices:
+            kept.append(pod)
+    return tuple(kept)
+
+
+def _worst_replica(usages: list[Usage]) -> Usage:
+    worst = merge(usages)
+    if len(usages) < 2:
+        return worst
+    sums = {metric: np.zeros(worst.length) for metric in _SUMMED if metric in worst.series}
+    for usage in usages:
+        offset = usage.first_bucket - worst.first_bucket
+        for metric, row in sums.items():
+            if metric in usage.series:
+                row[offset : offset + usage.length] += np.fmax(usage.series[metric], 0)
+    return Usage(worst.first_bucket, {**worst.series, **sums})
