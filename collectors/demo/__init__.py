@@ -1,0 +1,1 @@
+"""A seeded synthetic cluster, for trying the product without one."""

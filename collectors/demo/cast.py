@@ -1,0 +1,73 @@
+"""The synthetic cluster's workloads, read from cast.toml."""
+
+import tomllib
+from importlib import resources
+
+from pydantic import ConfigDict, Field
+
+from collectors.demo.signals import Load
+from models.resources import read_size
+from models.sizes import Size
+from models.values import Value
+from models.workloads import WorkloadKey
+
+
+class Seat(Value):
+    """Where one pod runs."""
+
+    node: str = "cpu-0"
+    card: int | None = None
+    gpu_share: float | None = None
+    """Set where this replica differs from the others."""
+
+
+class Schedule(Value):
+    """One-off runs, each with a pod of its own."""
+
+    every_hours: float
+    seconds: float
+    last_ended_hours_ago: float = 0
+
+
+class Member(Value):
+    """cast.toml explains the fields."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    namespace: str
+    kind: str = "Deployment"
+    name: str
+    role: str | None = None
+    container: str = "main"
+    image: str = "example/app:1.0"
+    arguments: tuple[str, ...] = ()
+    labels: dict[str, str] = Field(default_factory=dict)
+    requests: dict[str, str] = Field(default_factory=dict)
+    limits: dict[str, str] = Field(default_factory=dict)
+    seats: tuple[Seat, ...] = (Seat(),)
+    load: Load = Load(cpu_cores=0, memory_gib=0)
+    started_days_ago: float | None = None
+    schedule: Schedule | None = None
+    running_seconds: float = 900
+    since_days_ago: float = 1e6
+    until_days_ago: float = -1
+    distributed: bool = False
+    init: bool = False
+    ignored: bool = False
+    autoscaled: bool = False
+    exit_code: int | None = None
+
+    @property
+    def key(self) -> WorkloadKey:
+        return WorkloadKey(self.namespace, self.kind, self.name, self.role, self.container)
+
+    @property
+    def size(self) -> Size:
+        return read_size({"requests": self.requests, "limits": self.limits})
+
+
+def load_cast(days_ago: float) -> list[Member]:
+    """The workloads that existed so many days before the end of the story."""
+    document = tomllib.loads(resources.files("collectors.demo").joinpath("cast.toml").read_text("utf-8"))
+    members = map(Member.model_validate, document["workloads"])
+    return [member for member in members if member.until_days_ago < days_ago <= member.since_days_ago]

@@ -1,0 +1,109 @@
+"""The synthetic cluster as a source: the same Snapshots that a real one gives, for the same sizing code."""
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+
+from collectors.demo import hardware
+from collectors.demo.cast import Member, load_cast
+from collectors.demo.pods import pod_name, pods_of
+from collectors.sources import Collection
+from models.errors import RightsizerError
+from models.findings import Finding
+from models.kinds import Kind, load_kinds
+from models.nodes import Node, Occupant
+from models.snapshot import Constraints, Snapshot
+from models.usage import BUCKET_SECONDS, Window
+from models.workloads import QUEUE_LABEL, Placement, Pool, Program, Target, Workload
+
+_TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
+
+SYNTHETIC = Finding(
+    code="synthetic-data",
+    message="This is the built-in demo cluster. Its data is synthetic: nothing here was measured.",
+)
+_HIDDEN_METRICS = Finding(
+    code="gpu-metrics-missing",
+    message="Pods here hold GPUs, but no DCGM series is visible in this namespace. "
+    "Ask an admin to scrape the exporter with honorLabels, or for the cluster-monitoring-view role.",
+    keeps=("gpu",),
+)
+
+
+def collect_demo(namespaces: Sequence[str], window: Window, days_ago: float = 0) -> Collection:
+    """No namespaces means all. `days_ago` gives the workloads as they were set up then, for past reports."""
+    cast = load_cast(days_ago)
+    known = list(dict.fromkeys(member.namespace for member in cast))
+    if unknown := [name for name in namespaces if name not in known]:
+        raise RightsizerError(
+            f"The demo cluster has no namespace {', '.join(map(repr, unknown))}.",
+            f"It has {', '.join(known)}.",
+        )
+    chosen = list(namespaces) or known
+    # Ending on the grid leaves no unfinished bucket, whose length would depend on the clock.
+    end = math.floor(window.end / BUCKET_SECONDS) * BUCKET_SECONDS
+    window = Window(end - window.seconds, end)
+    nodes, kinds = _nodes(cast, chosen), load_kinds()
+    return Collection(
+        source="demo",
+        window=window,
+        snapshots=(_snapshot(name, cast, window, nodes, kinds) for name in chosen),
+        nodes=nodes,
+        kueue_version=hardware.KUEUE_VERSION,
+        findings=(SYNTHETIC,),
+    )
+
+
+def _snapshot(
+    namespace: str, cast: list[Member], window: Window, nodes: tuple[Node, ...], kinds: Mapping[str, Kind]
+) -> Snapshot:
+    members = [member for member in cast if member.namespace == namespace]
+    workloads = tuple(_workload(member, kinds[member.kind], window) for member in members)
+    if namespace == _TENANT:
+        return Snapshot(namespace, window, workloads, None, Constraints((), (), ()), (_HIDDEN_METRICS,))
+    queued = any(QUEUE_LABEL in member.labels for member in members)
+    return Snapshot(namespace, window, workloads, nodes, hardware.constraints(namespace, queued))
+
+
+def _workload(member: Member, kind: Kind, window: Window) -> Workload:
+    pods = pods_of(member, window)
+    uid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{member.namespace}/{member.kind}/{member.name}"))
+    target = Target(api_version=kind.api_version(), uid=uid, resource_version="1", generation=1)
+    return Workload(
+        key=member.key,
+        current=member.size,
+        pods=pods,
+        lifecycle=kind.lifecycle,
+        program=Program(image=member.image, arguments=member.arguments),
+        target=None if member.schedule else target,
+        pool=Pool(members=tuple(pod.run for pod in pods if pod.run)) if member.schedule else None,
+        placement=Placement(
+            replicas=0 if member.schedule else len(member.seats),
+            queue=member.labels.get(QUEUE_LABEL),
+            labels=member.labels,
+        ),
+        distributed=member.distributed,
+        whole_cores=kind.whole_cores,
+        init=member.init,
+        ignored=member.ignored,
+        autoscalers={"cpu": f"HorizontalPodAutoscaler {member.name}"} if member.autoscaled else {},
+    )
+
+
+def _nodes(cast: list[Member], visible: Sequence[str]) -> tuple[Node, ...]:
+    """Each node with the pods that hold a GPU on it now."""
+    occupants: dict[str, list[Occupant]] = {name: [] for name in hardware.MACHINES}
+    for member in cast:
+        size, named = member.size, member.namespace in visible
+        if size.gpu is None or member.schedule:
+            continue
+        for ordinal, seat in enumerate(member.seats):
+            occupant = Occupant(
+                namespace=member.namespace if named else None,
+                pod=pod_name(member, ordinal) if named else None,
+                cpu_cores=size.reserved_cores or 0,
+                memory_bytes=size.reserved_bytes or 0,
+                gpus={size.gpu.resource: size.gpu.count},
+            )
+            occupants[seat.node].append(occupant)
+    return tuple(hardware.node(name, held) for name, held in occupants.items())

@@ -1,0 +1,106 @@
+"""The synthetic cluster's nodes, labelled as GPU Feature Discovery would, and its quotas."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from models.nodes import Node, Occupant
+from models.quantities import GIB
+from models.sizes import WHOLE_GPU, mig_resource
+from models.snapshot import Constraints
+from models.values import Json
+from models.workloads import Device
+
+KUEUE_VERSION = "v1beta2"
+QUEUE = "user-queue"
+
+
+@dataclass(frozen=True)
+class Machine:
+    model_name: str = ""
+    cards: int = 0
+    memory_mib: int = 0
+    mig_capable: bool = True
+    slices: Mapping[str, int] = field(default_factory=dict)  # on each card
+
+
+_A100 = "NVIDIA A100-SXM4-40GB"
+MACHINES: Mapping[str, Machine] = {
+    "a100-0": Machine(_A100, 4, 40960),
+    "a100-1": Machine(_A100, 4, 40960),
+    "a100-2": Machine(_A100, 4, 40960),
+    "a100-3": Machine(_A100, 4, 40960),
+    "a100-4": Machine(_A100, 4, 40960),
+    "a100-mig": Machine(_A100, 2, 40960, slices={"1g.5gb": 2, "2g.10gb": 1, "3g.20gb": 1}),
+    "h100-0": Machine("NVIDIA H100 80GB HBM3", 4, 81559),
+    "h100-1": Machine("NVIDIA H100 80GB HBM3", 4, 81559),
+    "l4-0": Machine("NVIDIA L4", 2, 23034, mig_capable=False),
+    "cpu-0": Machine(),
+}
+
+
+def device(node: str, index: int, profile: str | None, instance: int) -> Device:
+    return Device(
+        uuid=f"GPU-synthetic-{node}-{index}",
+        instance=str(instance) if profile else "",
+        model_name=MACHINES[node].model_name,
+        profile=profile,
+        node=node,
+        index=str(index),
+    )
+
+
+def node(name: str, occupants: Iterable[Occupant]) -> Node:
+    machine = MACHINES[name]
+    gpus = {mig_resource(profile): count * machine.cards for profile, count in machine.slices.items()}
+    return Node(
+        name=name,
+        labels={"kubernetes.io/hostname": name, **_gpu_labels(machine)},
+        cpu_cores=126,
+        memory_bytes=960 * GIB,
+        gpus=gpus or ({WHOLE_GPU: machine.cards} if machine.cards else {}),
+        occupants=tuple(occupants),
+    )
+
+
+def _gpu_labels(machine: Machine) -> dict[str, str]:
+    if not machine.cards:
+        return {}
+    labels = {
+        "nvidia.com/gpu.present": "true",
+        "nvidia.com/gpu.product": machine.model_name.replace(" ", "-"),
+        "nvidia.com/gpu.count": str(machine.cards),
+        "nvidia.com/gpu.memory": str(machine.memory_mib),
+        "nvidia.com/gpu.replicas": "1",
+        "nvidia.com/mig.capable": str(machine.mig_capable).lower(),
+        "nvidia.com/mig.strategy": "mixed",
+    }
+    if machine.mig_capable:
+        labels["nvidia.com/mig.config"] = "all-balanced" if machine.slices else "all-disabled"
+        labels["nvidia.com/mig.config.state"] = "success"
+    for profile, count in machine.slices.items():
+        labels[f"{mig_resource(profile)}.count"] = str(count * machine.cards)
+    return labels
+
+
+def constraints(namespace: str, queued: bool) -> Constraints:
+    hard = {"requests.nvidia.com/gpu": "16"}
+    quota = {"metadata": {"name": "gpus", "namespace": namespace}, "spec": {"hard": hard}}
+    local_queue = {"metadata": {"name": QUEUE, "namespace": namespace}, "spec": {"clusterQueue": "shared"}}
+    return Constraints(
+        resource_quotas=(quota,),
+        limit_ranges=(),
+        local_queues=(_kueue("LocalQueue", local_queue),) if queued else (),
+        cluster_queues=(_cluster_queue(),),
+        resource_flavors=(_kueue("ResourceFlavor", {"metadata": {"name": "default"}, "spec": {}}),),
+    )
+
+
+def _cluster_queue() -> Json:
+    quotas = {"cpu": "200", "memory": "1Ti", WHOLE_GPU: "4"}
+    resources = [{"name": name, "nominalQuota": amount} for name, amount in quotas.items()]
+    group = {"coveredResources": list(quotas), "flavors": [{"name": "default", "resources": resources}]}
+    return _kueue("ClusterQueue", {"metadata": {"name": "shared"}, "spec": {"resourceGroups": [group]}})
+
+
+def _kueue(kind: str, body: Json) -> Json:
+    return {"apiVersion": f"kueue.x-k8s.io/{KUEUE_VERSION}", "kind": kind, **body}
