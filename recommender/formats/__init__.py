@@ -1,0 +1,1 @@
+"""A Report as text: one module for each format."""

@@ -1,0 +1,26 @@
+"""Picks the format. Only the one asked for is imported."""
+
+from pydantic import BaseModel
+
+from models.report import Report
+
+
+def render(report: Report, output: str) -> str:
+    if output == "csv":
+        from recommender.formats.csv_rows import render_csv
+
+        return render_csv(report)
+    if output == "html":
+        from recommender.formats.html_report import render_html
+
+        return render_html(report)
+    return render_value(report, output)
+
+
+def render_value(value: BaseModel, output: str) -> str:
+    """Any document as `json` or `yaml`. Both are ASCII, so no terminal or locale can alter them."""
+    if output == "yaml":
+        from recommender.formats.yaml_text import to_yaml
+
+        return to_yaml(value.model_dump(mode="json"))
+    return value.model_dump_json(indent=2, ensure_ascii=True) + "\n"

@@ -1,0 +1,132 @@
+"""Short text for sizes, hours and money. Every format and the dashboard use it, so that they agree."""
+
+from datetime import UTC, datetime
+
+from models.quantities import MIB, describe_bytes, format_bytes, format_cores
+from models.report import Period, Prices, Recommendation, Slowdown
+from models.sizes import Gpu, Size
+
+UNKNOWN = "unknown"
+UNSET = "unset"
+NO_CHANGE = "no change"
+AVAILABILITY = {
+    "now": "available now",
+    "repartition": "needs repartitioning",
+    "blocked": "blocked",
+    "unknown": "not checked",
+}
+
+
+def workload(entry: Recommendation) -> str:
+    """`PyTorchJob/torch-dist Worker pytorch`: all that tells an entry from the others in its namespace."""
+    return " ".join(part for part in (f"{entry.kind}/{entry.name}", entry.role, entry.container) if part)
+
+
+def gpu(held: Gpu | None) -> str:
+    """`1 GPU`, `4 GPUs`, `1g.5gb`, `2 x 1g.5gb`, `0.25 GPU`, `1/4 GPU shared` or `none`."""
+    if held is None:
+        return "none"
+    share, device = held.share, held.profile or "GPU"
+    if share is None and held.profile is None:
+        return counted(held.count, "GPU")
+    if share is None:
+        one = device
+    elif share.by == "dra":
+        one = f"{device} claim"
+    elif share.by in ("time-slicing", "mps"):
+        one = f"1/{round(1 / share.fraction)} {device} shared" if share.fraction else f"{device} shared"
+    else:
+        amounts = [
+            f"{share.fraction:.3g} {device}" if share.fraction else "",
+            f"{memory(share.memory_mib * MIB)} of {device}" if share.memory_mib else "",
+            f"{share.compute_percent}% cores" if share.compute_percent else "",
+        ]
+        one = ", ".join(filter(None, amounts)) or f"{device} shared"
+    return one if held.count == 1 else f"{held.count} x {one}"
+
+
+def cores(amount: float | None) -> str:
+    """As a manifest would have it: `2`, `1500m`."""
+    return UNSET if amount is None else format_cores(amount)
+
+
+def memory(size_bytes: float | None) -> str:
+    """Exact where it is a whole number of Mi, as all advice is; else rounded, in Mi or Gi."""
+    if size_bytes is None:
+        return UNSET
+    if size_bytes >= 1024 * MIB and size_bytes % (256 * MIB) == 0:
+        return f"{size_bytes / (1024 * MIB):.10g}Gi"
+    if 0 < size_bytes < MIB or size_bytes % MIB == 0:
+        return format_bytes(int(size_bytes))
+    return describe_bytes(size_bytes)
+
+
+def cpu_of(size: Size) -> str:
+    """`500m`, or `500m/2` with a limit; `-/2` has a limit and no request."""
+    request, limit = size.cpu_request_cores, size.cpu_limit_cores
+    return cores(request) if limit is None else f"{'-' if request is None else cores(request)}/{cores(limit)}"
+
+
+def memory_of(size: Size) -> str:
+    """Request and limit, as for `cpu_of`."""
+    request, limit = size.memory_request_bytes, size.memory_limit_bytes
+    return (
+        memory(request) if limit is None else f"{'-' if request is None else memory(request)}/{memory(limit)}"
+    )
+
+
+def size(value: Size) -> str:
+    """`1g.5gb, CPU 500m, memory 4Gi/4Gi`."""
+    device = f"{gpu(value.gpu)}, " if value.gpu else ""
+    return f"{device}CPU {cpu_of(value)}, memory {memory_of(value)}"
+
+
+def hours(amount: float | None) -> str:
+    """The number alone: `1,234`, `8.5`, `0.02`."""
+    if amount is None:
+        return UNKNOWN
+    places = 0 if abs(amount) >= 10 else 1 if abs(amount) >= 1 else 2
+    return f"{round(amount, places) + 0.0:,.10g}"
+
+
+def money(amount: float | None, prices: Prices | None) -> str:
+    """`1,234 USD`, `3.50 USD`. The code, not a sign: dollar signs start formulas in Markdown."""
+    if amount is None or prices is None:
+        return UNKNOWN
+    places = 0 if abs(amount) >= 100 or amount == 0 else 2
+    return f"{round(amount, places) + 0.0:,.{places}f} {prices.currency}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return UNKNOWN
+    return f"{share:.1%}" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def slowdown(value: Slowdown) -> str:
+    """`1.20x (1.05x to 1.40x)`."""
+    spread = f" ({value.low:.2f}x to {value.high:.2f}x)" if value.high - value.low >= 0.005 else ""
+    return f"{value.expected:.2f}x{spread}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def length(seconds: float) -> str:
+    """`15 days`, `36 hours`, `20 minutes`."""
+    for unit, noun, least in ((86400, "day", 2), (3600, "hour", 1), (60, "minute", 0)):
+        if seconds >= least * unit:
+            count = round(seconds / unit, 1)
+            return f"{count:g} {noun}{'' if count == 1 else 's'}"
+    return "no time"
+
+
+def moment(time: datetime) -> str:
+    return time.astimezone(UTC).strftime("%Y-%m-%d %H:%M")
+
+
+def period(span: Period) -> str:
+    """`2026-12-10 05:30 to 2026-12-25 05:30 UTC (15 days)`."""
+    seconds = (span.end - span.start).total_seconds()
+    return f"{moment(span.start)} to {moment(span.end)} UTC ({length(seconds)})"
