@@ -126,7 +126,7 @@ class KubeClient:
             return ApiError(
                 status,
                 f"The Kubernetes API server at {self.server} rejected the credentials (401).",
-                "Log in again or renew the token; if the kubeconfig uses a credential plugin, check that it runs.",
+                "Log in again or renew the token. If the kubeconfig has a credential plugin, check it.",
             )
         message = str(body.get("message") or path)[:600].rstrip(".")
         fix = "Ask an admin for that permission." if status == 403 else ""
