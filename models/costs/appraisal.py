@@ -1,14 +1,121 @@
-"""Puts GPU-hours, money and availability on one namespace's advice."""
+"""Puts GPU-hours, money and availability on one namespace's advice. No size is altered here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from models.costs.admission import Gate, Verdict
+from models.costs.fleet import Fleet
+from models.costs.namespace_defaults import suggest_limit_range, suggest_quota
+from models.costs.notebook_sizes import suggest_notebook_sizes
+from models.costs.other_gpus import cheaper_gpu, offers_of
+from models.costs.pods import owners_of
 from models.costs.prices import PriceList
+from models.costs.spending import Account, Rates, accounts_of
+from models.costs.totals import totals_of
+from models.findings import Finding
 from models.options import Options
-from models.report import NamespaceSummary, Recommendation
+from models.report import NamespaceSummary, Outcome, Recommendation
+from models.sizes import MODEL_NAMES, ModelName
 from models.snapshot import Snapshot
+from models.workloads import WorkloadKey
+
+Appraised = tuple[list[Recommendation], NamespaceSummary]
+
+
+class Appraiser:
+    """For the namespaces of one report. They share their nodes, which are indexed only once."""
+
+    def __init__(self, options: Options, prices: PriceList) -> None:
+        self._rates = Rates.of(prices, options.catalog)
+        self._fleet: Fleet | None = None
+        self._offers = self._offers_without_nodes = offers_of(self._rates, None)
+
+    def appraise(self, snapshot: Snapshot, recommendations: Sequence[Recommendation]) -> Appraised:
+        """The entries in the order given, and their namespace's summary."""
+        if snapshot.nodes and (self._fleet is None or self._fleet.nodes is not snapshot.nodes):
+            self._fleet = Fleet(snapshot.nodes, self._rates.catalog)
+            self._offers = offers_of(self._rates, self._fleet)
+        # A list of no nodes says as little as no list.
+        fleet, offers = (self._fleet, self._offers) if snapshot.nodes else (None, self._offers_without_nodes)
+        gate, owners = Gate(snapshot.constraints, fleet), owners_of(snapshot, recommendations)
+        done: dict[WorkloadKey, Recommendation] = {}
+        for owner in owners:
+            verdicts = {model: gate.judge(owner, model) for model in MODEL_NAMES}
+            for pod in owner:
+                for entry, account in zip(
+                    pod.entries, accounts_of(pod, snapshot.window, self._rates), strict=True
+                ):
+                    key = entry.key
+                    update = _update(
+                        entry, account, {model: verdicts[model].get(key, Verdict()) for model in verdicts}
+                    )
+                    if other := cheaper_gpu(entry, offers, self._rates):
+                        update["alternatives"] = (*entry.alternatives, other)
+                    done[key] = entry.model_copy(update=update)
+        entries = [done[entry.key] for entry in recommendations]
+        return entries, NamespaceSummary(
+            namespace=snapshot.namespace,
+            totals=totals_of(entries, fleet),
+            resource_quota=suggest_quota(owners, snapshot.window),
+            limit_range=suggest_limit_range(entries),
+            notebook_sizes=suggest_notebook_sizes(
+                (pod for owner in owners for pod in owner), self._rates.cards
+            ),
+            queries=snapshot.queries,
+        )
 
 
 def appraise(
     snapshot: Snapshot, recommendations: Sequence[Recommendation], options: Options, prices: PriceList
-) -> tuple[list[Recommendation], NamespaceSummary]:
-    return list(recommendations), NamespaceSummary(namespace=snapshot.namespace, queries=snapshot.queries)
+) -> Appraised:
+    """For a single namespace."""
+    return Appraiser(options, prices).appraise(snapshot, recommendations)
+
+
+def _update(
+    entry: Recommendation, account: Account, verdicts: Mapping[ModelName, Verdict]
+) -> dict[str, object]:
+    outcomes = {
+        model: entry.outcome(model).model_copy(
+            update={
+                "gpu_hours_saved": saving.gpu_hours,
+                "money_saved": saving.money,
+                "run_cost": saving.run_cost,
+                "availability": verdicts[model].availability,
+            }
+        )
+        for model, saving in account.savings.items()
+    }
+    findings = (*entry.findings, *filter(None, (_not_schedulable(verdicts), _no_saving(outcomes))))
+    return {"spend": account.spend, "outcomes": outcomes, "findings": findings}
+
+
+def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
+    refused = {model: "; ".join(verdict.reasons) for model, verdict in verdicts.items() if verdict.reasons}
+    if not refused:
+        return None
+    if len(refused) == len(verdicts) and len(set(refused.values())) == 1:
+        sentences = [f"The advice cannot run today: {refused['cost']}."]
+    else:
+        sentences = [f"The {model} size cannot run today: {why}." for model, why in refused.items()]
+    met = {verdict.availability for verdict in verdicts.values()}
+    if "blocked" in met:
+        sentences.append("Ask an admin to make room; the advice has not been cut to fit.")
+    if "repartition" in met:
+        sentences.append("`recommend plan` gives an admin the MIG layout.")
+    return Finding(code="not-schedulable", message=" ".join(sentences))
+
+
+def _no_saving(outcomes: Mapping[ModelName, Outcome]) -> Finding | None:
+    """Only for a smaller GPU: a larger one is advised for speed, and is not meant to save."""
+    sentences = []
+    for model, outcome in outcomes.items():
+        cost, slowdown = outcome.run_cost, outcome.slowdown
+        if cost and slowdown and cost[0] < slowdown.low and cost[1] >= 1:
+            sure = cost[0] / slowdown.low * slowdown.expected >= 1
+            sentences.append(
+                f"The {model} size {'saves' if sure else 'may save'} nothing: a run takes "
+                f"{slowdown.low:.2f} to {slowdown.high:.2f} times as long, and so costs {cost[0]:.0%} to "
+                f"{cost[1]:.0%} of what it does now."
+            )
+    message = " ".join([*sentences, "Time one run on it before you switch."])
+    return Finding(code="no-saving-per-run", message=message) if sentences else None

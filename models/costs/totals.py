@@ -1,15 +1,51 @@
 """Sums of spend and savings. A sum is unknown only if every part of it is."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from models.report import Savings, Spend, Totals
-from models.sizes import MODEL_NAMES
+from models.costs.admission import moves
+from models.costs.fleet import Fleet
+from models.report import Recommendation, Savings, Spend, Totals
+from models.sizes import MODEL_NAMES, ModelName
+
+
+def totals_of(entries: Sequence[Recommendation], fleet: Fleet | None = None) -> Totals:
+    return Totals(
+        spend=_add_spend([entry.spend for entry in entries]),
+        savings={model: _savings(entries, model, fleet) for model in MODEL_NAMES},
+    )
+
+
+def _savings(entries: Sequence[Recommendation], model: ModelName, fleet: Fleet | None) -> Savings:
+    """A free slice can be promised once: the biggest saving gets it, and the rest wait for a new layout."""
+    hours = dict.fromkeys(("now", "repartition", "blocked", "unknown"), 0.0)
+    promised: Counter[tuple[object, ...]] = Counter()
+    outcomes = [(entry.outcome(model), entry) for entry in entries]
+    for outcome, entry in sorted(outcomes, key=lambda pair: -(pair[0].gpu_hours_saved or 0)):
+        availability, gpu = outcome.availability, entry.size(model).gpu
+        if availability == "now" and fleet and gpu and gpu.profile and moves(entry.current.gpu, gpu):
+            kind, wanted = (
+                (gpu.resource, gpu.profile, entry.gpu_model),
+                (entry.placement.replicas or 1) * gpu.count,
+            )
+            if promised[kind] + wanted <= fleet.offers(gpu, entry.gpu_model)[1].sum():
+                promised[kind] += wanted
+            else:
+                availability = "repartition"
+        hours[availability] += outcome.gpu_hours_saved or 0
+    return Savings(
+        gpu_hours=rounded(sum(hours.values())),
+        gpu_hours_now=rounded(hours["now"]),
+        gpu_hours_after_repartitioning=rounded(hours["repartition"]),
+        gpu_hours_unchecked=rounded(hours["unknown"]),
+        money=add_known(outcome.money_saved for outcome, _ in outcomes),
+    )
 
 
 def add_totals(totals: Iterable[Totals]) -> Totals:
     parts = list(totals)
     return Totals(
-        spend=add_spend([part.spend for part in parts]),
+        spend=_add_spend([part.spend for part in parts]),
         savings={
             model: _add_savings([part.savings[model] for part in parts if model in part.savings])
             for model in MODEL_NAMES
@@ -17,7 +53,7 @@ def add_totals(totals: Iterable[Totals]) -> Totals:
     )
 
 
-def add_spend(parts: list[Spend]) -> Spend:
+def _add_spend(parts: list[Spend]) -> Spend:
     return Spend(**{name: add_known(getattr(part, name) for part in parts) for name in Spend.model_fields})
 
 

@@ -1,6 +1,6 @@
 """Writes JSON-like data as YAML that YAML 1.1 and 1.2 readers both read back unchanged.
 
-PyYAML leaves `1e3` and `0o7` bare, which a 1.2 reader takes for numbers, and needs a minute for a large report.
+PyYAML leaves `1e3` and `0o7` bare, which a 1.2 reader takes for numbers, and is slow on a large report.
 """
 
 import json

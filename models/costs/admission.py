@@ -1,0 +1,172 @@
+"""Whether the cluster would admit the advice today. It never alters a size."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from models.costs.amounts import Obstacle, Resources, kind_of, pod_total, resources_of, scaled_sum
+from models.costs.fleet import Fleet, Mask
+from models.costs.kueue import Queues
+from models.costs.limit_ranges import LimitRanges
+from models.costs.pods import Pod
+from models.costs.quotas import Quotas
+from models.report import Recommendation
+from models.sizes import WHOLE_GPU, Gpu, ModelName, Resource, Size
+from models.snapshot import Constraints
+from models.values import Json
+from models.workloads import Placement, WorkloadKey
+
+Availability = Literal["now", "repartition", "blocked", "unknown"]
+_WORST_FIRST: tuple[Availability, ...] = ("blocked", "repartition", "unknown")
+
+
+class Verdict(NamedTuple):
+    availability: Availability = "now"
+    reasons: tuple[str, ...] = ()
+
+
+class _Asked(NamedTuple):
+    containers: list[Resources]
+    total: Resources
+
+
+class Gate:
+    """One namespace's rules, and the nodes if they could be read."""
+
+    def __init__(self, constraints: Constraints, fleet: Fleet | None) -> None:
+        self._fleet = fleet
+        self._limits = LimitRanges(constraints.limit_ranges or ())
+        self._quotas = Quotas(constraints.resource_quotas or ())
+        self._queues = Queues(constraints)
+
+    def judge(self, owner: Sequence[Pod], model: ModelName) -> dict[WorkloadKey, Verdict]:
+        """A verdict for each entry that this model changes."""
+        changed = [[entry for entry in pod.entries if entry.size(model) != entry.current] for pod in owner]
+        if not any(changed):
+            return {}
+        before = [self._asked(pod, None) for pod in owner]
+        after = [self._asked(pod, model) for pod in owner]
+        shared, flavors = self._check_owner(owner, before, after)
+        found = _blame(shared, [entry for entries in changed for entry in entries], model)
+        for pod, entries, old, new in zip(owner, changed, before, after, strict=True):
+            if entries:
+                obstacles = [
+                    *self._check_rules(pod, old, new),
+                    *self._check_nodes(pod, model, old, new, flavors),
+                ]
+                found += _blame(obstacles, entries, model)
+        return {
+            entry.key: _verdict([obstacle for blamed, obstacle in found if blamed is entry])
+            for entries in changed
+            for entry in entries
+        }
+
+    def _asked(self, pod: Pod, model: ModelName | None) -> _Asked:
+        sizes = (entry.size(model) if model else entry.current for entry in pod.entries)
+        containers = [self._limits.with_defaults(resources_of(size)) for size in sizes]
+        if len(containers) == 1:
+            return _Asked(containers, containers[0])
+        inits = [entry.init for entry in pod.entries]
+        sides = (pod_total(zip(side, inits, strict=True)) for side in zip(*containers, strict=True))
+        return _Asked(containers, Resources(*sides))
+
+    def _check_owner(
+        self, owner: Sequence[Pod], before: Sequence[_Asked], after: Sequence[_Asked]
+    ) -> tuple[list[Obstacle], list[Json]]:
+        placement = next((pod.placement for pod in owner if pod.placement.queue), None)
+        if placement is None and not self._quotas:
+            return [], []
+        replicas = [pod.replicas for pod in owner]
+        old, new = _all_pods(before, replicas), _all_pods(after, replicas)
+        obstacles = list(
+            self._quotas.check_owner(_all_pods(before, [pod.running for pod in owner]), old, new)
+        )
+        if placement is None:
+            return obstacles, []
+        admission = self._queues.admit(placement, old.requests, new.requests)
+        return obstacles + admission.obstacles, admission.flavors
+
+    def _check_rules(self, pod: Pod, before: _Asked, after: _Asked) -> Iterator[Obstacle]:
+        for entry, old, new in zip(pod.entries, before.containers, after.containers, strict=True):
+            yield from self._limits.check_container(entry.container, new)
+            yield from self._quotas.check_container(entry.container, old, new)
+        yield from self._limits.check_pod(after.total)
+
+    def _check_nodes(
+        self, pod: Pod, model: ModelName, before: _Asked, after: _Asked, flavors: Sequence[Json]
+    ) -> Iterator[Obstacle]:
+        """A pod that only shrinks fits wherever it ran."""
+        requests = after.total.requests
+        grown = {
+            kind_of(name) for name, amount in requests.items() if amount > before.total.requests.get(name, 0)
+        }
+        holders = [(entry, gpu) for entry in pod.entries if (gpu := entry.size(model).gpu)]
+        if any(moves(entry.current.gpu, gpu) for entry, gpu in holders):
+            grown.add("gpu")
+        if not grown:
+            return
+        if self._fleet is None:
+            yield from (Obstacle("unknown", resource) for resource in grown if resource)
+            return
+        found = (
+            [] if holders else [self._fleet.check_host(_nodes(self._fleet, pod.placement, flavors), requests)]
+        )
+        for entry, gpu in holders:
+            moved = moves(entry.current.gpu, gpu)
+            among = _nodes(self._fleet, pod.placement, flavors, any_slice=moved and gpu.resource == WHOLE_GPU)
+            found.append(self._fleet.check_gpu(among, requests, gpu, entry.gpu_model, pod.replicas * moved))
+        yield from filter(None, found)
+
+
+def moves(held: Gpu | None, advised: Gpu) -> bool:
+    """Whether the advice is for another kind of device."""
+    return held is None or (held.resource, held.profile) != (advised.resource, advised.profile)
+
+
+def _all_pods(pods: Sequence[_Asked], counts: Sequence[int]) -> Resources:
+    sides = zip(*(pod.total for pod in pods), strict=True)
+    return Resources(*(scaled_sum(zip(side, counts, strict=True)) for side in sides))
+
+
+def _nodes(fleet: Fleet, placement: Placement, flavors: Sequence[Json], any_slice: bool = False) -> Mask:
+    """Kueue adds its flavour's node labels and tolerations to the pods that it admits."""
+    placements = [
+        placement.model_copy(
+            update={
+                "node_selector": (flavor.get("nodeLabels") or {}) | placement.node_selector,
+                "tolerations": (*placement.tolerations, *(flavor.get("tolerations") or ())),
+            }
+        )
+        for flavor in flavors
+    ]
+    masks = [fleet.admitted(each, any_slice=any_slice) for each in placements or [placement]]
+    return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
+
+
+def _part(size: Size, resource: Resource) -> object:
+    if resource == "cpu":
+        return size.cpu_request_cores, size.cpu_limit_cores
+    return size.gpu if resource == "gpu" else (size.memory_request_bytes, size.memory_limit_bytes)
+
+
+def _blame(
+    obstacles: Sequence[Obstacle], changed: Sequence[Recommendation], model: ModelName
+) -> list[tuple[Recommendation, Obstacle]]:
+    """Each obstacle goes to the containers whose change meets it, or else to all that change."""
+    blamed = []
+    for obstacle in obstacles:
+        meeting = [
+            entry
+            for entry in changed
+            if obstacle.container in (None, entry.container)
+            and _part(entry.size(model), obstacle.resource) != _part(entry.current, obstacle.resource)
+        ]
+        blamed += [(entry, obstacle) for entry in meeting or changed]
+    return blamed
+
+
+def _verdict(obstacles: Sequence[Obstacle]) -> Verdict:
+    met = {obstacle.availability for obstacle in obstacles}
+    reasons = tuple(dict.fromkeys(obstacle.text for obstacle in obstacles if obstacle.text))
+    return Verdict(next((each for each in _WORST_FIRST if each in met), "now"), reasons)

@@ -1,0 +1,140 @@
+"""The nodes, laid out so that thousands of pods can be checked against thousands of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from models.costs.amounts import Amounts, Obstacle, spell
+from models.gpus import Catalog
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.resources import CLAIM_RESOURCE, FRACTION_RESOURCE
+from models.sizes import WHOLE_GPU, Gpu
+from models.workloads import Placement
+
+Mask = NDArray[np.bool_]
+Counts = NDArray[np.int64]
+
+
+class Fleet:
+    def __init__(self, nodes: Sequence[Node], catalog: Catalog) -> None:
+        self.nodes = nodes
+        self._cards = [node.model(catalog) for node in nodes]
+        self.card_ids = {card.id for card in self._cards if card}
+        self._room = {
+            "cpu": np.array([np.inf if node.cpu_cores is None else node.cpu_cores * 1000 for node in nodes]),
+            "memory": np.array(
+                [np.inf if node.memory_bytes is None else node.memory_bytes for node in nodes]
+            ),
+        }
+        self._labelled: dict[tuple[str, str], list[int]] = {}
+        for index, node in enumerate(nodes):
+            for label in node.labels.items():
+                self._labelled.setdefault(label, []).append(index)
+        self._admitted: dict[str, Mask] = {}
+        self._offers: dict[tuple[object, ...], tuple[Counts, Counts]] = {}
+        self._cuttable: dict[tuple[str | None, str | None], Mask] = {}
+
+    def admitted(self, placement: Placement, *, any_slice: bool = False) -> Mask:
+        """`any_slice` sets aside a selector that picks a slice: a patch for the new slice rewrites it."""
+        selector = placement.node_selector
+        if any_slice:
+            picks = (PRODUCT_LABEL, GKE_PARTITION_LABEL)
+            selector = {key: value for key, value in selector.items() if key not in picks}
+        key = repr((selector, placement.affinity.get("nodeAffinity"), placement.tolerations))
+        if key not in self._admitted:
+            rules = placement.model_copy(update={"node_selector": selector})
+            lists = [self._labelled.get(label, []) for label in selector.items()]
+            mask = np.zeros(len(self.nodes), dtype=bool)
+            for index in min(lists, key=len) if lists else range(len(self.nodes)):
+                mask[index] = not self.nodes[index].unschedulable and self.nodes[index].admits(rules)
+            self._admitted[key] = mask
+        return self._admitted[key]
+
+    def offers(self, gpu: Gpu, card_id: str | None) -> tuple[Counts, Counts]:
+        """For each node, how many such devices are allocatable, and how many of those no pod holds."""
+        key = (gpu.resource, gpu.profile, gpu.share and gpu.share.by, card_id)
+        if key not in self._offers:
+            resource = WHOLE_GPU if gpu.resource == FRACTION_RESOURCE else gpu.resource
+            counts = np.zeros((2, len(self.nodes)), dtype=np.int64)
+            for index, node in enumerate(self.nodes):
+                if node.gpus.get(resource) and self._has_card(index, card_id) and _gives(node, gpu):
+                    held = sum(each.gpus.get(resource, 0) for each in node.occupants or ())
+                    counts[:, index] = node.gpus[resource], max(node.gpus[resource] - held, 0)
+            self._offers[key] = counts[0], counts[1]
+        return self._offers[key]
+
+    def check_host(self, among: Mask, requests: Amounts, nodes: str = "node") -> Obstacle | None:
+        """Against allocatable, not against what is free: CPU and memory come and go."""
+        if not among.any():
+            return Obstacle(
+                "blocked", "gpu", "no schedulable node matches its selector, affinity and tolerations"
+            )
+        for name in ("memory", "cpu"):
+            wanted, room = requests.get(name, 0), self._room[name]
+            if not (fitting := among & (room >= wanted)).any():
+                text = (
+                    f"the pod needs {spell(name, wanted)} of {name}, and the largest {nodes} that it may use "
+                    f"has {spell(name, room[among].max())}"
+                )
+                return Obstacle("blocked", name, text)
+            among = fitting
+        return None
+
+    def check_gpu(
+        self, among: Mask, requests: Amounts, gpu: Gpu, card_id: str | None, new_pods: int
+    ) -> Obstacle | None:
+        """`new_pods` is how many pods need a device of this kind that they do not hold now."""
+        if gpu.resource == CLAIM_RESOURCE or not among.any():
+            return self.check_host(among, requests)
+        count = requests.get(gpu.resource, gpu.count if gpu.share is None else 1)
+        allocatable, free = self.offers(gpu, card_id)
+        offering = among & (allocatable >= count)
+        device = " ".join(filter(None, (card_id, gpu.profile or "card")))
+        if not offering.any():
+            if not new_pods:  # it runs on such a device today, on a node that is gone or says nothing
+                return self.check_host(among, requests)
+            text = f"no node that it may use offers {device} as {gpu.resource}"
+        elif obstacle := self.check_host(offering, requests, f"node with {device}"):
+            return obstacle
+        else:
+            roomy = (self._room["cpu"] >= requests.get("cpu", 0)) & (
+                self._room["memory"] >= requests.get("memory", 0)
+            )
+            seats = int((free[offering & roomy] // count).sum())
+            if seats >= new_pods or gpu.share is not None:
+                return None
+            text = f"it needs {new_pods * count} x {device}, and its nodes have {seats * count} free"
+        cuttable = among & self._can_cut(gpu.profile, card_id)
+        if not cuttable.any():
+            return Obstacle("blocked", "gpu", text)
+        return self.check_host(cuttable, requests, "GPU node") or Obstacle("repartition", "gpu", text)
+
+    def _has_card(self, index: int, card_id: str | None) -> bool:
+        """A node that does not name its card gets the benefit of the doubt."""
+        card = self._cards[index]
+        return card is None or card_id is None or card.id == card_id
+
+    def _can_cut(self, profile: str | None, card_id: str | None) -> Mask:
+        """The nodes where a new MIG layout could yield this slice, or for None one more whole card."""
+        if (profile, card_id) not in self._cuttable:
+            mask = np.zeros(len(self.nodes), dtype=bool)
+            for index, (node, card) in enumerate(zip(self.nodes, self._cards, strict=True)):
+                if not self._has_card(index, card_id) or not node.gpus:
+                    continue
+                if profile is None:
+                    mask[index] = bool(node.single_profile) or any(
+                        count for name, count in node.gpus.items() if not name.startswith(WHOLE_GPU)
+                    )
+                elif node.labels.get("nvidia.com/mig.capable") != "false":
+                    mask[index] = card is None or card.profile(profile) is not None
+            self._cuttable[profile, card_id] = mask
+        return self._cuttable[profile, card_id]
+
+
+def _gives(node: Node, gpu: Gpu) -> bool:
+    """Whether asking for the resource here yields this device, and not another slice or a shared one."""
+    if gpu.resource == FRACTION_RESOURCE:
+        return node.single_profile is None
+    got = node.resolve(gpu)
+    return got.profile == gpu.profile and (got.share is None) == (gpu.share is None)

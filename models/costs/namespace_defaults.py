@@ -1,0 +1,125 @@
+"""A ResourceQuota and LimitRange defaults for a namespace that has taken the performance model's advice."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from models.costs.amounts import Amounts, kind_of, pod_total, resources_of, scaled_sum
+from models.costs.pods import Pod
+from models.quantities import GIB, MIB, format_bytes, format_cores
+from models.report import Recommendation
+from models.usage import BUCKET_SECONDS, Array, Metric, Window
+
+_HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
+_LEAST_HOURS = 1  # as for advice
+
+
+def suggest_limit_range(entries: Iterable[Recommendation]) -> dict[str, dict[str, str]]:
+    """The median request, and a memory limit that no container seen here would hit. No CPU limit."""
+    defaults, most = _default_requests(list(entries))
+    suggested = {
+        "defaultRequest": {name: _quantity(name, amount) for name, amount in defaults.items()},
+        "default": {"memory": format_bytes(most)} if most else {},
+    }
+    return {section: values for section, values in suggested.items() if values}
+
+
+def _default_requests(entries: Sequence[Recommendation]) -> tuple[Amounts, int]:
+    measured = [entry for entry in entries if entry.observed.running_hours >= _LEAST_HOURS]
+    requests = [resources_of(entry.performance).requests for entry in measured]
+    defaults = {
+        name: statistics.median_low(amounts)
+        for name in ("cpu", "memory")
+        if (amounts := [each[name] for each in requests if each.get(name)])
+    }
+    if "memory" not in defaults:
+        return defaults, 0
+    most = max(
+        max(
+            size.memory_limit_bytes or 0,
+            size.reserved_bytes or 0,
+            (entry.observed.memory_peak_bytes or 0) * _HEADROOM,
+        )
+        for entry in entries
+        for size in [entry.performance]
+    )
+    return defaults, _round_up("memory", most)
+
+
+def suggest_quota(owners: Sequence[Sequence[Pod]], window: Window) -> dict[str, str]:
+    """The most that ran at one time, with room to roll one Deployment, and never too little for one owner."""
+    entries = [entry for owner in owners for pod in owner for entry in pod.entries]
+    if not any(entry.observed.running_hours >= _LEAST_HOURS for entry in entries):
+        return {}
+    defaults = _default_requests(entries)[0]
+    load: dict[str, Array] = {}
+    surge: Amounts = {}
+    least: Amounts = {}
+    for owner in owners:
+        asked = [(pod, _requests(pod, defaults)) for pod in owner]
+        _raise_to(least, scaled_sum((requests, pod.replicas) for pod, requests in asked))
+        for pod, requests in asked:
+            running = _running_at_once(pod, window)
+            for name, amount in requests.items():
+                load[name] = load.get(name, 0) + running * amount
+            if pod.entries[0].kind in ("Deployment", "InferenceService") and pod.running:
+                _raise_to(surge, requests)
+    # A kind of GPU that the advice gives up is capped at 0: left out, it would have no cap at all.
+    hard = {
+        name: 0.0
+        for entry in entries
+        for name in resources_of(entry.current).requests
+        if kind_of(name) == "gpu"
+    }
+    for name, amounts in load.items():
+        peak = float(amounts.max())
+        room = 0 if kind_of(name) == "gpu" else peak * (_HEADROOM - 1)
+        hard[name] = max(peak + max(room, surge.get(name, 0)), least[name])
+    return {f"requests.{name}": _quantity(name, _round_up(name, hard[name])) for name in sorted(hard)}
+
+
+def _requests(pod: Pod, defaults: Amounts) -> Amounts:
+    return pod_total(
+        (defaults | resources_of(entry.performance).requests, entry.init) for entry in pod.entries
+    )
+
+
+def _raise_to(highest: Amounts, amounts: Amounts) -> None:
+    for name, amount in amounts.items():
+        highest[name] = max(highest.get(name, 0), amount)
+
+
+def _running_at_once(pod: Pod, window: Window) -> Array:
+    """Pods in each bucket, by their running time: thirty 30-second pods in a row are one at a time."""
+    first = window.first_bucket
+    seconds = np.zeros(max(window.last_bucket - first + 1, 1))
+    main = max(range(len(pod.entries)), key=lambda index: pod.entries[index].observed.running_hours)
+    workload = pod.workloads[main]
+    for each in workload.pods if workload else ():
+        usage = each.usage.within(window)
+        if Metric.RUNNING_SECONDS in usage.series:
+            offset = usage.first_bucket - first
+            seconds[offset : offset + usage.length] += np.fmax(usage.series[Metric.RUNNING_SECONDS], 0)
+    running = np.ceil(seconds / BUCKET_SECONDS - 1e-6)
+    running[-1] = max(running[-1], pod.placement.replicas or 0)
+    return running
+
+
+def _round_up(name: str, amount: float) -> int:
+    if name == "cpu":
+        step = 1000 if amount > 1000 else 100
+    else:
+        step = 1 if name != "memory" else GIB if amount > GIB else 64 * MIB
+    return math.ceil(round(amount / step, 9)) * step
+
+
+def _quantity(name: str, amount: int) -> str:
+    return (
+        format_cores(amount / 1000)
+        if name == "cpu"
+        else format_bytes(amount)
+        if name == "memory"
+        else str(amount)
+    )

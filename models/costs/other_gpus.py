@@ -1,0 +1,86 @@
+"""Another type of GPU that would do the job for less, judged on datasheet peaks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from models.costs.billing import gpu_hour, hourly
+from models.costs.fleet import Fleet
+from models.costs.spending import Rates
+from models.gpus import GpuModel
+from models.report import Alternative, GpuNeed, Recommendation
+from models.sizes import WHOLE_GPU, Gpu, mig_resource
+
+_DRIVER_MIB = 750  # the most that the driver keeps of a card
+_WORTH_MOVING = 0.8  # of the price; arbitrary, but a move costs a load test and datasheets are rough
+
+
+class Offer(NamedTuple):
+    card: GpuModel
+    gpu: Gpu
+    memory_mib: int
+    tflops: float
+    bandwidth_gb_s: float
+    in_cluster: bool
+
+
+def offers_of(rates: Rates, fleet: Fleet | None) -> list[Offer]:
+    """Each priced card whole, and those of its slices that a node offers; the cheapest first."""
+    cards = (rates.cards[name] for name in rates.card_prices if name in rates.cards)
+    offers = [offer for card in cards for offer in _offers(card, fleet)]
+    return sorted(
+        offers, key=lambda each: gpu_hour(each.gpu, each.card, rates.card_prices[each.card.id]) or 0
+    )
+
+
+def _offers(card: GpuModel, fleet: Fleet | None) -> Iterator[Offer]:
+    if not card.fp16_tflops or not card.bandwidth_gb_s:
+        return
+    present = fleet is not None and card.id in fleet.card_ids
+    whole = Gpu(resource=WHOLE_GPU, count=1)
+    yield Offer(card, whole, card.memory_mib - _DRIVER_MIB, card.fp16_tflops, card.bandwidth_gb_s, present)
+    for profile in card.profiles[:-1] if present else ():
+        tflops = card.fp16_tflops * card.sm_share(profile)
+        bandwidth = card.bandwidth_gb_s * profile.memory_slices / card.memory_slices
+        for resource in (mig_resource(profile.name), WHOLE_GPU):
+            gpu = Gpu(resource=resource, count=1, profile=profile.name)
+            if fleet and fleet.offers(gpu, card.id)[0].any():
+                yield Offer(card, gpu, profile.usable_mib, tflops, bandwidth, True)
+
+
+def cheaper_gpu(entry: Recommendation, offers: list[Offer], rates: Rates) -> Alternative | None:
+    """Cheaper than the performance size, and enough for its need. One in the cluster comes first."""
+    need, size, card = (
+        entry.outcome("performance").gpu_need,
+        entry.performance,
+        rates.cards.get(entry.gpu_model or ""),
+    )
+    if need is None or card is None or size.gpu is None or size.gpu.count > 1:
+        return None
+    if any("gpu" in finding.keeps for finding in entry.findings):
+        return None
+    now = hourly([rates.charge(entry, size, size.gpu, card.id)], rates.prices)[0]
+    fitting = (offer for offer in offers if offer.card.id != card.id and _covers(offer, need, card))
+    for offer in sorted(fitting, key=lambda offer: not offer.in_cluster):
+        rate = hourly([rates.charge(entry, size, offer.gpu, offer.card.id)], rates.prices)[0]
+        if now and rate is not None and rate <= now * _WORTH_MOVING:
+            name = " ".join(filter(None, (offer.card.id, offer.gpu.profile)))
+            where = "in this cluster" if offer.in_cluster else "in the price list"
+            message = (
+                f"{name} ({where}) covers the need for {rate:.2f} {rates.prices.currency} an hour, against "
+                f"{now:.2f} for the performance size. This rests on datasheet peaks: load-test it, and "
+                "check that it has the number formats you use."
+            )
+            return Alternative(type="gpu-type", message=message, gpu=offer.gpu, gpu_model=offer.card.id)
+    return None
+
+
+def _covers(offer: Offer, need: GpuNeed, card: GpuModel) -> bool:
+    if not card.fp16_tflops or not card.bandwidth_gb_s:
+        return False
+    # Unmeasured, bandwidth is taken to be in use whenever the card is busy.
+    bandwidth = need.compute_share if need.bandwidth_share is None else need.bandwidth_share
+    return (
+        offer.memory_mib >= need.memory_mib
+        and offer.tflops >= need.compute_share * card.fp16_tflops
+        and offer.bandwidth_gb_s >= bandwidth * card.bandwidth_gb_s
+    )

@@ -1,0 +1,41 @@
+"""Entries put back together as pods and owners: bills, nodes and quotas all count whole pods."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from models.report import Recommendation
+from models.snapshot import Snapshot
+from models.workloads import Placement, Workload
+
+
+@dataclass(frozen=True)
+class Pod:
+    """The containers of one top owner and role."""
+
+    entries: tuple[Recommendation, ...]
+    workloads: tuple[Workload | None, ...]  # the usage behind each entry
+
+    @property
+    def placement(self) -> Placement:
+        return self.entries[0].placement
+
+    @property
+    def replicas(self) -> int:
+        """How many must fit: at least one, for the next run of what is not running now."""
+        return self.placement.replicas or 1
+
+    @property
+    def running(self) -> int:
+        return 1 if self.placement.replicas is None else self.placement.replicas
+
+
+def owners_of(snapshot: Snapshot, entries: Iterable[Recommendation]) -> list[Sequence[Pod]]:
+    """For each top owner, a Pod for each of its roles."""
+    workloads = {workload.key: workload for workload in snapshot.workloads}
+    owners: dict[tuple[str, str], dict[str | None, list[Recommendation]]] = {}
+    for entry in entries:
+        owners.setdefault((entry.kind, entry.name), {}).setdefault(entry.role, []).append(entry)
+    return [
+        [Pod(tuple(role), tuple(workloads.get(entry.key) for entry in role)) for role in roles.values()]
+        for roles in owners.values()
+    ]

@@ -1,0 +1,235 @@
+"""What each container held and cost over the hours that it ran, and what each model would have saved."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
+
+from models.costs.billing import Charge, gpu_hour, hourly
+from models.costs.pods import Pod
+from models.costs.prices import CardPrice, PriceList
+from models.costs.shares import cards_held
+from models.costs.totals import rounded
+from models.gpus import Catalog, GpuModel
+from models.quantities import GIB
+from models.report import Recommendation, Spend
+from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
+from models.sizing.statistics import total
+from models.usage import HOUR_SECONDS, Metric, Window
+from models.workloads import PodUsage, Workload
+
+
+class Saving(NamedTuple):
+    gpu_hours: float | None = None
+    money: float | None = None
+    run_cost: tuple[float, float] | None = None
+
+
+class Account(NamedTuple):
+    spend: Spend
+    savings: Mapping[ModelName, Saving]
+
+
+@dataclass(frozen=True)
+class Rates:
+    """A price list, ready to look up by an entry's `gpu_model`."""
+
+    prices: PriceList
+    catalog: Catalog
+    cards: Mapping[str, GpuModel]
+    card_prices: Mapping[str, CardPrice]
+
+    @classmethod
+    def of(cls, prices: PriceList, catalog: Catalog) -> "Rates":
+        return cls(prices, catalog, {card.id: card for card in catalog.models}, prices.by_card(catalog))
+
+    def charge(self, entry: Recommendation, size: Size, gpu: Gpu | None, card_id: str | None) -> Charge:
+        cores, gib = _host_amounts(entry, size, by_use=self.prices.billing != "bundle")
+        if gpu is None:
+            return Charge(cores, gib)
+        card, price = self.cards.get(card_id or ""), self.card_prices.get(card_id or "")
+        return Charge(cores, gib, cards_held(gpu, card), gpu_hour(gpu, card, price), price)
+
+
+def accounts_of(pod: Pod, window: Window, rates: Rates) -> list[Account]:
+    """One for each entry of the pod."""
+    pairs = list(zip(pod.entries, pod.workloads, strict=True))
+    charges = [_charge(entry, entry.current, workload, rates) for entry, workload in pairs]
+    now = list(zip(charges, _rates(pod, charges, rates.prices), strict=True))
+    advised = {}
+    for model in MODEL_NAMES:
+        after = [_charge(entry, _credible(entry, model), workload, rates) for entry, workload in pairs]
+        advised[model] = list(zip(after, _rates(pod, after, rates.prices), strict=True))
+    accounts = []
+    for index, (entry, workload) in enumerate(pairs):
+        if not entry.observed.running_hours:
+            accounts.append(Account(Spend(), dict.fromkeys(MODEL_NAMES, Saving())))
+            continue
+        past = []
+        for size, hours in _earlier_sizes(entry, workload, window):
+            then = [*charges[:index], _charge(entry, size, workload, rates), *charges[index + 1 :]]
+            past.append((hours, then[index].cards, _rates(pod, then, rates.prices)[index]))
+        spend = _spend(entry, now[index], past)
+        savings = {
+            model: _saving(entry, model, spend, now[index], advised[model][index]) for model in advised
+        }
+        accounts.append(Account(spend, savings))
+    return accounts
+
+
+def has_gpu_telemetry(entry: Recommendation) -> bool:
+    return entry.observed.gpu_mean_share is not None or entry.observed.gpu_peak_share is not None
+
+
+def _credible(entry: Recommendation, model: ModelName) -> Size:
+    """Whatever a policy says, a GPU that nobody measured yields no saving."""
+    size = entry.size(model)
+    if size.gpu == entry.current.gpu or has_gpu_telemetry(entry):
+        return size
+    return size.model_copy(update={"gpu": entry.current.gpu})
+
+
+def _host_amounts(entry: Recommendation, size: Size, by_use: bool) -> tuple[float | None, float | None]:
+    """Cores and GiB. What has no request today is priced by its use: stating one saves and costs nothing."""
+    cores: float | None = size.reserved_cores
+    size_bytes = size.reserved_bytes
+    if by_use and entry.current.reserved_cores is None:
+        cores = entry.observed.cpu_mean_cores
+    if by_use and entry.current.reserved_bytes is None:
+        size_bytes = entry.observed.memory_peak_bytes
+    return cores, None if size_bytes is None else size_bytes / GIB
+
+
+def _charge(entry: Recommendation, size: Size, workload: Workload | None, rates: Rates) -> Charge:
+    charge = rates.charge(entry, size, size.gpu, entry.gpu_model)
+    whole = size.gpu is not None and size.gpu.share is None
+    if whole and workload and any(device.shared for pod in workload.pods for device in pod.devices):
+        return charge._replace(cards=None, gpu_hour=None)  # shared with others, by an unknown number
+    return charge
+
+
+def _rates(pod: Pod, charges: Sequence[Charge], prices: PriceList) -> list[float | None]:
+    """An init container runs alone, yet inside the GPU that its pod already holds."""
+    together = [charge for entry, charge in zip(pod.entries, charges, strict=True) if not entry.init]
+    if len(together) == len(charges):
+        return hourly(charges, prices)
+    covered = prices.billing != "additive" and any(charge.has_gpu for charge in together)
+    shared = iter(hourly(together, prices))
+    return [
+        next(shared)
+        if not entry.init
+        else 0.0
+        if covered and not charge.has_gpu
+        else hourly([charge], prices)[0]
+        for entry, charge in zip(pod.entries, charges, strict=True)
+    ]
+
+
+def _earlier_sizes(
+    entry: Recommendation, workload: Workload | None, window: Window
+) -> Iterator[tuple[Size, float]]:
+    """The hours that pods ran at another size than today's: last week's whole card was still paid for."""
+    hours: dict[Size, float] = {}
+    for pod in workload.pods if workload else ():
+        if pod.size is not None and pod.size != entry.current:
+            size = pod.size.model_copy(update={"gpu": _gpu_then(pod, pod.size.gpu, entry.current.gpu)})
+            seconds = total(pod.usage.within(window), Metric.RUNNING_SECONDS)
+            hours[size] = hours.get(size, 0) + seconds / HOUR_SECONDS
+    yield from hours.items()
+
+
+def _gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
+    """A past request says neither that its node shared cards nor, under `single`, which slice it got."""
+    if asked is None or now is None:
+        return asked or (now if now and now.share else None)
+    same = asked.resource == now.resource
+    profile = pod.devices[0].device.profile if pod.devices else now.profile if same else None
+    share = (
+        asked.share
+        if asked.share and asked.share.by != "time-slicing"
+        else now.share
+        if same
+        else asked.share
+    )
+    return asked.model_copy(update={"profile": asked.profile or profile, "share": share})
+
+
+def _idle_hours(entry: Recommendation) -> float:
+    """Pod-hours in the idle stretch, which ends when the last pod was last seen."""
+    idle, running = entry.observed.gpu_idle_hours or 0, entry.observed.running_hours
+    if not idle or not entry.runs:
+        return min(idle, running)
+    start = max(run.end for run in entry.runs) - timedelta(hours=idle)
+    seconds = sum((run.end - max(run.start, start)).total_seconds() for run in entry.runs if run.end > start)
+    return min(max(seconds / HOUR_SECONDS, idle), running)
+
+
+def _times(amount: float | None, hours: float) -> float | None:
+    return None if amount is None else rounded(amount * hours)
+
+
+def _spend(
+    entry: Recommendation,
+    now: tuple[Charge, float | None],
+    past: Sequence[tuple[float, float | None, float | None]],
+) -> Spend:
+    charge, rate = now
+    hours = max(entry.observed.running_hours - sum(spell[0] for spell in past), 0)
+    spells = [(hours, charge.cards, rate), *past]
+    held = _over([(hours, cards) for hours, cards, _ in spells])
+    money = _over([(hours, rate) for hours, _, rate in spells])
+    if not charge.has_gpu:
+        return Spend(gpu_hours_held=held or None, money=money)
+    busy = entry.observed.gpu_mean_share
+    credible = busy is not None and not any(map(entry.has, ("gpu-shared", "signals-disagree")))
+    idle = _idle_hours(entry)
+    return Spend(
+        gpu_hours_held=held,
+        gpu_hours_used=_times(held, min(busy or 0, 1)) if credible else None,
+        gpu_hours_idle=_within(_times(charge.cards, idle), held) if idle else None,
+        money=money,
+        money_idle=_within(_times(rate, idle), money) if idle else None,
+    )
+
+
+def _over(spells: Sequence[tuple[float, float | None]]) -> float | None:
+    if any(amount is None for _, amount in spells):
+        return None
+    return rounded(sum(hours * (amount or 0) for hours, amount in spells))
+
+
+def _within(amount: float | None, bill: float | None, taken: float | None = None) -> float | None:
+    return None if amount is None or bill is None else rounded(min(amount, bill - (taken or 0)))
+
+
+def _saving(
+    entry: Recommendation,
+    model: ModelName,
+    spend: Spend,
+    now: tuple[Charge, float | None],
+    after: tuple[Charge, float | None],
+) -> Saving:
+    """Idle hours are left out: stopping the workload frees those, and they must not count twice."""
+    hours = entry.observed.running_hours - _idle_hours(entry)
+    slowdown = entry.outcome(model).slowdown
+    if entry.lifecycle != "batch" or _credible(entry, model).gpu == entry.current.gpu:
+        slowdown = None  # a service holds its slice for the same hours, however fast it is
+    longer = slowdown.expected if slowdown else 1.0
+
+    def saved(before: float | None, then: float | None) -> float | None:
+        return None if before is None or then is None else (before - then * longer) * hours
+
+    measured = now[0].has_gpu and has_gpu_telemetry(entry)
+    gpu_hours = saved(now[0].cards, after[0].cards) if measured else None
+    ratio = _ratio(after[0].gpu_hour, now[0].gpu_hour) or _ratio(after[0].cards, now[0].cards)
+    return Saving(
+        gpu_hours=_within(gpu_hours, spend.gpu_hours_held, spend.gpu_hours_idle),
+        money=_within(saved(now[1], after[1]), spend.money, spend.money_idle),
+        run_cost=(rounded(ratio * slowdown.low), rounded(ratio * slowdown.high))
+        if slowdown and ratio
+        else None,
+    )
+
+
+def _ratio(after: float | None, before: float | None) -> float | None:
+    return after / before if after and before else None
