@@ -5,7 +5,16 @@ from pydantic import BaseModel
 from models.report import Report
 
 
-def render(report: Report, output: str) -> str:
+def render(report: Report, output: str, encoding: str | None = None) -> str:
+    """`encoding` is the terminal's: the table must know which characters will have to be spelt out."""
+    if output == "table":
+        from recommender.formats.table import render_table
+
+        return render_table(report, encoding or "utf-8")
+    if output == "markdown":
+        from recommender.formats.markdown import render_markdown
+
+        return render_markdown(report)
     if output == "csv":
         from recommender.formats.csv_rows import render_csv
 

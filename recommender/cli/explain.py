@@ -1,0 +1,127 @@
+"""`recommend explain NAME`: how each number for one workload came about."""
+
+import argparse
+import difflib
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from models.errors import RightsizerError, UsageError
+from recommender.settings import Settings
+
+if TYPE_CHECKING:
+    from models.report import Recommendation, Report
+
+GROUPS = ("scope", "window", "source", "prometheus", "kubernetes", "sizing", "store")
+OUTPUTS = ("table", "json", "yaml")
+USAGE = "%(prog)s NAME [options]"
+
+_NAMES_LISTED = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a workload, KIND/NAME, or one of its pods or runs")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="a report saved with -o json")
+    parser.add_argument("-c", "--container", metavar="NAME", help="only this container")
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from recommender.formats.explanation import explain_all
+    from recommender.formats.render import render_value
+
+    report = _report(arguments, settings)
+    entries = report.recommendations
+    if arguments.report and settings.namespaces and not settings.all_namespaces:
+        entries = tuple(entry for entry in entries if entry.namespace in settings.namespaces)
+    chosen = _in_container(_named(entries, arguments.name), arguments.container)
+    if settings.output == "table":
+        sys.stdout.write(explain_all(report, chosen, sys.stdout.encoding or "utf-8"))
+    else:
+        sys.stdout.write(render_value(_only(report, chosen), settings.output))
+    return 0
+
+
+def _report(arguments: argparse.Namespace, settings: Settings) -> "Report":
+    if arguments.report is None:
+        from recommender import pipeline
+
+        now = datetime.now(UTC)  # not `pipeline.run`: a look at one workload adds no report to the store
+        return pipeline.build_report(pipeline.collect(settings, now), settings, now)
+    # A setting from the environment or a file is a default; a flag that would do nothing is a mistake.
+    if {"demo", "files", "window", "term", "end", "prices", "policy", "max_slowdown"} & vars(
+        arguments
+    ).keys():
+        raise UsageError(
+            "--report explains a saved report as it stands.",
+            "Leave out --report, or the options for a source, a window and sizing.",
+        )
+    from collectors.documents import read_document
+    from models.report import Report
+
+    return read_document(arguments.report, Report)
+
+
+def _named(entries: Sequence["Recommendation"], name: str) -> list["Recommendation"]:
+    kind, _, bare = name.partition("/")
+    found = (
+        [entry for entry in entries if entry.name == name]
+        or [entry for entry in entries if entry.name == bare and kind.lower() in _spellings(entry.kind)]
+        or [entry for entry in entries if (entry.namespace, entry.name) == (kind, bare)]
+        or [entry for entry in entries if _ran_as(entry, bare or name)]
+    )
+    if not found:
+        raise RightsizerError(
+            f"The report has no workload named {name[:300]!r}.", _hint(entries, bare or name)
+        )
+    return sorted(found, key=lambda entry: (entry.namespace, entry.kind, entry.name, entry.role or ""))
+
+
+def _spellings(kind: str) -> tuple[str, str]:
+    return kind.lower(), f"{kind.lower()}s"
+
+
+def _ran_as(entry: "Recommendation", name: str) -> bool:
+    members = entry.pool.members if entry.pool else ()
+    return name != entry.name and (name in members or any(run.pod == name for run in entry.runs))
+
+
+def _hint(entries: Sequence["Recommendation"], name: str) -> str:
+    spelt = {entry.name.lower(): f"{entry.kind}/{entry.name}" for entry in entries}
+    wanted = name.lower()[:300]
+    close = difflib.get_close_matches(wanted, spelt) + [each for each in spelt if wanted and wanted in each]
+    if close:
+        return f"Did you mean {', '.join([spelt[each] for each in dict.fromkeys(close)][:_NAMES_LISTED])}?"
+    if not spelt:
+        return "It has none in that namespace: check --namespace."
+    more = f" and {len(spelt) - _NAMES_LISTED} more" if len(spelt) > _NAMES_LISTED else ""
+    return f"Check --namespace. It has {', '.join(list(spelt.values())[:_NAMES_LISTED])}{more}."
+
+
+def _in_container(entries: list["Recommendation"], container: str | None) -> list["Recommendation"]:
+    chosen = [entry for entry in entries if container in (None, entry.container)]
+    if not chosen:
+        names = ", ".join(dict.fromkeys(entry.container for entry in entries))
+        raise RightsizerError(f"{entries[0].name} has no container {container!r}.", f"It has {names}.")
+    return chosen
+
+
+def _only(report: "Report", entries: list["Recommendation"]) -> "Report":
+    """A report of these entries alone, whose totals are theirs."""
+    from models.costs.totals import totals_of
+    from models.report import NamespaceSummary
+
+    own = {entry.namespace for entry in entries}
+    namespaces = tuple(
+        NamespaceSummary(
+            namespace=each.namespace,
+            totals=totals_of([entry for entry in entries if entry.namespace == each.namespace]),
+            queries=each.queries,
+        )
+        for each in report.namespaces
+        if each.namespace in own
+    )
+    findings = tuple(each for each in report.findings if each.namespace is None or each.namespace in own)
+    update = {"recommendations": tuple(entries), "totals": totals_of(entries), "findings": findings}
+    return report.model_copy(update={**update, "namespaces": namespaces})

@@ -1,0 +1,133 @@
+"""One entry as cells of text: what it used, has and should have, and what that saves."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from models.findings import Finding
+from models.quantities import MIB, describe_bytes
+from models.report import Outcome, Prices, Recommendation
+from models.sizes import MODEL_NAMES, Resource, Size
+from recommender.formats import words
+
+KEPT = "kept"
+LABELS: dict[Resource, str] = {"gpu": "GPU", "cpu": "CPU", "memory": "memory"}
+_SPELL: dict[Resource, Callable[[Size], str]] = {
+    "gpu": lambda size: words.gpu(size.gpu),
+    "cpu": words.cpu_of,
+    "memory": words.memory_of,
+}
+_URGENT = ("gpu-idle", "oom-killed", "cpu-starved", "crash-looping", "too-little-data", "no-saving-per-run")
+_SHORT_AVAILABILITY = {
+    "now": "now",
+    "repartition": "repartition",
+    "blocked": "blocked",
+    "unknown": "unchecked",
+}
+
+
+class ResourceRow(NamedTuple):
+    label: str
+    peak: str
+    reading: str
+    now: str
+    cost: str
+    performance: str
+
+    @property
+    def changes(self) -> bool:
+        return not {self.cost, self.performance} <= {KEPT, words.NO_CHANGE}
+
+
+def resource_rows(entry: Recommendation) -> list[ResourceRow]:
+    seen, reading = entry.observed, entry.observed.reading
+    gpu_peaks = (
+        "" if seen.gpu_peak_share is None else words.percent(seen.gpu_peak_share),
+        "" if seen.gpu_memory_peak_mib is None else describe_bytes(seen.gpu_memory_peak_mib * MIB),
+    )
+    measured: dict[Resource, tuple[str, str]] = {
+        "gpu": (", ".join(filter(None, gpu_peaks)), ""),
+        "cpu": (used_cores(seen.cpu_peak_cores), used_cores(reading.cpu_cores) if reading else ""),
+        "memory": (used_bytes(seen.memory_peak_bytes), used_bytes(reading.memory_bytes) if reading else ""),
+    }
+    rows = []
+    for resource, (peak, latest) in measured.items():
+        if resource == "gpu" and not (entry.current.gpu or entry.cost.gpu or entry.performance.gpu):
+            continue
+        now, advice = (
+            _SPELL[resource](entry.current),
+            [advised(entry, entry.size(m), resource) for m in MODEL_NAMES],
+        )
+        rows.append(ResourceRow(LABELS[resource], peak or "-", latest, now, *advice))
+    return rows
+
+
+def advised(entry: Recommendation, size: Size, resource: Resource) -> str:
+    """The new value; else `kept` where a finding withholds advice, or `no change` where it is right."""
+    text = _SPELL[resource](size)
+    if text != _SPELL[resource](entry.current):
+        return text
+    return KEPT if any(resource in finding.keeps for finding in entry.findings) else words.NO_CHANGE
+
+
+def used_cores(cores: float | None) -> str:
+    if cores is None:
+        return ""
+    return f"{cores * 1000:.0f}m" if cores < 0.9995 else f"{round(cores, 2 if cores < 10 else 1):g}"
+
+
+def used_bytes(size_bytes: float | None) -> str:
+    return "" if size_bytes is None else describe_bytes(size_bytes)
+
+
+def facts(entry: Recommendation) -> str:
+    """`3 pods, A100-40GB, high confidence`."""
+    seen = entry.observed
+    pods = entry.placement.replicas or seen.pods
+    runs = words.counted(seen.runs, "run") if seen.runs and seen.runs > 1 else ""
+    parts = (
+        "init" if entry.init else "",
+        runs or (words.counted(pods, "pod") if pods > 1 else ""),
+        entry.gpu_model if entry.current.gpu else "",
+        f"{entry.confidence} confidence",
+    )
+    return ", ".join(filter(None, parts))
+
+
+def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
+    """GPU-hours, money and availability; each once if the models agree, else as `cost / performance`."""
+    if entry.spend.gpu_hours_idle:
+        money = [words.money(entry.spend.money_idle, prices)] if entry.spend.money_idle else []
+        return [f"{words.hours(entry.spend.gpu_hours_idle)} GPU-h if stopped", *money]
+    outcomes = [entry.outcome(model) for model in MODEL_NAMES]
+    lines = []
+    if any(outcome.gpu_hours_saved for outcome in outcomes):
+        lines.append(_pair([words.hours(outcome.gpu_hours_saved) for outcome in outcomes]) + " GPU-h")
+    if prices and any(abs(outcome.money_saved or 0) >= 0.005 for outcome in outcomes):
+        amounts = [words.money(outcome.money_saved, prices) for outcome in outcomes]
+        lines.append(
+            _pair([each.removesuffix(f" {prices.currency}") for each in amounts]) + f" {prices.currency}"
+        )
+    return lines + _availability(entry, outcomes)
+
+
+def _availability(entry: Recommendation, outcomes: list[Outcome]) -> list[str]:
+    """Said where a GPU changes or something is in the way; new CPU and memory usually just work."""
+    states = [
+        outcome.availability
+        for model, outcome in zip(MODEL_NAMES, outcomes, strict=True)
+        if entry.size(model).gpu != entry.current.gpu or outcome.availability in ("blocked", "repartition")
+    ]
+    if len(set(states)) == 1:
+        return [words.AVAILABILITY[states[0]]]
+    return [" / ".join(_SHORT_AVAILABILITY[state] for state in states)] if states else []
+
+
+def _pair(texts: list[str]) -> str:
+    return " / ".join(dict.fromkeys(texts))
+
+
+def needs_reading(entry: Recommendation, finding: Finding) -> bool:
+    """Whether a short report spells this finding out: it explains missing advice, or calls for action."""
+    if finding.code == "not-schedulable":
+        return any(outcome.availability == "blocked" for outcome in entry.outcomes.values())
+    return bool(finding.keeps) or finding.code in _URGENT

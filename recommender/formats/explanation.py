@@ -1,0 +1,166 @@
+"""How each number of an entry came about, from the report alone."""
+
+from collections.abc import Iterator, Sequence
+
+from models.quantities import MIB, describe_bytes
+from models.report import TERM_DAYS, Outcome, Recommendation, Report
+from models.sizes import MODEL_NAMES, ModelName
+from recommender.formats import summaries, words
+from recommender.formats.entry_rows import LABELS, facts, resource_rows, used_bytes, used_cores
+from recommender.formats.layout import Page
+
+
+def explain(report: Report, entry: Recommendation) -> str:
+    return explain_all(report, [entry])
+
+
+def explain_all(report: Report, entries: Sequence[Recommendation], encoding: str = "utf-8") -> str:
+    """What they share, such as the window and the queries, is said once."""
+    page = Page(encoding)
+    namespaces = dict.fromkeys(entry.namespace for entry in entries)
+    heading = summaries.heading_lines(report.model_copy(update={"recommendations": tuple(entries)}))
+    blocks = [[line for text in heading for line in page.wrap(text)]]
+    for entry in entries:
+        blocks += _blocks(report, entry, page)
+    general = (each for each in report.findings if each.namespace is None or each.namespace in namespaces)
+    findings = summaries.report_findings(report.model_copy(update={"findings": tuple(general)}))
+    blocks.append(_listed("About the report", [f"{each.code}: {each.message}" for each, _ in findings], page))
+    blocks += (_queries(report, namespace, page) for namespace in namespaces)
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
+
+
+def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[str]]:
+    yield page.wrap(f"{entry.namespace} {words.workload(entry)} ({facts(entry)})", "== ")
+    sizes = [(row.label, row.now, row.cost, row.performance) for row in resource_rows(entry)]
+    yield page.grid([("request/limit", "NOW", "COST", "PERFORMANCE"), *sizes], 2)
+    yield ["Measured", *page.grid(list(_measured(entry)), 2)]
+    for resource, label in LABELS.items():
+        steps = [step for step in entry.steps if step.resource == resource]
+        texts = [f"{step.model}: {step.text}" if step.model else step.text for step in steps]
+        yield _listed(f"Steps for {label}", texts, page)
+    yield _listed("Findings", [f"{each.code}: {each.message}" for each in entry.findings], page)
+    yield _outcomes(report, entry, page)
+    yield _listed(
+        "Alternatives, never applied", [f"{each.type}: {each.message}" for each in entry.alternatives], page
+    )
+    terms = [
+        (
+            f"{term}, {words.counted(TERM_DAYS[term], 'day')}",
+            words.size(each.cost),
+            words.size(each.performance),
+        )
+        for term, each in entry.terms.items()
+    ]
+    yield ["By term", *page.grid([("", "COST", "PERFORMANCE"), *terms], 2)] if terms else []
+
+
+def _listed(title: str, items: Sequence[str], page: Page) -> list[str]:
+    return [title, *(line for item in items for line in page.wrap(item, "  - "))] if items else []
+
+
+def _known(*parts: tuple[str, str]) -> str:
+    return ", ".join(template.format(value) for template, value in parts if value) or "not measured"
+
+
+def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
+    seen, reading = entry.observed, entry.observed.reading
+    runs = f" in {words.counted(seen.runs, 'run')}" if seen.runs else ""
+    start = "a start was seen" if seen.start_seen else "no start was seen"
+    running = f"{words.hours(seen.running_hours)} hours over {words.counted(seen.pods, 'pod')}{runs}; {start}"
+    yield "running", running if seen.running_hours else "not seen running in the window"
+    if entry.current.gpu:
+        mean, peak, coverage = (
+            "" if share is None else words.percent(share)
+            for share in (seen.gpu_mean_share, seen.gpu_peak_share, seen.gpu_coverage)
+        )
+        memory = "" if seen.gpu_memory_peak_mib is None else f"{seen.gpu_memory_peak_mib:,.0f}"
+        parts = (("mean {}", mean), ("peak {}", peak), ("memory peak {} MiB", memory))
+        yield "GPU", _known(*parts, ("telemetry for {} of the time", coverage))
+    latest = "latest {} (metrics.k8s.io)"
+    yield (
+        "CPU",
+        _known(
+            ("mean {}", used_cores(seen.cpu_mean_cores)),
+            ("peak {}", used_cores(seen.cpu_peak_cores)),
+            (latest, used_cores(reading and reading.cpu_cores)),
+        ),
+    )
+    yield (
+        "memory",
+        _known(
+            ("working-set peak {}", used_bytes(seen.memory_peak_bytes)),
+            ("RSS peak {}", used_bytes(seen.rss_peak_bytes)),
+            (latest, used_bytes(reading and reading.memory_bytes)),
+        ),
+    )
+
+
+def _outcomes(report: Report, entry: Recommendation, page: Page) -> list[str]:
+    cells = [_outcome_cells(report, entry, model) for model in MODEL_NAMES]
+    rows = [
+        (label, *(each[label] or "-" for each in cells))
+        for label in cells[0]
+        if any(each[label] for each in cells)
+    ]
+    lines = page.wrap(_spend(report, entry), "  ") if entry.observed.running_hours else []
+    lines += page.grid([("", "COST", "PERFORMANCE"), *rows], 2) if rows else []
+    return ["Cost and savings, over the hours that it ran", *lines] if lines else []
+
+
+def _spend(report: Report, entry: Recommendation) -> str:
+    spend, prices, sentences = entry.spend, report.prices, []
+    if entry.current.gpu and spend.gpu_hours_held is None:
+        sentences.append("Its share of a card is unknown, and so are its GPU-hours.")
+    elif spend.gpu_hours_held is not None:
+        cards = spend.gpu_hours_held / entry.observed.running_hours
+        used = (
+            "" if spend.gpu_hours_used is None else f", of which it used {words.hours(spend.gpu_hours_used)}"
+        )
+        sentences.append(
+            f"{words.hours(entry.observed.running_hours)} hours x {cards:.3g} of a card is "
+            f"{words.hours(spend.gpu_hours_held)} GPU-hours{used}."
+        )
+    if spend.money is None or prices is None:
+        sentences.append("Its cost is unknown.")
+    else:
+        rate = words.money(spend.money / entry.observed.running_hours, prices)
+        sentences.append(
+            f"At {rate} an hour ({prices.source}, {prices.date}) it cost {words.money(spend.money, prices)}."
+        )
+    if spend.gpu_hours_idle:
+        money = f" and {words.money(spend.money_idle, prices)}" if spend.money_idle else ""
+        sentences.append(
+            f"Stopped while idle, it would have saved {words.hours(spend.gpu_hours_idle)} GPU-hours{money}."
+        )
+    return " ".join(sentences)
+
+
+def _outcome_cells(report: Report, entry: Recommendation, model: ModelName) -> dict[str, str]:
+    outcome, changed = entry.outcome(model), entry.size(model) != entry.current
+    moved = entry.size(model).gpu != entry.current.gpu
+    return {
+        "GPU need": _need(outcome),
+        "run time": words.slowdown(outcome.slowdown) if outcome.slowdown and moved else "",
+        "cost per run": "{:.0%} to {:.0%} of today's".format(*outcome.run_cost) if outcome.run_cost else "",
+        "GPU-hours saved": words.hours(outcome.gpu_hours_saved) if moved else "",
+        "money saved": words.money(outcome.money_saved, report.prices) if changed else "",
+        "admission": words.AVAILABILITY[outcome.availability] if changed else "",
+    }
+
+
+def _need(outcome: Outcome) -> str:
+    need = outcome.gpu_need
+    return (
+        f"{describe_bytes(need.memory_mib * MIB)}, {words.percent(need.compute_share)} of a card"
+        if need
+        else ""
+    )
+
+
+def _queries(report: Report, namespace: str, page: Page) -> list[str]:
+    """Never wrapped, so that each can be pasted into Prometheus or Grafana."""
+    queries = [query for each in report.namespaces if each.namespace == namespace for query in each.queries]
+    if queries:
+        return [*page.wrap(f"Queries used for {namespace}"), *(f"  {page.safe(query)}" for query in queries)]
+    origin = {"demo": "the demo needs no Prometheus", "files": "the usage is from files"}
+    return [f"Queries used: none; {origin.get(report.source, 'the report holds none for this namespace')}."]

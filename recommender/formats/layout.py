@@ -1,0 +1,87 @@
+"""Plain text that fits a terminal. Nothing is ever cut off: what is too long continues on the next line."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from recommender.terminal import printable
+
+WIDTH = 100
+_GAP = "  "
+_WORD = re.compile(r"`[^`]*`\S*|\S+")  # a command in backticks stays in one piece if it can
+
+
+def columns_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+@dataclass(frozen=True)
+class Page:
+    """Characters that the encoding lacks are spelt out before anything is measured."""
+
+    encoding: str = "utf-8"
+
+    def safe(self, text: str) -> str:
+        if text.isascii() and text.isprintable():
+            return text
+        return printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+
+    def wrap(self, text: str, first: str = "", rest: str | None = None) -> list[str]:
+        """`first` and `rest` are the indents of the first line and of the others."""
+        rest = " " * len(first) if rest is None else rest
+        lines = _fold(self.safe(text), WIDTH - len(first), WIDTH - len(rest))
+        return [((rest if index else first) + line).rstrip() for index, line in enumerate(lines)]
+
+    def widths(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[int]:
+        """Each column as wide as its cells; the widest give way until the row fits."""
+        widths = [
+            max(columns_of(self.safe(cell)) for cell in set(cells)) for cells in zip(*rows, strict=True)
+        ]
+        widths = [min(width, WIDTH) for width in widths]
+        while indent + sum(widths) + len(_GAP) * (len(widths) - 1) > WIDTH:
+            widths[widths.index(max(widths))] -= 1
+        return widths
+
+    def row(self, cells: Sequence[str], widths: Sequence[int], indent: int = 0) -> Iterator[str]:
+        folded = [_fold(self.safe(cell), width, width) for cell, width in zip(cells, widths, strict=True)]
+        for line in range(max(map(len, folded))):
+            parts = (each[line] if line < len(each) else "" for each in folded)
+            padded = (
+                part + " " * (width - columns_of(part)) for part, width in zip(parts, widths, strict=True)
+            )
+            yield (" " * indent + _GAP.join(padded)).rstrip()
+
+    def grid(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
+        widths = self.widths(rows, indent)
+        return [line for cells in rows for line in self.row(cells, widths, indent)]
+
+
+def _fold(text: str, first: int, rest: int) -> list[str]:
+    if columns_of(text) <= first:
+        return [text]
+    lines, room = [""], first
+    for word in _words(text, rest):
+        width = columns_of(word)
+        if lines[-1] and width < room:
+            lines[-1] += " "
+            room -= 1
+        elif lines[-1]:
+            lines.append("")
+            room = rest
+        for piece in [word] if width <= room else word:
+            width = columns_of(piece)
+            if width > room and lines[-1]:
+                lines.append("")
+                room = rest
+            lines[-1] += piece
+            room -= width
+    return lines
+
+
+def _words(text: str, width: int) -> Iterator[str]:
+    for word in _WORD.findall(text):
+        yield from [word] if columns_of(word) <= width else word.split()

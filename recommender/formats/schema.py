@@ -1,0 +1,20 @@
+"""The JSON Schema of a report: `python -m recommender.formats.schema > docs/report.schema.json`."""
+
+import json
+import sys
+
+from models.report import Report
+
+
+def report_schema() -> str:
+    """Open to unknown fields and lenient about those with defaults, so that it holds for every release."""
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
+    schema["required"] = ["schema_version", *schema["required"]]
+    for definition in (schema, *schema["$defs"].values()):
+        for field in definition.get("properties", {}).values():
+            field.pop("title", None)  # only the field's name again
+    return json.dumps(schema, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    sys.stdout.write(report_schema())

@@ -1,0 +1,129 @@
+"""What a whole report comes to, in words and rows that every format for people shares."""
+
+from models.findings import Finding
+from models.report import NamespaceSummary, Period, Report, Savings
+from models.sizes import MODEL_NAMES
+from recommender.formats import words
+
+SYNTHETIC = "SYNTHETIC DATA: this is the built-in demo cluster, and nothing here was measured."
+_NAMESPACES_NAMED = 5
+_SHORTER_BY_SECONDS = 3600  # runs are only known to the nearest 15 minutes
+
+
+def title(report: Report) -> str:
+    names = [each.namespace for each in report.namespaces]
+    names = names or sorted({entry.namespace for entry in report.recommendations})
+    where = (
+        ", ".join(names) if 0 < len(names) <= _NAMESPACES_NAMED else words.counted(len(names), "namespace")
+    )
+    return f"{words.counted(len(report.recommendations), 'container')} in {where}"
+
+
+def heading_lines(report: Report) -> list[str]:
+    """Where the data is from, and the time that it really covers."""
+    lines = [SYNTHETIC] if report.source == "demo" else []
+    if report.policy == "kruize":
+        lines.append("Sized by Kruize's rules, for comparison only: `apply` refuses this report.")
+    if report.window is None:
+        return lines
+    lines.append(f"Window: {words.period(report.window)}")
+    seen = covered(report)
+    if seen is None:
+        lines.append("No running time was seen in it.")
+    elif (
+        report.window.end - report.window.start - (seen.end - seen.start)
+    ).total_seconds() > _SHORTER_BY_SECONDS:
+        lines.append(f"Usage covers only {words.period(seen)}")
+    return lines
+
+
+def covered(report: Report) -> Period | None:
+    """From the first to the last time that any pod was seen running."""
+    runs = [run for entry in report.recommendations for run in entry.runs]
+    return Period(start=min(run.start for run in runs), end=max(run.end for run in runs)) if runs else None
+
+
+def spend_line(report: Report) -> str:
+    """`Held 7,469 GPU-hours and used 1,358. ...`, with what those figures leave out."""
+    spend, sentences = report.totals.spend, []
+    ran = [entry for entry in report.recommendations if entry.observed.running_hours]
+    holders = [entry.spend for entry in ran if entry.current.gpu]
+    if spend.gpu_hours_held is not None:
+        unmeasured = sum(each.gpu_hours_held or 0 for each in holders if each.gpu_hours_used is None)
+        used = (
+            "their use is unknown"
+            if spend.gpu_hours_used is None
+            else f"used {words.hours(spend.gpu_hours_used)}"
+        )
+        rest = f" ({words.hours(unmeasured)} have no credible telemetry)" if unmeasured else ""
+        rest = "" if spend.gpu_hours_used is None else rest
+        sentences.append(f"Held {words.hours(spend.gpu_hours_held)} GPU-hours and {used}{rest}.")
+    if unshared := sum(each.gpu_hours_held is None for each in holders):
+        sentences.append(
+            f"Not counted: {words.counted(unshared, 'container')} with an unknown share of a GPU."
+        )
+    if spend.money is not None and report.prices:
+        unpriced = sum(entry.spend.money is None for entry in ran)
+        without = f", without {words.counted(unpriced, 'container')} of unknown cost" if unpriced else ""
+        sentences.append(
+            f"That cost {words.money(spend.money, report.prices)}{without} "
+            f"(prices: {report.prices.source}, {report.prices.date})."
+        )
+    elif ran:
+        sentences.append("The cost is unknown: give your rates with --prices.")
+    return " ".join(sentences)
+
+
+def totals_rows(report: Report) -> list[tuple[str, str, str]]:
+    """A label, then the figure for the cost and for the performance model. Rows of zeros are left out."""
+    savings = [report.totals.savings.get(model, Savings()) for model in MODEL_NAMES]
+    spend, rows = report.totals.spend, []
+    parts = {
+        "  available now": [each.gpu_hours_now for each in savings],
+        "  after repartitioning": [each.gpu_hours_after_repartitioning for each in savings],
+        "  blocked by a quota, limit or node": [_blocked(each) for each in savings],
+        "  not checked against nodes or queues": [each.gpu_hours_unchecked for each in savings],
+    }
+    if spend.gpu_hours_used is not None or any(each.gpu_hours for each in savings):
+        rows.append(["GPU-hours saved by resizing", *(words.hours(each.gpu_hours) for each in savings)])
+        rows += [[label, *map(words.hours, hours)] for label, hours in parts.items() if any(hours)]
+    if spend.gpu_hours_idle:
+        rows.append(["GPU-hours freed by stopping what is idle", *[words.hours(spend.gpu_hours_idle)] * 2])
+    if any(each.money is not None for each in savings):
+        rows.append(
+            ["Money saved by resizing", *(words.money(each.money, report.prices) for each in savings)]
+        )
+    if spend.money_idle:
+        rows.append(
+            ["Money saved by stopping what is idle", *[words.money(spend.money_idle, report.prices)] * 2]
+        )
+    return [(label, cost, performance) for label, cost, performance in rows]
+
+
+def _blocked(savings: Savings) -> float:
+    rest = savings.gpu_hours_now + savings.gpu_hours_after_repartitioning + savings.gpu_hours_unchecked
+    return round(savings.gpu_hours - rest, 2)
+
+
+def suggestions(summary: NamespaceSummary) -> list[tuple[str, str]]:
+    """A label and its text, for each kind of default that the namespace has a suggestion for."""
+    defaults = (
+        f"{section} " + " ".join(f"{name}={amount}" for name, amount in values.items())
+        for section, values in summary.limit_range.items()
+    )
+    rows = [
+        ("ResourceQuota", " ".join(f"{name}={amount}" for name, amount in summary.resource_quota.items())),
+        ("LimitRange", "; ".join(defaults)),
+        ("Notebook sizes", "; ".join(map(words.size, summary.notebook_sizes))),
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def report_findings(report: Report) -> list[tuple[Finding, str]]:
+    """Each finding once, with where it holds: ` (in ml0, ml1)`, or nothing. The heading labels the demo."""
+    places: dict[tuple[str, str], tuple[Finding, list[str]]] = {}
+    for finding in report.findings:
+        if not (finding.code == "synthetic-data" and report.source == "demo"):
+            namespaces = places.setdefault((finding.code, finding.message), (finding, []))[1]
+            namespaces += [finding.namespace] if finding.namespace else []
+    return [(finding, f" (in {', '.join(names)})" if names else "") for finding, names in places.values()]

@@ -1,0 +1,114 @@
+"""The report for a terminal: 100 columns, no colour, and nothing but ASCII of our own."""
+
+import shlex
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from models.report import Recommendation, Report
+from recommender.formats import summaries, words
+from recommender.formats.entry_rows import facts, needs_reading, resource_rows, saving_lines
+from recommender.formats.layout import Page
+
+_HEADER = ("", "PEAK USE", "LATEST", "NOW", "COST", "PERFORMANCE", "SAVES")
+_LATEST = _HEADER.index("LATEST")
+_INDENT = 2
+_LEGEND = "Sizes are request/limit; two savings are cost / performance."
+
+
+def render_table(report: Report, encoding: str = "utf-8") -> str:
+    page = Page(encoding)
+    heading = [summaries.title(report), *summaries.heading_lines(report)]
+    sections = (
+        [line for text in heading for line in page.wrap(text)],
+        list(_entries(report, page)),
+        list(_findings(report, page)),
+        list(_suggestions(report, page)),
+        list(_totals(report, page)),
+        list(_footer(report, page)),
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+
+def _has_readings(report: Report) -> bool:
+    return any(entry.observed.reading for entry in report.recommendations)
+
+
+def _entries(report: Report, page: Page) -> Iterator[str]:
+    if not report.recommendations:
+        return
+    blocks = [[list(_HEADER)], *(_cells(entry, report) for entry in report.recommendations)]
+    if not _has_readings(report):
+        blocks = [[row[:_LATEST] + row[_LATEST + 1 :] for row in block] for block in blocks]
+    widths = page.widths([row for block in blocks for row in block], _INDENT)
+    yield from page.row(blocks[0][0], widths, _INDENT)
+    several = len({entry.namespace for entry in report.recommendations}) > 1 or len(report.namespaces) != 1
+    for entry, block in zip(report.recommendations, blocks[1:], strict=True):
+        name = f"{entry.namespace} " * several + words.workload(entry)
+        verdict = (
+            "" if block else ": no advice" if any(each.keeps for each in entry.findings) else ": no change"
+        )
+        yield from page.wrap(f"{name} ({facts(entry)}){verdict}", "", " " * 4)
+        for row in block:
+            yield from page.row(row, widths, _INDENT)
+        yield from _notes(entry, page)
+
+
+def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
+    """The GPU always; CPU and memory where they change or have a reading to show."""
+    rows = [row for row in resource_rows(entry) if row.label == "GPU" or row.changes or row.reading]
+    savings = saving_lines(entry, report.prices)
+    blank = [""] * (len(_HEADER) - 1)
+    return [[*(row or blank), saving or ""] for row, saving in zip_longest(rows, savings)]
+
+
+def _notes(entry: Recommendation, page: Page) -> Iterator[str]:
+    others = []
+    for finding in entry.findings:
+        if needs_reading(entry, finding):
+            yield from page.wrap(f"{finding.code}: {finding.message}", "  ! ")
+        elif finding.code != "not-schedulable":  # the last column already says "needs repartitioning"
+            others.append(finding.code)
+    parts = (
+        ("notes", dict.fromkeys(others)),
+        ("alternatives", dict.fromkeys(each.gpu_model or each.type for each in entry.alternatives)),
+    )
+    if text := "; ".join(f"{label}: {', '.join(names)}" for label, names in parts if names):
+        yield from page.wrap(text, "  ", "    ")
+
+
+def _findings(report: Report, page: Page) -> Iterator[str]:
+    for finding, where in summaries.report_findings(report):
+        yield from page.wrap(f"{finding.code}{where}: {finding.message}", "! ")
+
+
+def _suggestions(report: Report, page: Page) -> Iterator[str]:
+    """For one namespace only; for more, they would outweigh the advice."""
+    rows = summaries.suggestions(report.namespaces[0]) if len(report.namespaces) == 1 else []
+    if rows and report.source != "files":
+        yield "Defaults to suit the performance sizes, once those are applied:"
+        yield from page.grid(rows, _INDENT)
+
+
+def _totals(report: Report, page: Page) -> Iterator[str]:
+    if spend := summaries.spend_line(report):
+        yield from page.wrap(spend)
+    if rows := summaries.totals_rows(report):
+        rows = [("Over the hours that they ran", "COST", "PERFORMANCE"), *rows]
+        cost, performance = (max(len(row[column]) for row in rows) for column in (1, 2))
+        yield from page.grid(
+            [(label, one.rjust(cost), two.rjust(performance)) for label, one, two in rows], _INDENT
+        )
+
+
+def _footer(report: Report, page: Page) -> Iterator[str]:
+    if not report.recommendations:
+        return
+    yield from page.wrap(_LEGEND + " LATEST is from metrics.k8s.io." * _has_readings(report))
+    first = report.recommendations[0]
+    source = {"demo": "--demo", "files": "--from FILE"}.get(
+        report.source, f"-n {shlex.quote(first.namespace)}"
+    )
+    name = "NAME" if first.name.startswith("-") else shlex.quote(first.name)
+    yield from page.wrap(f"For the steps, notes and alternatives: `recommend explain {name} {source}`")
+    if report.source == "demo":
+        yield summaries.SYNTHETIC
