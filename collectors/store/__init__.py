@@ -1,0 +1,1 @@
+"""The folder that keeps history and reports. docs/history.md gives its format."""

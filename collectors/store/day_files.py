@@ -1,0 +1,120 @@
+"""A Day as one Parquet file: a row for each series, and the rest in the file's metadata.
+
+Arrays are built from buffers and read through DLPack, because pyarrow's usual conversions import
+pandas, which takes longer than all the rest of a run's work on the store.
+"""
+
+import base64
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from collectors.store.days import SLOTS, Day, Remark
+from collectors.store.folders import Damaged, newer_format, read_file
+from collectors.store.layout import day_path, namespace_folder
+from collectors.store.manifest import FORMAT_VERSION
+from collectors.store.records import Account
+
+MAX_DAY_MIB = 2048
+
+_KEY_COLUMNS = ("pod", "container", "image", "device", "metric")
+_HEADER, _RECORDS, _CHECKSUM = b"gpu-rightsizer", b"gpu-rightsizer.records", b"gpu-rightsizer.checksum"
+# Parquet's own checksums leave out the footer, which says what was fetched. This one covers every byte.
+_MARK, _UNSET = b"crc32=", b"00000000"
+
+
+def encode(namespace: str, day: Day) -> bytes:
+    columns = {name: _strings([key[part] for key in day.keys]) for part, name in enumerate(_KEY_COLUMNS)}
+    offsets = np.arange(len(day.keys) + 1, dtype=np.int32) * SLOTS
+    values = pa.Array.from_buffers(pa.float64(), day.values.size, [None, pa.py_buffer(day.values.ravel())])
+    columns["values"] = pa.Array.from_buffers(
+        pa.list_(pa.field("element", pa.float64(), nullable=False)),
+        len(day.keys),
+        [None, pa.py_buffer(offsets)],
+        children=[values],
+    )
+    header = {
+        "format": FORMAT_VERSION,
+        "namespace": namespace,
+        "day": day.number,
+        "states": "".join(day.states),
+        "seconds": day.seconds.tolist(),
+        "source": day.source,
+        "queries": day.queries,
+        "findings": [remark._asdict() for remark in day.remarks],
+    }
+    records = orjson.dumps([[*key, *account] for key, account in sorted(day.accounts.items())])
+    schema = pa.schema([pa.field(name, column.type, nullable=False) for name, column in columns.items()])
+    sink = pa.BufferOutputStream()
+    options = {"compression": "zstd", "use_dictionary": list(_KEY_COLUMNS), "write_statistics": False}
+    with pq.ParquetWriter(sink, schema, store_schema=False, **options) as writer:
+        writer.write_table(pa.Table.from_arrays(list(columns.values()), schema=schema))
+        packed = base64.b64encode(zlib.compress(records, 1))
+        writer.add_key_value_metadata({_HEADER: orjson.dumps(header), _RECORDS: packed})
+        writer.add_key_value_metadata({_CHECKSUM: _MARK + _UNSET})
+    data = bytearray(sink.getvalue())
+    place = _checksum_place(data)
+    data[place] = b"%08x" % zlib.crc32(data)
+    return bytes(data)
+
+
+def read_day(folder: Path, number: int) -> tuple[str, Day] | None:
+    """The namespace and its day; None if there is no such file. Raises Damaged."""
+    path = day_path(folder, number)
+    data = read_file(path, MAX_DAY_MIB)
+    if data is None:
+        return None
+    if not is_intact(data):
+        raise Damaged("its checksum is wrong")
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        metadata = file.metadata.metadata
+        header = orjson.loads(metadata[_HEADER])
+        if header["format"] > FORMAT_VERSION:
+            raise newer_format(path, header["format"])
+        if header["day"] != number or namespace_folder(folder, header["namespace"]).name != folder.name:
+            raise Damaged("it belongs to another day or namespace")
+        return header["namespace"], _day(header, metadata[_RECORDS], file.read(use_threads=False))
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, zlib.error) as error:
+        raise Damaged("it is not a day of history") from error
+
+
+def is_intact(data: bytes) -> bool:
+    place, view = _checksum_place(data), memoryview(data)
+    checksum = zlib.crc32(view[place.stop :], zlib.crc32(_UNSET, zlib.crc32(view[: place.start])))
+    return data[place] == b"%08x" % checksum
+
+
+def _checksum_place(data: bytes | bytearray) -> slice:
+    start = data.rfind(_MARK) + len(_MARK)
+    return slice(start, start + len(_UNSET))
+
+
+def _day(header: dict[str, Any], records: bytes, table: Any) -> Day:
+    rows: list[Any] = [np.from_dlpack(chunk.values) for chunk in table["values"].chunks if len(chunk)]
+    values = rows[0] if len(rows) == 1 else np.concatenate([np.empty(0), *rows])
+    accounts = orjson.loads(zlib.decompress(base64.b64decode(records)))
+    return Day(
+        header["day"],
+        states=np.array(list(header["states"])).reshape(SLOTS),
+        seconds=np.array(header["seconds"], dtype=float).reshape(SLOTS),
+        keys=list(zip(*(table[name].to_pylist() for name in _KEY_COLUMNS), strict=True)),
+        values=values.reshape(table.num_rows, SLOTS),
+        accounts={(row[0], row[1]): Account(row[2], row[3], row[4]) for row in accounts},
+        remarks=tuple(Remark(each["finding"], tuple(each["slots"])) for each in header["findings"]),
+        queries=tuple(header["queries"]),
+        source=header["source"],
+    )
+
+
+def _strings(texts: Sequence[str]) -> Any:
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)

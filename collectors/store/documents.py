@@ -1,0 +1,121 @@
+"""The reports, plans, back-tests and diagnoses in a store. Only `save` writes.
+
+store = DocumentStore(path)
+report = store.latest(Report)
+trend = store.totals(source=report.source)
+"""
+
+import logging
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from collectors.store import layout
+from collectors.store.folders import Damaged, Folder, names_in
+from collectors.store.manifest import read_manifest, update_manifest
+from collectors.store.packed import Document, pack, unpack, unzip
+from models.report import NamespaceSummary, Report
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A stored document. Its file never changes, so this is a sound key for a cache."""
+
+    path: Path
+    saved_at: datetime
+    source: str  # cluster, files or demo
+
+
+class DocumentStore:
+    """A folder that does not exist yet is an empty store. `damaged` names the files skipped so far."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = Folder(path)
+        self.damaged: dict[Path, str] = {}
+
+    def save(self, document: BaseModel, now: datetime) -> Saved:
+        """Saving the same document with the same time again changes nothing."""
+        if getattr(document, "shard", None):
+            raise ValueError("one shard's part is not a report: merge the parts first")
+        update_manifest(self._folder, lambda manifest: manifest)
+        for previous in self.saved(type(document))[-1:]:  # the one that readers have been stumbling on
+            self._set_aside_if_damaged(previous)
+        data, source = pack(document), getattr(document, "source", None) or "cluster"
+        name = f"{layout.stamp(now)}-{source}-{layout.digest(data)}.json.gz"
+        path = self._shelf(type(document)) / name
+        self._folder.write(path, data)
+        if isinstance(document, Report):
+            self._folder.write(_totals_path(path), pack(_totals_of(document)))
+        return Saved(path, now, source)
+
+    def saved(self, shape: type[BaseModel], source: str | None = None) -> list[Saved]:
+        """Oldest first, from the names of the files alone."""
+        read_manifest(self._folder.root)  # refuses a newer format
+        folder, found = self._shelf(shape), []
+        for name in names_in(folder):
+            match, moment = layout.DOCUMENT_NAME.fullmatch(name), layout.stamped(layout.DOCUMENT_NAME, name)
+            if match and moment and not match[3] and source in (None, match[2]):
+                found.append(Saved(folder / name, moment, match[2]))
+        return found
+
+    def load(self, saved: Saved, shape: type[Document]) -> Document | None:
+        """None if it is damaged, or has expired since it was listed."""
+        try:
+            return unpack(saved.path, shape)
+        except Damaged as damage:
+            if saved.path not in self.damaged:
+                self.damaged[saved.path] = f"{saved.path} is damaged: {damage}."
+                log.warning("%s It was skipped.", self.damaged[saved.path])
+            return None
+
+    def latest(self, shape: type[Document], source: str | None = None) -> Document | None:
+        """The newest one that is whole."""
+        loaded = (self.load(saved, shape) for saved in reversed(self.saved(shape, source)))
+        return next((document for document in loaded if document is not None), None)
+
+    def totals(self, source: str | None = None, limit: int | None = None) -> list[Report]:
+        """Past reports, oldest first, with nothing but their window, prices, totals and namespaces' totals.
+
+        With a `limit`, as many as that, spread evenly and with the newest among them.
+        """
+        saved = self.saved(Report, source)
+        if limit and len(saved) > limit:
+            saved = [saved[(index + 1) * len(saved) // limit - 1] for index in range(limit)]
+        return [report for report in map(self._load_totals, saved) if report is not None]
+
+    def _set_aside_if_damaged(self, saved: Saved) -> None:
+        try:
+            unzip(saved.path)
+        except Damaged as damage:
+            with self._folder.locked(self._folder.root):
+                if saved.path.exists():
+                    place = self._folder.set_aside(saved.path)
+                    log.warning("%s is damaged: %s. It was moved to %s.", saved.path, damage, place)
+
+    def _load_totals(self, saved: Saved) -> Report | None:
+        try:
+            totals = unpack(_totals_path(saved.path), Report)
+        except Damaged:
+            totals = None
+        whole = totals or self.load(saved, Report)
+        return whole and _totals_of(whole)
+
+    def _shelf(self, shape: type[BaseModel]) -> Path:
+        return self._folder.root / layout.DOCUMENT_FOLDERS[shape.__name__]
+
+
+def _totals_path(path: Path) -> Path:
+    return path.with_name(path.name.removesuffix(".json.gz") + ".totals.json.gz")
+
+
+def _totals_of(report: Report) -> Report:
+    namespaces = tuple(
+        NamespaceSummary(namespace=each.namespace, totals=each.totals) for each in report.namespaces
+    )
+    return report.model_copy(
+        update={"recommendations": (), "findings": (), "nodes": None, "namespaces": namespaces}
+    )

@@ -1,0 +1,136 @@
+"""store.json: the format of a store, the cluster whose history it holds, and how long it keeps things.
+
+An address does not prove which cluster is behind it, so a new one is accepted only on the operator's word.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import orjson
+from pydantic import ConfigDict, Field, ValidationError
+
+from collectors.documents import first_problem
+from collectors.store.folders import Damaged, Folder, names_in, newer_format, read_file
+from collectors.store.layout import days_in, namespace_folders
+from collectors.text_files import encoding_of
+from models.errors import RightsizerError
+from models.values import Value
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "store.json"
+
+_ADOPT = "If it is the same cluster, rerun once with --same-cluster. If not, pass another --store."
+
+
+class Source(Value):
+    """One way in which the cluster's metrics were read."""
+
+    prometheus: str
+    cluster_label: str | None = None
+    tenant: str | None = None
+
+    def __str__(self) -> str:
+        details = [self.cluster_label, self.tenant and f"tenant {self.tenant}"]
+        return self.prometheus + "".join(f" ({detail})" for detail in details if detail)
+
+
+class Manifest(Value):
+    model_config = ConfigDict(extra="allow")  # what a later release added survives our rewriting it
+
+    gpu_rightsizer_store: int = Field(ge=1)
+    """The version of the format."""
+    sources: tuple[Source, ...] = ()
+    api_servers: tuple[str, ...] = ()
+    retention_seconds: float | None = Field(default=None, gt=0)
+
+
+def address(url: str) -> str:
+    """The URL without credentials, and without what differs between spellings of one address."""
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        return url.rpartition("@")[2]
+    host = parts.netloc.rpartition("@")[2].lower()
+    host = host.removesuffix({"http": ":80", "https": ":443"}.get(parts.scheme, ""))
+    return f"{parts.scheme}://{host}{parts.path.rstrip('/')}" if host else url.rpartition("@")[2]
+
+
+def source_of(identity: Mapping[str, str]) -> Source | None:
+    if not identity.get("prometheus"):
+        return None
+    label, tenant = identity.get("cluster_label") or None, identity.get("tenant") or None
+    return Source(prometheus=address(identity["prometheus"]), cluster_label=label, tenant=tenant)
+
+
+def read_manifest(root: Path) -> Manifest:
+    """Empty if it is missing or damaged; `admit` then takes no cluster's word for the history there."""
+    try:
+        return _parse(root / MANIFEST_NAME)
+    except Damaged:
+        return Manifest(gpu_rightsizer_store=FORMAT_VERSION)
+
+
+def update_manifest(folder: Folder, change: Callable[[Manifest], Manifest]) -> None:
+    """Applies the change, and creates the store if need be. `change` may be called twice."""
+    path = folder.root / MANIFEST_NAME
+    known = read_manifest(folder.root)
+    if change(known) == known and MANIFEST_NAME in names_in(folder.root):
+        return
+    with folder.locked(folder.root):
+        changed = change(read_manifest(folder.root))
+        try:
+            _parse(path)
+        except Damaged:
+            folder.set_aside(path)
+        folder.write(path, changed.model_dump_json(indent=2, exclude_none=True).encode() + b"\n")
+
+
+def admit(manifest: Manifest, root: Path, identity: Mapping[str, str], same_cluster: bool) -> Manifest:
+    """The manifest with the identity's addresses in it. Raises if they may be another cluster's."""
+    source = source_of(identity)
+    server = address(identity["api_server"]) if identity.get("api_server") else None
+    _refuse_other_label(manifest, root, identity.get("cluster_label"))
+    if not same_cluster:
+        if source and not manifest.sources and any(map(days_in, namespace_folders(root))):
+            manifest_path = root / MANIFEST_NAME
+            if not read_manifest(root).sources:  # else another run has just created the store
+                cause = f"{manifest_path} is missing or damaged, so it is not known whose history is there."
+                raise RightsizerError(cause, _ADOPT)
+        if source and manifest.sources and source not in manifest.sources:
+            known = " or ".join(map(str, manifest.sources))
+            raise RightsizerError(f"{root} holds history from {known}, not from {source}.", _ADOPT)
+        if server and manifest.api_servers and server not in manifest.api_servers:
+            known = " or ".join(manifest.api_servers)
+            raise RightsizerError(f"{root} belongs to the cluster at {known}, not at {server}.", _ADOPT)
+    sources = dict.fromkeys(filter(None, (*manifest.sources, source)))
+    servers = dict.fromkeys(filter(None, (*manifest.api_servers, server)))
+    return manifest.model_copy(update={"sources": tuple(sources), "api_servers": tuple(servers)})
+
+
+def _refuse_other_label(manifest: Manifest, root: Path, label: str | None) -> None:
+    """Another value of the same label is another cluster, whatever the operator says."""
+    for known in filter(None, (source.cluster_label for source in manifest.sources)):
+        if label and known != label and known.partition("=")[0] == label.partition("=")[0]:
+            raise RightsizerError(
+                f"{root} holds the history of {known}, not of {label}.", "Give each cluster its own --store."
+            )
+
+
+def _parse(path: Path) -> Manifest:
+    data = read_file(path, limit_mib=1)
+    if data is None:
+        return Manifest(gpu_rightsizer_store=FORMAT_VERSION)
+    try:
+        content = orjson.loads(data.decode(encoding_of(data)))
+    except ValueError as error:
+        raise Damaged("it is not JSON") from error
+    version = content.get("gpu_rightsizer_store") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise newer_format(path, version)
+    if version is None:
+        raise RightsizerError(f"{path} is not gpu-rightsizer's.", "Give --store a folder of its own.")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise Damaged(first_problem(error)) from error

@@ -1,0 +1,86 @@
+"""Removes what has outlived the retention, and nothing that the store did not write itself."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from collectors.store import layout
+from collectors.store.folders import TEMPORARY_NAME, Damaged, Folder, names_in, read_file
+from collectors.store.manifest import read_manifest, update_manifest
+from models.usage import DAY_SECONDS, HOUR_SECONDS
+
+DEFAULT_RETENTION_SECONDS = 400.0 * DAY_SECONDS  # a year, and time to compare with the one before
+SHARD_PARTS_SECONDS = 2 * DAY_SECONDS  # time to look into a failed run, and to rerun a shard
+_ABANDONED_SECONDS = HOUR_SECONDS  # no write takes this long
+
+
+def oldest_day(now: float, retention_seconds: float) -> int:
+    """A day goes when the whole of it is older than the retention."""
+    return int((now - retention_seconds) // DAY_SECONDS)
+
+
+def apply_retention(folder: Folder, asked_seconds: float | None, now: float) -> float:
+    """Removes old files, and returns the retention in force.
+
+    The store remembers what was last asked for, so that a run by hand with no --retention cannot cut a
+    longer one down to the default. Removal comes first, since the disk may be full.
+    """
+    remembered = read_manifest(folder.root).retention_seconds
+    seconds = asked_seconds or remembered or DEFAULT_RETENTION_SECONDS
+    for path in _expired(folder.root, now, seconds):
+        with contextlib.suppress(OSError):  # another run was first, or the next write will say why not
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
+    if asked_seconds:
+        update_manifest(folder, lambda known: known.model_copy(update={"retention_seconds": asked_seconds}))
+    return seconds
+
+
+def _expired(root: Path, now: float, seconds: float) -> Iterator[Path]:
+    yield from _abandoned(root)
+    for folder in filter(lambda folder: _inside(root, folder), layout.namespace_folders(root)):
+        yield from _abandoned(folder)
+        old = [number for number in layout.days_in(folder) if number < oldest_day(now, seconds)]
+        yield from filter(_is_our_day, (layout.day_path(folder, number) for number in old))
+    for folder in (root / name for name in layout.DOCUMENT_FOLDERS.values() if _inside(root, root / name)):
+        yield from _abandoned(folder)
+        for name in names_in(folder):
+            if (made := layout.stamped(layout.DOCUMENT_NAME, name)) and made.timestamp() < now - seconds:
+                yield folder / name
+    for name in names_in(root / layout.SHARDS_FOLDER):
+        folder = root / layout.SHARDS_FOLDER / name
+        if layout.ROUND_NAME.fullmatch(name) and _inside(root, folder) and _idle(folder, SHARD_PARTS_SECONDS):
+            yield from _abandoned(folder)
+            yield from (folder / part for part in names_in(folder) if layout.PART_NAME.fullmatch(part))
+            yield from (folder / layout.MERGED_NAME, folder)
+
+
+def _inside(root: Path, folder: Path) -> bool:
+    """False if a link leads to it."""
+    return folder.is_dir() and folder.resolve() == root.resolve() / folder.relative_to(root)
+
+
+def _abandoned(folder: Path) -> list[Path]:
+    """What killed runs were writing."""
+    paths = (folder / name for name in names_in(folder) if TEMPORARY_NAME.fullmatch(name))
+    return [path for path in paths if _idle(path, _ABANDONED_SECONDS)]
+
+
+def _idle(path: Path, seconds: float) -> bool:
+    try:
+        return path.lstat().st_mtime < time.time() - seconds
+    except OSError:
+        return False
+
+
+def _is_our_day(path: Path) -> bool:
+    """Other programs name Parquet files by date too; only ours carry the checksum."""
+    from collectors.store.day_files import MAX_DAY_MIB, is_intact
+
+    try:
+        return is_intact(read_file(path, MAX_DAY_MIB) or b"")
+    except Damaged:
+        return False

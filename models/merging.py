@@ -1,0 +1,152 @@
+"""Reports by namespace: the shards' parts joined into one, and the part that a tenant may see."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Sequence
+
+from models.costs.totals import add_totals
+from models.errors import RightsizerError
+from models.findings import Finding
+from models.nodes import Node, Occupant
+from models.ordering import biggest_saving_first
+from models.report import Period, Report
+
+# What the parts must agree on, and the fix where they do not.
+_SHARED = {
+    "source": "Merge the reports of one run.",
+    "cluster": "Merge the reports of one cluster.",
+    "policy": "Give every shard the same --policy.",
+    "window": "Give every shard the same --store, or the same --end and --window.",
+    "prices": "Give every shard the same --prices.",
+}
+# Findings on the whole report that name nothing of any namespace. Others may, so tenants do not get them.
+_PUBLIC_CODES = ("synthetic-data",)
+
+
+def merge_reports(reports: Iterable[Report]) -> Report:
+    """The report of one run over all their namespaces, whatever the order of the parts."""
+    parts = sorted(reports, key=lambda part: (part.shard or (0, 0), sorted(_namespaces(part))))
+    _check_agreement(parts)
+    _check_shares(parts)
+    if len(parts) == 1:
+        return parts[0].model_copy(update={"shard": None})
+    summaries = sorted((each for part in parts for each in part.namespaces), key=lambda each: each.namespace)
+    merged = {
+        "generated_at": max((part.generated_at for part in parts if part.generated_at), default=None),
+        "shard": None,
+        "totals": add_totals(summary.totals for summary in summaries),
+        "findings": _findings(parts),
+        "recommendations": biggest_saving_first(each for part in parts for each in part.recommendations),
+        "namespaces": tuple(summaries),
+        "nodes": _nodes(parts),
+        "kueue_version": next((part.kueue_version for part in parts if part.kueue_version), None),
+    }
+    return parts[0].model_copy(update=merged)
+
+
+def restrict(report: Report, namespaces: Container[str]) -> Report:
+    """Those namespaces alone, and no nodes: their occupants, labels and taints tell of other tenants.
+
+    Fields are copied one by one, so that a new one stays out until someone has thought about it.
+    """
+    summaries = tuple(each for each in report.namespaces if each.namespace in namespaces)
+    return Report(
+        generated_at=report.generated_at,
+        source=report.source,
+        cluster=report.cluster,
+        policy=report.policy,
+        window=report.window,
+        prices=report.prices,
+        totals=add_totals(summary.totals for summary in summaries),
+        findings=tuple(
+            each
+            for each in report.findings
+            if (each.code in _PUBLIC_CODES if each.namespace is None else each.namespace in namespaces)
+        ),
+        recommendations=tuple(each for each in report.recommendations if each.namespace in namespaces),
+        namespaces=summaries,
+        kueue_version=report.kueue_version,
+    )
+
+
+def _namespaces(report: Report) -> set[str]:
+    return {each.namespace for each in report.namespaces} | {
+        each.namespace for each in report.recommendations
+    }
+
+
+def _check_agreement(parts: Sequence[Report]) -> None:
+    if not parts:
+        raise RightsizerError("There is no report to merge.", "Name the shards' reports.")
+    for name, fix in _SHARED.items():
+        first = getattr(parts[0], name)
+        for other in (getattr(part, name) for part in parts):
+            if other != first:
+                raise RightsizerError(
+                    f"The reports differ in {name}: {_spelt(first)} and {_spelt(other)}.", fix
+                )
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, Period):
+        return f"{value.start.isoformat()} to {value.end.isoformat()}"
+    return "none" if value is None else str(value)
+
+
+def _check_shares(parts: Sequence[Report]) -> None:
+    counts = {part.shard and part.shard[1] for part in parts}
+    if len(counts) > 1:
+        raise RightsizerError("The reports are not shards of one run.", "Give every shard the same N in I/N.")
+    if count := counts.pop():
+        given = Counter(part.shard[0] for part in parts if part.shard)
+        if twice := [index for index, times in given.items() if times > 1]:
+            raise RightsizerError(f"Shard {twice[0]}/{count} is given twice.", "Name each report once.")
+        if missing := [
+            f"{index}/{count}" for index in range(min(count, len(parts) + 10)) if index not in given
+        ]:
+            raise RightsizerError(
+                f"{count - len(given)} of {count} shards are missing: {', '.join(missing)}.",
+                "Wait for them or rerun them, so that a part is not taken for the whole.",
+            )
+    seen = Counter(name for part in parts for name in _namespaces(part))
+    if overlap := sorted(name for name, times in seen.items() if times > 1):
+        raise RightsizerError(
+            f"Namespace {overlap[0]} is in more than one report, and would be counted twice.",
+            "Merge reports that have no namespace in common.",
+        )
+
+
+def _findings(parts: Sequence[Report]) -> tuple[Finding, ...]:
+    """Those on the whole cluster once, since every shard makes them, and then each namespace's."""
+    findings = [each for part in parts for each in part.findings]
+    general = dict.fromkeys(each for each in findings if each.namespace is None)
+    own = (each for each in findings if each.namespace is not None)
+    return (*general, *sorted(own, key=lambda each: each.namespace or ""))
+
+
+def _nodes(parts: Sequence[Report]) -> tuple[Node, ...] | None:
+    """As the last shard saw them, with the names that only another shard knew."""
+    seeing = [part for part in parts if part.nodes is not None]
+    if not seeing:
+        return None
+    seeing.sort(key=lambda part: part.generated_at.timestamp() if part.generated_at else 0)
+    views = defaultdict(list)
+    for node in (node for part in seeing[:-1] for node in part.nodes or ()):
+        views[node.name].append(node.occupants or ())
+    return tuple(_named(node, views[node.name]) for node in seeing[-1].nodes or ())
+
+
+def _named(node: Node, views: Iterable[Sequence[Occupant]]) -> Node:
+    if node.occupants is None:
+        return node
+    occupants = list(node.occupants)
+    for view in views:
+        for place, occupant in enumerate(view):
+            if occupant.namespace is None or occupant in occupants:
+                continue
+            # Its own place, unless pods came or went between the two shards; then the nearest like it.
+            nameless = occupant.model_copy(update={"namespace": None, "pod": None})
+            if alike := [
+                (abs(index - place), index) for index, each in enumerate(occupants) if each == nameless
+            ]:
+                occupants[min(alike)[1]] = occupant
+    return node.model_copy(update={"occupants": tuple(occupants)})

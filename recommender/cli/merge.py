@@ -1,0 +1,40 @@
+"""`recommend merge`: the shards' reports as one."""
+
+import argparse
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+from models.errors import RightsizerError, UsageError
+from recommender.settings import Settings
+
+USAGE = "%(prog)s [REPORT ...] [options]"
+GROUPS = ("store",)
+OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "a shard's report, saved with -o json (default: the parts of the latest sharded run in --store)"
+    parser.add_argument("reports", nargs="*", type=Path, metavar="REPORT", help=about)
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from collectors.documents import read_document
+    from models.merging import merge_reports
+    from models.report import Report
+    from recommender.formats.render import render
+    from recommender.keeping import keep, stored_parts
+
+    if arguments.reports:
+        parts = [read_document(path, Report) for path in arguments.reports]
+    elif not settings.store:
+        raise UsageError("There is nothing to merge.", "Name the shards' reports, or their --store.")
+    elif not (parts := stored_parts(settings.store)):
+        raise RightsizerError(
+            f"{settings.store} holds no shard's part; parts are kept for two days.",
+            "Run each shard with --shard I/N and this --store.",
+        )
+    report = merge_reports(parts)
+    keep(report, settings, report.generated_at or datetime.now(UTC))
+    sys.stdout.write(render(report, settings.output))
+    return 0

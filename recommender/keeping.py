@@ -1,0 +1,104 @@
+"""What a run leaves in --store, and how shards that share a store become one report."""
+
+import logging
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from collectors.store.documents import DocumentStore
+from collectors.store.folders import Folder, ReadOnlyStore
+from collectors.store.layout import digest
+from collectors.store.manifest import admit, update_manifest
+from collectors.store.retention import apply_retention
+from collectors.store.rounds import Rounds
+from models.merging import merge_reports
+from models.report import Report
+from models.usage import BUCKET_SECONDS
+from recommender.settings import Settings
+
+if TYPE_CHECKING:
+    from collectors.store.histories import HistoryStore
+
+# Shards that differ in any of these would not give a single run's report, so they never meet.
+_SHARED_SETTINGS = {
+    *("namespaces", "all_namespaces", "term", "window", "prometheus_only", "cluster_label", "shard_run"),
+    *("policy", "max_slowdown", "group_by_label", "sharing", "mig_strategy", "cost", "performance"),
+    *("gpus", "kinds"),
+}
+
+log = logging.getLogger(__name__)
+
+
+def open_history(settings: Settings, identity: Mapping[str, str]) -> "HistoryStore":
+    from collectors.store.histories import HistoryStore
+
+    assert settings.store
+    return HistoryStore(
+        settings.store, identity, _retention(settings), same_cluster=getattr(settings, "same_cluster", False)
+    )
+
+
+def keep(document: BaseModel, settings: Settings, now: datetime) -> None:
+    """Stores a report, plan, back-test or diagnosis. Does nothing without --store."""
+    if not settings.store:
+        return
+    root, store = settings.store, DocumentStore(settings.store)
+    try:
+        if cluster := getattr(document, "cluster", None):
+            identity = {"api_server": cluster}
+            update_manifest(
+                Folder(root),
+                lambda known: admit(known, root, identity, getattr(settings, "same_cluster", False)),
+            )
+        apply_retention(Folder(root), _retention(settings), now.timestamp())
+        store.save(document, now)
+    except ReadOnlyStore as error:
+        if settings.prometheus_url:  # a scheduled run that keeps nothing must not look healthy
+            raise
+        log.warning("The %s was not stored. %s", type(document).__name__.lower(), error.cause)
+
+
+def keep_report(report: Report, settings: Settings, now: datetime) -> None:
+    """A shard's part waits apart from the reports, until the last shard stores the merged one."""
+    if not settings.store:
+        return
+    if not (getattr(report, "shard", None) and report.window):
+        keep(report, settings, now)
+        return
+    rounds, key, end = Rounds(settings.store), _round_key(settings), report.window.end
+    if parts := rounds.hand_in(key, end, report.shard, report):
+        merged = merge_reports(parts)
+        keep(merged, settings, merged.generated_at or now)
+        rounds.close(key, end)
+        log.info("This was the last of %d shards: their merged report is in %s.", len(parts), settings.store)
+
+
+def shard_end(settings: Settings, now: datetime) -> datetime:
+    """The end of the window, the same for every shard of a run.
+
+    With a store it is the first shard's start. Without one it is the last quarter of an hour, which
+    shards that start on both sides of one disagree on; `merge` then says so.
+    """
+    if settings.end or not settings.shard:
+        return settings.end or now
+    if not settings.store:
+        return datetime.fromtimestamp(now.timestamp() // BUCKET_SECONDS * BUCKET_SECONDS, UTC)
+    start, named = now.replace(microsecond=0), settings.shard_run is not None
+    return Rounds(settings.store).join(_round_key(settings), settings.shard, start, named=named)
+
+
+def stored_parts(store: Path) -> list[Report]:
+    """What the shards of the latest run have handed in so far."""
+    return Rounds(store).newest_parts()
+
+
+def _round_key(settings: Settings) -> str:
+    count = settings.shard[1] if settings.shard else 1
+    return digest(f"{count} {settings.model_dump_json(include=_SHARED_SETTINGS)}".encode())
+
+
+def _retention(settings: Settings) -> float | None:
+    return settings.retention if "retention" in settings.model_fields_set else None
