@@ -1,0 +1,81 @@
+"""A column of text cells that can say on which line each one stood."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from collectors.files.text import bad_line
+from models.errors import RightsizerError
+
+Strings = Any  # a pyarrow array of text; the library has no type information
+Mask = NDArray[np.bool_]
+
+# `[N/A]`, `[Not Supported]` and their kin are nvidia-smi's; `#N/A` and `#DIV/0!` a spreadsheet's.
+MISSING = (
+    r"(?i)^(|n\.?/?a\.?|[+-]?nan|null|none|nil|<na>|<none>|\\n"
+    r"|-+|\x{2013}|\x{2014}|\?|err!|not supported|\[.*\]|#[a-z].*)$"
+)
+_SPACES = " \t\n\r\u00a0\u202f\u2009\u200b"
+
+
+@dataclass(frozen=True)
+class Cells:
+    file: str
+    name: str
+    text: Strings  # chunked, and trimmed
+    lines: NDArray[np.int32]
+
+    def refuse(self, row: int, why: str, fix: str) -> RightsizerError:
+        value = self.text[row].as_py()
+        shown = repr(value if len(value) <= 60 else f"{value[:60]}...") if value else "is empty, and"
+        return bad_line(self.file, int(self.lines[row]), f"{self.name} {shown} {why}.", fix)
+
+    def distinct(self) -> tuple[Strings, NDArray[np.int32]]:
+        return distinct(self.text)
+
+    def only(self, chosen: Mask) -> "Cells":
+        if chosen.all():
+            return self
+        return Cells(self.file, self.name, where(self.text, chosen), self.lines[chosen])
+
+
+def where(values: Strings, chosen: Mask) -> Strings:
+    bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))
+    return values.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits]))
+
+
+def trimmed(text: Strings) -> Strings:
+    return pc.utf8_trim(text, _SPACES)
+
+
+def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:
+    """The different values, and for each cell its place among them."""
+    encoded = pc.dictionary_encode(text)
+    if isinstance(encoded, pa.ChunkedArray):
+        chunks = encoded.unify_dictionaries().chunks
+        return chunks[0].dictionary, np.concatenate([to_numpy(chunk.indices, np.int32) for chunk in chunks])
+    return encoded.dictionary, to_numpy(encoded.indices, np.int32)
+
+
+def matches(text: Strings, pattern: str) -> Mask:
+    return to_numpy(pc.match_substring_regex(text, pattern).cast(pa.uint8()), np.uint8).astype(bool)
+
+
+def to_numpy(array: Any, dtype: type[np.generic]) -> NDArray[Any]:
+    """A view of an array of numbers with no nulls. pyarrow's own conversion would import pandas."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+
+
+def by_distinct(text: Strings, read: Callable[[str], float]) -> NDArray[np.float64]:
+    """Calls `read` once for each different value."""
+    values, places = distinct(text)
+    return np.array([read(value) for value in values.to_pylist()], dtype=np.float64)[places]

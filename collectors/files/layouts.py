@@ -1,0 +1,162 @@
+"""The three formats as data: how each is recognised, and what each of its columns means."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from models.quantities import MIB
+from models.samples.series import Signal
+
+TIME = "time"
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """`units` gives the size of each unit in those of the signal. Anything above `most` is impossible."""
+
+    units: Mapping[str, float]
+    most: float
+
+
+def _memory_units(per: int) -> dict[str, float]:
+    units = dict.fromkeys(("b", "byte", "bytes"), 1.0)
+    for power, letter in enumerate("kmgt", start=1):
+        units |= {f"{letter}ib": 1024**power, f"{letter}i": 1024**power, f"{letter}b": 1000**power}
+    return {unit: size / per for unit, size in units.items()}
+
+
+# The bounds are far above any machine or card: they catch error codes, not large workloads.
+_CORES = Quantity({"cores": 1, "core": 1, "cpu": 1, "m": 1e-3, "millicores": 1e-3, "n": 1e-9}, 4096)
+_BYTES = Quantity(_memory_units(1), 64 * 1024**4)
+_GPU_MIB = Quantity(_memory_units(MIB), 512 * 1024)
+_SHARE = Quantity({"%": 0.01, "percent": 0.01, "pct": 0.01}, 1)
+
+
+@dataclass(frozen=True)
+class Measure:
+    signal: Signal
+    quantity: Quantity
+    unit: str  # of a cell that names none
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: Literal["plain", "nvidia-smi", "cost-operator"]
+    time: str
+    labels: Mapping[str, str]  # what each column of names tells
+    measures: Mapping[str, Measure]
+    required: tuple[str, ...] = ()
+    step_seconds: float | None = None
+
+
+PLAIN = Layout(
+    "plain",
+    "timestamp",
+    {name: name for name in ("workload", "namespace", "container", "pod", "gpu", "gpu_model")},
+    {
+        "cpu_cores": Measure(Signal.CPU, _CORES, "cores"),
+        "memory_mib": Measure(Signal.MEMORY, _BYTES, "mib"),
+        "memory_bytes": Measure(Signal.MEMORY, _BYTES, "b"),
+        "gpu_util_percent": Measure(Signal.GPU, _SHARE, "%"),
+        "gpu_memory_mib": Measure(Signal.GPU_MEMORY, _GPU_MIB, "mib"),
+        "gpu_memory_bytes": Measure(Signal.GPU_MEMORY, _GPU_MIB, "b"),
+    },
+    required=("workload",),
+)
+NVIDIA_SMI = Layout(
+    "nvidia-smi",
+    "timestamp",
+    {"index": "gpu", "hostname": "node", "mig.mode.current": "mig"}
+    | {"name": "gpu_model", "uuid": "uuid", "pci.bus_id": "bus", "serial": "serial"}
+    | {"gpu_name": "gpu_model", "gpu_uuid": "uuid", "gpu_bus_id": "bus", "gpu_serial": "serial"},
+    {
+        "utilization.gpu": Measure(Signal.GPU, _SHARE, "%"),
+        "utilization.memory": Measure(Signal.GPU_BANDWIDTH, _SHARE, "%"),
+        "memory.used": Measure(Signal.GPU_MEMORY, _GPU_MIB, "mib"),
+    },
+)
+COST_OPERATOR = Layout(
+    "cost-operator",
+    "interval_end",
+    {
+        name: name
+        for name in ("namespace", "workload", "workload_type", "owner_name", "owner_kind", "pod", "node")
+    }
+    | {"container_name": "container", "gpu_uuid": "gpu"}
+    | {"accelerator_model_name": "gpu_model", "accelerator_profile_name": "profile"},
+    {
+        "cpu_usage_container_avg": Measure(Signal.CPU, _CORES, "cores"),
+        "cpu_usage_container_max": Measure(Signal.CPU_HIGH, _CORES, "cores"),
+        "cpu_throttle_container_avg": Measure(Signal.THROTTLED, _CORES, "cores"),
+        "cpu_throttle_container_max": Measure(Signal.THROTTLED_HIGH, _CORES, "cores"),
+        "cpu_request_container_avg": Measure(Signal.CPU_REQUEST, _CORES, "cores"),
+        "cpu_limit_container_avg": Measure(Signal.CPU_LIMIT, _CORES, "cores"),
+        "memory_usage_container_avg": Measure(Signal.MEMORY, _BYTES, "b"),
+        "memory_usage_container_max": Measure(Signal.MEMORY, _BYTES, "b"),
+        "memory_usage_container_min": Measure(Signal.MEMORY_LOW, _BYTES, "b"),
+        "memory_rss_usage_container_max": Measure(Signal.RSS, _BYTES, "b"),
+        "memory_rss_usage_container_min": Measure(Signal.RSS_LOW, _BYTES, "b"),
+        "memory_request_container_avg": Measure(Signal.MEMORY_REQUEST, _BYTES, "b"),
+        "memory_limit_container_avg": Measure(Signal.MEMORY_LIMIT, _BYTES, "b"),
+        "accelerator_core_usage_percentage_avg": Measure(Signal.GPU, _SHARE, "%"),
+        "accelerator_core_usage_percentage_max": Measure(Signal.GPU_HIGH, _SHARE, "%"),
+        "accelerator_memory_copy_percentage_max": Measure(Signal.GPU_BANDWIDTH, _SHARE, "%"),
+        "accelerator_frame_buffer_usage_max": Measure(Signal.GPU_MEMORY, _GPU_MIB, "mib"),
+    },
+    required=("container_name",),
+    step_seconds=900,
+)
+LAYOUTS = (COST_OPERATOR, PLAIN, NVIDIA_SMI)
+
+
+@dataclass(frozen=True)
+class Column:
+    position: int
+    name: str  # the layout's spelling
+    unit: str = ""  # as in `memory.used [MiB]`
+
+
+@dataclass(frozen=True)
+class Header:
+    layout: Layout
+    width: int
+    columns: tuple[Column, ...]  # those that the layout reads
+
+    @property
+    def missing(self) -> list[str]:
+        names = {column.name for column in self.columns}
+        return [name for name in (self.layout.time, *self.layout.required) if name not in names]
+
+    @property
+    def time(self) -> Column:
+        return next(column for column in self.columns if column.name == self.layout.time)
+
+
+def squashed(name: str) -> str:
+    """`CPU cores`, `cpuCores` and `cpu_cores` are one name."""
+    return re.sub(r"[^a-z0-9]", "", name.lower().replace("%", "percent"))
+
+
+_NAMES = {
+    layout.name: {squashed(name): name for name in (layout.time, *layout.labels, *layout.measures)}
+    for layout in LAYOUTS
+}
+
+
+def header_of(cells: Sequence[str]) -> Header | None:
+    """The format that a row of names belongs to, if one of them is a measure. It may still lack a column."""
+    for layout in LAYOUTS:
+        found = (_column(position, cell, _NAMES[layout.name]) for position, cell in enumerate(cells))
+        columns = tuple(column for column in found if column)
+        if any(column.name in layout.measures for column in columns):
+            return Header(layout, len(cells), columns)
+    return None
+
+
+def _column(position: int, cell: str, names: Mapping[str, str]) -> Column | None:
+    if name := names.get(squashed(cell)):
+        return Column(position, name)
+    bare, *unit = re.split(r"[\[\]()]", cell)
+    name = names.get(squashed(bare))
+    return Column(position, name, unit[0].strip().lower()) if name and unit else None

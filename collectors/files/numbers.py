@@ -1,0 +1,126 @@
+"""Reads numbers with or without units, digit groups and decimal commas.
+
+Most cells show by themselves which mark is the decimal one: `0,5`, `1.234,5`, `1,234,567`. Those that do not,
+such as `1,234`, follow the others in their file, or `--decimal`; with neither, the file is refused.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from collectors.files.cells import (
+    MISSING,
+    Cells,
+    Mask,
+    Strings,
+    by_distinct,
+    distinct,
+    matches,
+    to_numpy,
+    where,
+)
+from models.usage import Array
+
+Decimal = Literal["point", "comma"]
+
+_UNIT = r"[\s\x{a0}\x{202f}]*(%|\pL+)$"
+_SPACED_GROUP = r"(\d)[ '\x{a0}\x{202f}\x{2009}\x{2019}](\d{3})"
+_OPEN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_SHAPES: dict[Decimal, str] = {
+    decimal: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})"
+    rf"({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?$"
+    for decimal, mark, group in (("point", r"\.", ","), ("comma", ",", r"\."))
+}
+_INFINITE = r"(?i)^[+-]?(inf|infinity|\x{221e})$"
+
+
+class NumberReader:
+    """One for each file. `columns` are all its columns of numbers, which are searched only if need be."""
+
+    def __init__(self, columns: Sequence[Cells], delimiter: str, decimal: Decimal | None) -> None:
+        self._decimal = decimal
+        self._marks: set[Decimal] = set()
+        # Where commas part the cells, `1.234` has a decimal point unless other cells show a decimal comma.
+        self._point_is_usual = delimiter != ";"
+        commas = any(matches(cells.text, ",").any() for cells in columns)
+        if decimal is None and (commas or not self._point_is_usual):
+            self._marks = {mark for cells in columns for mark in _marks_shown(cells.text)}
+        self._plain_points = decimal == "point" or (
+            decimal is None and (self._marks == {"point"} or (self._point_is_usual and not commas))
+        )
+
+    def read(self, cells: Cells, units: Mapping[str, float], unit: str) -> Array:
+        """In the measure of `units`, where `unit` is that of a bare number. A missing value is NaN."""
+        if self._plain_points:
+            try:
+                return _floats(cells.text) * units[unit]
+            except pa.ArrowInvalid:
+                pass
+        values, places = cells.distinct()
+        missing, infinite = matches(values, MISSING), matches(values, _INFINITE)
+        digits = _digits(values)
+        fits = {mark: matches(digits, shape) for mark, shape in _SHAPES.items()}
+        scale = by_distinct(_units(values), lambda name: units.get(name or unit, np.nan))
+
+        def check(bad: Mask, why: str, fix: str) -> None:
+            if (bad := bad & ~missing & ~infinite).any():
+                raise cells.refuse(int(bad[places].argmax()), why, fix)
+
+        check(~fits["point"] & ~fits["comma"], "is not a number", "Correct it, or leave the cell empty.")
+        check(np.isnan(scale), "has a unit that does not fit", f"Use one of {', '.join(units)}, or none.")
+        comma, unsure = self._uses_comma(digits, fits)
+        check(
+            unsure, "may have a decimal mark or a thousands mark", "Give --decimal point or --decimal comma."
+        )
+        numbers = np.where(infinite, np.inf, np.nan)
+        for chosen, group in ((fits["point"] & ~comma, ","), (comma, ".")):
+            bare = pc.replace_substring(pc.replace_substring(where(digits, chosen), group, ""), ",", ".")
+            numbers[chosen] = _floats(bare) * scale[chosen]
+        return numbers[places]
+
+    def _uses_comma(self, digits: Strings, fits: Mapping[Decimal, Mask]) -> tuple[Mask, Mask]:
+        """The values to read with a decimal comma, and those that cannot be decided."""
+        comma, open_ = fits["comma"] & ~fits["point"], matches(digits, _OPEN)
+        decimal = self._decimal or (next(iter(self._marks)) if len(self._marks) == 1 else None)
+        if decimal:
+            return comma | (open_ & (decimal == "comma")), np.zeros_like(open_)
+        return comma, open_ & matches(digits, ",") if self._point_is_usual and not self._marks else open_
+
+
+def _marks_shown(text: Strings) -> set[Decimal]:
+    digits = _digits(distinct(text)[0])
+    point, comma = (matches(digits, _SHAPES[mark]) for mark in ("point", "comma"))
+    shown: dict[Decimal, Mask] = {"point": point & ~comma, "comma": comma & ~point}
+    return {mark for mark, cells in shown.items() if cells.any()}
+
+
+def _digits(values: Strings) -> Strings:
+    """Without the unit, spaces between groups, and the quotes that keep a spreadsheet from converting it."""
+    bare = pc.utf8_trim(pc.replace_substring(values, "\u2212", "-"), "'\"=")
+    bare = pc.replace_substring_regex(bare, _UNIT, "")
+    if matches(bare, _SPACED_GROUP).any():
+        for _ in range(2):  # a match takes the digit that the next one begins with
+            bare = pc.replace_substring_regex(bare, _SPACED_GROUP, r"\1\2")
+    return bare
+
+
+def _units(values: Strings) -> Strings:
+    return pc.utf8_lower(pc.replace_substring_regex(values, r"(?s)^.*[^\pL%]", "", max_replacements=1))
+
+
+def _floats(text: Strings) -> Array:
+    if matches(text, "^$").any():
+        text = pc.replace_substring_regex(text, "^$", "nan")
+    return to_numpy(text.cast(pa.float64()), np.float64)
+
+
+def looks_cut(cell: str, above: str) -> bool:
+    """Whether the last cell of an unfinished line lacks the unit, or the bracket, that it should end with."""
+    if cell.startswith("["):
+        return not cell.endswith("]")
+    ending = re.search(r"(?<=\d) ?[A-Za-z%]+$", above)
+    return bool(re.search(r"^[+-]$|\d[eE][+-]?$", cell) or (ending and cell and not cell.endswith(ending[0])))

@@ -1,0 +1,152 @@
+"""Files as a source: the same Snapshots that a cluster gives, for the same sizing code."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+
+from collectors.files.assembly import workload_of
+from collectors.files.gpu_names import name_gpus
+from collectors.files.rows import Hints, check_series, read_rows
+from collectors.files.streams import Stream, streams_of
+from collectors.files.text import MAX_LINES, TextFile
+from collectors.sources import Collection
+from models.errors import RightsizerError
+from models.findings import Finding
+from models.kinds import Kind
+from models.samples.series import Signal
+from models.snapshot import Snapshot
+from models.usage import BUCKET_SECONDS, DAY_SECONDS, Window
+from models.workloads import WorkloadKey
+
+MAX_WORKLOADS = 20_000
+MAX_SERIES_DAYS = 150_000  # buckets take memory from a series' first sample to its last, gaps included
+
+# A few samples this far from all the others are a wrong clock or a typing slip.
+_STRAY_SECONDS = 30 * DAY_SECONDS
+_MOST_STRAYS, _MOST_STRAY_SHARE = 10, 0.05
+
+log = logging.getLogger(__name__)
+
+
+def read_files(
+    paths: Sequence[Path],
+    hints: Hints,
+    kinds: Mapping[str, Kind],
+    *,
+    namespaces: Sequence[str] = (),
+    seconds: float | None = None,
+    end: float | None = None,
+) -> Collection:
+    """With no `end` the window ends at the last sample, and with no `seconds` it begins at the first."""
+    streams, findings = _read(paths, hints, kinds)
+    streams = _in_namespaces(name_gpus(streams), namespaces)
+    first, last, strays = _extent(streams)
+    end = last if end is None else end
+    window = Window(min(first, end) - 1 if seconds is None else end - seconds, end)
+    findings += (_stray(moment, streams) for moment in strays if not window.start < moment <= window.end)
+    by_key: dict[WorkloadKey, list[Stream]] = defaultdict(list)
+    for stream in streams:
+        if len(stream.samples.within(window).times):
+            by_key[stream.key].append(stream)
+    if not by_key:
+        raise RightsizerError(
+            f"No sample lies in the window, which ends at {_spelt(end)}.",
+            f"The samples run from {_spelt(first)} to {_spelt(last)}. Change --end or --window.",
+        )
+    _check_size(by_key, window)
+    if any(stream.device and not stream.device.model_name for stream in streams):
+        log.warning("Some rows do not name their GPU. Give --gpu-model, such as --gpu-model A100-40GB.")
+    return Collection("files", window, _snapshots(by_key, window, kinds), findings=tuple(findings))
+
+
+def _read(
+    paths: Sequence[Path], hints: Hints, kinds: Mapping[str, Kind]
+) -> tuple[list[Stream], list[Finding]]:
+    sources: list[TextFile] = []
+    for path in dict.fromkeys(paths):
+        sources.append(TextFile(path, MAX_LINES - sum(source.lines for source in sources)))
+    streams: list[Stream] = []
+    findings: list[Finding] = []
+    for source in sources:
+        rows = read_rows(source, hints)
+        check_series(len(streams) + len(rows.labels), source.name)
+        if not rows.values.keys() - {Signal.DROPPED}:
+            cause = f"{source.name} has no usage: every value is missing or impossible."
+            raise RightsizerError(
+                cause, "Check what wrote it, and that each column holds what its name says."
+            )
+        streams += streams_of(rows, kinds, hints.gpu_model)
+        findings += rows.findings
+    return streams, findings
+
+
+def _in_namespaces(streams: list[Stream], namespaces: Sequence[str]) -> list[Stream]:
+    held = sorted({stream.key.namespace for stream in streams})
+    if absent := [name for name in namespaces if name not in held]:
+        cause = f"The files have no rows for namespace {', '.join(map(repr, absent))}."
+        if len(absent) == len(namespaces):
+            shown = ", ".join(held[:20]) + (" and more" if len(held) > 20 else "")
+            raise RightsizerError(cause, f"They have {shown}. Leave out -n for all of them.")
+        log.warning(cause)
+    return [stream for stream in streams if not namespaces or stream.key.namespace in namespaces]
+
+
+def _extent(streams: Sequence[Stream]) -> tuple[float, float, list[float]]:
+    """The first and last times, and the strays beyond them, which would move the window off the data."""
+    times = np.sort(np.concatenate([stream.samples.times for stream in streams]))
+    few = min(_MOST_STRAYS, max(int(_MOST_STRAY_SHARE * len(times)), int(len(times) >= 5)))
+    breaks = np.flatnonzero(np.diff(times) > _STRAY_SECONDS) + 1
+    start = int(breaks[breaks <= few].max(initial=0))
+    stop = int(breaks[breaks >= len(times) - few].min(initial=len(times)))
+    return (
+        float(times[start]),
+        float(times[stop - 1]),
+        sorted({*times[:start].tolist(), *times[stop:].tolist()}),
+    )
+
+
+def _stray(moment: float, streams: Sequence[Stream]) -> Finding:
+    stream = next(stream for stream in streams if moment in stream.samples.times)
+    return Finding(
+        code="bad-samples",
+        message=f"{stream.file}: a sample of {stream.key.name} at {_spelt(moment)} is over 30 days from the "
+        "rest, and was left out. Give --end and --window if it is right.",
+    )
+
+
+def _check_size(by_key: Mapping[WorkloadKey, Sequence[Stream]], window: Window) -> None:
+    fix = "Choose namespaces with -n, or a shorter --window."
+    if len(by_key) > MAX_WORKLOADS:
+        raise RightsizerError(
+            f"The files hold {len(by_key):,} workloads; the limit is {MAX_WORKLOADS:,}.", fix
+        )
+    spans: dict[object, tuple[float, float]] = {}
+    for key, streams in by_key.items():
+        for stream in streams:
+            times = stream.samples.within(window).times
+            for series in {(key, stream.pod, None), (key, stream.pod, stream.device)}:
+                first, last = spans.get(series, (np.inf, -np.inf))
+                spans[series] = min(first, times[0]), max(last, times[-1])
+    days = sum(last - first + BUCKET_SECONDS for first, last in spans.values()) / DAY_SECONDS
+    if days > MAX_SERIES_DAYS:
+        cause = f"The histories of all containers and GPUs add up to {days:,.0f} days"
+        raise RightsizerError(f"{cause}; the limit is {MAX_SERIES_DAYS:,}.", fix)
+
+
+def _snapshots(
+    by_key: dict[WorkloadKey, list[Stream]], window: Window, kinds: Mapping[str, Kind]
+) -> Iterator[Snapshot]:
+    by_namespace: dict[str, list[WorkloadKey]] = defaultdict(list)
+    for key in sorted(by_key):
+        by_namespace[key.namespace].append(key)
+    for namespace, keys in by_namespace.items():
+        workloads = (workload_of(by_key.pop(key), window, kinds) for key in keys)
+        yield Snapshot(namespace, window, tuple(workload for workload in workloads if workload))
+
+
+def _spelt(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,118 @@
+"""Whose each row is: a file's rows, parted into one series for each container or GPU of each pod."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from collectors.files.rows import Rows
+from collectors.files.text import bad_line
+from models.kinds import Kind
+from models.samples.series import GPU_SIGNALS, Samples, run_starts, samples_of
+from models.workloads import Device, WorkloadKey
+
+DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
+PLAIN_KIND, GPU_KIND = "Workload", "GPU"
+
+_ABSENT = re.compile(r"(?i)|n/a|<none>|\[.*\]")
+_POLL_SECONDS = 0.25  # nvidia-smi prints the rows of one poll within this of each other
+_MOST_GPUS = 16
+
+
+@dataclass(frozen=True)
+class Stream:
+    key: WorkloadKey
+    pod: str
+    node: str
+    device: Device | None
+    samples: Samples
+    file: str
+    step_seconds: float | None = None
+    mig_enabled: bool = False  # says nvidia-smi, which then reports on the card and not on its slices
+
+
+def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> Iterator[Stream]:
+    if rows.layout.name == "nvidia-smi":
+        _number_gpus(rows)
+    kept = np.flatnonzero(~np.isnan(rows.times))
+    order = kept[np.argsort(rows.series[kept], kind="stable")]
+    spellings = {name.lower(): name for name in kinds}
+    for part in np.split(order, run_starts(rows.series[order])[1:]):
+        values = {signal: row[part] for signal, row in rows.values.items()}
+        samples = samples_of(rows.times[part], values, rows.layout.step_seconds)
+        labels = rows.labels[rows.series[part[0]]]
+        known = {name: value for name, value in labels.items() if not _ABSENT.fullmatch(value)}
+        smi = rows.layout.name == "nvidia-smi"
+        holds = smi or "gpu_model" in known or any(signal in samples.values for signal in GPU_SIGNALS)
+        key = _owner(known, spellings) if rows.layout.name == "cost-operator" else _named(labels, smi=smi)
+        yield Stream(
+            key=key,
+            pod=known.get("pod", key.name),
+            node=known.get("node", ""),
+            device=_device(known, gpu_model) if holds else None,
+            samples=samples,
+            file=rows.file,
+            step_seconds=rows.layout.step_seconds,
+            mig_enabled=known.get("mig", "").lower() == "enabled",
+        )
+
+
+def _named(labels: Mapping[str, str], *, smi: bool) -> WorkloadKey:
+    """An nvidia-smi log's GPUs get their names later, once every file is read."""
+    return WorkloadKey(
+        labels.get("namespace") or DEFAULT_NAMESPACE,
+        GPU_KIND if smi else PLAIN_KIND,
+        labels.get("workload", ""),
+        None,
+        labels.get("container") or DEFAULT_CONTAINER,
+    )
+
+
+def _owner(labels: Mapping[str, str], spellings: Mapping[str, str]) -> WorkloadKey:
+    """The operator names a workload only for the kinds that it knows. Others have an owner, or only a pod."""
+    container = labels.get("container", DEFAULT_CONTAINER)
+    if "workload" in labels:
+        kind, name = labels.get("workload_type", PLAIN_KIND), labels["workload"]
+    elif "owner_name" in labels:
+        kind, name = labels.get("owner_kind", PLAIN_KIND), labels["owner_name"]
+    else:
+        kind, name = "Pod", labels.get("pod", container)
+    namespace = labels.get("namespace", DEFAULT_NAMESPACE)
+    return WorkloadKey(namespace, spellings.get(kind.lower(), kind), name, None, container)
+
+
+def _device(labels: Mapping[str, str], gpu_model: str | None) -> Device:
+    index = labels.get("gpu", "")
+    return Device(
+        uuid=labels.get("uuid", ""),
+        instance=labels.get("bus") or labels.get("serial", ""),
+        model_name=labels.get("gpu_model") or gpu_model or "",
+        profile=labels.get("profile"),
+        node=labels.get("node", ""),
+        index=re.sub(r"(?<=[0-9])[.,]0+$", "", index),  # a column with gaps is often saved as 0.0, 1.0
+    )
+
+
+def _number_gpus(rows: Rows) -> None:
+    """A log with no field that tells GPUs apart still lists them in the same order in each poll."""
+    if any(
+        not _ABSENT.fullmatch(each.get(name, "")) for each in rows.labels for name in ("gpu", "uuid", "bus")
+    ):
+        return
+    begins = ~(np.abs(np.diff(rows.times, prepend=np.nan)) < _POLL_SECONDS)
+    starts = np.flatnonzero(begins)
+    sizes = np.diff(starts, append=len(begins))
+    count = int(np.ceil(np.median(sizes)))
+    alike = (np.diff(row, prepend=np.nan)[~begins] == 0 for row in (rows.times, *rows.values.values()))
+    if not 2 <= count <= _MOST_GPUS or all(each.all() for each in alike):
+        return
+    if (odd := np.append(sizes[:-1] != count, sizes[-1] > count)).any():
+        raise bad_line(
+            rows.file,
+            int(rows.lines[starts[odd.argmax()]]),
+            f"most polls list {count} GPUs and this one {sizes[odd.argmax()]}, and no field names them.",
+            "Add index or uuid to --query-gpu, or remove that poll's lines.",
+        )
+    rows.series = rows.series * count + (np.arange(len(begins)) - np.repeat(starts, sizes))
+    rows.labels = [labels | {"gpu": str(index)} for labels in rows.labels for index in range(count)]

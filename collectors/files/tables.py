@@ -1,0 +1,173 @@
+"""Splits a file's lines into cells, and sets aside the lines that are not samples.
+
+Regular blocks go through pyarrow. A block with a blank, ragged or quoted multi-line row goes through the
+csv module instead, which is slower but knows the line of each row.
+"""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from collectors.files.cells import Cells, Strings, matches, trimmed
+from collectors.files.headers import Start, find_start
+from collectors.files.layouts import Column, Header, header_of
+from collectors.files.text import MAX_LINE_CHARACTERS, TextFile, bad_line, too_long
+from models.errors import RightsizerError
+
+_SUMMARY = re.compile(r"(?i)(grand |sub)?(total|sum|average|mean|max|min|count)\w*( ?\(.*\))?:?")
+_MOST_DAMAGED_SHARE = 0.05
+
+Block = tuple[list[Strings], NDArray[np.int32]]
+
+
+@dataclass
+class Table:
+    file: str
+    header: Header
+    delimiter: str
+    columns: dict[Column, Cells] = field(default_factory=dict)
+    damaged: list[int] = field(default_factory=list)  # the lines that were cut off or run together
+    unfinished: bool = False  # the last row has no newline, so its last cell may have been cut short
+
+
+def read_table(source: TextFile, columns: str | None) -> Table:
+    blocks = source.blocks()
+    first = next(blocks, "")
+    start = find_start(source.name, first, columns)
+    splitter = _Splitter(source.name, start, source.lines)
+    body = "".join(first.split("\n", start.skipped)[start.skipped :])
+    parts = [part for part in splitter.split(itertools.chain([body], blocks)) if len(part[1])]
+    table = splitter.table
+    if not parts:
+        raise RightsizerError(f"{source.name} has a header but no samples.", "Check that the logging ran.")
+    lines = np.concatenate([part[1] for part in parts])
+    if len(table.damaged) > max(3, _MOST_DAMAGED_SHARE * len(lines)):
+        cause = f"this and {len(table.damaged) - 1:,} more lines do not have the header's number of fields."
+        raise bad_line(source.name, table.damaged[0], cause, "Keep each set of fields in a file of its own.")
+    for place, column in enumerate(start.header.columns):
+        text = pa.chunked_array([part[0][place] for part in parts])
+        table.columns[column] = Cells(source.name, column.name, text, lines)
+    return table
+
+
+class _Splitter:
+    def __init__(self, name: str, start: Start, last_line: int) -> None:
+        self.table = Table(name, start.header, start.delimiter)
+        self._name, self._header, self._delimiter = name, start.header, start.delimiter
+        self._positions = [column.position for column in start.header.columns]
+        self._time = start.header.time.position
+        self._line = start.skipped  # the last one read
+        self._last_line = last_line
+
+    def split(self, blocks: Iterator[str]) -> Iterator[Block]:
+        for block in blocks:
+            if block.count('"') % 2:  # it may end inside a quoted cell
+                block += next(blocks, "")
+            if block:
+                count = block.count("\n") + (not block.endswith("\n"))
+                yield self._quickly(block, count) or self._carefully(block, count)
+                self._line += count
+
+    def _quickly(self, block: str, count: int) -> Block | None:
+        if not block.endswith("\n") or f'{self._delimiter} "' in block:
+            return None
+        names = [str(position) for position in range(self._header.width)]
+        wanted = [names[position] for position in self._positions]
+        data = block.encode()
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter),
+                pyarrow.csv.ConvertOptions(
+                    include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [trimmed(column.combine_chunks()) for column in table.columns]
+        if len(table) != count or not matches(columns[self._positions.index(self._time)], r"^[^#]*\d").all():
+            return None
+        return columns, np.arange(self._line + 1, self._line + count + 1, dtype=np.int32)
+
+    def _carefully(self, block: str, count: int) -> Block:
+        reader = csv.reader(io.StringIO(block), delimiter=self._delimiter, skipinitialspace=True)
+        unfinished = 0 if block.endswith("\n") else self._line + count
+        rows, lines, line = [], [], self._line + 1
+        width, time = self._header.width, self._time
+        try:
+            for row in reader:
+                following = self._line + reader.line_num + 1
+                if following - line > 1:
+                    self._check_quoted_lines(row, line)
+                regular = len(row) == width and row[time][:1].isdigit() and row[0][:1] != "#"
+                if regular or self._is_sample(row, line, line == unfinished):
+                    rows.append(row)
+                    lines.append(line)
+                line = following
+        except csv.Error:
+            raise too_long(self._name, line) from None
+        self.table.unfinished = bool(lines) and lines[-1] == unfinished
+        columns = [trimmed(_strings([row[position] for row in rows])) for position in self._positions]
+        return columns, np.array(lines, dtype=np.int32)
+
+    def _check_quoted_lines(self, row: Sequence[str], line: int) -> None:
+        """A stray quote would swallow the rows below it without a word."""
+        for cell in row:
+            if "\n" in cell and cell.count(self._delimiter) >= self._header.width - 1:
+                raise bad_line(
+                    self._name, line, "a quote opens here and is not closed.", "Close or remove it."
+                )
+
+    def _is_sample(self, row: list[str], line: int, unfinished: bool) -> bool:
+        """Pads a row that lacks only cells which are not read."""
+        filled = [cell for cell in map(str.strip, row) if cell]
+        if not filled or filled[0].startswith("#"):
+            return False
+        if sum(map(len, row)) > MAX_LINE_CHARACTERS:
+            raise too_long(self._name, line)
+        width = self._header.width
+        timed = len(row) > self._time and re.search(r"\d", row[self._time])
+        if not timed and self._is_remark(row, filled, line):
+            return False
+        if len(filled) == 1 and not filled[0][0].isdigit():
+            return False
+        if len(row) >= width and not any(map(str.strip, row[width:])):
+            return True
+        if unfinished or self._header.layout.name == "nvidia-smi":
+            self.table.damaged.append(line)
+            return False
+        if max(self._positions) < len(row) < width:
+            return True
+        if len(row) < width and line >= self._last_line:
+            self.table.damaged.append(line)
+            return False
+        fix = "Correct or remove the line."
+        if len(row) > width:
+            fix += f" Quote any cell that holds {self._delimiter!r}, as a decimal comma or a name may."
+        raise bad_line(self._name, line, f"it has {len(row)} fields, and the header has {width}.", fix)
+
+    def _is_remark(self, row: Sequence[str], filled: Sequence[str], line: int) -> bool:
+        """A repeated header, a spreadsheet's totals, or a row of words."""
+        if again := header_of(row):
+            if again.columns == self._header.columns or (again.missing and len(again.columns) == 1):
+                return True
+            fix = "Keep each set of fields in a file of its own, and give each with --from."
+            raise bad_line(self._name, line, "the header changes here.", fix)
+        return bool(_SUMMARY.fullmatch(filled[0])) or not any(cell[0].isdigit() for cell in filled)
+
+
+def _strings(values: Sequence[str]) -> Strings:
+    """pyarrow's own constructor would import pandas."""
+    encoded = list(map(str.encode, values))
+    offsets = np.zeros(len(encoded) + 1, dtype=np.int32)
+    np.cumsum(np.fromiter(map(len, encoded), np.int32, len(encoded)), out=offsets[1:])
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))

@@ -1,0 +1,169 @@
+"""Reads a column of times as epoch seconds. A time with no zone is UTC.
+
+ISO 8601 and nvidia-smi's own spelling are converted in one step. Any other is split into date, clock and
+zone, each of which takes few different values in a file, so each value is parsed only once.
+"""
+
+import calendar
+import re
+from datetime import date
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from collectors.files.cells import Cells, Strings, by_distinct, matches, to_numpy
+from collectors.files.numbers import NumberReader
+from models.usage import DAY_SECONDS, HOUR_SECONDS, Array
+
+DateOrder = Literal["dmy", "mdy"]
+
+EARLIEST, LATEST = (float(calendar.timegm((year, 1, 1, 0, 0, 0))) for year in (1980, 2200))
+
+_NUMBER = r"^[+-]?(\d+|\d{1,3}([,. ']\d{3})+)([.,]\d*)?([eE][+-]?\d+)?$"
+_ROUNDED = r"^\d([.,]\d{0,7})?[eE]\+?\d+$"  # 1.66286E+09, as a spreadsheet shows a long number
+_COMPACT = r"^((?:19|20|21)\d\d)(\d\d)(\d\d)[Tt_-]?(\d\d)(\d\d)(\d\d)([.,Zz+-]|$)"
+_PARTS = (
+    r"^(?P<date>.*?)(?:[Tt\s,_-]+(?P<clock>\d\d?:\d\d(?::\d\d)?)(?:[.,](?P<part>\d{1,9})\d*)?(?P<rest>.*))?$"
+)
+_SERIAL_DAYS_AT_EPOCH = 25569  # spreadsheets count days from 1899-12-30
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# CST, IST and BST each stand for several zones, so they are not here.
+_ZONE_HOURS = {
+    "": 0,
+    "z": 0,
+    "utc": 0,
+    "gmt": 0,
+    "cet": 1,
+    "cest": 2,
+    "eet": 2,
+    "eest": 3,
+    "jst": 9,
+    "kst": 9,
+}
+_ZONE_HOURS |= {"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_FIX = "Write times as 2026-12-01T08:30:00Z, or as epoch seconds."
+
+
+def read_times(cells: Cells, numbers: NumberReader, order: DateOrder | None) -> Array:
+    """NaN for a number or a date that lies outside 1980 to 2200."""
+    seconds = _iso(cells.text)
+    if seconds is None:
+        numeric = matches(cells.text, _NUMBER) & ~matches(cells.text, _COMPACT)
+        seconds = np.full(len(numeric), np.nan)
+        if numeric.any():
+            seconds[numeric] = _epochs(cells.only(numeric), numbers)
+        if not numeric.all():
+            seconds[~numeric] = _spelt(cells.only(~numeric), order)
+    possible = (seconds >= EARLIEST) & (seconds < LATEST)
+    if not possible.any():
+        raise cells.refuse(0, "is not a time between 1980 and 2200", _FIX)
+    return np.where(possible, seconds, np.nan)
+
+
+def _iso(text: Strings) -> Array | None:
+    text = pc.replace_substring(text, "/", "-")
+    for zone in ("UTC", None):
+        try:
+            text.slice(0, 1).cast(pa.timestamp("us", zone))
+            return to_numpy(text.cast(pa.timestamp("us", zone)), np.int64) / 1e6
+        except pa.ArrowInvalid:
+            continue
+    return None
+
+
+def _epochs(cells: Cells, numbers: NumberReader) -> Array:
+    """Seconds, milliseconds, microseconds or nanoseconds, or a spreadsheet's days: the ranges lie apart."""
+    if (rounded := matches(cells.text, _ROUNDED)).all():
+        fix = "Format the column as a whole number in the spreadsheet, and save it again."
+        raise cells.refuse(int(rounded.argmax()), "has lost its last digits", fix)
+    values = numbers.read(cells, {"": 1}, "")
+    # One unit holds for the column, so that a number which was cut short is dropped and not rescaled.
+    usual = float(np.median(values))
+    if EARLIEST <= (usual - _SERIAL_DAYS_AT_EPOCH) * DAY_SECONDS < LATEST and (values % 1).any():
+        return ((values - _SERIAL_DAYS_AT_EPOCH) * DAY_SECONDS).round()
+    return values / next((per for per in (1e3, 1e6, 1e9) if EARLIEST <= usual / per < LATEST), 1)
+
+
+def _spelt(cells: Cells, order: DateOrder | None) -> Array:
+    values, places = cells.distinct()
+    values = pc.replace_substring_regex(pc.utf8_trim(values, "'\"="), _COMPACT, r"\1-\2-\3T\4:\5:\6\7")
+    # `date` prints the year last: Tue Dec  1 08:30:00 UTC 2026.
+    values = pc.replace_substring_regex(values, r"^(\pL.*?) (\d\d:\d\d:\d\d.*) (\d{4})$", r"\1 \3 \2")
+    parts = pc.extract_regex(values, f"(?s){_PARTS}")
+    day_first, month_first = (
+        by_distinct(parts.field("date"), lambda text, each=each: _day(text, each))[places]  # type: ignore[misc]
+        for each in ("dmy", "mdy")
+    )
+    clock = by_distinct(parts.field("clock"), _clock)
+    half = by_distinct(parts.field("rest"), _half_of_day)
+    clock = np.where(np.isnan(half), clock, clock % (12 * HOUR_SECONDS) + half)
+    clock += by_distinct(parts.field("part"), lambda digits: float(f"0.{digits}"))
+    offset = by_distinct(parts.field("rest"), _offset)[places]
+    if (bad := np.isnan(np.fmax(day_first, month_first) + clock[places])).any():
+        raise cells.refuse(int(bad.argmax()), "is not a date and time", _FIX)
+    if (bad := np.isnan(offset)).any():
+        raise cells.refuse(int(bad.argmax()), "has an unknown or ambiguous zone", "Write it as +01:00 or Z.")
+    return _in_order(cells, day_first, month_first, order) + clock[places] - offset
+
+
+def _in_order(cells: Cells, day_first: Array, month_first: Array, order: DateOrder | None) -> Array:
+    """A day above 12 anywhere in the file settles the order for all of it."""
+    readings = {"dmy": day_first, "mdy": month_first}
+    if order is None:
+        not_dmy, not_mdy = np.isnan(day_first), np.isnan(month_first)
+        if not_dmy.any() and not_mdy.any():
+            first, second = sorted((int(not_dmy.argmax()), int(not_mdy.argmax())))
+            raise cells.refuse(second, f"orders day and month unlike line {cells.lines[first]}", _FIX)
+        if not (not_dmy.any() or not_mdy.any()) and (differs := day_first != month_first).any():
+            fix = "Give --date-order dmy or --date-order mdy."
+            raise cells.refuse(int(differs.argmax()), "may have the day or the month first", fix)
+        order = "mdy" if not_dmy.any() else "dmy"
+    if (bad := np.isnan(readings[order])).any():
+        raise cells.refuse(int(bad.argmax()), f"is not a date in the order {order}", "Check --date-order.")
+    return readings[order]
+
+
+def _day(text: str, order: str) -> float:
+    """Midnight, or NaN. `order` matters only where the date does not show it, as dots and month names do."""
+    numbers = re.findall(r"[0-9]+", text[:40])
+    months = [
+        _MONTHS.index(word[:3]) + 1 for word in re.findall(r"[a-z]+", text.lower()) if word[:3] in _MONTHS
+    ]
+    if len(months) == 1 and len(numbers) == 2:
+        day, year = numbers[::-1] if len(numbers[0]) == 4 else numbers
+        month = str(months[0])
+    elif len(numbers) != 3 or months or ":" in text:
+        return np.nan
+    elif len(numbers[0]) == 4:
+        year, month, day = numbers
+    else:
+        day, month, year = numbers
+        if order == "mdy" and "." not in text:
+            day, month = month, day
+    if len(year) == 2:
+        year = f"{19 if year >= '80' else 20}{year}"
+    try:
+        return float(calendar.timegm(date(int(year), int(month), int(day)).timetuple()))
+    except (ValueError, OverflowError):
+        return np.nan
+
+
+def _clock(text: str) -> float:
+    hours, minutes, seconds = (int(part or 0) for part in f"{text}::".split(":")[:3])
+    total = hours * HOUR_SECONDS + minutes * 60 + seconds
+    return total if total <= DAY_SECONDS and minutes < 60 and seconds <= 60 else np.nan
+
+
+def _half_of_day(rest: str) -> float:
+    found = re.match(r"\s*([ap])\.?m\b", rest.lower())
+    return np.nan if found is None else 12 * HOUR_SECONDS * (found[1] == "p")
+
+
+def _offset(rest: str) -> float:
+    """An offset wins over a name beside it, as in Go's `+0000 UTC`."""
+    zone = re.sub(r"^\s*[ap]\.?m\b\.?", "", rest.lower()).strip()
+    if found := re.fullmatch(r"(?:utc|gmt)?\s*([+-])([01]?[0-9]):?([0-5][0-9])?(?:[\s\[].*)?", zone):
+        return (int(found[2]) * HOUR_SECONDS + int(found[3] or 0) * 60) * (1 if found[1] == "+" else -1)
+    return _ZONE_HOURS.get(zone, np.nan) * HOUR_SECONDS

@@ -1,0 +1,107 @@
+"""What a back-test found. Its JSON form is a stored format: add fields with defaults, and change none."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from models.findings import Finding
+from models.report import Confidence, Period
+from models.sizes import ModelName, Size
+from models.values import Value
+
+Rule = Literal["cost", "performance", "kruize-cost", "kruize-performance", "krr", "vpa"]
+RULE_TITLES: dict[Rule, str] = {
+    "cost": "Cost",
+    "performance": "Performance",
+    "kruize-cost": "Kruize cost",
+    "kruize-performance": "Kruize performance",
+    "krr": "KRR",
+    "vpa": "VPA",
+}
+
+
+class CpuScore(Value):
+    workloads: int = 1
+    cores: float
+    """Requested, for one replica of each workload."""
+    demand_core_hours: float
+    unmet_core_hours: float
+    """Demand above the request."""
+    unmet_share: float
+
+
+class MemoryScore(Value):
+    workloads: int = 1
+    gib: float
+    """The limit, for one replica of each workload."""
+    overruns: int
+    """The workloads that passed it at least once."""
+
+
+class GpuScore(Value):
+    workloads: int = 1
+    cards: float
+    """A slice counts as the larger of its shares of the card's compute and memory."""
+    below_seen_peak: int
+    """The workloads given less GPU memory than they had already used."""
+    overruns: int
+    """The workloads that later used more GPU memory than they were given."""
+
+
+class Score(Value):
+    """Of one workload, or summed over many. Null where a resource was not scored, or the rule has none."""
+
+    cpu: CpuScore | None = None
+    memory: MemoryScore | None = None
+    gpu: GpuScore | None = None
+
+    @property
+    def overrun(self) -> bool:
+        return any(each.overruns for each in (self.memory, self.gpu) if each)
+
+
+class Peaks(Value):
+    cpu_cores: float | None = None
+    memory_bytes: int | None = None
+    gpu_memory_mib: float | None = None
+
+
+class Trial(Value):
+    """One workload: what each rule advised on the earlier part, and how that fared in the later one."""
+
+    namespace: str
+    kind: str
+    name: str
+    role: str | None = None
+    container: str
+    confidence: Confidence
+    """Of our advice, as it was at the end of the earlier part."""
+    sized_on: Period
+    scored_on: Period
+    earlier: Peaks
+    later: Peaks
+    sizes: dict[Rule, Size]
+    scores: dict[Rule, Score]
+
+
+class ConfidenceScore(Value):
+    confidence: Confidence
+    workloads: int
+    """Those whose memory or GPU memory was scored."""
+    overruns: dict[ModelName, int]
+    """Those that passed either."""
+
+
+class Backtest(Value):
+    schema_version: Literal[1] = 1
+    generated_at: AwareDatetime | None = None
+    source: Literal["cluster", "files", "demo"] = "cluster"
+    """`demo` is synthetic data."""
+    split: str
+    """How each workload's history was divided, in words."""
+    totals: dict[Rule, Score]
+    by_confidence: tuple[ConfidenceScore, ...] = ()
+    left_out: dict[str, int] = Field(default_factory=dict)
+    """The number of workloads, by reason."""
+    findings: tuple[Finding, ...] = ()
+    workloads: tuple[Trial, ...] = ()

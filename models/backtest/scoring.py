@@ -1,0 +1,93 @@
+"""How one size fared against later use, and the sums over many workloads."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from models.backtest.results import CpuScore, GpuScore, MemoryScore, Peaks, Score
+from models.gpus import GpuModel
+from models.quantities import GIB
+from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
+from models.sizes import Gpu, Size
+from models.usage import HOUR_SECONDS, Array
+
+
+def peaks_of(traces: Sequence[Trace]) -> Peaks:
+    memory = _highest(containers(traces), Signal.MEMORY)
+    return Peaks(
+        cpu_cores=_highest(containers(traces), Signal.CPU),
+        memory_bytes=None if memory is None else round(memory),
+        gpu_memory_mib=_highest(devices(traces), Signal.GPU_MEMORY),
+    )
+
+
+def _highest(parts: Sequence[Samples], signal: Signal) -> float | None:
+    values = pooled(parts, signal)[2]
+    return float(values.max()) if len(values) else None
+
+
+def score_cpu(size: Size, seconds: Array, cores: Array) -> CpuScore:
+    """With no request nothing is set aside, so all demand is unmet."""
+    request = size.reserved_cores or 0.0
+    demand, unmet = (float((each * seconds).sum()) for each in (cores, np.maximum(cores - request, 0)))
+    return _cpu(1, request, demand / HOUR_SECONDS, unmet / HOUR_SECONDS)
+
+
+def score_memory(size: Size, later: Peaks) -> MemoryScore | None:
+    """A request with no limit is held to the same test, so that leaving the limit off gains nothing."""
+    limit = size.memory_limit_bytes or size.memory_request_bytes
+    if limit is None or later.memory_bytes is None:
+        return None
+    return MemoryScore(gib=limit / GIB, overruns=int(later.memory_bytes > limit))
+
+
+def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Peaks) -> GpuScore | None:
+    """Against the memory that a slice really offers, which is less than its name says."""
+    if gpu is None or gpu.share or earlier.gpu_memory_mib is None or later.gpu_memory_mib is None:
+        return None
+    if gpu.profile is None:
+        return GpuScore(cards=gpu.count, below_seen_peak=0, overruns=0)
+    profile = card.profile(gpu.profile) if card else None
+    if card is None or profile is None:
+        return None
+    return GpuScore(
+        cards=gpu.count * card.card_share(profile),
+        below_seen_peak=int(earlier.gpu_memory_mib > profile.usable_mib),
+        overruns=int(later.gpu_memory_mib > profile.usable_mib),
+    )
+
+
+def add_scores(scores: Sequence[Score]) -> Score:
+    cpu = [score.cpu for score in scores if score.cpu]
+    memory = [score.memory for score in scores if score.memory]
+    gpu = [score.gpu for score in scores if score.gpu]
+    cpu_sum = _cpu(
+        len(cpu),
+        sum(each.cores for each in cpu),
+        sum(each.demand_core_hours for each in cpu),
+        sum(each.unmet_core_hours for each in cpu),
+    )
+    memory_sum = MemoryScore(
+        workloads=len(memory),
+        gib=sum(each.gib for each in memory),
+        overruns=sum(each.overruns for each in memory),
+    )
+    gpu_sum = GpuScore(
+        workloads=len(gpu),
+        cards=sum(each.cards for each in gpu),
+        below_seen_peak=sum(each.below_seen_peak for each in gpu),
+        overruns=sum(each.overruns for each in gpu),
+    )
+    return Score(
+        cpu=cpu_sum if cpu else None, memory=memory_sum if memory else None, gpu=gpu_sum if gpu else None
+    )
+
+
+def _cpu(workloads: int, cores: float, demand: float, unmet: float) -> CpuScore:
+    return CpuScore(
+        workloads=workloads,
+        cores=round(cores, 6),
+        demand_core_hours=round(demand, 6),
+        unmet_core_hours=round(unmet, 6),
+        unmet_share=round(unmet / demand, 6) if demand else 0,
+    )

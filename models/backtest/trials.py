@@ -1,0 +1,142 @@
+"""The back-test: every rule sees the same earlier history and is held to the same later one."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from models.backtest import scoring
+from models.backtest.results import RULE_TITLES, Backtest, ConfidenceScore, Peaks, Rule, Score, Trial
+from models.backtest.splitting import Split, as_of, parts_of
+from models.findings import Finding
+from models.gpus import GpuModel
+from models.options import Options
+from models.peers import krr, kruize_rules, vpa
+from models.peers.intervals import intervals_of
+from models.report import Confidence, Period
+from models.samples.series import SampledWorkload, Signal, Trace, containers, pooled, traces_within
+from models.samples.unbucketing import traces_of
+from models.sizes import MODEL_NAMES, Size
+from models.sizing.workload import size_workload
+from models.snapshot import Snapshot
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
+from models.workloads import Workload
+
+_WITHOUT_GPU_RULE = ("krr", "vpa")
+_TOO_SHORT = "under an hour to size on"
+
+
+def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | None = None) -> Backtest:
+    """The caller fills in the source and the time."""
+    split = split or Split()
+    trials: list[Trial] = []
+    left_out: Counter[str] = Counter()
+    findings: list[Finding] = []
+    for snapshot in snapshots:
+        findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
+        for workload in snapshot.workloads:
+            outcome = _try(workload, snapshot, options, split)
+            if isinstance(outcome, str):
+                left_out[outcome] += 1
+            else:
+                trials.append(outcome)
+    return Backtest(
+        split=split.describe(),
+        totals={rule: scoring.add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES},
+        by_confidence=_by_confidence(trials),
+        left_out=dict(left_out),
+        findings=tuple(findings),
+        workloads=tuple(trials),
+    )
+
+
+def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
+    """The trial, or the reason that there is none."""
+    if workload.ignored:
+        return "the ignore annotation"
+    sampled, window = isinstance(workload, SampledWorkload), snapshot.window
+    traces = traces_within(traces_of(workload), Window(window.start, window.last_bucket * BUCKET_SECONDS))
+    if not traces:
+        return _TOO_SHORT
+    earlier, later = parts_of(traces, split, on_grid=not sampled)
+    before, after = traces_within(traces, earlier), traces_within(traces, later)
+    if sum(trace.samples.seconds.sum() for trace in before) < HOUR_SECONDS:
+        return _TOO_SHORT
+    if not after:
+        return "nothing later to score on"
+    if (
+        split.least_coverage
+        and min(_coverage(before, earlier), _coverage(after, later)) < split.least_coverage
+    ):
+        return f"under {split.least_coverage:.0%} of a part covered"
+
+    past = as_of(workload, earlier)
+    entry = size_workload(past, replace(snapshot, window=earlier, workloads=(past,)), options)
+    intervals = intervals_of(before, slice_activity=sampled)
+    sizes: dict[Rule, Size] = {
+        "cost": entry.cost,
+        "performance": entry.performance,
+        "kruize-cost": kruize_rules.size_of(intervals, "cost", workload.current),
+        "kruize-performance": kruize_rules.size_of(intervals, "performance", workload.current),
+        "krr": krr.size_of(before, workload.current),
+        "vpa": vpa.size_of(before, workload.current, earlier.end),
+    }
+    seen, met = scoring.peaks_of(before), scoring.peaks_of(after)
+    scores = _scores(sizes, options.catalog.find(entry.gpu_model), seen, met, after)
+    if scores["cost"] == Score():
+        return "no resource measured in both parts"
+    return Trial(
+        **workload.key._asdict(),
+        confidence=entry.confidence,
+        sized_on=Period.model_validate({"start": earlier.start, "end": earlier.end}),
+        scored_on=Period.model_validate({"start": later.start, "end": later.end}),
+        earlier=seen,
+        later=met,
+        sizes=sizes,
+        scores=scores,
+    )
+
+
+def _coverage(traces: Sequence[Trace], part: Window) -> float:
+    """The share of the part's buckets in which any pod has a sample."""
+    buckets = np.concatenate([np.ceil(trace.samples.times / BUCKET_SECONDS) for trace in traces])
+    return len(np.unique(buckets)) / (part.last_bucket - part.first_bucket + 1)
+
+
+def _scores(
+    sizes: dict[Rule, Size], card: GpuModel | None, seen: Peaks, met: Peaks, after: Sequence[Trace]
+) -> dict[Rule, Score]:
+    """A resource is scored for every rule or for none, so that the totals are over the same workloads."""
+    _, seconds, cores = pooled(containers(after), Signal.CPU)
+    memory = {rule: scoring.score_memory(size, met) for rule, size in sizes.items()}
+    gpu = {
+        rule: scoring.score_gpu(size.gpu, card, seen, met)
+        for rule, size in sizes.items()
+        if rule not in _WITHOUT_GPU_RULE
+    }
+    return {
+        rule: Score(
+            cpu=scoring.score_cpu(size, seconds, cores)
+            if len(cores) and seen.cpu_cores is not None
+            else None,
+            memory=memory[rule] if all(memory.values()) and seen.memory_bytes is not None else None,
+            gpu=gpu.get(rule) if all(gpu.values()) else None,
+        )
+        for rule, size in sizes.items()
+    }
+
+
+def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
+    scored = [trial for trial in trials if trial.scores["cost"].memory or trial.scores["cost"].gpu]
+    groups = {level: [each for each in scored if each.confidence == level] for level in get_args(Confidence)}
+    return tuple(
+        ConfidenceScore(
+            confidence=level,
+            workloads=len(group),
+            overruns={model: sum(trial.scores[model].overrun for trial in group) for model in MODEL_NAMES},
+        )
+        for level, group in reversed(groups.items())
+        if group
+    )

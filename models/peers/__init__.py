@@ -1,0 +1,1 @@
+"""The sizing rules of Kruize, KRR and the Vertical Pod Autoscaler, restated for comparison."""

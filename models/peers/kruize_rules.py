@@ -1,0 +1,90 @@
+"""The arithmetic of Kruize 0.10 (kruize/autotune, GenericRecommendationModel). None is no answer."""
+
+import math
+import re
+
+import numpy as np
+
+from models.peers.intervals import Intervals
+from models.quantities import MIB
+from models.sizes import WHOLE_GPU, Gpu, ModelName, Size, mig_resource
+from models.usage import Array
+
+PERCENTILES: dict[ModelName, int] = {"cost": 60, "performance": 98}
+
+_IDLE_CORES = 0.001
+_LEAST_GPU_MEMORY_MIB = 100
+# The compute slices, of seven, and the share of memory of each rung. The last is the whole card.
+_RUNGS = ((1, 1 / 8), (1, 1 / 4), (2, 1 / 4), (3, 1 / 2), (4, 1 / 2))
+# By a card's nominal GB: the GB in the names of its eighth, quarter and half.
+_NAMED_GB = {40: (5, 10, 20), 80: (10, 20, 40), 94: (12, 24, 47), 96: (12, 24, 48), 141: (18, 35, 71)}
+
+
+def size_of(intervals: Intervals, model: ModelName, current: Size) -> Size:
+    """Requests equal limits. What Kruize has no answer for stays as it is."""
+    changes: dict[str, object] = {}
+    if (cores := cpu_cores(intervals, model)) is not None:
+        changes |= {"cpu_request_cores": cores, "cpu_limit_cores": cores}
+    if (mib := memory_mib(intervals)) is not None:
+        changes |= {"memory_request_bytes": round(mib * MIB), "memory_limit_bytes": round(mib * MIB)}
+    if (advised := gpu(intervals, model)) is not None:
+        changes["gpu"] = advised
+    return current.model_copy(update=changes)
+
+
+def cpu_cores(intervals: Intervals, model: ModelName) -> float | None:
+    """The highest interval while all are under one core, and the model's percentile otherwise."""
+    if not len(intervals.cpu_cores):
+        return None
+    highest = float(intervals.cpu_cores.max())
+    cores = highest if highest < 1 else _percentile(intervals.cpu_cores, model)
+    return cores if cores > _IDLE_CORES else None
+
+
+def memory_mib(intervals: Intervals) -> float | None:
+    """The peak, plus the lesser of 20% and 1.05 times the largest spike in whole MiB. Both models agree."""
+    peak = float(intervals.memory_mib.max(initial=0))
+    spike = math.ceil(intervals.spike_mib.max(initial=0))
+    return min(1.2 * peak, peak + 1.05 * spike) or None
+
+
+def gpu_need(intervals: Intervals, model: ModelName) -> tuple[float, float] | None:
+    """The shares of compute and of memory. Bandwidth activity and framebuffer use are ranked as one list."""
+    nominal_gb = _nominal_gb(intervals)
+    if nominal_gb is None:
+        return None
+    framebuffer = intervals.gpu_memory_mib[intervals.gpu_memory_mib > _LEAST_GPU_MEMORY_MIB]
+    memory = np.concatenate((intervals.bandwidth_share, framebuffer / (nominal_gb * 1024)))
+    compute, memory = intervals.gpu_share[intervals.gpu_share > 0], memory[memory > 0]
+    if not len(compute) and not len(memory):
+        return None
+    return min(_percentile(compute, model), 1), min(_percentile(memory, model), 1)
+
+
+def gpu(intervals: Intervals, model: ModelName) -> Gpu | None:
+    """The first rung that covers the need, with no headroom. Kruize always asks for one device."""
+    need, nominal_gb = gpu_need(intervals, model), _nominal_gb(intervals)
+    if need is None or nominal_gb is None:
+        return None
+    named_gb = dict(zip((1 / 8, 1 / 4, 1 / 2), _NAMED_GB[nominal_gb], strict=True))
+    for slices, memory_share in _RUNGS:
+        if slices / 7 >= need[0] and memory_share >= need[1]:
+            profile = f"{slices}g.{named_gb[memory_share]}gb"
+            return Gpu(resource=mig_resource(profile), count=1, profile=profile)
+    return Gpu(resource=WHOLE_GPU, count=1)
+
+
+def _nominal_gb(intervals: Intervals) -> int | None:
+    """Kruize knows an H200, and an A100 or H100 whose name has its size."""
+    name = intervals.device.model_name.upper() if intervals.device else ""
+    if re.search(r"(?<![A-Z])H200", name):
+        return 141
+    found = re.search(r"[AH]100.*?(40|80|94|96)GB", name)
+    return int(found[1]) if found else None
+
+
+def _percentile(values: Array, model: ModelName) -> float:
+    """The element at the rounded rank, with halves rounded up. Of nothing, it is 0."""
+    if not len(values):
+        return 0.0
+    return float(np.sort(values)[math.floor(PERCENTILES[model] / 100 * (len(values) - 1) + 0.5)])

@@ -1,0 +1,131 @@
+"""A back-test as a table for the terminal, as Markdown or as CSV."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from models.backtest.results import RULE_TITLES, Backtest, Score
+from models.sizes import MODEL_NAMES
+from recommender.formats import words
+from recommender.formats.csv_rows import Cell, write_csv
+from recommender.formats.render import render_value
+from recommender.terminal import printable
+
+_WIDTH = 80
+_MOST_OVERRUNS_NAMED = 10
+_CSV_FIELDS = {
+    "cpu": ("workloads", "cores", "unmet_share"),
+    "memory": ("workloads", "gib", "overruns"),
+    "gpu": ("workloads", "cards", "below_seen_peak", "overruns"),
+}
+
+Rows = list[list[str]]
+
+
+def render_backtest(result: Backtest, output: str) -> str:
+    if output in ("json", "yaml"):
+        return render_value(result, output)
+    if output == "csv":
+        rows = [
+            {"rule": rule, **_cells(score), "source": result.source} for rule, score in result.totals.items()
+        ]
+        return write_csv(list(rows[0]), rows)
+    paragraph, table = (_escaped, _markdown_table) if output == "markdown" else (_wrapped, _plain_table)
+    parts = [paragraph(finding.message) for finding in result.findings]
+    parts += [paragraph(_summary(result)), table(_score_rows(result))]
+    parts.append(paragraph(" ".join(_legend(result))))
+    if result.by_confidence:
+        parts.append(table(_confidence_rows(result)))
+    parts += map(paragraph, _overrun_names(result))
+    return "\n\n".join(parts) + "\n"
+
+
+def _cells(score: Score) -> dict[str, Cell]:
+    return {
+        f"{resource}_{name}": getattr(getattr(score, resource), name, None)
+        for resource, names in _CSV_FIELDS.items()
+        for name in names
+    }
+
+
+def _summary(result: Backtest) -> str:
+    left_out = "; ".join(f"{count:,} with {reason}" for reason, count in result.left_out.items())
+    summary = f"Back-test of {words.counted(len(result.workloads), 'workload')}. {result.split}"
+    return f"{summary} Left out: {left_out}." if left_out else summary
+
+
+def _score_rows(result: Backtest) -> Rows:
+    ours = result.totals["cost"]
+    rows = [["Rule"]]
+    rows[0] += ["Cores", "Unmet"] if ours.cpu else []
+    rows[0] += ["GiB", "Over"] if ours.memory else []
+    rows[0] += ["Cards", "Below peak", "GPU over"] if ours.gpu else []
+    for rule, score in result.totals.items():
+        row = [RULE_TITLES[rule]]
+        if cpu := score.cpu:
+            row += [_amount(cpu.cores), f"{cpu.unmet_share:.2%}"]
+        if memory := score.memory:
+            row += [_amount(memory.gib), f"{memory.overruns:,}"]
+        if gpu := score.gpu:
+            row += [_amount(gpu.cards), f"{gpu.below_seen_peak:,}", f"{gpu.overruns:,}"]
+        rows.append(row + ["-"] * (len(rows[0]) - len(row)))
+    return rows
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.1f}" if value >= 10 else f"{value:.3f}"
+
+
+def _legend(result: Backtest) -> Iterator[str]:
+    ours = result.totals["cost"]
+    if ours.cpu:
+        yield "Unmet: CPU demand above the request, as a share of all demand."
+    if ours.memory:
+        yield f"Over: workloads, of {ours.memory.workloads:,}, whose memory passed the limit."
+    if ours.gpu:
+        yield f"Below peak: workloads, of {ours.gpu.workloads:,}, given less GPU memory than they had used."
+        yield "GPU over: those that later used more than they were given. KRR and VPA do not size GPUs."
+    yield "Amounts are for one replica of each workload."
+    yield "The peers' rows restate their rules; their programs were not run."
+    if ours.cpu and result.source != "files":
+        yield "Each 15 minutes has only a mean and a peak here, so Unmet is a lower bound."
+
+
+def _confidence_rows(result: Backtest) -> Rows:
+    rows = [["Confidence", "Workloads", *(f"{RULE_TITLES[model]} overrun" for model in MODEL_NAMES)]]
+    for level in result.by_confidence:
+        counts = (level.overruns[model] for model in MODEL_NAMES)
+        shares = (f"{count:,} ({count / level.workloads:.0%})" for count in counts)
+        rows.append([level.confidence, f"{level.workloads:,}", *shares])
+    return rows
+
+
+def _overrun_names(result: Backtest) -> Iterator[str]:
+    overrun = [trial for trial in result.workloads if trial.scores["performance"].overrun]
+    names = [f"{trial.namespace}/{trial.name}" for trial in overrun[:_MOST_OVERRUNS_NAMED]]
+    if names:
+        more = f" and {len(overrun) - len(names):,} more" if len(overrun) > len(names) else ""
+        yield f"Overrun under Performance: {', '.join(names)}{more}. -o json has every workload."
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#!@]|:(?=\S)|(?<=www)\.)", r"\\\1", printable(text))
+
+
+def _plain_table(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        rest = (cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))
+        return "  ".join((row[0].ljust(widths[0]), *rest))
+
+    return "\n".join(map(line, rows))
+
+
+def _markdown_table(rows: Rows) -> str:
+    rule = ["---", *["---:"] * (len(rows[0]) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))
