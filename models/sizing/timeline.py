@@ -26,7 +26,23 @@ class Timeline:
 
     @cached_property
     def running_seconds(self) -> float:
-        return total(self.container, Metric.RUNNING_SECONDS)
+        return float(self.running.sum())
+
+    @cached_property
+    def running(self) -> Array:
+        """Running seconds in each of the container's buckets, with zero for none."""
+        return np.fmax(self.container.get(Metric.RUNNING_SECONDS), 0)
+
+    @cached_property
+    def running_pods(self) -> tuple[PodUsage, ...]:
+        """Those still running at the window's end, whose last bucket may be too young to hold a sample."""
+        last = self.window.last_bucket
+        return tuple(
+            pod
+            for pod in self.pods
+            if pod.usage.last_bucket >= last - 1
+            and total(pod.usage.between(last - 1, last), Metric.RUNNING_SECONDS)
+        )
 
     @cached_property
     def devices(self) -> tuple[DeviceUsage, ...]:
@@ -51,6 +67,15 @@ class Timeline:
     def peak(self, metric: Metric) -> float | None:
         return highest(self.container.series.get(metric, self.gpu.series.get(metric)))
 
+    def seconds_with(self, values: Array) -> float:
+        """The running time for which a series on the container's buckets is known."""
+        return float(self.running[~np.isnan(values)].sum())
+
+    def beside_container(self, values: Array) -> Array:
+        """A series on the GPU's buckets, moved to the container's."""
+        moved = Usage(self.gpu.first_bucket, {Metric.GPU_MEAN: values})
+        return moved.over(Metric.GPU_MEAN, self.container.first_bucket, self.container.last_bucket)
+
     def since(self, start: float) -> "Timeline":
         """The part after an epoch second."""
         window = Window(max(start, self.window.start), self.window.end)
@@ -74,8 +99,10 @@ def activity(usage: Usage) -> Array:
 
 def mean_activity(usage: Usage) -> Array:
     """A device's mean activity in each bucket, or its peak where the source has no mean."""
-    mean = usage.get(Metric.GPU_MEAN)
-    return np.where(np.isnan(mean), usage.get(Metric.GPU_PEAK), mean)
+    peak, mean = usage.series.get(Metric.GPU_PEAK), usage.series.get(Metric.GPU_MEAN)
+    if peak is None or mean is None:
+        return activity(usage)
+    return np.where(np.isnan(mean), peak, mean)
 
 
 def bucket_end(bucket: int) -> float:

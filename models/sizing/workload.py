@@ -1,35 +1,112 @@
 """One workload in, one entry of the report out."""
 
-import math
-
 from models.options import Options
-from models.quantities import MIB
-from models.report import Recommendation, TermSizes
-from models.sizes import Gpu, Size, mig_resource
+from models.policy import policies_of
+from models.report import TERM_DAYS, Recommendation, Step, Term, TermSizes
+from models.sizes import MODEL_NAMES, Size
+from models.sizing import changes, evidence, failures, throttling
+from models.sizing.case import EVERYTHING, Case
+from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
-from models.sizing.timeline import card_of, timeline_of
+from models.sizing.gpu.verdict import size_gpu
+from models.sizing.memory import size_memory
+from models.sizing.timeline import Timeline, timeline_of
 from models.snapshot import Snapshot
-from models.workloads import Workload
+from models.usage import DAY_SECONDS
+from models.workloads import IGNORE_ANNOTATION, Workload
 
 
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
-    timeline = timeline_of(workload, snapshot.window)
+    policies, window = policies_of(options.tuning), snapshot.window
+
+    def case_of(timeline: Timeline) -> Case:
+        return Case(workload, snapshot, options, policies, timeline, list(workload.findings))
+
+    timeline = timeline_of(workload, window)
+    case = case_of(timeline)
+    sizes = _decide(case)
+    # A term is what a report on that window alone would say.
+    terms: dict[Term, TermSizes] = {}
+    for term, days in TERM_DAYS.items():
+        if (seconds := days * DAY_SECONDS) <= window.seconds:
+            whole = seconds == window.seconds
+            terms[term] = sizes if whole else _decide(case_of(timeline.since(window.end - seconds)))
     entry = describe(workload, timeline, snapshot, options)
-    seen, size = entry.observed, workload.current.model_dump()
-    if seen.running_hours < 1 or workload.ignored:
-        return entry
-    if seen.cpu_peak_cores is not None:
-        size["cpu_request_cores"] = max(math.ceil(seen.cpu_peak_cores * 110), 1) / 100
-    if seen.memory_peak_bytes is not None:
-        memory = math.ceil(seen.memory_peak_bytes * 1.15 / MIB + 1) * MIB
-        size |= {"memory_request_bytes": memory, "memory_limit_bytes": memory}
-    card, held = card_of(timeline, options.catalog)[1], workload.current.gpu
-    if card and held and held.count == 1 and seen.gpu_peak_share and seen.gpu_memory_peak_mib:
-        share = seen.gpu_peak_share * card.sm_share(card.profile(held.profile)) * 1.15
-        for profile in card.profiles[:-1]:
-            if profile.usable_mib >= seen.gpu_memory_peak_mib * 1.1 and card.sm_share(profile) >= share:
-                size["gpu"] = Gpu(resource=mig_resource(profile.name), count=1, profile=profile.name)
-                break
-    advised = Size.model_validate(size)
-    terms = {"short": TermSizes(cost=advised, performance=advised)}
-    return entry.model_copy(update={"cost": advised, "performance": advised, "terms": terms})
+    return entry.model_copy(
+        update={
+            "cost": sizes.cost,
+            "performance": sizes.performance,
+            "terms": terms,
+            "confidence": evidence.confidence_of(case) if timeline.running_seconds else "low",
+            "observed": entry.observed.model_copy(update={"gpu_idle_hours": case.idle_hours}),
+            "findings": tuple(case.findings),
+            "outcomes": case.outcomes,
+            "alternatives": tuple(case.alternatives),
+            "steps": _steps(case),
+        }
+    )
+
+
+def _decide(case: Case) -> TermSizes:
+    """The order matters: a finding stops the rules after it from shrinking what it keeps."""
+    workload = case.workload
+    if workload.ignored:
+        message = f"Its owner opted out with the annotation {IGNORE_ANNOTATION}. Remove that to get advice."
+        case.find("ignored", message, EVERYTHING)
+        return TermSizes(cost=workload.current, performance=workload.current)
+    changes.restart_histories(case)
+    failures.find_crash_loop(case)
+    kill = failures.find_oom_kill(case)
+    enough = evidence.has_enough(case)
+    evidence.note_quality(case)
+    _note_autoscalers(case)
+    ceiling = throttling.find_throttling(case) if enough else None
+    gpu, cpu, memory = (
+        size_gpu(case, enough),
+        size_cpu(case, enough, ceiling),
+        size_memory(case, enough, kill),
+    )
+    cost, performance = (
+        Size(
+            cpu_request_cores=cpu[model].request,
+            cpu_limit_cores=cpu[model].limit,
+            memory_request_bytes=memory[model].request,
+            memory_limit_bytes=memory[model].limit,
+            gpu=gpu[model],
+        )
+        for model in MODEL_NAMES
+    )
+    if _is_guaranteed(workload.current) and not (_is_guaranteed(cost) and _is_guaranteed(performance)):
+        case.find(
+            "qos-changes",
+            "A request will differ from its limit, so a Guaranteed pod becomes Burstable. If it relies on "
+            "pinned CPUs, set the CPU limit and request to the same whole number instead.",
+        )
+    return TermSizes(cost=cost, performance=performance)
+
+
+def _note_autoscalers(case: Case) -> None:
+    for resource, scaler in case.workload.autoscalers.items():
+        name = resource if resource == "memory" else resource.upper()
+        case.find(
+            "autoscaled",
+            f"{scaler} targets its {name}, so a new size would change how it scales. "
+            "Resize it by hand, together with the autoscaler's target.",
+            (resource,),
+        )
+
+
+def _is_guaranteed(size: Size) -> bool:
+    limits = (size.cpu_limit_cores, size.memory_limit_bytes)
+    return None not in limits and limits == (size.reserved_cores, size.reserved_bytes)
+
+
+def _steps(case: Case) -> tuple[Step, ...]:
+    """A resource that no rule reached still says why it was kept."""
+    steps = [Step(resource=resource, model=model, text=text) for resource, model, text in case.steps]
+    for resource in EVERYTHING:
+        code = case.held_by(resource)
+        explained = any(step.resource == resource for step in steps)
+        if code and not explained and (resource != "gpu" or case.workload.current.gpu):
+            steps.append(Step(resource=resource, text=f"It stays as it is, because of {code}."))
+    return tuple(steps)

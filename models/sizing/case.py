@@ -1,0 +1,46 @@
+"""One workload over one window, with the notes that the rules make on the way to its sizes."""
+
+from dataclasses import dataclass, field
+
+from models.findings import Finding
+from models.options import Options
+from models.policy import Policies
+from models.report import Alternative, Outcome
+from models.sizes import ModelName, Resource
+from models.sizing.timeline import Timeline
+from models.snapshot import Snapshot
+from models.workloads import Workload
+
+EVERYTHING: tuple[Resource, ...] = ("gpu", "cpu", "memory")
+
+
+@dataclass
+class Case:
+    workload: Workload
+    snapshot: Snapshot
+    options: Options
+    policies: Policies
+    timeline: Timeline
+    findings: list[Finding]
+    steps: list[tuple[Resource, ModelName | None, str]] = field(default_factory=list)
+    alternatives: list[Alternative] = field(default_factory=list)
+    outcomes: dict[ModelName, Outcome] = field(default_factory=dict)
+    restarted: dict[str, Timeline] = field(default_factory=dict)  # by aspect, where its history starts anew
+    idle_hours: float | None = None
+
+    def history(self, aspect: str) -> Timeline:
+        """The history that still describes `cpu`, `memory`, `gpu` or `gpu memory`."""
+        return self.restarted.get(aspect, self.timeline)
+
+    def find(self, code: str, message: str, keeps: tuple[Resource, ...] = ()) -> None:
+        self.findings.append(Finding(code=code, message=message, keeps=keeps))
+
+    def step(self, resource: Resource, text: str, model: ModelName | None = None) -> None:
+        self.steps.append((resource, model, text))
+
+    def has(self, *codes: str) -> bool:
+        return any(finding.code in codes for finding in self.findings)
+
+    def held_by(self, resource: Resource) -> str | None:
+        """The code of the first finding that forbids the resource to shrink."""
+        return next((finding.code for finding in self.findings if resource in finding.keeps), None)

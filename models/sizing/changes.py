@@ -1,0 +1,76 @@
+"""Restarts the history of whatever changed along with the image, the arguments or the card.
+
+Each aspect is judged alone, so that a new image that only uses more CPU keeps last week's memory peak.
+"""
+
+from collections.abc import Callable, Iterator
+
+from models.gpus import Catalog
+from models.quantities import describe_bytes
+from models.sizing.case import Case
+from models.sizing.gpu.demand import card_use
+from models.sizing.statistics import percentile, ranked
+from models.sizing.timeline import Timeline, bucket_end
+from models.sizing.wording import duration
+from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage
+
+_MATERIAL = 1.25  # less than this is within the headroom
+_FEWEST_BUCKETS = 4
+# An aspect's metric, the smallest difference that matters, and how to say an amount.
+_ASPECTS: dict[str, tuple[Metric, float, Callable[[float], str]]] = {
+    "cpu": (Metric.CPU_MEAN, 0.05, "{:.2f} cores".format),
+    "memory": (Metric.MEMORY_PEAK, 64 * 2**20, describe_bytes),
+    "gpu": (Metric.GPU_MEAN, 0.03, "{:.0%} of a card".format),
+    "gpu memory": (Metric.GPU_MEMORY_PEAK, 256, "{:,.0f} MiB".format),
+}
+
+
+def restart_histories(case: Case) -> None:
+    timeline = case.timeline
+    if not case.workload.changes:
+        return
+    usages = dict(_usages(timeline, case.options.catalog))
+    for change in reversed(case.workload.changes):
+        after = timeline.since(bucket_end(change.last_old_bucket))
+        moved = []
+        for aspect, usage in usages.items():
+            if aspect not in case.restarted and (text := _shift(aspect, usage, change.last_old_bucket)):
+                case.restarted[aspect] = after
+                moved.append(text)
+        if moved:
+            age = duration(after.window.seconds)
+            case.find(
+                "workload-changed",
+                f"{age} before the window's end {change.what}, and typical use changed too: "
+                f"{'; '.join(moved)}. What changed is sized on the time since then.",
+            )
+
+
+def _usages(timeline: Timeline, catalog: Catalog) -> Iterator[tuple[str, Usage]]:
+    yield from (("cpu", timeline.container), ("memory", timeline.container))
+    if timeline.devices:
+        yield (
+            "gpu",
+            Usage(timeline.container.first_bucket, {Metric.GPU_MEAN: card_use(timeline, catalog).busy}),
+        )
+        yield "gpu memory", timeline.gpu
+
+
+def _shift(aspect: str, usage: Usage, last_old: int) -> str | None:
+    metric, smallest, spell = _ASPECTS[aspect]
+    # The bucket after the last old one can hold both versions, or only the new one starting up.
+    old = ranked(usage.between(usage.first_bucket, last_old).get(metric))
+    new = ranked(usage.between(last_old + 2, usage.last_bucket).get(metric))
+    if len(old) < _FEWEST_BUCKETS or len(new) < _FEWEST_BUCKETS:
+        return None
+    before, now = percentile(old, 50), percentile(new, 50)
+    if abs(now - before) < smallest or not (_is_below(old, new) or _is_below(new, old)):
+        return None
+    return f"{aspect.replace('cpu', 'CPU').replace('gpu', 'GPU')} from {spell(before)} to {spell(now)}"
+
+
+def _is_below(lower: Array, higher: Array) -> bool:
+    """Less than a day may be just the night, so it must lie outside the other's whole range."""
+    if min(len(lower), len(higher)) * BUCKET_SECONDS < DAY_SECONDS:
+        return percentile(lower, 95) * _MATERIAL < percentile(higher, 10)
+    return all(percentile(lower, rank) * _MATERIAL < percentile(higher, rank) for rank in (50, 95))

@@ -1,0 +1,87 @@
+"""Crash loops and OOM kills. A container that keeps dying looks small, and a limit hides what it wanted."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.quantities import describe_bytes
+from models.sizing.case import EVERYTHING, Case
+from models.sizing.statistics import highest, total
+from models.sizing.wording import counted
+from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric
+from models.workloads import PodUsage
+
+_LOOP_RESTARTS = 3
+_LOOP_REASONS = ("CrashLoopBackOff", "RunContainerError")
+_STOPPED_FROM_OUTSIDE = (None, 0, 130, 137, 143)  # how pods end in a rollout or a preemption
+_EXIT_MEANINGS = {126: "the command cannot be executed", 127: "the command was not found", 137: "killed"}
+
+
+@dataclass(frozen=True)
+class OomKill:
+    failed_bytes: float | None
+    """The highest limit that failed or, with no limit, the most that it held. None if neither is known."""
+    limited: bool
+
+
+def find_crash_loop(case: Case) -> None:
+    # A pod that dies at once may have no sample, and so no place on the timeline.
+    pods = (*case.timeline.pods, *(pod for pod in case.workload.pods if not pod.usage.length))
+    looping = [pod for pod in pods if _is_looping(pod, case.timeline.window.last_bucket)]
+    if looping:
+        worst = max(looping, key=_restarts)
+        seen = f"Pod {worst.pod} keeps failing"
+        seen += f" ({counted(_restarts(worst), 'restart')})" if _restarts(worst) else ""
+    elif failed := _failed_runs(pods):
+        worst, seen = failed[-1], f"Its last {counted(len(failed), 'pod')} failed"
+    else:
+        return
+    if worst.exit_code:
+        meaning = _EXIT_MEANINGS.get(worst.exit_code)
+        seen += f", with exit code {worst.exit_code}" + (f": {meaning}" if meaning else "")
+    advice = "Low use here is not low need, so nothing shrinks. Read the container's last log and fix it."
+    case.find("crash-looping", f"{seen}. {advice}", EVERYTHING)
+
+
+def find_oom_kill(case: Case) -> OomKill | None:
+    """Works from the limit then in force, never from today's, so that one kill gives one increase."""
+    timeline = case.history("memory")
+    limit = timeline.peak(Metric.OOM_LIMIT)
+    if limit is None:
+        return None
+    kills = sum(np.count_nonzero(pod.usage.get(Metric.OOM_LIMIT) >= 0) for pod in timeline.pods)
+    where = f"at a limit of {describe_bytes(limit)}" if limit else "with no known limit"
+    case.find(
+        "oom-killed",
+        f"Killed for lack of memory {'once' if kills == 1 else f'{kills} times'}, {where}. What it needs is "
+        "unknown, so memory above that is only a lower bound, and nothing shrinks.",
+        EVERYTHING,
+    )
+    return OomKill(limit or timeline.peak(Metric.MEMORY_PEAK), limited=limit > 0)
+
+
+def _restarts(pod: PodUsage) -> float:
+    return max(pod.restarts, total(pod.usage, Metric.RESTARTS))
+
+
+def _is_looping(pod: PodUsage, last_bucket: int) -> bool:
+    if pod.waiting_reason in _LOOP_REASONS:
+        return True
+    if _restarts(pod) < _LOOP_RESTARTS:
+        return False
+    last_day = pod.usage.between(last_bucket - DAY_SECONDS // BUCKET_SECONDS + 1, last_bucket)
+    if total(last_day, Metric.RESTARTS) >= _LOOP_RESTARTS:
+        return True
+    # A count over the pod's whole life says nothing of a pod that has been healthy for months.
+    counts = pod.exit_code not in (None, 0) and not highest(pod.usage.series.get(Metric.RESTARTS))
+    restarts = pod.restarts if counts else total(pod.usage, Metric.RESTARTS)
+    hours = total(pod.usage, Metric.RUNNING_SECONDS) / HOUR_SECONDS
+    return restarts >= _LOOP_RESTARTS and restarts >= hours / 2
+
+
+def _failed_runs(pods: tuple[PodUsage, ...]) -> list[PodUsage]:
+    """The newest pods, if they all failed: a Job replaces a failed pod instead of restarting it."""
+    newest = sorted(pods, key=lambda pod: pod.usage.last_bucket)[-_LOOP_RESTARTS:]
+    ended = [pod for pod in newest if pod.exit_code not in _STOPPED_FROM_OUTSIDE and not pod.restarts]
+    never_started = bool(ended) and all(pod.exit_code in (126, 127) for pod in newest)
+    return ended if never_started or len(ended) == _LOOP_RESTARTS else []

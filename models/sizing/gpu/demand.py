@@ -1,0 +1,109 @@
+"""What a workload asks of a GPU, in shares of one whole card, so that cards and slices compare."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from models.gpus import Catalog, GpuModel
+from models.policy import Policy
+from models.report import GpuNeed
+from models.sizing.statistics import highest, known, percentile, ranked
+from models.sizing.timeline import Timeline, activity, mean_activity
+from models.usage import Array, Metric, Usage
+
+ACTIVE = 0.01
+SATURATED = 0.9  # of a slice: what it would have used beyond that is hidden
+
+_BURST_HEADROOM = 0.12  # a new slice starts just below saturation
+_CONTEXT_MIB = 256  # CUDA's own memory differs between a card and a slice, and between drivers
+
+
+@dataclass(frozen=True)
+class Load:
+    """Compute or memory bandwidth over the active buckets."""
+
+    means: Array  # ranked
+    burst: float  # the peak that half of the buckets reach
+
+    def level(self, policy: Policy) -> float:
+        return max(percentile(self.means, policy.gpu_percentile), self.burst)
+
+    def need(self, policy: Policy) -> float:
+        sustained = percentile(self.means, policy.gpu_percentile) * (1 + policy.gpu_headroom)
+        return min(max(sustained, self.burst * (1 + _BURST_HEADROOM)), 1.0)
+
+
+@dataclass(frozen=True)
+class Demand:
+    compute: Load
+    bandwidth: Load | None
+    bursts: Array  # each active bucket's peak; a whole card where a slice was saturated
+    busy: float  # the mean share of active time in which a kernel ran
+    by_sms: bool  # compute is SM activity, not time busy
+    memory_peak_mib: float
+    memory_swing_mib: float  # from the median to percentile 95, so that one spike is not counted twice
+
+    def need(self, policy: Policy) -> GpuNeed:
+        memory = self.memory_peak_mib * (1 + policy.gpu_memory_headroom) + _CONTEXT_MIB
+        return GpuNeed(
+            memory_mib=round(memory + self.memory_swing_mib * policy.gpu_memory_spread),
+            compute_share=round(self.compute.need(policy), 4),
+            bandwidth_share=round(self.bandwidth.need(policy), 4) if self.bandwidth else None,
+        )
+
+
+class CardUse(NamedTuple):
+    """The worst device in each of a timeline's container buckets. Shares are of a whole card."""
+
+    own: Array  # time busy as a share of the device held, which says whether it was active
+    busy: Array
+    peak: Array
+    burst: Array  # the peak, or a whole card where a saturated slice hides it
+    sms: Array
+    bandwidth: Array
+
+
+def card_use(timeline: Timeline, catalog: Catalog, card: GpuModel | None = None) -> CardUse:
+    """With `card`, on that model alone: a share of one model is no guide to another."""
+    first, last = timeline.container.first_bucket, timeline.container.last_bucket
+    rows = np.full((len(CardUse._fields), timeline.container.length), np.nan)
+    models = {name: catalog.find(name) for name in {each.device.model_name for each in timeline.devices}}
+    for each in timeline.devices:
+        model, usage = models[each.device.model_name], each.usage.between(first, last)
+        if usage.length and (card is None or model is card):
+            span = rows[:, usage.first_bucket - first : usage.last_bucket - first + 1]
+            np.fmax(span, _in_whole_cards(usage, model, each.device.profile), out=span)
+    return CardUse(*rows)
+
+
+def demand_of(use: CardUse, memory_mib: Array) -> Demand:
+    """`use` must have an active bucket, and `memory_mib` a known one."""
+    active = use.own >= ACTIVE
+    _, busy, peaks, bursts, sms, bandwidth = (row[active] for row in use)
+    # SM and bandwidth activity come as peaks alone; they are taken to rise and fall with time busy.
+    duty = busy / peaks
+    memory = ranked(memory_mib)
+    return Demand(
+        compute=_load(np.where(np.isnan(sms), peaks, sms), duty),
+        bandwidth=_load(bandwidth, duty) if 2 * len(known(bandwidth)) >= len(bandwidth) else None,
+        bursts=bursts,
+        busy=float(busy.mean()),
+        by_sms=highest(sms) is not None,
+        memory_peak_mib=float(memory[-1]),
+        memory_swing_mib=percentile(memory, 95) - percentile(memory, 50),
+    )
+
+
+def _load(peaks: Array, duty: Array) -> Load:
+    return Load(ranked(peaks * duty), percentile(ranked(peaks), 50))
+
+
+def _in_whole_cards(usage: Usage, card: GpuModel | None, profile_name: str | None) -> Array:
+    mean, peak = mean_activity(usage), np.fmax(activity(usage), usage.get(Metric.ENGINE_PEAK))
+    rows = np.minimum([mean, mean, peak, peak, usage.get(Metric.SM_PEAK), usage.get(Metric.DRAM_PEAK)], 1.0)
+    if card and profile_name and (profile := card.profile(profile_name)):
+        rows[1:5] *= card.sm_share(profile)
+        rows[5] *= profile.memory_slices / card.memory_slices
+        CardUse(*rows).burst[peak >= SATURATED] = 1.0
+    return np.asarray(rows)

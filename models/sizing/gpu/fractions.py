@@ -1,0 +1,146 @@
+"""Sharing a card without MIG: a fraction for Run:ai, KAI or HAMi, or a number of time-sliced replicas."""
+
+import math
+from typing import Literal
+
+from models.gpus import GpuModel
+from models.report import Alternative, GpuNeed, Outcome
+from models.resources import FRACTION_RESOURCE
+from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, ModelName, Share
+from models.sizing.case import Case
+from models.sizing.gpu.demand import Demand
+
+Scheduler = Literal["kai", "runai", "hami"]
+
+_SCHEDULERS: dict[str, Scheduler] = {
+    "kai-scheduler": "kai",
+    "runai-scheduler": "runai",
+    "hami-scheduler": "hami",
+}
+_STEP = 0.05
+_LARGEST = 0.75  # what is left of the card beyond this is too little for a neighbour
+_MOST_REPLICAS = 8  # each adds a CUDA context and a wait for its turn
+_NOT_ISOLATED: dict[Scheduler, str] = {
+    "kai": "KAI enforces neither memory nor compute by default, so a neighbour can take both",
+    "runai": "Run:ai caps memory, but by default not compute, and a fault can reach the neighbours",
+    "hami": "HAMi caps memory and compute in software, but isolates neither bandwidth nor faults",
+}
+
+
+def scheduler_of(case: Case) -> Scheduler | None:
+    """The scheduler that would share its card, if one is known."""
+    held = case.workload.current.gpu
+    if held and held.share and held.share.by in ("kai", "runai", "hami"):
+        return held.share.by
+    return _SCHEDULERS.get(case.workload.placement.scheduler or "") or case.options.sharing
+
+
+def takes_fractions(case: Case, held: Gpu) -> bool:
+    """Whether a fraction can be what to set. Under another scheduler it would leave the pod with no GPU."""
+    if held.share is not None:
+        return True
+    wanted, workload = case.options.sharing, case.workload
+    if wanted is None or held.profile or wanted != scheduler_of(case):
+        return False
+    # HAMi's webhook assigns its scheduler itself.
+    return wanted == "hami" or workload.placement.scheduler in _SCHEDULERS or workload.target is None
+
+
+def choose_fractions(
+    case: Case, card: GpuModel, held: Gpu, demand: Demand, needs: dict[ModelName, GpuNeed]
+) -> dict[ModelName, Gpu]:
+    scheduler = scheduler_of(case) or "kai"
+    now = _held_share(card, held)
+    chosen: dict[ModelName, Gpu] = {}
+    for model, need in needs.items():
+        wanted = _fraction(scheduler, card, need, held.share)
+        share = _held_share(card, wanted)
+        safe = now * card.memory_mib >= (demand.memory_peak_mib + need.memory_mib) / 2
+        cap = held.share.compute_percent if held.share else None
+        capped = bool(cap and cap < need.compute_share * 100)
+        if (
+            safe
+            and not capped
+            and (abs(now - share) <= _STEP + 1e-9 or (share < now and case.held_by("gpu")))
+        ):
+            wanted = held
+        chosen[model] = wanted
+        case.outcomes[model] = Outcome(gpu_need=need)
+        case.step("gpu", f"{'It stays at' if wanted == held else 'That takes'} {_spelt(wanted)}.", model)
+    if any(gpu.share and gpu != held for gpu in chosen.values()):
+        case.find("gpu-fraction", f"A fraction is not a partition: {_NOT_ISOLATED[scheduler]}.")
+    return chosen
+
+
+def offer_sharing(case: Case, card: GpuModel, need: GpuNeed) -> None:
+    """Alternatives for the performance model's need, where it leaves room for a neighbour."""
+    known = scheduler_of(case)
+    gpu = _fraction(known or "kai", card, need, None)
+    if gpu.share is None:
+        return
+    if known:
+        text = f"Ask for {_spelt(gpu)}. {_NOT_ISOLATED[known]}."
+    else:
+        hami = _spelt(_fraction("hami", card, need, None))
+        text = f"With Run:ai or KAI, ask for {_spelt(gpu)}; with HAMi, {hami}. "
+        text += " ".join(f"{limits}." for limits in _NOT_ISOLATED.values())
+    case.alternatives.append(Alternative(type="fraction", message=text, gpu=gpu))
+    replicas = min(math.floor(1 / _share_needed(card, need)), _MOST_REPLICAS)
+    if replicas > 1 and not known:
+        share = Share(by="time-slicing", fraction=1 / replicas)
+        case.alternatives.append(
+            Alternative(
+                type="time-slicing",
+                message=f"{replicas} pods like this fit on one {card.id}: set replicas: {replicas} under the "
+                "device plugin's timeSlicing. That isolates neither memory, compute nor faults, and DCGM "
+                "then has no figures for each pod.",
+                gpu=Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=share),
+            )
+        )
+
+
+def _share_needed(card: GpuModel, need: GpuNeed) -> float:
+    return max(need.memory_mib / card.memory_mib, need.compute_share, need.bandwidth_share or 0)
+
+
+def _stepped(share: float) -> float:
+    return round(math.ceil(round(share / _STEP, 6)) * _STEP, 2)
+
+
+def _fraction(scheduler: Scheduler, card: GpuModel, need: GpuNeed, held: Share | None) -> Gpu:
+    """Spelt as a share or as an amount, whichever it uses now."""
+    fraction = _stepped(_share_needed(card, need))
+    if fraction > _LARGEST:
+        return Gpu(resource=WHOLE_GPU, count=1)
+    if scheduler == "hami":
+        percent = round(_stepped(max(need.compute_share, _STEP)) * 100)
+        share = Share(by="hami", memory_mib=math.ceil(need.memory_mib / 256) * 256, compute_percent=percent)
+        return Gpu(resource=WHOLE_GPU, count=1, share=share)
+    if held and held.memory_mib:
+        share = Share(by=scheduler, memory_mib=math.ceil(fraction * card.memory_mib / 256) * 256)
+    else:
+        share = Share(by=scheduler, fraction=fraction)
+    return Gpu(resource=FRACTION_RESOURCE, count=1, share=share)
+
+
+def _held_share(card: GpuModel, gpu: Gpu) -> float:
+    """Of the card's memory."""
+    if gpu.share and gpu.share.memory_mib:
+        return gpu.share.memory_mib / card.memory_mib
+    return (gpu.share and gpu.share.fraction) or 1.0
+
+
+def _spelt(gpu: Gpu) -> str:
+    share = gpu.share
+    if share is None:
+        return "a whole card"
+    if share.by != "hami":
+        return (
+            f'gpu-fraction: "{share.fraction:g}"' if share.fraction else f'gpu-memory: "{share.memory_mib}"'
+        )
+    parts = {
+        "gpumem": share.memory_mib,
+        "gpumem-percentage": share.fraction and round(share.fraction * 100),
+        "gpucores": share.compute_percent,
+    }
+    return " and ".join(f"nvidia.com/{name}: {value}" for name, value in parts.items() if value)

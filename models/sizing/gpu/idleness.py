@@ -1,0 +1,96 @@
+"""A GPU that is held and does nothing. The remedy is to stop the workload, never a smaller slice."""
+
+import shlex
+
+import numpy as np
+
+from models.sizes import Gpu
+from models.sizing.case import Case
+from models.sizing.gpu.demand import ACTIVE
+from models.sizing.gpu.ranks import other_roles
+from models.sizing.statistics import highest
+from models.sizing.timeline import Timeline, mean_activity
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.workloads import Workload
+
+IDLE_SECONDS = 6 * HOUR_SECONDS
+
+_LEAST_COVERAGE = 0.75
+_SCALED = ("Deployment", "StatefulSet", "ReplicaSet", "LeaderWorkerSet")
+_SUSPEND = '{"spec":{"suspend":true}}'
+_SUSPEND_RUN = '{"spec":{"runPolicy":{"suspend":true}}}'
+_PATCHES = {
+    **dict.fromkeys(("Job", "JobSet", "TrainJob", "RayCluster", "RayJob"), _SUSPEND),
+    **dict.fromkeys(("PyTorchJob", "TFJob", "MPIJob"), _SUSPEND_RUN),
+    "Framework": '{"spec":{"executionType":"Stop"}}',
+    "Workflow": '{"spec":{"shutdown":"Stop"}}',
+}
+# Other operators use these names too, so the group is spelt out.
+_RESOURCES = {"Notebook": "notebooks.kubeflow.org", "Workflow": "workflows.argoproj.io"}
+
+
+def find_idleness(case: Case, held: Gpu) -> None:
+    timeline = case.timeline
+    seconds = _idle_seconds(timeline)
+    if seconds < IDLE_SECONDS or not _is_held_and_watched(case, held):
+        return
+    case.idle_hours = round(seconds / HOUR_SECONDS, 2)
+    memory = highest(timeline.gpu.get(Metric.GPU_MEMORY_PEAK)[-2:])
+    holding = f", with {memory:,.0f} MiB still loaded" if memory and memory >= 100 else ""
+    command = stop_command(case.workload, timeline)
+    lost = " Whatever it holds only in memory is lost." if case.workload.lifecycle != "service" else ""
+    advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
+    case.find(
+        "gpu-idle",
+        f"The GPU has been held but under 1% active for {round(case.idle_hours, 1):g} hours{holding}. "
+        f"{advice}{lost}",
+        ("gpu",),
+    )
+
+
+def stop_command(workload: Workload, timeline: Timeline) -> str | None:
+    """The gentlest command that frees the GPU; None where the kind has none that is known."""
+    namespace, kind, name = workload.key[:3]
+    resource, names = _RESOURCES.get(kind, kind.lower()), [name]
+    if workload.pool or kind == "CronJob":  # the entry's name is not that of what runs
+        kind = "Job" if kind == "CronJob" else kind
+        resource = _RESOURCES.get(kind, kind.lower())
+        names = sorted({pod.run or (pod.pod if kind == "Pod" else "") for pod in timeline.running_pods})
+    if not all(names) or any(each.startswith("-") for each in names):
+        return None
+    if kind == "Notebook":
+        words = ["annotate", resource, *names, "kubeflow-resource-stopped=true", "--overwrite"]
+    elif kind == "InferenceService":
+        words = ["annotate", resource, *names, "serving.kserve.io/stop=true", "--overwrite"]
+    elif kind in _SCALED:
+        words = ["scale", resource, *names, "--replicas=0"]
+    elif kind == "Pod" or (kind in _PATCHES and workload.placement.queue):  # Kueue would resume it
+        words = ["delete", resource, *names]
+    elif kind in _PATCHES:
+        words = ["patch", resource, *names, "--type=merge", "-p", _PATCHES[kind]]
+    else:
+        return None
+    return shlex.join(["kubectl", "-n", namespace, *words])
+
+
+def _idle_seconds(timeline: Timeline) -> float:
+    """Measured time since any of its GPUs was last active. Gaps and queued time add nothing."""
+    busy = timeline.beside_container(mean_activity(timeline.gpu))
+    active = np.flatnonzero(busy >= ACTIVE)
+    since = active[-1] + 1 if len(active) else 0
+    return float(np.minimum(timeline.running[since:], BUCKET_SECONDS)[busy[since:] < ACTIVE].sum())
+
+
+def _is_held_and_watched(case: Case, held: Gpu) -> bool:
+    """Every GPU that it holds now must be reporting, and no other role of the same job may be at work."""
+    timeline, workload = case.timeline, case.workload
+    lately = timeline.since(timeline.window.end - IDLE_SECONDS)
+    if not timeline.running_pods or workload.init or (lately.gpu_coverage or 0) < _LEAST_COVERAGE:
+        return False
+    last = timeline.window.last_bucket
+    for pod in timeline.running_pods:
+        fresh = (each for each in pod.devices if len(each.usage.between(last - 2, last).trimmed().series))
+        if sum(1 for _ in fresh) < held.count:
+            return False
+    peers = (each.usage.within(lately.window) for pod in other_roles(case) for each in pod.devices)
+    return not any((highest(mean_activity(usage)) or 0) >= ACTIVE for usage in peers)

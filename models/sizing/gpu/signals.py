@@ -1,0 +1,149 @@
+"""Whether GPU telemetry can be believed. Missing or contradictory figures never make a GPU look small."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from models.gpus import GpuModel
+from models.sizes import Gpu
+from models.sizing.case import Case
+from models.sizing.evidence import WELL_COVERED
+from models.sizing.gpu.demand import ACTIVE
+from models.sizing.statistics import highest, known
+from models.sizing.timeline import Timeline, activity, mean_activity
+from models.sizing.wording import duration
+from models.usage import BUCKET_SECONDS, Metric, Usage
+from models.workloads import DeviceUsage
+
+_LEAST_COVERAGE = 0.45  # about half
+_CLEARLY_BUSY = 0.2
+_LASTING_BUCKETS = 4  # signals are sampled at different moments, so a brief conflict means nothing
+# The catalogue has no power figures, but draw grows with the SMs: on an A100 these are 194 W and 119 W.
+_WORKING_WATTS_PER_SM, _RESTING_WATTS_PER_SM = 1.8, 1.1
+_USUAL_SMS = 132  # for an unknown card
+_PINNED = 0.99
+_PLATEAU_WIDTH = 0.02
+_NOT_ITS_OWN = (
+    "so the figures are the whole card's, not this pod's. To size it, run it once on a card of its own."
+)
+
+
+def find_sharing(case: Case, held: Gpu) -> bool:
+    by = held.share.by if held.share else None
+    devices = case.history("gpu").devices
+    if by in ("time-slicing", "mps"):
+        how = f"Its card is shared by {'MPS' if by == 'mps' else by}"
+    elif any(each.shared for each in devices) or (by not in (None, "dra") and not devices):
+        how = "Its card is shared with other pods" if by is None else f"It holds a {by} fraction of a card"
+    else:
+        return False
+    busy = known(mean_activity(case.timeline.gpu))
+    seen = f" The card was {busy.mean():.0%} active on average." if len(busy) else ""
+    case.find("gpu-shared", f"{how}, {_NOT_ITS_OWN}{seen}", ("gpu",))
+    return True
+
+
+def find_gaps(case: Case, held: Gpu) -> None:
+    timeline = case.history("gpu")
+    coverage = timeline.gpu_coverage or 0
+    if not coverage and not timeline.devices:
+        problem = "No GPU metrics were found for its pods"
+    elif not coverage:
+        needed = "profiling metrics, which a slice needs" if held.profile else "utilisation"
+        problem = f"Its GPU reports no activity metric; the exporter must collect {needed}"
+    elif coverage < _LEAST_COVERAGE:
+        problem = f"GPU metrics cover only {coverage:.0%} of its running time"
+    elif case.history("gpu memory").peak(Metric.GPU_MEMORY_PEAK) is None:
+        problem = "Its GPU reports activity but not framebuffer use"
+    else:
+        if coverage < WELL_COVERED:
+            message = f"GPU metrics cover {coverage:.0%} of its running time; a peak in the rest is unseen."
+            case.find("partial-data", message)
+        return
+    if not case.has("gpu-metrics-missing"):
+        advice = "Unknown is not idle, so the GPU is kept. `recommend doctor` shows what is missing."
+        case.find("gpu-metrics-missing", f"{problem}. {advice}", ("gpu",))
+
+
+def find_conflict(case: Case, card: GpuModel | None) -> bool:
+    for each in case.history("gpu").devices:
+        if conflict := _conflict(each, card):
+            advice = "One counter is wrong, so the GPU is kept. Restart dcgm-exporter on that node."
+            case.find("signals-disagree", f"{conflict}. {advice}", ("gpu",))
+            return True
+    return False
+
+
+def find_hang(case: Case, card: GpuModel | None) -> None:
+    """A stuck collective spins at 100% while it moves no data and draws little power."""
+    for each in (each for pod in case.timeline.running_pods for each in pod.devices):
+        usage = each.usage
+        if not mean_activity(usage.between(usage.last_bucket, usage.last_bucket))[0] >= _PINNED:
+            continue
+        power, dram = usage.get(Metric.POWER_MEAN), usage.get(Metric.DRAM_PEAK)
+        resting = power < _RESTING_WATTS_PER_SM * card.sms if card else np.zeros(usage.length, dtype=bool)
+        stuck = (mean_activity(usage) >= _PINNED) & np.where(np.isnan(power), dram < ACTIVE, resting)
+        buckets = len(stuck) if stuck.all() else int(np.argmin(stuck[::-1]))
+        if buckets >= _LASTING_BUCKETS:
+            sign = "moving no memory" if np.isnan(power[-1]) else f"drawing only {power[-1]:.0f} W"
+            case.find(
+                "possibly-hung",
+                f"Its GPU has read 100% busy for {duration(buckets * BUCKET_SECONDS)} while {sign}, as a "
+                "stuck job does. Check that its log still advances.",
+                ("gpu",),
+            )
+            return
+
+
+def find_plateau(case: Case, timeline: Timeline, card: GpuModel, held: Gpu) -> None:
+    """Some DCGM versions read a saturated slice of g parts as 1/g."""
+    profile = card.profile(held.profile)
+    if profile is None or profile.compute_slices == 1:
+        return
+    level = 1 / profile.compute_slices
+    for each in timeline.devices:
+        peaks = activity(each.usage)
+        peaks = peaks[peaks >= ACTIVE]
+        if card.profile(each.device.profile) != profile or not len(peaks):
+            continue
+        if peaks.max() <= level + _PLATEAU_WIDTH and np.mean(peaks >= level - _PLATEAU_WIDTH) >= 0.5:
+            case.find(
+                "slice-plateau",
+                f"Activity stops at {level:.0%}, which is how some DCGM versions show a saturated "
+                f"{profile.name}. It does not shrink; compare its throughput on a larger slice.",
+                ("gpu",),
+            )
+            return
+
+
+def _conflict(each: DeviceUsage, card: GpuModel | None) -> str | None:
+    usage = each.usage
+    series, busy, peak = usage.series, mean_activity(usage), activity(usage)
+    # A mean is compared with the other's peak, which no honest difference in sampling can put far below it.
+    for metric, name in ((Metric.ENGINE_PEAK, "graphics-engine activity"), (Metric.SM_PEAK, "SM activity")):
+        if metric in series:
+            # One small kernel keeps a card busy on few SMs, so only no SM activity at all is a conflict.
+            floor = busy / 4 if metric is Metric.ENGINE_PEAK else ACTIVE / 2
+            if _lasts(usage, (busy >= _CLEARLY_BUSY) & (series[metric] < floor)):
+                return f"Utilisation reaches {highest(busy):.0%} while {name} stays near zero"
+    for metric, name in (
+        (Metric.ENGINE_PEAK, "graphics-engine activity"),
+        (Metric.SM_PEAK, "SM activity"),
+        (Metric.DRAM_PEAK, "memory traffic"),
+    ):
+        if metric in series:
+            floor = ACTIVE if metric is Metric.DRAM_PEAK else series[metric] / 4
+            if _lasts(usage, (series[metric] >= _CLEARLY_BUSY) & (peak < floor)):
+                return f"Utilisation stays near zero while {name} reaches {highest(series[metric]):.0%}"
+    if Metric.POWER_MEAN in series:
+        working = series[Metric.POWER_MEAN] > _WORKING_WATTS_PER_SM * (card.sms if card else _USUAL_SMS)
+        if _lasts(usage, working & (peak < ACTIVE)):
+            return (
+                f"Activity reads zero while the card draws up to {highest(series[Metric.POWER_MEAN]):.0f} W"
+            )
+    if highest(series.get(Metric.GPU_MEMORY_PEAK)) == 0 and _lasts(usage, busy >= ACTIVE):
+        return "The GPU is active while its framebuffer use reads zero"
+    return None
+
+
+def _lasts(usage: Usage, buckets: NDArray[np.bool_]) -> bool:
+    return int(np.count_nonzero(buckets)) >= min(_LASTING_BUCKETS, usage.length)

@@ -1,0 +1,48 @@
+"""A CPU limit that holds a container back. It hides CPU demand, and makes a starved GPU look oversized."""
+
+import numpy as np
+
+from models.quantities import format_cores
+from models.sizing.case import Case
+from models.sizing.statistics import highest, known
+from models.sizing.timeline import mean_activity
+from models.usage import Metric
+
+_THROTTLED = 0.25  # of CFS periods, where the usual Kubernetes alert fires
+_AT_LIMIT = 0.95
+_OFTEN = 0.25  # of running time; less is a start-up or a nightly task
+_BUSY_GPU = 0.7  # a GPU as active as this is being fed
+
+
+def find_throttling(case: Case) -> float | None:
+    """The limit that was hit, in cores: the one in force then, so that raising it settles the matter."""
+    timeline = case.history("cpu")
+    usage = timeline.container
+    hit, ceiling = np.zeros(usage.length, dtype=bool), 0.0
+    for pod in timeline.pods:
+        limit = (pod.size or case.workload.current).cpu_limit_cores
+        if not limit and Metric.CPU_THROTTLED not in pod.usage.series:
+            continue
+        cores = pod.usage.get(Metric.CPU_MEAN)
+        held = pod.usage.get(Metric.CPU_THROTTLED) >= _THROTTLED
+        if limit:  # use well above the limit is from before that limit was set
+            held |= (cores >= limit * _AT_LIMIT) & (cores <= limit / _AT_LIMIT)
+        if held.any():
+            offset = pod.usage.first_bucket - usage.first_bucket
+            hit[offset : offset + len(held)] |= held
+            ceiling = max(ceiling, limit or highest(cores[held]) or 0)
+    if not ceiling:
+        return None
+    share = int(hit.sum()) / max(int((timeline.running > 0).sum()), 1)
+    if share < _OFTEN:
+        return None
+    seen = f"A CPU limit of {format_cores(ceiling)} held it back for {min(share, 1):.0%} of its running time"
+    gpu = known(timeline.beside_container(mean_activity(timeline.gpu))[hit])
+    if case.workload.current.gpu and len(gpu) and gpu.mean() < _BUSY_GPU:
+        advice = "Give it more CPU first, then measure the GPU again."
+        case.find(
+            "cpu-starved", f"{seen}, while the GPU was {gpu.mean():.0%} active. {advice}", ("gpu", "cpu")
+        )
+    else:
+        case.find("cpu-throttled", f"{seen}, so it wants more than was measured.", ("cpu",))
+    return ceiling

@@ -1,0 +1,23 @@
+"""How durations and lists are put in findings and steps."""
+
+from collections.abc import Sequence
+
+from models.usage import HOUR_SECONDS
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.0f} s"
+    if seconds < HOUR_SECONDS:
+        return f"{seconds // 60:.0f} min"
+    hours = seconds / HOUR_SECONDS
+    return f"{round(hours, 1):g} h" if hours < 48 else f"{round(hours / 24, 1):g} days"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
