@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
+from models.report import Period
 from models.sizes import Gpu, ModelName
 from models.values import Json, Value
 from models.workloads import Target
@@ -51,9 +52,10 @@ class Move(Value):
 class Plan(Value):
     schema_version: Literal[1] = 1
     generated_at: AwareDatetime | None = None
-    """The report's, as are `source`, `cluster` and `policy`."""
+    """The report's, as are `source`, `cluster`, `window` and `policy`."""
     source: Literal["cluster", "files", "demo"] = "cluster"
     cluster: str | None = None
+    window: Period | None = None
     policy: Literal["default", "kruize"] = "default"
     model: ModelName = "performance"
     gpus_before: int

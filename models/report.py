@@ -213,3 +213,5 @@ class Report(Value):
     """The nodes that have GPUs; null where nodes could not be read."""
     kueue_version: str | None = None
     """The version of `kueue.x-k8s.io` that the cluster serves."""
+    shard: tuple[int, int] | None = Field(default=None, exclude_if=lambda shard: shard is None)
+    """The index and the count, on one shard's part of a report."""

@@ -1,5 +1,7 @@
 """One container of one top owner, with all that is known of it. Pods and devices stay apart."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -33,8 +35,14 @@ class Target(Value):
     uid: str | None = None
     resource_version: str | None = None
     generation: int | None = None
+    spec_digest: str | None = None
+    """Tells a changed spec from a generation that an annotation or an undo raised."""
     in_template: bool = True
     """False for a container that is injected into the pods, which no patch of the owner can reach."""
+
+
+def spec_digest(document: Json) -> str:
+    return hashlib.sha256(json.dumps(document.get("spec"), sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Pool(Value):

@@ -6,6 +6,7 @@ from collectors.price_files import load_prices
 from collectors.sources import Collection
 from models.costs.appraisal import appraise
 from models.costs.totals import add_totals
+from models.errors import UsageError
 from models.gpus import load_catalog
 from models.options import Options
 from models.ordering import biggest_saving_first
@@ -17,6 +18,10 @@ from recommender.settings import Settings
 
 
 def run(settings: Settings, now: datetime) -> Report:
+    if settings.shard:
+        from recommender.keeping import shard_end
+
+        settings = settings.model_copy(update={"end": shard_end(settings, now)})
     report = build_report(collect(settings, now), settings, now)
     if settings.store:
         from recommender.keeping import keep_report
@@ -43,6 +48,8 @@ def window_of(settings: Settings, now: datetime) -> Window:
 
 def collect(settings: Settings, now: datetime) -> Collection:
     """Usage from the one source that the settings name. The demo is never a fallback."""
+    if settings.shard and (settings.demo or settings.files):
+        raise UsageError("--shard splits a cluster's namespaces, not files or the demo.", "Drop it.")
     if settings.demo:
         from collectors.demo.cluster import collect_demo
 
@@ -88,4 +95,5 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         namespaces=tuple(namespaces),
         nodes=None if collection.nodes is None else tuple(node for node in collection.nodes if node.gpus),
         kueue_version=collection.kueue_version,
+        shard=settings.shard,
     )

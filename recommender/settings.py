@@ -188,6 +188,10 @@ class Settings(BaseModel):
     shard: Annotated[tuple[int, int], BeforeValidator(_shard)] | None = _setting(
         "history", "take one share of the namespaces; I counts from 0", meta={"metavar": "I/N"}
     )
+    shard_run: str | None = _setting(
+        "history", "a name that the shards of one run share, such as their Job's", meta={"metavar": "NAME"}
+    )
+    same_cluster: bool = _setting("history", "the store's cluster is this one, at a new address", False)
 
     output: Literal["table", "json", "yaml", "csv", "markdown", "html"] = _setting(
         "output", "default: table", "table", meta={"flags": ["-o", "--output"]}
