@@ -1,0 +1,94 @@
+"""`recommend serve`: the report on a schedule, with metrics."""
+
+import argparse
+import logging
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from models.errors import RightsizerError, UsageError
+from recommender.cli import report as report_command
+from recommender.configuration import declared
+from recommender.serving.access import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess, is_loopback
+from recommender.settings import Settings, parse_duration
+
+if TYPE_CHECKING:
+    from models.report import Report
+
+GROUPS = report_command.GROUPS
+OUTPUTS = ()
+USAGE = "%(prog)s --schedule CRON [options]"
+_LOG = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--schedule", required=True, metavar="CRON", help="as in a CronJob; the first run is at start")
+    add("--time-zone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
+    add("--deadline", default="2h", metavar="LENGTH", help="stop a run that takes longer (default: 2h)")
+    add("--address", default="127.0.0.1", help="to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8080, help="default: 8080")
+    about = f"the bearer token for /report, needed beyond loopback [{TOKEN_VARIABLE}]"
+    add("--report-token-file", type=Path, metavar="FILE", help=about)
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from recommender.serving.routes import Routes
+    from recommender.serving.runs import REPORT_COMMAND, Runner
+    from recommender.serving.schedules import parse_schedule
+    from recommender.serving.service import serve
+
+    schedule = parse_schedule(arguments.schedule, arguments.time_zone)
+    schedule.next_after(datetime.now(UTC))  # refuses 30 February
+    if not 0 <= arguments.port <= 65535:
+        raise UsageError(f"Bad value for --port: {arguments.port}.", "Give a number up to 65535.")
+    try:
+        deadline_seconds = parse_duration(arguments.deadline)
+    except ValueError as error:
+        raise UsageError(f"Bad value for --deadline: {error}.") from None
+    access = _access(arguments)
+    runner = Runner([*REPORT_COMMAND, *_report_flags(arguments)], deadline_seconds)
+    with Routes(arguments.address, arguments.port, access, lambda: runner.state) as routes:
+        if stored := _stored_report(settings):
+            runner.restore(stored)
+        serve(schedule, runner, routes)
+    return 0
+
+
+def _access(arguments: argparse.Namespace) -> ReportAccess:
+    if not arguments.address.strip():  # to a socket, that is every address
+        raise UsageError("--address is empty.", "Give 127.0.0.1, or 0.0.0.0 for every address.")
+    token_text = os.environ.get(TOKEN_VARIABLE) or None
+    access = ReportAccess(is_loopback(arguments.address), arguments.report_token_file, token_text)
+    if access.token() is None and not access.on_loopback:
+        _LOG.warning("/report is closed, as %s is not loopback. %s", arguments.address, HOW_TO_OPEN)
+    return access
+
+
+def _report_flags(arguments: argparse.Namespace) -> list[str]:
+    """The flags that were given for the report. Each run reads the variables and the files for itself."""
+    flags = ["--output=json", *([f"--config={arguments.config}"] if arguments.config else [])]
+    for name, given in vars(arguments).items():
+        if name in Settings.model_fields:
+            flag = declared(name)["flags"][-1]
+            values = given if isinstance(given, list) else [given]
+            flags += (flag if value is True else f"{flag}={value}" for value in values)
+    return flags
+
+
+def _stored_report(settings: Settings) -> "Report | None":
+    """The newest one from the same kind of source, cut down to the namespaces asked for."""
+    if not settings.store:
+        return None
+    from collectors.store.documents import DocumentStore
+    from models.merging import restrict
+    from models.report import Report
+
+    source = "demo" if settings.demo else "files" if settings.files else "cluster"
+    try:
+        report = DocumentStore(settings.store).latest(Report, source)
+    except RightsizerError as error:
+        _LOG.warning("Starting without a stored report. %s", error)
+        return None
+    return restrict(report, settings.namespaces) if report and settings.namespaces else report

@@ -1,0 +1,120 @@
+"""Makes each report in a child process, and remembers the last good one.
+
+A child has new clients and freshly read credentials, gives its memory back, can be stopped at once,
+and cannot take the server down with it. The store is written by rename, so stopping one loses nothing.
+"""
+
+import contextlib
+import logging
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import ValidationError
+
+from models.errors import RightsizerError
+from models.report import Report
+from recommender.serving.metrics import Progress, report_metrics
+
+# -P keeps a `models` package in the working folder from shadowing ours.
+REPORT_COMMAND = (
+    sys.executable,
+    "-P",
+    "-c",
+    "from recommender.cli.main import main; raise SystemExit(main())",
+)
+_GRACE_SECONDS = 3
+_LOG = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class State:
+    """What the routes show. It is replaced whole, so a request never sees half of an update."""
+
+    progress: Progress
+    report_json: bytes | None = None
+    report_metrics: bytes = b""
+
+
+class Runner:
+    """`command` prints a report as JSON. Its messages go to our stderr."""
+
+    def __init__(self, command: Sequence[str], deadline_seconds: float) -> None:
+        self.state = State(Progress())
+        self._command = command
+        self._deadline_seconds = deadline_seconds
+        self._lock = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._stopping = False
+
+    def restore(self, report: Report) -> None:
+        """Shows a stored report until a run succeeds."""
+        made_at = report.generated_at.timestamp() if report.generated_at else None
+        document = report.model_dump_json().encode()
+        self.state = State(Progress(last_success=made_at), document, report_metrics(report))
+
+    def run(self) -> None:
+        started = time.monotonic()
+        try:
+            document = self._make_report()
+            metrics = report_metrics(Report.model_validate_json(document))
+        except (RightsizerError, ValidationError, OSError) as error:
+            if self._stopping:
+                return
+            cause = "It printed no report." if isinstance(error, ValidationError) else error
+            kept = " The last good report stays." if self.state.report_json else ""
+            _LOG.error("The run failed. %s%s", cause, kept)
+            with self._lock:
+                failed = replace(self.state.progress, failed=self.state.progress.failed + 1)
+                self.state = replace(self.state, progress=failed)
+            return
+        seconds = time.monotonic() - started
+        with self._lock:
+            before = self.state.progress
+            after = replace(before, succeeded=before.succeeded + 1, last_success=time.time(), seconds=seconds)
+            self.state = State(after, document, metrics)
+        _LOG.info("The run took %.1f s.", seconds)
+
+    def note_skipped(self) -> None:
+        _LOG.warning("Skipped a run, because the one before is still going.")
+        with self._lock:
+            skipped = replace(self.state.progress, skipped=self.state.progress.skipped + 1)
+            self.state = replace(self.state, progress=skipped)
+
+    def stop(self) -> None:
+        """Ends the run in progress, and refuses later ones."""
+        with self._lock:
+            self._stopping, child = True, self._child
+        if child:
+            _end(child)
+
+    def _make_report(self) -> bytes:
+        with self._lock:
+            if self._stopping:
+                raise RightsizerError("The server is stopping.")
+            child = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+            self._child = child
+        with child:
+            try:
+                document, _ = child.communicate(timeout=self._deadline_seconds)
+            except subprocess.TimeoutExpired:
+                _end(child)
+                raise RightsizerError(
+                    f"It was stopped after {self._deadline_seconds:g} s.",
+                    "Raise --deadline, or pass --store so that a run fetches only what is new.",
+                ) from None
+        if child.returncode < 0:
+            raise RightsizerError(f"It was killed by signal {-child.returncode}.", "Check the memory limit.")
+        if child.returncode:
+            raise RightsizerError("The cause is above.")
+        return document
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(_GRACE_SECONDS)
+    child.kill()

@@ -1,0 +1,105 @@
+"""Who gets what from the routes. Every request goes to the test's own listener, over loopback."""
+
+import contextlib
+import socket
+import threading
+
+import pytest
+
+from models.errors import RightsizerError
+from recommender.serving.access import ReportAccess, is_loopback
+from recommender.serving.metrics import Progress
+from recommender.serving.routes import MAX_CONNECTIONS, Routes
+from recommender.serving.runs import State
+from tests.servers.processes import direct_session, wait_for
+
+
+@contextlib.contextmanager
+def serving(access, report=b'{"recommendations": []}'):
+    with (
+        Routes("127.0.0.1", 0, access, lambda: State(Progress(), report)) as routes,
+        direct_session() as session,
+    ):
+        threading.Thread(target=routes.serve_forever, args=(0.01,), daemon=True).start()
+
+        def get(path, **headers):
+            return session.get(routes.url + path, headers=headers, timeout=60)
+
+        get.address = routes.server_address
+        try:
+            yield get
+        finally:
+            routes.shutdown()
+
+
+def test_before_a_report_it_is_healthy_and_says_that_there_is_none():
+    with serving(ReportAccess(on_loopback=True), report=None) as get:
+        statuses = [get(path).status_code for path in ("/healthz", "/metrics", "/report", "/other")]
+    assert statuses == [200, 200, 503, 404]
+
+
+def test_on_loopback_the_report_is_open_under_a_loopback_name_only():
+    with serving(ReportAccess(on_loopback=True)) as get:
+        assert get("/report").json() == {"recommendations": []}
+        hosts = ("localhost:80", "[::1]:80", "rebound.invalid", "127.0.0.1.invalid", "[")
+        assert [get("/report", Host=host).status_code for host in hosts] == [200, 200, 403, 403, 403]
+
+
+def test_beyond_loopback_with_no_token_the_report_is_closed():
+    with serving(ReportAccess(on_loopback=False)) as get:
+        reply = get("/report", Authorization="Bearer ")
+        assert (reply.status_code, get("/metrics").status_code) == (403, 200)
+    assert "--report-token-file" in reply.text
+
+
+@pytest.mark.parametrize("on_loopback", [True, False])
+def test_with_a_token_only_that_token_opens_the_report(on_loopback):
+    with serving(ReportAccess(on_loopback, token_text="sesame")) as get:
+        for wrong in (
+            "",
+            "Bearer",
+            "Bearer sesam",
+            "Bearer sesame2",
+            "Basic sesame",
+            "sesame",
+            "Bearer sésame",
+        ):
+            assert get("/report", Authorization=wrong).status_code == 401
+        assert get("/report?token=sesame").headers["WWW-Authenticate"] == "Bearer"
+        assert get("/report", Authorization="bearer sesame").status_code == 200
+
+
+def test_a_rotated_token_counts_at_once_and_a_lost_one_closes_the_report(tmp_path):
+    file = tmp_path / "token"
+    file.write_text("old\n")
+    with serving(ReportAccess(True, token_file=file)) as get:
+        file.write_text("new\r\n", encoding="utf-16")
+        assert [get("/report", Authorization=f"Bearer {t}").status_code for t in ("old", "new")] == [401, 200]
+        file.write_text("\n")
+        assert get("/report", Authorization="Bearer ").status_code == 503
+        file.unlink()
+        assert get("/report").status_code == 503
+
+
+def test_a_connection_past_the_limit_is_closed_and_the_server_recovers():
+    with serving(ReportAccess(True)) as get:
+        with contextlib.ExitStack() as held:
+            for _ in range(MAX_CONNECTIONS + 1):
+                last = held.enter_context(socket.create_connection(get.address, timeout=20))
+            assert last.recv(1) == b""
+
+        def healthy():
+            with contextlib.suppress(OSError):
+                return get("/healthz").ok
+
+        assert wait_for(healthy)
+
+
+def test_a_port_in_use_is_named():
+    with serving(ReportAccess(True)) as get, pytest.raises(RightsizerError, match="another --port"):
+        Routes(*get.address, ReportAccess(True), lambda: State(Progress()))
+
+
+def test_only_loopback_addresses_count_as_loopback():
+    assert all(map(is_loopback, ("127.0.0.1", "127.8.8.8", "::1", "LOCALHOST")))
+    assert not any(map(is_loopback, ("", "0", "0.0.0.0", "::", "localhost.invalid", "192.0.2.1")))
