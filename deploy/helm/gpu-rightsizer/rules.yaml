@@ -1,0 +1,69 @@
+# Every right that the chart can grant. templates/rbac.yaml says to whom, and where.
+
+# A report, in each namespace in scope.
+read:
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [pods, resourcequotas, limitranges], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list]}
+  - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+  - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
+  - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], verbs: [list]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs], verbs: [list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs], verbs: [list]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [list]}
+  - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [list]}
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [list]}
+
+# A report, across the cluster: which GPUs exist, who holds them, and what the queues admit.
+readCluster:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, resourceflavors], verbs: [list]}
+
+# A report on every namespace.
+findNamespaces:
+  - {apiGroups: [""], resources: [namespaces], verbs: [list]}
+
+# What thanos-querier checks on OpenShift's tenancy port.
+tenancy:
+  - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [get]}
+
+# The dashboard behind a login proxy asks what each viewer may see.
+review:
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+reviewLocally:
+  - {apiGroups: [authorization.k8s.io], resources: [localsubjectaccessreviews], verbs: [create]}
+
+# The four below are those of docs/applying.md.
+workloads:
+  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, patch]}
+  - {apiGroups: [batch], resources: [cronjobs], verbs: [get, patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs], verbs: [get, patch]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, patch]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [get, patch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  # Only to replace the stuck pod of a StatefulSet that is rolled back:
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # Only for --in-place; `pods` is for the undo record of a pod that has no owner:
+  - {apiGroups: [""], resources: [pods/resize, pods], verbs: [patch]}
+room:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
+layouts:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
+  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [get, list, patch]}
+operator:
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}

@@ -1,0 +1,34 @@
+{{- /* Values that are each valid, but cannot work together. */ -}}
+{{- $prometheus := .Values.prometheus -}}
+{{- if not $prometheus.url -}}
+{{- fail "prometheus.url is required. Pass --set prometheus.url=URL; no address is assumed." -}}
+{{- end -}}
+{{- if gt (list $prometheus.tokenSecret.name $prometheus.tokenFile $prometheus.serviceAccountToken $prometheus.basicAuthSecret | compact | len) 1 -}}
+{{- fail "Set only one of prometheus.tokenSecret, tokenFile, serviceAccountToken and basicAuthSecret." -}}
+{{- end -}}
+{{- if and $prometheus.caConfigMap.name $prometheus.caSecret.name -}}
+{{- fail "Set only one of prometheus.caConfigMap and prometheus.caSecret." -}}
+{{- end -}}
+{{- if and (include "rightsizer.sendsOwnToken" .) (not (hasPrefix "https://" $prometheus.url)) -}}
+{{- fail "The pod's own token is sent only over TLS. Give prometheus.url as https://..." -}}
+{{- end -}}
+{{- if gt (int .Values.shards) 1 -}}
+{{- if .Values.serve.enabled -}}
+{{- fail "shards are for the CronJob. Set shards=1, or serve.enabled=false." -}}
+{{- else if ne .Values.store.accessMode "ReadWriteMany" -}}
+{{- fail "shards share the store across nodes. Set store.accessMode=ReadWriteMany, with a storageClass that offers it." -}}
+{{- end -}}
+{{- end -}}
+{{- if and (or .Values.serve.serviceMonitor.enabled .Values.serve.alerts.enabled) (not .Values.serve.enabled) -}}
+{{- fail "The ServiceMonitor and the alerts need the metrics of serve. Set serve.enabled=true." -}}
+{{- end -}}
+{{- if and (or .Values.applier.schedule .Values.applier.confirm) (not .Values.applier.enabled) -}}
+{{- fail "applier.schedule and applier.confirm need the applier's rights. Set applier.enabled=true." -}}
+{{- end -}}
+{{- if not .Values.rbac.clusterWide -}}
+{{- if .Values.mig.enabled -}}
+{{- fail "MIG layouts are set on nodes. Set rbac.clusterWide=true, or mig.enabled=false." -}}
+{{- else if eq .Values.openshift.monitoring "cluster" -}}
+{{- fail "Port 9091 needs a cluster-wide role. Set openshift.monitoring=tenancy and use port 9092." -}}
+{{- end -}}
+{{- end -}}

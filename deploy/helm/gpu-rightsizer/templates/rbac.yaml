@@ -1,0 +1,52 @@
+{{- $rules := .Files.Get "rules.yaml" | fromYaml }}
+{{- $scope := include "rightsizer.namespaces" . | fromJsonArray }}
+{{- $rbac := .Values.rbac }}
+{{- $grants := list }}
+
+{{- /* Whoever makes a report. */}}
+{{- range $account := compact (list "report" (ternary "applier" "" (not (empty .Values.applier.schedule)))) }}
+{{- $read := concat $rules.read $rbac.extraRules (ternary $rules.tenancy list (eq $.Values.openshift.monitoring "tenancy")) }}
+{{- $grants = append $grants (dict "account" $account "purpose" (ternary "read" "existing" (empty $rbac.existingClusterRole)) "namespaces" $scope "rules" $read "existing" $rbac.existingClusterRole) }}
+{{- if $rbac.clusterWide }}
+{{- $wide := concat $rules.readCluster (ternary $rules.findNamespaces list (empty $scope)) }}
+{{- $grants = append $grants (dict "account" $account "purpose" "read-cluster" "rules" $wide) }}
+{{- end }}
+{{- if eq $.Values.openshift.monitoring "cluster" }}
+{{- $grants = append $grants (dict "account" $account "purpose" "monitoring" "existing" "cluster-monitoring-view") }}
+{{- end }}
+{{- end }}
+
+{{- if and .Values.dashboard.enabled .Values.dashboard.loginProxy.enabled }}
+{{- if $rbac.clusterWide }}
+{{- $grants = append $grants (dict "account" "dashboard" "purpose" "review" "rules" $rules.review) }}
+{{- else }}
+{{- $grants = append $grants (dict "account" "dashboard" "purpose" "review" "namespaces" $scope "rules" $rules.reviewLocally) }}
+{{- end }}
+{{- end }}
+
+{{- if .Values.applier.enabled }}
+{{- $grants = append $grants (dict "account" "applier" "purpose" "workloads" "namespaces" $scope "rules" $rules.workloads) }}
+{{- if $rbac.clusterWide }}
+{{- $grants = append $grants (dict "account" "applier" "purpose" "room" "rules" $rules.room) }}
+{{- end }}
+{{- end }}
+
+{{- if .Values.mig.enabled }}
+{{- $grants = append $grants (dict "account" "mig" "purpose" "layouts" "rules" (concat $rules.workloads $rules.room $rules.layouts)) }}
+{{- $grants = append $grants (dict "account" "mig" "purpose" "operator" "namespaces" (list .Values.mig.operatorNamespace) "rules" $rules.operator) }}
+{{- end }}
+
+{{- range $account, $wanted := dict "report" true "applier" .Values.applier.enabled "mig" .Values.mig.enabled }}
+{{- if $wanted }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "rightsizer.metadata" (list $ $account) | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- if $rbac.create }}
+{{- range $grants }}
+{{- include "rightsizer.grant" (set . "root" $) }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,132 @@
+# Only prometheus.url is required. Where a value names a Secret or a ConfigMap, it is one of yours,
+# in the release's namespace.
+
+image:
+  # No image is published. Build deploy/Dockerfile, push it, and name it here.
+  repository: gpu-rightsizer
+  tag: ""  # The chart's appVersion by default.
+  digest: ""  # sha256:..., in place of the tag.
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names.
+
+prometheus:
+  url: ""  # With any path prefix.
+  # At most one of these four ways to log in.
+  tokenSecret: {name: "", key: token}
+  tokenFile: ""  # A path in the pod, for a token that something else puts there.
+  serviceAccountToken: false  # Send the pod's own token. Needs https.
+  basicAuthSecret: ""  # With the keys username and password.
+  clientCertificateSecret: ""  # With the keys tls.crt and tls.key.
+  # At most one private CA.
+  caConfigMap: {name: "", key: ca.crt}
+  caSecret: {name: "", key: ca.crt}
+  headers: {}  # Such as X-Scope-OrgID: team. They show in the pod's spec, so no secrets.
+  clusterLabel: ""  # NAME=VALUE, for a store that holds several clusters.
+
+# What to report on. If empty: every namespace, or without rbac.clusterWide the release's own.
+namespaces: []
+window: ""  # Such as 90d. 15 days by default.
+extraArgs: []  # More flags for the report, such as --sharing=kai.
+extraEnv: []
+config: ""  # The text of a TOML settings file.
+prices: ""  # The text of a price file.
+
+schedule: "17 */6 * * *"
+timeZone: Etc/UTC
+deadlineSeconds: 3600  # A run that takes longer is stopped.
+shards: 1  # Pods that share the namespaces between them. More than one needs ReadWriteMany.
+resources:
+  requests: {cpu: 250m, memory: 512Mi}
+  limits: {memory: 2Gi}
+
+# A Deployment in place of the CronJob, with /metrics and /report.
+serve:
+  enabled: false
+  reportTokenSecret: {name: "", key: token}  # Without it /report is closed.
+  # These two need the Prometheus operator. Give the labels that your Prometheus selects.
+  serviceMonitor: {enabled: false, interval: 2m, labels: {}}
+  alerts:
+    enabled: false
+    labels: {}
+    staleAfterHours: 36
+    idleGpuHours: 100  # For one namespace, in the window.
+
+# A CronJob that fills the dashboard's Health, MIG plan and back-test views. Empty for none.
+extras:
+  schedule: ""
+
+store:
+  existingClaim: ""
+  accessMode: ReadWriteOnce  # Keeps the pods on one node. Say ReadWriteMany if the volume is.
+  storageClass: ""
+  size: 10Gi
+  retention: ""  # 400d by default.
+  keepOnUninstall: true
+
+dashboard:
+  enabled: true
+  hosts: []  # The names under which an Ingress or a Route offers it.
+  staleAfter: 36h
+  serviceAccountAnnotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  # A sidecar, and then the only way in. Each viewer sees the namespaces where they may list pods.
+  loginProxy:
+    enabled: false
+    image: quay.io/oauth2-proxy/oauth2-proxy:v7.15.1
+    args: []  # The provider's flags. The chart sets --http-address and --upstream.
+    secret: ""  # Its keys become variables, such as OAUTH2_PROXY_CLIENT_SECRET.
+    # Name only headers that the proxy overwrites: a viewer can forge any other.
+    userHeader: X-Forwarded-Email
+    groupsHeader: ""
+    # As the API server's --oidc-username-prefix and --oidc-groups-prefix.
+    userPrefix: ""
+    groupPrefix: ""
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
+      limits: {memory: 128Mi}
+
+networkPolicy:
+  enabled: true
+  # Peers. If empty: anyone may reach the login proxy, and without one only port-forward works.
+  dashboardFrom: []
+  # Peers that may reach serve, whose /metrics names workloads. If empty: none.
+  metricsFrom:
+    - namespaceSelector:
+        matchExpressions:
+          - key: kubernetes.io/metadata.name
+            operator: In
+            values: [monitoring, openshift-monitoring, openshift-user-workload-monitoring]
+
+rbac:
+  create: true
+  clusterWide: true  # If false, nothing cluster-scoped is made, and nodes are not read.
+  existingClusterRole: ""  # Such as view: bound in place of the chart's own reading role.
+  extraRules: []  # For kinds that `config` adds.
+
+# An account that may change workloads.
+applier:
+  enabled: false
+  schedule: ""  # Also a CronJob, for workloads annotated gpu-rightsizer/apply: "true".
+  confirm: false  # Until it is true, that CronJob only shows the diff and does a dry run.
+  model: performance
+
+# An account that may change the MIG layout of nodes. Nothing runs under it by itself.
+mig:
+  enabled: false
+  operatorNamespace: gpu-operator
+
+openshift:
+  enabled: false  # Leaves the UID and fsGroup to OpenShift. Helm detects it when it can see the cluster.
+  # Reads thanos-querier with the pod's token and the service CA: "cluster" for port 9091,
+  # "tenancy" for port 9092.
+  monitoring: ""
+
+listenAddress: 0.0.0.0  # "::" on an IPv6 cluster.
+userId: 65532  # Also the group, and the owner of the store's files.
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""

@@ -1,0 +1,176 @@
+# An account that may change workloads.
+# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/deploy.md.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-rightsizer-applier
+  namespace: gpu-rightsizer
+  labels:
+    app.kubernetes.io/name: gpu-rightsizer
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/component: applier
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:workloads
+rules:
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  - statefulsets
+  - daemonsets
+  - replicasets
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - batch
+  resources:
+  - cronjobs
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+- apiGroups:
+  - kubeflow.org
+  resources:
+  - notebooks
+  - pytorchjobs
+  - tfjobs
+  - mpijobs
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - ray.io
+  resources:
+  - rayclusters
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - serving.kserve.io
+  resources:
+  - inferenceservices
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - leaderworkerset.x-k8s.io
+  resources:
+  - leaderworkersets
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - events
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - resourcequotas
+  verbs:
+  - list
+- apiGroups:
+  - autoscaling
+  resources:
+  - horizontalpodautoscalers
+  verbs:
+  - list
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - workloads
+  verbs:
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - pods/resize
+  - pods
+  verbs:
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:room
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  - pods
+  verbs:
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:workloads
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-rightsizer:gpu-rightsizer-applier:workloads
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-applier
+  namespace: gpu-rightsizer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:room
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-rightsizer:gpu-rightsizer-applier:room
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-applier
+  namespace: gpu-rightsizer

@@ -1,0 +1,217 @@
+# An account that may change MIG layouts.
+# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/deploy.md.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-rightsizer-mig
+  namespace: gpu-rightsizer
+  labels:
+    app.kubernetes.io/name: gpu-rightsizer
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/component: mig
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:layouts
+rules:
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  - statefulsets
+  - daemonsets
+  - replicasets
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - batch
+  resources:
+  - cronjobs
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+- apiGroups:
+  - kubeflow.org
+  resources:
+  - notebooks
+  - pytorchjobs
+  - tfjobs
+  - mpijobs
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - ray.io
+  resources:
+  - rayclusters
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - serving.kserve.io
+  resources:
+  - inferenceservices
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - leaderworkerset.x-k8s.io
+  resources:
+  - leaderworkersets
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - events
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - resourcequotas
+  verbs:
+  - list
+- apiGroups:
+  - autoscaling
+  resources:
+  - horizontalpodautoscalers
+  verbs:
+  - list
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - workloads
+  verbs:
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - pods/resize
+  - pods
+  verbs:
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  - pods
+  verbs:
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - get
+  - list
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  - events
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - persistentvolumeclaims
+  - persistentvolumes
+  verbs:
+  - get
+- apiGroups:
+  - nvidia.com
+  resources:
+  - clusterpolicies
+  verbs:
+  - get
+  - list
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:layouts
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-rightsizer:gpu-rightsizer-mig:layouts
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-mig
+  namespace: gpu-rightsizer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:operator
+  namespace: gpu-operator
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - list
+  - create
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:operator
+  namespace: gpu-operator
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpu-rightsizer:gpu-rightsizer-mig:operator
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-mig
+  namespace: gpu-rightsizer
