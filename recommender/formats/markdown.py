@@ -10,15 +10,15 @@ from recommender.formats.entry_rows import KEPT, facts, resource_rows, saving_li
 from recommender.terminal import printable
 
 # Markup, then what would become a link, an emoji or a list: `https:`, `www.`, `:smile:`, a leading `-`.
-_ACTIVE = re.compile(
-    r"[\\`*_\[\]|~$#@{}]|:(?=\S)(?![0-9]{2})|(?<=www)\.|^[-+=]|(?<=^[0-9])[.)](?= )", re.IGNORECASE
-)
+_ACTIVE = re.compile(r"[\\`*_\[\]|~$#@{}]|:(?=\S)(?![0-9]{2})|(?<=www)\.|^[-+=]", re.IGNORECASE)
+_NUMBERED = re.compile(r"^([0-9]+)(?=[.)]( |$))")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def escape(text: str) -> str:
     """One line that renders as exactly this text, in a paragraph, a list or a table's cell."""
-    return _ACTIVE.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+    escaped = _ACTIVE.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+    return _NUMBERED.sub(r"\1\\", escaped)
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
