@@ -1,0 +1,116 @@
+"""Where a pod may run: its own node constraints, and the pods that it may not run beside."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node, selects
+from models.planning.census import PodSet
+from models.planning.hosts import Host
+from models.planning.selectors import product_for
+from models.values import Json, dig
+from models.workloads import Placement
+
+HOSTNAME = "kubernetes.io/hostname"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+Rivals = frozenset[tuple[str, int]]
+"""Topology keys, each with a pod set that must not share a value of it."""
+
+
+def domain(node: Node, key: str) -> str | None:
+    return node.labels.get(key, node.name if key == HOSTNAME else None)
+
+
+def label_keys(placement: Placement) -> frozenset[str]:
+    """The node labels that a placement looks at. A match on the node's name counts as the hostname."""
+    keys = set(placement.node_selector)
+    for term in dig(placement.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms") or ():
+        keys.update(rule.get("key") for rule in term.get("matchExpressions") or ())
+        keys.update([HOSTNAME] if term.get("matchFields") else [])
+    return frozenset(keys)
+
+
+def placement_key(placement: Placement) -> str:
+    """The same for placements that admit the same nodes."""
+    parts = (placement.node_selector, placement.affinity.get("nodeAffinity"), placement.tolerations)
+    return json.dumps(parts, sort_keys=True) if any(parts) else ""
+
+
+class Admission:
+    """Asks one node of each sort, so that the cost grows with the sorts of node and not their number."""
+
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self._hosts = hosts
+        self._sorts: dict[frozenset[str], list[list[int]]] = {}
+
+    def admitting(self, placement: Placement, profile: str | None, moving: bool) -> frozenset[int]:
+        """The hosts that would take the pod once they offer `profile`.
+
+        A pod that is `moving` gets a new selector for its slice, so its old one does not bind it.
+        """
+        keys = label_keys(placement)
+        selector = placement.node_selector
+        loose = {key: selector[key] for key in selector.keys() - {PRODUCT_LABEL, GKE_PARTITION_LABEL}}
+        moved = placement.model_copy(update={"node_selector": loose}) if moving else placement
+        admitted: set[int] = set()
+        for sort in self._sorted_by(keys):
+            host = self._hosts[sort[0]]
+            node, single = host.node, host.strategy == "single"
+            if single and not host.fixed and PRODUCT_LABEL in keys and PRODUCT_LABEL in node.labels:
+                product = {PRODUCT_LABEL: product_for(node.labels[PRODUCT_LABEL], profile)}
+                node = node.model_copy(update={"labels": node.labels | product})
+            if not node.unschedulable and node.admits(moved if single else placement):
+                admitted.update(sort)
+        return frozenset(admitted)
+
+    def _sorted_by(self, keys: frozenset[str]) -> list[list[int]]:
+        if keys not in self._sorts:
+            sorts = defaultdict(list)
+            for number, host in enumerate(self._hosts):
+                node = host.node
+                name = node.name if HOSTNAME in keys else None
+                state = (host.strategy, bool(host.fixed), node.unschedulable, str(node.taints), name)
+                sorts[(*state, *map(node.labels.get, keys))].append(number)
+            self._sorts[keys] = list(sorts.values())
+        return self._sorts[keys]
+
+
+def find_rivals(pod_sets: Sequence[PodSet]) -> dict[int, Rivals]:
+    """Required anti-affinity, by index into `pod_sets`. It binds both sides, whichever one states it."""
+    placements = [(each.lead.namespace, each.lead.placement) for each in pod_sets]
+    by_label: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for number, (_, placement) in enumerate(placements):
+        for label in placement.labels.items():
+            by_label[label].append(number)
+    rivals: dict[int, set[tuple[str, int]]] = defaultdict(set)
+    for number, (namespace, placement) in enumerate(placements):
+        for term in dig(placement.affinity, "podAntiAffinity", REQUIRED) or ():
+            selector, key = term.get("labelSelector"), term.get("topologyKey") or HOSTNAME
+            for other in _candidates(selector, by_label, len(placements)):
+                theirs, labels = placements[other][0], placements[other][1].labels
+                if _covers(term, namespace, theirs) and selects(selector, labels):
+                    rivals[number].add((key, other))
+                    rivals[other].add((key, number))
+    return {number: frozenset(each) for number, each in rivals.items()}
+
+
+def _candidates(
+    selector: Json | None, by_label: dict[tuple[str, str], list[int]], count: int
+) -> Iterator[int]:
+    if selector is None:
+        return
+    for label in (selector.get("matchLabels") or {}).items():
+        yield from by_label.get(label, ())
+        return
+    for rule in selector.get("matchExpressions") or ():
+        if rule.get("operator") == "In":
+            for value in rule.get("values") or ():
+                yield from by_label.get((rule.get("key"), value), ())
+            return
+    yield from range(count)
+
+
+def _covers(term: Json, own: str, other: str) -> bool:
+    # A report has no labels of namespaces, so a selector on them is taken to match: the careful side.
+    return term.get("namespaceSelector") is not None or other in (term.get("namespaces") or [own])

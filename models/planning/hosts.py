@@ -1,0 +1,112 @@
+"""A node as the planner sees it: its cards as they are cut today, and whether they may be cut anew."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from models.gpus import Catalog, GpuModel
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
+from models.planning.selectors import GKE_ACCELERATOR_LABEL, product_for
+from models.sizes import SHARED_SUFFIX, WHOLE_GPU, profile_of
+
+CONFIG_LABEL = "nvidia.com/mig.config"
+MAX_CARDS = 128  # on one node; a label that says more is not believed
+UNLIMITED = 1e9
+
+Strategy = Literal["single", "mixed"]
+
+
+@dataclass(frozen=True)
+class Host:
+    node: Node
+    model: GpuModel | None
+    model_name: str
+    strategy: Strategy
+    cards: tuple[Layout, ...]
+    fixed: str | None = None  # why its layout stays, to follow the node's name
+    shared: bool = False  # its devices are handed out several times over, so nothing is planned onto it
+    cores: float = UNLIMITED  # left for the pods that the plan places
+    memory_gib: float = UNLIMITED
+    pods: int = 0  # that hold a GPU now
+    stateful_pods: int = 0  # those of them that are training runs or notebooks
+    shared_cards: int = 0  # in use on a shared node
+
+    @property
+    def disturbance(self) -> int:
+        """What draining it costs. A pod that would lose its work counts as ten."""
+        return self.pods + 9 * self.stateful_pods
+
+    def profile_held(self, resource: str) -> str:
+        """What a request for this resource gets here today."""
+        return profile_of(resource) or self.node.single_profile or WHOLE
+
+
+def read_host(node: Node, catalog: Catalog, strategy: Strategy, leave: bool = False) -> Host:
+    """`strategy` holds where the node does not state one."""
+    model = node.model(catalog)
+    product = node.labels.get(PRODUCT_LABEL) or node.labels.get(GKE_ACCELERATOR_LABEL, "")
+    replicas = _replicas(node)
+    cards, doubt = _cards(node, model, replicas)
+    shared = replicas > 1 or node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in node.gpus)
+    fixed = "shares its cards among pods" if shared else _why_fixed(node, model) or doubt
+    return Host(
+        node=node,
+        model=model,
+        model_name=model.id if model else product_for(product, None) or "unknown",
+        strategy=node.strategy if node.strategy in ("single", "mixed") else strategy,
+        cards=cards,
+        fixed="was named with --leave" if leave else fixed,
+        shared=shared,
+    )
+
+
+def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
+    labels = node.labels
+    if model is None:
+        return "has a card that is not in the catalogue"
+    if not model.profiles or labels.get("nvidia.com/mig.capable") == "false":
+        return "has cards without MIG"
+    if GKE_PARTITION_LABEL in labels or (GKE_ACCELERATOR_LABEL in labels and PRODUCT_LABEL not in labels):
+        return "is on GKE, where a node pool's partition size is fixed when the pool is made"
+    if node.strategy == "none":
+        return "has the MIG strategy `none`"
+    if node.unschedulable:
+        return "is cordoned"
+    if labels.get(f"{CONFIG_LABEL}.state", "success") != "success":
+        return "has a MIG change that has failed or is not finished"
+    return None
+
+
+def _stated_count(node: Node) -> int:
+    text = node.labels.get("nvidia.com/gpu.count", "")
+    return int(text) if text.isdecimal() and len(text) < 5 else 0
+
+
+def _replicas(node: Node) -> int:
+    if node.share and node.share.fraction:
+        return round(1 / node.share.fraction)
+    # HAMi multiplies what is allocatable and sets no label to say so.
+    return max(node.gpus.get(WHOLE_GPU, 0) // stated, 1) if (stated := _stated_count(node)) else 1
+
+
+def _cards(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[Layout, ...], str | None]:
+    """The cards, and a reason to leave them alone if the labels and the allocatable do not add up."""
+    offered: Counter[str] = Counter()
+    renamed = any(resource.endswith(SHARED_SUFFIX) for resource in node.gpus)
+    for resource, count in node.gpus.items():
+        times = replicas if resource.endswith(SHARED_SUFFIX) or not renamed else 1
+        offered[profile_of(resource) or node.single_profile or WHOLE] += max(count, 0) // times
+    whole = min(offered.pop(WHOLE, 0), MAX_CARDS)
+    slices = layout_of(offered)
+    stated = 0 if node.single_profile else _stated_count(node)
+    cut = min(max(stated - whole, 0), MAX_CARDS)
+    if not slices:
+        doubt = "offers fewer cards than it has" if cut or not whole else None
+        return (WHOLE_CARD,) * whole, doubt
+    for count in [cut] if cut else range(1, MAX_CARDS + 1):
+        if model and (layouts := split_over_cards(model, slices, count)):
+            return (*layouts, *(WHOLE_CARD,) * whole), None
+    count = cut or min(-(-offered.total() // 7), MAX_CARDS)
+    dealt = (layout_of({name: (n + card) // count for name, n in slices}) for card in range(count))
+    return (*filter(None, dealt), *(WHOLE_CARD,) * whole), "has slices that the catalogue cannot lay out"

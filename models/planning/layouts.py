@@ -1,0 +1,123 @@
+"""The ways in which one card can be cut. A layout is a count for each profile, as in mig-parted."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from models.gpus import GpuModel, MigProfile
+
+Layout = tuple[tuple[str, int], ...]
+
+WHOLE = "whole"
+"""Stands in for a profile where the card is not cut."""
+WHOLE_CARD: Layout = ((WHOLE, 1),)
+
+# Real nodes are settled in a few dozen steps; labels that add up to no legal layouts could take millions.
+_SEARCH_STEPS = 2000
+
+
+def layout_of(counts: Mapping[str, int]) -> Layout:
+    return tuple(sorted((profile, count) for profile, count in counts.items() if count > 0))
+
+
+def total(layouts: Iterable[Layout]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for layout in layouts:
+        for profile, count in layout:
+            counts[profile] += count
+    return counts
+
+
+def fullest_layouts(model: GpuModel, names: Iterable[str]) -> tuple[Layout, ...]:
+    """Every legal layout of these profiles to which none of them can be added."""
+    wanted = set(names)
+    return _fullest(tuple(each for each in model.profiles if each.name in wanted), model.compute_slices)
+
+
+@lru_cache(maxsize=256)
+def _fullest(profiles: tuple[MigProfile, ...], compute_slices: int) -> tuple[Layout, ...]:
+    # Each state is a part of a card: the next free memory slice, the compute left, the counts so far.
+    frontier = [(0, compute_slices, (0,) * len(profiles))]
+    seen = set(frontier)
+    while frontier:
+        position, compute, counts = frontier.pop()
+        for index, profile in enumerate(profiles):
+            start = min((start for start in profile.starts if start >= position), default=None)
+            if start is not None and profile.compute_slices <= compute:
+                state = (
+                    start + profile.memory_slices,
+                    compute - profile.compute_slices,
+                    _more(counts, index),
+                )
+                if state not in seen:
+                    seen.add(state)
+                    frontier.append(state)
+    legal = {counts for _, _, counts in seen if any(counts)}
+    fullest = (each for each in legal if not any(_more(each, index) in legal for index in range(len(each))))
+    names = [profile.name for profile in profiles]
+    return tuple(sorted(layout_of(dict(zip(names, counts, strict=True))) for counts in fullest))
+
+
+def _more(counts: tuple[int, ...], index: int) -> tuple[int, ...]:
+    return (*counts[:index], counts[index] + 1, *counts[index + 1 :])
+
+
+def fewest_cards(cards: Sequence[Layout], needs: Mapping[str, int]) -> list[Layout]:
+    """Those of the cards that are left when each one that `needs` can do without is put aside."""
+    left = total(cards)
+    kept = []
+    for card in sorted(cards, key=lambda card: sum(min(count, needs.get(name, 0)) for name, count in card)):
+        if all(left[name] - count >= needs.get(name, 0) for name, count in card):
+            for name, count in card:
+                left[name] -= count
+        else:
+            kept.append(card)
+    return kept
+
+
+@lru_cache(maxsize=1024)
+def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layout, ...] | None:
+    """Legal layouts for exactly `cards` cards that add up to `slices`, since nodes publish only totals."""
+    profiles = [profile for profile in reversed(model.profiles) if profile.name in dict(slices)]
+    if len(profiles) < len(slices) or not 0 < cards <= sum(count for _, count in slices):
+        return None
+    menu = [Counter(dict(layout)) for layout in fullest_layouts(model, dict(slices))]
+    even = Counter({name: count // cards for name, count in slices if count % cards == 0})
+    if len(even) == len(slices) and any(even <= layout for layout in menu):
+        return (layout_of(even),) * cards
+    found = _Search(model, profiles, menu).cover(Counter(dict(slices)), cards)
+    if found is None:
+        return None
+    while len(found) < cards:
+        fullest = max(found, key=Counter.total)
+        name = next(iter(+fullest))
+        fullest[name] -= 1
+        found.append(Counter({name: 1}))
+    return tuple(sorted(map(layout_of, found)))
+
+
+class _Search:
+    """Depth first, the largest slice and the fullest card first."""
+
+    def __init__(self, model: GpuModel, profiles: list[MigProfile], menu: list[Counter[str]]) -> None:
+        self._model, self._profiles, self._menu = model, profiles, menu
+        self._failed: set[tuple[Layout, int]] = set()
+
+    def cover(self, left: Counter[str], cards: int) -> list[Counter[str]] | None:
+        if not left:
+            return []
+        state = (layout_of(left), cards)
+        if state in self._failed or len(self._failed) > _SEARCH_STEPS or self._fill(left) > cards:
+            return None
+        largest = next(profile.name for profile in self._profiles if left[profile.name])
+        choices = [layout & left for layout in self._menu if layout[largest]]
+        for card in sorted(choices, key=self._fill, reverse=True):
+            if (rest := self.cover(left - card, cards - 1)) is not None:
+                return [card, *rest]
+        self._failed.add(state)
+        return None
+
+    def _fill(self, counts: Counter[str]) -> float:
+        compute = sum(counts[each.name] * each.compute_slices for each in self._profiles)
+        memory = sum(counts[each.name] * each.memory_slices for each in self._profiles)
+        return max(compute / self._model.compute_slices, memory / self._model.memory_slices)

@@ -1,0 +1,72 @@
+"""The containers whose GPU request changes with the plan, and the nodes that have room for them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from models.plan import Move, NodePlan
+from models.planning.demand import Demand, planned_gpu
+from models.planning.hosts import Host
+from models.planning.seats import Seat
+from models.planning.selectors import node_selector
+from models.report import Recommendation
+from models.sizes import WHOLE_GPU, Gpu, mig_resource
+
+# A pod that takes turns with others could use any of their nodes; naming them all would say nothing.
+_MAX_BORROWED_NODES = 8
+
+
+def list_moves(
+    demand: Demand,
+    held_back: Collection[int],
+    seated: Sequence[tuple[Seat, int | None]],
+    nodes: Sequence[NodePlan],
+) -> list[Move]:
+    hosts = demand.census.hosts
+    own, shared = defaultdict(set), defaultdict(set)
+    for seat, host in seated:
+        if host is not None:
+            own[seat.owner].add(host)
+            shared[seat.turn_key].add(host)
+    models = defaultdict(set)  # by profile, the models that will offer it
+    for node in nodes:
+        for profile in {profile for card in node.gpus for profile in card.profiles}:
+            models[profile].add(node.gpu_model)
+    moves = []
+    for owner, pod_set in enumerate(demand.census.pod_sets):
+        want, _ = demand.want(owner, demand.advised[owner])
+        if owner in held_back or not demand.moves(owner) or want is None:
+            continue
+        places = sorted(own[owner])
+        if (
+            len(places) < len(want.spans)
+            and any(last < demand.census.now for _, last in want.spans)
+            or not places
+        ):
+            places += sorted(shared[want.seat.turn_key] - own[owner])[:_MAX_BORROWED_NODES]
+        for entry in pod_set.entries if places else ():
+            gpu = planned_gpu(entry, entry.size(demand.model))
+            if gpu and entry.current.gpu and gpu != entry.current.gpu:
+                ambiguous = len(models[gpu.profile or ""]) > 1
+                moves.append(_move(demand, entry, gpu, [hosts[each] for each in places], ambiguous))
+    return moves
+
+
+def _move(demand: Demand, entry: Recommendation, gpu: Gpu, hosts: Sequence[Host], ambiguous: bool) -> Move:
+    """`ambiguous`: another model offers a slice of the same name, which the size does not hold for."""
+    assert entry.current.gpu is not None
+    single = hosts[0].strategy == "single"
+    resource = mig_resource(gpu.profile) if gpu.profile and not single else WHOLE_GPU
+    planned = gpu if resource == gpu.resource else gpu.model_copy(update={"resource": resource})
+    size = entry.size(demand.model)
+    selectors = [node_selector(host.node, gpu.profile if single else None) for host in hosts]
+    agreed = all(selector == selectors[0] for selector in selectors)
+    return Move(
+        **entry.key._asdict(),
+        target=entry.target,
+        confidence=entry.confidence,
+        current=entry.current.gpu,
+        planned=planned,
+        size=size if size.gpu is planned else size.model_copy(update={"gpu": planned}),
+        node_selector=selectors[0] if single or (ambiguous and agreed) else {},
+        nodes=tuple(host.node.name for host in hosts),
+    )

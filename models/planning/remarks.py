@@ -1,0 +1,164 @@
+"""What a plan has to say besides its layouts: what does not fit and why, and what to watch for."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from models.findings import Finding
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL
+from models.planning.constraints import REQUIRED, label_keys
+from models.planning.demand import Demand
+from models.planning.hosts import Host
+from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fullest_layouts, total
+from models.planning.problem import Arrangement
+from models.planning.seats import SPARE, Seat
+from models.values import dig
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    listed = list(dict.fromkeys(names))
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_needs(needs: Layout) -> str:
+    return " and ".join(
+        counted(count, "whole card") if profile == WHOLE else f"{count} x {profile}"
+        for profile, count in needs
+    )
+
+
+def why_no_place(demand: Demand, seat: Seat) -> str:
+    """The first test that leaves the seat with no node."""
+    hosts = demand.census.hosts
+    card = None if seat.owner is None else demand.card_of(seat.owner)
+    alike = [host for host in hosts if card in (None, host.model_name)]
+    if not alike:
+        return f"no node has {card or 'a GPU'}"
+    if not demand.able(card, [profile for profile, _ in seat.needs]):
+        reasons = some((f"{host.node.name} {host.fixed}" for host in alike if host.fixed), 2)
+        return "no node offers that or can be cut into it" + (f" ({reasons})" if reasons else "")
+    if not seat.hosts:
+        return "its node selector, affinity or tolerations rule out every node that could offer that"
+    left = [hosts[number] for number in seat.hosts if _could_hold(hosts[number], seat.needs)]
+    if not left:
+        return "no single node that it may use has that many"
+    if not any(host.cores >= seat.cores and host.memory_gib >= seat.memory_gib for host in left):
+        return f"no node that it may use has {seat.cores:g} cores and {seat.memory_gib:.4g} GiB free"
+    if seat.rivals:
+        return "its anti-affinity needs more nodes than have room"
+    if all(host.strategy == "single" and not host.fixed for host in left):
+        return "under the `single` strategy a node offers one profile, and no node is left for this one"
+    return "the nodes that it may use have no cards, CPU or memory left"
+
+
+def _could_hold(host: Host, needs: Layout) -> bool:
+    if host.fixed or host.model is None:
+        return Counter(dict(needs)) <= total(host.cards)
+    cards = 0.0
+    for profile, count in needs:
+        (layout,) = fullest_layouts(host.model, [profile]) or (WHOLE_CARD,)
+        cards += count / layout[0][1]
+    return cards <= len(host.cards)
+
+
+def on_fit(demand: Demand, held_back: dict[int, Seat], unseated: Iterable[Seat]) -> Iterator[Finding]:
+    """`held_back` has, for each pod set that keeps its size, a seat that found no place."""
+    pod_sets = demand.census.pod_sets
+    for owner, seat in held_back.items():
+        pod_set, why = pod_sets[owner], why_no_place(demand, seat)
+        wanted = describe_needs(demand.advised[owner].needs)
+        message = f"{pod_set.label} is planned at its present size, not at the advised {wanted}: {why}."
+        yield Finding(code="does-not-fit", message=message, namespace=pod_set.lead.namespace)
+    groups = defaultdict(list)
+    for seat in unseated:
+        groups[seat.owner, seat.needs].append(seat)
+    for (number, needs), seats in groups.items():
+        why, what = why_no_place(demand, seats[0]), describe_needs(needs)
+        if number is None:
+            noun = "spare place" if seats[0].rank == SPARE else "other pod"
+            message, namespace = f"No room for {counted(len(seats), noun)} of {what}: {why}.", None
+        else:
+            pods = f"{counted(len(seats), 'pod')} of {pod_sets[number].label}"
+            message = f"No room at the peak for {pods}, each with {what}: {why}."
+            namespace = pod_sets[number].lead.namespace
+        yield Finding(code="does-not-fit", message=message, namespace=namespace)
+
+
+def on_nodes(hosts: Sequence[Host], after: Arrangement) -> Iterator[Finding]:
+    reasons = defaultdict(list)
+    for host in hosts:
+        if host.fixed:
+            reasons[host.fixed].append(host.node.name)
+    for reason, names in reasons.items():
+        subject = names[0] if len(names) == 1 else f"Each of {some(names)}"
+        yield Finding(code="node-left-alone", message=f"{subject} {reason}, so its layout stays.")
+    changed = [hosts[number] for number in sorted(after.recut)]
+    if busy := [host.node.name for host in changed if host.stateful_pods]:
+        message = f"Training runs or notebooks are on {some(busy)}. Let them end before you drain there."
+        yield Finding(code="node-busy", message=message)
+    if blind := [host.node.name for host in hosts if host.node.occupants is None]:
+        message = (
+            f"The report does not list the other pods on {some(blind)}, so the plan leaves them no room. "
+            "Make the report with an account that can list pods in every namespace."
+        )
+        yield Finding(code="not-checked", message=message)
+    if unsaid := [host for host in changed if host.node.strategy is None]:
+        message = (
+            f"No MIG strategy is stated on {some(host.node.name for host in unsaid)}. The plan takes it to "
+            f"be `{unsaid[0].strategy}`; pass --mig-strategy if it is not."
+        )
+        yield Finding(code="not-checked", message=message)
+
+
+def on_single(demand: Demand, moved: Collection[int], after: Arrangement) -> Iterator[Finding]:
+    """Under `single`, a node that is cut hands out slices under the name of whole cards."""
+    hosts = demand.census.hosts
+    cut = [n for n, idle in after.recut.items() if hosts[n].strategy == "single" and idle != WHOLE_CARD]
+    if not cut:
+        return
+    exposed = [
+        pod_set.label
+        for owner, pod_set in enumerate(demand.census.pod_sets)
+        if owner not in moved
+        and demand.present[owner].needs
+        and not label_keys(pod_set.lead.placement) & {PRODUCT_LABEL, GKE_PARTITION_LABEL}
+    ]
+    message = (
+        f"On {some(hosts[number].node.name for number in cut)}, nvidia.com/gpu will mean one slice. Before "
+        f"you start, give every GPU pod that is not being resized a node selector on {PRODUCT_LABEL}, or "
+        "it may land there and run out of GPU memory."
+    )
+    yield Finding(
+        code="selector-needed", message=message + (f" Without one: {some(exposed)}." * bool(exposed))
+    )
+    if idle := sum(len(hosts[number].cards) - len(after.used.get(number, ())) for number in cut):
+        message = (
+            f"`single` cuts every card of a node, so the free cards include {idle} that can only serve "
+            "more slices. The `mixed` strategy would leave them whole."
+        )
+        yield Finding(code="cut-but-free", message=message)
+
+
+def on_limits(demand: Demand, before: int, after: int, arrangement: Arrangement) -> Iterator[Finding]:
+    pod_sets = demand.census.pod_sets
+    if names := [
+        each.label for each in pod_sets if dig(each.lead.placement.affinity, "podAffinity", REQUIRED)
+    ]:
+        yield Finding(
+            code="not-checked", message=f"The required pod affinity of {some(names)} is not planned."
+        )
+    if names := [each.label for each in pod_sets if (gpu := each.lead.size(demand.model).gpu) and gpu.share]:
+        message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
+        yield Finding(code="gpu-shared", message=message)
+    if arrangement.recut and after >= before:
+        message = (
+            "The advised sizes take no fewer cards than the present ones. Unless workloads need to grow, "
+            "or you want the empty slices, leave the nodes as they are."
+        )
+        yield Finding(code="nothing-freed", message=message)
+    if arrangement.target is not None and (over := arrangement.cards - arrangement.target) > 0:
+        message = f"A tighter packing may exist, with up to {counted(over, 'card')} fewer."
+        yield Finding(code="not-proved-best", message=message)

@@ -1,0 +1,45 @@
+"""The node labels that decide what `nvidia.com/gpu` means, under the `single` strategy and on GKE."""
+
+import re
+from collections.abc import Iterable
+
+from models.gpus import Catalog
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.sizes import WHOLE_GPU, Gpu
+
+GKE_ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
+
+
+def product_for(product: str, profile: str | None) -> str:
+    """The product label of the same card once it is cut into `profile`, or left whole."""
+    whole = re.sub(r"(-MIG-.*|-SHARED)$", "", product)
+    return f"{whole}-MIG-{profile}" if profile else whole
+
+
+def slice_selector(
+    gpu: Gpu, gpu_model: str | None, nodes: Iterable[Node] | None, catalog: Catalog
+) -> dict[str, str] | None:
+    """What a pod must select to get this slice.
+
+    Empty where the resource's name says it all. None where a selector is needed but the card is unknown.
+    """
+    if gpu.resource != WHOLE_GPU or gpu.profile is None:
+        return {}
+    model = catalog.find(gpu_model)
+    if model is None:
+        return None
+    alike = [node for node in nodes or () if node.model(catalog) is model]
+    if not alike:
+        spelt = [name.replace(" ", "-") for name in model.names if " " in name]
+        # With several names for one model, a guess would leave the pod pending for ever.
+        return {PRODUCT_LABEL: product_for(spelt[0], gpu.profile)} if len(spelt) == 1 else None
+    return node_selector(max(alike, key=lambda node: node.offers(gpu.profile) > 0), gpu.profile)
+
+
+def node_selector(node: Node, profile: str | None) -> dict[str, str]:
+    """The labels by which to find nodes like this one, once `nvidia.com/gpu` means `profile` on them."""
+    if profile and (GKE_PARTITION_LABEL in node.labels or PRODUCT_LABEL not in node.labels):
+        return {GKE_PARTITION_LABEL: profile}
+    if PRODUCT_LABEL in node.labels:
+        return {PRODUCT_LABEL: product_for(node.labels[PRODUCT_LABEL], profile)}
+    return {key: value for key, value in node.labels.items() if key == GKE_ACCELERATOR_LABEL}

@@ -1,0 +1,55 @@
+"""The order in which to carry a plan out by hand."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from models.plan import Move, NodePlan
+from models.planning.hosts import CONFIG_LABEL, Host
+from models.planning.remarks import counted, some
+
+
+def list_steps(
+    hosts: Sequence[Host],
+    changed: Sequence[NodePlan],
+    moves: Sequence[Move],
+    displaced: Counter[str],
+    kueue: bool,
+) -> Iterator[str]:
+    """`changed` is in order. `displaced` counts the pods that must leave nodes which do not change."""
+    position = {node.name: number for number, node in enumerate(changed)}
+    ready = defaultdict(list)  # a workload moves once the last of its nodes is cut
+    for move in moves:
+        ready[max((position.get(name, -1) for name in move.nodes), default=-1)].append(move)
+    if changed:
+        in_use = {host.node.labels.get(CONFIG_LABEL) for host in hosts} - {"all-disabled"}
+        keep = f", beside the layouts in use ({some(sorted(filter(None, in_use)))})" if any(in_use) else ""
+        yield (
+            f"Put the mig-parted file in a ConfigMap of the GPU operator's namespace, as config.yaml{keep}. "
+            "Name it in spec.migManager.config.name of the ClusterPolicy."
+        )
+    if kueue and (changed or moves):
+        yield "Bring Kueue's flavours and quota into line: it never admits a slice that it has no quota for."
+    if ready[-1]:
+        yield f"Resize {_names(ready[-1])}: what they need is on offer already."
+    pods = {host.node.name: host.pods for host in hosts}
+    for number, node in enumerate(changed):
+        drain = f"evict its {counted(pods[node.name], 'GPU pod')}, " if pods[node.name] else ""
+        label = shlex.join(
+            ["kubectl", "label", "node", node.name, "--overwrite", *map("=".join, node.labels.items())]
+        )
+        yield (
+            f"Cordon {node.name}, {drain}run `{label}`, wait for {CONFIG_LABEL}.state to go from pending to "
+            "success, and uncordon it."
+        )
+        if ready[number]:
+            yield f"Resize {_names(ready[number])}."
+    if displaced:
+        yield (
+            f"To gather them on fewer cards, restart {counted(displaced.total(), 'pod')} of unchanged size "
+            f"on {some(displaced)}, with that node cordoned."
+        )
+
+
+def _names(moves: Sequence[Move]) -> str:
+    return some(f"{move.namespace}/{move.name}" for move in moves)

@@ -1,0 +1,113 @@
+"""`recommend plan`: MIG layouts for the nodes, and the whole cards that they free."""
+
+import argparse
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from models.errors import UsageError
+from recommender.settings import Settings
+
+if TYPE_CHECKING:
+    from models.planning.planner import Spare
+
+GROUPS = ("model", "store")
+OUTPUTS = ("table", "json", "yaml")
+USAGE = "%(prog)s --report FILE [options]"
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--report", type=Path, required=True, metavar="FILE", help="saved with -o json; - is stdin")
+    add(
+        "--spare",
+        action="append",
+        default=[],
+        metavar="[CARD:]PROFILE=N",
+        help="keep empty, such as 1g.5gb=4 or whole=2; repeat for more",
+    )
+    add(
+        "--leave",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="keep its layout; a name or a pattern such as 'prod-*'; repeat for more",
+    )
+    add(
+        "--mig-strategy",
+        choices=("single", "mixed"),
+        default=argparse.SUPPRESS,
+        help="for nodes that do not state one (default: mixed)",
+    )
+    add("--only", choices=("mig-parted", "kueue"), help="print just this file")
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from collectors.documents import read_document
+    from models.gpus import load_catalog
+    from models.planning.planner import make_plan
+    from models.report import Report
+    from recommender.formats import plan_text
+    from recommender.formats.render import render_value
+    from recommender.keeping import keep
+
+    spares = [_spare(text) for text in arguments.spare]
+    report = read_document(arguments.report, Report)
+    catalog = load_catalog(settings.gpus)
+    with _stdout_closed():
+        plan = make_plan(
+            report,
+            settings.model,
+            catalog,
+            spares=spares,
+            leave=[name.strip() for names in arguments.leave for name in names.split(",")],
+            strategy=settings.mig_strategy,
+        )
+    if settings.output == "table" and not arguments.only:
+        sys.stdout.write(plan_text.render_plan(plan, catalog, with_kueue=report.kueue_version is not None))
+    else:
+        files = {"mig-parted": lambda: plan.mig_parted_config, "kueue": lambda: plan_text.kueue_file(plan)}
+        sys.stdout.write(files[arguments.only]() if arguments.only else render_value(plan, settings.output))
+        _log.info("%s", plan_text.headline(plan))
+        if unfit := sum(finding.code == "does-not-fit" for finding in plan.findings):
+            _log.warning("Not everything fits: see the plan's does-not-fit findings (%d).", unfit)
+    keep(plan, settings, datetime.now(UTC))
+    return 0
+
+
+def _spare(text: str) -> "Spare":
+    from models.planning.planner import Spare
+
+    match = re.fullmatch(r"(?:([^:=]+):)?([^:=]+)=([0-9]{1,4})", text.strip())
+    if not match:
+        raise UsageError(
+            f"Cannot read --spare {text}.",
+            "Give a profile and a count below 10000, such as 1g.5gb=4, whole=2 or A100-40GB:2g.10gb=1.",
+        )
+    return Spare(profile=match[2].lower(), count=int(match[3]), gpu_model=match[1])
+
+
+@contextlib.contextmanager
+def _stdout_closed() -> Iterator[None]:
+    """The solver prints some notes straight from C++, whatever it is told, and they would break the JSON."""
+    import ctypes
+
+    sys.stdout.flush()
+    saved, sink = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sink, 1)
+    try:
+        yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+        os.close(sink)

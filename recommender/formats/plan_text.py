@@ -1,0 +1,130 @@
+"""A plan for the terminal: ASCII, within 100 columns."""
+
+import itertools
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import yaml
+
+from models.gpus import Catalog
+from models.plan import Card, Move, NodePlan, Plan
+from recommender.formats import words
+from recommender.terminal import printable
+
+WIDTH = 100
+_CARD_WIDTH = 70  # seven compute slices of ten columns
+_MAX_MOVES = 50
+
+
+def render_plan(plan: Plan, catalog: Catalog, with_kueue: bool) -> str:
+    changed = [node for node in plan.nodes if node.changed]
+    steps = (_wrap(step, f"{number:>3}. ") for number, step in enumerate(plan.steps, 1))
+    sections = {
+        "": ["Synthetic demo data."] * (plan.source == "demo") + list(_wrap(headline(plan))),
+        "Nodes that change": list(_nodes(changed, catalog)),
+        "Nodes that stay as they are": list(
+            _nodes([node for node in plan.nodes if not node.changed], catalog)
+        ),
+        "Workloads to resize": list(_moves(plan.moves)),
+        "Findings": [line for each in plan.findings for line in _wrap(f"{each.code}: {each.message}", "- ")],
+        "Steps (or save the plan with -o json and use `recommend apply --plan`)": list(
+            itertools.chain(*steps)
+        ),
+        "mig-parted file (--only mig-parted)": plan.mig_parted_config.splitlines() if changed else [],
+        "Kueue (--only kueue)": kueue_file(plan).splitlines() if with_kueue and changed else [],
+    }
+    blocks = ("\n".join([title] * bool(title) + lines) for title, lines in sections.items() if lines)
+    return printable("\n\n".join(blocks) + "\n", lines=True)
+
+
+def headline(plan: Plan) -> str:
+    freed = plan.gpus_before - plan.gpus_after
+    gain = f"{freed:,} freed" if freed >= 0 else f"{-freed:,} more"
+    changed = sum(node.changed for node in plan.nodes)
+    nodes = f"{words.counted(changed, 'node')} to change" if changed else "No node changes"
+    cards = f"{plan.gpus_before:,} before, {plan.gpus_after:,} after ({gain})"
+    return f"Cards in use at the peak: {cards}, {plan.model} model. {nodes}."
+
+
+def kueue_file(plan: Plan) -> str:
+    return yaml.safe_dump_all(plan.kueue, sort_keys=False)
+
+
+def _wrap(text: str, lead: str = "") -> Iterator[str]:
+    """A command in backticks gets a line of its own, so that it can be copied."""
+    indent = " " * len(lead)
+    for number, part in enumerate(re.split(r" `(kubectl [^`]*)`,? ?", printable(text))):
+        if number % 2:
+            pieces = textwrap.wrap(
+                part, WIDTH - len(lead) - 4, break_long_words=False, break_on_hyphens=False
+            )
+            yield from (f"{indent}  " + f" \\\n{indent}  ".join(pieces)).splitlines()
+        else:
+            first = indent if number else lead
+            yield from textwrap.wrap(
+                part, WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False
+            )
+
+
+def _nodes(nodes: Iterable[NodePlan], catalog: Catalog) -> Iterator[str]:
+    """Nodes that would be drawn alike are drawn once."""
+    alike = defaultdict(list)
+    for node in nodes:
+        facts = [node.gpu_model or "unknown card", *filter(None, [node.strategy])]
+        facts.append(f"in use {_in_use(node.gpus_before)} -> {_in_use(node.gpus)} of {len(node.gpus)}")
+        notes = [f"now {_offers(node.gpus_before)}", *(f"label {k}={v}" for k, v in node.labels.items())]
+        model = catalog.find(node.gpu_model)
+        drawn = _cards(node.gpus, model.compute_slices if model else 7)
+        alike[", ".join(facts), "; ".join(notes) * node.changed, *drawn].append(node.name)
+    for (facts, notes, *cards), names in alike.items():
+        yield from _wrap(f"{', '.join(names)}: {facts}", "  ")
+        yield from _wrap(notes, "    ")
+        yield from cards
+
+
+def _in_use(cards: Iterable[Card]) -> int:
+    return sum(card.in_use for card in cards)
+
+
+def _offers(cards: Sequence[Card]) -> str:
+    counts: Counter[str] = Counter()
+    for card in cards:
+        counts.update(card.profiles or {"whole": 1})
+    return ", ".join(f"{count} x {profile}" for profile, count in sorted(counts.items()))
+
+
+def _cards(cards: Iterable[Card], compute_slices: int) -> Iterator[str]:
+    for (profiles, in_use), run in itertools.groupby(cards, lambda card: (card.profiles, card.in_use)):
+        indexes = [card.index for card in run]
+        which = f"GPU {indexes[0]}" + f"-{indexes[-1]}" * (len(indexes) > 1)
+        yield f"    {which:<12}{_picture(profiles, compute_slices)}  {'in use' if in_use else 'free'}"
+
+
+def _picture(profiles: dict[str, int], compute_slices: int) -> str:
+    """Each slice is as wide as its compute, and dots are compute that no slice has."""
+    if not profiles:
+        return f"[{'whole card':^{_CARD_WIDTH - 1}}]"
+    sizes = {name: int(found[1]) if (found := re.match(r"([1-7])[gc]", name)) else 1 for name in profiles}
+    slices = [name for name in sorted(profiles, key=lambda name: -sizes[name]) for _ in range(profiles[name])]
+    unit = max(_CARD_WIDTH // max(compute_slices, sum(sizes[name] for name in slices)), 2)
+    cells = [f"{printable(name)[: sizes[name] * unit - 1]:^{sizes[name] * unit - 1}}" for name in slices]
+    drawn = "|".join(cells)[: _CARD_WIDTH - 1]
+    return (
+        f"[{drawn + '|':.<{_CARD_WIDTH - 1}}]"
+        if len(drawn) < _CARD_WIDTH - 4
+        else f"[{drawn:<{_CARD_WIDTH - 1}}]"
+    )
+
+
+def _moves(moves: Sequence[Move]) -> Iterator[str]:
+    for move in moves[:_MAX_MOVES]:
+        name = " ".join(filter(None, (f"{move.namespace}/{move.name}", move.role, move.container)))
+        where = f" on {', '.join(move.nodes[:3])}{' ...' * (len(move.nodes) > 3)}" if move.nodes else ""
+        selector = "".join(f", selecting {key}={value}" for key, value in move.node_selector.items())
+        yield from _wrap(
+            f"{name}: {words.gpu(move.current)} -> {words.gpu(move.planned)}{where}{selector}", "  "
+        )
+    if len(moves) > _MAX_MOVES:
+        yield f"  and {len(moves) - _MAX_MOVES:,} more; -o json lists them all"

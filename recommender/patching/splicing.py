@@ -1,0 +1,254 @@
+"""Edits a text so that it parses to the wanted data, touching only the values that differ.
+
+An anchor is edited where it stands. An alias stays if it then still means what is wanted in its own
+place; if not, it is written out, so that one container's new size never reaches another.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from recommender.patching import spelling
+from recommender.patching.trees import Plain, Tree, inherited, is_merge, parse
+
+Pair = tuple[Tree, Tree]
+
+_GONE = object()
+_GAP = re.compile(r"(?:\s+|#[^\r\n]*)*")
+_REST_OF_LINE = re.compile(r"[^\r\n]*")
+
+
+def rewrite(text: str, trees: Sequence[Tree], wanted: Sequence[Any]) -> str | None:
+    """`wanted` has the data of each document. None if the edited text would not parse to exactly that."""
+    splicer = _Splicer(text)
+    for tree, data in zip(trees, wanted, strict=True):
+        if tree.value != data:
+            splicer.document(tree, data)
+    result = splicer.result()
+    return result if result == text or [tree.value for tree in parse(result)] == list(wanted) else None
+
+
+class _Splicer:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._edits: list[tuple[int, int, str]] = []
+        self._anchored: dict[Tree, Any] = {}  # what each edited anchor now stands for
+        self._json = False
+        self._step = "  "
+
+    def document(self, tree: Tree, data: Any) -> None:
+        self._json = tree.flow and (tree.kind == "list" or tree.children[0].style == '"')
+        nested = (pair for each in tree.walk() if each.kind == "map" and not each.flow for pair in each.pairs)
+        steps = (
+            self._column(value.children[0].start) - self._column(key.start)
+            for key, value in nested
+            if value.kind == "map" and not value.flow
+        )
+        self._step = " " * max(next(steps, 2), 1)
+        self._visit(tree, data, None, tree.flow)
+
+    def result(self) -> str:
+        pieces, position = [], 0
+        for start, end, new in sorted(self._edits, key=lambda edit: edit[:2]):
+            pieces += [self._text[position:start], new.replace("\n", self._newline(start))]
+            position = max(position, end)
+        return "".join([*pieces, self._text[position:]])
+
+    def _visit(self, tree: Tree, data: Any, key: Tree | None, flow: bool) -> None:
+        """`key` is the key that the tree is the value of; `flow`, whether it stands inside brackets."""
+        if tree.anchor:
+            self._anchored[tree] = data
+        if tree.kind == "map" and isinstance(data, dict) and tree.children:
+            self._map(tree, data)
+        elif tree.kind == "list" and isinstance(data, list) and len(data) == len(tree.children):
+            for child, item in zip(tree.children, data, strict=True):
+                self._visit(child, item, None, tree.flow)
+        elif self._now(tree) != data:
+            self._replace(tree, data, key, flow)
+
+    def _now(self, tree: Tree) -> Any:
+        return self._anchored.get(tree.target, tree.value) if tree.target else tree.value
+
+    def _forget(self, *trees: Tree) -> None:
+        self._anchored.update((each, _GONE) for tree in trees for each in tree.walk() if each.anchor)
+
+    def _replace(self, tree: Tree, data: Any, key: Tree | None, flow: bool) -> None:
+        self._forget(*tree.children)
+        anchor = f"&{tree.anchor} " if tree.anchor else ""
+        start, end = tree.start, self._end(tree)
+        if flow or not spelling.is_block(data):
+            if tree.kind == "scalar" and isinstance(data, str):
+                quote = tree.style if tree.style in ("'", '"') else ""
+                number = isinstance(tree.value, Plain) and data.isdecimal()
+                new = spelling.scalar(data, quote or '"' * (self._json and not number))
+            else:
+                indent = self._indent(key.start) if key else None
+                step = self._step if self._json and indent is not None else None
+                new = spelling.flow(self._typed(data), self._json, step, indent or "")
+            self._edits.append((start, end, " " * (start == end) + anchor + new))
+        elif key is None:
+            lines = [anchor.strip()] * bool(anchor) + spelling.block(data, self._step)
+            self._edits.append((start, end, ("\n" + " " * self._column(start)).join(lines)))
+        else:
+            while not anchor and self._text[start - 1] in " \t":
+                start -= 1
+            self._edits.append((start, end, anchor.strip()))
+            self._add_lines(end, spelling.block(data, self._step), " " * self._column(key.start) + self._step)
+
+    def _map(self, tree: Tree, data: dict[Any, Any]) -> None:
+        last = {key.value: key for key, _ in tree.pairs}
+        kept: list[Pair] = []
+        dropped: list[Pair] = []
+        base: dict[Any, Any] = {}
+        added = [name for name in data if name not in tree.value]
+        own = set()
+        for key, value in tree.pairs:
+            name = key.value
+            if is_merge(key):
+                merged = self._merged(value)
+                stays = merged is not None and merged.keys() <= data.keys()
+                if stays and merged is not None:
+                    base |= merged
+                    self._keep(value, tree.flow)
+            else:
+                if name not in data and last[name] is key and (heir := _heir(name, added)):
+                    added.remove(name := heir)
+                    self._forget(key)
+                    self._edits.append((key.start, key.end, spelling.scalar(heir, key.style)))
+                elif name in data and self._now(key) != name:
+                    self._edits.append((key.start, key.end, spelling.scalar(name) + " "))
+                if stays := name in data:
+                    own.add(name)
+                    # Of a key that is there twice, readers take the last.
+                    self._visit(value, data[name] if last[key.value] is key else value.value, key, tree.flow)
+            (kept if stays else dropped).append((key, value))
+            if not stays:
+                self._forget(key, value)
+        new = {name: each for name, each in data.items() if name not in own and base.get(name, _GONE) != each}
+        if new or dropped:
+            (self._edit_flow if tree.flow else self._edit_block)(tree, kept, dropped, new)
+
+    def _merged(self, value: Tree) -> dict[Any, Any] | None:
+        sources = [self._now(each) for each in (value.children if value.kind == "list" else [value])]
+        return None if any(source is _GONE for source in sources) else inherited(sources)
+
+    def _keep(self, source: Tree, flow: bool) -> None:
+        """A map written in place after `<<` keeps its meaning, whatever becomes of the anchors in it."""
+        for each in source.children if source.kind == "list" else [source]:
+            if each.kind == "map":
+                self._visit(each, each.value, None, flow)
+
+    def _edit_block(self, tree: Tree, kept: list[Pair], dropped: list[Pair], new: dict[Any, Any]) -> None:
+        first = tree.children[0]
+        indent = " " * self._column(first.start)
+        lines = spelling.block(new, self._step) if new or not kept else []
+        for key, value in dropped:
+            end = self._end(value)
+            commented = self._text[end : self._line_end(end)].strip()
+            if lines and (not commented or not kept or self._indent(key.start) is None):
+                self._edits.append((key.start, end, f"\n{indent}".join(lines)))
+                lines = []
+            elif commented or self._indent(key.start) is None:  # the comment, or a list's dash, stays
+                self._edits.append((key.start, self._line_end(end) - len(commented), ""))
+            else:
+                start = self._line_start(key.start)
+                self._edits.append((max(start - len(self._newline(start - 2)), 0), self._line_end(end), ""))
+        # A line after a block scalar could become a part of it.
+        after = next((value for _, value in reversed(kept) if not _ends_in_block_scalar(value)), None)
+        if lines and after:
+            self._add_lines(after.end, lines, indent)
+        elif lines:
+            start = kept[0][0].start
+            self._edits.append((start, start, "".join(f"{line}\n{indent}" for line in lines)))
+
+    def _edit_flow(self, tree: Tree, kept: list[Pair], dropped: list[Pair], new: dict[Any, Any]) -> None:
+        pairs = tree.pairs
+        indent = self._indent(pairs[-1][0].start)
+        step = None
+        if indent is not None and self._json:
+            outer = self._indent(tree.end - 1) or ""
+            step = indent.removeprefix(outer) or self._step
+        comma = ", " if indent is None else f",\n{indent}"
+        entries = [
+            spelling.flow_entry(*each, self._json, step, indent or "") for each in self._typed(new).items()
+        ]
+        stay = pairs.index(kept[-1]) if kept else 0
+        if kept:
+            self._edits.append(
+                (kept[-1][1].end, kept[-1][1].end, "".join(comma + entry for entry in entries))
+            )
+        for key, value in dropped:
+            index = pairs.index((key, value))
+            if index == stay:
+                self._edits.append((key.start, value.end, comma.join(entries)))
+                continue
+            # Up to the last entry that stays, one goes with the comma after it; from there on, before it.
+            gap = (
+                (value.end, pairs[index + 1][0].start)
+                if index < stay
+                else (pairs[index - 1][1].end, key.start)
+            )
+            self._edits.append((key.start, value.end, ""))
+            if "#" in self._text[gap[0] : gap[1]]:
+                at = _match_end(_GAP, self._text, gap[0])
+                gap = (at, at + 1)
+            self._edits.append((*gap, ""))
+
+    def _typed(self, data: Any) -> Any:
+        """In JSON a quantity is always text, as the API server writes it."""
+        if self._json and isinstance(data, dict):
+            return {key: self._typed(each) for key, each in data.items()}
+        return str(data) if self._json and isinstance(data, Plain) else data
+
+    def _add_lines(self, after: int, lines: list[str], indent: str) -> None:
+        end = self._line_end(after)
+        self._edits.append((end, end, "".join(f"\n{indent}{line}" for line in lines)))
+
+    def _end(self, tree: Tree) -> int:
+        """Without the line breaks that a block scalar takes in."""
+        return (
+            tree.start + len(self._text[tree.start : tree.end].rstrip())
+            if _ends_in_block_scalar(tree)
+            else tree.end
+        )
+
+    def _line_start(self, position: int) -> int:
+        start = self._text.rfind("\n", 0, position) + 1
+        return max(start, self._text.rfind("\r", start, position) + 1)
+
+    def _line_end(self, position: int) -> int:
+        return _match_end(_REST_OF_LINE, self._text, position)
+
+    def _column(self, position: int) -> int:
+        return position - self._line_start(position)
+
+    def _indent(self, position: int) -> str | None:
+        """None unless only blanks stand before the position on its line."""
+        before = self._text[self._line_start(position) : position]
+        return None if before.strip() else before
+
+    def _newline(self, position: int) -> str:
+        """The line's own ending or, on a last line that has none, the one before."""
+        end = self._line_end(max(position, 0))
+        if end == len(self._text):
+            end = max(self._line_start(end) - 1, 0)
+        if "\r\n" in self._text[max(end - 1, 0) : end + 2] and self._text[end : end + 2] != "\n\r":
+            return "\r\n"
+        return "\r" if self._text[end : end + 1] == "\r" else "\n"
+
+
+def _match_end(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position
+
+
+def _heir(name: Any, added: list[Any]) -> str | None:
+    """A new GPU key takes the place, and the comment, of the old one."""
+    gpu_keys = (each for each in (name, *added) if str(each).startswith(("nvidia.com/", "gpu-")))
+    return next(gpu_keys, None) if next(gpu_keys, None) is name else None
+
+
+def _ends_in_block_scalar(tree: Tree) -> bool:
+    while tree.children and not tree.flow:
+        tree = tree.children[-1]
+    return tree.style in ("|", ">")
