@@ -41,8 +41,8 @@ def open_history(settings: Settings, identity: Mapping[str, str]) -> "HistorySto
     )
 
 
-def keep(document: BaseModel, settings: Settings, now: datetime) -> None:
-    """Stores a report, plan, back-test or diagnosis. Does nothing without --store."""
+def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime | None = None) -> None:
+    """Stores a report, plan, back-test or diagnosis, as of `made` or now. Does nothing without --store."""
     if not settings.store:
         return
     root, store = settings.store, DocumentStore(settings.store)
@@ -53,8 +53,8 @@ def keep(document: BaseModel, settings: Settings, now: datetime) -> None:
                 Folder(root),
                 lambda known: admit(known, root, identity, getattr(settings, "same_cluster", False)),
             )
-        apply_retention(Folder(root), _retention(settings), now.timestamp())
-        store.save(document, now)
+        apply_retention(Folder(root), _retention(settings), now.timestamp(), history=False)
+        store.save(document, min(made or now, now))
     except ReadOnlyStore as error:
         if settings.prometheus_url:  # a scheduled run that keeps nothing must not look healthy
             raise
@@ -71,7 +71,7 @@ def keep_report(report: Report, settings: Settings, now: datetime) -> None:
     rounds, key, end = Rounds(settings.store), _round_key(settings), report.window.end
     if parts := rounds.hand_in(key, end, report.shard, report):
         merged = merge_reports(parts)
-        keep(merged, settings, merged.generated_at or now)
+        keep(merged, settings, max(now, merged.generated_at or now), merged.generated_at)
         rounds.close(key, end)
         log.info("This was the last of %d shards: their merged report is in %s.", len(parts), settings.store)
 

@@ -64,13 +64,12 @@ def _rows_by_day(tracks: Sequence[Track], window: Window) -> dict[int, dict[Seri
         device = orjson.dumps(track.device).decode() if track.device else ""
         first, last = day_of(usage.first_bucket), day_of(usage.last_bucket)
         offset = usage.first_bucket - 1 - first * SLOTS
-        for metric, values in usage.series.items():
-            key = (track.pod, track.container, track.image, device, metric.value)
-            rows = np.full((last - first + 1, SLOTS), np.nan)
-            rows.reshape(-1)[offset : offset + len(values)] = values
-            for index in np.flatnonzero(~np.isnan(rows).all(axis=1)).tolist():
-                series = days[first + index]
-                series[key] = np.fmax(series[key], rows[index]) if key in series else rows[index]
+        keys = [(track.pod, track.container, track.image, device, str(metric)) for metric in usage.series]
+        rows = np.full((len(keys), last - first + 1, SLOTS), np.nan)
+        rows.reshape(len(keys), -1)[:, offset : offset + usage.length] = list(usage.series.values())
+        for which, index in np.argwhere(~np.isnan(rows).all(axis=2)).tolist():
+            series, key, row = days[first + index], keys[which], rows[which, index]
+            series[key] = np.fmax(series[key], row) if key in series else row
     return days
 
 

@@ -15,9 +15,9 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from collectors.store.days import SLOTS, Day, Remark
+from collectors.store.days import SLOTS, Day, Remark, SeriesKey
 from collectors.store.folders import Damaged, newer_format, read_file
-from collectors.store.layout import day_path, namespace_folder
+from collectors.store.layout import day_path, digest, namespace_folder
 from collectors.store.manifest import FORMAT_VERSION
 from collectors.store.records import Account
 
@@ -27,6 +27,16 @@ _KEY_COLUMNS = ("pod", "container", "image", "device", "metric")
 _HEADER, _RECORDS, _CHECKSUM = b"gpu-rightsizer", b"gpu-rightsizer.records", b"gpu-rightsizer.checksum"
 # Parquet's own checksums leave out the footer, which says what was fetched. This one covers every byte.
 _MARK, _UNSET = b"crc32=", b"00000000"
+_WRITING = {
+    "compression": "lz4",  # with split bytes, a tenth larger than zstd and read in half the time
+    "use_byte_stream_split": ["values.list.element"],
+    "use_dictionary": list(_KEY_COLUMNS),
+    "write_statistics": False,
+    "store_schema": False,
+}
+
+KnownKeys = dict[str, Sequence[SeriesKey]]
+"""By digest. Most days have the series of the day before, whose names then need no reading and no room."""
 
 
 def encode(namespace: str, day: Day) -> bytes:
@@ -46,14 +56,14 @@ def encode(namespace: str, day: Day) -> bytes:
         "states": "".join(day.states),
         "seconds": day.seconds.tolist(),
         "source": day.source,
+        "series": digest(orjson.dumps(day.keys), 32),
         "queries": day.queries,
         "findings": [remark._asdict() for remark in day.remarks],
     }
     records = orjson.dumps([[*key, *account] for key, account in sorted(day.accounts.items())])
     schema = pa.schema([pa.field(name, column.type, nullable=False) for name, column in columns.items()])
     sink = pa.BufferOutputStream()
-    options = {"compression": "zstd", "use_dictionary": list(_KEY_COLUMNS), "write_statistics": False}
-    with pq.ParquetWriter(sink, schema, store_schema=False, **options) as writer:
+    with pq.ParquetWriter(sink, schema, **_WRITING) as writer:
         writer.write_table(pa.Table.from_arrays(list(columns.values()), schema=schema))
         packed = base64.b64encode(zlib.compress(records, 1))
         writer.add_key_value_metadata({_HEADER: orjson.dumps(header), _RECORDS: packed})
@@ -64,7 +74,7 @@ def encode(namespace: str, day: Day) -> bytes:
     return bytes(data)
 
 
-def read_day(folder: Path, number: int) -> tuple[str, Day] | None:
+def read_day(folder: Path, number: int, known: KnownKeys | None = None) -> tuple[str, Day] | None:
     """The namespace and its day; None if there is no such file. Raises Damaged."""
     path = day_path(folder, number)
     data = read_file(path, MAX_DAY_MIB)
@@ -73,14 +83,14 @@ def read_day(folder: Path, number: int) -> tuple[str, Day] | None:
     if not is_intact(data):
         raise Damaged("its checksum is wrong")
     try:
-        file = pq.ParquetFile(pa.BufferReader(data))
+        file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
         metadata = file.metadata.metadata
         header = orjson.loads(metadata[_HEADER])
         if header["format"] > FORMAT_VERSION:
             raise newer_format(path, header["format"])
         if header["day"] != number or namespace_folder(folder, header["namespace"]).name != folder.name:
             raise Damaged("it belongs to another day or namespace")
-        return header["namespace"], _day(header, metadata[_RECORDS], file.read(use_threads=False))
+        return header["namespace"], _day(file, header, metadata[_RECORDS], {} if known is None else known)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, zlib.error) as error:
         raise Damaged("it is not a day of history") from error
 
@@ -96,7 +106,11 @@ def _checksum_place(data: bytes | bytearray) -> slice:
     return slice(start, start + len(_UNSET))
 
 
-def _day(header: dict[str, Any], records: bytes, table: Any) -> Day:
+def _day(file: Any, header: dict[str, Any], records: bytes, known: KnownKeys) -> Day:
+    if header["series"] not in known:
+        columns = file.read(_KEY_COLUMNS, use_threads=False).columns
+        known[header["series"]] = list(zip(*(column.to_pylist() for column in columns), strict=True))
+    keys, table = known[header["series"]], file.read(["values"], use_threads=False)
     rows: list[Any] = [np.from_dlpack(chunk.values) for chunk in table["values"].chunks if len(chunk)]
     values = rows[0] if len(rows) == 1 else np.concatenate([np.empty(0), *rows])
     accounts = orjson.loads(zlib.decompress(base64.b64decode(records)))
@@ -104,8 +118,8 @@ def _day(header: dict[str, Any], records: bytes, table: Any) -> Day:
         header["day"],
         states=np.array(list(header["states"])).reshape(SLOTS),
         seconds=np.array(header["seconds"], dtype=float).reshape(SLOTS),
-        keys=list(zip(*(table[name].to_pylist() for name in _KEY_COLUMNS), strict=True)),
-        values=values.reshape(table.num_rows, SLOTS),
+        keys=keys,
+        values=values.reshape(len(keys), SLOTS),
         accounts={(row[0], row[1]): Account(row[2], row[3], row[4]) for row in accounts},
         remarks=tuple(Remark(each["finding"], tuple(each["slots"])) for each in header["findings"]),
         queries=tuple(header["queries"]),
@@ -114,7 +128,8 @@ def _day(header: dict[str, Any], records: bytes, table: Any) -> Day:
 
 
 def _strings(texts: Sequence[str]) -> Any:
-    encoded = [text.encode() for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    joined = "".join(texts)
+    lengths = map(len, texts) if joined.isascii() else (len(text.encode()) for text in texts)
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined.encode())]
     return pa.Array.from_buffers(pa.string(), len(texts), buffers)

@@ -4,6 +4,7 @@ Day `n` holds the 96 buckets that end after its midnight, up to and including th
 bucket's place in its day.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -57,7 +58,7 @@ class Day:
     def buckets(self) -> NDArray[np.int64]:
         return np.arange(1, SLOTS + 1) + self.number * SLOTS
 
-    @property
+    @functools.cached_property
     def filled(self) -> Mask:
         """The slots in which any series has a value."""
         return np.asarray(~np.isnan(self.values).all(axis=0))
@@ -107,15 +108,16 @@ def absorb(stored: Day, fresh: Day, forgotten_through: int) -> Day:
 
     keys = sorted({*stored.keys, *fresh.keys})
     rows = {key: row for row, key in enumerate(keys)}
-    values = _spread(stored, rows, ~replaced)
-    np.fmax(values, _spread(fresh, rows, taken), out=values)
+    values = _spread(fresh, rows, taken)
+    if stored.keys:
+        np.fmax(values, _spread(stored, rows, ~replaced), out=values)
     kept = np.flatnonzero(~np.isnan(values).all(axis=1))
     remarked = taken & (has | (fresh.states == PARTIAL))
     return replace(
         fresh,
         states=states,
         seconds=np.where(taken, fresh.seconds, stored.seconds),
-        keys=[keys[row] for row in kept],
+        keys=[keys[row] for row in kept.tolist()],
         values=values[kept],
         accounts=stored.accounts,
         remarks=_remarks([*_remarks(stored.remarks, ~replaced), *_remarks(fresh.remarks, remarked)], None),
@@ -126,6 +128,8 @@ def absorb(stored: Day, fresh: Day, forgotten_through: int) -> Day:
 def contradicts(stored: Day, fresh: Day) -> bool:
     """Whether two whole answers about the same buckets have no pod, or no GPU, in common."""
     both = (stored.states == FINAL) & (fresh.states == FINAL) & stored.filled & fresh.filled
+    if not both.any():
+        return False
     old, new = stored.keys_in(both), fresh.keys_in(both)
     for part in (0, 3):
         before, after = ({key[part] for key in keys if key[part]} for keys in (old, new))

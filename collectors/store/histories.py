@@ -130,7 +130,7 @@ class HistoryStore:
     def _prepare(self, now: float) -> int:
         """Before the first write: claims the store and makes room. Returns the oldest day to keep."""
         if self._oldest_day is None:
-            retention_seconds = apply_retention(self._folder, self._retention_seconds, now)
+            retention_seconds = apply_retention(self._folder, self._retention_seconds, now, history=True)
             update_manifest(self._folder, self._admit)
             self._oldest_day = oldest_day(now, retention_seconds)
         return self._oldest_day

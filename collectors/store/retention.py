@@ -1,6 +1,7 @@
 """Removes what has outlived the retention, and nothing that the store did not write itself."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,15 +21,18 @@ def oldest_day(now: float, retention_seconds: float) -> int:
     return int((now - retention_seconds) // DAY_SECONDS)
 
 
-def apply_retention(folder: Folder, asked_seconds: float | None, now: float) -> float:
-    """Removes old files, and returns the retention in force.
+def apply_retention(folder: Folder, asked_seconds: float | None, now: float, *, history: bool) -> float:
+    """Removes old documents, with `history` old days too, and returns the retention in force.
+
+    Only a run that adds history removes any, so reading an archived store does not wear it away.
 
     The store remembers what was last asked for, so that a run by hand with no --retention cannot cut a
     longer one down to the default. Removal comes first, since the disk may be full.
     """
     remembered = read_manifest(folder.root).retention_seconds
     seconds = asked_seconds or remembered or DEFAULT_RETENTION_SECONDS
-    for path in _expired(folder.root, now, seconds):
+    old = _old_days(folder.root, now, seconds) if history else ()
+    for path in itertools.chain(old, _old_documents(folder.root, now, seconds)):
         with contextlib.suppress(OSError):  # another run was first, or the next write will say why not
             if path.is_dir():
                 path.rmdir()
@@ -39,12 +43,15 @@ def apply_retention(folder: Folder, asked_seconds: float | None, now: float) -> 
     return seconds
 
 
-def _expired(root: Path, now: float, seconds: float) -> Iterator[Path]:
-    yield from _abandoned(root)
+def _old_days(root: Path, now: float, seconds: float) -> Iterator[Path]:
     for folder in filter(lambda folder: _inside(root, folder), layout.namespace_folders(root)):
         yield from _abandoned(folder)
         old = [number for number in layout.days_in(folder) if number < oldest_day(now, seconds)]
         yield from filter(_is_our_day, (layout.day_path(folder, number) for number in old))
+
+
+def _old_documents(root: Path, now: float, seconds: float) -> Iterator[Path]:
+    yield from _abandoned(root)
     for folder in (root / name for name in layout.DOCUMENT_FOLDERS.values() if _inside(root, root / name)):
         yield from _abandoned(folder)
         for name in names_in(folder):

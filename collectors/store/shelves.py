@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Callable, Container
-from dataclasses import replace
 
 from collectors.store.cutting import join
-from collectors.store.day_files import encode, read_day
+from collectors.store.day_files import KnownKeys, encode, read_day
 from collectors.store.days import LOSSY, PARTIAL, Day, days_of
 from collectors.store.folders import Damaged, Folder
 from collectors.store.layout import day_path, days_in, namespace_folder
@@ -24,6 +23,7 @@ class Shelf:
         self._folder, self._namespace, self._window, self._source = folder, namespace, window, source
         self._path = namespace_folder(folder.root, namespace)
         self._damage: dict[int, Finding] = {}
+        self._keys: KnownKeys = {}
         self.days = {number: Day(number) for number in days_of(window)}
         for number in days_in(self._path):
             if number in self.days:
@@ -81,15 +81,12 @@ class Shelf:
             return Day(number)
 
     def _read(self, number: int) -> Day:
-        found = read_day(self._path, number)
+        found = read_day(self._path, number, self._keys)
         if found is None:
             return Day(number)
         day = found[1]
         if self._source not in (None, day.source) and not day.keys:
             return Day(number)  # another server of this cluster may remember more
-        previous = self.days.get(number - 1)
-        if previous and previous.keys == day.keys:
-            return replace(day, keys=previous.keys)  # months of equal names would outweigh the values
         return day
 
     def _note(self, number: int, damage: Damaged, outcome: str) -> None:

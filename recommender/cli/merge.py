@@ -35,6 +35,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             "Run each shard with --shard I/N and this --store.",
         )
     report = merge_reports(parts)
-    keep(report, settings, report.generated_at or datetime.now(UTC))
+    keep(report, settings, datetime.now(UTC), report.generated_at)
     sys.stdout.write(render(report, settings.output))
     return 0
