@@ -48,6 +48,7 @@ class PodRecord(Value):
     init: bool = False
     restarts: int = 0
     exit_code: int | None = None
+    waiting_reason: str | None = None
     confirmed: bool = False
     """The API server showed this pod. A record made from metrics alone never replaces such a one."""
 

@@ -15,6 +15,8 @@ from models.values import Json, Value, dig
 from models.workloads import Lifecycle
 
 Path = tuple[str | int, ...]
+Ref = tuple[str, str]
+"""An object's kind and name."""
 
 
 class Template(Value):

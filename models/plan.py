@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
 from models.report import Period
-from models.sizes import Gpu, ModelName
+from models.sizes import Gpu, ModelName, Size
 from models.values import Json, Value
 from models.workloads import Target
 
@@ -44,6 +44,8 @@ class Move(Value):
     confidence: Literal["low", "medium", "high"] = "low"
     current: Gpu
     planned: Gpu
+    size: Size | None = None
+    """The whole size that the plan made room for, CPU and memory too."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """What must be added to the pod to get that slice, under the `single` strategy."""
     nodes: tuple[str, ...] = ()

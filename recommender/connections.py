@@ -1,6 +1,7 @@
 """Turns settings into clients."""
 
 import os
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from pydantic import SecretStr
 
 from collectors.kube.client import KubeClient
 from collectors.kube.connection import KubeAccess, connect
-from models.errors import RightsizerError
+from models.errors import RightsizerError, UsageError
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
@@ -40,6 +41,22 @@ def require_kube(settings: Settings) -> KubeClient:
             "Pass --kubeconfig, or set KUBE_SERVER, KUBE_TOKEN and KUBE_CA_DATA.",
         )
     return client
+
+
+def named_namespaces(settings: Settings, kube: KubeClient | None) -> tuple[str, ...]:
+    """Those given, or else the context's. Empty means all."""
+    if settings.all_namespaces:
+        return ()
+    named = settings.namespaces or ((kube.namespace,) if kube and kube.namespace else ())
+    if not named:
+        raise UsageError("No namespace is given.", "Add --namespace NAME, or -A for every namespace.")
+    for name in named:
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+            raise UsageError(
+                f"{name[:80]!r} is not a namespace name.",
+                "A name has lower-case letters, digits and hyphens.",
+            )
+    return named
 
 
 def open_prometheus(settings: Settings) -> "Prometheus | None":

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from collectors.price_files import load_prices
 from collectors.sources import Collection
-from models.costs.appraisal import appraise
+from models.costs.appraisal import Appraiser
 from models.costs.totals import add_totals
 from models.errors import UsageError
 from models.gpus import load_catalog
@@ -77,8 +77,9 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     findings = list(collection.findings)
     recommendations: list[Recommendation] = []
     namespaces: list[NamespaceSummary] = []
+    appraiser = Appraiser(options, prices)
     for snapshot in collection.snapshots:
-        appraised, summary = appraise(snapshot, size_snapshot(snapshot, options), options, prices)
+        appraised, summary = appraiser.appraise(snapshot, size_snapshot(snapshot, options))
         recommendations += appraised
         namespaces.append(summary)
         findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)

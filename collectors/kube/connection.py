@@ -5,7 +5,7 @@ import binascii
 import logging
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class KubeAccess:
 def connect(access: KubeAccess, environment: Mapping[str, str]) -> KubeClient | None:
     """In order: a named kubeconfig or context, a server URL, the in-cluster account, ~/.kube/config."""
     default_kubeconfig = Path("~/.kube/config").expanduser()
+    load: Callable[[KubeAccess, Mapping[str, str], Any], str | None]
     if access.kubeconfig or access.context:
         load = _from_kubeconfig
     elif access.server:

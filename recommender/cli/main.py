@@ -6,7 +6,9 @@ Only the chosen one is imported, and it imports heavy libraries inside `run`.
 """
 
 import argparse
+import gc
 import importlib
+import io
 import logging
 import os
 import sys
@@ -42,6 +44,11 @@ commands (each has its own --help):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a name must not fail on a terminal that is not UTF-8
+            stream.reconfigure(errors="backslashreplace")
+    # A reply is millions of small lists with no cycles. Looking for cycles in them doubles the parsing time.
+    gc.set_threshold(1_000_000, 5, 5)
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and words[0] in COMMANDS else None
     command = importlib.import_module(f"recommender.cli.{name or 'report'}")

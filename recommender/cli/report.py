@@ -15,5 +15,5 @@ def run(_: argparse.Namespace, settings: Settings) -> int:
     from recommender.formats.render import render
 
     report = pipeline.run(settings, datetime.now(UTC))
-    sys.stdout.write(render(report, settings.output))
+    sys.stdout.write(render(report, settings.output, sys.stdout.encoding))
     return 0

@@ -10,7 +10,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2] / ".servers"
 PREFIX = ROOT / "env"
 # Kubernetes is held to one minor release because what it allows (a Job's mutable fields) moves with it.
-PACKAGES = ("prometheus", "etcd", "kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm")
+PACKAGES = (
+    "prometheus",
+    "etcd",
+    "kubernetes-server 1.34.*",
+    "kubernetes-client 1.34.*",
+    "kubernetes-helm",
+    "oauth2-proxy",
+)
 
 
 def binary(name):

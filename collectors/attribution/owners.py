@@ -1,0 +1,92 @@
+"""Finds a pod's top owner and its role there, even when the pod and the objects between are gone."""
+
+import re
+from collections.abc import Mapping
+
+from collectors.kube.inventory import Inventory, owner_reference
+from collectors.prometheus.kube_state import label_name
+from models.kinds import Kind, Ref
+
+RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
+"""The characters of the suffixes that Kubernetes generates."""
+
+# How each controller names what it makes: the kind made, the name with its maker's in a group, the maker.
+_NAMING = (
+    ("Pod", r"(.+)-\w{5}", ("ReplicaSet", "DaemonSet", "Job")),
+    ("Pod", r"(.+)-\d+", ("StatefulSet",)),
+    ("Pod", r"(.+)-\d+-\w{5}", ("Job",)),
+    ("Pod", r"(.+)-\w{6,10}-\w{5}", ("Deployment", "CronJob")),
+    ("Pod", r"(.+)-(?:master|worker|chief|ps|launcher)-\d+", ("PyTorchJob", "TFJob", "MPIJob")),
+    ("ReplicaSet", r"(.+)-\w+", ("Deployment",)),
+    ("Job", r"(.+)-\d{8,10}", ("CronJob",)),
+)
+# Names so distinctive that they are believed without the maker being there.
+_TELLING = (
+    ("Pod", rf"(.+-{RANDOM}{{8,10}})-{RANDOM}{{5}}", "ReplicaSet"),
+    ("ReplicaSet", rf"(.+)-{RANDOM}{{5,10}}", "Deployment"),
+    ("Job", r"(.+)-2\d{7}(?<!20\d{6})", "CronJob"),  # minutes since 1970, not a date
+    ("ConfigMap", r"(.+)-attempt", "Framework"),
+)
+
+
+class Owners:
+    def __init__(
+        self, kinds: Mapping[str, Kind], inventory: Inventory, remembered: Mapping[Ref, Ref | None]
+    ) -> None:
+        """`remembered` is what kube-state-metrics says. Where the API server has the object, that stands."""
+        self._kinds, self._objects = kinds, inventory.objects
+        self._parents = dict(remembered)
+        for ref, document in inventory.objects.items():
+            if owner := owner_reference(document):
+                self._parents[ref] = (owner["kind"], owner["name"])
+            else:
+                self._parents.setdefault(ref, None)
+
+    def chain(self, ref: Ref, labels: Mapping[str, str] | None = None) -> list[Ref]:
+        """From the object up to its top owner. `labels` are a pod's, spelt by `label_name`."""
+        chain = self._climb([ref])
+        if chain[-1] in self._objects and len(chain) > 1:
+            return chain
+        for kind in self._kinds.values():
+            name = (labels or {}).get(label_name(kind.owner_label)) if kind.owner_label else None
+            if name and all(kind.kind != each for each, _ in chain):
+                return self._climb([*chain, (kind.kind, name)])
+        return chain
+
+    def _climb(self, chain: list[Ref]) -> list[Ref]:
+        while (parent := self._parent(chain[-1])) and parent not in chain and parent[0] != "Node":
+            chain.append(parent)
+        return chain
+
+    def _parent(self, ref: Ref) -> Ref | None:
+        if ref in self._parents:
+            return self._parents[ref]
+        kind, name = ref
+        for made, pattern, makers in _NAMING:
+            if made == kind and (found := re.fullmatch(pattern, name)):
+                for maker in makers:
+                    if (maker, found[1]) in self._objects:
+                        return maker, found[1]
+        for made, pattern, maker in _TELLING:
+            if made == kind and (found := re.fullmatch(pattern, name)):
+                return maker, found[1]
+        return None
+
+
+def role_of(
+    kind: Kind | None, owner: str, pod: str, labels: Mapping[str, str], roles: set[str]
+) -> str | None:
+    """By the pod's label, else by its name. `roles` are those that the owner's spec has, if it was read."""
+    if kind is None:
+        return None
+    role = None
+    if value := labels.get(label_name(kind.role_label or "")):
+        role = kind.role_values.get(value.lower()) or kind.role_values.get("*", value)
+    elif pod.startswith(f"{owner}-"):
+        for pattern, template in kind.role_patterns:
+            if found := pattern.search(pod.removeprefix(f"{owner}-")):
+                role = found.expand(template)
+                break
+    if role is None:
+        return next(iter(roles)) if len(roles) == 1 else None
+    return next((each for each in sorted(roles) if each.lower() == role.lower()), role)

@@ -1,0 +1,182 @@
+"""One container's history in one pod, with its GPUs cut to the time that it really ran."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+
+from collectors.attribution.specs import container_status, last_termination
+from models.history import PodRecord, Track
+from models.nodes import Node
+from models.sizes import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU, Size
+from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge
+from models.values import Json, dig
+from models.workloads import DeviceUsage, PodUsage
+
+_SECONDS = Metric.RUNNING_SECONDS
+_SHARED_FROM_BUCKETS = 3  # one pod hands a card to the next within a bucket, and its series may linger
+
+
+def pod_usage(
+    record: PodRecord,
+    tracks: Sequence[Track],
+    document: Json | None,
+    nodes: Mapping[str, Node],
+    window: Window,
+) -> PodUsage:
+    """`document` is the pod, if the API server still has it."""
+    usage = merge(track.usage for track in tracks if track.device is None)
+    devices = _devices(tracks)
+    running = _running(usage, devices, window)
+    clipped = (replace(each, usage=_clipped(each.usage, running, window)) for each in devices)
+    devices = [each for each in clipped if each.usage.length]
+    status = container_status(document, record.container)
+    if _SECONDS in usage.series:
+        usage = Usage(usage.first_bucket, {**usage.series, **running.series})
+    else:
+        usage = merge([usage, running])
+    if Metric.OOM_LIMIT not in usage.series:
+        usage = merge([usage, _oom_kill(status, record.size, window)])
+    node = record.node or next((each.device.node for each in devices if each.device.node in nodes), None)
+    return PodUsage(
+        pod=record.pod,
+        usage=usage,
+        devices=tuple(devices),
+        node=node,
+        run=record.run,
+        size=record.size and really_held(record.size, nodes.get(node or ""), devices),
+        restarts=max(status.get("restartCount", 0), record.restarts),
+        waiting_reason=dig(status, "state", "waiting", "reason") or record.waiting_reason,
+        exit_code=last_termination(status).get("exitCode", record.exit_code),
+    )
+
+
+def really_held(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:
+    """`nvidia.com/gpu` can be a slice or a time-sliced share. DCGM knows best, since nodes get relabelled."""
+    gpu = size.gpu
+    if gpu is None or gpu.resource.startswith(MIG_PREFIX):
+        return size
+    gpu = node.resolve(gpu) if node else gpu
+    if devices and gpu.resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU:
+        newest = max(devices, key=lambda each: each.usage.last_bucket).device
+        gpu = gpu.model_copy(update={"profile": newest.profile or gpu.profile})
+    return size if gpu == size.gpu else size.model_copy(update={"gpu": gpu})
+
+
+def mark_shared(pods: Mapping[tuple[str, str], PodUsage]) -> dict[tuple[str, str], PodUsage]:
+    """Flags the devices whose figures are a whole card's, though the pod has only a share of it."""
+    users: dict[tuple[str, str], list[Usage]] = defaultdict(list)
+    for pod in pods.values():
+        for each in pod.devices:
+            if pod.usage.series.keys() & {Metric.MEMORY_PEAK, Metric.CPU_MEAN}:  # else it may only linger
+                users[each.device.uuid, each.device.instance].append(_held_throughout(pod, each))
+    crowded = {device: _crowded(usages) for device, usages in users.items() if len(usages) > 1}
+
+    def shared(pod: PodUsage, each: DeviceUsage) -> bool:
+        share = pod.size.gpu.share if pod.size and pod.size.gpu else None
+        together = crowded.get((each.device.uuid, each.device.instance), Usage())
+        overlap = together.between(each.usage.first_bucket, each.usage.last_bucket).get(_SECONDS) > 1
+        return bool(
+            each.device.vgpu or (share and share.by != "dra") or overlap.sum() >= _SHARED_FROM_BUCKETS
+        )
+
+    return {
+        key: replace(pod, devices=tuple(replace(each, shared=shared(pod, each)) for each in pod.devices))
+        for key, pod in pods.items()
+    }
+
+
+def _held_throughout(pod: PodUsage, each: DeviceUsage) -> Usage:
+    span = each.usage.first_bucket, each.usage.last_bucket
+    full = pod.usage.over(_SECONDS, *span) >= BUCKET_SECONDS
+    return Usage(span[0], {_SECONDS: (full & _seen(each.usage)).astype(float)})
+
+
+def _crowded(usages: list[Usage]) -> Usage:
+    """The number of pods on a device in each bucket."""
+    first = min(usage.first_bucket for usage in usages)
+    count = np.zeros(max(usage.last_bucket for usage in usages) - first + 1)
+    for usage in usages:
+        count[usage.first_bucket - first :][: usage.length] += usage.series[_SECONDS]
+    return Usage(first, {_SECONDS: count})
+
+
+def _devices(tracks: Iterable[Track]) -> list[DeviceUsage]:
+    """One for each card or slice, though a restarted exporter may have labelled it in several ways."""
+    parts: dict[tuple[str, str, str], list[DeviceUsage]] = defaultdict(list)
+    for track in tracks:
+        if device := track.device:
+            parts[device.uuid, device.instance, device.profile or ""].append(DeviceUsage(device, track.usage))
+    return [
+        DeviceUsage(
+            max(same, key=lambda each: (each.usage.last_bucket, repr(each.device))).device,
+            merge(each.usage for each in same),
+        )
+        for _, same in sorted(parts.items())
+    ]
+
+
+def _seen(usage: Usage) -> "np.typing.NDArray[np.bool_]":
+    return ~(np.isnan(usage.get(Metric.GPU_PEAK)) & np.isnan(usage.get(Metric.GPU_MEMORY_PEAK)))
+
+
+def _running(usage: Usage, devices: list[DeviceUsage], window: Window) -> Usage:
+    """Running seconds inside the window. A busy GPU fills a gap; any GPU stands in for no other sign."""
+    known = _SECONDS in usage.series
+    parts = [Usage(usage.first_bucket, {_SECONDS: usage.series[_SECONDS].copy()})] if known else []
+    for each in devices:
+        seen = each.usage
+        if known:
+            ran = np.flatnonzero(usage.series[_SECONDS] > 0) + usage.first_bucket
+            if len(ran) in (0, usage.length):
+                continue
+            seen = seen.between(int(ran[0]), int(ran[-1]))
+            fills = (seen.get(Metric.GPU_PEAK) > 0) & np.isnan(
+                usage.over(_SECONDS, seen.first_bucket, seen.last_bucket)
+            )
+        else:
+            fills = _seen(seen)
+        parts.append(Usage(seen.first_bucket, {_SECONDS: np.where(fills, float(BUCKET_SECONDS), np.nan)}))
+    running = merge(parts)
+    if running.length:
+        seconds = running.series[_SECONDS]
+        for index, bucket in ((0, running.first_bucket), (-1, running.last_bucket)):
+            end = bucket * BUCKET_SECONDS
+            seconds[index] = np.minimum(
+                seconds[index], min(end, window.end) - max(end - BUCKET_SECONDS, window.start)
+            )
+    return running
+
+
+def _clipped(device: Usage, running: Usage, window: Window) -> Usage:
+    """The exporter can go on naming a pod for half an hour after it ended."""
+    seconds = running.over(_SECONDS, device.first_bucket, device.last_bucket + 1)
+    ran = seconds[:-1] > 0
+    series: dict[Metric, Array] = dict(device.series)
+    if not ran.all():
+        series = {metric: np.where(ran, row, np.nan) for metric, row in series.items()}
+    ended = ran & np.isnan(seconds[1:])
+    ended[max(window.last_bucket - device.first_bucket, 0) :] = False
+    if ended.any() and Metric.GPU_MEAN in series and Metric.GPU_PEAK in series:
+        # Zeros after the end may have thinned the last bucket's mean, so take the most that it can have been.
+        mean = series[Metric.GPU_MEAN] = series[Metric.GPU_MEAN].copy()
+        most = mean[ended] * BUCKET_SECONDS / seconds[:-1][ended]
+        mean[ended] = np.minimum(most, series[Metric.GPU_PEAK][ended])
+    clipped = Usage(device.first_bucket, series)
+    return clipped if ran.all() else clipped.trimmed()
+
+
+def _oom_kill(status: Json, size: Size | None, window: Window) -> Usage:
+    """The API server remembers the last kill, which matters most for a container too brief to be sampled."""
+    ended = last_termination(status)
+    if ended.get("reason") != "OOMKilled":
+        return Usage()
+    at = datetime.fromisoformat(ended["finishedAt"]).timestamp() if ended.get("finishedAt") else window.end
+    if at <= window.start:
+        if dig(status, "state", "running"):
+            return Usage()
+        at = window.end
+    limit = (size and size.memory_limit_bytes) or 0
+    return Usage(min(bucket_of(at), window.last_bucket), {Metric.OOM_LIMIT: np.array([float(limit)])})

@@ -1,0 +1,86 @@
+"""Writes down whose each container was, while the API server and kube-state-metrics still know."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.owners import Owners, role_of
+from collectors.attribution.specs import arguments_digest, container_status, last_termination, program_of
+from collectors.prometheus.kube_state import ContainerFacts, Facts, label_name
+from collectors.prometheus.namespace import Measurements
+from collectors.prometheus.reader import Key
+from models.findings import Finding
+from models.history import History, PodRecord, Track
+from models.kinds import Ref
+from models.values import dig
+
+_FIXED_TEMPLATES = ("Pod", "ReplicaSet", "Job")  # these say what a pod was, not what the next will be
+
+
+def history_of(measured: Measurements, view: ClusterView) -> History:
+    tracks = tuple(_with_container(track, view) for track in measured.tracks)
+    held = sorted({(track.pod, track.container) for track in tracks})
+    findings = (
+        Finding(
+            code="partial-data",
+            message=f"Prometheus warned that its answer may be partial: {warning}. Peaks may be missing; "
+            "rerun when the server is well.",
+        )
+        for warning in measured.warnings[:3]
+    )
+    return History(
+        tracks=tracks,
+        records=tuple(records_of(held, view, measured.facts)),
+        findings=tuple(findings),
+        queries=measured.queries,
+        complete=not measured.warnings,
+    )
+
+
+def records_of(containers: Iterable[tuple[str, str]], view: ClusterView, facts: Facts) -> list[PodRecord]:
+    owners = Owners(view.kinds, view.inventory, facts.owners)
+    return [_record(pod, container, view, facts, owners) for pod, container in containers]
+
+
+def _with_container(track: Track, view: ClusterView) -> Track:
+    """A series that names only its pod is about the container that holds the GPU."""
+    holders = [] if track.container else [each for each in view.slots(("Pod", track.pod)) if each.size().gpu]
+    return replace(track, container=holders[0].name) if holders else track
+
+
+def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: Owners) -> PodRecord:
+    ref: Ref = ("Pod", pod)
+    labels = facts.labels.get(ref, {}) | view.labels(ref)
+    chain = owners.chain(ref, labels)
+    top, kind = chain[-1], view.kinds.get(chain[-1][0])
+    slot = next(
+        filter(None, (view.slot(each, container) for each in chain[:2] if each[0] in _FIXED_TEMPLATES)), None
+    )
+    if slot:
+        labels = {
+            label_name(key): value for key, value in (dig(slot.pod, "metadata", "labels") or {}).items()
+        } | labels
+    roles = {each.role for each in view.slots(top) if each.role and each.name == container}
+    job = next((name for each, name in chain if each == "Job"), None)
+    one_off = kind.lifecycle == "batch" and kind.kind != "CronJob" if kind else False
+    remembered = facts.containers.get(Key(pod, container), ContainerFacts())
+    document = view.inventory.objects.get(ref)
+    status = container_status(document, container)
+    return PodRecord(
+        pod=pod,
+        container=container,
+        kind=top[0],
+        name=top[1],
+        role=role_of(kind, top[1], pod, labels, roles),
+        run=top[1] if one_off else job or (pod if top[0] == "CronJob" else None),
+        labels=facts.labels.get(top, {}) | view.labels(top) | labels,
+        node=dig(document, "spec", "nodeName") or facts.nodes.get(pod),
+        image=program_of(slot).image if slot else remembered.image,
+        arguments_digest=arguments_digest(program_of(slot)) if slot else "",
+        size=slot.size() if slot and (document or not remembered.size) else remembered.size,
+        init=slot.init if slot else remembered.init,
+        restarts=max(status.get("restartCount", 0), remembered.restarts),
+        exit_code=last_termination(status).get("exitCode", remembered.exit_code),
+        waiting_reason=dig(status, "state", "waiting", "reason") if status else remembered.waiting_reason,
+        confirmed=document is not None,
+    )

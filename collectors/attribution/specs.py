@@ -1,0 +1,79 @@
+"""Reads what a container runs, and where its pods may go, from a pod or a template."""
+
+import hashlib
+import json
+
+from models.kinds import Slot
+from models.quantities import parse_bytes
+from models.values import Json, dig
+from models.workloads import QUEUE_LABEL, Placement, Program
+
+_FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error")
+
+
+def program_of(slot: Slot) -> Program:
+    container = slot.container
+    runtime = (container.get("runtime"), dig(container, "modelFormat", "name"))  # KServe
+    words = (*(container.get("command") or ()), *(container.get("args") or ()), *filter(None, runtime))
+    variables = (each for each in container.get("env") or () if isinstance(each, dict))
+    return Program(
+        image=str(container.get("image") or ""),
+        arguments=tuple(map(str, words)),
+        environment={str(each.get("name")): str(each.get("value", "")) for each in variables},
+        shared_memory_bytes=_shared_memory(slot),
+    )
+
+
+def arguments_digest(program: Program) -> str:
+    """Enough to see a change, and too short to give away a secret among them."""
+    return hashlib.sha256(json.dumps(program.arguments).encode()).hexdigest()[:6]
+
+
+def placement_of(pod: Json, owner: Json | None, replicas: int | None) -> Placement:
+    labels = dig(pod, "metadata", "labels") or {}
+    return Placement(
+        replicas=replicas,
+        scheduler=dig(pod, "spec", "schedulerName"),
+        queue=dig(owner, "metadata", "labels", QUEUE_LABEL) or labels.get(QUEUE_LABEL),
+        labels={key: str(value) for key, value in labels.items()},
+        node_selector={key: str(value) for key, value in (dig(pod, "spec", "nodeSelector") or {}).items()},
+        affinity=dig(pod, "spec", "affinity") or {},
+        tolerations=tuple(dig(pod, "spec", "tolerations") or ()),
+    )
+
+
+def is_finished(document: Json) -> bool:
+    status = document.get("status")
+    conditions = dig(status, "conditions") or ()
+    states = [dig(each, "type") for each in conditions if dig(each, "status") == "True"]
+    states += [dig(status, key) for key in ("phase", "state", "jobDeploymentStatus")]
+    return any(state in _FINISHED for state in states)
+
+
+def is_stopped(document: Json) -> bool:
+    return bool(
+        dig(document, "spec", "suspend")
+        or dig(document, "spec", "runPolicy", "suspend")
+        or dig(document, "metadata", "annotations", "kubeflow-resource-stopped")
+    )
+
+
+def container_status(pod: Json | None, container: str) -> Json:
+    sections = (dig(pod, "status", key) or () for key in ("containerStatuses", "initContainerStatuses"))
+    return next((each for section in sections for each in section if each["name"] == container), {})
+
+
+def last_termination(status: Json) -> Json:
+    return dig(status, "state", "terminated") or dig(status, "lastState", "terminated") or {}
+
+
+def _shared_memory(slot: Slot) -> int | None:
+    mounted = {dig(each, "name") for each in slot.container.get("volumeMounts") or ()}
+    limits = [
+        dig(volume, "emptyDir", "sizeLimit")
+        for volume in dig(slot.pod, "spec", "volumes") or ()
+        if dig(volume, "name") in mounted and dig(volume, "emptyDir", "medium") == "Memory"
+    ]
+    if not limits:
+        return None
+    return sum(map(parse_bytes, limits)) if all(limits) else 0

@@ -1,0 +1,234 @@
+"""Makes one Workload from the pods that a top owner's container ran in, and from the owner's spec."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from collectors.attribution.changes import changes_of
+from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.pods import really_held
+from collectors.attribution.specs import is_finished, is_stopped, placement_of, program_of
+from models.findings import Finding
+from models.history import PodRecord, Track
+from models.kinds import Ref, Slot
+from models.nodes import Node
+from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.values import Json, dig
+from models.workloads import (
+    IGNORE_ANNOTATION,
+    Change,
+    Placement,
+    PodUsage,
+    Pool,
+    Program,
+    Reading,
+    Target,
+    Workload,
+    WorkloadKey,
+    spec_digest,
+)
+
+_GAP_SHARE = 0.1  # of running time; less is the ordinary loss of scrapes
+
+
+@dataclass(frozen=True)
+class Member:
+    record: PodRecord
+    pod: PodUsage
+    tracks: Sequence[Track]
+
+
+@dataclass
+class Group:
+    """All that belongs to one entry of the report."""
+
+    key: WorkloadKey
+    pool: Pool | None
+    owners: dict[Ref, None] = field(default_factory=dict)  # several in a pool
+    members: list[Member] = field(default_factory=list)
+
+
+def workload_of(group: Group, view: ClusterView, nodes: Mapping[str, Node]) -> Workload:
+    key, objects = group.key, view.inventory.objects
+    members = sorted(group.members, key=lambda each: _age(each, view))
+    live = [ref for each in members if (ref := ("Pod", each.record.pod)) in objects]
+    owner = _newest_owner(group, members, view)
+    document = objects.get(owner)
+    template = view.slot(owner, key.container, key.role)
+    running = view.slot(live[-1], key.container) if live else None
+    # Where a kind has no pod template, its operator adds the rest, so the pod says more.
+    whole = template if template and (template.pod_spec_path is not None or not running) else running
+    placement = placement_of(whole.pod if whole else {}, document, _replicas(group, template, live, view))
+    current = _current(template, members, placement, nodes)
+    kind = view.kinds.get(key.kind)
+    batch = any(each.record.run for each in members) or group.pool is not None
+    readings = [
+        each for one in members if (each := view.inventory.readings.get((one.record.pod, key.container)))
+    ]
+    return Workload(
+        key=key,
+        current=current,
+        pods=tuple(each.pod if current.gpu else replace(each.pod, devices=()) for each in members),
+        lifecycle=kind.lifecycle if kind and not group.pool else "batch" if batch else "service",
+        program=_program(template, running, members),
+        target=_target(document, template is not None) if document and not group.pool else None,
+        pool=group.pool,
+        placement=placement,
+        whole_cores=bool(kind and kind.whole_cores),
+        init=whole.init if whole else any(each.record.init for each in members),
+        ignored=_is_ignored([*group.owners, *live], whole, view),
+        changes=() if group.pool else _changes(members),  # a pool's runs differ, and any may come again
+        reading=_busiest(readings),
+        findings=(*_gaps(members), *_milli_bytes(whole)),
+    )
+
+
+def _age(member: Member, view: ClusterView) -> tuple[object, ...]:
+    """Oldest first. A pod that exists and has no usage yet is the newest of all."""
+    document = view.inventory.objects.get(("Pod", member.record.pod))
+    usage, created = member.pod.usage, dig(document, "metadata", "creationTimestamp") or ""
+    active = document is not None and not is_finished(document)
+    return active, created if active else "", usage.last_bucket, usage.first_bucket, member.record.pod
+
+
+def _newest_owner(group: Group, members: list[Member], view: ClusterView) -> Ref:
+    objects = view.inventory.objects
+    if waiting := [ref for ref in group.owners if ref in objects and not is_finished(objects[ref])]:
+        return max(waiting, key=lambda ref: (objects[ref]["metadata"].get("creationTimestamp", ""), ref))
+    return (members[-1].record.kind, members[-1].record.name) if members else max(group.owners)
+
+
+def _current(
+    template: Slot | None, members: list[Member], placement: Placement, nodes: Mapping[str, Node]
+) -> Size:
+    sizes = [each.record.size for each in members if each.record.size]
+    stated = template is not None and (
+        template.pod_spec_path is not None or bool(template.resources) or not sizes
+    )
+    size = template.size() if template and stated else sizes[-1] if sizes else Size()
+    holder = next((each for each in reversed(members) if each.pod.devices), None)
+    if size.gpu is None:
+        # Metrics do not show a claim or a fraction, so only the API server can say that there is no GPU.
+        certain = stated or (members and members[-1].record.confirmed)
+        return size if certain or holder is None else size.model_copy(update={"gpu": _gpu_seen(holder.pod)})
+    allowed = [node for node in nodes.values() if node.gpus and node.admits(placement)]
+    for member in reversed(members):
+        asked = member.record.size.gpu if member.record.size else None
+        node = nodes.get(member.pod.node or "")
+        same = asked is None or asked.resource == size.gpu.resource
+        if same and (node or member.pod.devices) and (node is None or node in allowed or not allowed):
+            return really_held(size, node, member.pod.devices)
+    meanings = {node.resolve(size.gpu) for node in allowed if node.gpus.get(size.gpu.resource)}
+    return size.model_copy(update={"gpu": meanings.pop()}) if len(meanings) == 1 else size
+
+
+def _gpu_seen(pod: PodUsage) -> Gpu:
+    last = max(each.usage.last_bucket for each in pod.devices)
+    held = [each.device for each in pod.devices if each.usage.last_bucket == last]
+    profile = held[0].profile
+    return Gpu(resource=mig_resource(profile) if profile else WHOLE_GPU, count=len(held), profile=profile)
+
+
+def _replicas(group: Group, template: Slot | None, live: list[Ref], view: ClusterView) -> int | None:
+    objects = view.inventory.objects
+    active = sum(not is_finished(objects[ref]) for ref in live)
+    if group.key.kind not in view.inventory.listed_kinds:
+        return active if "Pod" in view.inventory.listed_kinds else None
+    wanting = [
+        ref
+        for ref in group.owners
+        if ref in objects and not is_finished(objects[ref]) and not is_stopped(objects[ref])
+    ]
+    if not wanting:
+        return 0
+    if template is None or template.replicas is None:
+        return active or len(wanting)
+    return template.replicas * len(wanting)
+
+
+def _program(template: Slot | None, running: Slot | None, members: list[Member]) -> Program:
+    if template and running and template.pod_spec_path is None:
+        actual = program_of(running)
+        return replace(actual, arguments=(*actual.arguments, *program_of(template).arguments))
+    if slot := template or running:
+        return program_of(slot)
+    images = (each.record.image or _newest_image(each.tracks) for each in reversed(members))
+    return Program(image=next(filter(None, images), ""))
+
+
+def _newest_image(tracks: Sequence[Track]) -> str:
+    return max(((track.usage.last_bucket, track.image) for track in tracks if track.image), default=(0, ""))[
+        1
+    ]
+
+
+def _target(document: Json, in_template: bool) -> Target:
+    metadata = document["metadata"]
+    return Target(
+        api_version=document["apiVersion"],
+        uid=metadata.get("uid"),
+        resource_version=metadata.get("resourceVersion"),
+        generation=metadata.get("generation"),
+        spec_digest=spec_digest(document),
+        in_template=in_template,
+    )
+
+
+def _is_ignored(refs: list[Ref], slot: Slot | None, view: ClusterView) -> bool:
+    documents = [*map(view.inventory.objects.get, refs), slot.pod if slot else None]
+    values = [dig(each, "metadata", "annotations", IGNORE_ANNOTATION) for each in documents]
+    return any(
+        str(value).lower() == "true" for value in (*values, view.inventory.annotations.get(IGNORE_ANNOTATION))
+    )
+
+
+def _changes(members: list[Member]) -> tuple[Change, ...]:
+    # cAdvisor and the API server spell one image differently, so the two are never compared.
+    images = [(track.image, track.usage) for each in members for track in each.tracks if track.image]
+    return changes_of(
+        images or [(each.record.image, each.pod.usage) for each in members],
+        [(each.record.arguments_digest, each.pod.usage) for each in members],
+        [(held.device.model_name, held.usage) for each in members for held in each.pod.devices],
+    )
+
+
+def _busiest(readings: list[Reading]) -> Reading | None:
+    if not readings:
+        return None
+    return Reading(
+        cpu_cores=max(each.cpu_cores for each in readings),
+        memory_bytes=max(each.memory_bytes for each in readings),
+    )
+
+
+def _gaps(members: list[Member]) -> Iterator[Finding]:
+    """A stretch without samples inside one pod's life, unless its name is one that successive pods share."""
+    ran = missing = 0
+    for member in members:
+        usage = member.pod.usage
+        if Metric.MEMORY_PEAK in usage.series:
+            unsampled = np.isnan(usage.series[Metric.MEMORY_PEAK])
+            seen = np.flatnonzero(~unsampled)
+            if member.record.kind not in ("Notebook", "Pod") and len(seen):
+                missing += int(unsampled[seen[0] : seen[-1]].sum())
+            else:
+                missing += int((unsampled & (usage.get(Metric.RUNNING_SECONDS) > 0)).sum())
+            ran += len(seen)
+    hours = missing * BUCKET_SECONDS / HOUR_SECONDS
+    if hours >= 1 and missing > _GAP_SHARE * (ran + missing):
+        yield Finding(
+            code="partial-data",
+            message=f"Its pods have no samples for {hours:g} hours ({missing / (ran + missing):.0%} of their "
+            "life), so a peak may be missing. Check the scrapes with `recommend doctor`.",
+        )
+
+
+def _milli_bytes(slot: Slot | None) -> Iterator[Finding]:
+    amounts = {str(dig(slot.resources, side, "memory")) for side in ("requests", "limits")} if slot else set()
+    for amount in sorted(each for each in amounts if each.endswith("m")):
+        yield Finding(
+            code="milli-bytes",
+            message=f"Memory is written as {amount}, and `m` means thousandths of a byte. Use Mi or Gi.",
+        )

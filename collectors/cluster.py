@@ -1,0 +1,200 @@
+"""A cluster as a source: Prometheus, the API server and a store, of which any one is enough."""
+
+import difflib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+from collectors.attribution.assembly import assemble
+from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.gaps import blind_spots, has_evidence
+from collectors.attribution.records import history_of
+from collectors.kube.groups import Groups
+from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS, Inventory, read_inventory, read_queues
+from collectors.kube.nodes import read_nodes
+from collectors.prometheus.client import Prometheus
+from collectors.prometheus.dcgm import busy_without_pod
+from collectors.prometheus.discovery import namespaces_with_metrics
+from collectors.prometheus.namespace import measure
+from collectors.prometheus.transport import RefusedError
+from collectors.sources import Collection
+from models.errors import RightsizerError
+from models.findings import Finding
+from models.gpus import Catalog
+from models.history import History
+from models.kinds import Kind
+from models.nodes import Node
+from models.snapshot import Constraints, Snapshot
+from models.usage import Window
+
+Fetch = Callable[[Window], History]
+Keeper = Callable[[str, Window, Fetch | None], History]
+"""Gives a namespace's history from a store, fetching what that lacks."""
+
+_LOG = logging.getLogger(__name__)
+_MAX_NAMED = 8
+
+_NO_API_SERVER = Finding(
+    code="not-checked",
+    message="The Kubernetes API server was not read, so these were not checked: opt-out annotations, "
+    "autoscalers, arguments, nodes, GPU sharing and quota. Current sizes come from kube-state-metrics. "
+    "Give --kubeconfig to check them, and to be able to apply the report.",
+)
+_NO_NODES = Finding(
+    code="not-checked",
+    message="This account may not list nodes, so the advice is not checked against what they offer, and a "
+    "time-sliced GPU may look like a whole one. Ask an admin which slices exist.",
+)
+_NO_PROMETHEUS = Finding(
+    code="not-checked",
+    message="No Prometheus was read, so there is no fresh history. Give --prometheus-url.",
+)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    prometheus: Prometheus | None
+    api: Groups | None
+    keeper: Keeper | None
+    kinds: Mapping[str, Kind]
+    catalog: Catalog
+    group_by_label: str | None = None
+
+    def namespaces(self, window: Window) -> set[str]:
+        """Those that exist, or else those that have metrics."""
+        listed = self.api.client.try_list("/api/v1/namespaces") if self.api else None
+        if listed is not None:
+            return {each["metadata"]["name"] for each in listed}
+        if self.prometheus:
+            return set(namespaces_with_metrics(self.prometheus, window))
+        if self.api and not self.keeper:
+            raise RightsizerError("This account may not list namespaces.", "Name them with --namespace.")
+        return set()
+
+    def collect(self, scope: Sequence[str], mine: Sequence[str], window: Window, named: bool) -> Collection:
+        """`mine` is this shard's part of `scope`. `named` says that the user typed the namespaces."""
+        nodes = read_nodes(self.api.client, set(scope)) if self.api else None
+        findings = [] if self.prometheus else [_NO_PROMETHEUS]
+        if nodes is None:
+            findings.append(_NO_NODES if self.api else _NO_API_SERVER)
+        else:
+            findings += self._unattributed(nodes, window)
+        kueue = self.api.versions(KUEUE, KUEUE_VERSIONS) if self.api else []
+        return Collection(
+            source="cluster",
+            window=window,
+            snapshots=self._snapshots(mine, window, nodes, named, whole=len(mine) == len(scope)),
+            nodes=nodes,
+            cluster=self.api.client.server if self.api else None,
+            kueue_version=next(iter(kueue), None),
+            findings=tuple(findings),
+        )
+
+    def _snapshots(
+        self,
+        namespaces: Sequence[str],
+        window: Window,
+        nodes: tuple[Node, ...] | None,
+        named: bool,
+        whole: bool,
+    ) -> Iterator[Snapshot]:
+        queues = read_queues(self.api) if self.api else Constraints()
+        measured = False
+        for position, namespace in enumerate(namespaces, 1):
+            _LOG.info("Reading %s (%d of %d)", namespace, position, len(namespaces))
+            view, history = self._read(namespace, window, queues)
+            if named:
+                self._check_scope(namespace, view.inventory, history, window)
+            snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label)
+            findings = list(blind_spots(snapshot, history, view))
+            measured |= has_evidence(snapshot)
+            if not history.tracks and self.prometheus and (named or snapshot.workloads):
+                error = self._no_metrics([namespace])
+                findings.append(Finding(code="partial-data", message=f"{error.cause} {error.fix}"))
+            if named or snapshot.workloads:
+                yield replace(snapshot, findings=(*snapshot.findings, *findings))
+        if whole and not measured:  # one shard's namespaces may well all be empty
+            raise self._no_metrics(namespaces if named else ())
+
+    def _read(self, namespace: str, window: Window, queues: Constraints) -> tuple[ClusterView, History]:
+        """The API server is read while Prometheus works."""
+        with ThreadPoolExecutor(1) as pool:
+            pending: Future[ClusterView] = pool.submit(self._view, namespace, queues)
+            fetch = partial(self._fetch, self.prometheus, namespace, pending) if self.prometheus else None
+            if self.keeper:
+                history = self.keeper(namespace, window, fetch)
+            else:
+                history = fetch(window) if fetch else History()
+            return pending.result(), history
+
+    def _fetch(
+        self, prometheus: Prometheus, namespace: str, view: Future[ClusterView], part: Window
+    ) -> History:
+        return history_of(measure(prometheus, namespace, part, self.catalog), view.result())
+
+    def _view(self, namespace: str, queues: Constraints) -> ClusterView:
+        if self.api is None:
+            return ClusterView(self.kinds)
+        return ClusterView(self.kinds, read_inventory(self.api, namespace, self.kinds, queues))
+
+    def _check_scope(self, namespace: str, inventory: Inventory, history: History, window: Window) -> None:
+        if self.api and not inventory.objects and "Pod" not in inventory.listed_kinds:
+            raise RightsizerError(
+                f"The Kubernetes API server denied this account the pods of namespace {namespace} (403).",
+                "Check the name, ask an admin for the `view` role there, or add --prometheus-only.",
+            )
+        if history.tracks or inventory.exists or inventory.objects:
+            return
+        others = self._others(window)
+        if inventory.exists is False or (others and not self.api):
+            close = difflib.get_close_matches(namespace, others, n=1)
+            cause = (
+                "does not exist" if self.api else "is unknown to Prometheus in this window: it has no metrics"
+            )
+            raise RightsizerError(
+                f"Namespace {namespace} {cause}.",
+                f"Did you mean {close[0]}?" if close else "Check the name, or use -A for every namespace.",
+            )
+
+    def _others(self, window: Window) -> list[str]:
+        try:
+            return sorted(self.namespaces(window))
+        except RightsizerError:
+            return []
+
+    def _no_metrics(self, namespaces: Sequence[str]) -> RightsizerError:
+        where = f"namespace {', '.join(namespaces)}" if namespaces else "any namespace"
+        if self.prometheus is None:
+            return RightsizerError(
+                f"Found no metrics for {where}: no Prometheus is set, and there is no stored history or "
+                "metrics.k8s.io reading.",
+                "Give --prometheus-url, or set PROMETHEUS_URL.",
+            )
+        scope = f'namespace="{namespaces[0]}"' if namespaces else 'namespace!=""'
+        query = self.prometheus.selector("container_memory_working_set_bytes", scope, 'container!=""')
+        return RightsizerError(
+            f"Prometheus has no metrics for {where} in this window: "
+            f"{query} and DCGM_FI_DEV_FB_USED are empty.",
+            "Check that it scrapes cAdvisor and dcgm-exporter, and --end and --cluster-label. "
+            "`recommend doctor` tells more.",
+        )
+
+    def _unattributed(self, nodes: tuple[Node, ...], window: Window) -> list[Finding]:
+        """Only for those who may see nodes."""
+        with_gpus = any(node.gpus for node in nodes)
+        try:
+            busy = busy_without_pod(self.prometheus, window.end) if self.prometheus and with_gpus else []
+        except RefusedError:  # a tenant's view of Prometheus
+            return []
+        named = list(dict.fromkeys(f"{each.node} GPU {each.index}" for each in busy))
+        if not named:
+            return []
+        more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
+        message = (
+            f"Busy in the last hour with no pod named: {', '.join(named[:_MAX_NAMED])}{more}. "
+            "A pod may be using a GPU that it did not ask for, or the exporter cannot map shared GPUs to "
+            "pods. Do not count them as free."
+        )
+        return [Finding(code="unattributed-gpu", message=message)]

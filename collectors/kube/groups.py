@@ -1,0 +1,49 @@
+"""Lists a kind in whichever version the API server has it, and asks for no kind that is not installed."""
+
+from collections.abc import Sequence
+
+from collectors.kube.client import ApiError, KubeClient
+from models.values import Json
+
+
+class Groups:
+    def __init__(self, client: KubeClient) -> None:
+        self.client = client
+        self._absent: set[tuple[str, str, str]] = set()
+        self._served: dict[str, set[str]] | None = None
+        try:
+            listed = client.get("/apis").get("groups") or ()
+        except ApiError as error:
+            if error.status not in (
+                403,
+                404,
+            ):  # discovery is open to every account, unless an admin closed it
+                raise
+        else:
+            self._served = {each["name"]: {one["version"] for one in each["versions"]} for each in listed}
+
+    def versions(self, group: str, wanted: Sequence[str]) -> list[str]:
+        if not group or self._served is None:
+            return list(wanted)
+        return [version for version in wanted if version in self._served.get(group, ())]
+
+    def items(
+        self, group: str, versions: Sequence[str], plural: str, namespace: str | None = None
+    ) -> tuple[Json, ...] | None:
+        """Empty if the kind is not installed; None if it cannot be read."""
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        for version in self.versions(group, versions):
+            if (group, version, plural) in self._absent:
+                continue
+            root = f"/apis/{group}/{version}" if group else f"/api/{version}"
+            try:
+                return tuple(self.client.list(f"{root}{scope}/{plural}"))
+            except ApiError as error:
+                if error.status == 404:
+                    self._absent.add((group, version, plural))
+                # An add-on's server or conversion webhook may be down while the rest is well.
+                elif error.status == 403 or (error.status >= 500 and "." in group):
+                    return None
+                else:
+                    raise
+        return ()

@@ -1,0 +1,121 @@
+"""What the API server shows of one namespace. Each part is optional, since a tenant may be refused any."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from collectors.kube.client import ApiError
+from collectors.kube.groups import Groups
+from models.kinds import Kind, Ref
+from models.quantities import parse_bytes, parse_cores
+from models.snapshot import Constraints
+from models.values import Json, dig
+from models.workloads import Reading
+
+KUEUE, KUEUE_VERSIONS = "kueue.x-k8s.io", ("v1beta2", "v1beta1")
+METRICS = ("metrics.k8s.io", ("v1beta1", "v1"), "pods")
+AUTOSCALERS = (
+    ("autoscaling", ("v2",), "horizontalpodautoscalers"),
+    ("autoscaling.k8s.io", ("v1",), "verticalpodautoscalers"),
+    ("keda.sh", ("v1alpha1",), "scaledobjects"),
+)
+_MAX_OWNER_DEPTH = 4
+
+
+@dataclass
+class Inventory:
+    objects: dict[Ref, Json] = field(default_factory=dict)  # pods and their owners
+    listed_kinds: set[str] = field(default_factory=set)  # of these, an object that is missing is gone
+    unreadable: list[str] = field(default_factory=list)  # plurals
+    exists: bool | None = None  # of the namespace; None if that cannot be told
+    annotations: Mapping[str, str] = field(default_factory=dict)  # the namespace's
+    autoscalers: list[Json] = field(default_factory=list)
+    readings: dict[tuple[str, str], Reading] = field(default_factory=dict)  # by pod and container
+    constraints: Constraints = field(default_factory=Constraints)
+
+
+def read_queues(groups: Groups) -> Constraints:
+    """Kueue's cluster-wide objects, which are the same for every namespace."""
+    return Constraints(
+        cluster_queues=groups.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
+        resource_flavors=groups.items(KUEUE, KUEUE_VERSIONS, "resourceflavors"),
+    )
+
+
+def read_inventory(
+    groups: Groups, namespace: str, kinds: Mapping[str, Kind], queues: Constraints
+) -> Inventory:
+    inventory = Inventory()
+
+    def items(group: str, versions: tuple[str, ...], plural: str) -> tuple[Json, ...] | None:
+        found = groups.items(group, versions, plural, namespace)
+        if found is None:
+            inventory.unreadable.append(f"{plural}.{group}" if group == METRICS[0] else plural)
+        return found
+
+    _read_namespace(groups, namespace, inventory)
+    for kind in kinds.values():
+        _add(inventory, kind.kind, items(kind.group, kind.versions, kind.plural or f"{kind.kind.lower()}s"))
+    _read_unknown_owners(groups, namespace, inventory, set(kinds))
+    inventory.autoscalers = [each for resource in AUTOSCALERS for each in items(*resource) or ()]
+    inventory.readings = _readings(items(*METRICS) or ())
+    inventory.constraints = Constraints(
+        resource_quotas=items("", ("v1",), "resourcequotas"),
+        limit_ranges=items("", ("v1",), "limitranges"),
+        local_queues=items(KUEUE, KUEUE_VERSIONS, "localqueues"),
+        cluster_queues=queues.cluster_queues,
+        resource_flavors=queues.resource_flavors,
+    )
+    return inventory
+
+
+def owner_reference(document: Json) -> Json | None:
+    """The controller, or else the first owner. A static pod's Node is not a workload."""
+    owners = [each for each in dig(document, "metadata", "ownerReferences") or () if each["kind"] != "Node"]
+    return next((each for each in owners if each.get("controller")), next(iter(owners), None))
+
+
+def _read_namespace(groups: Groups, namespace: str, inventory: Inventory) -> None:
+    try:
+        found = groups.client.find(f"/api/v1/namespaces/{namespace}")
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        inventory.unreadable.append("the namespace's annotations")
+        return
+    inventory.exists = found is not None
+    inventory.annotations = dig(found, "metadata", "annotations") or {}
+
+
+def _add(inventory: Inventory, kind: str, found: tuple[Json, ...] | None) -> None:
+    if found is not None:
+        inventory.listed_kinds.add(kind)
+        for document in found:
+            document["metadata"].pop("managedFields", None)  # often half of an object
+            inventory.objects[kind, document["metadata"]["name"]] = document
+
+
+def _read_unknown_owners(groups: Groups, namespace: str, inventory: Inventory, tried: set[str]) -> None:
+    """Custom kinds that we have no description of can still have owners and an opt-out annotation."""
+    for _ in range(_MAX_OWNER_DEPTH):
+        owners = filter(None, map(owner_reference, inventory.objects.values()))
+        unknown = {each["kind"]: each["apiVersion"] for each in owners if each["kind"] not in tried}
+        tried |= unknown.keys()
+        for kind, api_version in unknown.items():
+            group, _, version = api_version.rpartition("/")
+            if "." in group and kind.isalnum():
+                _add(inventory, kind, groups.items(group, (version,), f"{kind.lower()}s", namespace) or None)
+
+
+def _readings(pods: tuple[Json, ...]) -> dict[tuple[str, str], Reading]:
+    readings = {}
+    for pod in pods:
+        for container in pod.get("containers") or ():
+            try:
+                cores, size = (
+                    parse_cores(dig(container, "usage", "cpu")),
+                    parse_bytes(dig(container, "usage", "memory")),
+                )
+            except ValueError:  # a reading that is missing or garbled is no reading
+                continue
+            readings[pod["metadata"]["name"], container["name"]] = Reading(cpu_cores=cores, memory_bytes=size)
+    return readings

@@ -1,0 +1,103 @@
+"""What each GPU and MIG slice did while a pod held it, from dcgm-exporter."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from collectors.prometheus import names
+from collectors.prometheus.client import Prometheus
+from collectors.prometheus.discovery import holder_of
+from collectors.prometheus.gauges import Gauge, read_gauges
+from collectors.prometheus.promql import matcher
+from collectors.prometheus.reader import Found, Key, Reader, buckets_where, joined, merged
+from models.gpus import Catalog
+from models.usage import Metric, Usage
+from models.workloads import Device
+
+_LABELS = ("UUID", "uuid", "GPU_I_ID", "GPU_I_PROFILE", "modelName", "Hostname", "hostname", "gpu", "vgpu")
+_WHOLE, _SLICE = (("GPU_I_PROFILE", True, ""),), (("GPU_I_PROFILE", False, ""),)
+_SHARES = (Metric.GPU_MEAN, Metric.GPU_PEAK, Metric.ENGINE_PEAK, Metric.SM_PEAK, Metric.DRAM_PEAK)
+
+_MAX_SHARE = 1.5  # saturated slices have been seen to read 1.29; that is full, not junk
+_MAX_WATTS = 5000
+_MAX_UNKNOWN_CARD_MIB = 1024**2
+_BUSY_SHARE = 0.05
+
+
+def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Device], Usage]:
+    """By pod, container and device. The container is empty where the exporter does not name it."""
+    share = partial(Gauge, ceiling=lambda _: _MAX_SHARE, labels=_LABELS)
+    activity = partial(share, peak=Metric.GPU_PEAK, mean=Metric.GPU_MEAN)
+    found = joined(
+        *read_gauges(
+            reader,
+            activity(names.GPU_UTIL, where=_WHOLE),  # on a slice it is absent or always zero
+            activity(names.ENGINE_ACTIVE, where=_SLICE),
+            share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, where=_WHOLE),
+            share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
+            share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
+            Gauge(names.FRAMEBUFFER, partial(_most_mib, catalog), Metric.GPU_MEMORY_PEAK, labels=_LABELS),
+        )
+    )
+    for stand_in, evidence in ((names.ENGINE_ACTIVE, Metric.ENGINE_PEAK), (names.SM_ACTIVE, Metric.SM_PEAK)):
+        wanted = buckets_where(found, partial(_lacks, Metric.GPU_PEAK, evidence))
+        found = _with(found, read_gauges(reader, activity(stand_in, wanted=wanted)))
+    no_bandwidth = buckets_where(found, partial(_lacks, Metric.DRAM_PEAK, Metric.GPU_PEAK))
+    # Power tells an idle card from a stuck counter, and a busy one from a hung one.
+    pinned = buckets_where(
+        found, lambda usage: (usage.get(Metric.GPU_PEAK) == 0) | (usage.get(Metric.GPU_MEAN) >= 0.99)
+    )
+    extras = read_gauges(
+        reader,
+        share(names.MEMORY_ACTIVE, peak=Metric.DRAM_PEAK, where=_WHOLE, wanted=no_bandwidth),
+        Gauge(names.POWER, lambda _: _MAX_WATTS, None, Metric.POWER_MEAN, _LABELS, _WHOLE, pinned),
+    )
+    found = _with(found, extras)
+    for usage in found.values():
+        for metric in _SHARES:
+            if metric in usage.series:
+                np.minimum(usage.series[metric], 1, out=usage.series[metric])
+    return merged(((key.pod, key.container, _device_of_key(key)), usage) for key, usage in found.items())
+
+
+def busy_without_pod(prometheus: Prometheus, at: float) -> list[Device]:
+    """Devices at work in the hour before `at` that no pod is named for, across the cluster."""
+    unheld = matcher("exported_pod", "=", ""), matcher("pod_name", "=", "")
+    busy = " or ".join(
+        f"avg_over_time({prometheus.selector(name, *unheld)}[1h]) > {_BUSY_SHARE * unit:g} <= {unit:g}"
+        for name, unit in {**names.GPU_UTIL, **names.ENGINE_ACTIVE}.items()
+    )
+    series = [each["metric"] for each in prometheus.instant(busy, at, None)]
+    devices = {device_of(labels) for labels in series if not holder_of(labels)[0]}
+    return sorted(devices, key=lambda device: (device.node, device.index, device.instance))
+
+
+def device_of(labels: Mapping[str, str]) -> Device:
+    node, index = labels.get("Hostname") or labels.get("hostname", ""), labels.get("gpu", "")
+    return Device(
+        uuid=labels.get("UUID") or labels.get("uuid") or f"{node}/{index}",
+        instance=labels.get("GPU_I_ID", ""),
+        model_name=labels.get("modelName", ""),
+        profile=labels.get("GPU_I_PROFILE") or None,
+        node=node,
+        index=index,
+        vgpu=labels.get("vgpu", ""),
+    )
+
+
+def _device_of_key(key: Key) -> Device:
+    return device_of(dict(zip(_LABELS, key.extra, strict=True)))
+
+
+def _with(found: Found, more: list[Found]) -> Found:
+    return joined(found, *more) if any(more) else found
+
+
+def _lacks(metric: Metric, evidence: Metric, usage: Usage) -> "np.typing.NDArray[np.bool_]":
+    return np.isnan(usage.get(metric)) & ~np.isnan(usage.get(evidence))
+
+
+def _most_mib(catalog: Catalog, key: Key) -> float:
+    model = catalog.find(key.extra[_LABELS.index("modelName")])
+    return round(model.memory_mib * 1.1) if model else _MAX_UNKNOWN_CARD_MIB

@@ -1,0 +1,133 @@
+"""Whose each pod was and what it asked for, from kube-state-metrics, which remembers pods that are gone."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import chain
+
+from collectors.prometheus import names
+from collectors.prometheus.client import Labels
+from collectors.prometheus.discovery import holder_of
+from collectors.prometheus.names import Names
+from collectors.prometheus.reader import Ask, Key, Reader, key_of
+from models.kinds import Ref
+from models.resources import read_size
+from models.sizes import Size
+from models.usage import Metric
+
+_STEP_BUCKETS = 8  # a request hardly changes, so a look every two hours is plenty
+_RESOURCE = ("resource",)
+
+
+@dataclass
+class ContainerFacts:
+    size: Size | None = None
+    image: str = ""
+    init: bool = False
+    restarts: int = 0
+    exit_code: int | None = None
+    waiting_reason: str | None = None
+
+
+@dataclass
+class Facts:
+    owners: dict[Ref, Ref | None] = field(default_factory=dict)  # None: known to have no owner
+    labels: dict[Ref, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    nodes: dict[str, str] = field(default_factory=dict)
+    containers: dict[Key, ContainerFacts] = field(default_factory=lambda: defaultdict(ContainerFacts))
+
+
+def read_facts(reader: Reader) -> Facts:
+    facts = Facts()
+    _read_owners(reader, facts)
+    for labels in reader.index.series(
+        chain(names.CONTAINER_INFO, names.RESTARTS, names.REQUESTS, names.LIMITS)
+    ):
+        container = facts.containers[key_of(labels)]
+        container.image = labels.get("image_spec") or labels.get("image") or container.image
+        container.init = labels["__name__"].startswith("kube_pod_init_")
+        if node := labels.get("exported_node") or labels.get("node"):
+            facts.nodes.setdefault(holder_of(labels)[0], node)
+    for labels in reader.index.series(names.CONTAINER_INFO):
+        if labels.get("restart_policy") == "Always":  # a sidecar
+            facts.containers[key_of(labels)].init = False
+    amounts: dict[Key, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for side, metric_names in (("requests", names.REQUESTS), ("limits", names.LIMITS)):
+        for key, amount in _last_values(reader, metric_names, _RESOURCE).items():
+            if 0 <= amount < 2**63:
+                amounts[Key(key.pod, key.container)][side][resource_name(key.extra[0])] = f"{amount:.6f}"
+    if amounts:
+        for key, container in facts.containers.items():
+            container.size = read_size(amounts.get(key))
+    for key, count in reader.latest(names.RESTARTS).items():
+        facts.containers[key].restarts = int(count)
+    for key, code in _last_values(reader, names.EXIT_CODE).items():
+        facts.containers[key].exit_code = int(code)
+    for key, waits in reader.latest(names.WAITING_REASON, ("reason",)).items():
+        if waits:
+            facts.containers[Key(key.pod, key.container)].waiting_reason = key.extra[0]
+    return facts
+
+
+def label_name(key: str) -> str:
+    """A Kubernetes label's key as kube-state-metrics spells it, without `label_`."""
+    return re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"[^a-zA-Z0-9_]", "_", key)).lower()
+
+
+def resource_name(spelt: str) -> str:
+    """`nvidia_com_mig_1g_5gb` is `nvidia.com/mig-1g.5gb`."""
+    if not spelt.startswith("nvidia_com_"):
+        return spelt
+    return "nvidia.com/" + re.sub("^(mig|gpumem)_", r"\1-", spelt.removeprefix("nvidia_com_")).replace(
+        "_", "."
+    )
+
+
+def _read_owners(reader: Reader, facts: Facts) -> None:
+    for labels in reader.index.series([names.POD_INFO]):
+        pod = holder_of(labels)[0]
+        if node := labels.get("exported_node") or labels.get("node"):
+            facts.nodes[pod] = node
+        if owner := _ref(labels, "created_by"):
+            facts.owners["Pod", pod] = owner
+    for metric in (names.POD_OWNER, names.REPLICA_SET_OWNER, names.JOB_OWNER):
+        # An object can have several owners; its controller comes last, and stands.
+        for labels in sorted(
+            reader.index.series([metric]), key=lambda each: each.get("owner_is_controller") == "true"
+        ):
+            subject = _subject(labels)
+            facts.owners[subject] = _ref(labels, "owner") or facts.owners.get(subject)
+    for labels in reader.index.series([names.POD_LABELS, names.JOB_LABELS]):
+        facts.labels[_subject(labels)].update(
+            (key.removeprefix("label_").lower(), value)
+            for key, value in labels.items()
+            if key.startswith("label_")
+        )
+
+
+def _subject(labels: Labels) -> Ref:
+    if labels["__name__"].startswith("kube_job_"):
+        return "Job", labels.get("job_name", "")
+    if labels["__name__"] == names.REPLICA_SET_OWNER:
+        return "ReplicaSet", labels.get("replicaset", "")
+    return "Pod", holder_of(labels)[0]
+
+
+def _ref(labels: Labels, prefix: str) -> Ref | None:
+    kind, name = labels.get(f"{prefix}_kind", ""), labels.get(f"{prefix}_name", "")
+    return (kind, name) if kind and name and kind != "<none>" else None
+
+
+def _last_values(reader: Reader, metric_names: Names, extra: tuple[str, ...] = ()) -> dict[Key, float]:
+    values = reader.latest(metric_names, extra)
+    alive = {key[:2] for key in values}
+    keys = (key_of(labels, extra) for labels in reader.index.series(metric_names))
+    gone = {key: None for key in keys if key[:2] not in alive}
+    slot = Metric.RUNNING_SECONDS  # any name will do
+    (found,) = reader.read(Ask(slot, metric_names, labels=extra, wanted=gone, every=_STEP_BUCKETS))
+    # A pod made anew under one name may ask for other things: only what was there last counts.
+    ends: dict[tuple[str, str], int] = defaultdict(int)
+    for key, usage in found.items():
+        ends[key[:2]] = max(ends[key[:2]], usage.last_bucket)
+    last = {key: usage.get(slot)[-1] for key, usage in found.items() if usage.last_bucket == ends[key[:2]]}
+    return values | {key: float(value) for key, value in last.items() if abs(value) < 2**63}

@@ -1,0 +1,115 @@
+"""All that Prometheus knows of one namespace in a window."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from collectors.prometheus import names
+from collectors.prometheus.client import Prometheus
+from collectors.prometheus.containers import read_containers
+from collectors.prometheus.dcgm import read_devices
+from collectors.prometheus.failures import read_failures
+from collectors.prometheus.kube_state import Facts, read_facts
+from collectors.prometheus.reader import Found, Key, Reader, joined, merged
+from collectors.prometheus.running import with_running_time
+from models.gpus import Catalog
+from models.history import Track
+from models.usage import Metric, Usage, Window
+
+
+@dataclass(frozen=True)
+class Measurements:
+    tracks: tuple[Track, ...]
+    facts: Facts
+    queries: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Catalog) -> Measurements:
+    """A finished bucket's values do not depend on the window, so that stored and fresh history agree."""
+    prometheus.take_warnings()
+    reader = Reader(prometheus, namespace, window)
+    facts = read_facts(reader)
+    limits = {
+        key: float(container.size.memory_limit_bytes)
+        for key, container in facts.containers.items()
+        if container.size and container.size.memory_limit_bytes
+    }
+    usage, by_image = read_containers(
+        reader, limits if reader.index.sources(names.REQUESTS) or limits else None
+    )
+    devices = read_devices(reader, catalog)
+    containers = _containers(facts, by_image)
+    holders = _GpuHolders(facts, containers)
+    devices = merged(
+        ((pod, holders.resolve(pod, name), device), each) for (pod, name, device), each in devices.items()
+    )
+    for pod, name, _ in devices:
+        holders.seen.setdefault(pod, name)
+    usage = merged(
+        (Key(key.pod, holders.resolve(key.pod, key.container)), each) for key, each in usage.items()
+    )
+    lasting = {
+        pod: [name for name in named if not facts.containers[Key(pod, name)].init]
+        for pod, named in containers.items()
+    }
+    usage = joined(with_running_time(reader, usage, lasting), read_failures(reader))
+    tracks = [
+        *_by_image(usage, by_image),
+        *(Track(pod, name, "", device, each) for (pod, name, device), each in devices.items()),
+    ]
+    cut = (Track(*track.key, track.usage.within(window).trimmed()) for track in tracks)
+    return Measurements(
+        tracks=tuple(track for track in cut if track.usage.length),
+        facts=facts,
+        queries=tuple(reader.queries),
+        warnings=tuple(prometheus.take_warnings()),
+    )
+
+
+def _containers(facts: Facts, by_image: Found) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = defaultdict(list)
+    for pod, container in sorted({key[:2] for key in (*facts.containers, *by_image)}):
+        found[pod].append(container)
+    return found
+
+
+class _GpuHolders:
+    """Finds the container for a GPU's or a model server's series that names only the pod."""
+
+    def __init__(self, facts: Facts, containers: dict[str, list[str]]) -> None:
+        self._facts, self._containers = facts, containers
+        self.seen: dict[str, str] = {}
+
+    def resolve(self, pod: str, container: str) -> str:
+        known = self._containers.get(pod, [])
+        if container in known:
+            return container
+        holders = [
+            name for name in known if (size := self._facts.containers[Key(pod, name)].size) and size.gpu
+        ]
+        if holders:
+            return holders[0]
+        return container or self.seen.get(pod) or (known[0] if len(known) == 1 else "")
+
+
+def _by_image(usage: Found, by_image: Found) -> Iterator[Track]:
+    """Each bucket goes to the image that ran in it, so that a change of image shows."""
+    images: dict[Key, dict[str, Usage]] = defaultdict(dict)
+    for key, seen in by_image.items():
+        if key.extra[0]:
+            images[Key(key.pod, key.container)][key.extra[0]] = seen
+    for key, whole in usage.items():
+        span = whole.first_bucket, whole.last_bucket
+        masks = {
+            image: ~np.isnan(seen.over(Metric.MEMORY_PEAK, *span)) for image, seen in images[key].items()
+        }
+        masks[""] = ~np.logical_or.reduce([np.zeros(whole.length, dtype=bool), *masks.values()])
+        for image, mask in masks.items():
+            if mask.all():
+                yield Track(key.pod, key.container, image, None, whole)
+            elif mask.any():
+                series = {metric: np.where(mask, row, np.nan) for metric, row in whole.series.items()}
+                yield Track(key.pod, key.container, image, None, Usage(whole.first_bucket, series))

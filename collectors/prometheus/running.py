@@ -1,0 +1,103 @@
+"""For how long each container ran in each bucket. Queued and finished time does not count.
+
+A bucket between two others with samples is taken as full. Only the buckets at a container's start and end
+are measured, by counting samples, so steady pods cost the server nothing more.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectors.prometheus import names
+from collectors.prometheus.names import Names
+from collectors.prometheus.reader import Ask, Buckets, Found, Key, Reader, buckets_where, joined, key_of
+from models.usage import BUCKET_SECONDS, Array, Metric, Usage
+
+_USUAL_INTERVAL_SECONDS = 30
+_SECONDS = Metric.RUNNING_SECONDS
+
+
+def with_running_time(reader: Reader, found: Found, containers: Mapping[str, list[str]]) -> Found:
+    """`containers` names each pod's long-running ones, which ran whenever an unsampled pod was Running."""
+    edges = buckets_where(found, _edges)
+    counts, slopes, phases = reader.read(
+        Ask(_SECONDS, names.WORKING_SET, lambda over: f"count_over_time({over.range})", wanted=edges),
+        # rate() spreads a short life over the whole bucket; the slope does not.
+        Ask(Metric.CPU_MEAN, names.CPU_SECONDS, lambda over: f"deriv({over.range})", wanted=edges),
+        Ask(
+            _SECONDS,
+            names.PHASE,
+            lambda over: f"sum_over_time({over.range}) > 0",
+            where=(("phase", True, "Running"),),
+            wanted=_unsampled(reader, found),
+        ),
+    )
+    interval = _interval(reader, names.WORKING_SET, counts)
+    running: Found = {}
+    for key, usage in found.items():
+        span = usage.first_bucket, usage.last_bucket
+        counted = counts.get(key, Usage()).over(_SECONDS, *span) * interval
+        seconds = _capped(
+            reader, span[1], np.where(_sampled(usage), np.fmin(counted, BUCKET_SECONDS), np.nan)
+        )
+        series = {_SECONDS: seconds}
+        if key in slopes:
+            slope = slopes[key].over(Metric.CPU_MEAN, *span)
+            known = (seconds < BUCKET_SECONDS) & ~np.isnan(usage.get(Metric.CPU_MEAN))
+            series[Metric.CPU_MEAN] = np.where(known & np.isfinite(slope), slope, np.nan)
+        running[key] = Usage(usage.first_bucket, series)
+    interval = _interval(reader, names.PHASE, phases)
+    unsampled = {
+        Key(key.pod, container): Usage(
+            usage.first_bucket, {_SECONDS: _capped(reader, usage.last_bucket, usage.get(_SECONDS) * interval)}
+        )
+        for key, usage in phases.items()
+        for container in containers.get(key.pod, ())
+    }
+    return joined(found, running, unsampled)
+
+
+def _sampled(usage: Usage) -> NDArray[np.bool_]:
+    return ~(np.isnan(usage.get(Metric.MEMORY_PEAK)) & np.isnan(usage.get(Metric.CPU_MEAN)))
+
+
+def _edges(usage: Usage) -> NDArray[np.bool_]:
+    padded = np.concatenate([[False], _sampled(usage), [False]])
+    return np.asarray(padded[1:-1] & ~(padded[:-2] & padded[2:]))
+
+
+def _unsampled(reader: Reader, found: Found) -> dict[Key, Buckets]:
+    """For each pod with a phase, the buckets in which cAdvisor saw none of its containers."""
+    by_pod: dict[str, list[Usage]] = defaultdict(list)
+    for key, usage in found.items():
+        by_pod[key.pod].append(usage)
+    wanted = {}
+    for key in set(map(key_of, reader.index.series(names.PHASE))):
+        missing = np.ones(reader.window.last_bucket - reader.first + 1, dtype=bool)
+        for usage in by_pod[key.pod]:
+            seen = np.flatnonzero(_sampled(usage)) + usage.first_bucket - reader.first
+            missing[seen[seen < len(missing)]] = False
+        wanted[key] = (np.flatnonzero(missing) + reader.first).astype(np.int32)
+    return wanted  # type: ignore[return-value]
+
+
+def _interval(reader: Reader, metric_names: Names, counts: Found) -> float:
+    """From the pod and bucket with the most samples, where there is most to go by."""
+    if not counts:
+        return _USUAL_INTERVAL_SECONDS
+    key = max(counts, key=lambda key: (np.nanmax(counts[key].get(_SECONDS)), key))
+    bucket = counts[key].first_bucket + int(np.nanargmax(counts[key].get(_SECONDS)))
+    return (
+        reader.interval_seconds(metric_names, key.pod, bucket)
+        or reader.interval_seconds(names.PHASE, key.pod, bucket)
+        or _USUAL_INTERVAL_SECONDS
+    )
+
+
+def _capped(reader: Reader, last_bucket: int, seconds: Array) -> Array:
+    capped = np.minimum(seconds, BUCKET_SECONDS)
+    if reader.tail_seconds and last_bucket == reader.last:
+        capped[-1] = np.minimum(capped[-1], reader.tail_seconds)
+    return capped

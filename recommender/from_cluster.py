@@ -1,0 +1,46 @@
+"""Decides which servers and namespaces a run reads."""
+
+import zlib
+from datetime import datetime
+
+from collectors.cluster import Cluster, Fetch, Keeper
+from collectors.kube.groups import Groups
+from collectors.sources import Collection
+from models.errors import UsageError
+from models.gpus import load_catalog
+from models.history import History
+from models.kinds import load_kinds
+from models.usage import Window
+from recommender.connections import named_namespaces, open_kube, open_prometheus
+from recommender.settings import Settings
+
+
+def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collection:
+    prometheus, kube = open_prometheus(settings), open_kube(settings)
+    if not (prometheus or kube or settings.store):
+        raise UsageError(
+            "There is nothing to read: no Prometheus and no Kubernetes API server is configured.",
+            "Give --prometheus-url, or set PROMETHEUS_URL. To try it without a cluster, use --demo.",
+        )
+    if window.start >= now.timestamp():
+        raise UsageError("The window lies in the future.", "Check --end.")
+    named = named_namespaces(settings, kube)
+    api = Groups(kube) if kube else None
+    keeper: Keeper | None = None
+    stored: list[str] = []
+    if settings.store:
+        from recommender.keeping import open_history
+
+        identity = (prometheus.identity if prometheus else {}) | ({"api_server": kube.server} if kube else {})
+        store = open_history(settings, identity)
+        stored = [] if named else list(store.namespaces(window))
+
+        def keeper(namespace: str, part: Window, fetch: Fetch | None) -> History:
+            return store.history(namespace, part, now, fetch)
+
+    kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
+    cluster = Cluster(prometheus, api, keeper, kinds, catalog, settings.group_by_label)
+    scope = sorted(named or cluster.namespaces(window).union(stored))
+    index, count = settings.shard or (0, 1)
+    mine = [name for name in scope if zlib.crc32(name.encode()) % count == index]
+    return cluster.collect(scope, mine, window, named=bool(named))
