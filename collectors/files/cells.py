@@ -1,6 +1,7 @@
 """A column of text cells that can say on which line each one stood."""
 
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,6 @@ MISSING = (
     r"(?i)^(|n\.?/?a\.?|[+-]?nan|null|none|nil|<na>|<none>|\\n"
     r"|-+|\x{2013}|\x{2014}|\?|err!|not supported|\[.*\]|#[a-z].*)$"
 )
-_SPACES = " \t\n\r\u00a0\u202f\u2009\u200b"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,20 @@ def where(values: Strings, chosen: Mask) -> Strings:
 
 
 def trimmed(text: Strings) -> Strings:
-    return pc.utf8_trim(text, _SPACES)
+    """Also with one spelling for an accented letter, a wide digit or a fixed space."""
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        encoded = pc.replace_substring_regex(text, r"[\x{200b}\x{2060}\x{ad}]", "").dictionary_encode()
+        normal = [unicodedata.normalize("NFKC", cell) for cell in encoded.dictionary.to_pylist()]
+        text = strings(normal).take(encoded.indices)
+    return pc.utf8_trim_whitespace(text)
+
+
+def strings(values: Sequence[str]) -> Strings:
+    """pyarrow's own constructor would import pandas."""
+    encoded = list(map(str.encode, values))
+    offsets = np.zeros(len(encoded) + 1, dtype=np.int32)
+    np.cumsum(np.fromiter(map(len, encoded), np.int32, len(encoded)), out=offsets[1:])
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:

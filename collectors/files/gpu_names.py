@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from collectors.files.layouts import squashed
 from collectors.files.streams import GPU_KIND, Stream
 from models.workloads import Device
 
@@ -33,7 +34,9 @@ def _gpus(streams: Sequence[Stream]) -> list[list[Stream]]:
     by_slot: dict[object, list[list[Stream]]] = defaultdict(list)
     for stream in streams:
         device = _device(stream)
-        gpus = by_slot[device.uuid or (device.node, device.index, device.instance, device.model_name)]
+        gpus = by_slot[
+            device.uuid or (device.node, device.index, device.instance, squashed(device.model_name))
+        ]
         fitting = (gpu for gpu in gpus if device.uuid or not any(_differ(stream, other) for other in gpu))
         if (gpu := next(fitting, None)) is None:
             gpus.append([stream])

@@ -39,7 +39,8 @@ def find_start(name: str, first_block: str, columns: str | None) -> Start:
         return _named_start(name, lines, columns)
     if lacking:
         number, header = lacking
-        fix = f"Log with --query-gpu={_SMI_FIELDS}." if header.layout.name == "nvidia-smi" else _rename_fix()
+        fixes = {"nvidia-smi": f"Log with --query-gpu={_SMI_FIELDS}.", "plain": _rename_fix()}
+        fix = fixes.get(header.layout.name, "Give the operator's report of containers, with all its columns.")
         raise bad_line(name, number, f"the header has no {' or '.join(header.missing)} column.", fix)
     raise _unrecognised(name, lines)
 

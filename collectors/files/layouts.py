@@ -159,4 +159,4 @@ def _column(position: int, cell: str, names: Mapping[str, str]) -> Column | None
         return Column(position, name)
     bare, *unit = re.split(r"[\[\]()]", cell)
     name = names.get(squashed(bare))
-    return Column(position, name, unit[0].strip().lower()) if name and unit else None
+    return Column(position, name, "".join(unit[0].lower().split())) if name and unit else None

@@ -27,13 +27,14 @@ from models.usage import Array
 
 Decimal = Literal["point", "comma"]
 
-_UNIT = r"[\s\x{a0}\x{202f}]*(%|\pL+)$"
-_SPACED_GROUP = r"(\d)[ '\x{a0}\x{202f}\x{2009}\x{2019}](\d{3})"
+_UNIT = r"\s*(%|\pL+)$"
+_SPACED_GROUP = r"(\d)[ '\x{2019}](\d{3})"
 _OPEN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_MARKS: tuple[tuple[Decimal, str, str], ...] = (("point", r"\.", ","), ("comma", ",", r"\."))
 _SHAPES: dict[Decimal, str] = {
     decimal: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})"
     rf"({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?$"
-    for decimal, mark, group in (("point", r"\.", ","), ("comma", ",", r"\."))
+    for decimal, mark, group in _MARKS
 }
 _INFINITE = r"(?i)^[+-]?(inf|infinity|\x{221e})$"
 
@@ -119,8 +120,10 @@ def _floats(text: Strings) -> Array:
 
 
 def looks_cut(cell: str, above: str) -> bool:
-    """Whether the last cell of an unfinished line lacks the unit, or the bracket, that it should end with."""
+    """Whether the last cell of an unfinished line lacks its value, its unit or its closing bracket."""
+    if not cell:
+        return bool(above)
     if cell.startswith("["):
         return not cell.endswith("]")
     ending = re.search(r"(?<=\d) ?[A-Za-z%]+$", above)
-    return bool(re.search(r"^[+-]$|\d[eE][+-]?$", cell) or (ending and cell and not cell.endswith(ending[0])))
+    return bool(re.search(r"^[+-]$|\d[eE][+-]?$", cell) or (ending and not cell.endswith(ending[0])))

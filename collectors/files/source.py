@@ -26,7 +26,7 @@ MAX_WORKLOADS = 20_000
 MAX_SERIES_DAYS = 150_000  # buckets take memory from a series' first sample to its last, gaps included
 
 # A few samples this far from all the others are a wrong clock or a typing slip.
-_STRAY_SECONDS = 30 * DAY_SECONDS
+_STRAY_SECONDS = 15 * DAY_SECONDS
 _MOST_STRAYS, _MOST_STRAY_SHARE = 10, 0.05
 
 log = logging.getLogger(__name__)
@@ -79,6 +79,10 @@ def _read(
             raise RightsizerError(
                 cause, "Check what wrote it, and that each column holds what its name says."
             )
+        if 0 < np.fmax.reduce(rows.values.get(Signal.GPU, [0])) <= 0.01 and rows.layout.name == "plain":
+            log.warning(
+                "%s: GPU use never passes 1%%. If it is a share of 1, multiply it by 100.", source.name
+            )
         streams += streams_of(rows, kinds, hints.gpu_model)
         findings += rows.findings
     return streams, findings
@@ -113,7 +117,7 @@ def _stray(moment: float, streams: Sequence[Stream]) -> Finding:
     stream = next(stream for stream in streams if moment in stream.samples.times)
     return Finding(
         code="bad-samples",
-        message=f"{stream.file}: a sample of {stream.key.name} at {_spelt(moment)} is over 30 days from the "
+        message=f"{stream.file}: a sample of {stream.key.name} at {_spelt(moment)} is over 15 days from the "
         "rest, and was left out. Give --end and --window if it is right.",
     )
 

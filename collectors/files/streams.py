@@ -1,6 +1,7 @@
 """Whose each row is: a file's rows, parted into one series for each container or GPU of each pod."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,15 +10,13 @@ import numpy as np
 from collectors.files.rows import Rows
 from collectors.files.text import bad_line
 from models.kinds import Kind
-from models.samples.series import GPU_SIGNALS, Samples, run_starts, samples_of
+from models.samples.series import GPU_SIGNALS, MOST_IN_POLL, POLL_SECONDS, Samples, run_starts, samples_of
 from models.workloads import Device, WorkloadKey
 
 DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
 PLAIN_KIND, GPU_KIND = "Workload", "GPU"
 
 _ABSENT = re.compile(r"(?i)|n/a|<none>|\[.*\]")
-_POLL_SECONDS = 0.25  # nvidia-smi prints the rows of one poll within this of each other
-_MOST_GPUS = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Stream:
 
 def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> Iterator[Stream]:
     if rows.layout.name == "nvidia-smi":
+        _complete_names(rows)
         _number_gpus(rows)
     kept = np.flatnonzero(~np.isnan(rows.times))
     order = kept[np.argsort(rows.series[kept], kind="stable")]
@@ -94,18 +94,31 @@ def _device(labels: Mapping[str, str], gpu_model: str | None) -> Device:
     )
 
 
+def _complete_names(rows: Rows) -> None:
+    """A card in trouble prints `[Unknown Error]` for its name or its UUID, but keeps its index."""
+    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for labels in rows.labels:
+        for name, value in labels.items():
+            if not _ABSENT.fullmatch(value):
+                seen[labels.get("gpu", ""), name].add(value)
+    for labels in rows.labels:
+        for name in labels:
+            if len(values := seen[labels.get("gpu", ""), name]) == 1:
+                labels[name] = min(values)
+
+
 def _number_gpus(rows: Rows) -> None:
     """A log with no field that tells GPUs apart still lists them in the same order in each poll."""
     if any(
         not _ABSENT.fullmatch(each.get(name, "")) for each in rows.labels for name in ("gpu", "uuid", "bus")
     ):
         return
-    begins = ~(np.abs(np.diff(rows.times, prepend=np.nan)) < _POLL_SECONDS)
+    begins = ~(np.abs(np.diff(rows.times, prepend=np.nan)) < POLL_SECONDS)
     starts = np.flatnonzero(begins)
     sizes = np.diff(starts, append=len(begins))
     count = int(np.ceil(np.median(sizes)))
     alike = (np.diff(row, prepend=np.nan)[~begins] == 0 for row in (rows.times, *rows.values.values()))
-    if not 2 <= count <= _MOST_GPUS or all(each.all() for each in alike):
+    if not 2 <= count <= MOST_IN_POLL or all(each.all() for each in alike):
         return
     if (odd := np.append(sizes[:-1] != count, sizes[-1] > count)).any():
         raise bad_line(

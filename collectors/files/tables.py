@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from collectors.files.cells import Cells, Strings, matches, trimmed
+from collectors.files.cells import Cells, Strings, matches, strings, trimmed
 from collectors.files.headers import Start, find_start
 from collectors.files.layouts import Column, Header, header_of
 from collectors.files.text import MAX_LINE_CHARACTERS, TextFile, bad_line, too_long
@@ -108,7 +108,7 @@ class _Splitter:
                 following = self._line + reader.line_num + 1
                 if following - line > 1:
                     self._check_quoted_lines(row, line)
-                regular = len(row) == width and row[time][:1].isdigit() and row[0][:1] != "#"
+                regular = len(row) == width and row[time][:1].isdigit()
                 if regular or self._is_sample(row, line, line == unfinished):
                     rows.append(row)
                     lines.append(line)
@@ -116,7 +116,7 @@ class _Splitter:
         except csv.Error:
             raise too_long(self._name, line) from None
         self.table.unfinished = bool(lines) and lines[-1] == unfinished
-        columns = [trimmed(_strings([row[position] for row in rows])) for position in self._positions]
+        columns = [trimmed(strings([row[position] for row in rows])) for position in self._positions]
         return columns, np.array(lines, dtype=np.int32)
 
     def _check_quoted_lines(self, row: Sequence[str], line: int) -> None:
@@ -130,7 +130,7 @@ class _Splitter:
     def _is_sample(self, row: list[str], line: int, unfinished: bool) -> bool:
         """Pads a row that lacks only cells which are not read."""
         filled = [cell for cell in map(str.strip, row) if cell]
-        if not filled or filled[0].startswith("#"):
+        if not filled or self._is_comment(row):
             return False
         if sum(map(len, row)) > MAX_LINE_CHARACTERS:
             raise too_long(self._name, line)
@@ -155,6 +155,11 @@ class _Splitter:
             fix += f" Quote any cell that holds {self._delimiter!r}, as a decimal comma or a name may."
         raise bad_line(self._name, line, f"it has {len(row)} fields, and the header has {width}.", fix)
 
+    def _is_comment(self, row: Sequence[str]) -> bool:
+        """A name in the first column may begin with # too, and so does a spreadsheet's error."""
+        named = self._time > 0 and len(row) == self._header.width and re.search(r"\d", row[self._time])
+        return row[0].startswith("#") and not named and not re.fullmatch(r"#[A-Z][A-Z/0]+[!?]?", row[0])
+
     def _is_remark(self, row: Sequence[str], filled: Sequence[str], line: int) -> bool:
         """A repeated header, a spreadsheet's totals, or a row of words."""
         if again := header_of(row):
@@ -163,11 +168,3 @@ class _Splitter:
             fix = "Keep each set of fields in a file of its own, and give each with --from."
             raise bad_line(self._name, line, "the header changes here.", fix)
         return bool(_SUMMARY.fullmatch(filled[0])) or not any(cell[0].isdigit() for cell in filled)
-
-
-def _strings(values: Sequence[str]) -> Strings:
-    """pyarrow's own constructor would import pandas."""
-    encoded = list(map(str.encode, values))
-    offsets = np.zeros(len(encoded) + 1, dtype=np.int32)
-    np.cumsum(np.fromiter(map(len, encoded), np.int32, len(encoded)), out=offsets[1:])
-    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ MAX_LINES = 10_000_000
 MAX_LINE_CHARACTERS = 65_536
 
 _BLOCK = 4 * MIB
+_COLOUR = re.compile("\x1b\\[[0-9;]*[mK]")
 _SPLIT = "Cut it to the days or the workloads that you need."
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive",
@@ -58,7 +60,8 @@ class TextFile:
             while block := text.read(_BLOCK):
                 block += text.readline(_BLOCK)
                 # Files joined with cat bring their byte-order marks, and a crash can leave zero bytes.
-                yield block.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
+                block = block.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
+                yield _COLOUR.sub("", block) if "\x1b" in block else block
 
     def _hold(self, pipe: IO[bytes]) -> bytes:
         data = pipe.read(MAX_PIPED_BYTES + 1)

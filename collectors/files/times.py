@@ -67,9 +67,10 @@ def _iso(text: Strings) -> Array | None:
     for zone in ("UTC", None):
         try:
             text.slice(0, 1).cast(pa.timestamp("us", zone))
-            return to_numpy(text.cast(pa.timestamp("us", zone)), np.int64) / 1e6
+            seconds: Array = to_numpy(text.cast(pa.timestamp("us", zone)), np.int64) / 1e6
         except pa.ArrowInvalid:
             continue
+        return seconds
     return None
 
 

@@ -1,15 +1,29 @@
 """How one size fared against later use, and the sums over many workloads."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import get_args
 
 import numpy as np
 
-from models.backtest.results import CpuScore, GpuScore, MemoryScore, Peaks, Score
+from models.backtest.results import (
+    RULE_TITLES,
+    Backtest,
+    ConfidenceScore,
+    CpuScore,
+    GpuScore,
+    MemoryScore,
+    Peaks,
+    Score,
+    Trial,
+)
 from models.gpus import GpuModel
 from models.quantities import GIB
+from models.report import Confidence
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
-from models.sizes import Gpu, Size
+from models.sizes import MODEL_NAMES, Gpu, Size
 from models.usage import HOUR_SECONDS, Array
+
+_SYNTHETIC = "synthetic-data"
 
 
 def peaks_of(traces: Sequence[Trace]) -> Peaks:
@@ -57,7 +71,38 @@ def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Pea
     )
 
 
-def add_scores(scores: Sequence[Score]) -> Score:
+def with_trials(result: Backtest, trials: Sequence[Trial]) -> Backtest:
+    """The back-test of those workloads, with their totals."""
+    totals = {rule: _add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES}
+    return result.model_copy(
+        update={"workloads": tuple(trials), "totals": totals, "by_confidence": _by_confidence(trials)}
+    )
+
+
+def restrict(result: Backtest, namespaces: Container[str]) -> Backtest:
+    """What a viewer of those namespaces may see. The counts of workloads left out span them all."""
+    findings = tuple(
+        each for each in result.findings if (each.namespace or "") in namespaces or each.code == _SYNTHETIC
+    )
+    visible = result.model_copy(update={"findings": findings, "left_out": {}})
+    return with_trials(visible, [trial for trial in result.workloads if trial.namespace in namespaces])
+
+
+def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
+    scored = [trial for trial in trials if trial.scores["cost"].memory or trial.scores["cost"].gpu]
+    groups = {level: [each for each in scored if each.confidence == level] for level in get_args(Confidence)}
+    return tuple(
+        ConfidenceScore(
+            confidence=level,
+            workloads=len(group),
+            overruns={model: sum(trial.scores[model].overrun for trial in group) for model in MODEL_NAMES},
+        )
+        for level, group in reversed(groups.items())
+        if group
+    )
+
+
+def _add_scores(scores: Sequence[Score]) -> Score:
     cpu = [score.cpu for score in scores if score.cpu]
     memory = [score.memory for score in scores if score.memory]
     gpu = [score.gpu for score in scores if score.gpu]

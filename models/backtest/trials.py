@@ -3,22 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 
 from models.backtest import scoring
-from models.backtest.results import RULE_TITLES, Backtest, ConfidenceScore, Peaks, Rule, Score, Trial
+from models.backtest.results import Backtest, Peaks, Rule, Score, Trial
 from models.backtest.splitting import Split, as_of, parts_of
 from models.findings import Finding
 from models.gpus import GpuModel
 from models.options import Options
 from models.peers import krr, kruize_rules, vpa
 from models.peers.intervals import intervals_of
-from models.report import Confidence, Period
+from models.report import Period
 from models.samples.series import SampledWorkload, Signal, Trace, containers, pooled, traces_within
 from models.samples.unbucketing import traces_of
-from models.sizes import MODEL_NAMES, Size
+from models.sizes import Size
 from models.sizing.workload import size_workload
 from models.snapshot import Snapshot
 from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
@@ -42,14 +41,8 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
                 left_out[outcome] += 1
             else:
                 trials.append(outcome)
-    return Backtest(
-        split=split.describe(),
-        totals={rule: scoring.add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES},
-        by_confidence=_by_confidence(trials),
-        left_out=dict(left_out),
-        findings=tuple(findings),
-        workloads=tuple(trials),
-    )
+    result = Backtest(split=split.describe(), totals={}, left_out=dict(left_out), findings=tuple(findings))
+    return scoring.with_trials(result, trials)
 
 
 def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
@@ -126,17 +119,3 @@ def _scores(
         )
         for rule, size in sizes.items()
     }
-
-
-def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
-    scored = [trial for trial in trials if trial.scores["cost"].memory or trial.scores["cost"].gpu]
-    groups = {level: [each for each in scored if each.confidence == level] for level in get_args(Confidence)}
-    return tuple(
-        ConfidenceScore(
-            confidence=level,
-            workloads=len(group),
-            overruns={model: sum(trial.scores[model].overrun for trial in group) for model in MODEL_NAMES},
-        )
-        for level, group in reversed(groups.items())
-        if group
-    )

@@ -25,7 +25,7 @@ def size_of(traces: Sequence[Trace], current: Size, end: float) -> Size:
     if len(cores):
         weights = seconds * np.exp2((times - times.max()) / DAY_SECONDS)
         changes["cpu_request_cores"] = max(_quantile(cores, weights) * _MARGIN, _LEAST_CORES)
-    if days := [peaks for trace in traces if (peaks := _daily_peaks(trace, end))]:
+    if days := [daily for trace in traces if (daily := _daily_peaks(trace, end))]:
         ages, peaks = (np.concatenate(column) for column in zip(*days, strict=True))
         ages -= ages.min()
         recent = ages < _MEMORY_DAYS

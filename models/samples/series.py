@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from models.usage import HOUR_SECONDS, Array, Window
 from models.workloads import Device, Workload
 
+POLL_SECONDS, MOST_IN_POLL = 0.25, 16  # the rows that one poll writes lie this close, and are this few
+
+_JITTER = 1.9  # anything short of a missed sample
 _LONE_SAMPLE_SECONDS = 60.0
 _LONGEST_STEP_SECONDS = HOUR_SECONDS  # one reading a day says little about the rest of the day
 
@@ -100,11 +103,20 @@ def samples_of(times: Array, values: Mapping[Signal, Array], step: float | None 
         times = times[order][starts]
         values = {signal: np.fmax.reduceat(row[order], starts) for signal, row in values.items()}
     gaps = np.diff(times, prepend=-np.inf)
-    if step is None:
-        step = float(np.median(gaps[1:])) if len(gaps) > 1 else _LONE_SAMPLE_SECONDS
-    step = min(step, _LONGEST_STEP_SECONDS)
+    step = min(step or _usual_step(gaps[1:]), _LONGEST_STEP_SECONDS)
+    # A log may change its pace, so a gap like both of its neighbours is a step too.
+    nearby = np.minimum(np.append(0, gaps[:-1]), np.append(gaps[1:], 0))
+    unbroken = gaps < _JITTER * np.clip(nearby, step, _LONGEST_STEP_SECONDS)
     known = {signal: row for signal, row in values.items() if not np.isnan(row).all()}
-    return Samples(times, np.where(gaps < 1.9 * step, gaps, step), known)
+    return Samples(times, np.where(unbroken, gaps, step), known)
+
+
+def _usual_step(gaps: Array) -> float:
+    """Rows of one poll, such as one for each GPU, may be milliseconds apart: those gaps are no steps."""
+    between_polls = gaps[gaps >= POLL_SECONDS]
+    if len(between_polls) * MOST_IN_POLL * 2 >= len(gaps):
+        gaps = between_polls
+    return float(np.median(gaps)) if len(gaps) else _LONE_SAMPLE_SECONDS
 
 
 def joined(parts: Sequence[Samples], signals: Sequence[Signal], step: float | None = None) -> Samples:
