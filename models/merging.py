@@ -55,6 +55,7 @@ def restrict(report: Report, namespaces: Container[str]) -> Report:
         cluster=report.cluster,
         policy=report.policy,
         window=report.window,
+        shard=report.shard,
         prices=report.prices,
         totals=add_totals(summary.totals for summary in summaries),
         findings=tuple(

@@ -37,7 +37,7 @@ def open_history(settings: Settings, identity: Mapping[str, str]) -> "HistorySto
 
     assert settings.store
     return HistoryStore(
-        settings.store, identity, _retention(settings), same_cluster=getattr(settings, "same_cluster", False)
+        settings.store, identity, _retention(settings), same_cluster=settings.same_cluster
     )
 
 
@@ -51,7 +51,7 @@ def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime 
             identity = {"api_server": cluster}
             update_manifest(
                 Folder(root),
-                lambda known: admit(known, root, identity, getattr(settings, "same_cluster", False)),
+                lambda known: admit(known, root, identity, settings.same_cluster),
             )
         apply_retention(Folder(root), _retention(settings), now.timestamp(), history=False)
         store.save(document, min(made or now, now))
@@ -65,7 +65,7 @@ def keep_report(report: Report, settings: Settings, now: datetime) -> None:
     """A shard's part waits apart from the reports, until the last shard stores the merged one."""
     if not settings.store:
         return
-    if not (getattr(report, "shard", None) and report.window):
+    if not (report.shard and report.window):
         keep(report, settings, now)
         return
     rounds, key, end = Rounds(settings.store), _round_key(settings), report.window.end
