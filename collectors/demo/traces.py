@@ -1,0 +1,55 @@
+"""What a real cluster leaves in a store besides reports, for the synthetic one: history and a diagnosis."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from models.checks import Check, Diagnosis
+from models.history import History, Track
+from models.snapshot import Snapshot
+from models.usage import Window
+
+
+def history_of(snapshot: Snapshot, window: Window) -> History:
+    tracks = []
+    for workload in snapshot.workloads:
+        container = workload.key.container
+        for pod in workload.pods:
+            tracks.append(Track(pod.pod, container, workload.program.image, None, pod.usage.within(window)))
+            tracks += (
+                Track(pod.pod, container, "", each.device, each.usage.within(window)) for each in pod.devices
+            )
+    return History(tuple(track for track in tracks if track.usage.length))
+
+
+def diagnosis_of(snapshots: Sequence[Snapshot], now: datetime) -> Diagnosis:
+    servers = (
+        Check(
+            name="Kubernetes API", status="skipped", detail="The demo is synthetic and contacts no server."
+        ),
+        Check(name="Prometheus", status="skipped", detail="The demo is synthetic and contacts no server."),
+    )
+    return Diagnosis(
+        generated_at=now, checks=(*servers, *(each for one in snapshots for each in _checks(one)))
+    )
+
+
+def _checks(snapshot: Snapshot) -> Iterator[Check]:
+    holders = [pod for workload in snapshot.workloads if workload.current.gpu for pod in workload.pods]
+    seen = sum(bool(pod.devices) for pod in holders)
+    yield Check(
+        name="GPUs seen against GPUs requested",
+        status="ok" if seen == len(holders) else "failed",
+        detail=f"{seen} of {len(holders)} pods that asked for a GPU have DCGM series.",
+        fix=None
+        if seen == len(holders)
+        else "Scrape dcgm-exporter with `honorLabels: true`, so that tenants see their series.",
+        namespace=snapshot.namespace,
+    )
+    if snapshot.nodes is None:
+        yield Check(
+            name="Permissions",
+            status="warning",
+            detail="This tenant may not list nodes, so advice is not checked against them.",
+            fix="Grant `list` on nodes, or have an admin make the report.",
+            namespace=snapshot.namespace,
+        )

@@ -1,0 +1,184 @@
+"""Vega-Lite specifications. The colours are those of parts.css, and suit both themes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dashboards.series import Series
+from models.quantities import GIB, MIB
+from models.report import Report
+from models.sizes import ModelName
+from models.usage import DAY_SECONDS
+from models.values import Json
+from recommender.formats import words
+from recommender.formats.html_figures import Hours, window_hours
+from recommender.formats.html_gauges import Gauge
+
+MOST_POINTS = 480  # about one for each pixel
+
+_USED, _FREE, _GREY = "#3b7df0", "#f0a02e", "#8792a2"
+_LEVELS = {"current": (_GREY, [1, 0]), "performance": ("#14a37a", [7, 4]), "cost": ("#b060e0", [2, 3])}
+_DAY_OR_HOUR = "utcFormat(datum.value, datum.value % 86400000 ? '%H:%M' : '%b %-d')"
+_TIME = {
+    "field": "time",
+    "type": "temporal",
+    "title": None,
+    "scale": {"type": "utc"},
+    "axis": {"labelExpr": _DAY_OR_HOUR, "tickCount": 6, "grid": False},
+}
+
+
+def usage_chart(gauge: Gauge, series: Series) -> Json:
+    unit, y = _scale(gauge, series)
+    thin, rows = series.thinned(MOST_POINTS), []
+    known = ~np.isnan(thin.peak)
+    for index in np.flatnonzero(known).tolist():
+        time, peak = thin.start + index * thin.step, float(thin.peak[index])
+        mean = math.nan if thin.mean is None else float(thin.mean[index])
+        row = {"time": time * 1000, "peak": peak / unit, "mean": None if math.isnan(mean) else mean / unit}
+        rows.append(row | {"tip": f"{_moment(time)}: {_spelt(gauge, peak, mean)}"})
+        if not known[index + 1 : index + 2].any():  # close the last step, then break the line
+            end = {"time": (time + thin.step) * 1000}
+            rows += [row | end, {"time": end["time"] + 1, "peak": None, "mean": None}]
+    highest = int(np.nanargmax(thin.peak))
+    top = {
+        "time": (thin.start + (highest + 0.5) * thin.step) * 1000,
+        "peak": float(thin.peak[highest]) / unit,
+    }
+    step = {"interpolate": "step-after", "color": _USED, "invalid": "break-paths-filter-domains"}
+    span = [thin.start * 1000, (thin.start + len(thin.peak) * thin.step) * 1000]
+    x = _TIME | {"scale": {"type": "utc", "domain": span}}
+    peak_y, mean_y = y | {"field": "peak"}, y | {"field": "mean"}
+    pointer = {
+        "name": "near",
+        "select": {"type": "point", "on": "pointerover", "nearest": True, "clear": "pointerout"},
+    }
+    use = [
+        {"mark": {"type": "area", "opacity": 0.2, **step}, "encoding": {"y": peak_y}},
+        {"mark": {"type": "line", "strokeWidth": 1, "opacity": 0.6, **step}, "encoding": {"y": peak_y}},
+        {"mark": {"type": "line", "strokeWidth": 1.4, **step}, "encoding": {"y": mean_y}},
+        {
+            "transform": [{"filter": "isValid(datum.tip)"}],
+            "params": [pointer],
+            "mark": {"type": "rule", "color": _GREY},
+            "encoding": {
+                "opacity": {"condition": {"param": "near", "value": 0.7, "empty": False}, "value": 0},
+                "tooltip": {"field": "tip"},
+            },
+        },
+    ]
+    marker = _layer([top], {"type": "circle", "size": 45, "color": _USED, "opacity": 1}, x=x, y=peak_y)
+    drawn = {"data": {"values": rows}, "encoding": {"x": x}, "layer": [_quiet(layer) for layer in use]}
+    return _chart([*_levels(gauge, unit, y), marker, drawn], f"{gauge.title} over time")
+
+
+def daily_chart(gauge: Gauge, series: Series) -> Json:
+    """A box for each day. The whiskers reach the extremes: a peak is never an outlier here."""
+    unit, y = _scale(gauge, series)
+    rows = []
+    for day, values in series.days().items():
+        names = ("least", "lower", "median", "upper", "peak")
+        spelt = ", ".join(f"{names[place]} {gauge.spell(values[place])}" for place in (0, 2, 4))
+        times = {
+            "time": day + DAY_SECONDS * 0.2,
+            "middle": day + DAY_SECONDS / 2,
+            "end": day + DAY_SECONDS * 0.8,
+        }
+        rows.append(
+            {name: value / unit for name, value in zip(names, values, strict=True)}
+            | {name: time * 1000 for name, time in times.items()}
+            | {"tip": f"{_moment(day)[:10]}: {spelt}"}
+        )
+    first, last = (
+        series.start // DAY_SECONDS,
+        math.ceil((series.start + len(series.peak) * series.step) / DAY_SECONDS),
+    )
+    x = _TIME | {"scale": {"type": "utc", "domain": [day * DAY_SECONDS * 1000 for day in (first, last)]}}
+    across = {"x": x, "x2": {"field": "end"}, "tooltip": {"field": "tip"}}
+    whisker = {"x": x | {"field": "middle"}, "y": y | {"field": "least"}, "y2": {"field": "peak"}}
+    box = {"y": y | {"field": "lower"}, "y2": {"field": "upper"}}
+    layers = [
+        _layer(rows, {"type": "rule", "color": _USED}, **whisker, tooltip={"field": "tip"}),
+        _layer(rows, {"type": "rect", "color": _USED, "fillOpacity": 0.35, "stroke": _USED}, **across, **box),
+        _layer(rows, {"type": "rule", "color": _USED, "strokeWidth": 2}, **across, y=y | {"field": "median"}),
+    ]
+    return _chart([*_levels(gauge, unit, y), *layers], f"{gauge.title} by day")
+
+
+def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
+    """In GPUs on average, which unlike GPU-hours does not depend on the length of each report's window."""
+    rows = []
+    for report in past:
+        hours, span = Hours.of(report.totals, model), window_hours(report)
+        for name, value in (("Held", hours.held), ("Used", hours.used), ("Recoverable", hours.recoverable)):
+            if value is not None and span and report.window:
+                where = words.counted(len(report.namespaces), "namespace")
+                tip = f"{name} to {words.moment(report.window.end)} UTC: {words.hours(value / span)} GPUs in {where}"
+                rows.append(
+                    {
+                        "time": report.window.end.timestamp() * 1000,
+                        "what": name,
+                        "gpus": value / span,
+                        "tip": tip,
+                    }
+                )
+    colours = {"domain": ["Held", "Used", "Recoverable"], "range": [_GREY, _USED, _FREE]}
+    layer = _layer(
+        rows,
+        {"type": "line", "point": {"size": 40}, "strokeWidth": 2},
+        x=_TIME,
+        y={"field": "gpus", "type": "quantitative", "title": None, "axis": {"tickCount": 4}},
+        color={"field": "what", "type": "nominal", "scale": colours, "legend": None},
+        tooltip={"field": "tip"},
+    )
+    return _chart([layer], "GPUs held, used and recoverable in past reports")
+
+
+def _scale(gauge: Gauge, series: Series) -> tuple[float, Json]:
+    """The unit that values are drawn in, and an axis with room for both the peak and every size."""
+    top = max(gauge.top, float(np.nanmax(series.peak)))
+    unit, suffix = {"gpu": (0.01, "%"), "cpu": (1, "")}.get(gauge.name) or (
+        (GIB, "Gi") if top > 2 * GIB else (MIB, "Mi")
+    )
+    axis = {"labelExpr": f"format(datum.value, '~g') + '{suffix}'", "tickCount": 4, "minExtent": 40}
+    scale = {"domain": [0, top * 1.06 / unit], "nice": False}
+    return unit, {"type": "quantitative", "title": None, "axis": axis, "scale": scale}
+
+
+def _levels(gauge: Gauge, unit: float, y: Json) -> list[Json]:
+    return [
+        _layer(
+            [{"size": level.value / unit, "tip": f"{level.whose}: {level.text}"}],
+            {
+                "type": "rule",
+                "strokeWidth": 2,
+                "color": _LEVELS[level.whose][0],
+                "strokeDash": _LEVELS[level.whose][1],
+            },
+            y=y | {"field": "size"},
+            tooltip={"field": "tip"},
+        )
+        for level in gauge.levels
+    ]
+
+
+def _layer(rows: Sequence[Json], mark: Json, **encoding: object) -> Json:
+    return _quiet({"data": {"values": rows}, "mark": mark, "encoding": encoding})
+
+
+def _quiet(layer: Json) -> Json:
+    """Without the tooltip of raw fields that Streamlit adds, and without a label on each of many marks."""
+    return layer | {"mark": layer["mark"] | {"tooltip": None, "aria": False}}
+
+
+def _chart(layers: Sequence[Json], description: str) -> Json:
+    return {"description": description, "height": 200, "background": "transparent", "layer": layers}
+
+
+def _spelt(gauge: Gauge, peak: float, mean: float) -> str:
+    return f"peak {gauge.spell(peak)}" + ("" if math.isnan(mean) else f", mean {gauge.spell(mean)}")
+
+
+def _moment(epoch_seconds: float) -> str:
+    return f"{np.datetime64(int(epoch_seconds), 's').astype('datetime64[m]')} UTC".replace("T", " ", 1)

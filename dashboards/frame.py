@@ -1,0 +1,93 @@
+"""What surrounds every page: the routes, the check on the viewer, the header, and the failures."""
+
+import logging
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from importlib import resources
+
+import streamlit as st
+
+from dashboards.contents import Contents
+from dashboards.sites import Site
+from dashboards.views import health, idle, overview, plan, workload, workloads
+from dashboards.visits import Visit
+from models.errors import RightsizerError
+from recommender.formats.html_markup import stylesheet
+from recommender.terminal import printable
+
+_LOG = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 60
+_FILES = resources.files("dashboards").joinpath("templates")
+_STYLE = f"<style>{stylesheet()}{_FILES.joinpath('frame.css').read_text('utf-8')}</style>"
+_SCRIPT = f"<script>{_FILES.joinpath('links.js').read_text('utf-8')}</script>"
+_ICON = _FILES.joinpath("icon.svg").read_text("utf-8")
+
+# By path: the title, the view, and whether it needs a report.
+_VIEWS: dict[str, tuple[str, Callable[[Visit], None], bool]] = {
+    "": ("Overview", overview.show, True),
+    "overview": ("Overview", overview.show, True),
+    "workloads": ("Workloads", workloads.show, True),
+    "workload": ("Workload", workload.show, True),
+    "idle": ("Idle GPUs", idle.show, True),
+    "plan": ("MIG plan", plan.show, False),
+    "health": ("Health", health.show, False),
+}
+
+
+def show_site(site: Site) -> None:
+    pages = [
+        st.Page(partial(_show_page, site, path), title=title, url_path=path or "home", default=not path)
+        for path, (title, _, _) in _VIEWS.items()
+    ]
+    st.navigation(pages, position="hidden").run()
+
+
+def _show_page(site: Site, path: str) -> None:
+    title, view, needs_report = _VIEWS[path]
+    st.set_page_config(page_title=f"{title} · GPU right-sizer", page_icon=_ICON, layout="wide")
+    st.html(_STYLE)
+    with st.container(key="script"):
+        st.html(_SCRIPT, unsafe_allow_javascript=True)
+    header, visit = st.container(), _visit(site, path, Contents())
+    try:
+        visit = _visit(site, path, site.contents_for(st.context.headers.get_all))
+        with st.container(key=f"page-{path}"):
+            if visit.contents.only == frozenset():
+                visit.show("frame", "no-namespace")
+            elif needs_report and visit.contents.report is None:
+                visit.show("frame", "no-report")
+            else:
+                view(visit)
+    except RightsizerError as error:
+        visit.show("frame", "failure", cause=error.cause, fix=error.fix)
+    except Exception as error:
+        if os.environ.get("GPU_RIGHTSIZER_DEBUG"):
+            raise
+        _LOG.error("%s", printable(f"The {title} page failed: {type(error).__name__}: {str(error)[:300]}"))
+        fix = "The dashboard's log has the cause. Please report it."
+        visit.show("frame", "failure", cause="This page could not be drawn.", fix=fix)
+    with header:  # last, since its links carry the parameters that the view settled on
+        _show_header(site, visit)
+
+
+def _visit(site: Site, path: str, contents: Contents) -> Visit:
+    return Visit(contents, site.launch, site.catalog, site.kinds, path, datetime.now(UTC))
+
+
+@st.fragment(run_every=_REFRESH_SECONDS)
+def _show_header(site: Site, drawn: Visit) -> None:
+    """Keeps an open page true: the report's age moves on, and a new report or a lost right redraws it."""
+    visit = _visit(site, drawn.path, drawn.contents)
+    if visit.age_seconds(drawn.now) > _REFRESH_SECONDS / 2 and _outdated(site, drawn.contents):
+        st.rerun()
+    visit.show("frame", "header")
+
+
+def _outdated(site: Site, contents: Contents) -> bool:
+    try:
+        return site.contents_for(st.context.headers.get_all) is not contents
+    except RightsizerError:
+        return True

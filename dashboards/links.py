@@ -1,0 +1,26 @@
+"""The address of every view. Links are relative, so they hold behind any proxy."""
+
+from urllib.parse import urlencode
+
+from models.backtest.results import Trial
+from models.plan import Move
+from models.report import Recommendation
+from models.sizes import ModelName
+from models.workloads import WorkloadKey
+
+DEFAULT_MODEL: ModelName = "performance"
+
+
+def page(path: str, model: ModelName, /, **query: str | int | None) -> str:
+    given = {name: value for name, value in query.items() if value is not None}
+    if model != DEFAULT_MODEL:
+        given["model"] = model
+    return f"./{path}?{urlencode(given)}" if given else f"./{path}"
+
+
+def workload(entry: Recommendation | Move, model: ModelName) -> str:
+    return page("workload", model, **key_of(entry)._asdict())
+
+
+def key_of(named: Recommendation | Move | Trial) -> WorkloadKey:
+    return WorkloadKey(named.namespace, named.kind, named.name, named.role, named.container)

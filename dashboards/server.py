@@ -1,0 +1,103 @@
+"""The dashboard's process: Streamlit with safe options, reading ahead so that pages are quick.
+
+`recommend dashboard` runs this file with one argument, a Launch as JSON.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from dashboards.sites import open_site
+from recommender.hosting.launch import Launch
+
+_READ_AHEAD_SECONDS = 10
+_STOP_SECONDS = 5
+
+# Flags, since they win over a .streamlit/config.toml in the user's folder or home.
+_OPTIONS = {
+    "global.developmentMode": "false",
+    "browser.gatherUsageStats": "false",
+    "logger.hideWelcomeMessage": "true",
+    "logger.level": "warning",
+    "client.showErrorDetails": "none",
+    "client.showErrorLinks": "false",
+    "client.toolbarMode": "minimal",
+    "client.disableDataExport": "true",  # the built-in CSV export would not defuse formulas
+    "runner.magicEnabled": "false",
+    "server.headless": "true",
+    "server.fileWatcherType": "none",
+    "server.baseUrlPath": "",
+    "server.enableCORS": "true",
+    "server.enableXsrfProtection": "true",
+    "server.enableStaticServing": "false",
+    "server.enableAgentApi": "false",
+    "server.maxUploadSize": "1",
+    "theme.font": "sans-serif",
+    "theme.baseRadius": "8px",
+    "theme.paddingTop": "1rem",
+    "theme.paddingBottom": "3rem",
+    "theme.light.primaryColor": "#2563eb",
+    "theme.light.backgroundColor": "#ffffff",
+    "theme.light.secondaryBackgroundColor": "#f3f5f8",
+    "theme.light.textColor": "#17202c",
+    "theme.dark.primaryColor": "#6ea3ff",
+    "theme.dark.backgroundColor": "#0f141b",
+    "theme.dark.secondaryBackgroundColor": "#1b232e",
+    "theme.dark.textColor": "#e6ebf2",
+}
+
+
+def streamlit_arguments(launch: Launch) -> list[str]:
+    options = _OPTIONS | {"server.address": launch.address, "server.port": str(launch.port)}
+    hosts = dict.fromkeys(("localhost", "127.0.0.1", "::1", launch.address, *launch.allowed_hosts))
+    return [
+        "run",
+        str(Path(__file__).with_name("app.py")),
+        *(f"--{name}={value}" for name, value in options.items()),
+        *(f"--server.allowedHosts={name}" for name in hosts),
+    ]
+
+
+def _stop_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the command that started us is gone
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(_STOP_SECONDS)
+    os._exit(1)
+
+
+def _read_ahead(launch_json: str) -> None:
+    while True:
+        time.sleep(_READ_AHEAD_SECONDS)
+        open_site(launch_json).reader.contents()
+
+
+def main(launch_json: str) -> None:
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger().handlers = [logging.NullHandler()]
+    for package in ("dashboards", "recommender", "collectors"):
+        logging.getLogger(package).addHandler(handler)
+
+    # What the first page would otherwise wait for.
+    import pandas  # noqa: F401
+    from streamlit import net_util
+    from streamlit.web import cli
+
+    import dashboards.frame  # noqa: F401
+
+    open_site(launch_json).reader.contents()
+    threading.Thread(target=_read_ahead, args=(launch_json,), daemon=True).start()
+    # Streamlit answers a request from an unknown origin by asking an outside service for this
+    # machine's address, and has no option against it.
+    for lookup in ("get_external_ip", "get_internal_ip"):
+        setattr(net_util, lookup, lambda: None)
+    cli.main([*streamlit_arguments(Launch.model_validate_json(launch_json)), "--", launch_json])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,25 @@
+"""GPUs that are held and not used at all."""
+
+from dashboards.visits import Visit
+from models.costs.totals import totals_of
+from recommender.formats.html_figures import idle_entries
+
+ROWS = 25
+
+
+def show(visit: Visit) -> None:
+    entries = visit.report.recommendations
+    idle = idle_entries(visit.report)
+    unknown = sum(
+        1
+        for entry in entries
+        if entry.current.gpu and entry.observed.running_hours and entry.spend.gpu_hours_used is None
+        if not entry.has("gpu-idle")
+    )
+    visit.show(
+        "idle",
+        "list",
+        leaf=visit.leaf(idle, ROWS),
+        spend=totals_of(idle).spend,
+        unknown=unknown,
+    )

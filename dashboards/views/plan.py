@@ -1,0 +1,78 @@
+"""The MIG plan: each card before and after, and the workloads that move."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import streamlit as st
+
+from dashboards.visits import Visit
+from models.gpus import GpuModel
+from models.plan import Card, NodePlan
+from models.report import Report
+from models.sizes import ModelName
+from recommender.terminal import printable
+
+NODES, MOVES = 12, 25
+_MOST_SLICES = 8  # on any card; a damaged plan must not draw a million
+
+
+class Slice(NamedTuple):
+    profile: str
+    share: float  # of the card's width
+    size: int  # compute slices, which pick the colour
+
+
+class Drawing(NamedTuple):
+    index: int
+    before: Card | None
+    after: Card
+    freed: bool
+
+
+def show(visit: Visit) -> None:
+    contents = visit.contents
+    plan = contents.plan
+    if plan:
+        place = {name: number for number, name in enumerate(plan.order)}
+        nodes = sorted(plan.nodes, key=lambda node: (not node.changed, place.get(node.name, 0)))
+        visit.show(
+            "plan", "cards", plan=plan, leaf=visit.leaf(nodes, NODES), drawings=drawings, slices=slices
+        )
+    else:
+        visit.show("plan", "none", demand=demand(contents.report, visit.model) if contents.report else [])
+    if contents.moves:
+        visit.show("plan", "moves", leaf=visit.leaf(contents.moves, MOVES, "moves"))
+    if plan and any(node.changed for node in plan.nodes):
+        with st.expander("The configuration for NVIDIA's MIG manager"):
+            st.code(printable(plan.mig_parted_config, lines=True), language=None)
+
+
+def drawings(node: NodePlan) -> list[Drawing]:
+    before = {card.index: card for card in node.gpus_before}
+    pairs = ((before.get(card.index), card) for card in node.gpus)
+    return [
+        Drawing(now.index, then, now, bool(then and then.in_use and not now.in_use)) for then, now in pairs
+    ]
+
+
+def slices(card: Card, model: GpuModel | None) -> list[Slice]:
+    """Largest first, each as wide as its share of the card's memory."""
+    found = []
+    for name, count in card.profiles.items():
+        profile = model.profile(name) if model else None
+        spelt = re.match(r"[1-7](?=g\.)", name)
+        size = profile.compute_slices if profile else int(spelt[0]) if spelt else 1
+        share = profile.memory_slices / model.memory_slices if model and profile else size / 7
+        found += [Slice(name, share, size)] * min(count, _MOST_SLICES)
+    return sorted(found, key=lambda each: (-each.share, -each.size))
+
+
+def demand(report: Report, model: ModelName) -> list[tuple[tuple[str | None, str], int]]:
+    """The slices that the advice asks for, by GPU type and profile. Batch work counts once."""
+    wanted: Counter[tuple[str | None, str]] = Counter()
+    for entry in report.recommendations:
+        gpu = entry.size(model).gpu
+        if gpu and gpu.profile:
+            wanted[entry.gpu_model, gpu.profile] += gpu.count * (entry.placement.replicas or 1)
+    return wanted.most_common()

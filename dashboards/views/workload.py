@@ -1,0 +1,81 @@
+"""One entry: its use, its sizes, why, how such advice fared, and the patch."""
+
+import streamlit as st
+
+from collectors.store.histories import read_history
+from dashboards.charts import daily_chart, usage_chart
+from dashboards.links import key_of
+from dashboards.series import Series, series_of
+from dashboards.visits import Visit
+from models.backtest.results import RULE_TITLES
+from models.errors import RightsizerError
+from models.report import TERM_DAYS, Recommendation
+from models.usage import Window
+from models.workloads import WorkloadKey
+from recommender.formats.explanation import explain
+from recommender.formats.html_gauges import gauges_of
+from recommender.patching.snippets import patch_snippet
+from recommender.terminal import printable
+
+
+def show(visit: Visit) -> None:
+    asked = {name: st.query_params.get(name) for name in WorkloadKey._fields}
+    # A short address such as ?namespace=ml0&name=embedder will do where it names one entry.
+    matches = [
+        entry
+        for entry in visit.report.recommendations
+        if entry.name == asked["name"]
+        and all(value in (None, getattr(entry, name)) for name, value in asked.items())
+    ]
+    entry = next((each for each in matches if each.key == tuple(asked.values())), None)
+    if entry is None and len(matches) != 1:
+        visit.show("workload", "choose", matches=matches[:100])
+        return
+    entry = entry or matches[0]
+    visit.show("workload", "head", entry=entry)
+    _show_usage(visit, entry)
+    trial = next((each for each in visit.contents.trials or () if key_of(each) == entry.key), None)
+    visit.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
+    _show_patch(visit, entry)
+    visit.show("workload", "why", explanation=explain(visit.report, entry))
+
+
+def _show_usage(visit: Visit, entry: Recommendation) -> None:
+    gauges, (series, problem) = gauges_of(entry, visit.catalog), _read_series(visit, entry)
+    if not any(gauge.name in series for gauge in gauges):
+        visit.show("workload", "gauges", entry=entry, gauges=gauges, problem=problem)
+        return
+    daily = st.query_params.get("view") == "daily"
+    with st.container(border=True):
+        visit.show("workload", "usage", daily=daily, problem=problem)
+        for pair in (gauges[:2], gauges[2:]):
+            for column, gauge in zip(st.columns(2, gap="medium") if pair else (), pair, strict=True):
+                with column:
+                    visit.show("workload", "chart", gauge=gauge, measured=gauge.name in series)
+                    if gauge.name in series:
+                        chart = (daily_chart if daily else usage_chart)(gauge, series[gauge.name])
+                        st.vega_lite_chart(spec=chart, width="stretch")
+
+
+def _read_series(visit: Visit, entry: Recommendation) -> tuple[dict[str, Series], str | None]:
+    """With what went wrong, if anything: the rest of the page does not need the store."""
+    store, period = visit.launch.store, visit.report.window
+    # The store keeps no history of files, and a pod of the same name in it would be another's.
+    if not (store and period and entry.runs) or visit.report.source == "files":
+        return {}, None
+    window = Window(period.start.timestamp(), period.end.timestamp())
+    try:
+        history = read_history(store, entry.namespace, window, {run.pod for run in entry.runs})
+    except RightsizerError as error:
+        return {}, str(error)
+    damage = next((each.message for each in history.findings if each.code == "store-damaged"), None)
+    return series_of(entry, history.tracks, window, visit.catalog), damage
+
+
+def _show_patch(visit: Visit, entry: Recommendation) -> None:
+    changes = entry.size(visit.model) != entry.current
+    with st.container(border=True):
+        visit.show("workload", "patch", entry=entry, changes=changes)
+        if changes:
+            snippet = patch_snippet(entry, visit.model, visit.kinds, visit.report.nodes, visit.catalog)
+            st.code(printable(snippet, lines=True), language=None, wrap_lines=True)

@@ -1,0 +1,76 @@
+"""One showing of one page. A view gets nothing else, so it cannot show what its viewer may not see."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+import streamlit as st
+from jinja2 import PackageLoader
+
+from dashboards import links
+from dashboards.contents import Contents
+from models.gpus import Catalog
+from models.kinds import Kind
+from models.report import Report
+from models.sizes import ModelName
+from recommender.formats.html_markup import environment
+from recommender.hosting.launch import Launch
+
+T = TypeVar("T")
+
+TEMPLATES = environment(PackageLoader("dashboards"), svg=False, links=links)
+
+
+@dataclass(frozen=True)
+class Leaf(Generic[T]):
+    """One page of a long list."""
+
+    items: Sequence[T]
+    parameter: str
+    number: int
+    last: int
+    first_item: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Visit:
+    contents: Contents
+    launch: Launch
+    catalog: Catalog
+    kinds: Mapping[str, Kind]
+    path: str
+    now: datetime
+
+    @property
+    def model(self) -> ModelName:
+        return "cost" if st.query_params.get("model") == "cost" else links.DEFAULT_MODEL
+
+    @property
+    def report(self) -> Report:
+        """For the views that are shown only where there is one."""
+        assert self.contents.report
+        return self.contents.report
+
+    def age_seconds(self, moment: datetime) -> float:
+        return max((self.now - moment).total_seconds(), 0)
+
+    def here(self, model: ModelName | None = None, **changes: str | int | None) -> str:
+        """This view's address, with some of its parameters changed."""
+        query = {**st.query_params.to_dict(), **changes, "model": None}
+        return links.page(self.path, model or self.model, **query)
+
+    def leaf(self, items: Sequence[T], size: int, parameter: str = "page") -> Leaf[T]:
+        asked, last = st.query_params.get(parameter, ""), max(math.ceil(len(items) / size), 1)
+        number = min(max(int(asked[:9]), 1), last) if asked.isdecimal() else 1
+        start = (number - 1) * size
+        return Leaf(items[start : start + size], parameter, number, last, start + 1, len(items))
+
+    def show(self, template: str, block: str, **values: Any) -> None:
+        """Draws one block of a template. Text reaches the page only this way, escaped, and never as Markdown."""
+        page = TEMPLATES.get_template(f"{template}.jinja")
+        text = page.render(visit=self, report=self.contents.report, model=self.model, part=block, **values)
+        if text.strip():
+            st.html(f'<div class="rs stack">{text}</div>')

@@ -1,0 +1,153 @@
+"""The sums and verdicts that the HTML report and the dashboard both draw. They come from the report alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from models.costs.totals import add_known, totals_of
+from models.report import Recommendation, Report, Totals
+from models.sizes import ModelName
+from recommender.formats import words
+
+Tone = Literal["good", "warn", "bad", "info", "plain"]
+
+_RISKS = {
+    "oom-killed": "Ran out of memory",
+    "crash-looping": "Crash-looping",
+    "cpu-starved": "Starved of CPU",
+}
+
+
+@dataclass(frozen=True)
+class Hours:
+    """Where some workloads' GPU-hours went. None is unknown."""
+
+    held: float | None
+    used: float | None
+    idle: float
+    resizing: float
+    money: float | None
+    money_recoverable: float | None
+    unmeasured: float = 0  # held without credible telemetry
+
+    @classmethod
+    def of(cls, totals: Totals, model: ModelName, unmeasured: float = 0) -> "Hours":
+        spend, savings = totals.spend, totals.savings.get(model)
+        return cls(
+            held=spend.gpu_hours_held,
+            used=spend.gpu_hours_used,
+            idle=spend.gpu_hours_idle or 0,
+            resizing=savings.gpu_hours if savings else 0,
+            money=spend.money,
+            money_recoverable=add_known([spend.money_idle, savings.money if savings else None]),
+            unmeasured=unmeasured,
+        )
+
+    @property
+    def recoverable(self) -> float | None:
+        """Unknown, and not zero, where no GPU was measured."""
+        total = self.idle + self.resizing
+        return total if total or self.used is not None else None
+
+    @property
+    def used_share(self) -> float | None:
+        measured = (self.held or 0) - self.unmeasured
+        return self.used / measured if self.used is not None and measured > 0 else None
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """A bar's segments, which add up to what was held."""
+        left, parts = self.held or 0, {}
+        for name, hours in (("unmeasured", self.unmeasured), ("used", self.used), ("free", self.recoverable)):
+            parts[name] = min(max(hours or 0, 0), left)
+            left -= parts[name]
+        return {"used": parts["used"], "kept": left, "free": parts["free"], "unmeasured": parts["unmeasured"]}
+
+
+class Verdict(NamedTuple):
+    action: Literal["stop", "gpu", "fix", "resize", "keep"]
+    label: str
+    tone: Tone
+
+
+def hours_of(entries: Sequence[Recommendation], model: ModelName) -> Hours:
+    unmeasured = sum(each.spend.gpu_hours_held or 0 for each in entries if each.spend.gpu_hours_used is None)
+    return Hours.of(totals_of(entries), model, unmeasured)
+
+
+def by_namespace(report: Report, model: ModelName, most: int) -> list[tuple[str | None, Hours]]:
+    return _grouped(report.recommendations, lambda entry: entry.namespace, model, most)
+
+
+def by_gpu_type(report: Report, model: ModelName, most: int) -> list[tuple[str | None, Hours]]:
+    return _grouped(report.recommendations, lambda entry: entry.gpu_model or words.UNKNOWN, model, most)
+
+
+def _grouped(
+    entries: Iterable[Recommendation], name_of: Callable[[Recommendation], str], model: ModelName, most: int
+) -> list[tuple[str | None, Hours]]:
+    """The groups that held GPUs, largest first. Past `most`, the last, named None, holds the rest."""
+    groups: dict[str | None, list[Recommendation]] = defaultdict(list)
+    for entry in entries:
+        groups[name_of(entry)].append(entry)
+    held = {name: sum(entry.spend.gpu_hours_held or 0 for entry in group) for name, group in groups.items()}
+    names = sorted(filter(held.__getitem__, groups), key=lambda name: (-held[name], name))
+    if len(names) > most:
+        groups[None] = [entry for name in names[most - 1 :] for entry in groups[name]]
+        names = [*names[: most - 1], None]
+    return [(name, hours_of(groups[name], model)) for name in names]
+
+
+def recoverable(entry: Recommendation, model: ModelName) -> float | None:
+    outcome = entry.outcomes.get(model)
+    return add_known([entry.spend.gpu_hours_idle, outcome.gpu_hours_saved if outcome else None])
+
+
+def money_recoverable(entry: Recommendation, model: ModelName) -> float | None:
+    outcome = entry.outcomes.get(model)
+    return add_known([entry.spend.money_idle, outcome.money_saved if outcome else None])
+
+
+def most_recoverable_first(entries: Iterable[Recommendation], model: ModelName) -> list[Recommendation]:
+    """Ties keep the report's order."""
+    return sorted(entries, key=lambda entry: -max(recoverable(entry, model) or 0, 0))
+
+
+def verdict(entry: Recommendation, model: ModelName) -> Verdict:
+    """The one thing to do about an entry."""
+    codes = [finding.code for finding in entry.findings]
+    if "gpu-idle" in codes:
+        return Verdict("stop", "Stop: idle", "warn")
+    if risk := next((code for code in codes if code in _RISKS), None):
+        return Verdict("fix", _RISKS[risk], "bad")
+    advised = entry.size(model)
+    if advised.gpu != entry.current.gpu:
+        return Verdict("gpu", "Change GPU", "info")
+    if advised != entry.current:
+        return Verdict("resize", "Resize", "good")
+    return Verdict("keep", "Keep", "plain")
+
+
+def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendation]:
+    """What frees the most GPU-hours or, after those, the most money."""
+    gains = (
+        (recoverable(entry, model) or 0, money_recoverable(entry, model) or 0, -index)
+        for index, entry in enumerate(report.recommendations)
+    )
+    best = sorted((gain for gain in gains if gain[:2] > (0, 0)), reverse=True)[:most]
+    return [report.recommendations[-index] for _, _, index in best]
+
+
+def at_risk(report: Report) -> list[Recommendation]:
+    return [entry for entry in report.recommendations if any(each.code in _RISKS for each in entry.findings)]
+
+
+def idle_entries(report: Report) -> list[Recommendation]:
+    idle = (entry for entry in report.recommendations if entry.has("gpu-idle"))
+    return sorted(idle, key=lambda entry: -(entry.spend.gpu_hours_idle or 0))
+
+
+def window_hours(report: Report) -> float | None:
+    hours = (report.window.end - report.window.start).total_seconds() / 3600 if report.window else 0
+    return hours if hours > 0 else None

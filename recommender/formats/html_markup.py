@@ -1,0 +1,45 @@
+"""The templates' environment. Every value is escaped, so text from a cluster or a file stays text."""
+
+from importlib import resources
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from recommender.formats import html_figures, words
+from recommender.terminal import printable
+
+_PACKAGE, _FOLDER = "recommender.formats", "html_templates"
+
+
+def environment(*loaders: PackageLoader, **names: object) -> Environment:
+    """The shared parts need two `names`: `svg`, whether bars may be SVG, and `links`, which may be None."""
+    templates = Environment(
+        loader=ChoiceLoader([*loaders, PackageLoader(_PACKAGE, _FOLDER)]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_tamed,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(words=words, figures=html_figures, **names)
+    templates.filters["prose"] = prose
+    return templates
+
+
+def stylesheet() -> Markup:
+    return Markup(resources.files(_PACKAGE).joinpath(_FOLDER, "parts.css").read_text("utf-8"))
+
+
+def prose(message: str) -> Markup:
+    """A message with its `commands` set as code."""
+    parts = printable(message, lines=True).split("`")
+    if len(parts) % 2 == 0:
+        return Markup.escape("`".join(parts))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in enumerate(parts)
+    )
+
+
+def _tamed(value: object) -> object:
+    return printable(value, lines=True) if type(value) is str else value

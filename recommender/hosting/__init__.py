@@ -1,0 +1,1 @@
+"""Starts the dashboard as a process of its own. Nothing here imports it."""
