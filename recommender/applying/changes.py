@@ -1,0 +1,184 @@
+"""Turns what a report wishes into edits of the live object, and notices if that is no longer the same."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from models.errors import RightsizerError
+from models.gpus import Catalog
+from models.kinds import Slot
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.planning.selectors import node_selector
+from models.sizes import WHOLE_GPU, Gpu, Size
+from models.values import Json, dig
+from models.workloads import Target, spec_digest
+from recommender.applying.edits import Edit, edits_for, find_slot
+from recommender.applying.objects import Owner
+from recommender.applying.records import read_steps, without
+from recommender.applying.room import placement_of
+from recommender.applying.session import Refusal
+from recommender.applying.wishes import Request, Wish
+from recommender.formats import words
+
+_MEMORY_FIELDS = ("memory_request_bytes", "memory_limit_bytes")
+
+
+class Changed(RightsizerError):
+    """The advice was for something else than what is there now."""
+
+    def __init__(self, how: str) -> None:
+        super().__init__(f"It changed since the report: {how}.", "Make a new report.")
+
+
+@dataclass(frozen=True)
+class Change:
+    owner: Owner
+    request: Request
+    edits: tuple[Edit, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def wishes(self) -> list[Wish]:
+        """Those that cause an edit."""
+        edited = {(edit.role, edit.container) for edit in self.edits}
+        return [wish for wish in self.request.wishes if (wish.role, wish.container) in edited]
+
+
+def target_of(request: Request) -> Target | None:
+    return next((wish.target for wish in request.wishes if wish.target), None)
+
+
+def template_change(owner: Owner, request: Request, nodes: Sequence[Node] | None, catalog: Catalog) -> Change:
+    """The edits that the template still needs; none if it has the advised sizes."""
+    basis = reported_version(owner, request)
+    edits: dict[tuple[object, ...], Edit] = {}
+    notes = []
+    for wish in request.wishes:
+        if not wish.advised:
+            continue
+        slot = find_slot(owner.kind, owner.document, wish.role, wish.container)
+        if slot is None:
+            notes.append(f"Container {wish.container} is not in the template, so it stays as it is.")
+            continue
+        reported = find_slot(owner.kind, basis or owner.document, wish.role, wish.container) or slot
+        wanted, note = size_to_set(reported.size(), wish, request.named)
+        notes += note
+        for edit in edits_for(owner.document, slot, wanted, _selector(slot, wish, nodes, catalog)):
+            # A pod has one node selector, however many of its containers ask for it.
+            edits.setdefault(
+                (edit.role, edit.area != "nodeSelector" and edit.container, edit.area, edit.key), edit
+            )
+    return Change(owner, request, tuple(edits.values()), tuple(notes))
+
+
+def size_to_set(now: Size, wish: Wish, named: bool) -> tuple[Size, list[str]]:
+    """`now` with the advised fields changed, and a note if memory is held back."""
+    advice = {name: value for name, value in wish.wanted if value != getattr(wish.current, name)}
+    if named or wish.start_seen:
+        return now.model_copy(update=advice), []
+    # Without a limit a container may take any amount, so setting one lowers it.
+    amounts = (wish.current.reserved_bytes or 0, wish.current.memory_limit_bytes or math.inf)
+    lowered = [
+        name
+        for name, amount in zip(_MEMORY_FIELDS, amounts, strict=True)
+        if advice.get(name) is not None and advice[name] < amount
+    ]
+    note = (
+        f"Memory of {wish.container} is not lowered: its start was not observed, and a start can need more "
+        "than running does. Name the workload to lower it."
+    )
+    kept = {name: value for name, value in advice.items() if name not in lowered}
+    return now.model_copy(update=kept), [note] if lowered else []
+
+
+def _selector(
+    slot: Slot, wish: Wish, nodes: Sequence[Node] | None, catalog: Catalog
+) -> dict[str, str | None]:
+    """Under the `single` strategy and on GKE, only the node says which slice `nvidia.com/gpu` is."""
+    old, new = wish.current.gpu, wish.wanted.gpu
+    if wish.selector or new is None or old is None or old.profile == new.profile:
+        return dict(wish.selector)
+    held = dig(slot.pod, "spec", "nodeSelector") or {}
+    stale: dict[str, str | None] = {
+        key: None
+        for key, value in held.items()
+        if key == GKE_PARTITION_LABEL or (key == PRODUCT_LABEL and "-MIG-" in value)
+    }
+    if new.resource != WHOLE_GPU or (new.profile is None and old.resource != WHOLE_GPU):
+        return stale
+    if nodes is None:
+        raise Refusal(
+            f"Only a node selector can ask for {words.gpu(new)} here, and the nodes cannot be read.",
+            "Use a report that an admin made, or ask for the permission to list nodes.",
+        )
+    others = {key: value for key, value in held.items() if key not in (PRODUCT_LABEL, GKE_PARTITION_LABEL)}
+    placement = placement_of(slot.pod).model_copy(update={"node_selector": others})
+    # The advice holds for one model of card: the same profile is another size on another.
+    model = catalog.find(wish.gpu_model)
+    alike = [node for node in nodes if model is None or node.model(catalog) is model]
+    selectors = [
+        node_selector(n, new.profile) for n in alike if n.offers(new.profile) and n.admits(placement)
+    ]
+    if not selectors:
+        raise not_offered(new)
+    # One that the template already has comes first, so that a rerun changes nothing.
+    return stale | max(selectors, key=lambda selector: selector.items() <= held.items())
+
+
+def not_offered(gpu: Gpu) -> Refusal:
+    return Refusal(
+        f"No node that it may run on offers {words.gpu(gpu)} ({gpu.resource}).",
+        "An admin can make the slices with `recommend plan` and `recommend apply --plan`.",
+    )
+
+
+def reported_version(owner: Owner, request: Request) -> Json | None:
+    """The object as the report saw it, if nothing but this report's own advice has changed it since."""
+    target = target_of(request)
+    if target is None:
+        return None
+    if target.generation is None and target.spec_digest is None:
+        return owner.document
+    if target.generation == owner.document["metadata"].get("generation"):
+        return owner.document
+    # The generation also rises with an annotation, a rollback or an undo, which leave the spec as it was.
+    return next((each for each in _versions(owner, request) if spec_digest(each) == target.spec_digest), None)
+
+
+def _versions(owner: Owner, request: Request) -> Iterator[Json]:
+    document = owner.document
+    yield document
+    for step in reversed(read_steps(document)):
+        if step.report != request.made_at:
+            return
+        yield (document := without(owner.kind, document, step))
+
+
+def require_same_object(owner: Owner, request: Request) -> None:
+    target = target_of(request)
+    if target and target.uid and target.uid != owner.document["metadata"]["uid"]:
+        raise Changed("it was made anew, or the report is of another cluster")
+
+
+def require_unchanged(change: Change) -> None:
+    owner, request = change.owner, change.request
+    basis = reported_version(owner, request)
+    if basis is None:
+        raise Changed(f"its spec was edited (now generation {owner.document['metadata'].get('generation')})")
+    for wish in change.wishes:
+        slot = find_slot(owner.kind, basis, wish.role, wish.container)
+        if slot and _differ(slot.size(), wish.current):
+            raise Changed(f"{wish.container} asks for {words.size(slot.size())}")
+
+
+def _differ(live: Size, reported: Size) -> bool:
+    """A report fills in defaults and what a GPU name means on its node, so only stated values count."""
+    pairs: Iterable[tuple[Any, Any]] = zip(_stated(live), _stated(reported), strict=True)
+    return any(ours != theirs and None not in (ours, theirs) for ours, theirs in pairs)
+
+
+def _stated(size: Size) -> list[Any]:
+    return [value for name, value in size if name != "gpu"] + [
+        size.gpu and (size.gpu.resource, size.gpu.count)
+    ]

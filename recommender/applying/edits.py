@@ -1,0 +1,151 @@
+"""Changes to single values of an object, addressed by container name, that can be taken back exactly."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from models.kinds import Kind, Path, Slot
+from models.quantities import parse_quantity
+from models.resources import annotation_changes, resource_changes
+from models.sizes import Resource, Size
+from models.values import Json, Value, dig
+
+Area = Literal["requests", "limits", "annotations", "nodeSelector"]
+Scalar = str | int | float
+
+
+class Edit(Value):
+    """Part of the undo record, which is a stored format. Null is absent."""
+
+    role: str | None = None
+    container: str
+    area: Area
+    key: str
+    before: Scalar | None = None
+    after: Scalar | None = None
+    new_blocks: int = 0
+    """How many of the blocks around the value did not exist, counted from the inside."""
+
+    @property
+    def resource(self) -> Resource:
+        if self.area in ("requests", "limits") and self.key in ("cpu", "memory"):
+            return "cpu" if self.key == "cpu" else "memory"
+        return "gpu"
+
+    @property
+    def group(self) -> tuple[str | None, str, Resource]:
+        """Edits that only make sense together, such as a request and its limit."""
+        return self.role, self.container, self.resource
+
+    def reversed(self) -> "Edit":
+        return self.model_copy(update={"before": self.after, "after": self.before})
+
+    def means(self, value: Any, other: Any) -> bool:
+        """The server respells quantities, so `1024Mi` and `1Gi` are the same."""
+        if value is None or other is None or self.area not in ("requests", "limits"):
+            return bool(value == other)
+        try:
+            return parse_quantity(value) == parse_quantity(other)
+        except ValueError:
+            return False
+
+
+def find_slot(kind: Kind, document: Json, role: str | None, container: str) -> Slot | None:
+    slots = [slot for slot in kind.slots(document) if slot.name == container]
+    if kind.kind == "Pod":  # a pod has no roles, and stands for whichever it plays
+        return next(iter(slots), None)
+    return next((slot for slot in slots if slot.role == role), None)
+
+
+def edits_for(document: Json, slot: Slot, wanted: Size, selector: Mapping[str, str | None]) -> list[Edit]:
+    """What it takes to give one container a size. Values that already mean the same are left out."""
+    resources = resource_changes(slot.resources, wanted)
+    changes: dict[Area, Mapping[str, str | None]] = {
+        "requests": resources.get("requests", {}),
+        "limits": resources.get("limits", {}),
+        "annotations": annotation_changes(slot.name, slot.pod, wanted),
+        "nodeSelector": selector,
+    }
+    edits = []
+    for area, values in changes.items():
+        for key, after in values.items():
+            block = _block(slot, area)
+            if (before := dig(document, *block, key)) != after:
+                absent = sum(dig(document, *block[: depth + 1]) is None for depth in range(len(block)))
+                where = {"role": slot.role, "container": slot.name, "area": area, "key": key}
+                edits.append(Edit(**where, before=before, after=after, new_blocks=absent))
+    return edits
+
+
+def _block(slot: Slot, area: Area) -> Path:
+    if area in ("requests", "limits"):
+        return (*slot.resources_path, area)
+    if area == "annotations" and slot.annotations_path is not None:
+        return slot.annotations_path
+    # Without a pod template, the pod's settings stand beside the container, as on a KServe predictor.
+    return (*(slot.resources_path[:-2] if slot.pod_spec_path is None else slot.pod_spec_path), area)
+
+
+def _locate(kind: Kind, document: Json, edit: Edit) -> Path | None:
+    slot = find_slot(kind, document, edit.role, edit.container)
+    return None if slot is None else _block(slot, edit.area)
+
+
+def applies(kind: Kind, document: Json, edit: Edit) -> bool:
+    """Whether the edit's container is in the object."""
+    return _locate(kind, document, edit) is not None
+
+
+def value_of(kind: Kind, document: Json, edit: Edit) -> Any:
+    block = _locate(kind, document, edit)
+    return None if block is None else dig(document, *block, edit.key)
+
+
+def holds(kind: Kind, document: Json, edit: Edit) -> bool:
+    """Whether the object has the value that the edit sets."""
+    return edit.means(value_of(kind, document, edit), edit.after)
+
+
+def make(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
+    for edit in edits:
+        if (block := _locate(kind, document, edit)) is not None:
+            put(document, (*block, edit.key), edit.after)
+
+
+def revert(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
+    """Puts back each value as it was spelt, and removes the blocks made for it once they are empty."""
+    located = [(edit, block) for edit in edits if (block := _locate(kind, document, edit)) is not None]
+    for edit, block in reversed(located):
+        put(document, (*block, edit.key), edit.before)
+    for edit, block in reversed(located):
+        prune(document, block, edit.new_blocks)
+
+
+def put(document: Json, path: Path, value: Any) -> None:
+    """Sets a value, making the blocks around it. None removes it."""
+    if value is None:
+        if isinstance(block := dig(document, *path[:-1]), dict):
+            block.pop(path[-1], None)
+        return
+    node: Any = document
+    for part in path[:-1]:
+        if dig(node, part) is None:
+            node[part] = {}
+        node = node[part]
+    node[path[-1]] = value
+
+
+def prune(document: Json, block: Path, depth: int) -> None:
+    """Removes up to `depth` empty blocks, from the inside."""
+    for length in range(len(block), max(len(block) - depth, 0), -1):
+        if dig(document, *block[:length]) == {}:
+            put(document, block[:length], None)
+
+
+def diff_lines(edits: Iterable[Edit]) -> list[str]:
+    lines: dict[str, list[str]] = {}
+    for edit in edits:
+        title = f"container {edit.container}" + (f" of {edit.role}" if edit.role else "")
+        for sign, value in (("-", edit.before), ("+", edit.after)):
+            if value is not None:
+                lines.setdefault(title, []).append(f"{sign}   {edit.area}.{edit.key}: {value}")
+    return [line for title, changes in lines.items() for line in (f"  {title}", *changes)]

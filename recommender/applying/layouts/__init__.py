@@ -1,0 +1,1 @@
+"""Gives nodes the MIG layouts of a plan, and takes them back."""

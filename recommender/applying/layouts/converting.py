@@ -1,0 +1,258 @@
+"""`apply --plan`: one node at a time, with moves in between that empty the next."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from collectors.kube.nodes import read_node
+from models.errors import RightsizerError
+from models.plan import NodePlan, Plan
+from models.values import Json
+from recommender.applying import workloads
+from recommender.applying.capacity import refuse_without_room
+from recommender.applying.changes import target_of
+from recommender.applying.layouts.draining import Evictee, NoRoom, evictees, require_room
+from recommender.applying.layouts.operator import Installation, find_operator, parse_layouts
+from recommender.applying.layouts.states import (
+    CONFIG_LABEL,
+    STATE_LABEL,
+    WHOLE,
+    Layout,
+    layout_of,
+    offers_in,
+    offers_of,
+)
+from recommender.applying.layouts.switching import cordon, node_path, switch, work_on
+from recommender.applying.objects import condition, pod_name
+from recommender.applying.runs import WOULD, Run
+from recommender.applying.session import Halt, Refusal, Session, say
+from recommender.applying.wishes import Request
+
+_LOG = logging.getLogger(__name__)
+
+
+def apply_plan(
+    run: Run, plan: Plan, moves: Sequence[Request], operator_namespace: str | None, max_nodes: int | None
+) -> None:
+    session = run.session
+    _require_same_cluster(session, plan, moves)
+    nodes = list(require_room(session).nodes.values())
+    rank = {name: index for index, name in enumerate(plan.order)}
+    changed = sorted((node for node in plan.nodes if node.changed), key=lambda n: rank.get(n.name, len(rank)))
+    if not changed:
+        say("The plan changes no node.", 0)
+        run.apply_all(moves)
+        return
+    operator = find_operator(session.client, operator_namespace)
+    planned = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
+    in_use = {node.labels[CONFIG_LABEL] for node in nodes if CONFIG_LABEL in node.labels}
+    installation = Installation.of(operator, operator.layouts(session.client, nodes), planned, in_use)
+    if undefined := sorted(in_use - installation.layouts.keys()):
+        _LOG.warning("Nodes are labelled with layouts that no ConfigMap defines: %s.", ", ".join(undefined))
+    conversion = _Conversion(run, installation, changed, list(moves), max_nodes)
+    conversion.show_policy()
+    conversion.rehearse() if session.client.dry_run else conversion.carry_out()
+
+
+def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[Request]) -> None:
+    """One cluster has many addresses, and two can have the same node names. A uid settles it."""
+    if plan.cluster in (None, session.client.server):
+        return
+    known = [(move, target.uid) for move in moves if (target := target_of(move)) and target.uid]
+    for move, uid in known:
+        if (owner := workloads.read_owner(session, move)) and owner.document["metadata"]["uid"] == uid:
+            return
+    cause = (
+        f"The plan was made for {plan.cluster}, and nothing shows that {session.client.server} is the same."
+    )
+    session.refuse_unless("other-address", cause, "Check --context.")
+
+
+def goal_of(node: NodePlan) -> Layout:
+    return Layout(labels=dict(node.labels), offers=offers_in(node.gpus))
+
+
+def rehearse_switch(session: Session, name: str, goal: Layout, leaving: Sequence[Evictee]) -> None:
+    """Shows what a node's change involves, and has the server check its writes."""
+    node = read_node(session.client.get(node_path(name)))
+    now = layout_of(node, goal.labels)
+    say(f"-   {CONFIG_LABEL}: {now.name} ({now.describe()})")
+    say(f"+   {CONFIG_LABEL}: {goal.name} ({goal.describe()})")
+    cordon(session.client.rehearsal, name, goal)
+    for each in leaving:
+        budget = "" if session.client.rehearsal.evict(each.pod) else ", once its disruption budget allows"
+        say(f"Evicts pod {pod_name(each.pod)}{budget}.")
+
+
+def refuse_unwell(raw: Json) -> None:
+    if condition(raw, "Ready").get("status", "True") != "True":
+        raise Refusal("It is not Ready, so it is skipped.", "Run the command again once it is.")
+    if (state := read_node(raw).labels.get(STATE_LABEL)) in ("pending", "rebooting"):
+        raise Refusal(f"Its MIG manager is at work ({state}), so it is skipped.", "Run the command later.")
+
+
+@dataclass
+class _Conversion:
+    run: Run
+    installation: Installation
+    pending: list[NodePlan]
+    moves: list[Request]
+    max_nodes: int | None
+    waiting: dict[str, NoRoom] = field(default_factory=dict)
+    switched: int = 0
+
+    @property
+    def session(self) -> Session:
+        return self.run.session
+
+    def show_policy(self) -> None:
+        installation, operator = self.installation, self.installation.operator
+        say(operator.title, 0)
+        if operator.named == installation.name:
+            say(f"No change: it names the ConfigMap {installation.name}.")
+            return
+        say(
+            f"+   ConfigMap {operator.namespace}/{installation.name}, with {len(installation.layouts)} layouts"
+        )
+        say(f"-   spec.migManager.config.name: {operator.named or '(unset)'}")
+        say(f"+   spec.migManager.config.name: {installation.name}")
+        try:
+            installation.refuse_policy(self.session)
+            installation.write(self.session.client.rehearsal, self.session.now)
+        except RightsizerError as error:
+            raise Halt(f"{operator.title}: {error.cause}", error.fix) from error
+        say("The server-side dry run passed.")
+
+    def rehearse(self) -> None:
+        for node in list(self.pending):
+            self._attempt(node)
+            if problem := self.waiting.get(node.name):
+                say(f"Node {node.name}", 0)
+                say(f"Waits for the steps before it to make room. As things are now: {problem.cause}")
+        for move in self.moves:
+            self.run.apply(move, check_room=False)
+
+    def carry_out(self) -> None:
+        # A node that an interrupted run left cordoned comes first.
+        self.pending.sort(key=lambda node: not self._begun(node))
+        if not self._begun(self.pending[0]):
+            self._move()
+        while self.switched != self.max_nodes and any(self._attempt(node) for node in list(self.pending)):
+            self._move()
+        for node in self.pending:
+            say(f"Node {node.name}", 0)
+            if self.switched == self.max_nodes:
+                say(f"Left for the next run: --max-nodes is {self.max_nodes}.")
+            else:
+                self.run.account.note(f"Node {node.name}", self.waiting[node.name], required=True)
+        if not self.pending or self.switched != self.max_nodes:
+            self.run.cluster.closed = set()
+            self.run.apply_all(self.moves)
+
+    def _begun(self, node: NodePlan) -> bool:
+        raw = self.session.client.find(node_path(node.name))
+        return raw is not None and work_on(raw) is not None
+
+    def _attempt(self, node: NodePlan) -> bool:
+        """Whether the node is dealt with, one way or another. It is not while it waits for room."""
+        self.waiting.pop(node.name, None)
+        required = not self.session.client.dry_run
+        self.run.account.attempt(f"Node {node.name}", lambda: self._convert(node), required=required)
+        if node.name not in self.waiting:
+            self.pending.remove(node)
+        return node.name not in self.waiting
+
+    def _convert(self, node: NodePlan) -> None:
+        session, goal, counts = self.session, goal_of(node), self.run.account.counts
+        try:
+            leaving = self._leaving(node, goal)
+        except NoRoom as error:
+            self.waiting[node.name] = error
+            return
+        except RightsizerError:
+            say(f"Node {node.name}", 0)
+            raise
+        say(f"Node {node.name}", 0)
+        if leaving is None:
+            say(f"No change: it has the layout {goal.name}.")
+            counts["with no change"] += 1
+            return
+        rehearse_switch(session, node.name, goal, leaving)
+        if session.client.dry_run:
+            say("The server-side dry run passed.")
+            counts[f"node layouts {WOULD}"] += 1
+            return
+        if not self.switched:
+            self.installation.write(session.client, session.now)
+        self.installation.await_manager(session, node.name)
+        try:
+            switch(session, node.name, goal)
+        finally:
+            self.run.cluster.forget()
+        self.switched += 1
+        counts["repartitioned"] += 1
+        say("Repartitioned. To undo: recommend undo --plan --yes")
+
+    def _leaving(self, planned: NodePlan, goal: Layout) -> list[Evictee] | None:
+        """The pods that the node's change evicts; None if it needs no change."""
+        raw = self.session.client.find(node_path(planned.name))
+        if raw is None:
+            raise Refusal("It no longer exists.", "Make a new report and plan.")
+        if work_on(raw):
+            return []  # the drain checks again, and gives the node back if it must
+        node, now = read_node(raw), layout_of(read_node(raw), goal.labels)
+        if goal.labels.get(CONFIG_LABEL) not in self.installation.layouts:
+            raise Refusal("The plan gives it no layout for NVIDIA's MIG manager.", "Follow the plan's steps.")
+        if goal.labels_match(node) and goal.offered_by(node):
+            return None
+        refuse_unwell(raw)
+        before = Layout(labels={}, offers=offers_in(planned.gpus_before))
+        if goal.name == now.name or (planned.gpus_before and not before.offered_by(node)):
+            cause = f"It changed since the plan: it is labelled {now.name} and offers {now.describe()}."
+            raise Refusal(cause, "Make a new report and plan.")
+        sliced = offers_of(node).keys() - {WHOLE}
+        if now.name not in self.installation.layouts or (sliced and CONFIG_LABEL not in node.labels):
+            raise Refusal(
+                f"No ConfigMap defines its present layout ({now.describe()}), so it could not be restored.",
+                f"Define that layout in the operator's ConfigMap, and name it in the label {CONFIG_LABEL}.",
+            )
+        return evictees(self.session, require_room(self.session), planned.name)
+
+    def _move(self) -> None:
+        """Moves each opted-in workload that has room on the nodes that are finished."""
+        run = self.run
+        run.cluster.closed = {node.name for node in self.pending}
+        moved = []
+        for move in list(self.moves):
+            if self._can_move(move):
+                self.moves.remove(move)
+                moved.append(run.apply(move, settle=False))
+        if watched := [applied for applied in moved if applied]:
+            # One wait for all of them, before the next node is taken from under their old sizes.
+            time.sleep(self.session.settle_seconds)
+            for applied in watched:
+                try:
+                    workloads.see_through(self.session, applied, 0)
+                except Halt as error:
+                    raise Halt(f"{applied.owner.title}: {error.cause}", error.fix) from error
+
+    def _can_move(self, move: Request) -> bool:
+        """Quietly: whatever still stands in a move's way is said at the end."""
+        cluster, session = self.run.cluster, replace(self.session, allowed=self.session.allowed - {"no-room"})
+        nodes = [node for node in cluster.nodes or () if node.name not in cluster.closed]
+        gpus = [
+            wish.wanted.gpu for wish in move.wishes if wish.wanted.gpu and wish.wanted.gpu != wish.current.gpu
+        ]
+        if not all(any((gpu.profile or WHOLE) in offers_of(node) for node in nodes) for gpu in gpus):
+            return False
+        try:
+            owner = workloads.read_owner(session, move)
+            if not workloads.consents(move, owner):
+                return False
+            change, pods = workloads.prepare(session, cluster, move, owner)
+            if change.edits:
+                refuse_without_room(session, cluster, change, pods)
+        except RightsizerError:
+            return False
+        return True

@@ -1,0 +1,203 @@
+"""Frees a node's GPUs. No pod is evicted that would lose work, not come back, or have nowhere to run."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from models.errors import RightsizerError
+from models.nodes import Node
+from models.sizes import WHOLE_GPU
+from models.values import Json, dig
+from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL, Placement
+from recommender.applying.edits import find_slot, put
+from recommender.applying.objects import Owner, controller_of, finished, going, labels_of, pod_name, ready
+from recommender.applying.refusals import ignored, is_notebook
+from recommender.applying.room import Room, demand, gpus_of, node_of, placement_of, read_room
+from recommender.applying.session import Refusal, Session, polls
+
+_LOG = logging.getLogger(__name__)
+_CORDONED = Node(name="", taints=({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"},))
+_LATER = "Run the command again once that has changed."
+_MAX_OWNERS = 6
+
+
+class NoRoom(Refusal):
+    """Moves, or another node's new layout, may yet make room."""
+
+
+@dataclass(frozen=True)
+class Evictee:
+    pod: Json
+    successor: Json  # as its controller would make it
+    volume_nodes: frozenset[str] | None  # where its volumes can be reached; None is anywhere
+
+
+def require_room(session: Session) -> Room:
+    room = read_room(session.client)
+    if room is None:
+        raise RightsizerError(
+            "MIG layouts are changed only by an account that may list nodes and all pods (403).",
+            "Ask an admin; docs/applying.md lists the permissions.",
+        )
+    return room
+
+
+def evictees(session: Session, room: Room, node: str) -> list[Evictee]:
+    """The node's pods that hold a GPU, largest first. Raises Refusal unless all can move now."""
+    pods = [pod for pod in room.pods_on(node) if not going(pod)]
+    for pod in pods:
+        if what := _precious(session, pod):
+            raise Refusal(f"It runs {what} (pod {pod_name(pod)}), so it is skipped.", _LATER)
+    found = [_evictee(session, room, pod) for pod in pods if _holds_gpu(session, pod)]
+    found.sort(
+        key=lambda each: (-sum(gpus_of(each.pod).values()), -demand(each.pod)["cpu"], pod_name(each.pod))
+    )
+    sketch = room.copy(closed=[node])
+    for each in found:
+        profile = room.profile_held(each.pod)
+        sketch.remove(each.pod)
+        # The scheduler takes any `nvidia.com/gpu` for any other, even a slice for a whole card.
+        others = sketch.candidates(each.successor) if WHOLE_GPU in gpus_of(each.pod) else ()
+        if wrong := next((n for n in others if room.nodes[n].single_profile not in (None, profile)), None):
+            raise NoRoom(
+                f"Pod {pod_name(each.pod)} could land on a MIG slice of {wrong}, which is not what it has.",
+                "Give its workload a node selector for the GPU that it needs, or opt it in.",
+            )
+        if not sketch.place(each.successor, profile, each.volume_nodes):
+            raise NoRoom(
+                f"Pod {pod_name(each.pod)} would have nowhere to run, so the node is skipped.",
+                "Make room on another node, or opt its workload in so that it moves to a slice first.",
+            )
+    return found
+
+
+def _holds_gpu(session: Session, pod: Json) -> bool:
+    """The operator's own pods do not count: the MIG manager stops those itself."""
+    operators = labels_of(pod).get("app", "").startswith("nvidia-") and _controller_kind(pod) == "DaemonSet"
+    return not operators and any(slot.size().gpu for slot in session.kinds["Pod"].slots(pod))
+
+
+def _controller_kind(pod: Json) -> str | None:
+    return (controller_of(pod) or {}).get("kind")
+
+
+def _precious(session: Session, pod: Json) -> str | None:
+    """Also without a GPU, since a change of layout can reboot the node."""
+    if is_notebook(pod):
+        return "a notebook"
+    for kind in session.kinds.values():
+        labelled = kind.owner_label in labels_of(pod) or (
+            kind.distributed and kind.role_label in labels_of(pod)
+        )
+        if not labelled and kind.kind != _controller_kind(pod):
+            continue
+        if kind.lifecycle == "interactive":
+            return "a notebook"
+        if (kind.lifecycle == "batch" and kind.group != "batch") or (
+            (kind.lifecycle == "batch" or kind.distributed) and _holds_gpu(session, pod)
+        ):
+            return "a training job" if kind.lifecycle == "batch" else "distributed work"
+    return None
+
+
+def _owners(session: Session, pod: Json) -> Iterator[Owner]:
+    """From its controller upwards, as far as the kinds are known and the objects exist."""
+    document: Json | None = pod
+    for _ in range(_MAX_OWNERS):
+        reference = document and controller_of(document)
+        if not reference or (kind := session.kinds.get(reference["kind"])) is None:
+            return
+        path = kind.path(pod["metadata"]["namespace"], reference["name"], reference["apiVersion"])
+        if document := session.client.find(path):
+            yield Owner(kind, document)
+
+
+def _evictee(session: Session, room: Room, pod: Json) -> Evictee:
+    owners = list(_owners(session, pod))
+    if why := _immovable(session, pod, owners):
+        raise Refusal(f"Pod {pod_name(pod)} holds a GPU and {why}, so the node is skipped.", _LATER)
+    successor = copy.deepcopy(pod)
+    for slot in session.kinds["Pod"].slots(pod):
+        # A pod that was resized in place comes back with the sizes of its template.
+        if template := find_slot(owners[0].kind, owners[0].document, None, slot.name):
+            put(successor, slot.resources_path, template.resources or slot.resources)
+    return Evictee(pod, successor, _volume_nodes(session, room, pod))
+
+
+def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
+    if not owners:
+        return "has no known controller to start it again"
+    if interactive := next((each for each in owners if each.kind.lifecycle != "service"), None):
+        return f"belongs to a {interactive.kind.kind}, whose work would be lost"
+    if ignored(session.client, owners[-1].document):
+        return f"its workload or namespace is annotated {IGNORE_ANNOTATION}"
+    if QUEUE_LABEL in labels_of(pod):
+        return "Kueue might not admit it again"
+    if not gpus_of(pod):
+        return "has it through a fraction or a claim, for which room cannot be checked"
+    pinned = any(node_of(slot.pod) for slot in owners[0].kind.slots(owners[0].document))
+    tolerant = _CORDONED.admits(Placement(tolerations=placement_of(pod).tolerations))
+    if pinned or tolerant or owners[0].kind.kind == "DaemonSet":
+        return "would come back to this node in spite of the cordon"
+    return None
+
+
+def _volume_nodes(session: Session, room: Room, pod: Json) -> frozenset[str] | None:
+    reachable = None
+    claims = (
+        dig(volume, "persistentVolumeClaim", "claimName") for volume in dig(pod, "spec", "volumes") or ()
+    )
+    for claim in filter(None, claims):
+        path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/persistentvolumeclaims/{claim}"
+        name = dig(session.client.find(path), "spec", "volumeName")
+        volume = name and session.client.find(f"/api/v1/persistentvolumes/{name}")
+        if required := dig(volume, "spec", "nodeAffinity", "required"):
+            rule = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+            placement = Placement(affinity=rule, tolerations=({"operator": "Exists"},))
+            nodes = frozenset(node.name for node in room.nodes.values() if node.admits(placement))
+            reachable = nodes if reachable is None else reachable & nodes
+    return reachable
+
+
+def drain(session: Session, node: str) -> None:
+    """One pod at a time, with room checked anew for each: the scheduler may not choose as we did."""
+    while pending := evictees(session, require_room(session), node):
+        _evict(session, node, pending[0].pod)
+    for _ in polls(session.timeout_seconds):
+        pods = session.client.list("/api/v1/pods", fieldSelector=f"spec.nodeName={node}")
+        if not (left := [pod for pod in pods if not finished(pod) and _holds_gpu(session, pod)]):
+            return
+    raise RightsizerError(f"Timed out waiting for pod {pod_name(left[0])} to stop.")
+
+
+def _evict(session: Session, node: str, pod: Json) -> None:
+    _LOG.info("Evicting pod %s.", pod_name(pod))
+    before = _siblings(session, pod)
+    for attempt, _ in enumerate(polls(session.timeout_seconds)):
+        # Waiting for a budget takes time, in which the room can go, or the pod.
+        if attempt and pod["metadata"]["uid"] not in _still_there(session, node):
+            return
+        if session.client.evict(pod):
+            break
+    else:
+        raise RightsizerError(f"Timed out: a disruption budget does not let pod {pod_name(pod)} be evicted.")
+    for _ in polls(session.timeout_seconds):
+        if _siblings(session, pod, without=True) >= before:
+            return
+    raise RightsizerError(f"Timed out waiting for the successor of pod {pod_name(pod)} to be ready.")
+
+
+def _still_there(session: Session, node: str) -> set[str]:
+    return {each.pod["metadata"]["uid"] for each in evictees(session, require_room(session), node)}
+
+
+def _siblings(session: Session, pod: Json, without: bool = False) -> int:
+    """How many pods of the same controller are as far along as this one was: ready, or else placed."""
+    pods = session.client.list(f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods")
+    return sum(
+        bool(node_of(each)) and not going(each) and not finished(each) and (ready(each) or not ready(pod))
+        for each in pods
+        if dig(controller_of(each), "uid") == dig(controller_of(pod), "uid")
+        and not (without and each["metadata"]["uid"] == pod["metadata"]["uid"])
+    )

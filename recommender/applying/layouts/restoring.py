@@ -1,0 +1,205 @@
+"""`undo --plan`: moved workloads, nodes and the ClusterPolicy go back, each as soon as there is room."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from collectors.kube.nodes import read_node
+from models.errors import RightsizerError
+from models.plan import Plan
+from models.values import Json
+from recommender.applying.capacity import Cluster, Rollout
+from recommender.applying.layouts.converting import refuse_unwell, rehearse_switch
+from recommender.applying.layouts.draining import NoRoom, evictees, require_room
+from recommender.applying.layouts.operator import find_operator, uninstall
+from recommender.applying.layouts.states import CONFIG_LABEL, NodeRecord
+from recommender.applying.layouts.switching import abandon, node_path, switch
+from recommender.applying.objects import Owner
+from recommender.applying.records import read_record, read_steps, template_edits, write_record
+from recommender.applying.refusals import refuse_ignored
+from recommender.applying.runs import WOULD, Account
+from recommender.applying.session import Refusal, Session, say
+from recommender.applying.undoing import OnConflict, undo
+
+_LOG = logging.getLogger(__name__)
+
+
+def undo_plan(
+    session: Session,
+    account: Account,
+    plan: Plan | None,
+    operator_namespace: str | None,
+    on_conflict: OnConflict,
+) -> None:
+    """With a plan, only its nodes and moves. All that is needed is in the cluster."""
+    require_room(session)
+    operator = find_operator(session.client, operator_namespace)
+    records = {raw["metadata"]["name"]: read_record(raw, NodeRecord) for raw in _nodes(session)}
+    changed = sorted(((record.at, name) for name, record in records.items() if record), reverse=True)
+    nodes = [name for _, name in changed if plan is None or any(node.name == name for node in plan.nodes)]
+    moves = plan and {(move.namespace, move.kind, move.name) for move in plan.moves}
+    moved = [o for o in _moved(session) if moves is None or (o.namespace, o.kind.kind, o.name) in moves]
+    _Restoration(session, Cluster(session.client), account, on_conflict, list(nodes), moved).carry_out()
+
+    def restore_policy() -> None:
+        # A dry run has restored no node, and shows what would follow if it had.
+        left = [node for node in map(read_node, _nodes(session)) if not session.client.dry_run]
+        for line in uninstall(session.client, operator, left) or ["Nothing to undo."]:
+            say(line)
+
+    say(operator.title, 0)
+    if len(nodes) < len(changed):
+        say("It stays as it is, for the nodes of other plans.")
+    else:
+        account.attempt(operator.title, restore_policy, required=True)
+
+
+def _nodes(session: Session) -> list[Json]:
+    return list(session.client.list("/api/v1/nodes"))
+
+
+def _moved(session: Session) -> Iterator[Owner]:
+    for kind in session.kinds.values():
+        for version in kind.versions if kind.live_patch != "never" else ():
+            path = kind.path("", api_version=kind.api_version(version)).replace("/namespaces//", "/")
+            if (documents := session.client.try_list(path)) is None:
+                _LOG.warning("Any %s that was moved stays so: this account may not list them.", kind.kind)
+            for document in documents or ():
+                try:
+                    if any(step.by_plan for step in read_steps(document)):
+                        yield Owner(kind, document)
+                except RightsizerError as error:  # one tenant's annotation must not stop an admin's undo
+                    _LOG.warning("%s: %s", Owner(kind, document).title, error.cause)
+            if documents != ():
+                break
+
+
+def _first_moved(owner: Owner) -> int:
+    steps = read_steps(owner.document)
+    return next((index for index, step in enumerate(steps) if step.by_plan), len(steps))
+
+
+@dataclass
+class _Restoration:
+    session: Session
+    cluster: Cluster
+    account: Account
+    on_conflict: OnConflict
+    nodes: list[str]
+    moved: list[Owner]
+
+    def carry_out(self) -> None:
+        if not self.session.client.dry_run:
+            for name in list(self.nodes):  # what an interrupted run left cordoned holds GPUs back
+                if self._begun(name):
+                    self._do_node(name)
+            while self._next():
+                pass
+        for owner in list(self.moved):
+            self._do_workload(owner)
+        for name in list(self.nodes):
+            self._do_node(name)
+
+    def _next(self) -> bool:
+        """Takes one step that has room now. Workloads go first, since they empty the nodes."""
+        if owner := next(filter(self._has_room, self.moved), None):
+            self._do_workload(owner)
+        elif name := next(filter(self._can_drain, self.nodes), None):
+            self._do_node(name)
+        else:
+            return False
+        return True
+
+    def _record(self, name: str) -> NodeRecord | None:
+        raw = self.session.client.find(node_path(name))
+        return read_record(raw, NodeRecord) if raw else None
+
+    def _begun(self, name: str) -> bool:
+        return (record := self._record(name)) is not None and record.work is not None
+
+    def _shortage(self, owner: Owner) -> str | None:
+        steps = read_steps(owner.document)[_first_moved(owner) :]
+        edits = [edit.reversed() for edit in template_edits(steps)]
+        rollout = Rollout.of(self.session, owner, edits, owner.pods(self.session.client))
+        return rollout.shortage(self.session.client, self.cluster)
+
+    def _has_room(self, owner: Owner) -> bool:
+        return self._shortage(owner) is None
+
+    def _can_drain(self, name: str) -> bool:
+        try:
+            evictees(self.session, require_room(self.session), name)
+        except Refusal:
+            return False
+        return True
+
+    def _do_workload(self, listed: Owner) -> None:
+        def action() -> None:
+            session, owner = self.session, listed.reread(self.session.client)
+            refuse_ignored(session.client, owner)
+            if shortage := self._shortage(owner):
+                if session.client.dry_run:
+                    say(f"Waits for the steps before it to make room. As things are now: {shortage}")
+                    return
+                session.refuse_unless("no-room", shortage, "Make room first.")
+            undo(session, self.cluster, owner, self.on_conflict, _first_moved(owner))
+            self.account.counts[WOULD if session.client.dry_run else "moved back"] += 1
+
+        self.moved.remove(listed)
+        say(listed.title, 0)
+        self.account.attempt(listed.title, action, required=True)
+
+    def _do_node(self, name: str) -> None:
+        self.nodes.remove(name)
+        say(f"Node {name}", 0)
+        self.account.attempt(
+            f"Node {name}", partial(self._restore, name), required=not self.session.client.dry_run
+        )
+        self.cluster.forget()
+
+    def _restore(self, name: str) -> None:
+        session, record = self.session, self._record(name)
+        if record and record.work and record.work.goal != record.original and not session.client.dry_run:
+            abandon(session, name)
+            say("An interrupted change was taken back.")
+            if self._record(name):
+                self.nodes.append(name)
+            return
+        if record is None:
+            say("Nothing to undo.")
+            return
+        raw = session.client.get(node_path(name))
+        if not (record.work or record.current.labels_match(read_node(raw)) or self._overwrites(raw)):
+            return
+        leaving = []
+        if not record.work:
+            refuse_unwell(raw)
+            try:
+                leaving = evictees(session, require_room(session), name)
+            except NoRoom as error:
+                if not session.client.dry_run:
+                    raise Refusal(error.cause, "Undo its workload, or make room on another node.") from error
+                say(f"Waits for the steps before it to make room. As things are now: {error.cause}")
+        rehearse_switch(session, name, record.original, leaving)
+        if not session.client.dry_run:
+            switch(session, name, record.original)
+            # After an overwrite the layout that was overwritten would otherwise be the next to return to.
+            session.client.update(node_path(name), lambda live: write_record(live, None))
+            say("Restored.")
+        self.account.counts[f"node layouts {WOULD}" if session.client.dry_run else "restored"] += 1
+
+    def _overwrites(self, raw: Json) -> bool:
+        """For a node that someone has given another layout since."""
+        label = read_node(raw).labels.get(CONFIG_LABEL)
+        if self.on_conflict == "stop":
+            raise Refusal(
+                f"Someone has since set {CONFIG_LABEL} to {label}.",
+                "Add --on-conflict keep to leave it so, or --on-conflict overwrite.",
+            )
+        if self.on_conflict == "keep":
+            self.session.client.update(
+                node_path(raw["metadata"]["name"]), lambda live: write_record(live, None)
+            )
+            say(f"It keeps the layout {label}.")
+        return self.on_conflict == "overwrite"

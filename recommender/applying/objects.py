@@ -1,0 +1,115 @@
+"""A live top owner, and the pods that belong to it."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from collectors.kube.client import KubeClient
+from models.kinds import Kind
+from models.nodes import selects
+from models.values import Json, dig
+
+
+@dataclass(frozen=True)
+class Owner:
+    kind: Kind
+    document: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.document["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.document["metadata"]["namespace"])
+
+    @property
+    def path(self) -> str:
+        return self.kind.path(self.namespace, self.name, self.document["apiVersion"])
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind.kind} {self.namespace}/{self.name}"
+
+    @property
+    def undo_command(self) -> str:
+        return shlex.join(
+            ["recommend", "undo", "-n", self.namespace, f"{self.kind.kind}/{self.name}", "--yes"]
+        )
+
+    def spec(self, *path: str) -> Any:
+        return dig(self.document, "spec", *path)
+
+    def status(self, *path: str) -> Any:
+        return dig(self.document, "status", *path)
+
+    @property
+    def rolls(self) -> bool:
+        """Whether a change to its template replaces the pods that run now."""
+        manual = self.spec("paused") or self.spec("updateStrategy", "type") == "OnDelete"
+        return self.kind.live_patch in ("rolls", "restarts") and not manual
+
+    def reread(self, client: KubeClient) -> "Owner":
+        return Owner(self.kind, client.get(self.path))
+
+    def pods(self, client: KubeClient) -> list[Json]:
+        """Its pods that are not being deleted, finished ones included."""
+        if self.kind.kind == "Pod":
+            return [client.get(self.path)]
+        labels = self.spec("selector", "matchLabels") if self.kind.group == "apps" else None
+        selector = ",".join(f"{key}={value}" for key, value in (labels or {}).items())
+        pods = client.list(f"/api/v1/namespaces/{self.namespace}/pods", labelSelector=selector)
+        return [pod for pod in pods if self._owns(pod) and not going(pod)]
+
+    def _owns(self, pod: Json) -> bool:
+        labels, controller = labels_of(pod), controller_of(pod) or {}
+        if controller.get("uid") == self.document["metadata"]["uid"]:
+            return True
+        if self.kind.kind == "Deployment":
+            ours = str(controller.get("name")).rpartition("-")[0] == self.name
+            return ours and selects(self.spec("selector") or {}, labels)
+        return self.kind.owner_label is not None and labels.get(self.kind.owner_label) == self.name
+
+    def role_of(self, pod: Json) -> str | None:
+        if (value := labels_of(pod).get(self.kind.role_label or "")) is None:
+            return None
+        return self.kind.role_values.get(value) or self.kind.role_values.get("*") or value
+
+
+def labels_of(document: Json) -> dict[str, str]:
+    return dig(document, "metadata", "labels") or {}
+
+
+def annotations_of(document: Json) -> dict[str, str]:
+    return dig(document, "metadata", "annotations") or {}
+
+
+def marked(document: Json, annotation: str) -> bool:
+    return annotations_of(document).get(annotation, "").strip().lower() == "true"
+
+
+def controller_of(document: Json) -> Json | None:
+    references = dig(document, "metadata", "ownerReferences") or ()
+    return next((reference for reference in references if reference.get("controller")), None)
+
+
+def pod_name(pod: Json) -> str:
+    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+
+
+def going(document: Json) -> bool:
+    return "deletionTimestamp" in document["metadata"]
+
+
+def finished(pod: Json) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def condition(document: Json, name: str) -> Json:
+    return next(
+        (each for each in dig(document, "status", "conditions") or () if each.get("type") == name), {}
+    )
+
+
+def ready(document: Json) -> bool:
+    return condition(document, "Ready").get("status") == "True"

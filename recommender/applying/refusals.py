@@ -1,0 +1,189 @@
+"""Reasons to leave a workload alone that lie in what it is, who manages it and what it is doing."""
+
+from collections.abc import Iterable, Sequence
+
+from collectors.kube.client import ApiError, KubeClient
+from models.kinds import Kind
+from models.values import Json, dig
+from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL
+from recommender.applying.changes import Change
+from recommender.applying.edits import Edit, holds
+from recommender.applying.objects import (
+    Owner,
+    annotations_of,
+    condition,
+    controller_of,
+    finished,
+    going,
+    labels_of,
+    marked,
+)
+from recommender.applying.records import Step, read_steps, template_edits
+from recommender.applying.session import Refusal, Session
+
+USE_PATCH = "Change its manifest instead: recommend patch --report REPORT -f MANIFEST."
+
+# The labels, annotations and field managers by which each tool marks what it owns. Flux comes before
+# Helm, whose marks it also leaves.
+_GITOPS = {
+    "Argo CD": (
+        "argocd.argoproj.io/tracking-id",
+        "argocd.argoproj.io/instance",
+        "argocd-controller",
+        "argocd-application-controller",
+    ),
+    "Flux": (
+        "kustomize.toolkit.fluxcd.io/name",
+        "helm.toolkit.fluxcd.io/name",
+        "kustomize-controller",
+        "helm-controller",
+    ),
+    "Helm": ("meta.helm.sh/release-name", "helm", "app.kubernetes.io/managed-by=Helm"),
+}
+_KUEUE_VERSIONS = ("v1beta2", "v1beta1")
+_NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
+
+
+def managed_by(document: Json) -> str | None:
+    """The tool that would put the object back as its repository or chart has it."""
+    marks = {*labels_of(document), *annotations_of(document)}
+    marks.update(f"{key}={value}" for key, value in labels_of(document).items())
+    marks.update(entry.get("manager") for entry in dig(document, "metadata", "managedFields") or ())
+    return next((tool for tool, signs in _GITOPS.items() if marks.intersection(signs)), None)
+
+
+def is_notebook(pod: Json) -> bool:
+    images = (each.get("image", "") for each in dig(pod, "spec", "containers") or ())
+    return any(label in labels_of(pod) for label in _NOTEBOOK_LABELS) or any("jupyter" in i for i in images)
+
+
+def ignored(client: KubeClient, document: Json) -> str | None:
+    """What carries the ignore annotation, if anything does. A namespace that cannot be read does not."""
+    if marked(document, IGNORE_ANNOTATION):
+        return "It"
+    try:
+        namespace = client.get(f"/api/v1/namespaces/{document['metadata']['namespace']}")
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return None
+    return "Its namespace" if marked(namespace, IGNORE_ANNOTATION) else None
+
+
+def refuse_ignored(client: KubeClient, owner: Owner) -> None:
+    if what := ignored(client, owner.document):
+        raise Refusal(f'{what} is annotated {IGNORE_ANNOTATION}: "true".', "Remove the annotation first.")
+
+
+def refuse_kind(kind: Kind | None, name: str, in_place: bool) -> Kind:
+    if kind is None:
+        raise Refusal(f"{name} is not a kind that is known.", "Describe it under [[kinds]] in the settings.")
+    if in_place and kind.group not in ("", "apps"):
+        raise Refusal(
+            f"The pods of a {name} are not resized in place: only those of plain services are.",
+            "Leave out --in-place.",
+        )
+    if not in_place and kind.live_patch == "never":
+        hint = " CPU and memory can also change with --in-place." if name == "Pod" else ""
+        raise Refusal(
+            f"A {name}'s sizes are immutable, and it is never deleted and recreated.", USE_PATCH + hint
+        )
+    return kind
+
+
+def refuse_reverted(owner: Owner) -> None:
+    """The record outlives a revert by GitOps, which only resets what its repository names."""
+    last: Sequence[Step] = [step for step in read_steps(owner.document) if not step.in_place][-1:]
+    if reverted(owner, template_edits(last)):
+        forget = owner.undo_command
+        raise Refusal(
+            f"An earlier change was reverted by {managed_by(owner.document) or 'something else'}, "
+            "and each try would restart it twice.",
+            f"{USE_PATCH} To forget the earlier change: {forget}",
+        )
+
+
+def reverted(owner: Owner, edits: Iterable[Edit]) -> bool:
+    """Whether any value that the edits replaced is back."""
+    replaced = [edit.reversed() for edit in edits if not edit.means(edit.before, edit.after)]
+    back = [edit for edit in replaced if holds(owner.kind, owner.document, edit)]
+    return any(edit.after is not None for edit in back) or (bool(back) and back == replaced)
+
+
+def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> None:
+    """The refusals without an override come first, so that no one is told of a flag that will not do."""
+    owner = change.owner
+    if going(owner.document):
+        raise Refusal("It is being deleted.")
+    if parent := controller_of(owner.document):
+        raise Refusal(
+            f"It belongs to {parent['kind']} {parent['name']}, which would put the sizes back.",
+            "Change that owner. If its kind is not known, describe it under [[kinds]] in the settings.",
+        )
+    refuse_interruption(session.client, owner, pods)
+    _refuse_autoscaled(session.client, change)
+    if low := [wish.container for wish in change.wishes if wish.confidence == "low"]:
+        cause = f"The advice for {', '.join(low)} has low confidence."
+        session.refuse_unless("low-confidence", cause, "Wait for more history.")
+    if not session.in_place and (tool := managed_by(owner.document)):
+        session.refuse_unless("gitops", f"{tool} manages it, and would revert the change.", USE_PATCH)
+
+
+def refuse_interruption(client: KubeClient, owner: Owner, pods: Sequence[Json]) -> None:
+    """Work that a restart would lose. A CronJob's change reaches only later runs."""
+    running = [pod for pod in pods if not finished(pod)]
+    if owner.kind.kind == "CronJob":
+        return
+    if _admitted(client, owner, running):
+        raise Refusal("Kueue has admitted it, and stops a workload whose sizes change.", USE_PATCH)
+    if owner.kind.lifecycle == "interactive" or any(map(is_notebook, running)):
+        if running or "kubeflow-resource-stopped" not in annotations_of(owner.document):
+            raise Refusal("It is a running notebook; a restart would lose its kernels.", "Stop it first.")
+    elif owner.kind.lifecycle == "batch" and (running or not _suspended(owner)):
+        over = any(
+            condition(owner.document, name).get("status") == "True" for name in ("Succeeded", "Failed")
+        )
+        raise Refusal("The job has ended." if over else "It is a running training job.", USE_PATCH)
+    elif running and owner.spec("upgradeStrategy", "type") == "Recreate":
+        raise Refusal(
+            "Its upgrade strategy would stop all its pods, and the jobs that run on them.", USE_PATCH
+        )
+
+
+def _suspended(owner: Owner) -> bool:
+    return bool(owner.spec("suspend") or owner.spec("runPolicy", "suspend"))
+
+
+def _admitted(client: KubeClient, owner: Owner, running: Sequence[Json]) -> bool:
+    # Kueue lets pods run only once it has admitted them, so its own objects are a second opinion.
+    if any(QUEUE_LABEL in labels_of(each) for each in (owner.document, *running)) and running:
+        return True
+    uids = {each["metadata"]["uid"] for each in (owner.document, *running)}
+    for version in _KUEUE_VERSIONS:
+        path = f"/apis/kueue.x-k8s.io/{version}/namespaces/{owner.namespace}/workloads"
+        if workloads := client.try_list(path):
+            return any(
+                dig(workload, "status", "admission") is not None
+                and condition(workload, "Finished").get("status") != "True"
+                and any(each["uid"] in uids for each in dig(workload, "metadata", "ownerReferences") or ())
+                for workload in workloads
+            )
+    return False
+
+
+def _refuse_autoscaled(client: KubeClient, change: Change) -> None:
+    """The report leaves such resources alone; this is for an autoscaler that it could not see."""
+    owner, edited = change.owner, {edit.resource for edit in change.edits}
+    path = f"/apis/autoscaling/v2/namespaces/{owner.namespace}/horizontalpodautoscalers"
+    for scaler in client.try_list(path) or ():
+        target = dig(scaler, "spec", "scaleTargetRef") or {}
+        if (target.get("kind"), target.get("name")) != (owner.kind.kind, owner.name):
+            continue
+        for metric in dig(scaler, "spec", "metrics") or ():
+            source = metric.get("resource") or metric.get("containerResource") or {}
+            if source.get("name") in edited and dig(source, "target", "type") == "Utilization":
+                raise Refusal(
+                    f"HorizontalPodAutoscaler {scaler['metadata']['name']} scales it on its "
+                    f"{source['name']} request, so a new size would change the number of pods.",
+                    "Make a new report, which keeps that resource.",
+                )

@@ -1,0 +1,104 @@
+"""Changes the CPU and memory of running pods without restarting them. The template stays as it is."""
+
+from collections.abc import Sequence
+
+from collectors.kube.client import ApiError
+from models.kinds import Kind
+from models.values import Json, dig
+from recommender.applying.changes import Change, size_to_set
+from recommender.applying.edits import Edit, edits_for, find_slot, holds, make
+from recommender.applying.objects import Owner, condition, finished, pod_name
+from recommender.applying.session import Refusal, Session
+from recommender.applying.wishes import Request
+from recommender.applying.writer import Writer
+
+
+def in_place_change(session: Session, owner: Owner, request: Request, pods: Sequence[Json]) -> Change:
+    running = [pod for pod in pods if not finished(pod)]
+    if not running:
+        raise Refusal("It has no running pods to resize.", "Leave out --in-place.")
+    edits: dict[tuple[str, ...], Edit] = {}
+    notes = []
+    for wish in request.wishes:
+        if not wish.advised or find_slot(owner.kind, owner.document, wish.role, wish.container) is None:
+            continue
+        for pod in running:
+            slot = find_slot(session.kinds["Pod"], pod, None, wish.container)
+            if slot is None or slot.init:
+                continue
+            wanted, note = size_to_set(slot.size(), wish, request.named)
+            notes += note
+            for edit in edits_for(pod, slot, wanted.model_copy(update={"gpu": None}), {}):
+                edits.setdefault((edit.container, edit.area, edit.key), edit)
+                restarts = {"resourceName": edit.key, "restartPolicy": "RestartContainer"}
+                if restarts in (slot.container.get("resizePolicy") or ()):
+                    notes.append(f"The resizePolicy of {slot.name} restarts it when its {edit.key} changes.")
+        if wish.wanted.gpu != wish.current.gpu:
+            notes.append(f"The GPU of {wish.container} stays: it cannot change in place.")
+    if odd := next((edit for edit in edits.values() if None in (edit.before, edit.after)), None):
+        raise Refusal(
+            f"It would add or remove {odd.area}.{odd.key}, which cannot be done and undone in place.",
+            "Leave out --in-place.",
+        )
+    if edits and owner.kind.kind != "Pod":
+        notes.append("The template stays, so pods that start later get the old sizes.")
+    return Change(owner, request, tuple(edits.values()), tuple(dict.fromkeys(notes)))
+
+
+def resize(client: Writer, pod_kind: Kind, pods: Sequence[Json], edits: Sequence[Edit]) -> None:
+    """Gives every running pod the values of the edits."""
+    for pod in pods:
+        if not finished(pod):
+            _resize(client, pod_kind, pod, edits)
+
+
+def resize_back(client: Writer, pod_kind: Kind, pods: Sequence[Json], edits: Sequence[Edit]) -> None:
+    """Only the pods that still have our values: a later pod, or one resized by another, is left."""
+    for pod in pods:
+        theirs = {edit.group for edit in edits if not holds(pod_kind, pod, edit)}
+        resize(client, pod_kind, [pod], [edit.reversed() for edit in edits if edit.group not in theirs])
+
+
+def _resize(client: Writer, pod_kind: Kind, pod: Json, edits: Sequence[Edit]) -> None:
+    path = pod_kind.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
+
+    def edit_pod(live: Json) -> None:
+        make(pod_kind, live, [edit for edit in edits if not holds(pod_kind, live, edit)])
+
+    try:
+        client.update(path, edit_pod, "resize")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        if client.find(path) is not None:
+            cause = "This cluster cannot resize pods in place, which came with Kubernetes 1.33."
+            raise Refusal(cause, "Leave out --in-place.") from error
+
+
+def granted(pod: Json, edits: Sequence[Edit]) -> bool:
+    """Whether the kubelet runs the pod with what its spec now says of the edited values."""
+    held = {each["name"]: each for each in container_statuses(pod)}
+    specs = [*(dig(pod, "spec", "containers") or ()), *(dig(pod, "spec", "initContainers") or ())]
+    return all(
+        edit.means(
+            dig(held, edit.container, "resources", edit.area, edit.key),
+            dig(container, "resources", edit.area, edit.key),
+        )
+        for edit in edits
+        for container in specs
+        if container["name"] == edit.container
+    )
+
+
+def infeasible(pod: Json) -> str | None:
+    pending = condition(pod, "PodResizePending")
+    if pending.get("reason") != "Infeasible":
+        return None
+    return (
+        f"the node of pod {pod_name(pod)} cannot give it that size ({pending.get('message', 'Infeasible')})"
+    )
+
+
+def container_statuses(pod: Json) -> list[Json]:
+    sections = ("containerStatuses", "initContainerStatuses")
+    return [status for section in sections for status in dig(pod, "status", section) or ()]

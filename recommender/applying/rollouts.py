@@ -1,0 +1,179 @@
+"""Watches the pods of a change until they are ready, or until it is clear that they will not be."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from collectors.kube.client import ApiError
+from models.values import Json, dig
+from recommender.applying.capacity import edits_of
+from recommender.applying.edits import Edit, applies, holds
+from recommender.applying.objects import Owner, condition, finished, labels_of, pod_name, ready
+from recommender.applying.refusals import reverted
+from recommender.applying.resizing import container_statuses, granted, infeasible
+from recommender.applying.session import Halt, Session, polls
+
+_LOG = logging.getLogger(__name__)
+
+
+class Reverted(Halt):
+    """Something put the old values back. Rolling back would only add a restart."""
+
+
+@dataclass(frozen=True)
+class Watch:
+    """`owner` and `earlier` are the object and its pods before the change."""
+
+    session: Session
+    owner: Owner
+    edits: Sequence[Edit]
+    earlier: Sequence[Json]
+    in_place: bool = False
+
+    def failure(self, settle_seconds: float) -> str | None:
+        """None once the new pods are ready and have stayed so. The timeout starts anew with each one."""
+        most_ready, since, waiting = 0, None, ""
+        while True:
+            for _ in polls(self.session.timeout_seconds + settle_seconds):
+                owner, pods = self._look()
+                new = [pod for pod in pods if self._is_new(pod)]
+                if harm := next(filter(None, map(self._harm, new)), None) or self._given_up(owner):
+                    return harm
+                if self._complete(owner, pods):
+                    since = since or time.monotonic()
+                    if time.monotonic() - since >= (settle_seconds if pods else 0):
+                        return None
+                else:
+                    since, waiting = None, _why_waiting(owner, new)
+                if (count := sum(map(ready, new))) > most_ready:
+                    most_ready = count
+                    _LOG.info("%s: %d of its new pods ready.", owner.title, count)
+                    break
+            else:
+                timeout = f"it timed out after {self.session.timeout_seconds:g} s without progress{waiting}"
+                return None if since else timeout
+
+    def settled(self) -> bool:
+        return self._complete(*self._look())
+
+    def _look(self) -> tuple[Owner, list[Json]]:
+        owner = self.owner.reread(self.session.client)
+        if not self.in_place and reverted(owner, self.edits):
+            raise Reverted("Something reverted the change while it rolled out.")
+        pods = owner.pods(self.session.client)
+        return owner, [pod for pod in pods if edits_of(owner, pod, self.edits)]
+
+    def _has_edits(self, pod: Json) -> bool:
+        """Admission may fill in a value that was removed, so there it is enough that the old one is gone."""
+        kind = self.session.kinds["Pod"]
+        return all(
+            not holds(kind, pod, edit.reversed()) if edit.after is None else holds(kind, pod, edit)
+            for edit in edits_of(self.owner, pod, self.edits)
+            if applies(kind, pod, edit)
+        )
+
+    def _before(self, pod: Json) -> Json | None:
+        return next((old for old in self.earlier if old["metadata"]["uid"] == pod["metadata"]["uid"]), None)
+
+    def _is_new(self, pod: Json) -> bool:
+        """A webhook may rewrite the sizes, so a pod of a revision that was not there counts too."""
+        if (before := self._before(pod)) and finished(before):
+            return False
+        known = {_revision(old) for old in self.earlier}
+        return self._has_edits(pod) or (not self.in_place and bool(known) and _revision(pod) not in known)
+
+    def _harm(self, pod: Json) -> str | None:
+        if dig(pod, "status", "phase") == "Failed":
+            return f"pod {pod_name(pod)} failed ({dig(pod, 'status', 'reason') or 'it exited with an error'})"
+        before = self._before(pod) or {}
+        restarts = {each["name"]: each.get("restartCount") for each in container_statuses(before)}
+        for status in container_statuses(pod):
+            if status.get("ready") and status.get("restartCount") == restarts.get(status["name"]):
+                continue  # its last exit was before the change
+            where = f"container {status['name']} of pod {pod_name(pod)}"
+            if any(
+                dig(status, state, "terminated", "reason") == "OOMKilled" for state in ("state", "lastState")
+            ):
+                return f"{where} was OOM-killed"
+            if dig(status, "state", "waiting", "reason") == "CrashLoopBackOff":
+                return f"{where} is in a crash loop"
+        return infeasible(pod) if self.in_place else None
+
+    def _given_up(self, owner: Owner) -> str | None:
+        progress = condition(owner.document, "Progressing")
+        fresh = progress != condition(self.owner.document, "Progressing")
+        if fresh and progress.get("reason") == "ProgressDeadlineExceeded" and not self.in_place:
+            return "it timed out at its own progress deadline"
+        return None
+
+    def _complete(self, owner: Owner, pods: Sequence[Json]) -> bool:
+        running = [pod for pod in pods if not finished(pod)]
+        if self.in_place:
+            return all(granted(pod, self.edits) for pod in running if self._before(pod))
+        generation, observed = (
+            owner.document["metadata"].get("generation", 0),
+            owner.status("observedGeneration"),
+        )
+        if owner.kind.group == "apps":
+            return (observed or 0) >= generation and _rolled_out(owner)
+        had_pods = any(not finished(pod) and edits_of(owner, pod, self.edits) for pod in self.earlier)
+        return all(self._is_new(pod) and ready(pod) for pod in running) and (bool(running) or not had_pods)
+
+
+def _revision(pod: Json) -> str | None:
+    return labels_of(pod).get("pod-template-hash") or labels_of(pod).get("controller-revision-hash")
+
+
+def _rolled_out(owner: Owner) -> bool:
+    """What `kubectl rollout status` waits for."""
+
+    def count(name: str) -> int:
+        return int(owner.status(name) or 0)
+
+    wanted = owner.spec("replicas") or 0
+    if owner.kind.kind == "DaemonSet":
+        return min(count("updatedNumberScheduled"), count("numberAvailable")) >= count(
+            "desiredNumberScheduled"
+        )
+    if owner.kind.kind == "StatefulSet":
+        held_back = owner.spec("updateStrategy", "rollingUpdate", "partition") or 0
+        return bool(count("availableReplicas") >= wanted and count("updatedReplicas") >= wanted - held_back)
+    return bool(count("availableReplicas") >= count("updatedReplicas") == count("replicas") >= wanted)
+
+
+def _why_waiting(owner: Owner, new: Sequence[Json]) -> str:
+    problems = [condition(owner.document, "ReplicaFailure").get("message")]
+    for pod in (pod for pod in new if not ready(pod)):
+        problems.append(
+            f"pod {pod_name(pod)}: {condition(pod, 'PodScheduled').get('message') or 'not ready'}"
+        )
+    return next((f" ({problem.rstrip('.')})" for problem in problems if problem), "")
+
+
+def release_stuck_pods(session: Session, owner: Owner) -> list[str]:
+    """Evicts a StatefulSet's pods that never became ready with sizes that its template no longer has.
+
+    Its controller waits for such a pod for ever, even after the template is put back.
+    """
+    if owner.kind.kind != "StatefulSet" or not owner.rolls:
+        return []
+    for _ in polls(min(session.timeout_seconds, 30)):
+        owner = owner.reread(session.client)
+        if (owner.status("observedGeneration") or 0) >= owner.document["metadata"]["generation"]:
+            break
+    sizes = {slot.name: slot.size() for slot in owner.kind.slots(owner.document)}
+    notes = []
+    for pod in owner.pods(session.client):
+        resized = any(sizes.get(slot.name) != slot.size() for slot in session.kinds["Pod"].slots(pod))
+        if ready(pod) or not resized or _revision(pod) in (None, owner.status("updateRevision")):
+            continue
+        try:
+            evicted = session.client.evict(pod)
+        except ApiError:
+            evicted = False
+        by_hand = f"kubectl delete pod -n {owner.namespace} {pod['metadata']['name']}"
+        notes.append(
+            f"Pod {pod_name(pod)} was stuck" + (", and is replaced." if evicted else f". Run: {by_hand}")
+        )
+    return notes

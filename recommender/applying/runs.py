@@ -1,0 +1,162 @@
+"""Takes the chosen workloads in turn, within the limit on changes, and gives an account of each."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from models.errors import RightsizerError
+from models.workloads import APPLY_ANNOTATION
+from recommender.applying import workloads
+from recommender.applying.capacity import Cluster, refuse_without_room
+from recommender.applying.changes import Change
+from recommender.applying.edits import diff_lines
+from recommender.applying.objects import Owner
+from recommender.applying.rollouts import Reverted
+from recommender.applying.session import Halt, Refusal, Session, say
+from recommender.applying.wishes import Request
+from recommender.applying.workloads import Applied
+
+_CHANGED, WOULD, _WAITING = "changed", "would change", "left for the next run"
+_UNASKED = "neither named nor opted in"
+
+
+@dataclass
+class Account:
+    """What became of each workload and node, and whether the command did what was asked."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+
+    def attempt(self, title: str, action: Callable[[], None], *, required: bool) -> None:
+        """A refusal fails the command only if the thing was `required`. Only Halt ends the run."""
+        try:
+            action()
+        except Halt as error:
+            raise Halt(f"{title}: {error.cause}", error.fix) from error
+        except RightsizerError as error:
+            self.note(title, error, required=required)
+
+    def note(self, title: str, error: RightsizerError, *, required: bool) -> None:
+        refused = isinstance(error, Refusal)
+        say(f"{'Refused' if refused else 'Failed'}: {error.cause}")
+        if error.fix.strip():
+            say(error.fix.strip())
+        self.counts["refused" if refused else "failed"] += 1
+        if required or not refused:
+            self.problems.append(f"{title}: {error}")
+
+    def close(self, dry_run: bool) -> None:
+        """Prints the totals, and raises what went wrong."""
+        totals = ", ".join(f"{count} {what}" for what, count in (+self.counts).items()) or "no change"
+        say(f"{'Dry run; nothing was changed' if dry_run else 'Result'}: {totals}.", 0)
+        if self.counts[_UNASKED]:
+            say(f'To include a workload, name it or annotate it {APPLY_ANNOTATION}: "true".', 0)
+        if dry_run and any(what.endswith(WOULD) for what in +self.counts):
+            say("Add --yes to go ahead.", 0)
+        if self.problems:
+            more = f"And {len(self.problems) - 3} more, shown above." if len(self.problems) > 3 else ""
+            raise RightsizerError("\n".join(self.problems[:3]), more)
+
+
+@dataclass
+class Run:
+    session: Session
+    cluster: Cluster
+    max_changes: int | None
+    account: Account = field(default_factory=Account)
+
+    @property
+    def full(self) -> bool:
+        made = self.account.counts[_CHANGED] + self.account.counts[WOULD]
+        return self.max_changes is not None and made >= self.max_changes
+
+    def apply_all(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.apply(request)
+
+    def apply(self, request: Request, *, check_room: bool = True, settle: bool = True) -> Applied | None:
+        """The change, if one was made or taken up, and watched."""
+        watched: list[Applied] = []
+
+        def action() -> None:
+            try:
+                owner = workloads.read_owner(self.session, request)
+            except RightsizerError:
+                say(str(request.workload), 0)
+                raise
+            consents = workloads.consents(request, owner)
+            if not consents:
+                self.account.counts[_UNASKED] += 1
+            if consents or self.session.client.dry_run:
+                say(str(request.workload), 0)
+                if applied := self._change(request, owner, consents, check_room):
+                    workloads.see_through(self.session, applied, self.session.settle_seconds if settle else 0)
+                    say("Its new pods are ready.")
+                    watched.append(applied)
+
+        self.account.attempt(str(request.workload), action, required=request.named)
+        return next(iter(watched), None)
+
+    def _change(
+        self, request: Request, owner: Owner | None, consents: bool, check_room: bool
+    ) -> Applied | None:
+        """Says and does all but the watching, and returns what is to be watched."""
+        session = self.session
+        try:
+            change, pods = workloads.prepare(session, self.cluster, request, owner)
+            for line in (*diff_lines(change.edits), *(f"Note: {note}" for note in change.notes)):
+                say(line)
+            if not change.edits:
+                return self._unchanged(change, workloads.interrupted(change, pods), consents)
+            if check_room and not session.in_place:
+                for note in refuse_without_room(session, self.cluster, change, pods):
+                    say(f"Note: {note}")
+            workloads.write(session, session.client.rehearsal, change, pods)
+        except RightsizerError as error:
+            if consents:
+                raise
+            say(f"Would be refused: {error}")
+            return None
+        if not consents:
+            say(f"The server-side dry run passed. It is {_UNASKED}, so --yes would leave it.")
+        elif self.full:
+            say(f"Left for the next run: --max-changes is {self.max_changes}.")
+            self.account.counts[_WAITING] += 1
+            if request.named:
+                self.account.problems.append(f"{request.workload}: over the limit. Raise --max-changes.")
+        elif session.client.dry_run:
+            say("The server-side dry run passed.")
+            self.account.counts[WOULD] += 1
+        else:
+            return self._made(workloads.write(session, session.client, change, pods))
+        return None
+
+    def _made(self, applied: Applied) -> Applied | None:
+        self.cluster.forget()
+        self.account.counts[_CHANGED] += 1
+        later = (
+            ""
+            if applied.owner.rolls or applied.step.in_place
+            else " Only pods that start later are affected."
+        )
+        say(f"Changed.{later} To undo: {applied.owner.undo_command}")
+        workloads.announce(self.session, applied)
+        return applied if applied.step.watched else None
+
+    def _unchanged(self, change: Change, earlier: Applied | None, consents: bool) -> Applied | None:
+        advised = any(wish.advised for wish in change.request.wishes)
+        say("No change: " + ("there is nothing left to set." if advised else "the report keeps its sizes."))
+        if not consents:
+            return None
+        self.account.counts["with no change"] += 1
+        if earlier is None or self.session.client.dry_run:
+            return None
+        workloads.announce(self.session, earlier)
+        try:
+            unfinished = earlier.step.watched and not workloads.watch_of(self.session, earlier).settled()
+        except Reverted:
+            return None
+        if unfinished and self.session.wait:
+            say("The rollout of an earlier run has not finished. Watching it.")
+            return earlier
+        return None

@@ -1,0 +1,163 @@
+"""Takes changes back, from the record on the object. A rollback is an undo of the last step."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from collectors.kube.client import ApiError
+from models.errors import RightsizerError, UsageError
+from models.values import Json
+from recommender.applying.capacity import Cluster, Rollout
+from recommender.applying.edits import Edit, applies, diff_lines, holds, revert, value_of
+from recommender.applying.events import record_event
+from recommender.applying.objects import Owner, ready
+from recommender.applying.records import Step, net_edits, read_steps, template_edits, write_steps
+from recommender.applying.refusals import refuse_interruption
+from recommender.applying.resizing import resize_back
+from recommender.applying.rollouts import Watch, release_stuck_pods
+from recommender.applying.session import Halt, Refusal, Session, say
+from recommender.applying.writer import Writer
+
+OnConflict = Literal["stop", "keep", "overwrite"]
+
+
+def find_owner(session: Session, namespace: str, text: str) -> Owner:
+    """The workload called `name` or `Kind/name`; of several with one name, the one with a record."""
+    kind_name, _, name = text.rpartition("/")
+    kinds = [
+        kind
+        for kind in session.kinds.values()
+        if kind_name.lower() in ("", kind.kind.lower()) and (kind.live_patch != "never" or kind.kind == "Pod")
+    ]
+    if not kinds or not name.strip("."):
+        raise UsageError(f"{text} is not a workload that apply changes.", "Give NAME or KIND/NAME, with -n.")
+    found, forbidden = [], None
+    for kind in kinds:
+        try:
+            paths = (kind.path(namespace, name, kind.api_version(version)) for version in kind.versions)
+            if document := next(filter(None, map(session.client.find, paths)), None):
+                found.append(Owner(kind, document))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            forbidden = forbidden or error
+    recorded = [owner for owner in found if read_steps(owner.document)]
+    if len(recorded) > 1:
+        options = " or ".join(f"{owner.kind.kind}/{name}" for owner in recorded)
+        raise RightsizerError(f"More than one workload called {name} has been changed.", f"Name {options}.")
+    if not found:
+        fix = "Check the name, and -n." + (
+            f" Not every kind was read. {forbidden.cause}" if forbidden else ""
+        )
+        raise RightsizerError(f"There is no workload called {text} in the namespace {namespace}.", fix)
+    return (recorded or found)[0]
+
+
+def undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConflict, first: int = 0) -> bool:
+    """Takes back the steps from `first` on, and says what it does. False if there are none."""
+    steps = read_steps(owner.document)[first:]
+    if not steps:
+        say("Nothing to undo.")
+        for note in () if session.client.dry_run else release_stuck_pods(session, owner):
+            say(note)
+        return False
+    pods = owner.pods(session.client)
+    edits = [edit.reversed() for edit in _to_revert(owner, steps, on_conflict)]
+    in_place = [edit.reversed() for edit in net_edits([step for step in steps if step.in_place])]
+    for line in diff_lines([*edits, *in_place]):
+        say(line)
+    if edits:
+        _refuse_harm(session, cluster, owner, edits, pods)
+    _put_back(session, session.client.rehearsal, owner, first, on_conflict)
+    if session.client.dry_run:
+        say("The server-side dry run passed.")
+        return True
+    _put_back(session, session.client, owner, first, on_conflict)
+    cluster.forget()
+    record_event(session.client, owner.document, "Undone", summary([*edits, *in_place]), steps[0].at)
+    watched = edits if owner.rolls and edits else in_place
+    notes = release_stuck_pods(session, owner)
+    failure = None
+    if session.wait and watched:
+        failure = Watch(session, owner, watched, pods, in_place=watched is in_place).failure(0)
+    for note in ("Undone.", *notes):
+        say(note)
+    if failure:
+        raise Halt(f"It has its old sizes again, but {failure}.", "See `kubectl describe` for its pods.")
+    return True
+
+
+def roll_back(session: Session, owner: Owner, step: Step, why: str) -> Halt:
+    """Takes back the last step, waits for the old pods, and gives the error to end the run with."""
+    owner = owner.reread(session.client)
+    steps, pods = read_steps(owner.document), owner.pods(session.client)
+    if not steps or steps[-1].at != step.at:
+        return Halt(
+            f"The change failed: {why}.", "It has been changed again since, so it was not rolled back."
+        )
+    _put_back(session, session.client, owner, len(steps) - 1, "keep")
+    record_event(session.client, owner.document, "RolledBack", f"Old sizes restored: {why}.", step.at)
+    notes = release_stuck_pods(session, owner)
+    edits = [
+        edit.reversed() for edit in step.edits if step.in_place or holds(owner.kind, owner.document, edit)
+    ]
+    if failure := Watch(session, owner, edits, pods, step.in_place).failure(0):
+        notes.append(f"It is not healthy with its old sizes either: {failure}.")
+    return Halt(f"Rolled back: {why}.", " ".join(notes) or "It runs with its old sizes again.")
+
+
+def summary(edits: Sequence[Edit]) -> str:
+    return "; ".join(
+        f"{edit.container} {edit.area}.{edit.key}: {edit.before or 'unset'} -> {edit.after or 'unset'}"
+        for edit in edits
+    )
+
+
+def _to_revert(owner: Owner, steps: Sequence[Step], on_conflict: OnConflict) -> list[Edit]:
+    """The template's edits that are not back already, each with the value that is there now."""
+    kind, document = owner.kind, owner.document
+    edits = [edit for edit in template_edits(steps) if applies(kind, document, edit)]
+    pending = [edit for edit in edits if not holds(kind, document, edit.reversed())]
+    theirs = [edit for edit in pending if not holds(kind, document, edit)]
+    if theirs and on_conflict == "stop":
+        edit = theirs[0]
+        raise Refusal(
+            f"Someone has since set {edit.area}.{edit.key} of {edit.container} to "
+            f"{value_of(kind, document, edit) or 'nothing'}; before apply it was {edit.before or 'unset'}.",
+            "Add --on-conflict keep to undo the rest, or --on-conflict overwrite.",
+        )
+    kept = {edit.group for edit in theirs} if on_conflict == "keep" else set()
+    return [
+        edit.model_copy(update={"after": value_of(kind, document, edit)})
+        for edit in pending
+        if edit.group not in kept
+    ]
+
+
+def _refuse_harm(
+    session: Session, cluster: Cluster, owner: Owner, edits: Sequence[Edit], pods: Sequence[Json]
+) -> None:
+    if owner.kind.live_patch != "new-pods" or owner.spec("upgradeStrategy"):
+        refuse_interruption(session.client, owner, pods)
+    # Pods that are down have nothing to lose, and those that wait for their successors lose nothing.
+    rollout = Rollout.of(session, owner, edits, [pod for pod in pods if ready(pod)])
+    if shortage := rollout.shortage(session.client, cluster):
+        if rollout.surges:
+            say(f"Note: {shortage}")
+        else:
+            session.refuse_unless("no-room", shortage, "Make room first.")
+
+
+def _put_back(session: Session, client: Writer, owner: Owner, first: int, on_conflict: OnConflict) -> None:
+    """Pods first and the record last, so that an interrupted undo can be repeated."""
+    recorded = read_steps(owner.document)
+    for step in reversed(recorded[first:]):
+        if step.in_place:
+            resize_back(client, session.kinds["Pod"], owner.pods(client), step.edits)
+
+    def restore(live: Json) -> None:
+        if live["metadata"]["uid"] != owner.document["metadata"]["uid"] or read_steps(live) != recorded:
+            raise RightsizerError("It changed while it was being undone.", "Run the command again.")
+        revert(owner.kind, live, _to_revert(Owner(owner.kind, live), recorded[first:], on_conflict))
+        write_steps(live, recorded[:first])
+
+    client.update(owner.path, restore)

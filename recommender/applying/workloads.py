@@ -1,0 +1,163 @@
+"""Applies advice to one workload: check, show, rehearse, change, watch, and roll back if need be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from collectors.kube.client import ApiError
+from models.values import Json
+from models.workloads import APPLY_ANNOTATION, IGNORE_ANNOTATION
+from recommender.applying import refusals
+from recommender.applying.capacity import Cluster
+from recommender.applying.changes import (
+    Change,
+    Changed,
+    require_same_object,
+    require_unchanged,
+    target_of,
+    template_change,
+)
+from recommender.applying.edits import make
+from recommender.applying.events import record_event
+from recommender.applying.objects import Owner, marked
+from recommender.applying.records import Step, net_edits, read_steps, still_ours, write_steps
+from recommender.applying.resizing import in_place_change, resize
+from recommender.applying.rollouts import Reverted, Watch
+from recommender.applying.session import Halt, Refusal, Session
+from recommender.applying.undoing import roll_back, summary
+from recommender.applying.wishes import Request
+from recommender.applying.writer import Writer
+
+_EVENT_LIFETIME = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A change that has been written. `owner` and `pods` are as they were before it."""
+
+    owner: Owner
+    step: Step
+    pods: Sequence[Json]
+
+
+def read_owner(session: Session, request: Request) -> Owner | None:
+    """None if it is gone, or is of a kind that is never changed and cannot be read."""
+    kind, target = session.kinds.get(request.workload.kind), target_of(request)
+    if kind is None:
+        return None
+    path = kind.path(
+        request.workload.namespace, request.workload.name, target.api_version if target else None
+    )
+    try:
+        document = session.client.find(path)
+    except ApiError as error:
+        if error.status == 403 and kind.live_patch == "never":
+            return None
+        raise
+    return None if document is None else Owner(kind, document)
+
+
+def consents(request: Request, owner: Owner | None) -> bool:
+    return request.named or (owner is not None and marked(owner.document, APPLY_ANNOTATION))
+
+
+def prepare(
+    session: Session, cluster: Cluster, request: Request, owner: Owner | None
+) -> tuple[Change, list[Json]]:
+    """The change and the pods that it concerns, or the reason against it. Room is checked apart."""
+    refusals.refuse_kind(session.kinds.get(request.workload.kind), request.workload.kind, session.in_place)
+    if owner is None:
+        raise Changed("it no longer exists") if request.named else Refusal("It no longer exists.")
+    refusals.refuse_ignored(session.client, owner)
+    if target_of(request) is None:
+        raise Refusal(
+            "The report did not read it from the API server, so cannot tell whether it has changed.",
+            "Make a new report, without --prometheus-only.",
+        )
+    require_same_object(owner, request)
+    pods = owner.pods(session.client)
+    if session.in_place:
+        change = in_place_change(session, owner, request, pods)
+    else:
+        new_gpu = any(wish.wanted.gpu != wish.current.gpu for wish in request.wishes)
+        change = template_change(owner, request, cluster.nodes if new_gpu else None, session.catalog)
+    if change.edits:
+        refusals.refuse_reverted(owner)
+        require_unchanged(change)
+        refusals.refuse_change(session, change, pods)
+    return change, pods
+
+
+def write(session: Session, client: Writer, change: Change, pods: Sequence[Json]) -> Applied:
+    """The change and its undo record go in one request. In place, the record goes first."""
+    owner, earlier = change.owner, read_steps(change.owner.document)
+    step = Step(
+        at=datetime.now(UTC),
+        report=change.request.made_at,
+        edits=change.edits,
+        generation=owner.document["metadata"].get("generation"),
+        in_place=session.in_place,
+        by_plan=change.request.by_plan,
+        watched=session.wait and (session.in_place or owner.rolls),
+    )
+    if session.in_place and earlier and _continues(step, earlier[-1]):
+        earlier, step = earlier[:-1], earlier[-1]
+
+    def edit(live: Json) -> None:
+        if _judged(live) != _judged(owner.document):
+            raise Changed("it was edited a moment ago")
+        write_steps(live, [*still_ours(owner.kind, live, earlier), step])
+        if not session.in_place:
+            make(owner.kind, live, change.edits)
+
+    client.update(owner.path, edit)
+    if session.in_place:
+        resize(client, session.kinds["Pod"], pods, change.edits)
+    return Applied(owner, step, pods)
+
+
+def _continues(step: Step, last: Step) -> bool:
+    """Whether an interrupted resize had already recorded these edits."""
+    recorded = {edit.model_copy(update={"before": None}) for edit in net_edits([last])}
+    return last.in_place and all(edit.model_copy(update={"before": None}) in recorded for edit in step.edits)
+
+
+def _judged(document: Json) -> tuple[object, ...]:
+    """All that the decision rested on. Status, and what controllers annotate, may change freely."""
+    marks = (marked(document, annotation) for annotation in (APPLY_ANNOTATION, IGNORE_ANNOTATION))
+    metadata = document["metadata"]
+    ownership = (metadata["uid"], metadata.get("ownerReferences"), refusals.managed_by(document))
+    return (*ownership, document.get("spec"), read_steps(document), *marks)
+
+
+def interrupted(change: Change, pods: Sequence[Json]) -> Applied | None:
+    """The change that an earlier run made from this same report, and may not have seen through."""
+    steps = read_steps(change.owner.document)
+    if steps and steps[-1].report == change.request.made_at:
+        return Applied(change.owner, steps[-1], pods)
+    return None
+
+
+def announce(session: Session, applied: Applied) -> None:
+    if session.now - applied.step.at < _EVENT_LIFETIME:
+        step = applied.step
+        message = f"{summary(step.edits)}. To undo: {applied.owner.undo_command}"
+        record_event(session.client, applied.owner.document, "Rightsized", message, step.at)
+
+
+def watch_of(session: Session, applied: Applied) -> Watch:
+    return Watch(session, applied.owner, applied.step.edits, applied.pods, applied.step.in_place)
+
+
+def see_through(session: Session, applied: Applied, settle_seconds: float) -> None:
+    """Returns once the new pods are well. Otherwise rolls back and raises Halt."""
+    owner = applied.owner
+    try:
+        failure = watch_of(session, applied).failure(settle_seconds)
+    except Reverted as error:
+        tool = refusals.managed_by(owner.reread(session.client).document) or "Something"
+        cause = f"{tool} reverted the change while it rolled out."
+        record_event(session.client, owner.document, "Reverted", cause, applied.step.at)
+        raise Halt(cause, refusals.USE_PATCH) from error
+    if failure:
+        raise roll_back(session, owner, applied.step, failure)

@@ -1,0 +1,102 @@
+"""`recommend apply`: a diff and a server-side dry run; with --yes, the change."""
+
+import argparse
+from datetime import UTC, datetime
+from pathlib import Path
+
+from models.errors import RightsizerError, UsageError
+from recommender.applying import flags
+from recommender.settings import Settings
+
+GROUPS = ("scope", "model", "kubernetes")
+OUTPUTS = ()
+USAGE = "%(prog)s (--report R | --plan P [--report R]) [NAME ...] [--yes] [options]"
+
+_MAX_CHANGES = 10
+_OVERRIDES = {
+    "low-confidence": "apply advice that rests on little history",
+    "gitops": "change objects that Argo CD, Flux or Helm would revert",
+    "no-room": "roll out although no node or quota has room now, as with a cluster autoscaler",
+    "unchecked": "stop pods although this account cannot check that new ones have room",
+    "other-address": "apply a plan that was made through another address of this cluster",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help='[NAMESPACE/][KIND/]NAME (default: those annotated gpu-rightsizer/apply: "true")',
+    )
+    parser.add_argument("--report", type=Path, metavar="R", help="a report saved with -o json")
+    parser.add_argument("--plan", type=Path, metavar="P", help="a plan saved with -o json: repartition nodes")
+    parser.add_argument("--in-place", action="store_true", help="resize running pods' CPU and memory instead")
+    parser.add_argument(
+        "--max-changes",
+        type=flags.count,
+        metavar="N",
+        help=f"workloads in one run (default: {_MAX_CHANGES}; with --plan, all)",
+    )
+    parser.add_argument("--max-nodes", type=flags.count, metavar="N", help="nodes in one run (default: all)")
+    parser.add_argument(
+        "--max-age", type=flags.length, default=86400.0, metavar="LENGTH", help="of the data (default: 24h)"
+    )
+    parser.add_argument(
+        "--settle",
+        type=flags.length,
+        default=10.0,
+        metavar="LENGTH",
+        help="how long new pods are watched after they are ready (default: 10s)",
+    )
+    flags.add_shared(parser, _OVERRIDES)
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from collectors.documents import read_document
+    from models.plan import Plan
+    from models.report import Report
+    from recommender.applying import wishes
+    from recommender.applying.capacity import Cluster
+    from recommender.applying.runs import Run
+    from recommender.applying.trust import require_trusted
+
+    _check_usage(arguments)
+    report = read_document(arguments.report, Report) if arguments.report else None
+    plan = read_document(arguments.plan, Plan) if arguments.plan else None
+    for document in (report, plan):
+        if document:
+            require_trusted(document, datetime.now(UTC), arguments.max_age)
+    if plan and report and plan.generated_at != report.generated_at:
+        raise RightsizerError(
+            "The plan was not made from this report.", "Give its own, or leave out --report."
+        )
+    requests = wishes.from_report(report, settings.model) if report and not plan else []
+    requests = wishes.from_plan(plan, report) if plan else requests
+    chosen = wishes.choose(requests, arguments.names, settings.namespaces)
+
+    session = flags.open_session(arguments, settings)
+    cluster = Cluster(session.client, report.nodes if report else None)
+    this_run = Run(session, cluster, arguments.max_changes or (None if plan else _MAX_CHANGES))
+    try:
+        if plan:
+            from recommender.applying.layouts.converting import apply_plan
+
+            apply_plan(this_run, plan, chosen, arguments.operator_namespace, arguments.max_nodes)
+        else:
+            this_run.apply_all(chosen)
+    except KeyboardInterrupt:
+        raise RightsizerError(
+            "Interrupted.", "Run the same command again to finish, or `recommend undo`."
+        ) from None
+    this_run.account.close(session.client.dry_run)
+    return 0
+
+
+def _check_usage(arguments: argparse.Namespace) -> None:
+    if not (arguments.report or arguments.plan):
+        raise UsageError("apply needs --report or --plan.", "Save one with `recommend -n NS -o json > R`.")
+    if arguments.plan and arguments.in_place:
+        raise UsageError("--in-place does not go with --plan: a GPU cannot change in place.", "Leave it out.")
+    if not arguments.plan and (arguments.max_nodes or arguments.operator_namespace):
+        raise UsageError("--max-nodes and --operator-namespace are for --plan.", "Add it, or leave them out.")

@@ -1,0 +1,85 @@
+"""`recommend undo`: puts back what `apply` changed, from the records on the objects."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from models.errors import RightsizerError, UsageError
+from recommender.applying import flags
+from recommender.settings import Settings
+
+if TYPE_CHECKING:
+    from recommender.applying.runs import Account
+    from recommender.applying.session import Session
+
+GROUPS = ("scope", "kubernetes")
+OUTPUTS = ()
+USAGE = "%(prog)s (-n NS NAME ... | --plan [P]) [--yes] [options]"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="[KIND/]NAME")
+    parser.add_argument(
+        "--plan",
+        nargs="?",
+        const="",
+        metavar="P",
+        help="undo `apply --plan`: moves, node layouts and the ClusterPolicy; with a file, only that plan's",
+    )
+    parser.add_argument(
+        "--on-conflict",
+        choices=("stop", "keep", "overwrite"),
+        default="stop",
+        help="where someone has since changed the same value (default: stop)",
+    )
+    flags.add_shared(parser, {"no-room": "stop pods although no node or quota has room for the old sizes"})
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from collectors.documents import read_document
+    from models.plan import Plan
+    from recommender.applying.runs import Account
+
+    if bool(arguments.names) == (arguments.plan is not None):
+        raise UsageError(
+            "undo needs either the names of workloads or --plan.", "Try: recommend undo -n NS NAME"
+        )
+    if arguments.names and (settings.all_namespaces or len(settings.namespaces) > 1):
+        raise UsageError("undo works in one namespace at a time.", "Give one with -n.")
+    plan = read_document(Path(arguments.plan), Plan) if arguments.plan else None
+    session, account = flags.open_session(arguments, settings), Account()
+    try:
+        if arguments.names:
+            _undo_named(session, account, arguments, settings)
+        else:
+            from recommender.applying.layouts.restoring import undo_plan
+
+            undo_plan(session, account, plan, arguments.operator_namespace, arguments.on_conflict)
+    except KeyboardInterrupt:
+        raise RightsizerError("Interrupted.", "Run the same command again to finish.") from None
+    account.close(session.client.dry_run)
+    return 0
+
+
+def _undo_named(
+    session: "Session", account: "Account", arguments: argparse.Namespace, settings: Settings
+) -> None:
+    from recommender.applying.capacity import Cluster
+    from recommender.applying.objects import Owner
+    from recommender.applying.runs import WOULD
+    from recommender.applying.session import say
+    from recommender.applying.undoing import find_owner, undo
+
+    namespace = next(iter(settings.namespaces), session.client.namespace)
+    if not namespace:
+        raise UsageError("No namespace is given, and the credentials name none.", "Add -n NS.")
+    cluster = Cluster(session.client)
+
+    def undo_one(owner: Owner) -> None:
+        if undo(session, cluster, owner.reread(session.client), arguments.on_conflict):
+            account.counts[WOULD if session.client.dry_run else "undone"] += 1
+
+    for owner in [find_owner(session, namespace, name) for name in arguments.names]:
+        say(owner.title, 0)
+        account.attempt(owner.title, partial(undo_one, owner), required=True)

@@ -1,0 +1,196 @@
+"""Each refusal gives its reason, changes nothing, and yields only to its own flag."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from collectors.kube.nodes import read_node
+from models.report import Period
+from tests.recommender.applying.rig import OPT_IN, SLICE, WHOLE, fails, ok
+from tests.scenarios import manifests
+from tests.servers.control_plane import rule
+
+NOW = datetime.now(UTC)
+LAST_WEEK = NOW - timedelta(days=7)
+IGNORE = {"gpu-rightsizer/ignore": "true"}
+QUEUED = {"kueue.x-k8s.io/queue-name": "main"}
+EVERY_FLAG = [f"--allow-{name}" for name in ("low-confidence", "gitops", "no-room", "unchecked")]
+STOPS_FIRST = {"strategy": {"type": "Recreate"}}
+TEMPLATE = manifests.template(requests={"cpu": "4"})
+
+
+def refused(rig, report, *phrases, name="web", flag=None, **options):
+    others = [each for each in EVERY_FLAG if each != flag]
+    fails(rig.apply(report, name, "--yes", *others, **options), *phrases, *filter(None, [flag]))
+    assert not rig.writes
+    if flag:
+        ok(rig.apply(report, name, "--yes", "--no-wait", flag, **options))
+        assert rig.writes
+
+
+@pytest.mark.parametrize(
+    ("fields", "phrase"),
+    [
+        ({"source": "demo"}, "synthetic demo"),
+        ({"source": "files"}, "made from files"),
+        ({"policy": "kruize"}, "--policy kruize"),
+        ({"generated_at": LAST_WEEK}, "stale"),
+        ({"window": Period(start=LAST_WEEK - timedelta(days=1), end=LAST_WEEK)}, "stale"),
+        ({"generated_at": None}, "when it was made"),
+        ({"generated_at": NOW + timedelta(days=2)}, "future"),
+    ],
+)
+def test_reports_that_are_not_trusted(rig, fields, phrase):
+    report = rig.report(rig.service(replicas=0), **fields)
+    refused(rig, report, phrase)
+    assert rig.apply(report, "web", "--max-age", "30d").code == (0 if phrase == "stale" else 1)
+
+
+def test_low_confidence(rig):
+    report = rig.report(rig.entry(rig.service(replicas=0, annotations=OPT_IN), confidence="low"))
+    assert "1 refused" in ok(rig.apply(report, "--yes")).stdout
+    refused(rig, report, "low confidence", flag="--allow-low-confidence")
+
+
+@pytest.mark.parametrize("where", ["workload", "namespace"])
+def test_the_ignore_annotation_is_read_live(rig, where):
+    web = rig.service(replicas=0)
+    report = rig.report(web)
+    marked = web if where == "workload" else f"/api/v1/namespaces/{rig.namespace}"
+    rig.api.patch(marked, {"metadata": {"annotations": IGNORE}})
+    refused(rig, report, "gpu-rightsizer/ignore")
+
+
+@pytest.mark.parametrize("how", ["image", "size", "recreated", "deleted", "reported size"])
+def test_an_object_that_changed_since_the_report(rig, how):
+    web = rig.service(replicas=0)
+    entry, container = rig.entry(web), "/spec/template/spec/containers/0"
+    if how in ("image", "size"):
+        path, value = ("image", "other") if how == "image" else ("resources/requests/cpu", "3")
+        rig.api.patch(web, [{"op": "replace", "path": f"{container}/{path}", "value": value}])
+    elif how == "reported size":
+        entry = entry.model_copy(
+            update={"current": entry.current.model_copy(update={"cpu_request_cores": 9})}
+        )
+    else:
+        rig.api.delete(web)
+        if how == "recreated":
+            rig.service(replicas=0)
+    refused(rig, rig.report(entry), "changed since the report")
+
+
+@pytest.mark.parametrize(
+    ("marks", "tool"),
+    [
+        ({"annotations": {"argocd.argoproj.io/tracking-id": "a:apps/Deployment:b/web"}}, "Argo CD"),
+        ({"labels": {"kustomize.toolkit.fluxcd.io/name": "apps"}}, "Flux"),
+        ({"labels": {"app.kubernetes.io/managed-by": "Helm"}}, "Helm"),
+    ],
+)
+def test_objects_that_a_tool_would_revert(rig, marks, tool):
+    refused(rig, rig.report(rig.service(replicas=0, **marks)), tool, "recommend patch", flag="--allow-gitops")
+
+
+def test_argo_is_known_by_its_field_manager_alone(rig):
+    manifest = manifests.deployment(rig.namespace, "web", 0, requests={"cpu": 4})
+    path = rig.api.path("Deployment", None, rig.namespace)
+    web = rig.api.request("POST", path, manifest, fieldManager="argocd-controller")
+    refused(rig, rig.report(web), "Argo CD", flag="--allow-gitops")
+
+
+def test_an_operators_child(rig):
+    web = rig.service(replicas=0, owner=rig.custom("InferenceService", "model", {}))
+    refused(rig, rig.report(web), "belongs to InferenceService model")
+
+
+def test_a_job_is_never_recreated(rig):
+    job = rig.api.create(manifests.job(rig.namespace, "web", suspend=True, requests={"cpu": 4}))
+    refused(rig, rig.report(job), "immutable", "recommend patch")
+
+
+def test_a_training_job_unless_it_is_suspended(rig):
+    job = rig.custom("PyTorchJob", "web", {"pytorchReplicaSpecs": {"Worker": {"template": TEMPLATE}}})
+    refused(rig, rig.report(job), "running training job")
+    rig.api.patch(job, {"spec": {"runPolicy": {"suspend": True}}})
+    workload = rig.custom("Workload", "job", {}, owner=job, status={"admission": {"clusterQueue": "main"}})
+    refused(rig, rig.report(job), "Kueue has admitted")
+    rig.api.delete(workload)
+    ok(rig.apply(rig.report(job), "web", "--yes"))
+
+
+def test_a_notebook_unless_it_is_stopped_and_its_undo_likewise(rig):
+    notebook = rig.custom("Notebook", "web", {"template": TEMPLATE})
+    refused(rig, rig.report(notebook), "running notebook")
+    rig.api.patch(notebook, {"metadata": {"annotations": {"kubeflow-resource-stopped": "now"}}})
+    ok(rig.apply(rig.report(notebook), "web", "--yes"))
+    rig.api.patch(notebook, {"metadata": {"annotations": {"kubeflow-resource-stopped": None}}})
+    fails(rig.undo("web", "--yes"), "running notebook")
+
+
+def test_a_service_that_kueue_runs(rig):
+    rig.node()
+    refused(rig, rig.report(rig.service(labels=QUEUED)), "Kueue has admitted")
+
+
+def test_a_resource_that_an_autoscaler_has_since_taken_up(rig):
+    web = rig.service(replicas=0)
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}
+    rig.custom("HorizontalPodAutoscaler", "web", {"scaleTargetRef": target, "maxReplicas": 3})
+    refused(rig, rig.report(web), "HorizontalPodAutoscaler web")
+
+
+@pytest.mark.parametrize("offered", ["nowhere", "as zero", "where it may not run"])
+def test_a_slice_that_no_node_offers(rig, offered):
+    rig.node(resources={SLICE.resource: 0} if offered == "as zero" else {})
+    if offered == "where it may not run":
+        rig.node("other", mig={"1g.5gb": 7}, taints=[{"key": "team", "effect": "NoSchedule"}])
+    refused(rig, rig.report(rig.entry(rig.service(gpu=WHOLE), gpu=SLICE)), "No node", "1g.5gb", "--plan")
+
+
+def test_no_spare_gpu_to_surge_onto_even_for_a_change_of_cpu(rig):
+    rig.node(gpus=1)
+    refused(rig, rig.report(rig.service(gpu=WHOLE)), "spare GPU", flag="--allow-no-room")
+
+
+def test_a_rollout_that_stops_first_needs_no_spare_gpu(rig):
+    rig.node(gpus=1)
+    ok(rig.apply(rig.report(rig.service(gpu=WHOLE, spec=STOPS_FIRST)), "web", "--yes"))
+
+
+def test_too_few_slices_for_all_replicas(rig):
+    rig.node(mig=[{"1g.5gb": 1}, {}, {}])
+    web = rig.service(gpu=WHOLE, replicas=2)
+    refused(rig, rig.report(rig.entry(web, gpu=SLICE)), "only 1 of its 2", flag="--allow-no-room")
+
+
+def test_a_quota_without_room_for_the_surge(rig):
+    rig.node()
+    web = rig.service(gpu=WHOLE)
+    quota = rig.custom("ResourceQuota", "gpus", {"hard": {"requests.nvidia.com/gpu": "1"}})
+    rig.api.wait_for(lambda: rig.api.get(quota)["status"].get("used") == {"requests.nvidia.com/gpu": "1"})
+    refused(rig, rig.report(web), "ResourceQuota gpus", flag="--allow-no-room")
+
+
+@pytest.fixture
+def tenant(rig):
+    rules = [rule("get patch", "deployments.apps"), rule("list", "pods")]
+    return rig.api.service_account(rig.namespace, rules)
+
+
+def test_a_tenant_may_try_a_slice_while_the_old_pod_keeps_running(rig, tenant):
+    rig.node()
+    web = rig.service(gpu=WHOLE)
+    (old,) = rig.pods()
+    report = rig.report(rig.entry(web, gpu=SLICE))
+    fails(rig.apply(report, "web", "--yes", "--no-wait", account=tenant), "--allow-unchecked")
+    result = fails(rig.apply(report, "web", "--yes", "--wait-timeout", 2, account=tenant), "Rolled back")
+    assert "was not checked" in result.stdout
+    assert rig.is_as(web)
+    assert old["metadata"]["uid"] in [pod["metadata"]["uid"] for pod in rig.pods()]
+
+
+def test_a_tenant_does_not_stop_a_pod_for_a_slice_that_may_not_exist(rig, tenant):
+    node = rig.node()
+    entry = rig.entry(rig.service(gpu=WHOLE, spec=STOPS_FIRST), gpu=SLICE)
+    refused(rig, rig.report(entry, nodes=[read_node(node)]), "No node", account=tenant)
+    refused(rig, rig.report(entry), "cannot be read", flag="--allow-unchecked", account=tenant)
