@@ -125,6 +125,8 @@ def moves(held: Gpu | None, advised: Gpu) -> bool:
 
 
 def _all_pods(pods: Sequence[_Asked], counts: Sequence[int]) -> Resources:
+    if counts == [1]:
+        return pods[0].total
     sides = zip(*(pod.total for pod in pods), strict=True)
     return Resources(*(scaled_sum(zip(side, counts, strict=True)) for side in sides))
 

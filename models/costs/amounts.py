@@ -27,20 +27,16 @@ class Obstacle(NamedTuple):
 
 def resources_of(size: Size) -> Resources:
     """With a limit standing in for a missing request, as the API server has it."""
-    requests, limits = (
-        {name: math.ceil(round(amount, 6)) for name, amount in pairs if amount is not None}
-        for pairs in (
-            (("cpu", _millicores(size.reserved_cores)), ("memory", size.reserved_bytes)),
-            (("cpu", _millicores(size.cpu_limit_cores)), ("memory", size.memory_limit_bytes)),
-        )
-    )
+    requests = _amounts(size.reserved_cores, size.reserved_bytes)
+    limits = _amounts(size.cpu_limit_cores, size.memory_limit_bytes)
     if size.gpu and is_gpu_resource(size.gpu.resource):
         requests[size.gpu.resource] = limits[size.gpu.resource] = size.gpu.count
     return Resources(requests, limits)
 
 
-def _millicores(cores: float | None) -> float | None:
-    return None if cores is None else cores * 1000
+def _amounts(cores: float | None, size_bytes: int | None) -> Amounts:
+    amounts = {} if cores is None else {"cpu": math.ceil(round(cores * 1000, 6))}
+    return amounts if size_bytes is None else {**amounts, "memory": size_bytes}
 
 
 def pod_total(containers: Iterable[tuple[Amounts, bool]]) -> Amounts:
@@ -66,8 +62,7 @@ def scaled_sum(parts: Iterable[tuple[Amounts, int]]) -> Amounts:
 
 def read_amounts(quantities: Mapping[str, object] | None) -> Amounts:
     """The CPU, memory and GPU entries of a resource list."""
-    sized = (name for name in quantities or {} if kind_of(name))
-    read = {name: read_amount(name, str((quantities or {})[name])) for name in sized}
+    read = {name: read_amount(name, str(text)) for name, text in (quantities or {}).items() if kind_of(name)}
     return {name: amount for name, amount in read.items() if amount is not None}
 
 

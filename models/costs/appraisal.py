@@ -25,7 +25,7 @@ class Appraiser:
     """For the namespaces of one report. They share their nodes, which are indexed only once."""
 
     def __init__(self, options: Options, prices: PriceList) -> None:
-        self._rates = Rates.of(prices, options.catalog)
+        self._rates = Rates(prices, options.catalog)
         self._fleet: Fleet | None = None
         self._offers = self._offers_without_nodes = offers_of(self._rates, None)
 

@@ -15,6 +15,8 @@ from models.workloads import Placement
 Mask = NDArray[np.bool_]
 Counts = NDArray[np.int64]
 
+_NOT_READY = "node.kubernetes.io/not-ready"
+
 
 class Fleet:
     def __init__(self, nodes: Sequence[Node], catalog: Catalog) -> None:
@@ -27,6 +29,9 @@ class Fleet:
                 [np.inf if node.memory_bytes is None else node.memory_bytes for node in nodes]
             ),
         }
+        # If no node is ready the control plane has lost touch with them all, which says nothing about sizes.
+        lost = all(any(taint.get("key") == _NOT_READY for taint in node.taints) for node in nodes)
+        self._tolerated = ({"key": _NOT_READY, "operator": "Exists"},) if lost else ()
         self._labelled: dict[tuple[str, str], list[int]] = {}
         for index, node in enumerate(nodes):
             for label in node.labels.items():
@@ -43,7 +48,8 @@ class Fleet:
             selector = {key: value for key, value in selector.items() if key not in picks}
         key = repr((selector, placement.affinity.get("nodeAffinity"), placement.tolerations))
         if key not in self._admitted:
-            rules = placement.model_copy(update={"node_selector": selector})
+            tolerations = (*placement.tolerations, *self._tolerated)
+            rules = placement.model_copy(update={"node_selector": selector, "tolerations": tolerations})
             lists = [self._labelled.get(label, []) for label in selector.items()]
             mask = np.zeros(len(self.nodes), dtype=bool)
             for index in min(lists, key=len) if lists else range(len(self.nodes)):

@@ -61,11 +61,11 @@ class Queues:
         """The amounts are for all of the owner's pods, which Kueue admits together."""
         if placement.queue is None:
             return Admission([], [])
-        if self._local is not None and placement.queue not in self._local:
+        if self._local and placement.queue not in self._local:
             return Admission(
                 [Obstacle("blocked", "gpu", f"its LocalQueue {placement.queue} does not exist")], []
             )
-        if self._local is None or self._cluster is None:
+        if not self._local or self._cluster is None:  # with no queue at all, Kueue may not be installed
             grown = (name for name, amount in after.items() if amount > before.get(name, 0))
             return Admission([Obstacle("unknown", kind_of(name) or "gpu") for name in grown], [])
         name = self._local[placement.queue].get("clusterQueue", "")

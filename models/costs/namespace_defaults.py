@@ -14,6 +14,7 @@ from models.usage import BUCKET_SECONDS, Array, Metric, Window
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
 _LEAST_HOURS = 1  # as for advice
+_LEAST_LIMIT_BYTES = GIB  # the default limit also binds containers that nobody has measured yet
 
 
 def suggest_limit_range(entries: Iterable[Recommendation]) -> dict[str, dict[str, str]]:
@@ -45,7 +46,7 @@ def _default_requests(entries: Sequence[Recommendation]) -> tuple[Amounts, int]:
         for entry in entries
         for size in [entry.performance]
     )
-    return defaults, _round_up("memory", most)
+    return defaults, _round_up("memory", max(most, _LEAST_LIMIT_BYTES))
 
 
 def suggest_quota(owners: Sequence[Sequence[Pod]], window: Window) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """What each container held and cost over the hours that it ran, and what each model would have saved."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from models.costs.pods import Pod
 from models.costs.prices import CardPrice, PriceList
 from models.costs.shares import cards_held
 from models.costs.totals import rounded
-from models.gpus import Catalog, GpuModel
+from models.gpus import Catalog
 from models.quantities import GIB
 from models.report import Recommendation, Spend
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
@@ -30,25 +29,25 @@ class Account(NamedTuple):
     savings: Mapping[ModelName, Saving]
 
 
-@dataclass(frozen=True)
 class Rates:
     """A price list, ready to look up by an entry's `gpu_model`."""
 
-    prices: PriceList
-    catalog: Catalog
-    cards: Mapping[str, GpuModel]
-    card_prices: Mapping[str, CardPrice]
-
-    @classmethod
-    def of(cls, prices: PriceList, catalog: Catalog) -> "Rates":
-        return cls(prices, catalog, {card.id: card for card in catalog.models}, prices.by_card(catalog))
+    def __init__(self, prices: PriceList, catalog: Catalog) -> None:
+        self.prices = prices
+        self.catalog = catalog
+        self.cards = {card.id: card for card in catalog.models}
+        self.card_prices = prices.by_card(catalog)
+        self._gpus: dict[tuple[object, ...], tuple[float | None, float | None, CardPrice | None]] = {}
 
     def charge(self, entry: Recommendation, size: Size, gpu: Gpu | None, card_id: str | None) -> Charge:
         cores, gib = _host_amounts(entry, size, by_use=self.prices.billing != "bundle")
         if gpu is None:
             return Charge(cores, gib)
-        card, price = self.cards.get(card_id or ""), self.card_prices.get(card_id or "")
-        return Charge(cores, gib, cards_held(gpu, card), gpu_hour(gpu, card, price), price)
+        key = (gpu.count, gpu.profile, gpu.share, card_id)
+        if key not in self._gpus:
+            card, price = self.cards.get(card_id or ""), self.card_prices.get(card_id or "")
+            self._gpus[key] = cards_held(gpu, card), gpu_hour(gpu, card, price), price
+        return Charge(cores, gib, *self._gpus[key])
 
 
 def accounts_of(pod: Pod, window: Window, rates: Rates) -> list[Account]:
@@ -77,14 +76,14 @@ def accounts_of(pod: Pod, window: Window, rates: Rates) -> list[Account]:
     return accounts
 
 
-def has_gpu_telemetry(entry: Recommendation) -> bool:
+def _has_gpu_telemetry(entry: Recommendation) -> bool:
     return entry.observed.gpu_mean_share is not None or entry.observed.gpu_peak_share is not None
 
 
 def _credible(entry: Recommendation, model: ModelName) -> Size:
     """Whatever a policy says, a GPU that nobody measured yields no saving."""
     size = entry.size(model)
-    if size.gpu == entry.current.gpu or has_gpu_telemetry(entry):
+    if _has_gpu_telemetry(entry) or size.gpu == entry.current.gpu:
         return size
     return size.model_copy(update={"gpu": entry.current.gpu})
 
@@ -141,7 +140,7 @@ def _earlier_sizes(
 def _gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
     """A past request says neither that its node shared cards nor, under `single`, which slice it got."""
     if asked is None or now is None:
-        return asked or (now if now and now.share else None)
+        return asked or (now if now and (now.share or pod.devices) else None)
     same = asked.resource == now.resource
     profile = pod.devices[0].device.profile if pod.devices else now.profile if same else None
     share = (
@@ -219,7 +218,7 @@ def _saving(
     def saved(before: float | None, then: float | None) -> float | None:
         return None if before is None or then is None else (before - then * longer) * hours
 
-    measured = now[0].has_gpu and has_gpu_telemetry(entry)
+    measured = now[0].has_gpu and _has_gpu_telemetry(entry)
     gpu_hours = saved(now[0].cards, after[0].cards) if measured else None
     ratio = _ratio(after[0].gpu_hour, now[0].gpu_hour) or _ratio(after[0].cards, now[0].cards)
     return Saving(

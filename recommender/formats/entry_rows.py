@@ -10,6 +10,7 @@ from models.sizes import MODEL_NAMES, Resource, Size
 from recommender.formats import words
 
 KEPT = "kept"
+IDLE = "idle: stop"
 LABELS: dict[Resource, str] = {"gpu": "GPU", "cpu": "CPU", "memory": "memory"}
 _SPELL: dict[Resource, Callable[[Size], str]] = {
     "gpu": lambda size: words.gpu(size.gpu),
@@ -35,7 +36,7 @@ class ResourceRow(NamedTuple):
 
     @property
     def changes(self) -> bool:
-        return not {self.cost, self.performance} <= {KEPT, words.NO_CHANGE}
+        return not {self.cost, self.performance} <= {KEPT, IDLE, words.NO_CHANGE}
 
 
 def resource_rows(entry: Recommendation) -> list[ResourceRow]:
@@ -66,6 +67,8 @@ def advised(entry: Recommendation, size: Size, resource: Resource) -> str:
     text = _SPELL[resource](size)
     if text != _SPELL[resource](entry.current):
         return text
+    if resource == "gpu" and entry.has("gpu-idle"):
+        return IDLE
     return KEPT if any(resource in finding.keeps for finding in entry.findings) else words.NO_CHANGE
 
 
@@ -83,7 +86,8 @@ def facts(entry: Recommendation) -> str:
     """`3 pods, A100-40GB, high confidence`."""
     seen = entry.observed
     pods = entry.placement.replicas or seen.pods
-    runs = words.counted(seen.runs, "run") if seen.runs and seen.runs > 1 else ""
+    repeats = entry.pool is not None or entry.kind == "CronJob"
+    runs = words.counted(seen.runs, "run") if seen.runs and seen.runs > 1 and repeats else ""
     parts = (
         "init" if entry.init else "",
         runs or (words.counted(pods, "pod") if pods > 1 else ""),
@@ -94,7 +98,7 @@ def facts(entry: Recommendation) -> str:
 
 
 def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
-    """GPU-hours, money and availability; each once if the models agree, else as `cost / performance`."""
+    """GPU-hours, money, availability and slowdown: once if the models agree, else `cost / performance`."""
     if entry.spend.gpu_hours_idle:
         money = [words.money(entry.spend.money_idle, prices)] if entry.spend.money_idle else []
         return [f"{words.hours(entry.spend.gpu_hours_idle)} GPU-h if stopped", *money]
@@ -107,7 +111,9 @@ def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
         lines.append(
             _pair([each.removesuffix(f" {prices.currency}") for each in amounts]) + f" {prices.currency}"
         )
-    return lines + _availability(entry, outcomes)
+    slowdowns = [outcome.slowdown.expected if outcome.slowdown else 1 for outcome in outcomes]
+    slower = [_pair([f"{each:.2f}x" for each in slowdowns]) + " time"] if max(slowdowns) >= 1.005 else []
+    return lines + _availability(entry, outcomes) + slower
 
 
 def _availability(entry: Recommendation, outcomes: list[Outcome]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from models.quantities import MIB, describe_bytes
-from models.report import TERM_DAYS, Outcome, Recommendation, Report
+from models.report import TERM_DAYS, Outcome, Recommendation, Report, Step
 from models.sizes import MODEL_NAMES, ModelName
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import LABELS, facts, resource_rows, used_bytes, used_cores
@@ -35,9 +35,7 @@ def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[
     yield page.grid([("request/limit", "NOW", "COST", "PERFORMANCE"), *sizes], 2)
     yield ["Measured", *page.grid(list(_measured(entry)), 2)]
     for resource, label in LABELS.items():
-        steps = [step for step in entry.steps if step.resource == resource]
-        texts = [f"{step.model}: {step.text}" if step.model else step.text for step in steps]
-        yield _listed(f"Steps for {label}", texts, page)
+        yield _steps(label, [step for step in entry.steps if step.resource == resource], page)
     yield _listed("Findings", [f"{each.code}: {each.message}" for each in entry.findings], page)
     yield _outcomes(report, entry, page)
     yield _listed(
@@ -52,6 +50,17 @@ def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[
         for term, each in entry.terms.items()
     ]
     yield ["By term", *page.grid([("", "COST", "PERFORMANCE"), *terms], 2)] if terms else []
+
+
+def _steps(label: str, steps: Sequence[Step], page: Page) -> list[str]:
+    """Each model's steps together, between the shared ones that come before and after them."""
+    first = next((index for index, step in enumerate(steps) if step.model), len(steps))
+    lines = [line for step in steps[:first] for line in page.wrap(step.text, "  - ")]
+    for model in (*MODEL_NAMES, None):
+        texts = [step.text for step in steps[first:] if step.model == model]
+        lines += [f"  {model or 'both'}:"] if texts else []
+        lines += (line for text in texts for line in page.wrap(text, "    - "))
+    return [f"Steps for {label}", *lines] if lines else []
 
 
 def _listed(title: str, items: Sequence[str], page: Page) -> list[str]:
@@ -82,7 +91,7 @@ def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
         _known(
             ("mean {}", used_cores(seen.cpu_mean_cores)),
             ("peak {}", used_cores(seen.cpu_peak_cores)),
-            (latest, used_cores(reading and reading.cpu_cores)),
+            (latest, used_cores(reading.cpu_cores) if reading else ""),
         ),
     )
     yield (
@@ -90,7 +99,7 @@ def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
         _known(
             ("working-set peak {}", used_bytes(seen.memory_peak_bytes)),
             ("RSS peak {}", used_bytes(seen.rss_peak_bytes)),
-            (latest, used_bytes(reading and reading.memory_bytes)),
+            (latest, used_bytes(reading.memory_bytes) if reading else ""),
         ),
     )
 

@@ -8,6 +8,8 @@ from recommender.terminal import printable
 
 WIDTH = 100
 _GAP = "  "
+_COMMAND = re.compile(r"`([^`]*)`[.,]?")
+_ARGUMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 _WORD = re.compile(r"`[^`]*`\S*|\S+")  # a command in backticks stays in one piece if it can
 
 
@@ -33,7 +35,17 @@ class Page:
     def wrap(self, text: str, first: str = "", rest: str | None = None) -> list[str]:
         """`first` and `rest` are the indents of the first line and of the others."""
         rest = " " * len(first) if rest is None else rest
-        lines = _fold(self.safe(text), WIDTH - len(first), WIDTH - len(rest))
+        text, room = self.safe(text), WIDTH - len(rest)
+        lines: list[str] = []
+        done = 0
+        for command in _COMMAND.finditer(text):
+            if len(command[0]) > room:
+                before = text[done : command.start()].strip()
+                lines += _fold(before, room if lines else WIDTH - len(first), room) if before else []
+                lines += _continued(command[1], room)
+                done = command.end()
+        if not done or text[done:].strip():
+            lines += _fold(text[done:].strip(), room if lines else WIDTH - len(first), room)
         return [((rest if index else first) + line).rstrip() for index, line in enumerate(lines)]
 
     def widths(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[int]:
@@ -58,6 +70,17 @@ class Page:
     def grid(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
         widths = self.widths(rows, indent)
         return [line for cells in rows for line in self.row(cells, widths, indent)]
+
+
+def _continued(command: str, width: int) -> list[str]:
+    """A command too long for a line stands alone, broken only where a shell lets it be, so that it pastes."""
+    lines = [" "]
+    for argument in _ARGUMENT.findall(command):
+        if lines[-1].strip() and columns_of(f"{lines[-1]} {argument} \\") > width:
+            lines[-1] += " \\"
+            lines.append("   ")
+        lines[-1] += f" {argument}"
+    return [piece for line in lines for piece in _fold(line, width, width)]
 
 
 def _fold(text: str, first: int, rest: int) -> list[str]:

@@ -24,6 +24,8 @@ def heading_lines(report: Report) -> list[str]:
     lines = [SYNTHETIC] if report.source == "demo" else []
     if report.policy == "kruize":
         lines.append("Sized by Kruize's rules, for comparison only: `apply` refuses this report.")
+    if report.shard:
+        lines.append(f"Only shard {report.shard[0]}/{report.shard[1]}: `recommend merge` joins the others.")
     if report.window is None:
         return lines
     lines.append(f"Window: {words.period(report.window)}")
@@ -48,25 +50,24 @@ def spend_line(report: Report) -> str:
     spend, sentences = report.totals.spend, []
     ran = [entry for entry in report.recommendations if entry.observed.running_hours]
     holders = [entry.spend for entry in ran if entry.current.gpu]
-    if spend.gpu_hours_held is not None:
+    if spend.gpu_hours_held is not None and spend.gpu_hours_used is None:
+        sentences.append(f"Held {words.hours(spend.gpu_hours_held)} GPU-hours; their use is unknown.")
+    elif spend.gpu_hours_held is not None:
         unmeasured = sum(each.gpu_hours_held or 0 for each in holders if each.gpu_hours_used is None)
-        used = (
-            "their use is unknown"
-            if spend.gpu_hours_used is None
-            else f"used {words.hours(spend.gpu_hours_used)}"
-        )
-        rest = f" ({words.hours(unmeasured)} have no credible telemetry)" if unmeasured else ""
-        rest = "" if spend.gpu_hours_used is None else rest
-        sentences.append(f"Held {words.hours(spend.gpu_hours_held)} GPU-hours and {used}{rest}.")
+        rest = f"; use is unknown for {words.hours(unmeasured)} of those held" if unmeasured else ""
+        held, used = words.hours(spend.gpu_hours_held), words.hours(spend.gpu_hours_used)
+        sentences.append(f"Held {held} GPU-hours and used {used}{rest}.")
     if unshared := sum(each.gpu_hours_held is None for each in holders):
         sentences.append(
             f"Not counted: {words.counted(unshared, 'container')} with an unknown share of a GPU."
         )
     if spend.money is not None and report.prices:
-        unpriced = sum(entry.spend.money is None for entry in ran)
-        without = f", without {words.counted(unpriced, 'container')} of unknown cost" if unpriced else ""
+        unpriced = [entry for entry in ran if entry.spend.money is None]
+        cards = sorted({each.gpu_model for each in unpriced if each.gpu_model and each.spend.gpu_hours_held})
+        without = f", without {words.counted(len(unpriced), 'container')} of unknown cost" if unpriced else ""
+        without += f", there being no price for {', '.join(cards)}" if cards else ""
         sentences.append(
-            f"That cost {words.money(spend.money, report.prices)}{without} "
+            f"The bill comes to {words.money(spend.money, report.prices)}{without} "
             f"(prices: {report.prices.source}, {report.prices.date})."
         )
     elif ran:
@@ -89,7 +90,7 @@ def totals_rows(report: Report) -> list[tuple[str, str, str]]:
         rows += [[label, *map(words.hours, hours)] for label, hours in parts.items() if any(hours)]
     if spend.gpu_hours_idle:
         rows.append(["GPU-hours freed by stopping what is idle", *[words.hours(spend.gpu_hours_idle)] * 2])
-    if any(each.money is not None for each in savings):
+    if any(each.money for each in savings):
         rows.append(
             ["Money saved by resizing", *(words.money(each.money, report.prices) for each in savings)]
         )

@@ -1,17 +1,20 @@
 """The report for a terminal: 100 columns, no colour, and nothing but ASCII of our own."""
 
 import shlex
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections import Counter
+from collections.abc import Container, Iterator
+from itertools import groupby, zip_longest
 
+from models.ordering import recoverable_gpu_hours
 from models.report import Recommendation, Report
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import facts, needs_reading, resource_rows, saving_lines
-from recommender.formats.layout import Page
+from recommender.formats.layout import WIDTH, Page
 
 _HEADER = ("", "PEAK USE", "LATEST", "NOW", "COST", "PERFORMANCE", "SAVES")
 _LATEST = _HEADER.index("LATEST")
 _INDENT = 2
+_COMMON_FROM = 4  # entries
 _LEGEND = "Sizes are request/limit; two savings are cost / performance."
 
 
@@ -40,17 +43,32 @@ def _entries(report: Report, page: Page) -> Iterator[str]:
     if not _has_readings(report):
         blocks = [[row[:_LATEST] + row[_LATEST + 1 :] for row in block] for block in blocks]
     widths = page.widths([row for block in blocks for row in block], _INDENT)
-    yield from page.row(blocks[0][0], widths, _INDENT)
     several = len({entry.namespace for entry in report.recommendations}) > 1 or len(report.namespaces) != 1
-    for entry, block in zip(report.recommendations, blocks[1:], strict=True):
-        name = f"{entry.namespace} " * several + words.workload(entry)
-        verdict = (
-            "" if block else ": no advice" if any(each.keeps for each in entry.findings) else ": no change"
-        )
-        yield from page.wrap(f"{name} ({facts(entry)}){verdict}", "", " " * 4)
-        for row in block:
-            yield from page.row(row, widths, _INDENT)
-        yield from _notes(entry, page)
+    common = _common_notes(report)
+    pairs = zip(report.recommendations, blocks[1:], strict=True)
+    for index, (title, members) in enumerate(groupby(pairs, key=lambda pair: _section(pair[0]))):
+        yield from [""] * bool(index)
+        yield f"-- {title} ".ljust(WIDTH, "-")
+        yield from page.row(blocks[0][0], widths, _INDENT)
+        for entry, block in members:
+            name = f"{entry.namespace} " * several + words.workload(entry)
+            yield from page.wrap(f"{name} ({facts(entry)}){'' if block else _verdict(entry)}", "", " " * 4)
+            for row in block:
+                yield from page.row(row, widths, _INDENT)
+            yield from _notes(entry, common, page)
+    if common:
+        counts = ", ".join(f"{code} ({count})" for code, count in common.items())
+        yield from ["", *page.wrap(f"Notes that many containers have: {counts}")]
+
+
+def _section(entry: Recommendation) -> str:
+    if recoverable_gpu_hours(entry) > 0:
+        return "GPU time to free, biggest saving first"
+    return "Other containers with a GPU" if entry.current.gpu else "Containers without a GPU"
+
+
+def _verdict(entry: Recommendation) -> str:
+    return ": no advice" if any(finding.keeps for finding in entry.findings) else ": no change"
 
 
 def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
@@ -61,15 +79,25 @@ def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
     return [[*(row or blank), saving or ""] for row, saving in zip_longest(rows, savings)]
 
 
-def _notes(entry: Recommendation, page: Page) -> Iterator[str]:
-    others = []
+def _minor_codes(entry: Recommendation) -> list[str]:
+    # The last column already says "needs repartitioning".
+    minor = (each for each in entry.findings if not needs_reading(entry, each))
+    return list(dict.fromkeys(each.code for each in minor if each.code != "not-schedulable"))
+
+
+def _common_notes(report: Report) -> dict[str, int]:
+    """Said once, at the end: under every other entry, they would hide the notes that are rare."""
+    counts = Counter(code for entry in report.recommendations for code in _minor_codes(entry))
+    least = max(_COMMON_FROM, len(report.recommendations) / 3)
+    return {code: count for code, count in counts.most_common() if count >= least}
+
+
+def _notes(entry: Recommendation, common: Container[str], page: Page) -> Iterator[str]:
     for finding in entry.findings:
         if needs_reading(entry, finding):
             yield from page.wrap(f"{finding.code}: {finding.message}", "  ! ")
-        elif finding.code != "not-schedulable":  # the last column already says "needs repartitioning"
-            others.append(finding.code)
     parts = (
-        ("notes", dict.fromkeys(others)),
+        ("notes", [code for code in _minor_codes(entry) if code not in common]),
         ("alternatives", dict.fromkeys(each.gpu_model or each.type for each in entry.alternatives)),
     )
     if text := "; ".join(f"{label}: {', '.join(names)}" for label, names in parts if names):

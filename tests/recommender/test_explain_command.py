@@ -53,7 +53,7 @@ def test_it_gives_steps_findings_alternatives_terms_money_and_unbroken_queries()
     whole = saved_report()
     text = explain(whole, whole.recommendations[0])
     for part in (
-        "Steps for GPU\n  - cost: 1g.5gb is too small.",
+        "Steps for GPU\n  cost:\n    - 1g.5gb is too small.",
         "Steps for CPU\n  - p95 is 0.8.",
         "latency: Each step takes longer.",
         "fraction: A quarter of a card.",

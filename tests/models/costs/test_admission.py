@@ -5,6 +5,7 @@ from models.sizes import WHOLE_GPU, Gpu, Share
 from tests.models.costs.advice import A100, WHOLE, appraised, entry, mig, node, one, size
 
 SMALL = "nvidia.com/mig-1g.5gb"
+NOT_READY = ({"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"},)
 CARDS, SLICES = node({WHOLE_GPU: 4}), node({SMALL: 7})
 
 
@@ -37,6 +38,8 @@ def limit_range(type_="Container", **item):
         ([node({SMALL: 7}, held={SMALL: 7})], "repartition"),
         ([CARDS, node({SMALL: 7}, unschedulable=True)], "repartition"),
         ([CARDS, node({SMALL: 7}, taints=({"key": "other-team", "effect": "NoSchedule"},))], "repartition"),
+        ([CARDS, node({SMALL: 7}, taints=NOT_READY)], "repartition"),
+        ([node({SMALL: 7}, taints=NOT_READY)], "now"),
         ([node({SMALL: 7}, product=None)], "now"),
         ([node({WHOLE_GPU: 4}, labels={"nvidia.com/mig.capable": "false"})], "blocked"),
         ([node({WHOLE_GPU: 4}, product="Tesla-T4"), node()], "blocked"),
@@ -273,8 +276,8 @@ def test_a_second_flavour_is_tried_when_the_first_is_too_small():
 
 
 def test_an_unreadable_queue_leaves_a_new_resource_unchecked_and_a_missing_one_blocks():
-    assert queued()[0] == "unknown"
-    assert "LocalQueue jobs does not exist" in queued(local_queues=[])[1]
+    assert queued()[0] == queued(local_queues=[])[0] == "unknown"
+    assert "LocalQueue jobs does not exist" in queued(local_queues=[{"metadata": {"name": "other"}}])[1]
     assert "ClusterQueue ours does not exist" in queued(cluster_queue("other", {SMALL: 7}))[1]
 
 

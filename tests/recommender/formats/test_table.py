@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 from hypothesis import given
@@ -134,3 +135,25 @@ def test_the_demo_is_labelled_and_prints_on_an_ascii_terminal_without_colour(rec
     assert result.code == 0 and result.stdout.isascii() and "\x1b" not in result.stdout
     assert max(map(len, result.stdout.splitlines())) <= 100
     assert "SYNTHETIC" in result.stdout.splitlines()[1]
+
+
+def test_a_note_that_most_entries_have_is_said_once_and_a_rare_one_stays_with_its_entry():
+    usual, rare = (Finding(code=code, message="x") for code in ("no-start-observed", "qos-changes"))
+    entries = [entry(size(1, 1), name=f"w{index}", findings=(usual,)) for index in range(5)]
+    text = render(report(*entries, entry(size(1, 1), findings=(usual, rare))), "table")
+    assert text.count("no-start-observed") == 1 and "no-start-observed (6)" in text
+    assert "Deployment/web main (high confidence): no change\n  notes: qos-changes\n" in text
+
+
+def test_a_command_longer_than_a_line_can_still_be_pasted():
+    command = f'kubectl -n {"n" * 60} patch notebook {"b" * 50} -p \'{{"spec": {{"suspend": true}}}}\''
+    finding = Finding(code="gpu-idle", message=f"Idle. Stop it: `{command}`. Its memory is lost.")
+    text = render(report(entry(size(gpu=WHOLE), findings=(finding,))), "table")
+    shown = text.split("Stop it:\n")[1].split("\n    Its memory")[0]
+    assert shlex.split(shown.replace("\\\n", "")) == shlex.split(command)
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_the_bill_says_which_cards_it_leaves_out():
+    text = render(report(SLICED, entry(size(gpu=WHOLE), gpu_model="B200")), "table")
+    assert "without 1 container of unknown cost, there being no price for B200" in " ".join(text.split())
