@@ -27,6 +27,8 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     parts = sorted(reports, key=lambda part: (part.shard or (0, 0), sorted(_namespaces(part))))
     _check_agreement(parts)
     _check_shares(parts)
+    if parts[0].shard and not any(part.recommendations for part in parts):
+        raise RightsizerError("No shard found any metrics.", "`recommend doctor` tells why.")
     if len(parts) == 1:
         return parts[0].model_copy(update={"shard": None})
     summaries = sorted((each for part in parts for each in part.namespaces), key=lambda each: each.namespace)

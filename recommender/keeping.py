@@ -36,9 +36,7 @@ def open_history(settings: Settings, identity: Mapping[str, str]) -> "HistorySto
     from collectors.store.histories import HistoryStore
 
     assert settings.store
-    return HistoryStore(
-        settings.store, identity, _retention(settings), same_cluster=settings.same_cluster
-    )
+    return HistoryStore(settings.store, identity, _retention(settings), same_cluster=settings.same_cluster)
 
 
 def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime | None = None) -> None:

@@ -121,7 +121,7 @@ def absorb(stored: Day, fresh: Day, forgotten_through: int) -> Day:
         values=values[kept],
         accounts=stored.accounts,
         remarks=_remarks([*_remarks(stored.remarks, ~replaced), *_remarks(fresh.remarks, remarked)], None),
-        queries=fresh.queries if has.any() else stored.queries,
+        queries=tuple(sorted({*stored.queries, *fresh.queries})),
     ).with_accounts(fresh.accounts)
 
 

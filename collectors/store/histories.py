@@ -20,7 +20,7 @@ from collectors.store.records import Accounts, accounts_of, reconcile
 from collectors.store.retention import apply_retention, oldest_day
 from collectors.store.shelves import Shelf
 from models.errors import RightsizerError
-from models.history import History
+from models.history import History, PodRecord
 from models.usage import BUCKET_SECONDS, Window
 
 
@@ -83,8 +83,9 @@ class HistoryStore:
         findings = [each for history in fetched for each in history.findings]
         return replace(
             stored,
+            records=_waiting_as_of(stored.records, fetched[-1]),
             findings=tuple(dict.fromkeys([*findings, *stored.findings])),
-            queries=tuple(dict.fromkeys(query for history in fetched for query in history.queries)),
+            queries=tuple(sorted(set(stored.queries).union(*(history.queries for history in fetched)))),
             complete=stored.complete and all(history.complete for history in fetched),
         )
 
@@ -159,6 +160,16 @@ def _rewind(shelf: Shelf, answer: _Answer) -> None:
     later = (stored.buckets == bucket) & (stored.seconds > fresh.seconds)
     if later.any() and answer.history.complete and answer.forgotten_through < bucket:
         shelf.days[stored.number] = absorb(stored.without(later), fresh, answer.forgotten_through)
+
+
+def _waiting_as_of(records: Sequence[PodRecord], latest: History) -> tuple[PodRecord, ...]:
+    """Why a container waits is true of one moment: a deleted pod does not stay in CrashLoopBackOff."""
+    reasons = {(each.pod, each.container): each.waiting_reason for each in latest.records}
+    pairs = ((each, reasons.get((each.pod, each.container))) for each in records)
+    return tuple(
+        each if each.waiting_reason == reason else each.model_copy(update={"waiting_reason": reason})
+        for each, reason in pairs
+    )
 
 
 def _namespace_in(folder: Path, window: Window) -> str | None:

@@ -54,7 +54,7 @@ class Shelf:
             tracks=tracks,
             records=tuple(PodRecord.model_validate_json(accounts[key].text) for key in sorted(accounts)),
             findings=(*map(Finding.model_validate_json, remarks), *self._damage.values()),
-            queries=next((day.queries for day in reversed(days) if day.queries), ()),
+            queries=tuple(sorted({query for day in days for query in day.queries})),
             complete=not partial,
         )
 

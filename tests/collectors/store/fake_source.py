@@ -56,7 +56,7 @@ class Source:
         return History(tuple(tracks), tuple(records), findings, ("up",), complete=not self.failing)
 
     def _tracks(self, pod, first, ends, seconds):
-        noise = np.abs(np.sin(ends + zlib.crc32(pod.encode())))
+        noise = (ends * 7919 + zlib.crc32(pod.encode())) % 1009 / 1009
         # A mean that falls as the bucket fills, and a series that only an unfinished bucket has.
         own = {
             Metric.RUNNING_SECONDS: seconds,

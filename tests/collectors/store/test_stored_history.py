@@ -182,6 +182,13 @@ def test_what_the_api_server_says_of_a_finished_pod_is_kept(tmp_path):
     assert read_history(tmp_path, "ml0", span(0, 3 * DAY)).records[0] == shown
 
 
+def test_a_deleted_pod_is_no_longer_waiting(tmp_path):
+    pods, crashing = {"web-0": (0, DAY - HOUR)}, {"confirmed": True, "waiting_reason": "CrashLoopBackOff"}
+    (then,) = run(tmp_path, Source(pods, DAY - HOUR, record=crashing), span(0, DAY - HOUR)).records
+    (now,) = run(tmp_path, Source(pods, 2 * DAY), span(0, 2 * DAY)).records
+    assert (then.waiting_reason, now.waiting_reason, now.confirmed) == ("CrashLoopBackOff", None, True)
+
+
 def test_two_tracks_with_one_key_are_merged(tmp_path):
     source, window = Source(), span(0, 2 * DAY)
 

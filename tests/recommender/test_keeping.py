@@ -1,0 +1,135 @@
+"""How shards meet in a store, and `recommend merge`."""
+
+import codecs
+import functools
+import os
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from collectors.store.documents import DocumentStore
+from collectors.store.folders import Folder, ReadOnlyStore
+from models.errors import RightsizerError
+from models.merging import merge_reports
+from models.report import Period, Report
+from recommender import pipeline
+from recommender.keeping import keep, keep_report, shard_end
+from recommender.settings import Settings
+
+NOW = datetime.now(UTC).replace(minute=1, second=0, microsecond=0) - timedelta(days=2)
+MINUTE = timedelta(minutes=1)
+
+
+@functools.cache
+def demo(index=None):
+    names = [demo().namespaces[index].namespace] if index is not None else []
+    return pipeline.run(Settings(demo=True, term="short", namespaces=names), NOW)
+
+
+def begin(store, index, now, **more):
+    """Starts a shard; calling the result finishes it."""
+    settings = Settings(store=store, shard=f"{index}/2", **more)
+    end = shard_end(settings, now)
+    window = Period(start=end - timedelta(1), end=end)
+    part = demo(index).model_copy(update={"shard": settings.shard, "window": window, "generated_at": now})
+    return lambda: keep_report(part, settings, now) or part
+
+
+def ends(store):
+    return [report.window.end for report in DocumentStore(store).totals()]
+
+
+def test_only_the_last_shard_to_finish_stores_a_report_and_it_is_the_whole(tmp_path):
+    first, second = begin(tmp_path, 0, NOW), begin(tmp_path, 1, NOW + 20 * MINUTE)
+    parts = [second()]
+    assert (DocumentStore(tmp_path).latest(Report), ends(tmp_path)) == (None, [])
+    parts.append(first())
+    assert DocumentStore(tmp_path).latest(Report) == merge_reports(parts)
+    assert ends(tmp_path) == [NOW]
+
+
+def test_the_next_run_starts_afresh_even_after_a_shard_failed(tmp_path):
+    for minutes, shards in ((0, [0, 1]), (5, [0]), (10, [0, 1]), (60, [0]), (120, [1, 0])):
+        for index in shards:
+            begin(tmp_path, index, NOW + minutes * MINUTE)()
+    assert ends(tmp_path) == [NOW, NOW + 10 * MINUTE, NOW + 120 * MINUTE]
+
+
+def test_shards_of_a_named_run_meet_across_hours_retries_and_other_runs(tmp_path):
+    for minutes, index, name in (
+        (0, 0, "a"),
+        (1, 1, "b"),
+        (2, 0, "a"),
+        (300, 1, "a"),
+        (400, 0, "a"),
+        (401, 1, "a"),
+    ):
+        begin(tmp_path, index, NOW + minutes * MINUTE, shard_run=name)()
+    assert ends(tmp_path) == [NOW, NOW + 400 * MINUTE]
+
+
+def test_shards_with_other_sizing_settings_do_not_meet(tmp_path):
+    begin(tmp_path, 0, NOW)()
+    begin(tmp_path, 1, NOW, max_slowdown="50%")()
+    assert ends(tmp_path) == []
+
+
+def test_without_a_store_shards_end_on_the_last_quarter_of_an_hour():
+    assert {shard_end(Settings(shard="0/2"), NOW + n * MINUTE) for n in range(14)} == {NOW - MINUTE}
+
+
+def test_old_parts_are_cleared_away(tmp_path):
+    for index in (0, 1):
+        begin(tmp_path, index, NOW)()
+    (folder,) = (tmp_path / "shards").glob("2*")
+    os.utime(folder, (0, 0))
+    keep(demo(), Settings(store=tmp_path), NOW)
+    assert not folder.exists()
+    assert len(ends(tmp_path)) == 2
+
+
+def test_another_clusters_report_is_not_stored(tmp_path):
+    east, west = (
+        demo().model_copy(update={"cluster": f"https://{name}.example"}) for name in ("east", "west")
+    )
+    keep(east, Settings(store=tmp_path), NOW)
+    with pytest.raises(RightsizerError, match="belongs to the cluster at https://east"):
+        keep(west, Settings(store=tmp_path), NOW + MINUTE)
+    assert DocumentStore(tmp_path).latest(Report) == east
+
+
+def test_a_store_that_cannot_be_written_fails_only_a_run_that_read_prometheus(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise ReadOnlyStore("Cannot write.")
+
+    monkeypatch.setattr(Folder, "write", refuse)
+    keep(demo(), Settings(store=tmp_path), NOW)
+    with pytest.raises(ReadOnlyStore):
+        keep(demo(), Settings(store=tmp_path, prometheus_url="http://prometheus.example"), NOW)
+
+
+def test_merge_joins_the_parts_in_a_store_once_all_are_there(tmp_path, recommend):
+    assert "holds no shard's part" in recommend("merge", "--store", tmp_path).stderr
+    parts = [begin(tmp_path, 0, NOW)()]
+    early = recommend("merge", "--store", tmp_path)
+    assert (early.code, early.stdout) == (1, "")
+    assert "missing: 1/2" in early.stderr
+    parts.append(begin(tmp_path, 1, NOW)())
+    assert Report(**recommend("merge", "--store", tmp_path, "-o", "json").json) == merge_reports(parts)
+    assert ends(tmp_path) == [NOW]
+
+
+def test_merge_joins_files_however_they_were_saved(tmp_path, recommend):
+    (tmp_path / "0.json").write_bytes(codecs.BOM_UTF8 + demo(0).model_dump_json().encode())
+    (tmp_path / "1.json").write_text(demo(1).model_dump_json(indent=1), "utf-16", newline="\r\n")
+    merged = recommend("merge", tmp_path / "1.json", tmp_path / "0.json", "-o", "json")
+    assert Report(**merged.json) == merge_reports([demo(0), demo(1)])
+    assert recommend("merge").code == 2
+
+
+def test_a_report_dated_far_ahead_does_not_expire_the_others(tmp_path, recommend):
+    keep(demo(), Settings(store=tmp_path), NOW)
+    ahead = demo().model_copy(update={"generated_at": NOW + timedelta(9000)})
+    assert recommend("merge", "-", "--store", tmp_path, stdin=ahead.model_dump_json()).code == 0
+    first, second = DocumentStore(tmp_path).saved(Report)
+    assert first.saved_at < second.saved_at < NOW + timedelta(3)
