@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from models.nodes import Occupant
 from models.planning.hosts import UNLIMITED, Host
@@ -30,7 +31,7 @@ class PodSet:
     """The first and last instant of each run, and its host if it is running now."""
     occupants: list[tuple[int, Occupant]] = field(default_factory=list)
 
-    @property
+    @cached_property
     def lead(self) -> Recommendation:
         """The container whose GPU, runs and placement stand for the pod."""
         return min(self.entries, key=lambda entry: (entry.current.gpu is None, entry.init))
@@ -157,6 +158,8 @@ def _settle(host: Host, others: list[Occupant], residents: list[PodSet]) -> tupl
     memory = UNLIMITED if node.memory_bytes is None else node.memory_bytes / GIB
     # The device plugin deals the replicas of shared cards out in turn, so each holder takes a new card.
     holders = sum(gpu.count for gpu in gpus) + sum(sum(each.gpus.values()) for each in others)
+    offers = Counter[str]() if host.shared else total(host.cards)
+    taken = total(((gpu.profile or WHOLE, gpu.count),) for gpu in gpus if not gpu.share)
     settled = replace(
         host,
         fixed=fixed,
@@ -164,9 +167,10 @@ def _settle(host: Host, others: list[Occupant], residents: list[PodSet]) -> tupl
         memory_gib=max(memory - sum(occupant.memory_bytes for occupant in others) / GIB, 0),
         pods=len(residents) + sum(bool(occupant.gpus) for occupant in others),
         stateful_pods=sum(each.lead.lifecycle != "service" for each in residents),
+        vacant=offers - held - taken,
         shared_cards=min(holders, len(host.cards)) if host.shared else 0,
     )
-    return settled, held & total(host.cards) if held and not host.shared else Counter()
+    return settled, held & offers
 
 
 def _shares(entry: Recommendation) -> bool:

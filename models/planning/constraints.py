@@ -7,12 +7,9 @@ from collections.abc import Iterator, Sequence
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node, selects
 from models.planning.census import PodSet
 from models.planning.hosts import Host
-from models.planning.selectors import product_for
+from models.planning.selectors import HOSTNAME, REQUIRED, label_keys, product_for
 from models.values import Json, dig
 from models.workloads import Placement
-
-HOSTNAME = "kubernetes.io/hostname"
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 Rivals = frozenset[tuple[str, int]]
 """Topology keys, each with a pod set that must not share a value of it."""
@@ -20,15 +17,6 @@ Rivals = frozenset[tuple[str, int]]
 
 def domain(node: Node, key: str) -> str | None:
     return node.labels.get(key, node.name if key == HOSTNAME else None)
-
-
-def label_keys(placement: Placement) -> frozenset[str]:
-    """The node labels that a placement looks at. A match on the node's name counts as the hostname."""
-    keys = set(placement.node_selector)
-    for term in dig(placement.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms") or ():
-        keys.update(rule.get("key") for rule in term.get("matchExpressions") or ())
-        keys.update([HOSTNAME] if term.get("matchFields") else [])
-    return frozenset(keys)
 
 
 def placement_key(placement: Placement) -> str:

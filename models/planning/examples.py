@@ -3,8 +3,10 @@
 import re
 from collections import Counter
 
+from models.findings import Finding
 from models.gpus import Catalog
 from models.nodes import PRODUCT_LABEL, Node
+from models.plan import Plan
 from models.planning.census import take_census
 from models.planning.demand import Demand
 from models.report import Report
@@ -13,8 +15,14 @@ from models.sizes import WHOLE_GPU, ModelName
 CARDS = 8
 UNKNOWN = "unknown"
 
+_NO_NODES = Finding(
+    code="no-nodes",
+    message="The report has no nodes, so these are example nodes that hold only its workloads, and the "
+    "plan cannot be applied. For one that can, make the report with an account that can list nodes.",
+)
 
-def with_example_nodes(report: Report, model: ModelName, catalog: Catalog) -> Report:
+
+def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spares: int) -> Report:
     """Enough empty nodes of each model for every seat to have a card of its own."""
     entries = tuple(
         entry.model_copy(update={"gpu_model": UNKNOWN}) if entry.gpu_model is None else entry
@@ -35,6 +43,16 @@ def with_example_nodes(report: Report, model: ModelName, catalog: Catalog) -> Re
         stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
         nodes += [
             Node(name=f"example-{stem}-{number}", labels={PRODUCT_LABEL: product}, gpus={WHOLE_GPU: size})
-            for number in range(count // size + 2)
+            for number in range((count + spares) // size + 2)
         ]
     return report.model_copy(update={"nodes": tuple(nodes)})
+
+
+def as_example(plan: Plan) -> Plan:
+    """Only the example nodes that hold something, and nothing that could be taken for an instruction."""
+    nodes = tuple(node for node in plan.nodes if any(card.in_use for card in (*node.gpus, *node.gpus_before)))
+    moves = tuple(move.model_copy(update={"nodes": (), "node_selector": {}}) for move in plan.moves)
+    findings = (_NO_NODES, *plan.findings)
+    return plan.model_copy(
+        update={"nodes": nodes, "moves": moves, "order": (), "steps": (), "kueue": (), "findings": findings}
+    )

@@ -1,13 +1,17 @@
 """A node as the planner sees it: its cards as they are cut today, and whether they may be cut anew."""
 
+import fnmatch
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
+from models.errors import UsageError
 from models.gpus import Catalog, GpuModel
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
-from models.planning.selectors import GKE_ACCELERATOR_LABEL, product_for
+from models.planning.selectors import GKE_ACCELERATOR_LABEL, label_keys, product_for
+from models.report import Report
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, profile_of
 
 CONFIG_LABEL = "nvidia.com/mig.config"
@@ -30,6 +34,7 @@ class Host:
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now
     stateful_pods: int = 0  # those of them that are training runs or notebooks
+    vacant: Counter[str] = field(default_factory=Counter)  # the slices and whole cards that nobody holds now
     shared_cards: int = 0  # in use on a shared node
 
     @property
@@ -42,8 +47,26 @@ class Host:
         return profile_of(resource) or self.node.single_profile or WHOLE
 
 
-def read_host(node: Node, catalog: Catalog, strategy: Strategy, leave: bool = False) -> Host:
-    """`strategy` holds where the node does not state one."""
+def read_hosts(
+    report: Report, catalog: Catalog, leave: Sequence[str], strategy: Strategy | None
+) -> list[Host]:
+    """By name. `strategy` holds for nodes that do not state one."""
+    nodes = sorted({node.name: node for node in report.nodes or ()}.values(), key=lambda node: node.name)
+    names = [node.name for node in nodes]
+    reasons: dict[str, str] = {}
+    for entry in report.recommendations:
+        if CONFIG_LABEL in label_keys(entry.placement):
+            reason = f"is selected by a workload through its label {CONFIG_LABEL}"
+            reasons |= {node.name: reason for node in nodes if node.admits(entry.placement)}
+    for pattern in leave:
+        if not (matches := fnmatch.filter(names, pattern)):
+            raise UsageError(f"--leave {pattern} matches no node of the report.", "Check the node's name.")
+        reasons |= dict.fromkeys(matches, "was named with --leave")
+    assumed = strategy or ("single" if {node.strategy for node in nodes} - {None} == {"single"} else "mixed")
+    return [_host(node, catalog, assumed, reasons.get(node.name)) for node in nodes]
+
+
+def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> Host:
     model = node.model(catalog)
     product = node.labels.get(PRODUCT_LABEL) or node.labels.get(GKE_ACCELERATOR_LABEL, "")
     replicas = _replicas(node)
@@ -56,7 +79,7 @@ def read_host(node: Node, catalog: Catalog, strategy: Strategy, leave: bool = Fa
         model_name=model.id if model else product_for(product, None) or "unknown",
         strategy=node.strategy if node.strategy in ("single", "mixed") else strategy,
         cards=cards,
-        fixed="was named with --leave" if leave else fixed,
+        fixed=fixed or reason,
         shared=shared,
     )
 

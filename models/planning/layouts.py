@@ -28,6 +28,15 @@ def total(layouts: Iterable[Layout]) -> Counter[str]:
     return counts
 
 
+@lru_cache(maxsize=256)
+def most_per_card(layouts: tuple[Layout, ...]) -> Counter[str]:
+    """For each profile, the most that any one of these layouts has."""
+    most: Counter[str] = Counter()
+    for layout in layouts:
+        most |= Counter(dict(layout))
+    return most
+
+
 def fullest_layouts(model: GpuModel, names: Iterable[str]) -> tuple[Layout, ...]:
     """Every legal layout of these profiles to which none of them can be added."""
     wanted = set(names)
@@ -64,6 +73,8 @@ def _more(counts: tuple[int, ...], index: int) -> tuple[int, ...]:
 
 def fewest_cards(cards: Sequence[Layout], needs: Mapping[str, int]) -> list[Layout]:
     """Those of the cards that are left when each one that `needs` can do without is put aside."""
+    if cards.count(WHOLE_CARD) == len(cards):
+        return list(cards[: needs.get(WHOLE, 0)])
     left = total(cards)
     kept = []
     for card in sorted(cards, key=lambda card: sum(min(count, needs.get(name, 0)) for name, count in card)):

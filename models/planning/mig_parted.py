@@ -10,8 +10,8 @@ from models.plan import Card
 _ALL_DISABLED = "    - devices: all\n      mig-enabled: false\n"
 
 
-def describe_cards(cards: Sequence[Card], uniform: bool) -> tuple[str, str]:
-    """The name and the text of one node's layout. `uniform` covers every card, however many there are.
+def describe_cards(cards: Sequence[Card], strategy: str | None) -> tuple[str, str]:
+    """The name and the text of one node's layout.
 
     The manager acts only when a node's label changes, so the name is a digest of the text.
     """
@@ -20,7 +20,7 @@ def describe_cards(cards: Sequence[Card], uniform: bool) -> tuple[str, str]:
         indexes[json.dumps(card.profiles, sort_keys=True)].append(card.index)
     text = ""
     for profiles, devices in indexes.items():
-        text += f"    - devices: {'all' if uniform else devices}\n"
+        text += f"    - devices: {'all' if strategy == 'single' else devices}\n"
         if profiles == "{}":
             text += "      mig-enabled: false\n"
         else:

@@ -1,12 +1,12 @@
 """The containers whose GPU request changes with the plan, and the nodes that have room for them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from models.plan import Move, NodePlan
 from models.planning.demand import Demand, planned_gpu
+from models.planning.fitting import Fit
 from models.planning.hosts import Host
-from models.planning.seats import Seat
 from models.planning.selectors import node_selector
 from models.report import Recommendation
 from models.sizes import WHOLE_GPU, Gpu, mig_resource
@@ -15,15 +15,10 @@ from models.sizes import WHOLE_GPU, Gpu, mig_resource
 _MAX_BORROWED_NODES = 8
 
 
-def list_moves(
-    demand: Demand,
-    held_back: Collection[int],
-    seated: Sequence[tuple[Seat, int | None]],
-    nodes: Sequence[NodePlan],
-) -> list[Move]:
-    hosts = demand.census.hosts
+def list_moves(demand: Demand, after: Fit, nodes: Sequence[NodePlan]) -> list[Move]:
+    hosts, now = demand.census.hosts, demand.census.now
     own, shared = defaultdict(set), defaultdict(set)
-    for seat, host in seated:
+    for seat, host in after.seated:
         if host is not None:
             own[seat.owner].add(host)
             shared[seat.turn_key].add(host)
@@ -34,14 +29,10 @@ def list_moves(
     moves = []
     for owner, pod_set in enumerate(demand.census.pod_sets):
         want, _ = demand.want(owner, demand.advised[owner])
-        if owner in held_back or not demand.moves(owner) or want is None:
+        if owner in after.held_back or not demand.moves(owner) or want is None:
             continue
         places = sorted(own[owner])
-        if (
-            len(places) < len(want.spans)
-            and any(last < demand.census.now for _, last in want.spans)
-            or not places
-        ):
+        if len(places) < len(want.spans) and any(first > 1 or last < now for first, last in want.spans):
             places += sorted(shared[want.seat.turn_key] - own[owner])[:_MAX_BORROWED_NODES]
         for entry in pod_set.entries if places else ():
             gpu = planned_gpu(entry, entry.size(demand.model))
@@ -58,7 +49,9 @@ def _move(demand: Demand, entry: Recommendation, gpu: Gpu, hosts: Sequence[Host]
     resource = mig_resource(gpu.profile) if gpu.profile and not single else WHOLE_GPU
     planned = gpu if resource == gpu.resource else gpu.model_copy(update={"resource": resource})
     size = entry.size(demand.model)
-    selectors = [node_selector(host.node, gpu.profile if single else None) for host in hosts]
+    selectors = [
+        node_selector(host.node, gpu.profile if single else None) for host in hosts if single or ambiguous
+    ]
     agreed = all(selector == selectors[0] for selector in selectors)
     return Move(
         **entry.key._asdict(),

@@ -1,16 +1,17 @@
 """What a plan has to say besides its layouts: what does not fit and why, and what to watch for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from models.findings import Finding
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL
-from models.planning.constraints import REQUIRED, label_keys
+from models.plan import Plan
 from models.planning.demand import Demand
+from models.planning.fitting import Fit
 from models.planning.hosts import Host
-from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fullest_layouts, total
-from models.planning.problem import Arrangement
+from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.seats import SPARE, Seat
+from models.planning.selectors import REQUIRED, label_keys
 from models.values import dig
 
 
@@ -64,16 +65,15 @@ def _could_hold(host: Host, needs: Layout) -> bool:
     return cards <= len(host.cards)
 
 
-def on_fit(demand: Demand, held_back: dict[int, Seat], unseated: Iterable[Seat]) -> Iterator[Finding]:
-    """`held_back` has, for each pod set that keeps its size, a seat that found no place."""
+def on_fit(demand: Demand, after: Fit) -> Iterator[Finding]:
     pod_sets = demand.census.pod_sets
-    for owner, seat in held_back.items():
+    for owner, seat in after.held_back.items():
         pod_set, why = pod_sets[owner], why_no_place(demand, seat)
         wanted = describe_needs(demand.advised[owner].needs)
         message = f"{pod_set.label} is planned at its present size, not at the advised {wanted}: {why}."
         yield Finding(code="does-not-fit", message=message, namespace=pod_set.lead.namespace)
     groups = defaultdict(list)
-    for seat in unseated:
+    for seat in (seat for seat, host in after.seated if host is None):
         groups[seat.owner, seat.needs].append(seat)
     for (number, needs), seats in groups.items():
         why, what = why_no_place(demand, seats[0]), describe_needs(needs)
@@ -87,7 +87,26 @@ def on_fit(demand: Demand, held_back: dict[int, Seat], unseated: Iterable[Seat])
         yield Finding(code="does-not-fit", message=message, namespace=namespace)
 
 
-def on_nodes(hosts: Sequence[Host], after: Arrangement) -> Iterator[Finding]:
+def on_draining(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
+    by_name = {host.node.name: host for host in hosts}
+    if busy := [name for name in plan.order if by_name[name].stateful_pods]:
+        message = f"Training runs or notebooks are on {some(busy)}. Let them end before you drain there."
+        yield Finding(code="node-busy", message=message)
+    # Later nodes empty into the slices of earlier ones; the first of each model has only today's room.
+    first = {by_name[name].model_name: by_name[name] for name in reversed(plan.order)}
+    for model, host in first.items():
+        others = (each for each in hosts if each.model_name == model and each is not host)
+        room = sum((each.vacant for each in others if not each.node.unschedulable), Counter[str]())
+        if stranded := total(host.cards) - host.vacant - room:
+            message = (
+                f"While {host.node.name} is drained, no other node has room for "
+                f"{describe_needs(layout_of(stranded))} of what runs there. Pick a quiet time, or stop "
+                "those pods first."
+            )
+            yield Finding(code="no-room-to-drain", message=message)
+
+
+def on_nodes(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
     reasons = defaultdict(list)
     for host in hosts:
         if host.fixed:
@@ -95,10 +114,7 @@ def on_nodes(hosts: Sequence[Host], after: Arrangement) -> Iterator[Finding]:
     for reason, names in reasons.items():
         subject = names[0] if len(names) == 1 else f"Each of {some(names)}"
         yield Finding(code="node-left-alone", message=f"{subject} {reason}, so its layout stays.")
-    changed = [hosts[number] for number in sorted(after.recut)]
-    if busy := [host.node.name for host in changed if host.stateful_pods]:
-        message = f"Training runs or notebooks are on {some(busy)}. Let them end before you drain there."
-        yield Finding(code="node-busy", message=message)
+    changed = [host for host, node in zip(hosts, plan.nodes, strict=True) if node.changed]
     if blind := [host.node.name for host in hosts if host.node.occupants is None]:
         message = (
             f"The report does not list the other pods on {some(blind)}, so the plan leaves them no room. "
@@ -113,16 +129,17 @@ def on_nodes(hosts: Sequence[Host], after: Arrangement) -> Iterator[Finding]:
         yield Finding(code="not-checked", message=message)
 
 
-def on_single(demand: Demand, moved: Collection[int], after: Arrangement) -> Iterator[Finding]:
+def on_single(demand: Demand, after: Fit) -> Iterator[Finding]:
     """Under `single`, a node that is cut hands out slices under the name of whole cards."""
     hosts = demand.census.hosts
-    cut = [n for n, idle in after.recut.items() if hosts[n].strategy == "single" and idle != WHOLE_CARD]
+    recut = after.arrangement.recut
+    cut = [n for n, idle in recut.items() if hosts[n].strategy == "single" and idle != WHOLE_CARD]
     if not cut:
         return
     exposed = [
         pod_set.label
         for owner, pod_set in enumerate(demand.census.pod_sets)
-        if owner not in moved
+        if (owner in after.held_back or not demand.moves(owner))
         and demand.present[owner].needs
         and not label_keys(pod_set.lead.placement) & {PRODUCT_LABEL, GKE_PARTITION_LABEL}
     ]
@@ -134,15 +151,22 @@ def on_single(demand: Demand, moved: Collection[int], after: Arrangement) -> Ite
     yield Finding(
         code="selector-needed", message=message + (f" Without one: {some(exposed)}." * bool(exposed))
     )
-    if idle := sum(len(hosts[number].cards) - len(after.used.get(number, ())) for number in cut):
-        message = (
-            f"`single` cuts every card of a node, so the free cards include {idle} that can only serve "
-            "more slices. The `mixed` strategy would leave them whole."
+
+
+def _cut_but_free(plan: Plan) -> Iterator[Finding]:
+    if idle := [node.name for node in plan.nodes for card in node.gpus if card.profiles and not card.in_use]:
+        single = any(node.changed and node.strategy == "single" for node in plan.nodes)
+        message = f"The free cards include {len(idle)} on {some(idle)} that can serve only slices. " + (
+            "`single` cuts every card of a node; the `mixed` strategy would leave them whole."
+            if single
+            else "To have them whole, plan with --spare whole=N."
         )
         yield Finding(code="cut-but-free", message=message)
 
 
-def on_limits(demand: Demand, before: int, after: int, arrangement: Arrangement) -> Iterator[Finding]:
+def on_limits(demand: Demand, after: Fit, plan: Plan) -> Iterator[Finding]:
+    yield from _cut_but_free(plan)
+    arrangement = after.arrangement
     pod_sets = demand.census.pod_sets
     if names := [
         each.label for each in pod_sets if dig(each.lead.placement.affinity, "podAffinity", REQUIRED)
@@ -153,7 +177,7 @@ def on_limits(demand: Demand, before: int, after: int, arrangement: Arrangement)
     if names := [each.label for each in pod_sets if (gpu := each.lead.size(demand.model).gpu) and gpu.share]:
         message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
         yield Finding(code="gpu-shared", message=message)
-    if arrangement.recut and after >= before:
+    if arrangement.recut and plan.gpus_after >= plan.gpus_before:
         message = (
             "The advised sizes take no fewer cards than the present ones. Unless workloads need to grow, "
             "or you want the empty slices, leave the nodes as they are."

@@ -1,4 +1,4 @@
-"""The node labels that decide what `nvidia.com/gpu` means, under the `single` strategy and on GKE."""
+"""The node labels that pods select. Under `single` and on GKE they decide what `nvidia.com/gpu` means."""
 
 import re
 from collections.abc import Iterable
@@ -6,8 +6,21 @@ from collections.abc import Iterable
 from models.gpus import Catalog
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.sizes import WHOLE_GPU, Gpu
+from models.values import dig
+from models.workloads import Placement
 
 GKE_ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
+HOSTNAME = "kubernetes.io/hostname"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def label_keys(placement: Placement) -> frozenset[str]:
+    """The node labels that a placement looks at. A match on the node's name counts as the hostname."""
+    keys = set(placement.node_selector)
+    for term in dig(placement.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms") or ():
+        keys.update(rule.get("key") for rule in term.get("matchExpressions") or ())
+        keys.update([HOSTNAME] if term.get("matchFields") else [])
+    return frozenset(keys)
 
 
 def product_for(product: str, profile: str | None) -> str:

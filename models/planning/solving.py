@@ -11,11 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from models.planning.constraints import HOSTNAME, domain
+from models.planning.constraints import domain
 from models.planning.layouts import Layout, fewest_cards, layout_of, total
 from models.planning.problem import Menu, Problem
 from models.planning.program import Program, Terms, minus
 from models.planning.seats import KEPT, PINNED, SPARE, Seat
+from models.planning.selectors import HOSTNAME
 
 # Real pods never fill pooled CPU and memory to the brim.
 _POOLED_FILL = 0.95
@@ -267,7 +268,10 @@ class _Model:
                     away.append(number)
             # Dealt out in proportion, so that each bin gets large and small pods alike.
             away.sort(
-                key=lambda number: (seats[number].rivals and seats[number].owner or 0, seats[number].cores)
+                key=lambda number: (
+                    (seats[number].owner or 0) * bool(seats[number].rivals),
+                    seats[number].cores,
+                )
             )
             turns = sorted(((turn + 0.5) / count, n) for n, count in quota.items() for turn in range(count))
             for number, (_, target) in zip(away, turns, strict=False):

@@ -5,18 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from models.plan import Move, NodePlan
+from models.planning.fitting import Fit
 from models.planning.hosts import CONFIG_LABEL, Host
+from models.planning.layouts import WHOLE, Layout
 from models.planning.remarks import counted, some
 
 
 def list_steps(
-    hosts: Sequence[Host],
-    changed: Sequence[NodePlan],
-    moves: Sequence[Move],
-    displaced: Counter[str],
-    kueue: bool,
+    hosts: Sequence[Host], changed: Sequence[NodePlan], moves: Sequence[Move], after: Fit, kueue: bool
 ) -> Iterator[str]:
-    """`changed` is in order. `displaced` counts the pods that must leave nodes which do not change."""
+    """`changed` is in order."""
     position = {node.name: number for number, node in enumerate(changed)}
     ready = defaultdict(list)  # a workload moves once the last of its nodes is cut
     for move in moves:
@@ -44,11 +42,25 @@ def list_steps(
         )
         if ready[number]:
             yield f"Resize {_names(ready[number])}."
-    if displaced:
+    if displaced := _displaced(hosts, after):
         yield (
             f"To gather them on fewer cards, restart {counted(displaced.total(), 'pod')} of unchanged size "
             f"on {some(displaced)}, with that node cordoned."
         )
+
+
+def _displaced(hosts: Sequence[Host], after: Fit) -> Counter[str]:
+    """By unchanged node, the pods on slices for which the plan has no seat of their sort there."""
+    balance: Counter[tuple[int, Layout]] = Counter()
+    for seat, host in after.seated:
+        if host is not None and seat.needs[0][0] != WHOLE:
+            balance[host, seat.needs] -= 1
+            if seat.home is not None and seat.home not in after.arrangement.recut:
+                balance[seat.home, seat.needs] += 1
+    displaced: Counter[str] = Counter()
+    for (host, _), count in sorted((+balance).items()):
+        displaced[hosts[host].node.name] += count
+    return displaced
 
 
 def _names(moves: Sequence[Move]) -> str:

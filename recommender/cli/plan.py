@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from models.errors import UsageError
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
-    from models.planning.planner import Spare
+    from models.planning.fitting import Spare
 
 GROUPS = ("model", "store")
 OUTPUTS = ("table", "json", "yaml")
@@ -51,16 +52,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from collectors.documents import read_document
+    # A large report is millions of objects and no cycles: searching them for garbage doubles the run.
+    gc.disable()
+    try:
+        return _plan(arguments, settings)
+    finally:
+        gc.enable()
+
+
+def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.gpus import load_catalog
     from models.planning.planner import make_plan
-    from models.report import Report
     from recommender.formats import plan_text
     from recommender.formats.render import render_value
     from recommender.keeping import keep
+    from recommender.lean_reports import read_lean_report
 
     spares = [_spare(text) for text in arguments.spare]
-    report = read_document(arguments.report, Report)
+    report = read_lean_report(arguments.report)
     catalog = load_catalog(settings.gpus)
     with _stdout_closed():
         plan = make_plan(
@@ -84,7 +93,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _spare(text: str) -> "Spare":
-    from models.planning.planner import Spare
+    from models.planning.fitting import Spare
 
     match = re.fullmatch(r"(?:([^:=]+):)?([^:=]+)=([0-9]{1,4})", text.strip())
     if not match:

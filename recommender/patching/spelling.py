@@ -7,7 +7,7 @@ from typing import Any
 from recommender.patching.trees import Plain
 
 _SAFE_PLAIN = re.compile(r"-?[\w./+][\w./+-]*", re.ASCII)
-_SAFE_TEXT = re.compile(r"[A-Za-z][\w./+-]*", re.ASCII)
+_SAFE_TEXT = re.compile(r"[A-Za-z/][\w./+~-]*", re.ASCII)
 _NOT_TEXT = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 _JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false")
 

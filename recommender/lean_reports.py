@@ -1,0 +1,26 @@
+"""Reads a report without its explanations, which are most of a large one and which planning never uses."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import model_validator
+
+from collectors.documents import read_document
+from models import report
+
+_UNREAD = ("steps", "terms", "findings", "observed", "spend", "outcomes", "alternatives")
+
+
+class Report(report.Report):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_explanations(cls, content: Any) -> Any:
+        entries = content.get("recommendations")
+        for entry in entries if isinstance(entries, list) else ():
+            for field in _UNREAD if isinstance(entry, dict) else ():
+                entry.pop(field, None)
+        return content
+
+
+def read_lean_report(path: Path) -> report.Report:
+    return read_document(path, Report)

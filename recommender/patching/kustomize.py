@@ -1,0 +1,53 @@
+"""The same changes as a Kustomize component, for a base that is not the user's to edit.
+
+JSON Patch, since a strategic merge replaces whole lists in a custom resource.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from models.kinds import Path
+from models.values import Json, dig
+from recommender.patching import spelling
+
+_HEAD = "apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\n"
+
+
+def component(objects: Iterable[tuple[Json, Json]]) -> str:
+    """`objects` has each object before and after. Kustomize can select only those that have a name."""
+    lines = []
+    for before, after in objects:
+        # Kustomize reads the name and the namespace as patterns.
+        target = {
+            "group": str(before.get("apiVersion") or "").rpartition("/")[0],
+            "kind": str(before["kind"]),
+        }
+        for key in ("name", "namespace"):
+            target[key] = re.sub(r"([^\w-])", r"\\\1", str(dig(before, "metadata", key) or ""))
+        lines += spelling.block([{"target": {key: value for key, value in target.items() if value}}])
+        operations = [f"    - {spelling.flow(each)}" for each in _operations(before, after, ())]
+        lines += ["  patch: |-", *operations]
+    return _HEAD + ("\n".join(["patches:", *lines]) + "\n" if lines else "patches: []\n")
+
+
+def _operations(before: Any, after: Any, path: Path) -> Iterator[Json]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        yield from ({"op": "remove", "path": _pointer(*path, key)} for key in before if key not in after)
+        for key, value in after.items():
+            if before.get(key) != value:
+                yield from _operations(before.get(key), value, (*path, key))
+    elif isinstance(before, list) and isinstance(after, list):
+        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+            if old != new:
+                # The build fails, and does not resize a neighbour, if the base reorders its list.
+                for key in ("name", "groupName"):
+                    if name := dig(old, key):
+                        yield {"op": "test", "path": _pointer(*path, index, key), "value": name}
+                yield from _operations(old, new, (*path, index))
+    else:
+        yield {"op": "add", "path": _pointer(*path), "value": after}
+
+
+def _pointer(*path: str | int) -> str:
+    return "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)

@@ -1,0 +1,107 @@
+"""Finds the report's entries for an object in a manifest, which has no uid and often no namespace."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from models.kinds import Kind, Slot
+from models.report import Recommendation, Report
+from models.values import Json, dig
+
+# Argo runs a Workflow from one of these, whose spec has the same form.
+_TEMPLATES = {"WorkflowTemplate": "Workflow", "ClusterWorkflowTemplate": "Workflow"}
+# What a run adds to its pool's name: a number, a date or a hash, but not a word such as `-eval`.
+_RUN_SUFFIX = re.compile(r"([-.]([a-z]*[0-9][a-z0-9]*|[bcdfghjklmnpqrstvwxz]{5}))+$")
+
+
+class UnmatchedError(Exception):
+    """Why an object or a container is left as it is."""
+
+
+def kind_of(document: Json, kinds: Mapping[str, Kind]) -> Kind | None:
+    """Volcano's Job is not the built-in one, so the group must agree too."""
+    name = str(document.get("kind"))
+    kind = kinds.get(name) or kinds.get(_TEMPLATES.get(name, ""))
+    group = str(document.get("apiVersion") or "").rpartition("/")[0]
+    return kind if kind and (group == kind.group or not document.get("apiVersion")) else None
+
+
+def name_of(document: Json) -> str:
+    return str(dig(document, "metadata", "name") or dig(document, "metadata", "generateName") or "")
+
+
+class Matcher:
+    def __init__(self, report: Report, kinds: Mapping[str, Kind], namespace: str | None) -> None:
+        """`namespace` is for objects that name none."""
+        self._namespace = namespace
+        self._named: dict[tuple[str | None, str], list[Recommendation]] = defaultdict(list)
+        self._pools: dict[str, list[Recommendation]] = defaultdict(list)
+        for entry in report.recommendations:
+            # A usage file gives only a name, which may then be that of any kind.
+            kind = None if report.source == "files" and entry.kind not in kinds else entry.kind
+            self._named[kind, entry.name].append(entry)
+            if entry.pool:
+                self._pools[entry.kind].append(entry)
+
+    def entries(self, document: Json, kind: Kind, slots: Sequence[Slot]) -> list[Recommendation]:
+        namespace = dig(document, "metadata", "namespace") or self._namespace
+        name = name_of(document).rstrip("-.")
+        pools = self._pools[kind.kind]
+        stems = {
+            name[: found.start() + cut]
+            for found in [_RUN_SUFFIX.search(name)]
+            if found
+            for cut in _cuts(found[0])
+        }
+        candidates = (
+            self._named.get((kind.kind, name), []),
+            [entry for entry in pools if entry.pool and name in entry.pool.members],
+            [entry for entry in pools if _has_label(entry, document, slots)],
+            *(
+                [entry for entry in pools if entry.name == stem]
+                for stem in sorted(stems, key=len, reverse=True)
+            ),
+            self._named.get((None, name), []),
+        )
+        for entries in candidates:
+            if here := [entry for entry in entries if namespace in (None, entry.namespace)]:
+                if len(namespaces := sorted({entry.namespace for entry in here})) > 1:
+                    raise UnmatchedError(f"the report has it in {', '.join(namespaces)}; choose with -n")
+                return here
+        if elsewhere := sorted({entry.namespace for entries in candidates for entry in entries}):
+            raise UnmatchedError(f"the report has it in {', '.join(elsewhere)}, not in {namespace}")
+        raise UnmatchedError("it is not in the report")
+
+
+def _cuts(suffix: str) -> list[int]:
+    return [index for index, character in enumerate(suffix) if character in "-."]
+
+
+def _has_label(entry: Recommendation, document: Json, slots: Sequence[Slot]) -> bool:
+    label = entry.pool.label if entry.pool else None
+    holders = (document, *(slot.pod for slot in slots))
+    return bool(label) and any(dig(each, "metadata", "labels", label or "") == entry.name for each in holders)
+
+
+def entry_for(
+    slot: Slot, slots: Sequence[Slot], entries: Sequence[Recommendation], kind: Kind
+) -> Recommendation | None:
+    same_role = [entry for entry in entries if (entry.role or "").lower() == (slot.role or "").lower()]
+    if found := next((entry for entry in same_role if entry.container == slot.name), None):
+        _refuse_shared_template(found, slots, entries, kind)
+        return found
+    # A usage file need not name the container. That is beyond doubt only if there is one of each.
+    only = [each for each in slots if not each.init] == [slot] and len(entries) == 1
+    return entries[0] if only and entries[0].kind != kind.kind else None
+
+
+def _refuse_shared_template(
+    entry: Recommendation, slots: Sequence[Slot], entries: Sequence[Recommendation], kind: Kind
+) -> None:
+    """Without a leaderTemplate, a LeaderWorkerSet makes its leader from the workers' template."""
+    if kind.kind != "LeaderWorkerSet" or any(slot.role == "leader" for slot in slots):
+        return
+    for other in entries:
+        differs = (other.cost, other.performance) != (entry.cost, entry.performance)
+        if other.role == "leader" and other.container == entry.container and differs:
+            raise UnmatchedError("its leader is made from the same template and needs another size")
