@@ -14,8 +14,10 @@ class Policy:
 
     cpu_percentile: float
     """Of 15-minute means. Too little CPU only slows a container, so the rarest load may go uncovered."""
+    cpu_recent_percentile: float
+    """The same over the last three days, so that a load that has grown is not outvoted by its past."""
     cpu_headroom: float
-    """Over that percentile, but never past the busiest five minutes: more than that was never wanted."""
+    """Over the higher of the two, but never past the busiest five minutes: more than that was never wanted."""
     steady_headroom: float
     """Over typical CPU and memory use. A flat load has no peaks above it to stand in for headroom."""
     memory_headroom: float
@@ -35,27 +37,29 @@ class Policy:
 
 
 COST = Policy(
-    cpu_percentile=94,
+    cpu_percentile=93.5,
+    cpu_recent_percentile=88,
     cpu_headroom=0,
     steady_headroom=0.10,
-    memory_headroom=0.04,
-    memory_cushion_mib=320,
+    memory_headroom=0.05,
+    memory_cushion_mib=256,
     gpu_percentile=95,
     gpu_headroom=0.15,
     gpu_memory_headroom=0.05,
-    gpu_memory_spread=0.25,
+    gpu_memory_spread=0.2,
     failure_increase=0.25,
 )
 PERFORMANCE = Policy(
     cpu_percentile=98,
-    cpu_headroom=0.25,
+    cpu_recent_percentile=98,
+    cpu_headroom=0.2,
     steady_headroom=0.20,
     memory_headroom=0.15,
-    memory_cushion_mib=640,
+    memory_cushion_mib=512,
     gpu_percentile=99,
     gpu_headroom=0.25,
     gpu_memory_headroom=0.08,
-    gpu_memory_spread=0.5,
+    gpu_memory_spread=0.45,
     failure_increase=0.5,
 )
 
@@ -67,6 +71,7 @@ _SHARE = (0.0, 3.0, "a share from 0 to 3, such as 0.15 for 15%")
 _PERCENTILE = (50.0, 100.0, "a percentile from 50 to 100")
 _RANGES = {
     "cpu_percentile": _PERCENTILE,
+    "cpu_recent_percentile": _PERCENTILE,
     "gpu_percentile": _PERCENTILE,
     "memory_cushion_mib": (0.0, 65536.0, "MiB from 0 to 65536"),
     "failure_increase": (0.1, 3.0, "a share from 0.1 to 3, such as 0.25 for 25%"),

@@ -4,18 +4,21 @@ Each aspect is judged alone, so that a new image that only uses more CPU keeps l
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from models.gpus import Catalog
 from models.quantities import describe_bytes
 from models.sizing.case import Case
 from models.sizing.gpu.demand import card_use
 from models.sizing.statistics import percentile, ranked
-from models.sizing.timeline import Timeline, bucket_end
+from models.sizing.timeline import Timeline, bucket_end, timeline_of
 from models.sizing.wording import duration
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage
+from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Window
 
 _MATERIAL = 1.25  # less than this is within the headroom
 _FEWEST_BUCKETS = 4
+_ROLLOUT_BUCKETS = 4
+_FEWEST_RUNS = 3  # one-off runs differ anyway: one small run is not a new normal
 # An aspect's metric, the smallest difference that matters, and how to say an amount.
 _ASPECTS: dict[str, tuple[Metric, float, Callable[[float], str]]] = {
     "cpu": (Metric.CPU_MEAN, 0.05, "{:.2f} cores".format),
@@ -31,19 +34,41 @@ def restart_histories(case: Case) -> None:
         return
     usages = dict(_usages(timeline, case.options.catalog))
     for change in reversed(case.workload.changes):
-        after = timeline.since(bucket_end(change.last_old_bucket))
-        moved = []
-        for aspect, usage in usages.items():
-            if aspect not in case.restarted and (text := _shift(aspect, usage, change.last_old_bucket)):
-                case.restarted[aspect] = after
-                moved.append(text)
-        if moved:
-            age = duration(after.window.seconds)
-            case.find(
-                "workload-changed",
-                f"{age} before the window's end {change.what}, and typical use changed too: "
-                f"{'; '.join(moved)}. What changed is sized on the time since then.",
-            )
+        last_old = change.last_old_bucket
+        shifts = {
+            each: _shift(each, usage, last_old)
+            for each, usage in usages.items()
+            if each not in case.restarted
+        }
+        moved = {aspect: text for aspect, text in shifts.items() if text}
+        if not moved:
+            continue
+        after = _after(case, last_old)
+        if case.workload.pool and after.runs < _FEWEST_RUNS:
+            continue
+        case.restarted.update(dict.fromkeys(moved, after))
+        age = duration(timeline.window.end - bucket_end(last_old))
+        case.find(
+            "workload-changed",
+            f"{age} before the window's end {change.what}, and typical use changed too: "
+            f"{'; '.join(moved.values())}. What changed is sized on the time since then.",
+        )
+
+
+def _after(case: Case, last_old: int) -> Timeline:
+    """In a rollout new pods start before the old ones end, and their start may hold their peak."""
+    timeline = case.timeline
+    cut = timeline.since(bucket_end(last_old))
+    early = {
+        pod.pod: pod
+        for pod in timeline.pods
+        if last_old - _ROLLOUT_BUCKETS < pod.usage.first_bucket <= last_old < pod.usage.last_bucket
+    }
+    if not early:
+        return cut
+    start = bucket_end(min(pod.usage.first_bucket for pod in early.values()) - 1)
+    pods = tuple(early.get(pod.pod, pod) for pod in cut.pods)
+    return timeline_of(replace(case.workload, pods=pods), Window(start, timeline.window.end))
 
 
 def _usages(timeline: Timeline, catalog: Catalog) -> Iterator[tuple[str, Usage]]:

@@ -20,9 +20,10 @@ from models.sizing.statistics import percentile, ranked
 from models.sizing.timeline import Timeline, mean_activity
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
 
-_IDLE_CORES = 0.005  # probes and housekeeping
+_IDLE_CORES = 0.001
+_WAITING = 0.05  # of its busiest 15 minutes: a notebook or a job below this is waiting, not working
+_FORGIVEN = 0.01  # with no headroom asked for, the last percent is not worth a step of rounding
 _RECENT_BUCKETS = 3 * DAY_SECONDS // BUCKET_SECONDS  # reaches back over a weekend
-_RECENT_SLACK = 2  # the last days may be over the request twice as often: a short sample is a noisy one
 _SMALL_SHARE, _SMALL_CORES = 0.1, 0.025  # a change within either is not worth a restart
 _ANSWERED = 1.1  # a limit this far above the one that was hit has been raised since
 
@@ -49,7 +50,7 @@ def size_cpu(case: Case, enough: bool, ceiling: float | None) -> dict[ModelName,
     cores = timeline.container.get(Metric.CPU_PEAK) if cores is None else cores
     if not enough or not is_measured(case, "cpu", cores):
         return dict.fromkeys(MODEL_NAMES, current)
-    load = _load(timeline, cores)
+    load = _load(timeline, cores, waits=case.workload.lifecycle != "service")
     case.step(
         "cpu", f"The busiest replica used {load.mean:.3f} cores on average and {load.peak:.3f} at most."
     )
@@ -64,9 +65,10 @@ def size_cpu(case: Case, enough: bool, ceiling: float | None) -> dict[ModelName,
     return sizes
 
 
-def _load(timeline: Timeline, cores: Array) -> _Load:
+def _load(timeline: Timeline, cores: Array, waits: bool) -> _Load:
     measured = ranked(cores)
-    active = measured[np.searchsorted(measured, _IDLE_CORES) :]
+    idle = max(_IDLE_CORES, measured[-1] * _WAITING if waits else 0)
+    active = measured[np.searchsorted(measured, idle) :]
     with_gpu = active[:0]
     if timeline.devices:
         with_gpu = ranked(cores[timeline.beside_container(mean_activity(timeline.gpu)) >= ACTIVE])
@@ -86,13 +88,15 @@ def _wanted(case: Case, model: ModelName, policy: Policy, load: _Load) -> float:
     level = percentile(load.active, rank)
     case.step("cpu", f"Percentile {rank:g} of its active time is {level:.3f} cores.", model)
     for values, its_rank, when in (
-        (load.recent, 100 - (100 - rank) * _RECENT_SLACK, "Over its last three days"),
+        (load.recent, policy.cpu_recent_percentile, "Over its last three days"),
         (load.with_gpu, rank, "While its GPU was active"),
     ):
         if len(values) and (higher := percentile(values, its_rank)) > level:
             level = higher
             case.step("cpu", f"{when}, percentile {its_rank:g} is higher: {level:.3f}.", model)
-    if policy.cpu_headroom and level < load.peak:
+    if not policy.cpu_headroom:
+        level *= 1 - _FORGIVEN
+    elif level < load.peak:
         level = min(level * (1 + policy.cpu_headroom), load.peak)
         case.step("cpu", f"Adding {policy.cpu_headroom:.0%}, up to the peak, gives {level:.3f}.", model)
     if (steady := load.mean * (1 + policy.steady_headroom)) > level:
@@ -100,7 +104,7 @@ def _wanted(case: Case, model: ModelName, policy: Policy, load: _Load) -> float:
         case.step("cpu", f"The load is steady, so it gets {policy.steady_headroom:.0%} over its mean.", model)
     rounded = round_cores(level, case.workload.whole_cores)
     unit = " to whole cores, which this kind counts in" if case.workload.whole_cores else ""
-    case.step("cpu", f"Rounded up{unit}: {format_cores(rounded)}.", model)
+    case.step("cpu", f"Rounded{unit}: {format_cores(rounded)}.", model)
     return rounded
 
 

@@ -5,9 +5,12 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from models.policy import Policy
+from models.quantities import MIB
 from models.report import Confidence
 from models.sizes import Resource
 from models.sizing.case import EVERYTHING, Case
+from models.sizing.gpu.demand import CONTEXT_MIB
 from models.sizing.statistics import block_peaks, highest, percentile, ranked, total
 from models.sizing.timeline import Timeline
 from models.sizing.wording import counted, duration
@@ -21,7 +24,7 @@ WELL_COVERED = 0.9
 _SHORT_RUN_SECONDS = 120  # four collections by an exporter
 _HIGH_SECONDS = 7 * DAY_SECONDS * 0.97  # a week holds the weekly cycle; the slack is for restarts and edges
 _HIGH_RUNS, _MEDIUM_RUNS = 20, 5  # the next run tops the peak of n like runs about once in n + 1
-_STEADY, _ERRATIC = 1.25, 2.0  # the highest memory peak over that of the median day or run
+_STEADY, _ERRATIC = 0.5, 2.5  # multiples of headroom by which memory peaks differ
 _USAGE = (Metric.CPU_MEAN, Metric.CPU_PEAK, Metric.MEMORY_PEAK, Metric.GPU_MEAN, Metric.GPU_PEAK)
 
 
@@ -89,7 +92,10 @@ def confidence_of(case: Case) -> Confidence:
     seconds = BUCKET_SECONDS * np.count_nonzero(timeline.running > 0)
     by_runs = case.workload.lifecycle == "batch" or case.workload.pool is not None
     runs = timeline.runs if by_runs else 0
-    coverage, swing = _coverage(timeline), _swing(timeline, by_runs=runs >= _MEDIUM_RUNS)
+    coverage, swing = (
+        _coverage(timeline),
+        _swing(timeline, case.policies["cost"], by_runs=runs >= _MEDIUM_RUNS),
+    )
     if (seconds < DAY_SECONDS * 0.97 and runs < _MEDIUM_RUNS) or coverage < 0.5 or swing > _ERRATIC:
         return "low"
     partial = any(finding.code == "partial-data" for finding in (*case.findings, *case.snapshot.findings))
@@ -132,10 +138,13 @@ def _coverage(timeline: Timeline) -> float:
     return min(shares, default=0.0)
 
 
-def _swing(timeline: Timeline, by_runs: bool) -> float:
-    """How far the highest memory peak, of the host or the GPU, is above that of an ordinary day or run."""
-    swings = [1.0]
-    for metric, usage in ((Metric.MEMORY_PEAK, timeline.container), (Metric.GPU_MEMORY_PEAK, timeline.gpu)):
+def _swing(timeline: Timeline, policy: Policy, by_runs: bool) -> float:
+    """How far the highest memory peak is above that of the median day or run, in multiples of headroom."""
+    swings = [0.0]
+    for metric, usage, share, amount in (
+        (Metric.MEMORY_PEAK, timeline.container, policy.memory_headroom, policy.memory_cushion_mib * MIB),
+        (Metric.GPU_MEMORY_PEAK, timeline.gpu, policy.gpu_memory_headroom, CONTEXT_MIB),
+    ):
         if metric not in usage.series:
             continue
         if by_runs:
@@ -143,6 +152,6 @@ def _swing(timeline: Timeline, by_runs: bool) -> float:
             peaks = ranked(np.array([highest(each.usage.series.get(metric)) for each in parts], dtype=float))
         else:
             peaks = block_peaks(usage.series[metric], DAY_SECONDS // BUCKET_SECONDS)
-        if len(peaks) and peaks[-1]:
-            swings.append(peaks[-1] / max(percentile(peaks, 50), 1))
+        if len(peaks):
+            swings.append((peaks[-1] - percentile(peaks, 50)) / max(peaks[-1] * share + amount, 1))
     return float(max(swings))

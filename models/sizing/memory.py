@@ -80,8 +80,7 @@ def _is_cache_bound(case: Case, peak: float, wanted: int, killed: bool) -> bool:
     case.find(
         "memory-cache",
         f"The working set peaked at {describe_bytes(peak)} but RSS at only {describe_bytes(rss)}; the rest "
-        "is file cache or shared memory. It is not raised past its limit for that, nor cut to RSS, since "
-        "shared memory cannot be reclaimed. Lower it in steps while you watch throughput.",
+        "is file cache or shared memory. It is neither raised for that nor cut to RSS: lower it in steps.",
         ("memory",) if bound else (),
     )
     if bound:
@@ -116,12 +115,13 @@ def _above_kill(case: Case, model: ModelName, size: Memory, kill: OomKill) -> Me
     floor = round_bytes(failed + increase)
     text = f"It was killed at {describe_bytes(failed)}, so it gets at least {describe_bytes(floor)}."
     case.step("memory", text, model)
+    request = max((size.limit if size.request is None else size.request) or 0, floor)
     # An owner who has since removed the limit has answered the kill; a size that is simply unknown has not.
     unlimited = size.limit is None and (not kill.limited or current.memory_request_bytes is not None)
-    limit = None if unlimited else max(size.limit or 0, floor)
-    if "memory" in case.workload.autoscalers:
+    limit = None if unlimited else max(size.limit or 0, request)
+    if "memory" in case.workload.autoscalers and current.reserved_bytes is not None:
         return Memory(current.reserved_bytes, limit)
-    return Memory(max((size.limit if size.request is None else size.request) or 0, floor), limit)
+    return Memory(request, limit)
 
 
 def _warn_of_lower_limit(case: Case, before: int | None, after: int | None) -> None:

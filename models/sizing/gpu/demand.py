@@ -16,7 +16,7 @@ ACTIVE = 0.01
 SATURATED = 0.9  # of a slice: what it would have used beyond that is hidden
 
 _BURST_HEADROOM = 0.12  # a new slice starts just below saturation
-_CONTEXT_MIB = 256  # CUDA's own memory differs between a card and a slice, and between drivers
+CONTEXT_MIB = 256  # CUDA's own memory differs between a card and a slice, and between drivers
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Demand:
     memory_swing_mib: float  # from the median to percentile 95, so that one spike is not counted twice
 
     def need(self, policy: Policy) -> GpuNeed:
-        memory = self.memory_peak_mib * (1 + policy.gpu_memory_headroom) + _CONTEXT_MIB
+        memory = self.memory_peak_mib * (1 + policy.gpu_memory_headroom) + CONTEXT_MIB
         return GpuNeed(
             memory_mib=round(memory + self.memory_swing_mib * policy.gpu_memory_spread),
             compute_share=round(self.compute.need(policy), 4),
@@ -71,10 +71,15 @@ def card_use(timeline: Timeline, catalog: Catalog, card: GpuModel | None = None)
     models = {name: catalog.find(name) for name in {each.device.model_name for each in timeline.devices}}
     for each in timeline.devices:
         model, usage = models[each.device.model_name], each.usage.between(first, last)
-        if usage.length and (card is None or model is card):
+        if usage.length and (card is None or is_like(model, card)):
             span = rows[:, usage.first_bucket - first : usage.last_bucket - first + 1]
             np.fmax(span, _in_whole_cards(usage, model, each.device.profile), out=span)
     return CardUse(*rows)
+
+
+def is_like(model: GpuModel | None, card: GpuModel) -> bool:
+    """The same model, or its twin in another housing, with the very same slices."""
+    return model is card or bool(model and card.profiles and model.profiles == card.profiles)
 
 
 def demand_of(use: CardUse, memory_mib: Array) -> Demand:

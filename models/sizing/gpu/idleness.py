@@ -1,6 +1,7 @@
 """A GPU that is held and does nothing. The remedy is to stop the workload, never a smaller slice."""
 
 import shlex
+from datetime import UTC, datetime
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def find_idleness(case: Case, held: Gpu) -> None:
     memory = highest(timeline.gpu.get(Metric.GPU_MEMORY_PEAK)[-2:])
     holding = f", with {memory:,.0f} MiB still loaded" if memory and memory >= 100 else ""
     command = stop_command(case.workload, timeline)
-    lost = " Whatever it holds only in memory is lost." if case.workload.lifecycle != "service" else ""
+    lost = " Unsaved state is lost." if case.workload.lifecycle != "service" else ""
     advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
     case.find(
         "gpu-idle",
@@ -59,7 +60,8 @@ def stop_command(workload: Workload, timeline: Timeline) -> str | None:
     if not all(names) or any(each.startswith("-") for each in names):
         return None
     if kind == "Notebook":
-        words = ["annotate", resource, *names, "kubeflow-resource-stopped=true", "--overwrite"]
+        stamp = f"{datetime.fromtimestamp(timeline.window.end, UTC):%Y-%m-%dT%H:%M:%SZ}"
+        words = ["annotate", resource, *names, f"kubeflow-resource-stopped={stamp}", "--overwrite"]
     elif kind == "InferenceService":
         words = ["annotate", resource, *names, "serving.kserve.io/stop=true", "--overwrite"]
     elif kind in _SCALED:

@@ -7,7 +7,7 @@ from models.gpus import GpuModel
 from models.sizes import Gpu
 from models.sizing.case import Case
 from models.sizing.evidence import WELL_COVERED
-from models.sizing.gpu.demand import ACTIVE
+from models.sizing.gpu.demand import ACTIVE, is_like
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import Timeline, activity, mean_activity
 from models.sizing.wording import duration
@@ -71,6 +71,16 @@ def find_conflict(case: Case, card: GpuModel | None) -> bool:
             case.find("signals-disagree", f"{conflict}. {advice}", ("gpu",))
             return True
     return False
+
+
+def find_mixed_cards(case: Case, card: GpuModel) -> None:
+    """One template has one request, and a profile exists on one model of card."""
+    devices = case.timeline.devices
+    newest = max(each.usage.last_bucket for each in devices)
+    names = {each.device.model_name for each in devices if each.usage.last_bucket == newest} - {""}
+    if not all(is_like(case.options.catalog.find(name), card) for name in names):
+        advice = "Pin it to one model with a node selector to get advice."
+        case.find("mixed-gpus", f"Its pods run on {' and '.join(sorted(names))}. {advice}", ("gpu",))
 
 
 def find_hang(case: Case, card: GpuModel | None) -> None:

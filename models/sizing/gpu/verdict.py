@@ -45,6 +45,7 @@ def _advise(case: Case, held: Gpu, enough: bool) -> dict[ModelName, Gpu] | None:
     needs = _needs(case, demand) if demand else {}
     reservations.find_reservation(case, fleet, held, needs.get("performance"))
     if fleet:
+        signals.find_mixed_cards(case, fleet.card)
         signals.find_plateau(case, case.history("gpu"), fleet.card, held)
     keeping = [each.code for each in case.findings if "gpu" in each.keeps and each.code not in _MAY_GROW]
     if keeping or not fleet or not demand:
@@ -147,5 +148,5 @@ def _fit(
     case.step("gpu", f"{card.id} has no MIG, so the card is kept.")
     if case.alternatives:
         message = f"{card.id} cannot be cut into slices, but this load leaves room to share it."
-        case.find("no-mig", f"{message} {case.alternatives[0].message}", ("gpu",))
+        case.find("no-mig", f"{message} See the fraction among its alternatives.", ("gpu",))
     return None
