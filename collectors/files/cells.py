@@ -70,13 +70,23 @@ def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:
     """The different values, and for each cell its place among them."""
     encoded = pc.dictionary_encode(text)
     if isinstance(encoded, pa.ChunkedArray):
-        chunks = encoded.unify_dictionaries().chunks
-        return chunks[0].dictionary, np.concatenate([to_numpy(chunk.indices, np.int32) for chunk in chunks])
+        chunks = encoded.chunks  # they share one dictionary
+        return chunks[-1].dictionary, np.concatenate([to_numpy(chunk.indices, np.int32) for chunk in chunks])
     return encoded.dictionary, to_numpy(encoded.indices, np.int32)
 
 
 def matches(text: Strings, pattern: str) -> Mask:
-    return to_numpy(pc.match_substring_regex(text, pattern).cast(pa.uint8()), np.uint8).astype(bool)
+    return to_mask(pc.match_substring_regex(text, pattern))
+
+
+def may_hold(text: Strings, character: str) -> bool:
+    """Searches the bytes behind a chunked array at once. Those of rows that were sliced off count too."""
+    data = (chunk.buffers()[2] for chunk in text.chunks)
+    return any(character.encode() in each.to_pybytes() for each in data if each is not None)
+
+
+def to_mask(booleans: Any) -> Mask:
+    return to_numpy(booleans.cast(pa.uint8()), np.uint8).astype(bool)
 
 
 def to_numpy(array: Any, dtype: type[np.generic]) -> NDArray[Any]:

@@ -4,6 +4,7 @@ Most cells show by themselves which mark is the decimal one: `0,5`, `1.234,5`, `
 such as `1,234`, follow the others in their file, or `--decimal`; with neither, the file is refused.
 """
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -20,6 +21,7 @@ from collectors.files.cells import (
     by_distinct,
     distinct,
     matches,
+    may_hold,
     to_numpy,
     where,
 )
@@ -27,6 +29,7 @@ from models.usage import Array
 
 Decimal = Literal["point", "comma"]
 
+_FIRST_ROWS = 1000
 _UNIT = r"\s*(%|\pL+)$"
 _SPACED_GROUP = r"(\d)[ '\x{2019}](\d{3})"
 _OPEN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -43,24 +46,30 @@ class NumberReader:
     """One for each file. `columns` are all its columns of numbers, which are searched only if need be."""
 
     def __init__(self, columns: Sequence[Cells], delimiter: str, decimal: Decimal | None) -> None:
-        self._decimal = decimal
-        self._marks: set[Decimal] = set()
+        texts = [cells.text for cells in columns]
         # Where commas part the cells, `1.234` has a decimal point unless other cells show a decimal comma.
         self._point_is_usual = delimiter != ";"
-        commas = any(matches(cells.text, ",").any() for cells in columns)
-        if decimal is None and (commas or not self._point_is_usual):
-            self._marks = {mark for cells in columns for mark in _marks_shown(cells.text)}
-        self._plain_points = decimal == "point" or (
-            decimal is None and (self._marks == {"point"} or (self._point_is_usual and not commas))
-        )
+        self._marks: set[Decimal] = {decimal} if decimal else set()
+        held = {mark for mark in ".," if any(may_hold(text, mark) for text in texts)}
+        # With one kind of mark in the whole file, the first rows usually settle what it means.
+        if not self._marks and len(held) < 2:
+            self._marks = {mark for text in texts for mark in _marks_shown(text[:_FIRST_ROWS])}
+            if not self._marks and "," not in held and self._point_is_usual:
+                self._marks = {"point"}
+        if not self._marks and held:
+            self._marks = {mark for text in texts for mark in _marks_shown(text)}
+        self._decimal = next(iter(self._marks)) if len(self._marks) == 1 else None
 
     def read(self, cells: Cells, units: Mapping[str, float], unit: str) -> Array:
         """In the measure of `units`, where `unit` is that of a bare number. A missing value is NaN."""
-        if self._plain_points:
-            try:
+        with contextlib.suppress(pa.ArrowInvalid):
+            if self._decimal == "point":
                 return _floats(cells.text) * units[unit]
-            except pa.ArrowInvalid:
-                pass
+            if not may_hold(cells.text, ".") and (self._decimal or not may_hold(cells.text, ",")):
+                return _floats(pc.replace_substring(cells.text, ",", ".")) * units[unit]
+        return self._read_each(cells, units, unit)
+
+    def _read_each(self, cells: Cells, units: Mapping[str, float], unit: str) -> Array:
         values, places = cells.distinct()
         missing, infinite = matches(values, MISSING), matches(values, _INFINITE)
         digits = _digits(values)
@@ -86,9 +95,8 @@ class NumberReader:
     def _uses_comma(self, digits: Strings, fits: Mapping[Decimal, Mask]) -> tuple[Mask, Mask]:
         """The values to read with a decimal comma, and those that cannot be decided."""
         comma, open_ = fits["comma"] & ~fits["point"], matches(digits, _OPEN)
-        decimal = self._decimal or (next(iter(self._marks)) if len(self._marks) == 1 else None)
-        if decimal:
-            return comma | (open_ & (decimal == "comma")), np.zeros_like(open_)
+        if self._decimal:
+            return comma | (open_ & (self._decimal == "comma")), np.zeros_like(open_)
         return comma, open_ & matches(digits, ",") if self._point_is_usual and not self._marks else open_
 
 
@@ -114,9 +122,12 @@ def _units(values: Strings) -> Strings:
 
 
 def _floats(text: Strings) -> Array:
-    if matches(text, "^$").any():
-        text = pc.replace_substring_regex(text, "^$", "nan")
-    return to_numpy(text.cast(pa.float64()), np.float64)
+    filled = to_numpy(pc.binary_length(text), np.int32) > 0
+    text = text if filled.all() else where(text, filled)
+    text[:1].cast(pa.float64())  # a cast that fails is slow, so try one cell first
+    numbers = np.full(len(filled), np.nan)
+    numbers[filled] = to_numpy(text.cast(pa.float64()), np.float64)
+    return numbers
 
 
 def looks_cut(cell: str, above: str) -> bool:

@@ -1,7 +1,7 @@
 """Splits a file's lines into cells, and sets aside the lines that are not samples.
 
-Regular blocks go through pyarrow. A block with a blank, ragged or quoted multi-line row goes through the
-csv module instead, which is slower but knows the line of each row.
+Blocks go through pyarrow. One whose samples are ragged, or span lines, goes through the csv module
+instead, which is slower but knows the line of each row.
 """
 
 import csv
@@ -10,20 +10,22 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from collectors.files.cells import Cells, Strings, matches, strings, trimmed
-from collectors.files.headers import Start, find_start
+from collectors.files.cells import Cells, Strings, matches, strings, trimmed, where
+from collectors.files.headers import Start, cells_of, find_start
 from collectors.files.layouts import Column, Header, header_of
 from collectors.files.text import MAX_LINE_CHARACTERS, TextFile, bad_line, too_long
 from models.errors import RightsizerError
 
 _SUMMARY = re.compile(r"(?i)(grand |sub)?(total|sum|average|mean|max|min|count)\w*( ?\(.*\))?:?")
 _MOST_DAMAGED_SHARE = 0.05
+_MOST_RAGGED_ROWS = 5000  # in a block; with more, the csv module is quicker
 
 Block = tuple[list[Strings], NDArray[np.int32]]
 
@@ -77,26 +79,47 @@ class _Splitter:
                 self._line += count
 
     def _quickly(self, block: str, count: int) -> Block | None:
-        if not block.endswith("\n") or f'{self._delimiter} "' in block:
+        if not block.endswith("\n") or ('"' in block and f'{self._delimiter} "' in block):
             return None
+        columns, ragged = self._parse(block)
+        if not columns or len(columns[0]) + len(ragged) != count:
+            return None
+        places = np.delete(np.arange(count, dtype=np.int32), ragged)
+        timed = matches(columns[self._positions.index(self._time)], r"^[^#\d]*\d")
+        if odd := sorted([*ragged, *places[~timed].tolist()]):
+            lines, damaged = block.split("\n"), len(self.table.damaged)
+            rows = ((place, cells_of(lines[place], self._delimiter)) for place in odd if lines[place])
+            if any(self._is_sample(row, self._line + 1 + place, False) for place, row in rows):
+                del self.table.damaged[damaged:]
+                return None
+            columns, places = [where(column, timed) for column in columns], places[timed]
+        return columns, places + np.int32(self._line + 1)
+
+    def _parse(self, block: str) -> tuple[list[Strings], list[int]]:
+        """The columns that are read, and the places of the rows that have another number of fields."""
         names = [str(position) for position in range(self._header.width)]
         wanted = [names[position] for position in self._positions]
         data = block.encode()
+        ragged: list[int] = []
+
+        def skip(row: Any) -> str:
+            ragged.append(row.number - 1)
+            return "skip" if len(ragged) < _MOST_RAGGED_ROWS and "\n" not in row.text else "error"
+
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-                pyarrow.csv.ParseOptions(delimiter=self._delimiter),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._delimiter, ignore_empty_lines=False, invalid_row_handler=skip
+                ),
                 pyarrow.csv.ConvertOptions(
                     include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())
                 ),
             )
         except pa.ArrowInvalid:
-            return None
-        columns = [trimmed(column.combine_chunks()) for column in table.columns]
-        if len(table) != count or not matches(columns[self._positions.index(self._time)], r"^[^#]*\d").all():
-            return None
-        return columns, np.arange(self._line + 1, self._line + count + 1, dtype=np.int32)
+            return [], []
+        return [trimmed(column.combine_chunks()) for column in table.columns if len(column)], ragged
 
     def _carefully(self, block: str, count: int) -> Block:
         reader = csv.reader(io.StringIO(block), delimiter=self._delimiter, skipinitialspace=True)

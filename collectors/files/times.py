@@ -50,7 +50,9 @@ def read_times(cells: Cells, numbers: NumberReader, order: DateOrder | None) -> 
     """NaN for a number or a date that lies outside 1980 to 2200."""
     seconds = _iso(cells.text)
     if seconds is None:
-        numeric = matches(cells.text, _NUMBER) & ~matches(cells.text, _COMPACT)
+        numeric = matches(cells.text, _NUMBER)
+        if numeric.any():
+            numeric &= ~matches(cells.text, _COMPACT)
         seconds = np.full(len(numeric), np.nan)
         if numeric.any():
             seconds[numeric] = _epochs(cells.only(numeric), numbers)
@@ -63,13 +65,13 @@ def read_times(cells: Cells, numbers: NumberReader, order: DateOrder | None) -> 
 
 
 def _iso(text: Strings) -> Array | None:
-    text = pc.replace_substring(text, "/", "-")
     for zone in ("UTC", None):
         try:
-            text.slice(0, 1).cast(pa.timestamp("us", zone))
-            seconds: Array = to_numpy(text.cast(pa.timestamp("us", zone)), np.int64) / 1e6
+            for part in (text[:1], text):  # a cast that fails is slow, so try one cell first
+                moments = pc.replace_substring(part, "/", "-").cast(pa.timestamp("us", zone))
         except pa.ArrowInvalid:
             continue
+        seconds: Array = to_numpy(moments, np.int64) / 1e6
         return seconds
     return None
 
