@@ -30,7 +30,7 @@ def cluster(own_control_plane):
     """Each team has a Deployment, named after it, that holds a whole A100."""
     api = own_control_plane
     api.install_crds()
-    api.create(nodes.gpu_node("gpu-0", gpus=2))
+    api.create(nodes.gpu_node("gpu-0", gpus=4))
     with MetricsApi(api):
         for team in TEAMS:
             api.create_namespace(team)
@@ -45,7 +45,7 @@ def cluster(own_control_plane):
 @pytest.fixture(scope="module")
 def telemetry_url(cluster, start_prometheus):
     """A real Prometheus with synthetic history, in which those Deployments use a sliver of what they hold."""
-    telemetry, prometheus = Telemetry(hours=30), start_prometheus()
+    telemetry, prometheus = Telemetry(hours=8 * 24), start_prometheus()
     for team in TEAMS:
         (pod,) = cluster.list("Pod", team)
         owners = [

@@ -13,11 +13,21 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.deploy.gateway import rights_in
 from tests.deploy.helm import CHART, NAME, helm
 from tests.servers import processes
 
 ACCOUNT_PATH = "/var/run/secrets/kubernetes.io/serviceaccount"
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+
+
+def rights_of(account, namespace):
+    """What the API server itself says that the account may do there, beyond what every account may."""
+    review = {"spec": {"namespace": namespace}}
+    reply = account.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", review)
+    return {
+        each for each in rights_in(reply["status"]["resourceRules"]) if "selfsubject" not in each.resource
+    }
 
 
 class Release:

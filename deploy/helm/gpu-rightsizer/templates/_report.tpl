@@ -61,6 +61,11 @@
 {{- $env = append $env (dict "name" (print "GPU_RIGHTSIZER_PROMETHEUS_" (upper $key)) "valueFrom" $source) -}}
 {{- end -}}
 {{- end -}}
+{{- if gt (int .Values.shards) 1 -}}
+{{- /* Tells the shards of one Job from those of the next. */ -}}
+{{- $job := dict "fieldRef" (dict "fieldPath" "metadata.labels['batch.kubernetes.io/controller-uid']") -}}
+{{- $env = append $env (dict "name" "GPU_RIGHTSIZER_SHARD_RUN" "valueFrom" $job) -}}
+{{- end -}}
 {{- with concat $env .Values.extraEnv -}}
 env:
   {{- toYaml . | nindent 2 }}
