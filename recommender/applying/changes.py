@@ -64,6 +64,11 @@ def template_change(owner: Owner, request: Request, nodes: Sequence[Node] | None
         reported = find_slot(owner.kind, basis or owner.document, wish.role, wish.container) or slot
         wanted, note = size_to_set(reported.size(), wish, request.named)
         notes += note
+        if wish.wanted.gpu != wish.current.gpu and wish.current.gpu and reported.size().gpu is None:
+            raise Refusal(
+                f"The GPU of {wish.container} is not in its template, so a patch could not take it away.",
+                "Change it where it comes from, such as its serving runtime.",
+            )
         for edit in edits_for(owner.document, slot, wanted, _selector(slot, wish, nodes, catalog)):
             # A pod has one node selector, however many of its containers ask for it.
             edits.setdefault(
@@ -78,7 +83,8 @@ def size_to_set(now: Size, wish: Wish, named: bool) -> tuple[Size, list[str]]:
     if named or wish.start_seen:
         return now.model_copy(update=advice), []
     # Without a limit a container may take any amount, so setting one lowers it.
-    amounts = (wish.current.reserved_bytes or 0, wish.current.memory_limit_bytes or math.inf)
+    limit = now.memory_limit_bytes or wish.current.memory_limit_bytes or math.inf
+    amounts = (now.reserved_bytes or wish.current.reserved_bytes or 0, limit)
     lowered = [
         name
         for name, amount in zip(_MEMORY_FIELDS, amounts, strict=True)

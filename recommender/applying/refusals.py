@@ -71,7 +71,9 @@ def ignored(client: KubeClient, document: Json) -> str | None:
 
 
 def refuse_ignored(client: KubeClient, owner: Owner) -> None:
-    if what := ignored(client, owner.document):
+    templates = (slot.pod for slot in owner.kind.slots(owner.document))
+    in_template = "Its pod template" if any(marked(pod, IGNORE_ANNOTATION) for pod in templates) else None
+    if what := ignored(client, owner.document) or in_template:
         raise Refusal(f'{what} is annotated {IGNORE_ANNOTATION}: "true".', "Remove the annotation first.")
 
 

@@ -20,6 +20,11 @@ def require_trusted(document: Report | Plan, now: datetime, max_age_seconds: flo
     again = "Make a new report from the cluster" + (", and a plan from it." if what == "plan" else ".")
     if why := _UNTRUSTED.get(document.source) or _UNTRUSTED.get(document.policy):
         raise RightsizerError(f"Refused: the {what} {why}.", again)
+    if any(finding.code == "no-nodes" for finding in document.findings):
+        raise RightsizerError(
+            "Refused: the plan is for example nodes, since its report had none.",
+            "Make the report with an account that can list nodes.",
+        )
     if document.generated_at is None:
         raise RightsizerError(f"Refused: the {what} does not say when it was made.", again)
     if document.generated_at > now + _CLOCK_SKEW:

@@ -58,15 +58,16 @@ def from_report(report: Report, model: ModelName) -> list[Request]:
 
 
 def from_plan(plan: Plan, report: Report | None) -> list[Request]:
-    """The plan's moves. With its report, CPU and memory change in the same rollout."""
+    """The plan's moves. With its report, the other containers of those workloads change too."""
     wishes = {
         (Name(move.namespace, move.kind, move.name), move.role, move.container): Wish(
             move.role,
             move.container,
             Size(gpu=move.current),
-            Size(gpu=move.planned),
+            move.size or Size(gpu=move.planned),
             move.confidence,
             move.target,
+            getattr(move, "start_seen", False),
             selector=move.node_selector,
         )
         for move in plan.moves

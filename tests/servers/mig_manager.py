@@ -38,7 +38,7 @@ def config_map(name, layouts):
 
 
 def install_operator(control_plane):
-    """The ClusterPolicy and the stock ConfigMap as the operator's chart leaves them, in place of any others."""
+    """The ClusterPolicy and the stock ConfigMap as the operator's chart has them, replacing any others."""
     control_plane.install_crd("ClusterPolicy")
     control_plane.create_namespace(NAMESPACE)
     for old in (*control_plane.list("ClusterPolicy"), *control_plane.list("ConfigMap", NAMESPACE)):
@@ -56,20 +56,20 @@ def known_layouts(control_plane):
 
 
 class MigManager:
-    """Start it once the nodes exist. `made` lists each (node, layout); `harms` what a real one would suffer."""
+    """Start it once the nodes exist. `made` lists each (node, layout); `harms` what should never be."""
 
     def __init__(self, control_plane):
         self.fate = lambda node, layout: WORKS
         self.made, self.harms = [], []
         self._api = control_plane
-        self._seen, self._cards, self._error = {}, {}, None
+        self.seen, self._cards, self._error = {}, {}, None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self):
         for node in self._api.list("Node"):
             labels, name = node["metadata"]["labels"], node["metadata"]["name"]
-            self._seen[name], self._cards[name] = (
+            self.seen[name], self._cards[name] = (
                 labels.get(CONFIG),
                 int(labels.get("nvidia.com/gpu.count", 0)),
             )
@@ -85,11 +85,11 @@ class MigManager:
     def _run(self):
         try:
             while not self._stopping.wait(0.1):
-                for name in self._seen:
+                for name in self.seen:
                     node = self._api.get("Node", name)
                     layout = node["metadata"]["labels"].get(CONFIG)
-                    if layout and layout != self._seen[name]:
-                        self._seen[name] = layout
+                    if layout and layout != self.seen[name]:
+                        self.seen[name] = layout
                         self._configure(node, layout)
         except (ApiError, KeyError) as error:
             self._error = error

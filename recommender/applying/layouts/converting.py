@@ -112,9 +112,7 @@ class _Conversion:
         if operator.named == installation.name:
             say(f"No change: it names the ConfigMap {installation.name}.")
             return
-        say(
-            f"+   ConfigMap {operator.namespace}/{installation.name}, with {len(installation.layouts)} layouts"
-        )
+        say(f"+   ConfigMap {operator.namespace}/{installation.name} ({len(installation.layouts)} layouts)")
         say(f"-   spec.migManager.config.name: {operator.named or '(unset)'}")
         say(f"+   spec.migManager.config.name: {installation.name}")
         try:

@@ -11,7 +11,16 @@ from models.sizes import WHOLE_GPU
 from models.values import Json, dig
 from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL, Placement
 from recommender.applying.edits import find_slot, put
-from recommender.applying.objects import Owner, controller_of, finished, going, labels_of, pod_name, ready
+from recommender.applying.objects import (
+    Owner,
+    controller_of,
+    finished,
+    going,
+    labels_of,
+    marked,
+    pod_name,
+    ready,
+)
 from recommender.applying.refusals import ignored, is_notebook
 from recommender.applying.room import Room, demand, gpus_of, node_of, placement_of, read_room
 from recommender.applying.session import Refusal, Session, polls
@@ -130,7 +139,7 @@ def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
         return "has no known controller to start it again"
     if interactive := next((each for each in owners if each.kind.lifecycle != "service"), None):
         return f"belongs to a {interactive.kind.kind}, whose work would be lost"
-    if ignored(session.client, owners[-1].document):
+    if marked(pod, IGNORE_ANNOTATION) or ignored(session.client, owners[-1].document):
         return f"its workload or namespace is annotated {IGNORE_ANNOTATION}"
     if QUEUE_LABEL in labels_of(pod):
         return "Kueue might not admit it again"

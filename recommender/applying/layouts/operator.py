@@ -203,7 +203,7 @@ class Installation:
             record_event(client, operator.policy, "LayoutsAdded", f"It names the ConfigMap {name}.", at)
 
     def await_manager(self, session: Session, node: str) -> None:
-        """The operator restarts the MIG manager to mount the ConfigMap. The old one must not see the label."""
+        """The operator restarts the manager to mount the ConfigMap. The old one must not see the label."""
         path = f"/api/v1/namespaces/{self.operator.namespace}/pods"
         for _ in polls(session.timeout_seconds):
             pods = session.client.try_list(
@@ -213,7 +213,7 @@ class Installation:
                 return
         raise Halt(
             f"Its MIG manager did not restart with the ConfigMap {self.name}.",
-            f"The node was not touched. See the pods in {self.operator.namespace}, and run the command again.",
+            f"The node was not touched. See the pods in {self.operator.namespace}, and try again.",
         )
 
     def _mounted_by(self, pod: Json) -> bool:
