@@ -53,6 +53,18 @@ _NO_PROMETHEUS = Finding(
 )
 
 
+def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: Window) -> set[str]:
+    """Those that exist, or else those that have metrics."""
+    listed = api.client.try_list("/api/v1/namespaces") if api else None
+    if listed is not None:
+        return {each["metadata"]["name"] for each in listed}
+    if prometheus:
+        return set(namespaces_with_metrics(prometheus, window))
+    if api:
+        raise RightsizerError("This account may not list namespaces.", "Name them with --namespace.")
+    return set()
+
+
 @dataclass(frozen=True)
 class Cluster:
     prometheus: Prometheus | None
@@ -61,17 +73,6 @@ class Cluster:
     kinds: Mapping[str, Kind]
     catalog: Catalog
     group_by_label: str | None = None
-
-    def namespaces(self, window: Window) -> set[str]:
-        """Those that exist, or else those that have metrics."""
-        listed = self.api.client.try_list("/api/v1/namespaces") if self.api else None
-        if listed is not None:
-            return {each["metadata"]["name"] for each in listed}
-        if self.prometheus:
-            return set(namespaces_with_metrics(self.prometheus, window))
-        if self.api and not self.keeper:
-            raise RightsizerError("This account may not list namespaces.", "Name them with --namespace.")
-        return set()
 
     def collect(self, scope: Sequence[str], mine: Sequence[str], window: Window, named: bool) -> Collection:
         """`mine` is this shard's part of `scope`. `named` says that the user typed the namespaces."""
@@ -160,7 +161,7 @@ class Cluster:
 
     def _others(self, window: Window) -> list[str]:
         try:
-            return sorted(self.namespaces(window))
+            return sorted(list_namespaces(self.prometheus, self.api, window))
         except RightsizerError:
             return []
 

@@ -46,6 +46,8 @@ class Move(Value):
     planned: Gpu
     size: Size | None = None
     """The whole size that the plan made room for, CPU and memory too."""
+    start_seen: bool = False
+    """As in the report's `observed`."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """What must be added to the pod to get that slice, under the `single` strategy."""
     nodes: tuple[str, ...] = ()

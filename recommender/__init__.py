@@ -1,0 +1,1 @@
+"""gpu-rightsizer. The command `recommend` and its JSON are the stable interface; modules are internal."""

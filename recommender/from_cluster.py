@@ -3,7 +3,7 @@
 import zlib
 from datetime import datetime
 
-from collectors.cluster import Cluster, Fetch, Keeper
+from collectors.cluster import Cluster, Fetch, Keeper, list_namespaces
 from collectors.kube.groups import Groups
 from collectors.sources import Collection
 from models.errors import UsageError
@@ -40,7 +40,7 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
 
     kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
     cluster = Cluster(prometheus, api, keeper, kinds, catalog, settings.group_by_label)
-    scope = sorted(named or cluster.namespaces(window).union(stored))
+    scope = sorted(named or list_namespaces(prometheus, api, window).union(stored))
     index, count = settings.shard or (0, 1)
     mine = [name for name in scope if zlib.crc32(name.encode()) % count == index]
     return cluster.collect(scope, mine, window, named=bool(named))

@@ -115,7 +115,7 @@ class Settings(BaseModel):
     gpu_model: str | None = _setting("source", "the card, for a file that does not name it")
     date_order: Literal["dmy", "mdy"] | None = _setting("source", "how a file means 01/02/2026")
     decimal: Literal["point", "comma"] | None = _setting("source", "how a file means 1,234")
-    prometheus_only: bool = _setting("source", "do not contact the Kubernetes API server", False)
+    prometheus_only: bool = _setting("prometheus", "do not contact the Kubernetes API server", False)
 
     prometheus_url: str | None = _setting(
         "prometheus", "with any path prefix", meta={"variable": "PROMETHEUS_URL", "metavar": "URL"}

@@ -13,6 +13,7 @@ from tests.servers.metrics_api import MetricsApi
 from tests.servers.prometheus import Prometheus, VictoriaMetrics
 from tests.servers.proxies import Proxy
 
+pytest.register_assert_rewrite("tests.scenarios.cluster")
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -90,6 +91,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="module")
+def module_recommend(tmp_path_factory):
+    """`recommend`, for a fixture whose one report serves all of a module's tests."""
+    return Command(tmp_path_factory.mktemp("recommend"))
 
 
 @pytest.fixture

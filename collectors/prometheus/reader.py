@@ -108,11 +108,12 @@ class Reader:
         keys = (key_of(labels, (instance_label,)) for labels in self.index.series(names))
         return {Key(key.pod, key.container): None for key in keys if now.get(key) != 0}
 
-    def interval_seconds(self, names: Names, pod: str, bucket: int) -> float | None:
-        """The time between samples, from one pod's raw samples around a bucket."""
+    def interval_seconds(self, names: Names, pod: str | None, bucket: int) -> float | None:
+        """The time between samples, from the raw ones of a pod, or of all pods, around a bucket."""
         at = min((bucket + 1) * BUCKET_SECONDS, self.window.end)
         for source in self.index.sources(names):
-            matchers = (*source.matchers(self._namespace), matcher(source.spelling.pod or "pod", "=", pod))
+            matchers = source.matchers(self._namespace)
+            matchers += [matcher(source.spelling.pod or "pod", "=", pod)] if pod else []
             raw = f"{self._prometheus.selector(source.name, *matchers)}[{duration(3 * BUCKET_SECONDS)}]"
             for each in self._prometheus.instant(raw, at, self._namespace):
                 times = [time for time, value in each.get("values", ()) if value != "NaN"]

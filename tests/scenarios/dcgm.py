@@ -56,7 +56,7 @@ def _readings(gpu, times):
         "tensor": sample(gpu.tensor, times),
         "used": used,
         "free": np.maximum(total - used, 0),
-        "capacity": used * 0 + total,
+        "capacity": np.where(np.isnan(used), np.nan, total),
         "power": given(gpu.power, 55 + 3 * util),
     }
     return readings if gpu.profile else readings | {"util": util, "mem_copy": given(gpu.mem_copy, dram * 100)}

@@ -1,0 +1,1 @@
+"""The checks behind `recommend doctor`. Each failure comes with its fix."""

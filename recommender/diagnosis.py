@@ -1,0 +1,101 @@
+"""Runs the checks in order. One that fails is reported, and those that do not depend on it still run."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from collectors.attribution.cluster_view import ClusterView
+from collectors.checks.permissions import check_cluster_rights, check_namespace_rights
+from collectors.checks.telemetry import TelemetryChecks
+from collectors.cluster import list_namespaces
+from collectors.kube.groups import Groups
+from collectors.kube.inventory import read_inventory, read_queues
+from collectors.prometheus.client import Prometheus
+from models.checks import Check, Diagnosis
+from models.errors import RightsizerError, UsageError
+from models.kinds import load_kinds
+from models.snapshot import Constraints
+from models.usage import Window
+from recommender.connections import named_namespaces, open_kube, open_prometheus
+from recommender.settings import Settings
+
+
+def diagnose(settings: Settings, window: Window, now: datetime) -> Diagnosis:
+    return Diagnosis(generated_at=now.replace(microsecond=0), checks=tuple(_checks(settings, window)))
+
+
+def _checks(settings: Settings, window: Window) -> Iterator[Check]:
+    api, queues, api_checks = _reach_api(settings)
+    client = api.client if api else None
+    has_default = settings.namespaces or (client and client.namespace)
+    named = named_namespaces(settings, client) if has_default else ()
+    prometheus, access = _reach_prometheus(settings, window, next(iter(named), None))
+    yield access
+    yield from api_checks
+    try:
+        namespaces = named or sorted(list_namespaces(prometheus, api, window))
+    except RightsizerError as error:
+        yield _failed("namespaces", error)
+        return
+    kinds, found = load_kinds(settings.kinds), bool(named)
+    for namespace in namespaces:
+        try:
+            view = (
+                ClusterView(kinds, read_inventory(api, namespace, kinds, queues))
+                if api
+                else ClusterView(kinds)
+            )
+            telemetry = TelemetryChecks(prometheus, namespace, window) if prometheus else None
+            if not named and not view.inventory.objects and (telemetry is None or telemetry.is_empty):
+                continue
+            found = True
+            if api:
+                yield check_namespace_rights(namespace, view.inventory)
+            if telemetry:
+                yield from telemetry.run(view)
+        except RightsizerError as error:
+            yield _failed("reading", error, namespace)
+    if prometheus and not found:
+        fix = "Scrape the kubelet's /metrics/cadvisor and dcgm-exporter. Check --end and --cluster-label."
+        yield Check(name="container metrics", status="failed", detail="No namespace has metrics.", fix=fix)
+
+
+def _reach_prometheus(
+    settings: Settings, window: Window, namespace: str | None
+) -> tuple[Prometheus | None, Check]:
+    try:
+        prometheus = open_prometheus(settings)
+        if prometheus is None:
+            raise RightsizerError("No address is set.", "Give --prometheus-url, or set PROMETHEUS_URL.")
+        prometheus.instant("vector(1)", window.end, namespace)  # a login page would pass a mere ping
+    except UsageError:
+        raise
+    except RightsizerError as error:
+        return None, _failed("Prometheus access", error)
+    return prometheus, Check(
+        name="Prometheus access", status="ok", detail=f"{prometheus.url} answers queries."
+    )
+
+
+def _reach_api(settings: Settings) -> tuple[Groups | None, Constraints, list[Check]]:
+    name = "API server access"
+    try:
+        if client := open_kube(settings):
+            api = Groups(client)
+            queues = read_queues(api)
+            reached = Check(name=name, status="ok", detail=f"{client.server} answers.")
+            return api, queues, [reached, *check_cluster_rights(api, queues)]
+    except UsageError:
+        raise
+    except RightsizerError as error:
+        return None, Constraints(), [_failed(name, error)]
+    unread = Check(
+        name=name,
+        status="skipped" if settings.prometheus_only else "warning",
+        detail="Not read, so opt-outs, autoscalers, nodes and quota go unchecked.",
+        fix="Give --kubeconfig, or set KUBE_SERVER, KUBE_TOKEN and KUBE_CA_DATA.",
+    )
+    return None, Constraints(), [unread]
+
+
+def _failed(name: str, error: RightsizerError, namespace: str | None = None) -> Check:
+    return Check(name=name, status="failed", detail=error.cause, fix=error.fix or None, namespace=namespace)
