@@ -15,9 +15,9 @@ class Policy:
     cpu_percentile: float
     """Of 15-minute means. Too little CPU only slows a container, so the rarest load may go uncovered."""
     cpu_recent_percentile: float
-    """The same over the last three days, so that a load that has grown is not outvoted by its past."""
+    """The same over the last three days, so that a grown load is not outvoted by its past."""
     cpu_headroom: float
-    """Over the higher of the two, but never past the busiest five minutes: more than that was never wanted."""
+    """Over the higher of the two, but never past the busiest five minutes: no more was ever wanted."""
     steady_headroom: float
     """Over typical CPU and memory use. A flat load has no peaks above it to stand in for headroom."""
     memory_headroom: float

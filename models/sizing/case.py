@@ -22,6 +22,7 @@ class Case:
     policies: Policies
     timeline: Timeline
     findings: list[Finding]
+    sizes_only: bool = False  # a term: whatever only informs may be skipped
     steps: list[tuple[Resource, ModelName | None, str]] = field(default_factory=list)
     alternatives: list[Alternative] = field(default_factory=list)
     outcomes: dict[ModelName, Outcome] = field(default_factory=dict)

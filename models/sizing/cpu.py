@@ -16,8 +16,8 @@ from models.sizing.case import Case
 from models.sizing.evidence import is_measured
 from models.sizing.gpu.demand import ACTIVE
 from models.sizing.rounding import round_cores
-from models.sizing.statistics import percentile, ranked
-from models.sizing.timeline import Timeline, mean_activity
+from models.sizing.statistics import average, percentile, ranked
+from models.sizing.timeline import Timeline
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
 
 _IDLE_CORES = 0.001
@@ -71,14 +71,15 @@ def _load(timeline: Timeline, cores: Array, waits: bool) -> _Load:
     active = measured[np.searchsorted(measured, idle) :]
     with_gpu = active[:0]
     if timeline.devices:
-        with_gpu = ranked(cores[timeline.beside_container(mean_activity(timeline.gpu)) >= ACTIVE])
+        working = timeline.busy >= ACTIVE
+        with_gpu = measured if working.all() else ranked(cores[working])
     peak = max(timeline.peak(Metric.CPU_PEAK) or 0, float(measured[-1]))
     # Less than an hour of activity is a start-up, not a way of working.
     return _Load(
         active if len(active) >= 4 else measured,
         ranked(cores[-_RECENT_BUCKETS:]) if len(cores) > _RECENT_BUCKETS else active[:0],
         with_gpu if len(with_gpu) >= 4 else active[:0],
-        float(measured.mean()),
+        average(measured),
         peak,
     )
 

@@ -48,7 +48,8 @@ def size_memory(case: Case, enough: bool, kill: OomKill | None) -> dict[ModelNam
         sizes = {model: _above_kill(case, model, size, kill) for model, size in sizes.items()}
     if (sizes["performance"].request or 0) < (sizes["cost"].request or 0):
         sizes["performance"] = sizes["cost"]
-    _warn_of_lower_limit(case, current.limit, sizes["cost"].limit)
+    if not case.sizes_only:
+        _warn_of_lower_limit(case, current.limit, sizes["cost"].limit)
     return sizes
 
 

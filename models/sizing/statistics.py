@@ -8,7 +8,8 @@ from models.usage import Array, Metric, Usage
 
 
 def known(values: Array) -> Array:
-    return values[~np.isnan(values)]
+    gaps = np.isnan(values)
+    return values[~gaps] if gaps.any() else values
 
 
 def highest(values: Array | None) -> float | None:
@@ -25,19 +26,25 @@ def total(usage: Usage, metric: Metric) -> float:
 
 def ranked(values: Array) -> Array:
     """The known values, lowest first, ready for any number of percentiles."""
-    ordered = known(values)
-    ordered.sort()
-    return ordered
+    ordered = np.sort(values)  # gaps go last
+    return ordered[: ordered.searchsorted(np.nan)]
 
 
 def percentile(ordered: Array, percent: float) -> float:
     """The nearest rank of a non-empty ranked series: always a value that was really seen."""
-    return float(ordered[max(math.ceil(round(percent / 100 * len(ordered), 9)), 1) - 1])
+    return float(ordered[max(math.ceil(percent * len(ordered) / 100 - 1e-9), 1) - 1])
+
+
+def average(values: Array) -> float:
+    """Of a non-empty series without gaps. On short series `mean` spends longer preparing than adding."""
+    return float(values.sum()) / len(values)
 
 
 def weighted_sum(values: Array, weights: Array) -> tuple[float, float]:
     """The sum of value times weight, and the sum of the weights, where both are known."""
     products = values * weights
+    if not math.isnan(whole := float(products.sum())):
+        return whole, float(weights.sum())
     both = ~np.isnan(products)
     return float(products[both].sum()), float(weights[both].sum())
 

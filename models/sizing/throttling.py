@@ -5,7 +5,6 @@ import numpy as np
 from models.quantities import format_cores
 from models.sizing.case import Case
 from models.sizing.statistics import highest, known
-from models.sizing.timeline import mean_activity
 from models.usage import Metric
 
 _THROTTLED = 0.25  # of CFS periods, where the usual Kubernetes alert fires
@@ -37,7 +36,7 @@ def find_throttling(case: Case) -> float | None:
     if share < _OFTEN:
         return None
     seen = f"A CPU limit of {format_cores(ceiling)} held it back for {min(share, 1):.0%} of its running time"
-    gpu = known(timeline.beside_container(mean_activity(timeline.gpu))[hit])
+    gpu = known(timeline.busy[hit])
     if case.workload.current.gpu and len(gpu) and gpu.mean() < _BUSY_GPU:
         advice = "Give it more CPU first, then measure the GPU again."
         case.find(

@@ -49,6 +49,15 @@ class Timeline:
         return tuple(device for pod in self.pods for device in pod.devices)
 
     @cached_property
+    def busy(self) -> Array:
+        """The mean activity of the busiest GPU, in each of the container's buckets."""
+        values, container = mean_activity(self.gpu), self.container
+        if (self.gpu.first_bucket, len(values)) == (container.first_bucket, container.length):
+            return values
+        moved = Usage(self.gpu.first_bucket, {Metric.GPU_MEAN: values})
+        return moved.over(Metric.GPU_MEAN, container.first_bucket, container.last_bucket)
+
+    @cached_property
     def runs(self) -> int:
         return len({pod.run or pod.pod for pod in self.pods})
 
@@ -57,6 +66,8 @@ class Timeline:
         """The share of running time for which a device reported its activity."""
         if not self.running_seconds or not self.devices:
             return None
+        if len(self.pods) == 1:
+            return self.seconds_with(self.busy) / self.running_seconds
         covered = 0.0
         for pod in self.pods:
             if pod.devices:
@@ -69,12 +80,8 @@ class Timeline:
 
     def seconds_with(self, values: Array) -> float:
         """The running time for which a series on the container's buckets is known."""
-        return float(self.running[~np.isnan(values)].sum())
-
-    def beside_container(self, values: Array) -> Array:
-        """A series on the GPU's buckets, moved to the container's."""
-        moved = Usage(self.gpu.first_bucket, {Metric.GPU_MEAN: values})
-        return moved.over(Metric.GPU_MEAN, self.container.first_bucket, self.container.last_bucket)
+        gaps = np.isnan(values)
+        return float(self.running[~gaps].sum()) if gaps.any() else self.running_seconds
 
     def since(self, start: float) -> "Timeline":
         """The part after an epoch second."""
@@ -102,7 +109,8 @@ def mean_activity(usage: Usage) -> Array:
     peak, mean = usage.series.get(Metric.GPU_PEAK), usage.series.get(Metric.GPU_MEAN)
     if peak is None or mean is None:
         return activity(usage)
-    return np.where(np.isnan(mean), peak, mean)
+    gaps = np.isnan(mean)
+    return np.where(gaps, peak, mean) if gaps.any() else mean
 
 
 def bucket_end(bucket: int) -> float:

@@ -19,8 +19,8 @@ from models.workloads import IGNORE_ANNOTATION, Workload
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
     policies, window = policies_of(options.tuning), snapshot.window
 
-    def case_of(timeline: Timeline) -> Case:
-        return Case(workload, snapshot, options, policies, timeline, list(workload.findings))
+    def case_of(timeline: Timeline, sizes_only: bool = False) -> Case:
+        return Case(workload, snapshot, options, policies, timeline, list(workload.findings), sizes_only)
 
     timeline = timeline_of(workload, window)
     case = case_of(timeline)
@@ -29,8 +29,8 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
     terms: dict[Term, TermSizes] = {}
     for term, days in TERM_DAYS.items():
         if (seconds := days * DAY_SECONDS) <= window.seconds:
-            whole = seconds == window.seconds
-            terms[term] = sizes if whole else _decide(case_of(timeline.since(window.end - seconds)))
+            inside = window.last(seconds).first_bucket <= timeline.container.first_bucket
+            terms[term] = sizes if inside else _decide(case_of(timeline.since(window.end - seconds), True))
     entry = describe(workload, timeline, snapshot, options)
     return entry.model_copy(
         update={
@@ -58,7 +58,8 @@ def _decide(case: Case) -> TermSizes:
     failures.find_crash_loop(case)
     kill = failures.find_oom_kill(case)
     enough = evidence.has_enough(case)
-    evidence.note_quality(case)
+    if not case.sizes_only:
+        evidence.note_quality(case)
     _note_autoscalers(case)
     ceiling = throttling.find_throttling(case) if enough else None
     gpu, cpu, memory = (

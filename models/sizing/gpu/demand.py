@@ -8,9 +8,9 @@ import numpy as np
 from models.gpus import Catalog, GpuModel
 from models.policy import Policy
 from models.report import GpuNeed
-from models.sizing.statistics import highest, known, percentile, ranked
+from models.sizing.statistics import average, highest, known, percentile, ranked
 from models.sizing.timeline import Timeline, activity, mean_activity
-from models.usage import Array, Metric, Usage
+from models.usage import Array, Metric, Usage, merge
 
 ACTIVE = 0.01
 SATURATED = 0.9  # of a slice: what it would have used beyond that is hidden
@@ -66,15 +66,16 @@ class CardUse(NamedTuple):
 
 def card_use(timeline: Timeline, catalog: Catalog, card: GpuModel | None = None) -> CardUse:
     """With `card`, on that model alone: a share of one model is no guide to another."""
-    first, last = timeline.container.first_bucket, timeline.container.last_bucket
-    rows = np.full((len(CardUse._fields), timeline.container.length), np.nan)
     models = {name: catalog.find(name) for name in {each.device.model_name for each in timeline.devices}}
+    parts: dict[tuple[str, str | None], list[Usage]] = {}
     for each in timeline.devices:
-        model, usage = models[each.device.model_name], each.usage.between(first, last)
-        if usage.length and (card is None or is_like(model, card)):
-            span = rows[:, usage.first_bucket - first : usage.last_bucket - first + 1]
-            np.fmax(span, _in_whole_cards(usage, model, each.device.profile), out=span)
-    return CardUse(*rows)
+        if card is None or is_like(models[each.device.model_name], card):
+            parts.setdefault((each.device.model_name, each.device.profile), []).append(each.usage)
+    uses = []
+    for (name, profile), usages in parts.items():
+        worst = timeline.gpu if len(usages) == len(timeline.devices) else merge(usages)
+        uses.append(_in_whole_cards(worst, timeline.container, models[name], profile))
+    return uses[0] if len(uses) == 1 else CardUse(*np.fmax.reduce(np.array(uses)))
 
 
 def is_like(model: GpuModel | None, card: GpuModel) -> bool:
@@ -85,16 +86,16 @@ def is_like(model: GpuModel | None, card: GpuModel) -> bool:
 def demand_of(use: CardUse, memory_mib: Array) -> Demand:
     """`use` must have an active bucket, and `memory_mib` a known one."""
     active = use.own >= ACTIVE
-    _, busy, peaks, bursts, sms, bandwidth = (row[active] for row in use)
+    _, busy, peaks, bursts, sms, bandwidth = use if active.all() else (row[active] for row in use)
     # SM and bandwidth activity come as peaks alone; they are taken to rise and fall with time busy.
     duty = busy / peaks
-    memory = ranked(memory_mib)
+    memory, by_sms = ranked(memory_mib), highest(sms) is not None
     return Demand(
-        compute=_load(np.where(np.isnan(sms), peaks, sms), duty),
+        compute=_load(np.where(np.isnan(sms), peaks, sms) if by_sms else peaks, duty),
         bandwidth=_load(bandwidth, duty) if 2 * len(known(bandwidth)) >= len(bandwidth) else None,
         bursts=bursts,
-        busy=float(busy.mean()),
-        by_sms=highest(sms) is not None,
+        busy=average(busy),
+        by_sms=by_sms,
         memory_peak_mib=float(memory[-1]),
         memory_swing_mib=percentile(memory, 95) - percentile(memory, 50),
     )
@@ -104,11 +105,22 @@ def _load(peaks: Array, duty: Array) -> Load:
     return Load(ranked(peaks * duty), percentile(ranked(peaks), 50))
 
 
-def _in_whole_cards(usage: Usage, card: GpuModel | None, profile_name: str | None) -> Array:
-    mean, peak = mean_activity(usage), np.fmax(activity(usage), usage.get(Metric.ENGINE_PEAK))
-    rows = np.minimum([mean, mean, peak, peak, usage.get(Metric.SM_PEAK), usage.get(Metric.DRAM_PEAK)], 1.0)
-    if card and profile_name and (profile := card.profile(profile_name)):
-        rows[1:5] *= card.sm_share(profile)
-        rows[5] *= profile.memory_slices / card.memory_slices
-        CardUse(*rows).burst[peak >= SATURATED] = 1.0
-    return np.asarray(rows)
+def _in_whole_cards(usage: Usage, grid: Usage, card: GpuModel | None, profile_name: str | None) -> CardUse:
+    def placed(values: Array) -> Array:
+        values = np.minimum(values, 1.0)
+        if (usage.first_bucket, len(values)) == (grid.first_bucket, grid.length):
+            return values
+        moved = Usage(usage.first_bucket, {Metric.GPU_MEAN: values})
+        return moved.over(Metric.GPU_MEAN, grid.first_bucket, grid.last_bucket)
+
+    peak = activity(usage)
+    if Metric.ENGINE_PEAK in usage.series:
+        peak = np.fmax(peak, usage.series[Metric.ENGINE_PEAK])
+    mean, peak = placed(mean_activity(usage)), placed(peak)
+    sms, dram = placed(usage.get(Metric.SM_PEAK)), placed(usage.get(Metric.DRAM_PEAK))
+    profile = card.profile(profile_name) if card and profile_name else None
+    if not card or not profile:
+        return CardUse(mean, mean, peak, peak, sms, dram)
+    share, bandwidth = card.sm_share(profile), profile.memory_slices / card.memory_slices
+    bursts = np.where(peak >= SATURATED, 1.0, peak * share)
+    return CardUse(mean, mean * share, peak * share, bursts, sms * share, dram * bandwidth)

@@ -77,7 +77,9 @@ def stop_command(workload: Workload, timeline: Timeline) -> str | None:
 
 def _idle_seconds(timeline: Timeline) -> float:
     """Measured time since any of its GPUs was last active. Gaps and queued time add nothing."""
-    busy = timeline.beside_container(mean_activity(timeline.gpu))
+    busy = timeline.busy
+    if busy[-1] >= ACTIVE:
+        return 0.0
     active = np.flatnonzero(busy >= ACTIVE)
     since = active[-1] + 1 if len(active) else 0
     return float(np.minimum(timeline.running[since:], BUCKET_SECONDS)[busy[since:] < ACTIVE].sum())

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from models.gpus import MigProfile
@@ -11,7 +12,6 @@ from models.sizing.case import Case
 from models.sizing.gpu.hardware import Fleet, request_for
 from models.sizing.gpu.slices import shortfall
 from models.sizing.statistics import known, percentile, ranked
-from models.sizing.timeline import mean_activity
 from models.usage import Metric
 
 
@@ -73,10 +73,9 @@ _PARAMETERS = re.compile(r"(?<![a-z0-9.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d{1,2})?)b
 
 def find_reservation(case: Case, fleet: Fleet | None, held: Gpu, need: GpuNeed | None) -> None:
     """`need` is the performance model's, where there is enough activity to have one."""
-    memory = ranked(case.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
-    if not len(memory):
+    peak = case.history("gpu memory").peak(Metric.GPU_MEMORY_PEAK)
+    if peak is None:
         return
-    peak = float(memory[-1])
     share = peak / fleet.usable_mib(fleet.card.profile(held.profile)) if fleet else None
     taken = f"{peak:,.0f} MiB" + (f" ({share:.0%} of the GPU)" if share else "")
     if framework := _framework(case, share if held.share is None else None):
@@ -84,7 +83,7 @@ def find_reservation(case: Case, fleet: Fleet | None, held: Gpu, need: GpuNeed |
         cause = f"{framework.name} reserves GPU memory at start, so its {taken} is a setting, not a need."
         remedy = offer.message if offer else framework.remedy
         case.alternatives += [offer] if offer else []
-    elif share and percentile(memory, 10) >= peak * _FLAT and _looks_reserved(case, held, share):
+    elif share and _looks_reserved(case, held, share):
         cause = f"GPU memory stays at {taken} whatever the load, as when a framework reserves it at start."
         remedy = "If it runs vLLM, TensorFlow or JAX, lower or turn off the reservation and measure again."
     else:
@@ -96,9 +95,7 @@ def _framework(case: Case, share: float | None) -> _Framework | None:
     if case.timeline.peak(Metric.KV_CACHE_PEAK) is not None:
         return _VLLM
     text, environment = _program_text(case), case.workload.program.environment
-    for framework in _FRAMEWORKS:
-        if not framework.pattern.search(text):
-            continue
+    for framework in _named_in(text):
         switches = _TURNED_OFF.get(framework.name, ())
         if any(environment.get(name, "").lower() in values for name, values in switches):
             continue
@@ -106,6 +103,11 @@ def _framework(case: Case, share: float | None) -> _Framework | None:
         if framework.always or by_share or share is None or share >= _RESERVING:
             return framework
     return None
+
+
+@lru_cache(maxsize=1)  # each term asks again, and a command line can be long
+def _named_in(text: str) -> tuple[_Framework, ...]:
+    return tuple(framework for framework in _FRAMEWORKS if framework.pattern.search(text))
 
 
 def _program_text(case: Case) -> str:
@@ -121,8 +123,9 @@ def _looks_reserved(case: Case, held: Gpu, share: float) -> bool:
     environment = case.workload.program.environment
     if any(name in environment for switches in _TURNED_OFF.values() for name, _ in switches):
         return False
-    busy = known(mean_activity(case.history("gpu").gpu))
-    return bool(len(busy)) and busy.mean() < _BUSY
+    busy = known(case.history("gpu").busy)
+    memory = ranked(case.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
+    return bool(len(busy) and busy.mean() < _BUSY and percentile(memory, 10) >= memory[-1] * _FLAT)
 
 
 def _lower_reservation(

@@ -36,7 +36,7 @@ def find_sharing(case: Case, held: Gpu) -> bool:
         how = "Its card is shared with other pods" if by is None else f"It holds a {by} fraction of a card"
     else:
         return False
-    busy = known(mean_activity(case.timeline.gpu))
+    busy = known(case.timeline.busy)
     seen = f" The card was {busy.mean():.0%} active on average." if len(busy) else ""
     case.find("gpu-shared", f"{how}, {_NOT_ITS_OWN}{seen}", ("gpu",))
     return True
@@ -76,6 +76,8 @@ def find_conflict(case: Case, card: GpuModel | None) -> bool:
 def find_mixed_cards(case: Case, card: GpuModel) -> None:
     """One template has one request, and a profile exists on one model of card."""
     devices = case.timeline.devices
+    if len(devices) == 1:
+        return
     newest = max(each.usage.last_bucket for each in devices)
     names = {each.device.model_name for each in devices if each.usage.last_bucket == newest} - {""}
     if not all(is_like(case.options.catalog.find(name), card) for name in names):
@@ -85,6 +87,8 @@ def find_mixed_cards(case: Case, card: GpuModel) -> None:
 
 def find_hang(case: Case, card: GpuModel | None) -> None:
     """A stuck collective spins at 100% while it moves no data and draws little power."""
+    if not (case.timeline.busy[-2:] >= _PINNED).any():
+        return
     for each in (each for pod in case.timeline.running_pods for each in pod.devices):
         usage = each.usage
         if not mean_activity(usage.between(usage.last_bucket, usage.last_bucket))[0] >= _PINNED:
@@ -106,7 +110,7 @@ def find_hang(case: Case, card: GpuModel | None) -> None:
 
 def find_plateau(case: Case, timeline: Timeline, card: GpuModel, held: Gpu) -> None:
     """Some DCGM versions read a saturated slice of g parts as 1/g."""
-    profile = card.profile(held.profile)
+    profile = card.profile(held.profile) if held.profile else None
     if profile is None or profile.compute_slices == 1:
         return
     level = 1 / profile.compute_slices

@@ -9,6 +9,7 @@ from models.sizing.case import Case
 from models.sizing.gpu.demand import SATURATED, Demand
 from models.sizing.gpu.hardware import Fleet, request_for
 from models.sizing.gpu.slowdown import LEAST_ACTIVITY, slowdown_of
+from models.sizing.statistics import average
 
 _UNCHANGED = Slowdown(low=1, expected=1, high=1)
 
@@ -21,12 +22,16 @@ def choose_slices(
     chosen: dict[ModelName, Gpu] = {}
     least = 0  # performance may not go below the choice of cost
     for model, need in needs.items():
-        profile = _choose(case, model, fleet, least, now, demand, need)
-        least = card.profiles.index(profile or card.profiles[-1])
-        same = profile == now
+        least = _choose(case, model, fleet, least, now, demand, need)
+        profile = card.profiles[least] if least < len(card.profiles) - 1 else None
+        same = profile is now
         chosen[model] = held if same else request_for(case, fleet, profile)
+        if case.sizes_only:
+            continue
         slowdown = _UNCHANGED if same else _slowdown(demand, card, now, profile)
         case.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
+    if case.sizes_only:
+        return chosen
     smallest = card.profile(chosen["cost"].profile)
     if card.sm_share(smallest) < card.sm_share(now) and case.outcomes["cost"].slowdown is None:
         case.find(
@@ -59,13 +64,15 @@ def _choose(
     now: MigProfile | None,
     demand: Demand,
     need: GpuNeed,
-) -> MigProfile | None:
+) -> int:
+    """The profile's place in the card's list."""
     card, held_by = fleet.card, case.held_by("gpu")
+    present = next((place for place, each in enumerate(card.profiles) if each is now), len(card.profiles))
     # The last profile is the whole card as one instance, which costs as much as the card and offers less.
     for place, profile in enumerate(card.profiles[:-1]):
-        if profile == now:
+        if profile is now:
             reason = _outgrown(case, model, fleet, profile, demand, need)
-        elif card.card_share(profile) < card.card_share(now):
+        elif place < present:
             reason = shortfall(fleet, profile, need) or _too_slow(case, model, card, profile, demand)
             reason = reason or (f"nothing shrinks with {held_by}" if held_by else None)
         else:
@@ -80,12 +87,12 @@ def _choose(
         if reason is None and place < least:
             reason = "the cost model already needs more"
         if reason is None:
-            verdict = "still has room" if profile == now else "is the smallest profile that covers it"
+            verdict = "still has room" if profile is now else "is the smallest profile that covers it"
             case.step("gpu", f"{profile.name} {verdict}.", model)
-            return profile
+            return place
         case.step("gpu", f"Not {profile.name}: {reason}.", model)
     case.step("gpu", "No slice will do, so it needs the whole card.", model)
-    return None
+    return len(card.profiles) - 1
 
 
 def _outgrown(
@@ -116,6 +123,8 @@ def _too_slow(
     case: Case, model: ModelName, card: GpuModel, profile: MigProfile, demand: Demand
 ) -> str | None:
     """Judged against the whole card, or a workload could step down a little on each run."""
+    if model == "cost" and case.workload.lifecycle != "batch":
+        return None
     fitted, allowed = _slowdown(demand, card, None, profile), case.options.max_slowdown
     if fitted and case.workload.lifecycle == "batch" and fitted.expected * card.card_share(profile) >= 1:
         return f"a run would take {fitted.expected:.1f} times as long, and so cost no less"
@@ -124,7 +133,7 @@ def _too_slow(
     if fitted:
         slower, cause = fitted.high - 1, "work could take"
     else:  # a peak of twice the slice's share takes twice as long; one inside the share, no longer
-        slower = float(np.maximum(demand.bursts / card.sm_share(profile), 1).mean()) - 1
+        slower = average(np.maximum(demand.bursts, card.sm_share(profile))) / card.sm_share(profile) - 1
         cause = "its bursts would on average take"
     return f"{cause} {slower:.0%} longer, and {allowed:.0%} is allowed" if slower > allowed + 1e-9 else None
 
@@ -132,7 +141,7 @@ def _too_slow(
 def _slowdown(
     demand: Demand, card: GpuModel, now: MigProfile | None, then: MigProfile | None
 ) -> Slowdown | None:
-    bandwidth = float(demand.bandwidth.means.mean()) if demand.bandwidth else None
+    bandwidth = average(demand.bandwidth.means) if demand.bandwidth else None
     return slowdown_of(round(demand.busy, 6), bandwidth, card, now, then)
 
 

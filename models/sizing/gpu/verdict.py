@@ -51,7 +51,8 @@ def _advise(case: Case, held: Gpu, enough: bool) -> dict[ModelName, Gpu] | None:
     if keeping or not fleet or not demand:
         case.step("gpu", f"It stays as it is, because of {', '.join(dict.fromkeys(keeping))}.")
         return None
-    _explain(case, demand, needs)
+    if not case.sizes_only:
+        _explain(case, demand, needs)
     return _fit(case, fleet, held, demand, needs)
 
 
