@@ -5,7 +5,6 @@ bucket's place in its day.
 """
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -71,7 +70,8 @@ class Day:
         return (self.buckets >= window.first_bucket) & (self.buckets <= window.last_bucket)
 
     def keys_in(self, slots: Mask) -> list[SeriesKey]:
-        return list(itertools.compress(self.keys, ~np.isnan(self.values[:, slots]).all(axis=1)))
+        rows = np.flatnonzero(~np.isnan(self.values[:, slots]).all(axis=1))
+        return [self.keys[row] for row in rows.tolist()]
 
     def without(self, slots: Mask) -> "Day":
         return replace(

@@ -1,6 +1,7 @@
 """History that outlives Prometheus: a run fetches what the store lacks, and gets the whole window."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,8 @@ from collectors.store.shelves import Shelf
 from models.errors import RightsizerError
 from models.history import History, PodRecord
 from models.usage import BUCKET_SECONDS, Window
+
+log = logging.getLogger(__name__)
 
 
 class _Answer(NamedTuple):
@@ -110,6 +113,8 @@ class HistoryStore:
 
     def _keep(self, shelf: Shelf, answers: Sequence[_Answer], accounts: Accounts, now: float) -> None:
         oldest = self._prepare(now)
+        if any(day.keys for number, day in answers[0].days.items() if number < oldest):
+            log.warning("Part of the window is older than --retention, so that part is not stored.")
         for answer in answers:
             for number, fresh in answer.days.items():
                 change = functools.partial(absorb, fresh=fresh, forgotten_through=answer.forgotten_through)

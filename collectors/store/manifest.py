@@ -3,6 +3,8 @@
 An address does not prove which cluster is behind it, so a new one is accepted only on the operator's word.
 """
 
+import contextlib
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,12 +17,16 @@ from collectors.store.folders import Damaged, Folder, names_in, newer_format, re
 from collectors.store.layout import days_in, namespace_folders
 from collectors.text_files import encoding_of
 from models.errors import RightsizerError
+from models.usage import DAY_SECONDS
 from models.values import Value
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "store.json"
 
-_ADOPT = "If it is the same cluster, rerun once with --same-cluster. If not, pass another --store."
+_LONGEST_RETENTION_SECONDS = 1100.0 * DAY_SECONDS  # the most that --retention takes
+_ADOPT = "If it is the same cluster, run the report once with --same-cluster. If not, pass another --store."
+
+log = logging.getLogger(__name__)
 
 
 class Source(Value):
@@ -64,11 +70,12 @@ def source_of(identity: Mapping[str, str]) -> Source | None:
 
 
 def read_manifest(root: Path) -> Manifest:
-    """Empty if it is missing or damaged; `admit` then takes no cluster's word for the history there."""
-    try:
-        return _parse(root / MANIFEST_NAME)
-    except Damaged:
-        return Manifest(gpu_rightsizer_store=FORMAT_VERSION)
+    """If it is lost, the history there is no known cluster's, and is kept for as long as any could be."""
+    with contextlib.suppress(Damaged):
+        if manifest := _parse(root / MANIFEST_NAME):
+            return manifest
+    retention_seconds = _LONGEST_RETENTION_SECONDS if _holds_history(root) else None
+    return Manifest(gpu_rightsizer_store=FORMAT_VERSION, retention_seconds=retention_seconds)
 
 
 def update_manifest(folder: Folder, change: Callable[[Manifest], Manifest]) -> None:
@@ -81,8 +88,8 @@ def update_manifest(folder: Folder, change: Callable[[Manifest], Manifest]) -> N
         changed = change(read_manifest(folder.root))
         try:
             _parse(path)
-        except Damaged:
-            folder.set_aside(path)
+        except Damaged as damage:
+            log.warning("%s is damaged: %s. It was moved to %s.", path, damage, folder.set_aside(path))
         folder.write(path, changed.model_dump_json(indent=2, exclude_none=True).encode() + b"\n")
 
 
@@ -92,7 +99,7 @@ def admit(manifest: Manifest, root: Path, identity: Mapping[str, str], same_clus
     server = address(identity["api_server"]) if identity.get("api_server") else None
     _refuse_other_label(manifest, root, identity.get("cluster_label"))
     if not same_cluster:
-        if source and not manifest.sources and any(map(days_in, namespace_folders(root))):
+        if source and not manifest.sources and _holds_history(root):
             manifest_path = root / MANIFEST_NAME
             if not read_manifest(root).sources:  # else another run has just created the store
                 cause = f"{manifest_path} is missing or damaged, so it is not known whose history is there."
@@ -117,10 +124,14 @@ def _refuse_other_label(manifest: Manifest, root: Path, label: str | None) -> No
             )
 
 
-def _parse(path: Path) -> Manifest:
+def _holds_history(root: Path) -> bool:
+    return any(map(days_in, namespace_folders(root)))
+
+
+def _parse(path: Path) -> Manifest | None:
     data = read_file(path, limit_mib=1)
     if data is None:
-        return Manifest(gpu_rightsizer_store=FORMAT_VERSION)
+        return None
     try:
         content = orjson.loads(data.decode(encoding_of(data)))
     except ValueError as error:

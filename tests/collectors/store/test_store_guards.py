@@ -201,6 +201,14 @@ def test_a_run_with_no_retention_of_its_own_keeps_to_the_stores(tmp_path):
     assert (days(tmp_path / "long"), days(tmp_path / "default")) == ([1, 2, 3], [3])
 
 
+def test_losing_store_json_does_not_shorten_the_retention(tmp_path):
+    run(tmp_path, Source(now=4 * DAY), WINDOW, retention=1000 * DAY)
+    (tmp_path / "store.json").write_text("{,}")
+    for day in (500, 501):
+        run(tmp_path, Source(now=day * DAY), span((day - 1) * DAY, day * DAY), same_cluster=True)
+    assert days(tmp_path) == [1, 2, 3]
+
+
 def test_the_store_does_not_import_pandas(tmp_path):
     code = """if True:
         import pathlib, sys
