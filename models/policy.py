@@ -38,7 +38,7 @@ class Policy:
 
 COST = Policy(
     cpu_percentile=93.5,
-    cpu_recent_percentile=88,
+    cpu_recent_percentile=85,
     cpu_headroom=0,
     steady_headroom=0.10,
     memory_headroom=0.05,

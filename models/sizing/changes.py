@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from models.gpus import Catalog
 from models.quantities import describe_bytes
-from models.sizing.case import Case
+from models.sizing.case import EVERYTHING, Case
+from models.sizing.evidence import ENOUGH_SECONDS
 from models.sizing.gpu.demand import card_use
 from models.sizing.statistics import percentile, ranked
 from models.sizing.timeline import Timeline, bucket_end, timeline_of
@@ -17,7 +18,7 @@ from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Wind
 
 _MATERIAL = 1.25  # less than this is within the headroom
 _FEWEST_BUCKETS = 4
-_ROLLOUT_BUCKETS = 4
+_ROLLOUT_BUCKETS = 9  # old and new pods may run side by side for two hours
 _FEWEST_RUNS = 3  # one-off runs differ anyway: one small run is not a new normal
 # An aspect's metric, the smallest difference that matters, and how to say an amount.
 _ASPECTS: dict[str, tuple[Metric, float, Callable[[float], str]]] = {
@@ -32,6 +33,7 @@ def restart_histories(case: Case) -> None:
     timeline = case.timeline
     if not case.workload.changes:
         return
+    _hold_if_just_changed(case)
     usages = dict(_usages(timeline, case.options.catalog))
     for change in reversed(case.workload.changes):
         last_old = change.last_old_bucket
@@ -52,6 +54,23 @@ def restart_histories(case: Case) -> None:
             "workload-changed",
             f"{age} before the window's end {change.what}, and typical use changed too: "
             f"{'; '.join(moved.values())}. What changed is sized on the time since then.",
+        )
+
+
+def _hold_if_just_changed(case: Case) -> None:
+    """Until what runs now can be compared with its past, that past is no reason to shrink it."""
+    change, timeline = case.workload.changes[-1], case.timeline
+    wait = bucket_end(change.last_old_bucket + 1 + _FEWEST_BUCKETS) - timeline.window.end
+    if (
+        wait >= BUCKET_SECONDS
+        and case.workload.lifecycle != "batch"
+        and timeline.running_seconds >= ENOUGH_SECONDS
+    ):
+        case.find(
+            "too-little-data",
+            f"Within the last hour {change.what}. What runs now needs 1 h of history, so nothing shrinks; "
+            f"advice is due in about {duration(wait)}.",
+            EVERYTHING,
         )
 
 

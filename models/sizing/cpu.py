@@ -20,7 +20,7 @@ from models.sizing.statistics import average, percentile, ranked
 from models.sizing.timeline import Timeline
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
 
-_IDLE_CORES = 0.001
+_MILLICORE = 0.001  # below this a service is idle
 _WAITING = 0.05  # of its busiest 15 minutes: a notebook or a job below this is waiting, not working
 _FORGIVEN = 0.01  # with no headroom asked for, the last percent is not worth a step of rounding
 _RECENT_BUCKETS = 3 * DAY_SECONDS // BUCKET_SECONDS  # reaches back over a weekend
@@ -67,7 +67,7 @@ def size_cpu(case: Case, enough: bool, ceiling: float | None) -> dict[ModelName,
 
 def _load(timeline: Timeline, cores: Array, waits: bool) -> _Load:
     measured = ranked(cores)
-    idle = max(_IDLE_CORES, measured[-1] * _WAITING if waits else 0)
+    idle = max(_MILLICORE, measured[-1] * _WAITING if waits else 0)
     active = measured[np.searchsorted(measured, idle) :]
     with_gpu = active[:0]
     if timeline.devices:
@@ -92,7 +92,7 @@ def _wanted(case: Case, model: ModelName, policy: Policy, load: _Load) -> float:
         (load.recent, policy.cpu_recent_percentile, "Over its last three days"),
         (load.with_gpu, rank, "While its GPU was active"),
     ):
-        if len(values) and (higher := percentile(values, its_rank)) > level:
+        if len(values) and (higher := percentile(values, its_rank)) > level + _MILLICORE:
             level = higher
             case.step("cpu", f"{when}, percentile {its_rank:g} is higher: {level:.3f}.", model)
     if not policy.cpu_headroom:

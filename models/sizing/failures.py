@@ -11,6 +11,7 @@ from models.sizing.wording import counted
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric
 from models.workloads import PodUsage
 
+_DAY_BUCKETS = DAY_SECONDS // BUCKET_SECONDS
 _LOOP_RESTARTS = 3
 _LOOP_REASONS = ("CrashLoopBackOff", "RunContainerError")
 _STOPPED_FROM_OUTSIDE = (None, 0, 130, 137, 143)  # how pods end in a rollout or a preemption
@@ -27,7 +28,10 @@ class OomKill:
 def find_crash_loop(case: Case) -> None:
     # A pod that dies at once may have no sample, and so no place on the timeline.
     pods = (*case.timeline.pods, *(pod for pod in case.workload.pods if not pod.usage.length))
-    looping = [pod for pod in pods if _is_looping(pod, case.timeline.window.last_bucket)]
+    # A bad release that was replaced more than a day ago is over.
+    since = case.timeline.container.last_bucket - _DAY_BUCKETS
+    recent = (pod for pod in pods if not pod.usage.length or pod.usage.last_bucket > since)
+    looping = [pod for pod in recent if _is_looping(pod, since)]
     if looping:
         worst = max(looping, key=_restarts)
         seen = f"Pod {worst.pod} keeps failing"
@@ -64,12 +68,12 @@ def _restarts(pod: PodUsage) -> float:
     return max(pod.restarts, total(pod.usage, Metric.RESTARTS))
 
 
-def _is_looping(pod: PodUsage, last_bucket: int) -> bool:
+def _is_looping(pod: PodUsage, since: int) -> bool:
     if pod.waiting_reason in _LOOP_REASONS:
         return True
     if _restarts(pod) < _LOOP_RESTARTS:
         return False
-    last_day = pod.usage.between(last_bucket - DAY_SECONDS // BUCKET_SECONDS + 1, last_bucket)
+    last_day = pod.usage.between(since + 1, pod.usage.last_bucket)
     if total(last_day, Metric.RESTARTS) >= _LOOP_RESTARTS:
         return True
     # A count over the pod's whole life says nothing of a pod that has been healthy for months.

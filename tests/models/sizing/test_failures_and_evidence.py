@@ -102,6 +102,11 @@ def test_a_crash_loop_is_neither_low_usage_nor_idle(failing):
     assert entry.confidence == "low"
 
 
+def test_a_crash_loop_that_was_replaced_days_ago_is_over():
+    bad = pod(name="bad", buckets=8, ended=2 * DAY, series={"restarts": 3}, waiting_reason="CrashLoopBackOff")
+    assert advise(bad, pod()).cost.cpu_request_cores == 1.1
+
+
 def test_a_few_old_restarts_are_not_a_crash_loop():
     entry = advise(
         pod(buckets=15 * DAY, restarts=9, exit_code=1, series={"restarts": spike(0, 1, 5, 15 * DAY)})
@@ -243,6 +248,13 @@ def test_a_quiet_night_after_a_release_is_not_a_change():
     old, new = pod(name="old", gib=cycle, buckets=5 * DAY, ended=8), pod(gib=1, buckets=8)
     entry = advise(old, new, changes=(Change(LAST - 8, "the image changed"),))
     assert entry.cost.memory_limit_bytes == 5.5 * GIB
+
+
+def test_nothing_shrinks_in_the_first_hour_after_a_change():
+    old, new = pod(card(), name="old", ended=2), pod(card(), buckets=2)
+    entry = advise(old, new, changes=(Change(LAST - 2, "the arguments changed"),))
+    assert unchanged(entry)
+    assert "due in about 45 min" in message(entry, "too-little-data")
 
 
 def test_one_small_run_does_not_erase_the_larger_runs_before_it():
