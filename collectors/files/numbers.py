@@ -131,10 +131,10 @@ def _floats(text: Strings) -> Array:
 
 
 def looks_cut(cell: str, above: str) -> bool:
-    """Whether the last cell of an unfinished line lacks its value, its unit or its closing bracket."""
-    if not cell:
-        return bool(above)
+    """Whether the last cell of an unfinished line stops short of its closing bracket, exponent or unit."""
     if cell.startswith("["):
         return not cell.endswith("]")
-    ending = re.search(r"(?<=\d) ?[A-Za-z%]+$", above)
-    return bool(re.search(r"^[+-]$|\d[eE][+-]?$", cell) or (ending and not cell.endswith(ending[0])))
+    if re.search(r"^[+-]$|\d[eE][+-]?$", cell):
+        return True
+    unit, usual = (re.search(r"(?<=\d)[.,]? ?([A-Za-z%]*)$", each) for each in (cell, above))
+    return bool(unit and usual and unit[1] != usual[1] and usual[1].startswith(unit[1]))

@@ -98,12 +98,12 @@ def _drop_cut_row(table: Table) -> None:
     cells = table.columns[last]
     cell, above = cells.text[-1].as_py(), cells.text[-2].as_py()
     if last.name in table.header.layout.measures:
-        cut = looks_cut(cell, above)
+        cut = looks_cut(cell, above) if cell else table.header.layout.name == "nvidia-smi"
     elif last == table.header.time:
         cut = len(cell) < len(above) and re.sub(r"\d", "0", above).startswith(re.sub(r"\d", "0", cell))
     else:
         others = cells.text[:-1].unique().to_pylist()
-        cut = cell not in others and any(other.startswith(cell) for other in others)
+        cut = bool(cell) and cell not in others and any(other.startswith(cell) for other in others)
     if cut:
         table.damaged.append(int(cells.lines[-1]))
         for column, each in table.columns.items():

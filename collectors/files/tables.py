@@ -190,4 +190,15 @@ class _Splitter:
                 return True
             fix = "Keep each set of fields in a file of its own, and give each with --from."
             raise bad_line(self._name, line, "the header changes here.", fix)
+        self._check_units(row, line)
         return bool(_SUMMARY.fullmatch(filled[0])) or not any(cell[0].isdigit() for cell in filled)
+
+    def _check_units(self, row: Sequence[str], line: int) -> None:
+        """A row of units under the header is skipped, so it must not contradict the header."""
+        for column in self._header.columns:
+            measure = self._header.layout.measures.get(column.name)
+            if measure and column.position < len(row):
+                units, named = measure.quantity.units, row[column.position].strip("[]() ")
+                if named.lower() in units and units[named.lower()] != units.get(column.unit or measure.unit):
+                    fix = f"Remove this row, and name the column {column.name} [{named}]."
+                    raise bad_line(self._name, line, f"it gives {column.name} in {named}.", fix)

@@ -13,11 +13,11 @@ from models.findings import Finding
 from models.gpus import GpuModel
 from models.options import Options
 from models.peers import krr, kruize_rules, vpa
-from models.peers.intervals import intervals_of
+from models.peers.intervals import Intervals, intervals_of
 from models.report import Period
 from models.samples.series import SampledWorkload, Signal, Trace, containers, pooled, traces_within
 from models.samples.unbucketing import traces_of
-from models.sizes import Size
+from models.sizes import ModelName, Size
 from models.sizing.workload import size_workload
 from models.snapshot import Snapshot
 from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
@@ -71,8 +71,8 @@ def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split)
     sizes: dict[Rule, Size] = {
         "cost": entry.cost,
         "performance": entry.performance,
-        "kruize-cost": kruize_rules.size_of(intervals, "cost", workload.current),
-        "kruize-performance": kruize_rules.size_of(intervals, "performance", workload.current),
+        "kruize-cost": _kruize(intervals, "cost", workload.current),
+        "kruize-performance": _kruize(intervals, "performance", workload.current),
         "krr": krr.size_of(before, workload.current),
         "vpa": vpa.size_of(before, workload.current, earlier.end),
     }
@@ -90,6 +90,14 @@ def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split)
         sizes=sizes,
         scores=scores,
     )
+
+
+def _kruize(intervals: Intervals, model: ModelName, current: Size) -> Size:
+    """Kruize assumes one GPU. Its answer is taken for each that is held: losing the others is no saving."""
+    size = kruize_rules.size_of(intervals, model, current)
+    if size.gpu is None or current.gpu is None:
+        return size
+    return size.model_copy(update={"gpu": size.gpu.model_copy(update={"count": current.gpu.count})})
 
 
 def _coverage(traces: Sequence[Trace], part: Window) -> float:

@@ -1,13 +1,14 @@
 """A back-test as a table for the terminal, as Markdown or as CSV."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from models.backtest.results import RULE_TITLES, Backtest, Score
+from models.findings import Finding
 from models.sizes import MODEL_NAMES
 from recommender.formats import words
 from recommender.formats.csv_rows import Cell, write_csv
+from recommender.formats.markdown import escape, markdown_table
 from recommender.formats.render import render_value
 from recommender.terminal import printable
 
@@ -30,8 +31,8 @@ def render_backtest(result: Backtest, output: str) -> str:
             {"rule": rule, **_cells(score), "source": result.source} for rule, score in result.totals.items()
         ]
         return write_csv(list(rows[0]), rows)
-    paragraph, table = (_escaped, _markdown_table) if output == "markdown" else (_wrapped, _plain_table)
-    parts = [paragraph(finding.message) for finding in result.findings]
+    paragraph, table = (escape, _markdown_table) if output == "markdown" else (_wrapped, _plain_table)
+    parts = [paragraph(text) for text in dict.fromkeys(map(_noted, result.findings))]
     parts += [paragraph(_summary(result)), table(_score_rows(result))]
     parts.append(paragraph(" ".join(_legend(result))))
     if result.by_confidence:
@@ -46,6 +47,10 @@ def _cells(score: Score) -> dict[str, Cell]:
         for resource, names in _CSV_FIELDS.items()
         for name in names
     }
+
+
+def _noted(finding: Finding) -> str:
+    return f"In {finding.namespace}: {finding.message}" if finding.namespace else finding.message
 
 
 def _summary(result: Backtest) -> str:
@@ -112,10 +117,6 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False, break_long_words=False)
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$#!@]|:(?=\S)|(?<=www)\.)", r"\\\1", printable(text))
-
-
 def _plain_table(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
@@ -127,5 +128,4 @@ def _plain_table(rows: Rows) -> str:
 
 
 def _markdown_table(rows: Rows) -> str:
-    rule = ["---", *["---:"] * (len(rows[0]) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))
+    return "\n".join(markdown_table(rows[0], rows[1:]))

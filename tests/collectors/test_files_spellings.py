@@ -72,6 +72,7 @@ SAVED = {
     "text above": 'sep=,\nUsage of "ml0, March\n\n,,,\n' + CLEAN,
     "repeated header": "\n".join([HEADER, *ROWS[:2], "\ufeff" + HEADER, *ROWS[2:]]) + "\n",
     "remarks between": "\n".join([HEADER, *ROWS[:2], "", ",,,", "# 2 more", "Page 2", *ROWS[2:]]) + "\n",
+    "a row of units": "\n".join([HEADER, "UTC,,cores,[MiB]", *ROWS]) + "\n",
     "totals below": CLEAN + "Total,,1.0,6006\n",
     "trailing delimiters": HEADER + "\n" + "".join(f"{row},\n" for row in ROWS),
     "a note over two lines": CLEAN.replace("\n", ',"a\nb"\n').replace('"a\nb"', "note", 1),
@@ -181,6 +182,11 @@ def test_an_impossible_value_is_dropped_and_counted(read, cell):
     assert rows.values[Signal.DROPPED].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize(("last", "rows"), [("", 2), ("2 GiB", 2), ("20 MiB", 2), ("20 Mi", 1), ("20", 1)])
+def test_a_last_line_with_no_newline_is_kept_unless_it_stops_short(read, last, rows):
+    assert len(read(f"{HEADER}\n1773356400,a,1,10 MiB\n1773356460,a,9,{last}").times) == rows
+
+
 def test_names_stay_text(read):
     names = ["null", "007", "NA", "1e3", "#1", "total", "timestamp"]
     rows = read("workload,timestamp,cpu_cores\n" + "".join(f"{name},1773356400,1\n" for name in names))
@@ -203,6 +209,7 @@ def test_names_stay_text(read):
         ("1773356400,a,1", "3 fields, and the header has 4"),
         ('1773356400,"a,1,2', "a quote opens here"),
         (f"1773356400,{'a' * 254},1,2", "limit of 253 characters"),
+        (",,cores,GiB", "it gives memory_mib in GiB"),
         ("timestamp,workload,memory_mib,cpu_cores", "the header changes"),
     ],
 )

@@ -114,3 +114,10 @@ def test_a_tenants_view_has_only_its_own_workloads_and_totals():
     mine, theirs = workload([1] * 96), workload([9] * 96, namespace="other")
     stored = Backtest.model_validate_json(run(mine, theirs).model_dump_json())
     assert restrict(stored, {"ml0"}) == run(mine)
+
+
+def test_kruize_gains_no_cards_by_overlooking_a_second_gpu():
+    pair = replace(
+        workload([1] * 96, gpu_mib=30_000), current=Size(gpu=Gpu(resource="nvidia.com/gpu", count=2))
+    )
+    assert run(pair).totals["kruize-cost"].gpu.cards == 2

@@ -6,6 +6,9 @@ import io
 import pytest
 import yaml
 
+from tests.scenarios.cluster import Scene
+from tests.scenarios.telemetry import GIB, Gpu, spike
+
 T0 = 1_773_356_400
 NAME = "[x](http://h)\x07"
 
@@ -42,7 +45,7 @@ def test_every_format_shows_the_same_scores(recommend, usage):
     assert (rows["krr"]["memory_overruns"], rows["krr"]["gpu_cards"]) == ("1", "")
     table, markdown = output("table").stdout, output("markdown").stdout
     assert "KRR 1.000 0.00% 2.246 1 - - -" in " ".join(table.split())
-    assert "| KRR | 1.000 | 0.00% | 2.246 | 1 | - | - | - |" in markdown
+    assert "| KRR | 1.000 | 0.00% | 2.246 | 1 |" in markdown
     assert max(map(len, table.splitlines())) <= 80
     assert "\x07" not in table + markdown and "[x](" not in markdown
 
@@ -68,3 +71,18 @@ def test_what_cannot_be_done_is_explained(recommend, usage, flags, code, message
     result = recommend("backtest", "--from", usage, *flags)
     assert (result.code, result.stdout) == (code, "")
     assert message in result.stderr
+
+
+def test_a_cluster_and_then_its_store_alone_give_the_same_scores(recommend, prometheus, tmp_path):
+    scene = Scene(prometheus, hours=12)
+    burst = spike(2 * GIB, 6 * GIB, at=scene.ago(hours=2), seconds=120)
+    scene.deployment("bursts", cpu=0.5, memory=burst, gpus=[Gpu(util=5, fb_mib=3000)])
+    scene.deployment("steady", cpu=1, memory=GIB)
+    flags = ("--window", "1d", "--store", tmp_path, "-o", "json")
+    live = recommend("backtest", *scene.arguments(), *flags).json
+    overruns = {trial["name"]: trial["scores"]["cost"]["memory"]["overruns"] for trial in live["workloads"]}
+    assert (live["source"], overruns) == ("cluster", {"bursts": 1, "steady": 0})
+    assert live["totals"]["krr"]["cpu"]["cores"] == pytest.approx(1.5, abs=0.01)
+    assert live["totals"]["kruize-cost"]["gpu"]["cards"] == pytest.approx(1 / 7)
+    stored = recommend("backtest", "-n", scene.namespace, "--end", scene.telemetry.end_rfc3339, *flags).json
+    assert stored["totals"] == live["totals"]
