@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import secrets
+import subprocess
 
 import pytest
 
@@ -11,10 +12,11 @@ from models.report import Report
 from tests.deploy.browser import text_of
 from tests.deploy.conftest import TEAMS
 from tests.deploy.gateway import Right, rights_in
-from tests.deploy.helm import NAME, RULES
+from tests.deploy.helm import DEPLOY, NAME, RULES
 from tests.deploy.releases import rights_of
 from tests.scenarios import manifests
 from tests.servers import binaries, nodes, processes
+from tests.servers.api_client import ApiError
 from tests.servers.control_plane import rule
 
 WEBS = [f"{team}-web" for team in TEAMS]
@@ -184,3 +186,13 @@ def test_behind_the_real_login_proxy_a_viewer_sees_only_their_namespace(release,
     assert TEAMS[1] not in text_of(url, WEBS[0], session.cookies)
     assert rights_of(release.account("-dashboard"), TEAMS[0]) == rights_in(RULES["review"])
     assert release.gateway.refused == set()
+
+
+def test_the_plain_manifests_apply_where_an_ordinary_pod_is_refused(cluster, tmp_path):
+    cluster.create_namespace("gpu-operator")
+    kubectl = [binaries.binary("kubectl"), f"--kubeconfig={cluster.kubeconfig}", f"--cache-dir={tmp_path}"]
+    apply = ["apply", "--recursive", "--filename", DEPLOY / "manifests", "--warnings-as-errors"]
+    subprocess.run([*kubectl, *apply], check=True, timeout=300)
+    assert cluster.wait_for(lambda: cluster.list("Pod", NAME), "the dashboard's pod")
+    with pytest.raises(ApiError, match="violates PodSecurity"):
+        cluster.create(manifests.pod(NAME, "ordinary"))

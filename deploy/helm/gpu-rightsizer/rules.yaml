@@ -41,13 +41,13 @@ reviewLocally:
 
 # The four below are those of docs/applying.md.
 workloads:
-  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, patch]}
-  - {apiGroups: [batch], resources: [cronjobs], verbs: [get, patch]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, list, patch]}
+  - {apiGroups: [batch], resources: [cronjobs], verbs: [get, list, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
-  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs], verbs: [get, patch]}
-  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, patch]}
-  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [get, patch]}
-  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, patch]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs], verbs: [get, list, patch]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, list, patch]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [get, list, patch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}

@@ -28,6 +28,7 @@ rules:
   - replicasets
   verbs:
   - get
+  - list
   - patch
 - apiGroups:
   - batch
@@ -35,6 +36,7 @@ rules:
   - cronjobs
   verbs:
   - get
+  - list
   - patch
 - apiGroups:
   - batch
@@ -51,6 +53,7 @@ rules:
   - mpijobs
   verbs:
   - get
+  - list
   - patch
 - apiGroups:
   - ray.io
@@ -58,6 +61,7 @@ rules:
   - rayclusters
   verbs:
   - get
+  - list
   - patch
 - apiGroups:
   - serving.kserve.io
@@ -65,6 +69,7 @@ rules:
   - inferenceservices
   verbs:
   - get
+  - list
   - patch
 - apiGroups:
   - leaderworkerset.x-k8s.io
@@ -72,6 +77,7 @@ rules:
   - leaderworkersets
   verbs:
   - get
+  - list
   - patch
 - apiGroups:
   - ''

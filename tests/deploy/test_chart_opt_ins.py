@@ -1,0 +1,76 @@
+"""What the chart does only when asked: the applier, the MIG account and the extra views."""
+
+from collectors.store.documents import DocumentStore
+from models.backtest.results import Backtest
+from models.checks import Diagnosis
+from models.plan import Plan
+from models.report import Report
+from tests.deploy.conftest import TEAMS
+from tests.deploy.gateway import rights_in
+from tests.deploy.helm import RULES, template_of
+from tests.deploy.releases import rights_of
+from tests.servers import nodes
+from tests.servers.kubelet import Kubelet
+from tests.servers.mig_manager import MigManager, install_operator
+
+
+def resources_of(api, team):
+    return template_of(api.get("Deployment", f"{team}-web", team))["spec"]["containers"][0]["resources"]
+
+
+def test_the_extras_fill_the_dashboards_other_views(release, telemetry_url):
+    release.install(
+        prometheus={"url": telemetry_url}, namespaces=TEAMS[:1], extras={"schedule": "0 0 29 2 *"}
+    )
+    release.run_job("-extras")
+    store = DocumentStore(release.store)
+    assert [shape for shape in (Diagnosis, Backtest, Plan) if not store.latest(shape)] == []
+    assert release.gateway.refused == set()
+
+
+def test_only_the_mig_account_can_apply_a_plan_and_undo_it(release, telemetry_url):
+    api = release.api
+    install_operator(api)
+    api.create(nodes.gpu_node("spare", gpus=4))  # room for the pods while their node is drained
+    both = {"applier": {"enabled": True}, "mig": {"enabled": True}}
+    release.install(prometheus={"url": telemetry_url}, namespaces=TEAMS, **both)
+    release.run_job()
+    report, plan = release.store.with_name("report.json"), release.store.with_name("plan.json")
+    report.write_text(DocumentStore(release.store).latest(Report).model_dump_json())
+    plan.write_text(release.run_as("", "plan", "--report", report, "-o", "json", "--quiet").log)
+    apply = ("apply", "--plan", plan, "--report", report, "--yes", "--settle=0")
+    with Kubelet(api), MigManager(api) as manager:
+        assert release.run_as("-applier", *apply).process.returncode == 1
+        assert manager.made == []
+        release.gateway.refused.clear()
+        applied = release.run_as("-mig", *apply)
+        assert applied.process.returncode == 0, applied.log
+        assert all("nvidia.com/mig-1g.5gb" in resources_of(api, team)["limits"] for team in TEAMS)
+        undone = release.run_as("-mig", "undo", "--plan", plan, "--yes")
+        assert undone.process.returncode == 0, undone.log
+    assert all("nvidia.com/gpu" in resources_of(api, team)["limits"] for team in TEAMS)
+    assert release.gateway.refused == set()
+    unused = rights_in(RULES["room"] + RULES["layouts"] + RULES["operator"]) - release.gateway.used
+    assert all(right.resource.startswith("persistentvolume") for right in unused)  # no pod here has one
+
+
+def test_the_applier_changes_nothing_until_confirmed_and_only_in_scope(release, telemetry_url):
+    api, (team, other) = release.api, TEAMS
+    values = {"prometheus": {"url": telemetry_url}, "namespaces": [team]}
+    applier = {"enabled": True, "schedule": "0 0 29 2 *"}
+    before = resources_of(api, team)
+    api.create(nodes.gpu_node("sliced", gpus=1, mig={"1g.5gb": 7}))
+    release.install(**values, applier=applier)
+    assert f"{team}-web" in release.run_job("-applier")
+    assert resources_of(api, team) == before
+
+    release.install(**values, applier=applier | {"confirm": True})
+    with Kubelet(api, team):
+        release.run_job("-applier")
+        assert resources_of(api, team)["limits"]["nvidia.com/mig-1g.5gb"] == "1"
+        assert release.gateway.refused == set()
+        assert release.run_as("", "undo", "-n", team, f"{team}-web", "--yes").process.returncode == 1
+        undone = release.run_as("-applier", "undo", "-n", team, f"{team}-web", "--yes", "--no-wait")
+    assert undone.process.returncode == 0, undone.log
+    assert resources_of(api, team) == before
+    assert rights_of(release.account("-applier"), other) == rights_in(RULES["readCluster"] + RULES["room"])
