@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 import numpy as np
 
@@ -47,8 +48,7 @@ def usage_chart(gauge: Gauge, series: Series) -> Json:
         "peak": float(thin.peak[highest]) / unit,
     }
     step = {"interpolate": "step-after", "color": _USED, "invalid": "break-paths-filter-domains"}
-    span = [thin.start * 1000, (thin.start + len(thin.peak) * thin.step) * 1000]
-    x = _TIME | {"scale": {"type": "utc", "domain": span}}
+    x = _time_axis(series.start, series.end)
     peak_y, mean_y = y | {"field": "peak"}, y | {"field": "mean"}
     pointer = {
         "name": "near",
@@ -90,12 +90,10 @@ def daily_chart(gauge: Gauge, series: Series) -> Json:
             | {name: time * 1000 for name, time in times.items()}
             | {"tip": f"{_moment(day)[:10]}: {spelt}"}
         )
-    first, last = (
-        series.start // DAY_SECONDS,
-        math.ceil((series.start + len(series.peak) * series.step) / DAY_SECONDS),
+    x = _time_axis(
+        series.start // DAY_SECONDS * DAY_SECONDS, math.ceil(series.end / DAY_SECONDS) * DAY_SECONDS
     )
-    x = _TIME | {"scale": {"type": "utc", "domain": [day * DAY_SECONDS * 1000 for day in (first, last)]}}
-    across = {"x": x, "x2": {"field": "end"}, "tooltip": {"field": "tip"}}
+    across = {"x": _TIME, "x2": {"field": "end"}, "tooltip": {"field": "tip"}}
     whisker = {"x": x | {"field": "middle"}, "y": y | {"field": "least"}, "y2": {"field": "peak"}}
     box = {"y": y | {"field": "lower"}, "y2": {"field": "upper"}}
     layers = [
@@ -114,7 +112,7 @@ def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
         for name, value in (("Held", hours.held), ("Used", hours.used), ("Recoverable", hours.recoverable)):
             if value is not None and span and report.window:
                 where = words.counted(len(report.namespaces), "namespace")
-                tip = f"{name} to {words.moment(report.window.end)} UTC: {words.hours(value / span)} GPUs in {where}"
+                tip = f"{words.moment(report.window.end)} UTC, {where}: {words.hours(value / span)} GPUs"
                 rows.append(
                     {
                         "time": report.window.end.timestamp() * 1000,
@@ -128,11 +126,21 @@ def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
         rows,
         {"type": "line", "point": {"size": 40}, "strokeWidth": 2},
         x=_TIME,
-        y={"field": "gpus", "type": "quantitative", "title": None, "axis": {"tickCount": 4}},
+        y={
+            "field": "gpus",
+            "type": "quantitative",
+            "title": None,
+            "axis": {"tickCount": 4, "labelFlush": False},
+        },
         color={"field": "what", "type": "nominal", "scale": colours, "legend": None},
         tooltip={"field": "tip"},
     )
     return _chart([layer], "GPUs held, used and recoverable in past reports")
+
+
+def _time_axis(start: float, end: float) -> Json:
+    domain = [datetime.fromtimestamp(seconds, UTC).isoformat() for seconds in (start, end)]
+    return _TIME | {"scale": {"type": "utc", "domain": domain}}
 
 
 def _scale(gauge: Gauge, series: Series) -> tuple[float, Json]:
@@ -141,7 +149,12 @@ def _scale(gauge: Gauge, series: Series) -> tuple[float, Json]:
     unit, suffix = {"gpu": (0.01, "%"), "cpu": (1, "")}.get(gauge.name) or (
         (GIB, "Gi") if top > 2 * GIB else (MIB, "Mi")
     )
-    axis = {"labelExpr": f"format(datum.value, '~g') + '{suffix}'", "tickCount": 4, "minExtent": 40}
+    axis = {
+        "labelExpr": f"format(datum.value, '~g') + '{suffix}'",
+        "tickCount": 4,
+        "minExtent": 40,
+        "labelFlush": False,
+    }
     scale = {"domain": [0, top * 1.06 / unit], "nice": False}
     return unit, {"type": "quantitative", "title": None, "axis": axis, "scale": scale}
 
@@ -181,4 +194,4 @@ def _spelt(gauge: Gauge, peak: float, mean: float) -> str:
 
 
 def _moment(epoch_seconds: float) -> str:
-    return f"{np.datetime64(int(epoch_seconds), 's').astype('datetime64[m]')} UTC".replace("T", " ", 1)
+    return f"{words.moment(datetime.fromtimestamp(epoch_seconds, UTC))} UTC"

@@ -20,6 +20,8 @@ from recommender.terminal import printable
 _LOG = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 60
+# Streamlit offers its choice of theme only in a menu that has something else in it.
+_ABOUT = "GPU right-sizer shows saved reports. It changes nothing in a cluster."
 _FILES = resources.files("dashboards").joinpath("templates")
 _STYLE = f"<style>{stylesheet()}{_FILES.joinpath('frame.css').read_text('utf-8')}</style>"
 _SCRIPT = f"<script>{_FILES.joinpath('links.js').read_text('utf-8')}</script>"
@@ -47,7 +49,9 @@ def show_site(site: Site) -> None:
 
 def _show_page(site: Site, path: str) -> None:
     title, view, needs_report = _VIEWS[path]
-    st.set_page_config(page_title=f"{title} · GPU right-sizer", page_icon=_ICON, layout="wide")
+    st.set_page_config(
+        page_title=f"{title} · GPU right-sizer", page_icon=_ICON, layout="wide", menu_items={"About": _ABOUT}
+    )
     st.html(_STYLE)
     with st.container(key="script"):
         st.html(_SCRIPT, unsafe_allow_javascript=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from models.report import Recommendation
 from models.sizes import ModelName
 from recommender.formats import words
-from recommender.formats.html_figures import money_recoverable, recoverable, verdict
+from recommender.formats.html_figures import gpu_type, money_recoverable, recoverable, verdict
 
 ADVICE = {"stop": "Stop", "gpu": "Change GPU", "resize": "Resize", "fix": "At risk", "keep": "Keep"}
 
@@ -52,10 +52,6 @@ class Selection:
             and (not terms or all(term in _text(entry) for term in terms))
         )
         return sorted(chosen, key=lambda entry: ORDERS[self.order](entry, model))
-
-
-def gpu_type(entry: Recommendation) -> str:
-    return entry.gpu_model or (words.UNKNOWN if entry.current.gpu else "none")
 
 
 def _advice(entry: Recommendation, model: ModelName) -> str:

@@ -31,6 +31,10 @@ class Series:
     peak: Array
     mean: Array | None = None
 
+    @property
+    def end(self) -> float:
+        return self.start + len(self.peak) * self.step
+
     def thinned(self, most: int) -> "Series":
         """No more than `most` values. Each peak is the highest of those it stands for, so none is lost."""
         size = -(-len(self.peak) // most)

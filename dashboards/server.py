@@ -43,10 +43,12 @@ _OPTIONS = {
     "theme.light.primaryColor": "#2563eb",
     "theme.light.backgroundColor": "#ffffff",
     "theme.light.secondaryBackgroundColor": "#f3f5f8",
+    "theme.light.borderColor": "#e2e7ee",
     "theme.light.textColor": "#17202c",
     "theme.dark.primaryColor": "#6ea3ff",
     "theme.dark.backgroundColor": "#0f141b",
     "theme.dark.secondaryBackgroundColor": "#1b232e",
+    "theme.dark.borderColor": "#283342",
     "theme.dark.textColor": "#e6ebf2",
 }
 

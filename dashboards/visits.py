@@ -68,9 +68,9 @@ class Visit:
         start = (number - 1) * size
         return Leaf(items[start : start + size], parameter, number, last, start + 1, len(items))
 
-    def show(self, template: str, block: str, **values: Any) -> None:
-        """Draws one block of a template. Text reaches the page only this way, escaped, and never as Markdown."""
+    def show(self, template: str, part: str, **values: Any) -> None:
+        """Draws one part of a template. Text reaches the page escaped, and never as Markdown."""
         page = TEMPLATES.get_template(f"{template}.jinja")
-        text = page.render(visit=self, report=self.contents.report, model=self.model, part=block, **values)
+        text = page.render(visit=self, report=self.contents.report, model=self.model, part=part, **values)
         if text.strip():
             st.html(f'<div class="rs stack">{text}</div>')

@@ -5,6 +5,7 @@ from importlib import resources
 
 from pydantic import ConfigDict, Field
 
+from collectors.demo import hardware
 from collectors.demo.signals import Load
 from models.resources import read_size
 from models.sizes import Size
@@ -47,6 +48,7 @@ class Member(Value):
     seats: tuple[Seat, ...] = (Seat(),)
     load: Load = Load(cpu_cores=0, memory_gib=0)
     started_days_ago: float | None = None
+    replaced_days_ago: float | None = None
     schedule: Schedule | None = None
     running_seconds: float = 900
     since_days_ago: float = 1e6
@@ -56,6 +58,7 @@ class Member(Value):
     ignored: bool = False
     autoscaled: bool = False
     exit_code: int | None = None
+    scraped: bool = True
 
     @property
     def key(self) -> WorkloadKey:
@@ -63,7 +66,10 @@ class Member(Value):
 
     @property
     def size(self) -> Size:
-        return read_size({"requests": self.requests, "limits": self.limits})
+        size = read_size({"requests": self.requests, "limits": self.limits})
+        if size.gpu and size.gpu.share:  # only the node says how many share the card
+            return size.model_copy(update={"gpu": hardware.node(self.seats[0].node, ()).resolve(size.gpu)})
+        return size
 
 
 def load_cast(days_ago: float) -> list[Member]:

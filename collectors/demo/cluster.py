@@ -2,19 +2,21 @@
 
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from collectors.demo import hardware
 from collectors.demo.cast import Member, load_cast
 from collectors.demo.pods import pod_name, pods_of
+from collectors.demo.signals import Load
 from collectors.sources import Collection
 from models.errors import RightsizerError
 from models.findings import Finding
 from models.kinds import Kind, load_kinds
 from models.nodes import Node, Occupant
+from models.quantities import GIB
 from models.snapshot import Constraints, Snapshot
-from models.usage import BUCKET_SECONDS, Window
-from models.workloads import QUEUE_LABEL, Placement, Pool, Program, Target, Workload
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
+from models.workloads import QUEUE_LABEL, Placement, Pool, Program, Reading, Target, Workload
 
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 
@@ -66,7 +68,7 @@ def _snapshot(
 
 
 def _workload(member: Member, kind: Kind, window: Window) -> Workload:
-    pods = pods_of(member, window)
+    pods, load = pods_of(member, window), member.load
     uid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{member.namespace}/{member.kind}/{member.name}"))
     target = Target(api_version=kind.api_version(), uid=uid, resource_version="1", generation=1)
     return Workload(
@@ -87,7 +89,20 @@ def _workload(member: Member, kind: Kind, window: Window) -> Workload:
         init=member.init,
         ignored=member.ignored,
         autoscalers={"cpu": f"HorizontalPodAutoscaler {member.name}"} if member.autoscaled else {},
+        reading=None
+        if member.scraped
+        else Reading(cpu_cores=load.cpu_cores, memory_bytes=round(load.memory_gib * GIB)),
+        findings=tuple(_gaps(load, window)),
     )
+
+
+def _gaps(load: Load, window: Window) -> Iterator[Finding]:
+    began, length = load.unscraped or (0, 0)
+    if (hours := length - max(began - window.seconds / HOUR_SECONDS, 0)) > 0:
+        message = (
+            f"Its pods have no samples for {hours:g} hours, so a peak may be missing. Check the scrapes."
+        )
+        yield Finding(code="partial-data", message=message)
 
 
 def _nodes(cast: list[Member], visible: Sequence[str]) -> tuple[Node, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from models.nodes import Node, Occupant
 from models.quantities import GIB
-from models.sizes import WHOLE_GPU, mig_resource
+from models.sizes import SHARED_SUFFIX, WHOLE_GPU, mig_resource
 from models.snapshot import Constraints
 from models.values import Json
 from models.workloads import Device
@@ -21,6 +21,7 @@ class Machine:
     memory_mib: int = 0
     mig_capable: bool = True
     slices: Mapping[str, int] = field(default_factory=dict)  # on each card
+    replicas: int = 1  # above 1, each card is time-sliced
 
 
 _A100 = "NVIDIA A100-SXM4-40GB"
@@ -34,6 +35,8 @@ MACHINES: Mapping[str, Machine] = {
     "h100-0": Machine("NVIDIA H100 80GB HBM3", 4, 81559),
     "h100-1": Machine("NVIDIA H100 80GB HBM3", 4, 81559),
     "l4-0": Machine("NVIDIA L4", 2, 23034, mig_capable=False),
+    "t4-shared": Machine("Tesla T4", 1, 15360, mig_capable=False, replicas=4),
+    "prototype-0": Machine("Example X1", 1, 49152, mig_capable=False),  # in no catalogue
     "cpu-0": Machine(),
 }
 
@@ -52,6 +55,8 @@ def device(node: str, index: int, profile: str | None, instance: int) -> Device:
 def node(name: str, occupants: Iterable[Occupant]) -> Node:
     machine = MACHINES[name]
     gpus = {mig_resource(profile): count * machine.cards for profile, count in machine.slices.items()}
+    if machine.replicas > 1:
+        gpus = {WHOLE_GPU + SHARED_SUFFIX: machine.cards * machine.replicas}
     return Node(
         name=name,
         labels={"kubernetes.io/hostname": name, **_gpu_labels(machine)},
@@ -70,7 +75,7 @@ def _gpu_labels(machine: Machine) -> dict[str, str]:
         "nvidia.com/gpu.product": machine.model_name.replace(" ", "-"),
         "nvidia.com/gpu.count": str(machine.cards),
         "nvidia.com/gpu.memory": str(machine.memory_mib),
-        "nvidia.com/gpu.replicas": "1",
+        "nvidia.com/gpu.replicas": str(machine.replicas),
         "nvidia.com/mig.capable": str(machine.mig_capable).lower(),
         "nvidia.com/mig.strategy": "mixed",
     }

@@ -33,7 +33,7 @@ def pods_of(member: Member, window: Window) -> tuple[PodUsage, ...]:
         _pod(member, seat, life, window)
         for ordinal, seat in enumerate(member.seats)
         for life in _lives(member, ordinal, oldest)
-        if life.newest <= life.oldest
+        if life.newest <= life.oldest and member.scraped
     )
 
 
@@ -55,6 +55,11 @@ def _lives(member: Member, ordinal: int, oldest: int) -> Iterator[_Life]:
     started = (
         oldest if member.started_days_ago is None else round(member.started_days_ago * BUCKETS_PER_DAY) - 1
     )
+    if member.replaced_days_ago is not None:
+        replaced = round(member.replaced_days_ago * BUCKETS_PER_DAY)
+        earlier = f"{member.name}-{_suffix(f'{ordinal} earlier {member.name}')}"
+        yield _Life(earlier, min(started, oldest), replaced, member.running_seconds)
+        started = replaced - 1
     newest = started if member.init else 0
     yield _Life(pod_name(member, ordinal), min(started, oldest), newest, member.running_seconds)
 
@@ -77,7 +82,9 @@ def _pod(member: Member, seat: Seat, life: _Life, window: Window) -> PodUsage:
     devices: tuple[DeviceUsage, ...] = ()
     if size.gpu and seat.card is not None and load.gpu_share is not None:
         device = hardware.device(seat.node, seat.card, size.gpu.profile, zlib.crc32(seed.encode()) % 14 + 1)
-        devices = (DeviceUsage(device, Usage(first_bucket, device_series(load, seed, ages))),)
+        shared = size.gpu.share is not None  # then every pod on it is given the card's figures
+        usage = Usage(first_bucket, device_series(load, device.uuid if shared else seed, ages))
+        devices = (DeviceUsage(device, usage, shared),)
     series = container_series(load, seed, ages, life.running_seconds, size.memory_limit_bytes)
     crashes = round(load.restarts_per_hour * 24 * (member.started_days_ago or 0))
     return PodUsage(

@@ -33,6 +33,8 @@ class Load:
     spike: tuple[float, float] | None = None  # hours ago, and the GPU memory in MiB reached then
     oom_hours_ago: float | None = None
     restarts_per_hour: float = 0
+    unscraped: tuple[float, float] | None = None  # a gap: from so many hours ago, for so many hours
+    faulty_exporter: bool = False  # its profiling metric sticks at 0, and some samples are impossible
 
 
 def container_series(
@@ -60,7 +62,7 @@ def container_series(
         series[Metric.OOM_LIMIT] = np.where(killed, float(limit_bytes), np.nan)
         series[Metric.MEMORY_PEAK][killed] = limit_bytes
         series[Metric.RESTARTS][killed] = 1
-    return series
+    return _with_gap(series, load, ages)
 
 
 def device_series(load: Load, seed: str, ages: Ages) -> dict[Metric, Array]:
@@ -73,12 +75,24 @@ def device_series(load: Load, seed: str, ages: Ages) -> dict[Metric, Array]:
         memory = np.round(memory * (0.8 + 0.2 * busy * _noise(seed + "framebuffer", ages, 0.15)))
     if load.spike:
         memory[ages == round(load.spike[0] * BUCKETS_PER_HOUR)] = load.spike[1]
-    return {
+    series = {
         Metric.GPU_MEAN: mean,
         Metric.GPU_PEAK: peak,
         Metric.DRAM_PEAK: peak * 0.5,
         Metric.GPU_MEMORY_PEAK: memory,
     }
+    if load.faulty_exporter:
+        series[Metric.ENGINE_PEAK] = np.zeros(len(ages))
+        series[Metric.DROPPED_SAMPLES] = (ages % BUCKETS_PER_DAY == 7).astype(np.float64)
+    return _with_gap(series, load, ages)
+
+
+def _with_gap(series: dict[Metric, Array], load: Load, ages: Ages) -> dict[Metric, Array]:
+    if load.unscraped:
+        start, length = (hours * BUCKETS_PER_HOUR for hours in load.unscraped)
+        for values in series.values():
+            values[(ages <= start) & (ages > start - length)] = np.nan
+    return series
 
 
 def _activity(load: Load, ages: Ages) -> Array:

@@ -37,7 +37,7 @@ def _checks(snapshot: Snapshot) -> Iterator[Check]:
     holders = [pod for workload in snapshot.workloads if workload.current.gpu for pod in workload.pods]
     seen = sum(bool(pod.devices) for pod in holders)
     yield Check(
-        name="GPUs seen against GPUs requested",
+        name="GPU telemetry",
         status="ok" if seen == len(holders) else "failed",
         detail=f"{seen} of {len(holders)} pods that asked for a GPU have DCGM series.",
         fix=None

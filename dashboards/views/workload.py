@@ -36,8 +36,11 @@ def show(visit: Visit) -> None:
     _show_usage(visit, entry)
     trial = next((each for each in visit.contents.trials or () if key_of(each) == entry.key), None)
     visit.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
-    _show_patch(visit, entry)
-    visit.show("workload", "why", explanation=explain(visit.report, entry))
+    why, patch = st.columns([2, 1], border=True)
+    with why:
+        visit.show("workload", "why", explanation=explain(visit.report, entry))
+    with patch:
+        _show_patch(visit, entry)
 
 
 def _show_usage(visit: Visit, entry: Recommendation) -> None:
@@ -73,9 +76,7 @@ def _read_series(visit: Visit, entry: Recommendation) -> tuple[dict[str, Series]
 
 
 def _show_patch(visit: Visit, entry: Recommendation) -> None:
-    changes = entry.size(visit.model) != entry.current
-    with st.container(border=True):
-        visit.show("workload", "patch", entry=entry, changes=changes)
-        if changes:
-            snippet = patch_snippet(entry, visit.model, visit.kinds, visit.report.nodes, visit.catalog)
-            st.code(printable(snippet, lines=True), language=None, wrap_lines=True)
+    snippet = patch_snippet(entry, visit.model, visit.kinds, visit.report.nodes, visit.catalog)
+    visit.show("workload", "patch", entry=entry, changes=bool(snippet))
+    if snippet:
+        st.code(printable(snippet, lines=True), language=None, wrap_lines=True)

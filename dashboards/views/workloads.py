@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 import streamlit as st
 
-from dashboards.selection import ADVICE, ORDERS, Selection, gpu_type
+from dashboards.selection import ADVICE, ORDERS, Selection
 from dashboards.visits import Visit
 from recommender.formats.csv_rows import render_csv
+from recommender.formats.html_figures import gpu_type
 
 ROWS = 25
 

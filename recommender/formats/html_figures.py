@@ -81,7 +81,12 @@ def by_namespace(report: Report, model: ModelName, most: int) -> list[tuple[str 
 
 
 def by_gpu_type(report: Report, model: ModelName, most: int) -> list[tuple[str | None, Hours]]:
-    return _grouped(report.recommendations, lambda entry: entry.gpu_model or words.UNKNOWN, model, most)
+    holders = (entry for entry in report.recommendations if entry.current.gpu or entry.spend.gpu_hours_held)
+    return _grouped(holders, gpu_type, model, most)
+
+
+def gpu_type(entry: Recommendation) -> str:
+    return entry.gpu_model or (words.UNKNOWN if entry.current.gpu else "none")
 
 
 def _grouped(

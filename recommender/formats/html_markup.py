@@ -5,7 +5,7 @@ from importlib import resources
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from recommender.formats import html_figures, words
+from recommender.formats import html_figures, summaries, words
 from recommender.terminal import printable
 
 _PACKAGE, _FOLDER = "recommender.formats", "html_templates"
@@ -22,7 +22,7 @@ def environment(*loaders: PackageLoader, **names: object) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals.update(words=words, figures=html_figures, **names)
+    templates.globals.update(words=words, summaries=summaries, figures=html_figures, **names)
     templates.filters["prose"] = prose
     return templates
 

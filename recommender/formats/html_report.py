@@ -10,10 +10,11 @@ from recommender.formats.html_markup import environment, stylesheet
 # Every entry has its row. Charts for thousands would make a file too large to mail.
 MOST_DETAILED = 200
 
+_TEMPLATES = environment(svg=True, links=None)
+
 
 def render_html(report: Report) -> str:
-    page = environment(svg=True, links=None).get_template("report.jinja")
-    text = page.render(
+    text = _TEMPLATES.get_template("report.jinja").render(
         report=report,
         model="performance",
         stylesheet=stylesheet(),

@@ -1,0 +1,38 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from collectors.store.documents import DocumentStore
+from models.report import Report
+from recommender.hosting.demo_store import fill_demo_store
+from tests.dashboards.visiting import Dashboard, chromium
+from tests.servers.command import Command
+
+
+@pytest.fixture(scope="session")
+def demo_store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("demo-store")
+    fill_demo_store(path, datetime.now(UTC))
+    return path
+
+
+@pytest.fixture(scope="session")
+def demo_report(demo_store):
+    return DocumentStore(demo_store).latest(Report)
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    return Command(tmp_path_factory.mktemp("dashboard"))
+
+
+@pytest.fixture(scope="package")
+def demo(demo_store, tmp_path_factory):
+    with Dashboard(Command(tmp_path_factory.mktemp("dashboard")), "--store", demo_store) as dashboard:
+        yield dashboard
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started

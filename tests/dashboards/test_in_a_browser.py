@@ -1,0 +1,134 @@
+"""The dashboard and the HTML report in Chromium."""
+
+import csv
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from models.findings import Finding
+from recommender.formats.html_report import render_html
+from tests.dashboards.visiting import Dashboard, open_tab
+
+# It would fetch only from the dashboard itself, if it were ever taken for markup.
+HOSTILE = '<img src="/marked-up"> ![x](/marked-up) **$1 & $2** :red[x] {{ 7 * 7 }}'
+
+
+@pytest.fixture
+def tab(browser):
+    page = open_tab(browser)
+    yield page
+    page.close()
+    assert page.errors == []
+
+
+@pytest.fixture
+def hostile_report(demo_report):
+    named = {"namespace": HOSTILE, "name": f"={HOSTILE}", "container": HOSTILE, "gpu_model": HOSTILE}
+    entry = next(each for each in demo_report.recommendations if each.name == "embedder")
+    entry = entry.model_copy(update=named | {"findings": (Finding(code="gpu-idle", message=HOSTILE),)})
+    finding = Finding(code=HOSTILE, message=HOSTILE, namespace=HOSTILE)
+    return demo_report.model_copy(update={"recommendations": (entry,), "findings": (finding,)})
+
+
+def query_of(tab):
+    return {name: values[0] for name, values in parse_qs(urlsplit(tab.url).query).items()}
+
+
+def go_to(tab, title):
+    link = tab.get_by_role("navigation", name="Pages", exact=True).get_by_role("link", name=title)
+    link.click()
+    expect(link).to_have_attribute("aria-current", "page")
+
+
+def exported(tab):
+    with tab.expect_download() as download:
+        tab.get_by_role("button", name="Export CSV").click()
+    return list(csv.DictReader(Path(download.value.path()).read_text().splitlines()))
+
+
+def test_an_operator_walks_from_the_overview_to_a_patch_and_back(demo, tab):
+    tab.goto(demo.url)
+    tab.get_by_role("link", name="embedder").click()
+    expect(tab.get_by_role("heading", name="embedder")).to_be_visible()
+    expect(tab.locator(".vega-embed svg.marks")).to_have_count(4)
+    # The use spans the chart, and is not squeezed against an axis.
+    assert tab.locator(".mark-area path").first.bounding_box()["width"] > 400
+    expect(tab.get_by_test_id("stCode")).to_contain_text("nvidia.com/mig-1g.5gb")
+
+    tab.get_by_role("link", name="Daily box plots").click()
+    expect(tab.locator(".vega-embed").first.locator(".mark-rect path").nth(14)).to_be_attached()
+    tab.get_by_role("link", name="Cost", exact=True).click()
+    expect(tab.get_by_role("heading", name="Patch")).to_contain_text("the cost model")
+    assert query_of(tab).items() >= {"name": "embedder", "view": "daily", "model": "cost"}.items()
+
+    for title, text in (("Idle GPUs", "What to do"), ("MIG plan", "After the plan"), ("Health", "Fix:")):
+        go_to(tab, title)
+        expect(tab.get_by_text(text).first).to_be_visible()
+    tab.go_back()
+    expect(tab.get_by_text("After the plan")).to_be_visible()
+    assert query_of(tab) == {"model": "cost"}
+    assert [url for url in tab.fetched if not url.startswith(demo.url)] == []
+    assert tab.fetched.count(f"{demo.url}/") == 1
+    expect(tab.get_by_text("Deploy", exact=True)).to_have_count(0)
+
+
+def test_filters_live_in_the_address_and_the_export_follows_them(demo, tab):
+    rows = tab.locator(".rows .who a")
+    tab.goto(demo.url)
+    tab.get_by_role("link", name="nni", exact=True).click()
+    expect(rows).to_have_text(["nni-trial"] * 2)
+    go_to(tab, "Workloads")
+    expect(rows).to_have_count(25)
+    tab.get_by_role("link", name="Next").click()
+    expect(tab.get_by_text("26 to")).to_be_visible()
+
+    tab.get_by_label("Search").fill("notebook")
+    tab.get_by_label("Search").press("Enter")
+    expect(rows).to_have_count(3)
+    tab.get_by_role("combobox", name="Namespace").click()
+    tab.get_by_role("option", name="ml0").click()
+    expect(rows).to_have_text(["data-explore"])
+    assert query_of(tab) == {"search": "notebook", "namespace": "ml0"}
+    assert [row["name"] for row in exported(tab)] == ["data-explore"]
+
+    rows.click()
+    expect(tab.get_by_role("heading", name="data-explore")).to_be_visible()
+    tab.go_back()
+    expect(rows).to_have_text(["data-explore"])
+
+
+def test_colours_follow_the_theme(demo, tab):
+    tab.emulate_media(color_scheme="dark")
+    tab.goto(f"{demo.url}/idle")
+    expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(23, 30, 40)")
+    tab.get_by_test_id("stMainMenu").get_by_role("button").click()
+    tab.get_by_text("Light", exact=True).click()
+    expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(245, 247, 250)")
+
+
+def test_text_from_a_report_stays_text(command, hostile_report, tab, tmp_path):
+    path = tmp_path / "report.json"
+    path.write_text(hostile_report.model_dump_json())
+    with Dashboard(command, "--report", path) as dashboard:
+        tab.goto(dashboard.url)
+        tab.get_by_role("link", name=f"={HOSTILE}").first.click()
+        expect(tab.get_by_role("heading", level=1)).to_have_text(f"={HOSTILE}")
+        for title in ("Idle GPUs", "Health", "MIG plan", "Workloads"):
+            go_to(tab, title)
+            expect(tab.locator(".rs").get_by_text(HOSTILE).first).to_be_visible()
+        tab.get_by_role("combobox", name="Namespace").click()
+        tab.get_by_role("option", name=HOSTILE).click()
+        assert [row["name"] for row in exported(tab)] == [f"'={HOSTILE}"]
+    assert [url for url in tab.fetched if urlsplit(url).path == "/marked-up"] == []
+
+
+def test_the_html_report_is_one_file_that_draws_its_charts(demo_report, tab, tmp_path):
+    path = tmp_path / "report.html"
+    path.write_text(render_html(demo_report))
+    tab.goto(path.as_uri())
+    assert tab.locator(".breakdown rect.free").first.bounding_box()["width"] > 20
+    tab.set_viewport_size({"width": 400, "height": 800})
+    assert tab.evaluate("document.documentElement.scrollWidth") == 400
+    assert tab.fetched == [path.as_uri()]

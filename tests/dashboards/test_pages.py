@@ -1,0 +1,170 @@
+"""What each page says, from a running dashboard."""
+
+import json
+import re
+from datetime import timedelta
+
+import pytest
+
+from collectors.store.documents import DocumentStore
+from dashboards import links
+from models.plan import Plan
+from models.report import Period
+from recommender.formats import words
+from tests.dashboards.visiting import PAGES, Dashboard
+from tests.servers.processes import wait_for
+
+SIZE = {"cpu_request_cores": 1}
+LEAST = {"namespace": "ml0", "kind": "Job", "name": "bare", "container": "c", "confidence": "low"}
+LEAST |= {"current": SIZE, "cost": SIZE, "performance": SIZE}
+
+
+def names(page):
+    return re.findall(r'<div class="who">\s*<a [^>]*>([^<]*)</a>', page.html)
+
+
+@pytest.mark.parametrize("model", ["performance", "cost"])
+def test_the_overview_gives_the_reports_own_totals(demo, demo_report, model):
+    spend, savings = demo_report.totals.spend, demo_report.totals.savings[model]
+    text = demo.visit(f"?model={model}").text
+    assert f"Held {words.hours(spend.gpu_hours_held)} GPU-hours" in text
+    assert f"Used {words.hours(spend.gpu_hours_used)} GPU-hours" in text
+    money = words.money(savings.money + spend.money_idle, demo_report.prices)
+    assert f"Recoverable {words.hours(savings.gpu_hours + spend.gpu_hours_idle)} GPU-hours {money}" in text
+
+
+def test_the_overview_has_the_trend_and_what_was_really_freed(demo):
+    page = demo.visit()
+    assert "vega_lite_chart" in page.kinds
+    assert "in 6 reports" in page.text
+    # Two cards became two of seven slices, and an idle notebook was deleted.
+    assert "2.7 GPUs, or 456 GPU-hours a week" in page.text
+
+
+@pytest.mark.parametrize("address", PAGES)
+def test_every_page_says_that_the_demo_is_synthetic_and_how_old_it_is(demo, address):
+    text = demo.visit(address).text
+    assert ("Synthetic data." in text, "Report made" in text, "stale" in text) == (True, True, False)
+
+
+def test_every_sort_of_entry_has_a_page_at_its_own_address(demo, demo_report):
+    sorts = {
+        (each.kind, each.role, *(f.code for f in each.findings[:1])): each
+        for each in demo_report.recommendations
+    }
+    for entry in sorts.values():
+        page = demo.visit(links.workload(entry, "cost").removeprefix("./"))
+        assert f"== {entry.namespace} {words.workload(entry)}" in page.text
+        assert all(finding.code in page.text for finding in entry.findings)
+        assert ("code" in page.kinds) == (entry.cost != entry.current)
+
+
+def test_a_workloads_page_has_four_charts_the_terms_the_back_test_and_a_patch(demo):
+    for view in ("", "&view=daily"):
+        page = demo.visit(f"workload?name=embedder{view}")
+        assert page.kinds.count("vega_lite_chart") == 4
+    for expected in ("Short 1 day", "Long 15 days", "Kruize cost", "nvidia.com/mig-1g.5gb: 1"):
+        assert expected in page.text
+
+
+def test_a_gpu_without_telemetry_is_not_drawn_as_unused(demo):
+    page = demo.visit("workload?name=detector")
+    assert (page.kinds.count("vega_lite_chart"), page.text.count("Not measured.")) == (2, 2)
+
+
+def test_an_address_that_names_several_entries_or_none_says_so(demo):
+    assert names(demo.visit("workload?name=torch-dist")) == ["torch-dist"] * 2
+    assert "No such workload" in demo.visit("workload?name=nobody").text
+    assert "No such workload" in demo.visit("workload").text
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("search=TORCH+worker", ["torch-dist"]),
+        ("advice=Stop&sort=Name", ["data-explore", "workbench"]),
+        ("finding=oom-killed", ["feature-builder"]),
+        ("namespace=speech&gpu=L4&sort=Least+GPU+use", ["latency-reference", "text-to-speech"]),
+        ("search=.*", []),
+    ],
+)
+def test_the_address_searches_filters_and_sorts(demo, query, expected):
+    assert names(demo.visit(f"workloads?{query}")) == expected
+
+
+def test_the_pages_of_the_list_hold_every_entry_once(demo, demo_report):
+    listed = [name for number in (1, 2) for name in names(demo.visit(f"workloads?page={number}"))]
+    assert sorted(listed) == sorted(entry.name for entry in demo_report.recommendations)
+
+
+@pytest.mark.parametrize(
+    "query", ["page=-1", "page=%C2%B2", "page=" + "9" * 5000, "sort=x&model=x", "path=x"]
+)
+def test_nonsense_in_the_address_is_ignored(demo, query):
+    assert names(demo.visit(f"workloads?{query}"))
+
+
+def test_idle_gpus_come_with_their_hours_and_the_command_that_stops_them(demo):
+    page = demo.visit("idle")
+    assert names(page) == ["workbench", "data-explore"]
+    assert ("290" in page.text, "kubeflow-resource-stopped" in page.text) == (True, True)
+
+
+def test_the_plan_draws_every_card_before_and_after(demo, demo_store):
+    plan, page = DocumentStore(demo_store).latest(Plan), demo.visit("plan")
+    assert len(re.findall('<div class="card[ "]', page.html)) == 2 * sum(
+        len(node.gpus) for node in plan.nodes
+    )
+    assert f"Freed {plan.gpus_before - plan.gpus_after} whole cards" in page.text
+
+
+def test_health_puts_failures_first_with_their_fix(demo):
+    text = demo.visit("health").text
+    assert (
+        text.index("failed GPU telemetry team-vision") < text.index("Fix:") < text.index("ok GPU telemetry")
+    )
+
+
+def test_a_report_file_is_followed_through_every_state(command, demo_report, tmp_path):
+    path = tmp_path / "report.json"
+    path.write_text(demo_report.model_dump_json(), encoding="utf-16")
+    with Dashboard(command, "--report", path, "--stale-after", "2d") as dashboard:
+
+        def shows(address, text):
+            return wait_until_shown(dashboard, address, text)
+
+        bare = shows("workload?name=embedder", "as the report holds it")
+        assert ("vega_lite_chart" in bare.kinds, "peak" in bare.text) == (False, True)
+        assert "1g.5gb" in shows("plan", "No plan yet").text
+        shows("health", "No checks are stored")
+
+        path.write_text("")  # as in the middle of `> report.json`
+        assert "embedder" in shows("workloads", "is not JSON").text
+
+        old = Period(start=demo_report.window.start, end=demo_report.window.end - timedelta(days=3))
+        path.write_text(demo_report.model_copy(update={"window": old}).model_dump_json())
+        assert "is not JSON" not in shows("", "This report is stale. Its data ends 3 days ago").text
+
+        path.write_text(json.dumps({"schema_version": 1, "recommendations": [LEAST]}))
+        for address in (*PAGES, "workload?name=bare"):
+            assert "could not be drawn" not in shows(address, "Report of unknown age").text
+
+        path.write_text(json.dumps({"schema_version": 1, "recommendations": []}))
+        shows("", "No workloads to show")
+    assert "Traceback" not in dashboard.stderr
+
+
+def test_a_store_is_followed_from_missing_to_filled_to_damaged(command, demo_report, tmp_path):
+    store, now = tmp_path / "store", demo_report.generated_at
+    with Dashboard(command, "--store", store) as dashboard:
+        assert "No report yet" in dashboard.visit().text
+        assert not store.exists()
+        DocumentStore(store).save(demo_report, now)
+        wait_until_shown(dashboard, "", "once a store holds two reports")
+        DocumentStore(store).save(demo_report, now + timedelta(hours=1)).path.write_bytes(b"torn")
+        assert "transcribe" in wait_until_shown(dashboard, "", "is damaged").text
+
+
+def wait_until_shown(dashboard, address, text):
+    """A page keeps the last report while the next is being read."""
+    return wait_for(lambda: text in (page := dashboard.visit(address)).text and page, text)
