@@ -1,6 +1,7 @@
 """Cuts a fetched History into days, and joins days into the History of a window."""
 
 import dataclasses
+import itertools
 from collections.abc import Container, Sequence
 
 import numpy as np
@@ -74,37 +75,51 @@ def _rows_by_day(tracks: Sequence[Track], window: Window) -> dict[int, dict[Seri
 
 
 def join(days: Sequence[Day], window: Window, pods: Container[str] | None = None) -> tuple[Track, ...]:
-    """The tracks of days given oldest first: trimmed, and sorted by pod, container, image and device."""
-    numbers: dict[SeriesKey, int] = {}
-    rows_of_days = []
-    for index, day in enumerate(days):
-        if not index or day.keys != days[index - 1].keys:
-            rows = np.array([numbers.setdefault(key, len(numbers)) for key in day.keys], dtype=np.intp)
-        rows_of_days.append(rows)
-    tracks: dict[tuple[str, str, str, str], int] = {}
-    track_of = np.array([tracks.setdefault(key[:4], len(tracks)) for key in numbers], dtype=np.intp)
+    """The tracks of the days: trimmed, and sorted by pod, container, image and device."""
+    layouts = {id(day.keys): day.keys for day in days}  # days with the same series share one list
+    keys = sorted(set().union(*layouts.values()))
+    numbers = {key: number for number, key in enumerate(keys)}
+    rows_of = {name: np.array([numbers[key] for key in own], dtype=np.intp) for name, own in layouts.items()}
+    tracks = [(name, [key[4] for key in own]) for name, own in itertools.groupby(keys, lambda key: key[:4])]
+    track_of = np.repeat(np.arange(len(tracks)), [len(metrics) for _, metrics in tracks])
 
     # One buffer holds every series over its own track's days, so a short run takes little room.
     first, last = np.full(len(tracks), np.iinfo(np.intp).max), np.zeros(len(tracks), dtype=np.intp)
-    for day, rows in zip(days, rows_of_days, strict=True):
-        first[track_of[rows]] = np.minimum(first[track_of[rows]], day.number)
-        last[track_of[rows]] = day.number
+    for day in days:
+        present = track_of[rows_of[id(day.keys)]]
+        first[present], last[present] = (
+            np.minimum(first[present], day.number),
+            np.maximum(last[present], day.number),
+        )
     lengths = (last - first + 1)[track_of]
-    starts = np.cumsum(lengths) - lengths
+    origins = np.cumsum(lengths) - lengths - first[track_of]
     buffer = np.full((int(lengths.sum()), SLOTS), np.nan)
-    for day, rows in zip(days, rows_of_days, strict=True):
-        buffer[starts[rows] + day.number - first[track_of[rows]]] = day.values
+    for day in days:
+        buffer[origins[rows_of[id(day.keys)]] + day.number] = day.values
 
-    series: dict[tuple[str, str, str, str], dict[Metric, Array]] = {}
-    for key, start, length in zip(numbers, starts.tolist(), lengths.tolist(), strict=True):
-        if key[4] in _METRICS and (pods is None or key[0] in pods):  # a later release may store more
-            series.setdefault(key[:4], {})[_METRICS[key[4]]] = buffer[start : start + length].reshape(-1)
-    joined = []
-    for name in sorted(series):
-        usage = Usage(int(first[tracks[name]]) * SLOTS + 1, series[name]).within(window).trimmed()
-        if usage.length:
-            joined.append(Track(*name[:3], _device(name[3]) if name[3] else None, usage))
+    joined, stop = [], 0
+    for (name, metrics), first_day, last_day in zip(tracks, first.tolist(), last.tolist(), strict=True):
+        start, stop = stop, stop + len(metrics) * (last_day - first_day + 1)
+        pod, container, image, device = name
+        if pods is None or pod in pods:
+            block = buffer[start:stop].reshape(len(metrics), -1)
+            if usage := _trimmed(metrics, block, first_day * SLOTS + 1, window):
+                joined.append(Track(pod, container, image, _device(device) if device else None, usage))
     return tuple(joined)
+
+
+def _trimmed(metrics: Sequence[str], block: Array, first_bucket: int, window: Window) -> Usage | None:
+    """`Usage.within(window).trimmed()` for a row of values a metric, without a pass for each."""
+    skipped = max(window.first_bucket - first_bucket, 0)
+    block = block[:, skipped : max(window.last_bucket - first_bucket + 1, 0)]
+    known = ~np.isnan(block)
+    filled = np.flatnonzero(known.any(axis=0))
+    if not len(filled):
+        return None
+    rows = zip(metrics, block[:, filled[0] : filled[-1] + 1], np.asarray(known.any(axis=1)), strict=True)
+    # A later release may have stored metrics that this one does not know.
+    series = {_METRICS[metric]: row for metric, row, seen in rows if seen and metric in _METRICS}
+    return Usage(first_bucket + skipped + int(filled[0]), series) if series else None
 
 
 def _device(text: str) -> Device:

@@ -1,5 +1,6 @@
 """Other clusters, damaged files, newer formats and retention."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from collectors.store import day_files
@@ -219,3 +221,16 @@ def test_the_store_does_not_import_pandas(tmp_path):
     """
     command = [sys.executable, "-c", code, tmp_path]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True) == "False\n"
+
+
+def test_a_metric_from_a_later_release_is_passed_over_and_not_lost(store):
+    number = int(WINDOW.start) // DAY + 2
+    _, day = day_files.read_day(store / "history/ml0", number)
+    extra = (*day.keys[0][:4], "nvlink_peak_share")
+    later = dataclasses.replace(day, keys=[*day.keys, extra], values=np.vstack([day.values, np.ones(96)]))
+    (store / "history/ml0/2026-09-03.parquet").write_bytes(day_files.encode("ml0", later))
+    changed = Source(now=4 * DAY, record={"confirmed": True})
+    assert plain(run(store, changed, WINDOW, HOME)) == plain(changed(WINDOW))
+    _, rewritten = day_files.read_day(store / "history/ml0", number)
+    assert rewritten.accounts != day.accounts
+    assert extra in rewritten.keys

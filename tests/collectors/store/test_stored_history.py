@@ -55,6 +55,26 @@ def test_any_order_of_runs_gives_what_a_run_without_the_store_gives(pods, runs):
             assert plain(run(Path(folder), source, window)) == plain(source(window))
 
 
+@settings(max_examples=60)
+@given(
+    lives, st.lists(st.tuples(moments, lengths, st.sampled_from([1000, HOUR, DAY])), min_size=2, max_size=4)
+)
+def test_no_stored_peak_falls_whatever_the_server_forgets(pods, runs):
+    with tempfile.TemporaryDirectory() as folder:
+        everything, before = span(0, 5 * DAY), {}
+        for now, length, remembers in sorted(runs):
+            run(Path(folder), Source(pods, now, remembers), span(now - length, now))
+            peaks = {
+                track.key: track.usage.over(
+                    Metric.MEMORY_PEAK, everything.first_bucket, everything.last_bucket
+                )
+                for track in read_history(Path(folder), "ml0", everything).tracks
+            }
+            for key, old in before.items():
+                assert (peaks[key] >= old)[~np.isnan(old)].all()
+            before = peaks
+
+
 def test_a_later_run_asks_only_for_the_tail_and_what_is_new(tmp_path):
     run(tmp_path, Source(now=15 * DAY + 2 * HOUR + 100), span(2 * HOUR + 100, 15 * DAY + 2 * HOUR + 100))
     before = contents(tmp_path)
