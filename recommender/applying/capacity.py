@@ -17,7 +17,15 @@ from models.values import Json, dig
 from recommender.applying.changes import Change, not_offered
 from recommender.applying.edits import Edit, find_slot, make
 from recommender.applying.objects import Owner, finished
-from recommender.applying.room import Room, demand, gpus_of, node_of, placement_of, read_room
+from recommender.applying.room import (
+    Room,
+    await_departures,
+    demand,
+    gpus_of,
+    node_of,
+    placement_of,
+    read_room,
+)
 from recommender.applying.session import Session
 
 _UNREAD = "Nodes, or the pods on them, cannot be read with this account"
@@ -92,14 +100,18 @@ class Rollout:
             for old, new in self.swaps
         )
 
-    def shortage(self, client: KubeClient, cluster: Cluster) -> str | None:
+    def shortage(self, session: Session, cluster: Cluster) -> str | None:
         """Why it could not finish, as far as this account can see."""
         if not self.swaps:
             return None
         # Pods without a GPU that surge harm nothing by waiting, and a cluster autoscaler often serves them.
         matters = any(gpus_of(new) for _, new in self.swaps) or (self.grows and not self.surges)
         room = cluster.sketch() if matters else None
-        return (room and self._lacks_room(room)) or next(self._lacks_quota(client), None)
+        lack = room and self._lacks_room(room.copy())
+        if room and lack and await_departures(session, room):
+            cluster.forget()
+            lack = self._lacks_room(cluster.sketch() or room)
+        return lack or next(self._lacks_quota(session.client), None)
 
     def _lacks_room(self, room: Room) -> str | None:
         pinned = {node_of(slot.pod) for slot in self.owner.kind.slots(self.owner.document)} - {""}
@@ -178,7 +190,7 @@ def refuse_without_room(
         admitted = (node for node in cluster.nodes or () if node.admits(placement_of(pod)))
         if cluster.nodes is not None and not any(_offers(node, gpu) for node in admitted):
             raise not_offered(gpu)
-    if shortage := rollout.shortage(session.client, cluster):
+    if shortage := rollout.shortage(session, cluster):
         way = "Let it stop a pod first (maxUnavailable: 1), or make room." if rollout.surges else "Make room."
         session.refuse_unless("no-room", shortage, way)
     if blocked := next((wish.blocked for wish in change.wishes if wish.blocked), None):

@@ -52,8 +52,10 @@ def open_session(arguments: argparse.Namespace, settings: Settings) -> "Session"
     from recommender.applying.writer import Writer
     from recommender.connections import require_kube
 
+    client = Writer(require_kube(settings), dry_run=not arguments.yes)
+    client.get("/version")  # a wrong address or token is said once, not for each workload
     return Session(
-        client=Writer(require_kube(settings), dry_run=not arguments.yes),
+        client=client,
         kinds=load_kinds(settings.kinds),
         catalog=load_catalog(settings.gpus),
         now=datetime.now(UTC),

@@ -1,10 +1,12 @@
 """A live top owner, and the pods that belong to it."""
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from collectors.kube.client import KubeClient
+from models.errors import RightsizerError
 from models.kinds import Kind
 from models.nodes import selects
 from models.values import Json, dig
@@ -49,6 +51,17 @@ class Owner:
         manual = self.spec("paused") or self.spec("updateStrategy", "type") == "OnDelete"
         return self.kind.live_patch in ("rolls", "restarts") and not manual
 
+    @property
+    def rolling(self) -> bool:
+        """Whether it is still replacing its pods."""
+        if self.kind.group != "apps" or not self.rolls:
+            return False
+        held_back = self.spec("updateStrategy", "rollingUpdate", "partition") or 0
+        unseen = (self.status("observedGeneration") or 0) < self.document["metadata"]["generation"]
+        return bool(
+            unseen or (self.status("updatedReplicas") or 0) + held_back < (self.status("replicas") or 0)
+        )
+
     def reread(self, client: KubeClient) -> "Owner":
         return Owner(self.kind, client.get(self.path))
 
@@ -74,6 +87,13 @@ class Owner:
         if (value := labels_of(pod).get(self.kind.role_label or "")) is None:
             return None
         return self.kind.role_values.get(value) or self.kind.role_values.get("*") or value
+
+
+def require_names(*names: str) -> None:
+    """Names from a file or a command line become parts of a URL."""
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,252}", name, re.ASCII):
+            raise RightsizerError(f"{name[:80]!r} is not a Kubernetes name.", "Check the name, or the file.")
 
 
 def labels_of(document: Json) -> dict[str, str]:

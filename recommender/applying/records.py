@@ -80,8 +80,8 @@ def write_record(document: Json, record: Record | None) -> None:
         put(document, _PATH, None)
         prune(document, _PATH[:-1], 1)
     else:
-        content = record.model_dump(mode="json", exclude_defaults=True)
-        put(document, _PATH, orjson.dumps({"version": 1, **content, "of": _identity(document)}).decode())
+        content = record.model_dump(mode="json", exclude_defaults=True, exclude={"of"})
+        put(document, _PATH, orjson.dumps({"version": 1, "of": _identity(document), **content}).decode())
 
 
 def read_steps(document: Json) -> tuple[Step, ...]:

@@ -12,6 +12,7 @@ from recommender.applying.edits import Edit, applies, holds
 from recommender.applying.objects import Owner, condition, finished, labels_of, pod_name, ready
 from recommender.applying.refusals import reverted
 from recommender.applying.resizing import container_statuses, granted, infeasible
+from recommender.applying.room import node_of
 from recommender.applying.session import Halt, Session, polls
 
 _LOG = logging.getLogger(__name__)
@@ -151,10 +152,11 @@ def _why_waiting(owner: Owner, new: Sequence[Json]) -> str:
     return next((f" ({problem.rstrip('.')})" for problem in problems if problem), "")
 
 
-def release_stuck_pods(session: Session, owner: Owner) -> list[str]:
+def release_stuck_pods(session: Session, owner: Owner, *, only_failing: bool = False) -> list[str]:
     """Evicts a StatefulSet's pods that never became ready with sizes that its template no longer has.
 
-    Its controller waits for such a pod for ever, even after the template is put back.
+    Its controller waits for such a pod for ever, even after the template is put back. `only_failing` is
+    for when no record shows that the sizes were ours: then a pod that may just be slow to start is left.
     """
     if owner.kind.kind != "StatefulSet" or not owner.rolls:
         return []
@@ -167,6 +169,13 @@ def release_stuck_pods(session: Session, owner: Owner) -> list[str]:
     for pod in owner.pods(session.client):
         resized = any(sizes.get(slot.name) != slot.size() for slot in session.kinds["Pod"].slots(pod))
         if ready(pod) or not resized or _revision(pod) in (None, owner.status("updateRevision")):
+            continue
+        held_back = owner.spec("updateStrategy", "rollingUpdate", "partition") or 0
+        ordinal = pod["metadata"]["name"].rpartition("-")[2]
+        crashed = any(status.get("restartCount") for status in container_statuses(pod))
+        if (ordinal.isdecimal() and int(ordinal) < held_back) or (
+            only_failing and node_of(pod) and not crashed
+        ):
             continue
         try:
             evicted = session.client.evict(pod)

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from datetime import UTC, datetime
 from decimal import Decimal
 
 from collectors.kube.client import KubeClient
@@ -13,9 +14,11 @@ from models.sizes import WHOLE_GPU, is_gpu_resource
 from models.values import Json, dig
 from models.workloads import Placement
 from recommender.applying.objects import condition, finished, going, labels_of
+from recommender.applying.session import Session, polls
 
 Amounts = defaultdict[str, Decimal]
 
+_OVERDUE_SECONDS = 10
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -89,6 +92,11 @@ class Room:
 
     def pods_on(self, name: str) -> list[Json]:
         return [pod for pod, _ in self._pods.values() if node_of(pod) == name]
+
+    @property
+    def departing(self) -> list[Json]:
+        """Pods that are stopping, and whose GPUs will soon be free."""
+        return [pod for pod, _ in self._pods.values() if going(pod) and gpus_of(pod)]
 
     def profile_held(self, pod: Json) -> str | None:
         """The slice that `nvidia.com/gpu` means for a pod where it runs now."""
@@ -167,6 +175,28 @@ def read_room(client: KubeClient) -> Room | None:
     nodes = client.try_list("/api/v1/nodes")
     pods = None if nodes is None else client.try_list("/api/v1/pods", fieldSelector=UNFINISHED_PODS)
     return None if nodes is None or pods is None else Room(nodes, pods)
+
+
+def await_departures(session: Session, room: Room) -> bool:
+    """Waits, within their grace periods, for pods that are stopping. True if any has gone.
+
+    The last change often leaves such a pod on the one spare GPU that the next change needs.
+    """
+    departing = room.departing
+    if not departing or session.client.dry_run:
+        return False
+    due = max(datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) for pod in departing)
+    patience = (due - datetime.now(UTC)).total_seconds() + _OVERDUE_SECONDS
+    left = {pod["metadata"]["uid"] for pod in departing}
+    for _ in polls(min(patience, session.timeout_seconds)):
+        left &= {
+            pod["metadata"]["uid"]
+            for node in {node_of(pod) for pod in departing if pod["metadata"]["uid"] in left}
+            for pod in session.client.list("/api/v1/pods", fieldSelector=f"spec.nodeName={node}")
+        }
+        if not left:
+            break
+    return len(left) < len(departing)
 
 
 def _with_itself(pod: Json) -> Amounts:

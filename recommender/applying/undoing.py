@@ -9,7 +9,7 @@ from models.values import Json
 from recommender.applying.capacity import Cluster, Rollout
 from recommender.applying.edits import Edit, applies, diff_lines, holds, revert, value_of
 from recommender.applying.events import record_event
-from recommender.applying.objects import Owner, ready
+from recommender.applying.objects import Owner, ready, require_names
 from recommender.applying.records import Step, net_edits, read_steps, template_edits, write_steps
 from recommender.applying.refusals import refuse_interruption
 from recommender.applying.resizing import resize_back
@@ -28,8 +28,9 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
         for kind in session.kinds.values()
         if kind_name.lower() in ("", kind.kind.lower()) and (kind.live_patch != "never" or kind.kind == "Pod")
     ]
-    if not kinds or not name.strip("."):
+    if not kinds:
         raise UsageError(f"{text} is not a workload that apply changes.", "Give NAME or KIND/NAME, with -n.")
+    require_names(namespace, name)
     found, forbidden = [], None
     for kind in kinds:
         try:
@@ -57,7 +58,7 @@ def undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConfli
     steps = read_steps(owner.document)[first:]
     if not steps:
         say("Nothing to undo.")
-        for note in () if session.client.dry_run else release_stuck_pods(session, owner):
+        for note in () if session.client.dry_run else release_stuck_pods(session, owner, only_failing=True):
             say(note)
         return False
     pods = owner.pods(session.client)
@@ -140,7 +141,7 @@ def _refuse_harm(
         refuse_interruption(session.client, owner, pods)
     # Pods that are down have nothing to lose, and those that wait for their successors lose nothing.
     rollout = Rollout.of(session, owner, edits, [pod for pod in pods if ready(pod)])
-    if shortage := rollout.shortage(session.client, cluster):
+    if shortage := rollout.shortage(session, cluster):
         if rollout.surges:
             say(f"Note: {shortage}")
         else:

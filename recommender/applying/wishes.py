@@ -67,7 +67,7 @@ def from_plan(plan: Plan, report: Report | None) -> list[Request]:
             move.size or Size(gpu=move.planned),
             move.confidence,
             move.target,
-            getattr(move, "start_seen", False),
+            move.start_seen,
             selector=move.node_selector,
         )
         for move in plan.moves

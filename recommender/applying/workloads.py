@@ -1,10 +1,12 @@
 """Applies advice to one workload: check, show, rehearse, change, watch, and roll back if need be."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from collectors.kube.client import ApiError
+from models.errors import RightsizerError
 from models.values import Json
 from models.workloads import APPLY_ANNOTATION, IGNORE_ANNOTATION
 from recommender.applying import refusals
@@ -19,7 +21,7 @@ from recommender.applying.changes import (
 )
 from recommender.applying.edits import make
 from recommender.applying.events import record_event
-from recommender.applying.objects import Owner, marked
+from recommender.applying.objects import Owner, marked, require_names
 from recommender.applying.records import Step, net_edits, read_steps, still_ours, write_steps
 from recommender.applying.resizing import in_place_change, resize
 from recommender.applying.rollouts import Reverted, Watch
@@ -45,6 +47,9 @@ def read_owner(session: Session, request: Request) -> Owner | None:
     kind, target = session.kinds.get(request.workload.kind), target_of(request)
     if kind is None:
         return None
+    require_names(request.workload.namespace, request.workload.name)
+    if target and not re.fullmatch(rf"{re.escape(kind.api_version('v'))}\w+", target.api_version):
+        raise Refusal(f"It is of {target.api_version}, not the {kind.kind} that is known.")
     path = kind.path(
         request.workload.namespace, request.workload.name, target.api_version if target else None
     )
@@ -76,16 +81,24 @@ def prepare(
         )
     require_same_object(owner, request)
     pods = owner.pods(session.client)
-    if session.in_place:
-        change = in_place_change(session, owner, request, pods)
-    else:
-        new_gpu = any(wish.wanted.gpu != wish.current.gpu for wish in request.wishes)
-        change = template_change(owner, request, cluster.nodes if new_gpu else None, session.catalog)
+    try:
+        change = _change_for(session, cluster, request, owner, pods)
+    except ValueError as error:  # the server does not check a custom kind's quantities
+        raise Refusal(f"Its sizes cannot be read: {str(error)[:200]}.", "Correct its manifest.") from error
     if change.edits:
         refusals.refuse_reverted(owner)
         require_unchanged(change)
         refusals.refuse_change(session, change, pods)
     return change, pods
+
+
+def _change_for(
+    session: Session, cluster: Cluster, request: Request, owner: Owner, pods: Sequence[Json]
+) -> Change:
+    if session.in_place:
+        return in_place_change(session, owner, request, pods)
+    new_gpu = any(wish.wanted.gpu != wish.current.gpu for wish in request.wishes)
+    return template_change(owner, request, cluster.nodes if new_gpu else None, session.catalog)
 
 
 def write(session: Session, client: Writer, change: Change, pods: Sequence[Json]) -> Applied:
@@ -153,11 +166,15 @@ def see_through(session: Session, applied: Applied, settle_seconds: float) -> No
     """Returns once the new pods are well. Otherwise rolls back and raises Halt."""
     owner = applied.owner
     try:
-        failure = watch_of(session, applied).failure(settle_seconds)
+        if failure := watch_of(session, applied).failure(settle_seconds):
+            raise roll_back(session, owner, applied.step, failure)
     except Reverted as error:
         tool = refusals.managed_by(owner.reread(session.client).document) or "Something"
         cause = f"{tool} reverted the change while it rolled out."
         record_event(session.client, owner.document, "Reverted", cause, applied.step.at)
         raise Halt(cause, refusals.USE_PATCH) from error
-    if failure:
-        raise roll_back(session, owner, applied.step, failure)
+    except Halt:
+        raise
+    except RightsizerError as error:
+        fix = f"Run the command again to take up the watch, or: {owner.undo_command}"
+        raise Halt(f"It was changed, but its rollout was not seen through. {error.cause}", fix) from error

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from collectors.kube.nodes import read_node
 from models.errors import RightsizerError
@@ -52,7 +53,10 @@ def apply_plan(
         _LOG.warning("Nodes are labelled with layouts that no ConfigMap defines: %s.", ", ".join(undefined))
     conversion = _Conversion(run, installation, changed, list(moves), max_nodes)
     conversion.show_policy()
-    conversion.rehearse() if session.client.dry_run else conversion.carry_out()
+    if session.client.dry_run:
+        conversion.rehearse()
+    else:
+        conversion.carry_out()
 
 
 def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[Request]) -> None:
@@ -215,7 +219,7 @@ class _Conversion:
                 f"No ConfigMap defines its present layout ({now.describe()}), so it could not be restored.",
                 f"Define that layout in the operator's ConfigMap, and name it in the label {CONFIG_LABEL}.",
             )
-        return evictees(self.session, require_room(self.session), planned.name)
+        return evictees(self.session, planned.name)
 
     def _move(self) -> None:
         """Moves each opted-in workload that has room on the nodes that are finished."""
@@ -230,10 +234,8 @@ class _Conversion:
             # One wait for all of them, before the next node is taken from under their old sizes.
             time.sleep(self.session.settle_seconds)
             for applied in watched:
-                try:
-                    workloads.see_through(self.session, applied, 0)
-                except Halt as error:
-                    raise Halt(f"{applied.owner.title}: {error.cause}", error.fix) from error
+                watch = partial(workloads.see_through, self.session, applied, 0)
+                run.account.attempt(applied.owner.title, watch, required=True)
 
     def _can_move(self, move: Request) -> bool:
         """Quietly: whatever still stands in a move's way is said at the end."""

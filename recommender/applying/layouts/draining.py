@@ -13,6 +13,7 @@ from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL, Placement
 from recommender.applying.edits import find_slot, put
 from recommender.applying.objects import (
     Owner,
+    condition,
     controller_of,
     finished,
     going,
@@ -22,7 +23,15 @@ from recommender.applying.objects import (
     ready,
 )
 from recommender.applying.refusals import ignored, is_notebook
-from recommender.applying.room import Room, demand, gpus_of, node_of, placement_of, read_room
+from recommender.applying.room import (
+    Room,
+    await_departures,
+    demand,
+    gpus_of,
+    node_of,
+    placement_of,
+    read_room,
+)
 from recommender.applying.session import Refusal, Session, polls
 
 _LOG = logging.getLogger(__name__)
@@ -38,6 +47,7 @@ class NoRoom(Refusal):
 @dataclass(frozen=True)
 class Evictee:
     pod: Json
+    owners: list[Owner]  # from its controller upwards
     successor: Json  # as its controller would make it
     volume_nodes: frozenset[str] | None  # where its volumes can be reached; None is anywhere
 
@@ -52,16 +62,48 @@ def require_room(session: Session) -> Room:
     return room
 
 
-def evictees(session: Session, room: Room, node: str) -> list[Evictee]:
+def evictees(session: Session, node: str) -> list[Evictee]:
     """The node's pods that hold a GPU, largest first. Raises Refusal unless all can move now."""
+    room = require_room(session)
+    found = _gpu_pods(session, room, node)
+    if not session.client.dry_run and _await_rollouts(session, found):
+        found = _gpu_pods(session, room := require_room(session), node)
+    try:
+        _seat_elsewhere(room, node, found)
+    except NoRoom:
+        if not await_departures(session, room):
+            raise
+        found = _gpu_pods(session, room := require_room(session), node)
+        _seat_elsewhere(room, node, found)
+    return found
+
+
+def _gpu_pods(session: Session, room: Room, node: str) -> list[Evictee]:
     pods = [pod for pod in room.pods_on(node) if not going(pod)]
     for pod in pods:
         if what := _precious(session, pod):
             raise Refusal(f"It runs {what} (pod {pod_name(pod)}), so it is skipped.", _LATER)
-    found = [_evictee(session, room, pod) for pod in pods if _holds_gpu(session, pod)]
-    found.sort(
-        key=lambda each: (-sum(gpus_of(each.pod).values()), -demand(each.pod)["cpu"], pod_name(each.pod))
-    )
+    holders = [pod for pod in pods if _holds_gpu(session, pod)]
+    holders.sort(key=lambda pod: (-sum(gpus_of(pod).values()), -demand(pod)["cpu"], pod_name(pod)))
+    return [_evictee(session, room, pod) for pod in holders]
+
+
+def _await_rollouts(session: Session, found: list[Evictee]) -> bool:
+    """True if there were any. A move that was not watched may be taking these very pods off the node."""
+    rolling = {owner.path: owner for each in found for owner in each.owners if owner.rolling}
+    for owner in rolling.values():
+        _LOG.info("Waiting for the rollout of %s.", owner.title)
+        for _ in polls(session.timeout_seconds):
+            owner = owner.reread(session.client)
+            given_up = condition(owner.document, "Progressing").get("status") == "False"
+            if given_up or not owner.rolling:
+                break
+        if owner.rolling:
+            raise Refusal(f"The rollout of {owner.title} has not finished, so the node is skipped.", _LATER)
+    return bool(rolling)
+
+
+def _seat_elsewhere(room: Room, node: str, found: list[Evictee]) -> None:
     sketch = room.copy(closed=[node])
     for each in found:
         profile = room.profile_held(each.pod)
@@ -78,13 +120,15 @@ def evictees(session: Session, room: Room, node: str) -> list[Evictee]:
                 f"Pod {pod_name(each.pod)} would have nowhere to run, so the node is skipped.",
                 "Make room on another node, or opt its workload in so that it moves to a slice first.",
             )
-    return found
 
 
 def _holds_gpu(session: Session, pod: Json) -> bool:
     """The operator's own pods do not count: the MIG manager stops those itself."""
     operators = labels_of(pod).get("app", "").startswith("nvidia-") and _controller_kind(pod) == "DaemonSet"
-    return not operators and any(slot.size().gpu for slot in session.kinds["Pod"].slots(pod))
+    try:
+        return not operators and any(slot.size().gpu for slot in session.kinds["Pod"].slots(pod))
+    except ValueError:  # a fraction that is not a number; the server does not check annotations
+        return True
 
 
 def _controller_kind(pod: Json) -> str | None:
@@ -131,7 +175,7 @@ def _evictee(session: Session, room: Room, pod: Json) -> Evictee:
         # A pod that was resized in place comes back with the sizes of its template.
         if template := find_slot(owners[0].kind, owners[0].document, None, slot.name):
             put(successor, slot.resources_path, template.resources or slot.resources)
-    return Evictee(pod, successor, _volume_nodes(session, room, pod))
+    return Evictee(pod, owners, successor, _volume_nodes(session, room, pod))
 
 
 def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
@@ -171,8 +215,8 @@ def _volume_nodes(session: Session, room: Room, pod: Json) -> frozenset[str] | N
 
 def drain(session: Session, node: str) -> None:
     """One pod at a time, with room checked anew for each: the scheduler may not choose as we did."""
-    while pending := evictees(session, require_room(session), node):
-        _evict(session, node, pending[0].pod)
+    while pending := evictees(session, node):
+        _evict(session, node, pending[0])
     for _ in polls(session.timeout_seconds):
         pods = session.client.list("/api/v1/pods", fieldSelector=f"spec.nodeName={node}")
         if not (left := [pod for pod in pods if not finished(pod) and _holds_gpu(session, pod)]):
@@ -180,7 +224,8 @@ def drain(session: Session, node: str) -> None:
     raise RightsizerError(f"Timed out waiting for pod {pod_name(left[0])} to stop.")
 
 
-def _evict(session: Session, node: str, pod: Json) -> None:
+def _evict(session: Session, node: str, evictee: Evictee) -> None:
+    pod = evictee.pod
     _LOG.info("Evicting pod %s.", pod_name(pod))
     before = _siblings(session, pod)
     for attempt, _ in enumerate(polls(session.timeout_seconds)):
@@ -192,13 +237,14 @@ def _evict(session: Session, node: str, pod: Json) -> None:
     else:
         raise RightsizerError(f"Timed out: a disruption budget does not let pod {pod_name(pod)} be evicted.")
     for _ in polls(session.timeout_seconds):
-        if _siblings(session, pod, without=True) >= before:
+        wanted = dig(session.client.find(evictee.owners[0].path), "spec", "replicas") or 0
+        if _siblings(session, pod, without=True) >= min(before, wanted):  # it may be scaled down meanwhile
             return
     raise RightsizerError(f"Timed out waiting for the successor of pod {pod_name(pod)} to be ready.")
 
 
 def _still_there(session: Session, node: str) -> set[str]:
-    return {each.pod["metadata"]["uid"] for each in evictees(session, require_room(session), node)}
+    return {each.pod["metadata"]["uid"] for each in evictees(session, node)}
 
 
 def _siblings(session: Session, pod: Json, without: bool = False) -> int:

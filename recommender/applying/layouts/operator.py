@@ -21,7 +21,7 @@ from models.values import Json, dig
 from recommender.applying.edits import prune, put
 from recommender.applying.events import record_event
 from recommender.applying.layouts.states import CONFIG_LABEL, UNPARTITIONED, PolicyRecord
-from recommender.applying.objects import going, ready
+from recommender.applying.objects import going, ready, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.refusals import managed_by
 from recommender.applying.session import Halt, Refusal, Session, polls
@@ -127,6 +127,7 @@ def find_operator(client: KubeClient, namespace: str | None) -> Operator:
         )
     policy = policies[0]
     namespace = namespace or dig(policy, "status", "namespace") or _namespace_of(client, policy)
+    require_names(namespace)
     return Operator(policy, namespace)
 
 

@@ -122,14 +122,14 @@ class _Restoration:
         steps = read_steps(owner.document)[_first_moved(owner) :]
         edits = [edit.reversed() for edit in template_edits(steps)]
         rollout = Rollout.of(self.session, owner, edits, owner.pods(self.session.client))
-        return rollout.shortage(self.session.client, self.cluster)
+        return rollout.shortage(self.session, self.cluster)
 
     def _has_room(self, owner: Owner) -> bool:
         return self._shortage(owner) is None
 
     def _can_drain(self, name: str) -> bool:
         try:
-            evictees(self.session, require_room(self.session), name)
+            evictees(self.session, name)
         except Refusal:
             return False
         return True
@@ -176,7 +176,7 @@ class _Restoration:
         if not record.work:
             refuse_unwell(raw)
             try:
-                leaving = evictees(session, require_room(session), name)
+                leaving = evictees(session, name)
             except NoRoom as error:
                 if not session.client.dry_run:
                     raise Refusal(error.cause, "Undo its workload, or make room on another node.") from error

@@ -14,7 +14,7 @@ from recommender.applying.edits import put
 from recommender.applying.events import record_event
 from recommender.applying.layouts.draining import drain
 from recommender.applying.layouts.states import CONFIG_LABEL, STATE_LABEL, Layout, NodeRecord, Work, layout_of
-from recommender.applying.objects import labels_of
+from recommender.applying.objects import labels_of, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.session import Halt, Refusal, Session, polls
 from recommender.applying.writer import Writer
@@ -24,6 +24,7 @@ _CORDON = ("spec", "unschedulable")
 
 
 def node_path(name: str) -> str:
+    require_names(name)
     return f"/api/v1/nodes/{name}"
 
 

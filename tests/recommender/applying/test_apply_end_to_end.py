@@ -21,7 +21,7 @@ def documented_account(api):
 
 
 def record_light_use(rig, prometheus, names):
-    telemetry = Telemetry(hours=8 * 24, step=120)
+    telemetry = Telemetry(hours=72, step=120)
     for name in names:
         (pod,) = rig.pods(name)
         owners = [("ReplicaSet", pod["metadata"]["ownerReferences"][0]["name"]), ("Deployment", name)]

@@ -1,10 +1,13 @@
 """After a conflict, a 403, a rollout that fails or a kill, nothing is lost and a rerun finishes the job."""
 
 import itertools
+import threading
 
 import pytest
 
-from tests.recommender.applying.rig import OPT_IN, fails, ok, shrunk
+from models.errors import RightsizerError
+from recommender.applying.writer import Writer
+from tests.recommender.applying.rig import OPT_IN, WHOLE, fails, ok, shrunk
 from tests.scenarios import manifests
 from tests.servers import kubelet
 from tests.servers.control_plane import rule
@@ -153,3 +156,37 @@ def test_an_operators_pods_are_watched_too(rig):
     rig.before_write = reconcile
     fails(rig.apply(rig.report(model), "model", "--yes"), "Rolled back", "OOM-killed", "old sizes again")
     assert rig.is_as(model)
+
+
+def test_a_pod_that_is_stopping_on_the_spare_gpu_is_waited_for(rig):
+    rig.node()
+    web = rig.service(gpu=WHOLE)
+    manifest = manifests.pod(rig.namespace, "leaving", node="gpu-0", limits=WHOLE)
+    manifest["metadata"]["finalizers"] = ["example.invalid/slow"]
+    leaving = rig.api.create(manifest)
+    rig.api.delete(leaving)
+    release = threading.Timer(1, rig.api.patch, [leaving, {"metadata": {"finalizers": None}}])
+    release.start()
+    try:
+        ok(rig.apply(rig.report(web), "web", "--yes"))
+    finally:
+        release.join()
+
+
+def test_losing_sight_of_a_rollout_ends_the_run_and_a_rerun_takes_it_up(rig, monkeypatch):
+    rig.node()
+    web, later = rig.service(), rig.service("later", replicas=0)
+    report, get = rig.report(web, later), Writer.get
+    doom(rig, kubelet.OOM_KILLED)
+
+    def outage(client, path, **query):
+        if rig.writes:
+            raise RightsizerError("Cannot reach the server.")
+        return get(client, path, **query)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Writer, "get", outage)
+        fails(rig.apply(report, "web", "later", "--yes"), "not seen through", "recommend undo")
+    fails(rig.apply(report, "web", "later", "--yes"), "Rolled back")
+    assert rig.is_as(web)
+    assert rig.is_as(later)

@@ -196,8 +196,12 @@ def test_a_kill_after_any_write_is_taken_back_by_undo(site, chain):
 def test_a_failed_manager_restores_the_node_and_a_rerun_finishes(site, chain, fate, phrase):
     plan, mover = chain
     site.manager.fate = lambda _, layout: fate if layout == LAYOUT or fate == mig_manager.SILENT else "works"
-    fails(site.apply(plan, "--yes", "--wait-timeout", 60 if fate == "fails" else 2), phrase, "was restored")
-    assert site.state()[1][:2] == site.before[1][:2]
+    fails(
+        site.apply(plan, "--yes", "--wait-timeout", {"fails": 60, "hangs": 5, "silent": 1}[fate]),
+        phrase,
+        "was restored",
+    )
+    site.api.wait_for(lambda: site.state()[1][:2] == site.before[1][:2], "the nodes as they were")
     assert site.rig.is_as(mover)
     site.api.wait_for(lambda: site.manager.seen["a"] == "all-disabled")
     site.manager.fate = lambda *_: mig_manager.WORKS
@@ -389,3 +393,18 @@ def test_undo_leaves_a_layout_that_someone_has_set_since(site):
     ok(site.undo("--yes", "--on-conflict", "keep"))
     assert site.nodes() == {"a": ("all-3g.20gb", True)}
     assert site.api.get(POLICY)["spec"]["migManager"]["config"]["name"] == mig_manager.STOCK
+
+
+def test_without_waiting_a_node_is_still_not_drained_under_a_move(site, chain):
+    ok(site.apply(chain[0], "--yes", "--no-wait"))
+    assert site.nodes() == {"a": (LAYOUT, False), "b": (LAYOUT, False)}
+    assert not site.evictions()
+
+
+def test_a_node_is_not_drained_under_a_stuck_rollout(site, busy):
+    site.rig.kubelet.fate = lambda pod: kubelet.READY if pod["spec"]["nodeName"] == "a" else kubelet.UNREADY
+    site.api.patch(
+        busy, [{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "new"}]
+    )
+    fails(site.apply(site.plan(["a"]), "--yes", "--wait-timeout", 1), "has not finished")
+    assert not site.rig.writes

@@ -6,6 +6,7 @@ import pytest
 
 from collectors.kube.nodes import read_node
 from models.report import Period
+from models.sizes import Gpu
 from tests.recommender.applying.rig import OPT_IN, SLICE, WHOLE, fails, ok
 from tests.scenarios import manifests
 from tests.servers.control_plane import rule
@@ -194,3 +195,19 @@ def test_a_tenant_does_not_stop_a_pod_for_a_slice_that_may_not_exist(rig, tenant
     entry = rig.entry(rig.service(gpu=WHOLE, spec=STOPS_FIRST), gpu=SLICE)
     refused(rig, rig.report(entry, nodes=[read_node(node)]), "No node", account=tenant)
     refused(rig, rig.report(entry), "cannot be read", flag="--allow-unchecked", account=tenant)
+
+
+def test_names_and_quantities_that_make_no_sense(rig):
+    ray = rig.custom("RayCluster", "web", {"headGroupSpec": {"template": TEMPLATE}})
+    entry = rig.entry(ray)
+    refused(rig, rig.report(entry.model_copy(update={"namespace": "a/../b"})), "not a Kubernetes name")
+    fails(rig.undo(".."), "not a Kubernetes name")
+    path = "/spec/headGroupSpec/template/spec/containers/0/resources/requests/cpu"
+    rig.api.patch(ray, [{"op": "replace", "path": path, "value": "plenty"}])
+    refused(rig, rig.report(entry), "cannot be read")
+
+
+def test_a_gpu_that_a_serving_runtime_adds(rig):
+    model = rig.custom("InferenceService", "web", {"predictor": {"model": {"modelFormat": {"name": "x"}}}})
+    entry = rig.entry(model, held=Gpu(resource="nvidia.com/gpu", count=1), gpu=SLICE)
+    refused(rig, rig.report(entry), "not in its template")

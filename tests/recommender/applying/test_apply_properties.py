@@ -1,0 +1,157 @@
+"""Edits can always be taken back, and the sketch of the scheduler errs on the side of caution."""
+
+import copy
+import json
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from models.quantities import GIB
+from models.sizes import Gpu, Size
+from recommender.applying.changes import size_to_set
+from recommender.applying.edits import edits_for, make, revert
+from recommender.applying.records import MAX_STEPS, Step, read_steps, template_edits, write_steps
+from recommender.applying.room import Room, demand
+from recommender.applying.wishes import Wish
+from recommender.applying.writer import json_patch
+from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
+from tests.scenarios import manifests
+from tests.servers import nodes
+
+NOW = datetime(2026, 12, 1, tzinfo=UTC)
+HOST = "kubernetes.io/hostname"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+LIKE_ITSELF = {"labelSelector": {"matchLabels": {"app": "web"}}, "topologyKey": HOST}
+
+amounts = st.fixed_dictionaries(
+    {},
+    optional={
+        "cpu": st.sampled_from([2, 0.5, "2", "2000m"]),
+        "memory": st.sampled_from(["1024Mi", "1e9", 2 * GIB]),
+        "nvidia.com/gpu": st.sampled_from([1, "1", "0"]),
+    },
+)
+resources = st.fixed_dictionaries({}, optional={"requests": amounts, "limits": amounts})
+cores, memory = st.sampled_from([None, 0.5, 2.0]), st.sampled_from([None, GIB, 2 * GIB, 3 * GIB])
+sizes = st.builds(
+    Size,
+    cpu_request_cores=cores,
+    cpu_limit_cores=cores,
+    memory_request_bytes=memory,
+    memory_limit_bytes=memory,
+    gpu=st.sampled_from([SLICE, Gpu(resource="nvidia.com/gpu", count=2)]),
+)
+
+
+@given(st.fixed_dictionaries({}, optional={"resources": resources}), st.lists(sizes, max_size=12))
+def test_any_run_of_changes_is_taken_back_to_the_letter(container, wanted):
+    kind = KINDS["Notebook"]
+    spec = {"template": {"spec": {"containers": [{"name": "app", **container}]}}}
+    document = manifests.custom("Notebook", "ml0", "nb", spec)
+    before = json.dumps(document, sort_keys=True)
+    for number, size in enumerate(wanted):
+        edits = edits_for(document, kind.slots(document)[0], size, {"pool": "ab"[number % 2]})
+        make(kind, document, edits)
+        assert kind.slots(document)[0].size() == size
+        write_steps(document, [*read_steps(document), Step(at=NOW, edits=edits)])
+    assert len(read_steps(document)) <= MAX_STEPS
+    revert(kind, document, template_edits(read_steps(document)))
+    write_steps(document, [])
+    assert json.dumps(document, sort_keys=True) == before
+
+
+keys = st.sampled_from(["a", "b/c", "~1", "0"])
+values = st.recursive(st.sampled_from("xy"), lambda v: st.lists(v, max_size=2) | st.dictionaries(keys, v))
+
+
+@given(st.dictionaries(keys, values), st.dictionaries(keys, values))
+def test_a_json_patch_turns_one_document_into_the_other(before, after):
+    patched = copy.deepcopy(before)
+    for operation in json_patch(before, after):
+        node, key = {"": patched}, ""
+        for part in operation["path"].split("/")[1:]:
+            node = node[key]
+            key = int(part) if isinstance(node, list) else part.replace("~1", "/").replace("~0", "~")
+        if operation["op"] == "remove":
+            del node[key]
+        else:
+            node[key] = operation["value"]
+    assert patched == after
+
+
+@given(sizes, st.sampled_from([GIB, 2 * GIB, 3 * GIB]), st.sampled_from([0, GIB]))
+def test_without_an_observed_start_or_a_name_memory_never_falls(current, request_bytes, headroom):
+    advice = {"memory_request_bytes": request_bytes, "memory_limit_bytes": request_bytes + headroom}
+    wish = Wish(None, "app", current, current.model_copy(update=advice), "high", None)
+    size, _ = size_to_set(current, wish, named=False)
+    assert size.reserved_bytes >= (current.reserved_bytes or 0)
+    assert (size.memory_limit_bytes or 9 * GIB) >= (current.memory_limit_bytes or 9 * GIB)
+    assert size_to_set(current, wish, named=True)[0] == wish.wanted
+
+
+def pod(name, node=None, **options):
+    made = manifests.pod("ml0", name, node=node, limits=WHOLE, **{"labels": {"app": "web"}} | options)
+    made["metadata"]["uid"] = name
+    return made
+
+
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [
+        ({}, ["a", "b"]),
+        ({"pod_spec": {"affinity": {"podAntiAffinity": {REQUIRED: [LIKE_ITSELF]}}}}, ["b"]),
+        ({"pod_spec": {"affinity": {"podAffinity": {REQUIRED: [LIKE_ITSELF]}}}}, ["a"]),
+        ({"ports": [{"containerPort": 80, "hostPort": 80}]}, ["b"]),
+        ({"requests": {"cpu": 40}}, ["b"]),
+        (
+            {
+                "pod_spec": {
+                    "topologySpreadConstraints": [
+                        LIKE_ITSELF | {"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+                    ]
+                }
+            },
+            ["b"],
+        ),
+    ],
+)
+def test_a_pod_goes_only_where_its_neighbours_allow(options, allowed):
+    room = Room([nodes.gpu_node(name, gpus=2) for name in "ab"], [pod("there", "a", **options)])
+    assert list(room.candidates(pod("new", **options))) == allowed
+
+
+def test_a_pod_that_already_waits_takes_the_last_gpu():
+    cluster = [nodes.gpu_node("a", gpus=1)]
+    assert Room(cluster, []).place(pod("new"), None)
+    assert not Room(cluster, [pod("waiting")]).place(pod("new"), None)
+
+
+def test_sidecars_add_up_and_init_containers_take_turns():
+    sidecar = manifests.container("side", requests={"cpu": 1}, restartPolicy="Always")
+    init = manifests.container("init", requests={"cpu": 4}, limits={"memory": "1Gi"})
+    counted = demand(pod("p", requests={"cpu": 2}, pod_spec={"initContainers": [sidecar, init]}))
+    assert (counted["cpu"], counted["memory"], counted["nvidia.com/gpu"]) == (5, GIB, 1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["apply"],
+        ["apply", "--plan", "p", "--in-place"],
+        ["apply", "--report", "r", "--max-nodes", "1"],
+        ["apply", "--report", "r", "--max-changes", "0"],
+        ["apply", "--report", "r", "--wait-timeout", "soon"],
+        ["undo", "--yes"],
+        ["undo", "-A", "web"],
+    ],
+)
+def test_wrong_usage_exits_2(recommend, arguments):
+    result = recommend(*arguments)
+    assert (result.code, result.stdout) == (2, "")
+
+
+def test_the_demo_report_is_refused_before_any_connection(recommend):
+    report = recommend("--demo", "-o", "json").stdout
+    fails(recommend("apply", "--report", "-", "--yes", stdin=report), "synthetic demo")
