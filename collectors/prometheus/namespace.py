@@ -64,7 +64,7 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
     return Measurements(
         tracks=tuple(track for track in cut if track.usage.length),
         facts=facts,
-        queries=tuple(reader.queries),
+        queries=tuple(sorted(reader.queries)),
         warnings=tuple(prometheus.take_warnings()),
     )
 

@@ -69,7 +69,7 @@ class Reader:
         self.first = window.first_bucket - 1
         self.last = window.last_bucket + (not self.tail_seconds)
         self.index = discover(prometheus, namespace, Window((self.first - 1) * BUCKET_SECONDS, window.end))
-        self.queries: dict[str, None] = {}
+        self.queries: set[str] = set()
 
     def read(self, *asks: Ask) -> list[Found]:
         """Copies of a series, as from two scrapers, count once: the higher value stands."""
@@ -141,7 +141,7 @@ class Reader:
         matchers += [matcher(label, "=" if equal else "!=", value) for label, equal, value in ask.where]
         # Grouping costs the server more than it saves, unless there are copies to drop.
         grouped = len(keys) > 1.5 * len(set(keys))
-        self.queries[self._expression(ask, source, matchers, BUCKET_SECONDS * ask.every, grouped)] = None
+        self.queries.add(self._expression(ask, source, matchers, BUCKET_SECONDS * ask.every, grouped))
         pods = {key.pod for key in wanted}
         if any(key.pod not in pods for key in keys) and (
             len(pattern := one_of(pods)) <= self._prometheus.max_pattern_length

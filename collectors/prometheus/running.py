@@ -45,7 +45,8 @@ def with_running_time(reader: Reader, found: Found, containers: Mapping[str, lis
         series = {_SECONDS: seconds}
         if key in slopes:
             slope = slopes[key].over(Metric.CPU_MEAN, *span)
-            known = (seconds < BUCKET_SECONDS) & ~np.isnan(usage.get(Metric.CPU_MEAN))
+            began = np.isnan(np.concatenate([[np.nan], seconds[:-1]]))
+            known = (began | (seconds < BUCKET_SECONDS)) & ~np.isnan(usage.get(Metric.CPU_MEAN))
             series[Metric.CPU_MEAN] = np.where(known & np.isfinite(slope), slope, np.nan)
         running[key] = Usage(usage.first_bucket, series)
     interval = _interval(reader, names.PHASE, phases)
