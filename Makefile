@@ -1,6 +1,7 @@
 # Needs only Python 3.11 or later, and make. Everything else goes into .venv/ and .servers/.
 PYTHON ?= python3
 BIN := .venv/bin
+BENCH ?= cluster stored files planning dashboard
 
 .PHONY: install demo test lint bench
 
@@ -20,7 +21,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
-	$(BIN)/python -m tests.bench.cluster
+	for part in $(BENCH); do $(BIN)/python -m tests.bench.$$part || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,9 @@ from models.errors import UsageError
 from models.gpus import load_catalog
 from models.options import Options
 from models.ordering import biggest_saving_first
+from models.policy import policies_of
 from models.report import TERM_DAYS, NamespaceSummary, Period, Recommendation, Report
+from models.sizes import ModelName
 from models.sizing.workload import size_workload
 from models.snapshot import Snapshot
 from models.usage import DAY_SECONDS, Window
@@ -31,13 +33,15 @@ def run(settings: Settings, now: datetime) -> Report:
 
 
 def options_of(settings: Settings) -> Options:
+    tuning: dict[ModelName, dict[str, float]] = {"cost": settings.cost, "performance": settings.performance}
+    policies_of(tuning)  # refuses a bad key before any namespace is read
     return Options(
         catalog=load_catalog(settings.gpus),
         policy=settings.policy,
         max_slowdown=settings.max_slowdown,
         sharing=settings.sharing,
         mig_strategy=settings.mig_strategy,
-        tuning={"cost": settings.cost, "performance": settings.performance},
+        tuning=tuning,
     )
 
 
