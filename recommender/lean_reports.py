@@ -7,8 +7,9 @@ from pydantic import model_validator
 
 from collectors.documents import read_document
 from models import report
+from models.values import dig
 
-_UNREAD = ("steps", "terms", "findings", "observed", "spend", "outcomes", "alternatives")
+_UNREAD = ("steps", "terms", "findings", "spend", "outcomes", "alternatives")
 
 
 class Report(report.Report):
@@ -17,8 +18,10 @@ class Report(report.Report):
     def _drop_explanations(cls, content: Any) -> Any:
         entries = content.get("recommendations")
         for entry in entries if isinstance(entries, list) else ():
-            for field in _UNREAD if isinstance(entry, dict) else ():
-                entry.pop(field, None)
+            if isinstance(entry, dict):
+                for field in _UNREAD:
+                    entry.pop(field, None)
+                entry["observed"] = {"start_seen": dig(entry, "observed", "start_seen") is True}
         return content
 
 

@@ -53,7 +53,7 @@ class Census:
 
 def take_census(report: Report, hosts: Sequence[Host]) -> Census:
     grouped: dict[tuple[object, ...], PodSet] = {}
-    for entry in report.recommendations:
+    for entry in sorted(report.recommendations, key=lambda entry: (entry.init, entry.container)):
         key = (entry.namespace, entry.kind, entry.name, entry.role)
         grouped.setdefault(key, PodSet([])).entries.append(entry)
     pod_sets = [grouped[key] for key in sorted(grouped, key=str)]

@@ -31,6 +31,9 @@ class Admission:
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._hosts = hosts
         self._sorts: dict[frozenset[str], list[list[int]]] = {}
+        self._by_hostname: dict[str | None, list[int]] = defaultdict(list)
+        for number, host in enumerate(hosts):
+            self._by_hostname[host.node.labels.get(HOSTNAME)].append(number)
 
     def admitting(self, placement: Placement, profile: str | None, moving: bool) -> frozenset[int]:
         """The hosts that would take the pod once they offer `profile`.
@@ -42,7 +45,8 @@ class Admission:
         loose = {key: selector[key] for key in selector.keys() - {PRODUCT_LABEL, GKE_PARTITION_LABEL}}
         moved = placement.model_copy(update={"node_selector": loose}) if moving else placement
         admitted: set[int] = set()
-        for sort in self._sorted_by(keys):
+        pinned = [[each] for each in self._by_hostname[selector[HOSTNAME]]] if HOSTNAME in selector else None
+        for sort in self._sorted_by(keys) if pinned is None else pinned:
             host = self._hosts[sort[0]]
             node, single = host.node, host.strategy == "single"
             if single and not host.fixed and PRODUCT_LABEL in keys and PRODUCT_LABEL in node.labels:

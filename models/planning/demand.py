@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 from models.gpus import Catalog
 from models.planning.census import Census, PodSet
@@ -15,8 +16,7 @@ from models.report import Recommendation
 from models.sizes import WHOLE_GPU, Gpu, ModelName, Size
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(NamedTuple):
     """One pod's totals. Pods on a shared card need nothing that the plan lays out."""
 
     needs: Layout
@@ -24,20 +24,20 @@ class Shape:
     memory_gib: float
 
 
-def shape_of(entries: Iterable[Recommendation], model: ModelName | None) -> Shape:
-    """With no model, the present size. An init container has the pod to itself."""
-    needs: Counter[str] = Counter()
+def shape_of(entries: Sequence[Recommendation], model: ModelName | None) -> Shape:
+    """With no model, the present size. Init containers come last; each has the pod to itself."""
+    needs: dict[str, int] = {}
     cores = memory = 0.0
-    for entry in sorted(entries, key=lambda entry: entry.init):
+    for entry in entries:
         size = entry.size(model) if model else entry.current
         gpu = planned_gpu(entry, size)
         if gpu and not gpu.share:
-            held = needs[gpu.profile or WHOLE]
+            held = needs.get(gpu.profile or WHOLE, 0)
             needs[gpu.profile or WHOLE] = max(held, gpu.count) if entry.init else held + gpu.count
         own_cores, own_memory = size.reserved_cores or 0, (size.reserved_bytes or 0) / GIB
         cores = max(cores, own_cores) if entry.init else cores + own_cores
         memory = max(memory, own_memory) if entry.init else memory + own_memory
-    return Shape(layout_of(needs), cores, memory)
+    return Shape(tuple(sorted(needs.items())), cores, memory)
 
 
 def planned_gpu(entry: Recommendation, size: Size) -> Gpu | None:
@@ -50,7 +50,7 @@ class Demand:
     def __init__(self, census: Census, model: ModelName, catalog: Catalog, constrained: bool = True) -> None:
         """Without `constrained`, selectors and affinities are left out, for nodes that are only examples."""
         self.census, self.model = census, model
-        self._catalog, self._constrained = catalog, constrained
+        self._find_model, self._constrained = cache(catalog.find), constrained
         self._admission = Admission(census.hosts)
         self._rivals = find_rivals(census.pod_sets + census.bystanders) if constrained else {}
         self._offers = [total(host.cards) for host in census.hosts]
@@ -107,13 +107,13 @@ class Demand:
                 spans.append((first, last))
                 homes += [] if moving or home is None else [home]
             elif not self.census.hosts[home].shared:
-                stuck.append(replace(seat, hosts=frozenset([home]), rank=PINNED, home=home))
+                stuck.append(seat._replace(hosts=frozenset([home]), rank=PINNED, home=home))
         return Want(seat, spans, homes, pod_set.lead.lifecycle == "service") if spans else None, stuck
 
     def card_of(self, owner: int) -> str | None:
         """The model that it was measured on, which is the only one that its size holds for."""
         lead = self.census.pod_sets[owner].lead
-        if model := self._catalog.find(lead.gpu_model):
+        if model := self._find_model(lead.gpu_model):
             return model.id
         names = (self._model_names.get(run.node or "") for run in reversed(lead.runs))
         return next(filter(None, names), lead.gpu_model if not self._constrained else None)

@@ -34,8 +34,8 @@ def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spare
     size = CARDS
     for seat in (*demand.seats(()), *demand.seats(range(len(demand.present)))):
         assert seat.owner is not None
-        cards[demand.card_of(seat.owner) or UNKNOWN] += seat.count
-        size = max(size, seat.count)
+        cards[demand.card_of(seat.owner) or UNKNOWN] += seat.size
+        size = max(size, seat.size)
     nodes = []
     for name, count in sorted(cards.items()):
         known = catalog.find(name)

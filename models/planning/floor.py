@@ -4,6 +4,8 @@ It checks each placement as the scheduler would, so any state that it reaches is
 *open* once it counts as in use. Arrays are indexed by host number.
 """
 
+import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -47,7 +49,7 @@ class Floor:
             self._measure_reach(number)
         for seat in problem.seats:
             if seat.home is not None:
-                self.claimed[seat.home] += seat.count
+                self.claimed[seat.home] += seat.size
 
     def mask(self, hosts: Iterable[int]) -> Mask:
         mask = np.zeros(self._size, dtype=bool)
@@ -78,10 +80,11 @@ class Floor:
         return able
 
     def with_slices(self, seat: Seat, opening: bool = False) -> Mask:
-        able = np.ones(self._size, dtype=bool)
-        for profile, count in seat.needs:
-            able &= (self._free[profile] + self._reach[profile] if opening else self._free[profile]) >= count
-        return able
+        enough = (
+            (self._free[profile] + self._reach[profile] if opening else self._free[profile]) >= count
+            for profile, count in seat.needs
+        )
+        return functools.reduce(operator.and_, enough)
 
     def seat(self, number: int, within: Mask, opening: bool) -> bool:
         """At home if it can, else on an open card, else, with `opening`, on a new one."""
@@ -144,7 +147,7 @@ class Floor:
         self._cores[host] -= sign * seat.cores
         self._memory[host] -= sign * seat.memory_gib
         if seat.home is not None:
-            self.claimed[seat.home] -= sign * seat.count
+            self.claimed[seat.home] -= sign * seat.size
 
     def _best_card(self, host: int, lacking: dict[str, int]) -> Layout | None:
         choices = self.menus.get(host, self.closed[host]) if self.closed[host] else ()
@@ -227,5 +230,5 @@ def _typical_pods(seats: Iterable[Seat]) -> dict[str, tuple[float, float]]:
     sums: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
     for seat in seats:
         each = sums[seat.needs[0][0]]
-        each[:] = each[0] + seat.cores, each[1] + seat.memory_gib, each[2] + seat.count
+        each[:] = each[0] + seat.cores, each[1] + seat.memory_gib, each[2] + seat.size
     return {profile: (cores / count, memory / count) for profile, (cores, memory, count) in sums.items()}

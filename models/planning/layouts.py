@@ -21,11 +21,11 @@ def layout_of(counts: Mapping[str, int]) -> Layout:
 
 
 def total(layouts: Iterable[Layout]) -> Counter[str]:
-    counts: Counter[str] = Counter()
+    counts: dict[str, int] = {}
     for layout in layouts:
         for profile, count in layout:
-            counts[profile] += count
-    return counts
+            counts[profile] = counts.get(profile, 0) + count
+    return Counter(counts)
 
 
 @lru_cache(maxsize=256)
@@ -96,7 +96,9 @@ def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layou
     even = Counter({name: count // cards for name, count in slices if count % cards == 0})
     if len(even) == len(slices) and any(even <= layout for layout in menu):
         return (layout_of(even),) * cards
-    found = _Search(model, profiles, menu).cover(Counter(dict(slices)), cards)
+    # People and plans fill their cards, so a split into full ones is the likeliest.
+    searches = (_Search(model, profiles, menu, full) for full in (True, False))
+    found = next(filter(None, (search.cover(Counter(dict(slices)), cards) for search in searches)), None)
     if found is None:
         return None
     while len(found) < cards:
@@ -110,18 +112,22 @@ def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layou
 class _Search:
     """Depth first, the largest slice and the fullest card first."""
 
-    def __init__(self, model: GpuModel, profiles: list[MigProfile], menu: list[Counter[str]]) -> None:
-        self._model, self._profiles, self._menu = model, profiles, menu
+    def __init__(
+        self, model: GpuModel, profiles: list[MigProfile], menu: list[Counter[str]], full: bool
+    ) -> None:
+        self._model, self._profiles, self._menu, self._full = model, profiles, menu, full
         self._failed: set[tuple[Layout, int]] = set()
 
     def cover(self, left: Counter[str], cards: int) -> list[Counter[str]] | None:
         if not left:
-            return []
+            return None if self._full and cards else []
         state = (layout_of(left), cards)
         if state in self._failed or len(self._failed) > _SEARCH_STEPS or self._fill(left) > cards:
             return None
         largest = next(profile.name for profile in self._profiles if left[profile.name])
-        choices = [layout & left for layout in self._menu if layout[largest]]
+        choices = [
+            layout & left for layout in self._menu if layout[largest] and (layout <= left or not self._full)
+        ]
         for card in sorted(choices, key=self._fill, reverse=True):
             if (rest := self.cover(left - card, cards - 1)) is not None:
                 return [card, *rest]

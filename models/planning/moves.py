@@ -26,11 +26,15 @@ def list_moves(demand: Demand, after: Fit, nodes: Sequence[NodePlan]) -> list[Mo
     for node in nodes:
         for profile in {profile for card in node.gpus for profile in card.profiles}:
             models[profile].add(node.gpu_model)
+    owners = (
+        each for each in range(len(demand.advised)) if demand.moves(each) and each not in after.held_back
+    )
+    wants = [(owner, want) for owner in owners if (want := demand.want(owner, demand.advised[owner])[0])]
+    # The scheduler takes pods as they come, so those with the fewest places to go should come first.
+    wants.sort(key=lambda each: (len(each[1].seat.hosts), not each[1].seat.rivals, -each[1].seat.cores))
     moves = []
-    for owner, pod_set in enumerate(demand.census.pod_sets):
-        want, _ = demand.want(owner, demand.advised[owner])
-        if owner in after.held_back or not demand.moves(owner) or want is None:
-            continue
+    for owner, want in wants:
+        pod_set = demand.census.pod_sets[owner]
         places = sorted(own[owner])
         if len(places) < len(want.spans) and any(first > 1 or last < now for first, last in want.spans):
             places += sorted(shared[want.seat.turn_key] - own[owner])[:_MAX_BORROWED_NODES]
@@ -57,6 +61,7 @@ def _move(demand: Demand, entry: Recommendation, gpu: Gpu, hosts: Sequence[Host]
         **entry.key._asdict(),
         target=entry.target,
         confidence=entry.confidence,
+        start_seen=entry.observed.start_seen,
         current=entry.current.gpu,
         planned=planned,
         size=size if size.gpu is planned else size.model_copy(update={"gpu": planned}),

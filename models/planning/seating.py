@@ -42,7 +42,7 @@ def seat_all(problem: Problem, bins: Sequence[Bin] = (), frozen: bool = False) -
 def _urgency(floor: Floor, number: int) -> tuple[object, ...]:
     seat = floor.seats[number]
     reach = len(seat.hosts)
-    return reach > 1, -seat.count, seat.home is None, not seat.rivals, reach, -floor.weight(number)
+    return reach > 1, -seat.size, seat.home is None, not seat.rivals, reach, -floor.weight(number)
 
 
 def _fill(floor: Floor, bin_: Bin) -> None:
@@ -53,7 +53,7 @@ def _fill(floor: Floor, bin_: Bin) -> None:
         floor.recut(host, bin_.menu)
     order = sorted(bin_.seats, key=lambda number: (seats[number].rank > PINNED, _urgency(floor, number)))
     # Seats that need a particular node, or much of one, choose first and open their own cards.
-    awkward = {number for number in order if len(seats[number].hosts) == 1 or seats[number].count > 1}
+    awkward = {number for number in order if len(seats[number].hosts) == 1 or seats[number].size > 1}
     for number in (number for number in order if number in awkward):
         if not floor.seat(number, within, opening=True) and seats[number].rank == PINNED:
             _restore(floor, number)

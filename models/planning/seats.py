@@ -5,7 +5,7 @@ Pods that want the same profile on the same nodes take turns in the same seats.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,7 @@ from models.planning.layouts import Layout
 PINNED, KEPT, RESIZED, SPARE = range(4)
 
 
-@dataclass(frozen=True, slots=True)
-class Seat:
+class Seat(NamedTuple):
     needs: Layout
     hosts: frozenset[int]
     rank: int
@@ -29,8 +28,9 @@ class Seat:
     home: int | None = None  # where its pod runs now, if it could stay there
 
     @property
-    def count(self) -> int:
-        return sum(count for _, count in self.needs)
+    def size(self) -> int:
+        """How many slices or cards."""
+        return self.needs[0][1] if len(self.needs) == 1 else sum(count for _, count in self.needs)
 
     @property
     def turn_key(self) -> tuple[object, ...]:
@@ -39,8 +39,7 @@ class Seat:
         return shape, self.hosts, self.owner if self.rivals else None
 
 
-@dataclass(frozen=True, slots=True)
-class Want:
+class Want(NamedTuple):
     """The pods of one set: what each needs, and when."""
 
     seat: Seat
@@ -75,7 +74,7 @@ def _running(want: Want, now: int) -> NDArray[np.int32]:
 
 
 def _copies(seat: Seat, count: int, homes: Sequence[int]) -> list[Seat]:
-    return [replace(seat, home=home) for home in homes[:count]] + [seat] * (count - len(homes))
+    return [seat._replace(home=home) for home in homes[:count]] + [seat] * (count - len(homes))
 
 
 def _take_turns(group: list[tuple[Want, int]], now: int) -> list[Seat]:
@@ -83,9 +82,9 @@ def _take_turns(group: list[tuple[Want, int]], now: int) -> list[Seat]:
     seats: list[Seat] = []
     busy = np.zeros(now + 1, dtype=np.int32)
     capacity = 0
-    group.sort(key=lambda each: (-each[0].seat.count, -each[0].seat.cores, -each[0].seat.memory_gib))
+    group.sort(key=lambda each: (-each[0].seat.size, -each[0].seat.cores, -each[0].seat.memory_gib))
     for want, always in group:
-        size = want.seat.count
+        size = want.seat.size
         pods = np.maximum(_running(want, now) - always, 0)
         busy += pods * size
         added = max(-(-(int(busy.max()) - capacity) // size), 0)
@@ -103,9 +102,9 @@ def _borrow(seats: list[Seat], guest: Seat, count: int, homes: Sequence[int]) ->
         if count <= 0:
             return
         seat = seats[index]
-        count -= seat.count
-        home = waiting.pop() if waiting and seat.home is None and seat.count == guest.count else seat.home
+        count -= seat.size
+        home = waiting.pop() if waiting and seat.home is None and seat.size == guest.size else seat.home
         cores, memory = max(seat.cores, guest.cores), max(seat.memory_gib, guest.memory_gib)
         rank = min(seat.rank, guest.rank)
         if (cores, memory, rank, home) != (seat.cores, seat.memory_gib, seat.rank, seat.home):
-            seats[index] = replace(seat, cores=cores, memory_gib=memory, rank=rank, home=home)
+            seats[index] = seat._replace(cores=cores, memory_gib=memory, rank=rank, home=home)

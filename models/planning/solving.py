@@ -178,7 +178,7 @@ class _Model:
 
     def _keep_large_seats_whole(self, bin_: _BinVariables) -> None:
         """A pod of four cards cannot take one from each of four nodes."""
-        large = {index: self._first[index].needs for index in bin_.seats if self._first[index].count > 1}
+        large = {index: self._first[index].needs for index in bin_.seats if self._first[index].size > 1}
         for profile, size in {need for needs in large.values() for need in needs if need[1] > 1}:
             terms: Terms = [(bin_.seats[n], dict(each).get(profile, 0) // size) for n, each in large.items()]
             for variable, batch in bin_.nodes:

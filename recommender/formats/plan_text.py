@@ -78,9 +78,9 @@ def _nodes(nodes: Iterable[NodePlan], catalog: Catalog) -> Iterator[str]:
         model = catalog.find(node.gpu_model)
         drawn = _cards(node.gpus, model.compute_slices if model else 7)
         alike[", ".join(facts), "; ".join(notes) * node.changed, *drawn].append(node.name)
-    for (facts, notes, *cards), names in alike.items():
-        yield from _wrap(f"{', '.join(names)}: {facts}", "  ")
-        yield from _wrap(notes, "    ")
+    for (summary, change, *cards), names in alike.items():
+        yield from _wrap(f"{', '.join(names)}: {summary}", "  ")
+        yield from _wrap(change, "    ")
         yield from cards
 
 

@@ -9,15 +9,11 @@ from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.selectors import product_for, slice_selector
 from models.report import Recommendation
 from models.resources import annotation_changes, resource_changes
-from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
+from models.sizes import Gpu, ModelName, Size
 from models.values import Json, dig
 from recommender.patching.trees import Plain
 
-_FIELDS = {
-    "CPU": ("cpu_request_cores", "cpu_limit_cores"),
-    "memory": ("memory_request_bytes", "memory_limit_bytes"),
-    "GPU": ("gpu",),
-}
+_FIELDS = (("cpu_request_cores", "cpu_limit_cores"), ("memory_request_bytes", "memory_limit_bytes"), ("gpu",))
 
 
 @dataclass
@@ -38,16 +34,16 @@ def changes_for(
     changes = Changes()
     held = slot.size()
     wanted = _wanted(held, entry, model)
-    if wanted.gpu is not None and wanted.gpu is not held.gpu:
+    if (gpu := wanted.gpu) is not None and gpu is not held.gpu:
         beside = _beside_the_resources(
-            document, slot, wanted, slice_selector(wanted.gpu, entry.gpu_model, nodes, catalog)
+            document, slot, wanted, slice_selector(gpu, entry.gpu_model, nodes, catalog)
         )
         if isinstance(beside, str):
             changes.cautions.append(f"the GPU is left as it is: {beside}")
             wanted = wanted.model_copy(update={"gpu": held.gpu})
         else:
             changes.values |= beside
-            changes.cautions += _cautions(slot, entry, model, wanted.gpu)
+            changes.cautions += _cautions(slot, entry, model, gpu)
     for section, keys in resource_changes(slot.resources, wanted).items():
         for key, amount in keys.items():
             if wanted.gpu is not held.gpu or key in ("cpu", "memory"):
@@ -63,18 +59,13 @@ def _wanted(held: Size, entry: Recommendation, model: ModelName) -> Size:
     The exception is a value that the other model put there, so that patching again switches models.
     """
     update: dict[str, Any] = {}
-    for names in _FIELDS.values():
-        advised, current, own, *either = (
-            [_request(getattr(size, name)) for name in names]
-            for size in (entry.size(model), entry.current, held, *map(entry.size, MODEL_NAMES))
+    advised, other = entry.size(model), entry.size("cost" if model == "performance" else "performance")
+    for names in _FIELDS:
+        new, current, others, own = (
+            [getattr(size, name) for name in names] for size in (advised, entry.current, other, held)
         )
-        if names == _FIELDS["GPU"]:
-            either_changed = any(entry.size(each).gpu != entry.current.gpu for each in MODEL_NAMES)
-            changed = entry.size(model).gpu != entry.current.gpu or (either_changed and own in either)
-        else:
-            changed = advised != current or (own != current and own in either)
-        if changed:
-            update |= {name: getattr(entry.size(model), name) for name in names}
+        if new != current or (others != current and list(map(_request, others)) == list(map(_request, own))):
+            update |= dict(zip(names, new, strict=True))
     return held.model_copy(update=update)
 
 

@@ -42,7 +42,7 @@ class Patcher:
         self._matcher = Matcher(report, kinds, namespace)
 
     def patch(self, data: bytes, name: str, edit: bool = True) -> Outcome:
-        """`name` is the file's, for messages. With `edit`, the result has the new text, encoded as the old."""
+        """`name` is the file's, for messages. With `edit`, the result has the text, encoded as it came."""
         mark, encoding = _encoding(data)
         outcome = Outcome()
         try:

@@ -1,17 +1,17 @@
 """Finds the report's entries for an object in a manifest, which has no uid and often no namespace."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from collectors.attribution.pooling import stems
+from collectors.files.streams import DEFAULT_NAMESPACE
 from models.kinds import Kind, Slot
 from models.report import Recommendation, Report
 from models.values import Json, dig
 
 # Argo runs a Workflow from one of these, whose spec has the same form.
 _TEMPLATES = {"WorkflowTemplate": "Workflow", "ClusterWorkflowTemplate": "Workflow"}
-# What a run adds to its pool's name: a number, a date or a hash, but not a word such as `-eval`.
-_RUN_SUFFIX = re.compile(r"([-.]([a-z]*[0-9][a-z0-9]*|[bcdfghjklmnpqrstvwxz]{5}))+$")
+_LONGEST_NAME = 253
 
 
 class UnmatchedError(Exception):
@@ -47,24 +47,16 @@ class Matcher:
         namespace = dig(document, "metadata", "namespace") or self._namespace
         name = name_of(document).rstrip("-.")
         pools = self._pools[kind.kind]
-        stems = {
-            name[: found.start() + cut]
-            for found in [_RUN_SUFFIX.search(name)]
-            if found
-            for cut in _cuts(found[0])
-        }
+        stem = stems([name]).get(name) if len(name) <= _LONGEST_NAME else None
         candidates = (
             self._named.get((kind.kind, name), []),
             [entry for entry in pools if entry.pool and name in entry.pool.members],
             [entry for entry in pools if _has_label(entry, document, slots)],
-            *(
-                [entry for entry in pools if entry.name == stem]
-                for stem in sorted(stems, key=len, reverse=True)
-            ),
+            [entry for entry in pools if entry.pool and not entry.pool.label and entry.name == stem],
             self._named.get((None, name), []),
         )
         for entries in candidates:
-            if here := [entry for entry in entries if namespace in (None, entry.namespace)]:
+            if here := [entry for entry in entries if _may_be_in(entry, namespace, kind)]:
                 if len(namespaces := sorted({entry.namespace for entry in here})) > 1:
                     raise UnmatchedError(f"the report has it in {', '.join(namespaces)}; choose with -n")
                 return here
@@ -73,8 +65,9 @@ class Matcher:
         raise UnmatchedError("it is not in the report")
 
 
-def _cuts(suffix: str) -> list[int]:
-    return [index for index, character in enumerate(suffix) if character in "-."]
+def _may_be_in(entry: Recommendation, namespace: str | None, kind: Kind) -> bool:
+    unstated = entry.kind != kind.kind and entry.namespace == DEFAULT_NAMESPACE  # by a usage file
+    return unstated or namespace in (None, entry.namespace)
 
 
 def _has_label(entry: Recommendation, document: Json, slots: Sequence[Slot]) -> bool:

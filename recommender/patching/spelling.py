@@ -12,21 +12,18 @@ _NOT_TEXT = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 _JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false")
 
 
-def scalar(value: Any, quote: str = "", as_json: bool = False) -> str:
+def scalar(value: str | None, quote: str = "", as_json: bool = False) -> str:
     """Text stays text: it is quoted wherever a reader of YAML 1.1 could take it for something else."""
     if value is None:
         return "null"
-    plain = isinstance(value, Plain)
     if as_json:
-        bare = plain and _JSON_LITERAL.fullmatch(value)
+        bare = isinstance(value, Plain) and bool(_JSON_LITERAL.fullmatch(value))
+    elif isinstance(value, Plain):
+        bare = bool(_SAFE_PLAIN.fullmatch(value))
     else:
-        bare = (
-            _SAFE_PLAIN.fullmatch(value)
-            if plain
-            else _SAFE_TEXT.fullmatch(value) and value.lower() not in _NOT_TEXT
-        )
+        bare = bool(_SAFE_TEXT.fullmatch(value)) and value.lower() not in _NOT_TEXT
     if bare and not quote:
-        return str(value)
+        return value
     if quote == "'" and value.isprintable():
         return "'" + value.replace("'", "''") + "'"
     return '"' + "".join(_escaped(character) for character in value) + '"'

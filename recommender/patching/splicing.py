@@ -37,7 +37,8 @@ class _Splicer:
         self._step = "  "
 
     def document(self, tree: Tree, data: Any) -> None:
-        self._json = tree.flow and (tree.kind == "list" or tree.children[0].style == '"')
+        quoted = tree.kind == "list" or tree.children[0].style == '"'
+        self._json = tree.flow and quoted and not any(each.anchor for each in tree.walk())
         nested = (pair for each in tree.walk() if each.kind == "map" and not each.flow for pair in each.pairs)
         steps = (
             self._column(value.children[0].start) - self._column(key.start)
@@ -50,7 +51,10 @@ class _Splicer:
     def result(self) -> str:
         pieces, position = [], 0
         for start, end, new in sorted(self._edits, key=lambda edit: edit[:2]):
-            pieces += [self._text[position:start], new.replace("\n", self._newline(start))]
+            pieces += [
+                self._text[position:start],
+                new.replace("\n", self._newline(start)) if "\n" in new else new,
+            ]
             position = max(position, end)
         return "".join([*pieces, self._text[position:]])
 
@@ -170,7 +174,8 @@ class _Splicer:
             step = indent.removeprefix(outer) or self._step
         comma = ", " if indent is None else f",\n{indent}"
         entries = [
-            spelling.flow_entry(*each, self._json, step, indent or "") for each in self._typed(new).items()
+            spelling.flow_entry(name, each, self._json, step, indent or "")
+            for name, each in self._typed(new).items()
         ]
         stay = pairs.index(kept[-1]) if kept else 0
         if kept:
