@@ -37,7 +37,11 @@ def usage_chart(gauge: Gauge, series: Series) -> Json:
     for index in np.flatnonzero(known).tolist():
         time, peak = thin.start + index * thin.step, float(thin.peak[index])
         mean = math.nan if thin.mean is None else float(thin.mean[index])
-        row = {"time": time * 1000, "peak": peak / unit, "mean": None if math.isnan(mean) else mean / unit}
+        row: Json = {
+            "time": time * 1000,
+            "peak": peak / unit,
+            "mean": None if math.isnan(mean) else mean / unit,
+        }
         rows.append(row | {"tip": f"{_moment(time)}: {_spelt(gauge, peak, mean)}"})
         if not known[index + 1 : index + 2].any():  # close the last step, then break the line
             end = {"time": (time + thin.step) * 1000}

@@ -55,26 +55,37 @@ def _show_page(site: Site, path: str) -> None:
     st.html(_STYLE)
     with st.container(key="script"):
         st.html(_SCRIPT, unsafe_allow_javascript=True)
-    header, visit = st.container(), _visit(site, path, Contents())
+    contents, refusal = Contents(), None
     try:
-        visit = _visit(site, path, site.contents_for(st.context.headers.get_all))
-        with st.container(key=f"page-{path}"):
-            if visit.contents.only == frozenset():
+        contents = site.contents_for(st.context.headers.get_all)
+    except Exception as error:
+        refusal = _for_viewer(error)
+    visit = _visit(site, path, contents)
+    _show_header(site, visit)
+    with st.container(key=f"page-{path}"):
+        try:
+            if refusal:
+                raise refusal
+            if contents.only == frozenset():
                 visit.show("frame", "no-namespace")
-            elif needs_report and visit.contents.report is None:
+            elif needs_report and contents.report is None:
                 visit.show("frame", "no-report")
             else:
                 view(visit)
-    except RightsizerError as error:
-        visit.show("frame", "failure", cause=error.cause, fix=error.fix)
-    except Exception as error:
-        if os.environ.get("GPU_RIGHTSIZER_DEBUG"):
-            raise
-        _LOG.error("%s", printable(f"The {title} page failed: {type(error).__name__}: {str(error)[:300]}"))
-        fix = "The dashboard's log has the cause. Please report it."
-        visit.show("frame", "failure", cause="This page could not be drawn.", fix=fix)
-    with header:  # last, since its links carry the parameters that the view settled on
-        _show_header(site, visit)
+        except Exception as error:
+            visit.show("frame", "failure", failure=_for_viewer(error))
+
+
+def _for_viewer(error: Exception) -> RightsizerError:
+    """The text of an unexpected error goes to the log alone: it could quote any namespace's data."""
+    if isinstance(error, RightsizerError):
+        return error
+    if os.environ.get("GPU_RIGHTSIZER_DEBUG"):
+        raise error
+    _LOG.error("%s", printable(f"A page failed: {type(error).__name__}: {str(error)[:300]}"))
+    return RightsizerError(
+        "This page could not be drawn.", "The dashboard's log has the cause. Please report it."
+    )
 
 
 def _visit(site: Site, path: str, contents: Contents) -> Visit:

@@ -3,6 +3,7 @@
 `recommend dashboard` runs this file with one argument, a Launch as JSON.
 """
 
+import contextlib
 import logging
 import os
 import signal
@@ -74,7 +75,8 @@ def _stop_with_parent() -> None:
 def _read_ahead(launch_json: str) -> None:
     while True:
         time.sleep(_READ_AHEAD_SECONDS)
-        open_site(launch_json).reader.contents()
+        with contextlib.suppress(Exception):  # the next page meets it too, and reports it
+            open_site(launch_json).reader.contents()
 
 
 def main(launch_json: str) -> None:

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterable
 
 from dashboards.access import Reviewer, identify
-from dashboards.contents import Contents, Reader
+from dashboards.contents import Contents
+from dashboards.reading import Reader
 from models.gpus import load_catalog
 from models.kinds import load_kinds
 from recommender.configuration import load_settings

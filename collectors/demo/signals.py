@@ -106,4 +106,5 @@ def _noise(seed: str, ages: Ages, depth: float) -> Array:
     mixed = (ages.astype(np.uint64) + np.uint64(zlib.crc32(seed.encode()))) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return 1 - depth * (mixed >> np.uint64(11)).astype(np.float64) / 2.0**53
+    uniform: Array = (mixed >> np.uint64(11)).astype(np.float64) / 2.0**53
+    return 1 - depth * uniform

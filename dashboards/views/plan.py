@@ -24,7 +24,7 @@ class Slice(NamedTuple):
 
 
 class Drawing(NamedTuple):
-    index: int
+    number: int
     before: Card | None
     after: Card
     freed: bool
@@ -35,7 +35,9 @@ def show(visit: Visit) -> None:
     plan = contents.plan
     if plan:
         place = {name: number for number, name in enumerate(plan.order)}
-        nodes = sorted(plan.nodes, key=lambda node: (not node.changed, place.get(node.name, 0)))
+        nodes = sorted(
+            plan.nodes, key=lambda node: (place.get(node.name, len(place)), node.gpus == node.gpus_before)
+        )
         visit.show(
             "plan", "cards", plan=plan, leaf=visit.leaf(nodes, NODES), drawings=drawings, slices=slices
         )

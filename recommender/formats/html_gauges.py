@@ -1,7 +1,7 @@
 """One entry's use beside its current and advised sizes, on one scale for each resource."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from models.gpus import Catalog, GpuModel
 from models.quantities import MIB, describe_bytes
@@ -51,6 +51,7 @@ def gauges_of(entry: Recommendation, catalog: Catalog) -> list[Gauge]:
 
     compute = _levels(entry, lambda size: relative_compute(size.gpu, held, card), name)
     room = _levels(entry, lambda size: _gpu_memory_bytes(size.gpu, card), name)
+    room = tuple(replace(level, text=describe_bytes(level.value)) for level in room)
     peak = None if seen.gpu_memory_peak_mib is None else seen.gpu_memory_peak_mib * MIB
     return [
         Gauge("gpu", "GPU activity", words.percent, seen.gpu_mean_share, seen.gpu_peak_share, compute),

@@ -92,6 +92,9 @@ def test_filters_live_in_the_address_and_the_export_follows_them(demo, tab):
     expect(rows).to_have_text(["data-explore"])
     assert query_of(tab) == {"search": "notebook", "namespace": "ml0"}
     assert [row["name"] for row in exported(tab)] == ["data-explore"]
+    tab.get_by_role("link", name="Cost", exact=True).click()
+    expect(tab.get_by_role("link", name="Cost", exact=True)).to_have_attribute("aria-current", "true")
+    assert query_of(tab) == {"search": "notebook", "namespace": "ml0", "model": "cost"}
 
     rows.click()
     expect(tab.get_by_role("heading", name="data-explore")).to_be_visible()
@@ -104,7 +107,7 @@ def test_colours_follow_the_theme(demo, tab):
     tab.goto(f"{demo.url}/idle")
     expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(23, 30, 40)")
     tab.get_by_test_id("stMainMenu").get_by_role("button").click()
-    tab.get_by_text("Light", exact=True).click()
+    tab.get_by_role("menuitemradio", name="Light").click()
     expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(245, 247, 250)")
 
 
