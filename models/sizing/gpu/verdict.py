@@ -47,13 +47,18 @@ def _advise(case: Case, held: Gpu, enough: bool) -> dict[ModelName, Gpu] | None:
     if fleet:
         signals.find_mixed_cards(case, fleet.card)
         signals.find_plateau(case, case.history("gpu"), fleet.card, held)
-    keeping = [each.code for each in case.findings if "gpu" in each.keeps and each.code not in _MAY_GROW]
+    keeping = _keeping(case)
     if keeping or not fleet or not demand:
-        case.step("gpu", f"It stays as it is, because of {', '.join(dict.fromkeys(keeping))}.")
+        case.step("gpu", f"It stays as it is, because of {', '.join(keeping)}.")
         return None
     if not case.sizes_only:
         _explain(case, demand, needs)
     return _fit(case, fleet, held, demand, needs)
+
+
+def _keeping(case: Case) -> list[str]:
+    codes = (each.code for each in case.findings if "gpu" in each.keeps and each.code not in _MAY_GROW)
+    return list(dict.fromkeys(codes))
 
 
 def _is_credible(case: Case, held: Gpu, card: GpuModel | None, enough: bool) -> bool:
@@ -79,7 +84,7 @@ def _demand(case: Case, card: GpuModel) -> Demand | None:
     seconds = float(timeline.running[active].sum())
     if seconds >= ENOUGH_MEASURED_SECONDS:
         return demand_of(use, case.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
-    if not case.held_by("gpu"):
+    if not _keeping(case):
         if np.any(active):
             seen = f"Its GPU was active for only {duration(seconds)}, too little to show what its work needs."
         else:

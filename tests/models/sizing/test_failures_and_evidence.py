@@ -79,6 +79,11 @@ def test_after_a_kill_nothing_shrinks_but_a_saturated_slice_still_grows():
     assert profiles(entry) == ("2g.10gb", "2g.10gb")
 
 
+def test_a_gpu_that_was_never_used_is_named_after_a_kill_too():
+    entry = advise(pod(card(0), buckets=8, series={"oom_limit": spike(np.nan, 32 * GIB, 7, 8)}))
+    assert gpu_is_kept(entry, "gpu-unused")
+
+
 def test_a_kill_with_no_limit_raises_the_request_and_adds_no_limit():
     entry = advise(pod(gib=8, series={"oom_limit": spike(np.nan, 0)}), current=Size())
     assert (entry.cost.memory_request_bytes, entry.cost.memory_limit_bytes) == (10 * GIB, None)
