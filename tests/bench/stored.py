@@ -1,7 +1,7 @@
 """Times the store on synthetic history: `python -m tests.bench.stored`.
 
 First the store's share of an hourly run, in a new process and with pyarrow's import. Then the whole
-command over a large store, with no Prometheus. The large store takes about 2 GiB in the temporary folder.
+command over a large store, with no Prometheus. The large store takes about 4 GiB in the temporary folder.
 """
 
 import argparse
