@@ -55,7 +55,9 @@ class Patcher:
             raise RightsizerError(f"{name}, {error.args[0]}.", error.args[1]) from error
         wanted = [unshared(tree.value) for tree in trees]
         objects = [each for document in wanted for each in _objects(document)]
-        if not objects:
+        if any(isinstance(each, dict) and not each.get("kind") and _has_containers(each) for each in wanted):
+            outcome.warnings.append(f"{name} has a document with containers but no kind; it is left as it is")
+        elif not objects:
             outcome.warnings.append(f"{name} holds no Kubernetes object")
         ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and _ignored(each)}
         for each in objects:

@@ -236,6 +236,7 @@ IGNORE = "annotations: {gpu-rightsizer/ignore: 'true'}"
         (WEB.replace("apps/v1", "acme.io/v1"), "kind is not known"),
         (WEB.replace("16Gi", "${MEMORY}"), "not a Kubernetes quantity"),
         (WEB.replace("          limits:\n", "          limits: |\n"), "limits is not a map"),
+        (WEB.replace("kind: Deployment", ""), "no kind"),
         ("# nothing\n", "no Kubernetes object"),
     ],
 )
