@@ -68,7 +68,7 @@ def strings(values: Sequence[str]) -> Strings:
 
 def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:
     """The different values, and for each cell its place among them."""
-    encoded = pc.dictionary_encode(text)
+    encoded = text.unify_dictionaries() if pa.types.is_dictionary(text.type) else pc.dictionary_encode(text)
     if isinstance(encoded, pa.ChunkedArray):
         chunks = encoded.chunks  # they share one dictionary
         return chunks[-1].dictionary, np.concatenate([to_numpy(chunk.indices, np.int32) for chunk in chunks])

@@ -102,12 +102,14 @@ def _drop_cut_row(table: Table) -> None:
     elif last == table.header.time:
         cut = len(cell) < len(above) and re.sub(r"\d", "0", above).startswith(re.sub(r"\d", "0", cell))
     else:
-        others = cells.text[:-1].unique().to_pylist()
+        others = cells.text[:-1].cast(pa.string()).unique().to_pylist()
         cut = bool(cell) and cell not in others and any(other.startswith(cell) for other in others)
     if cut:
         table.damaged.append(int(cells.lines[-1]))
         for column, each in table.columns.items():
-            table.columns[column] = Cells(each.file, each.name, each.text[:-1], each.lines[:-1])
+            table.columns[column] = Cells(
+                each.file, each.name, each.text[:-1].cast(pa.string()), each.lines[:-1]
+            )
 
 
 def _read_labels(table: Table) -> tuple[list[dict[str, str]], NDArray[np.int64]]:

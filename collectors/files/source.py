@@ -85,6 +85,7 @@ def _read(
             )
         streams += streams_of(rows, kinds, hints.gpu_model)
         findings += rows.findings
+        del rows  # the streams hold copies, and the next file needs the room
     return streams, findings
 
 

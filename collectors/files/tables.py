@@ -75,8 +75,13 @@ class _Splitter:
                 block += next(blocks, "")
             if block:
                 count = block.count("\n") + (not block.endswith("\n"))
-                yield self._quickly(block, count) or self._carefully(block, count)
+                columns, lines = self._quickly(block, count) or self._carefully(block, count)
+                yield list(map(self._packed, self._header.columns, columns)), lines
                 self._line += count
+
+    def _packed(self, column: Column, text: Strings) -> Strings:
+        """Names are long and repeat on every row, so each block keeps them once."""
+        return text.dictionary_encode() if column.name in self._header.layout.labels else text
 
     def _quickly(self, block: str, count: int) -> Block | None:
         if not block.endswith("\n") or ('"' in block and f'{self._delimiter} "' in block):

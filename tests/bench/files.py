@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from collectors.files.layouts import COST_OPERATOR
 from tests.servers.command import SCRIPT
 
 END = 1_796_083_200
@@ -49,6 +50,16 @@ def nvidia_smi(rows):
         yield f"{at:%Y/%m/%d %H:%M:%S}.{gpu:03}, {gpu}, {CARD}, {usage}\n"
 
 
+def cost_operator(rows):
+    """The columns that are read, which is about half of a real report's."""
+    labels = "interval_end,namespace,workload,workload_type,pod,container_name"
+    yield ",".join([labels, *COST_OPERATOR.measures]) + "\n"
+    for at, name, a, b in samples(rows, rows // 1400, 900):
+        names = f"team-{name % 10},web-{name},deployment,web-{name}-598477ccb6-dtnns,app"
+        usage = f"{a:.6f}," * 6 + f"{b * 1e9:.0f}," * 7 + f"{a * 30:.2f}," * 3 + f"{b * 9000:.2f}"
+        yield f"{at:%Y-%m-%d %H:%M:%S} +0000 UTC,{names},{usage}\n"
+
+
 def measure(path):
     """Wall seconds, CPU seconds and peak MiB. A small launcher keeps this process's size out of the peak."""
     launcher = (
@@ -69,18 +80,18 @@ def measure(path):
 
 def main(rows=2_000_000):
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-    print(f"{'format':<12}{'rows':>11}{'wall s':>8}{'CPU s':>8}{'MiB':>7}")
+    print(f"{'format':<14}{'rows':>11}{'wall s':>8}{'CPU s':>8}{'MiB':>7}")
     missed = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "usage.csv"
-        for write in (plain, nvidia_smi, spreadsheet):
+        for write in (plain, nvidia_smi, spreadsheet, cost_operator):
             costs = []
             for count in (rows // 4, rows):
                 with path.open("w", newline="") as file:
                     file.writelines(write(count))
                 wall, cpu, mib = measure(path)
                 costs.append(cpu / count)
-                print(f"{write.__name__:<12}{count:>11,}{wall:>8.1f}{cpu:>8.1f}{mib:>7.0f}", flush=True)
+                print(f"{write.__name__:<14}{count:>11,}{wall:>8.1f}{cpu:>8.1f}{mib:>7.0f}", flush=True)
             if cpu > MOST_SECONDS or mib > MOST_MIB or costs[1] / costs[0] > MOST_GROWTH:
                 missed.append(write.__name__)
     if missed:

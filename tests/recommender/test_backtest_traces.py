@@ -1,17 +1,19 @@
 """The default models against the peers, on the Bitbrains and Alibaba traces credited in docs/backtest.md."""
 
+import re
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from models.backtest.splitting import Split
-from models.usage import DAY_SECONDS, HOUR_SECONDS
 from recommender.backtesting import run_backtest
+from recommender.formats.backtest import render_backtest
 from recommender.settings import Settings
 
 
-def run(path, split=None):
-    return run_backtest(Settings(files=[path]), split or Split(), datetime.now(UTC))
+def run(path):
+    return run_backtest(Settings(files=[path]), Split(), datetime.now(UTC))
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +82,17 @@ def test_slices_are_safer_than_kruizes_for_about_as_many_cards(pods, model, card
     assert ours.overruns <= overruns * min(kruize.overruns, 4)
 
 
-def test_high_confidence_is_overrun_less_often_than_low(shared_data, machines):
-    early = run(shared_data / "bitbrains-cpu-memory.csv.gz", Split(12 * HOUR_SECONDS, 7 * DAY_SECONDS))
-    high = next(level for level in machines.by_confidence if level.confidence == "high")
-    low = next(level for level in early.by_confidence if level.confidence == "low")
+def test_high_confidence_is_overrun_less_often_than_low(machines):
+    levels = {level.confidence: level for level in machines.by_confidence}
+    high, low = levels["high"], levels["low"]
     for model in ("cost", "performance"):
         assert high.overruns[model] / high.workloads < low.overruns[model] / low.workloads
+
+
+def test_the_docs_give_the_figures_that_the_command_prints(machines, pods):
+    page = (Path(__file__).parents[2] / "docs" / "backtest.md").read_text().replace("**", "").replace("`", "")
+    rows = [line for each in (machines, pods) for line in render_backtest(each, "markdown").splitlines()]
+    figures = [row for row in rows if re.fullmatch(r"\| [A-Za-z ]+( \| [0-9][0-9.%() ]*)+ \|", row)]
+    assert len(figures) >= 13
+    # The GPU trace has one level of confidence, which the page gives in words.
+    assert [row for row in figures[:-1] if row not in page] == []
