@@ -21,10 +21,13 @@ _RSS_FROM_BYTES = 16 * GIB
 
 
 def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -> tuple[Found, Found]:
-    """The usage of each container, and its working set alone by image. No limits means none are known."""
-    by_image, cache, queue, mean, peak, throttled = read_gauges(
+    """The usage of each container, and its working set alone by image and start.
+
+    `memory_limits` is None where kube-state-metrics does not give them.
+    """
+    instances, cache, queue, mean, peak, throttled = read_gauges(
         reader,
-        Gauge(names.WORKING_SET, lambda _: _MAX_BYTES, Metric.MEMORY_PEAK, labels=("image",)),
+        Gauge(names.WORKING_SET, lambda _: _MAX_BYTES, Metric.MEMORY_PEAK, labels=("image", "id")),
         Gauge(names.KV_CACHE, lambda _: 1.01, Metric.KV_CACHE_PEAK),
         Gauge(names.QUEUE, lambda _: 1e9, Metric.QUEUE_PEAK),
         beside=(
@@ -38,7 +41,7 @@ def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -
             ),
         ),
     )
-    memory = merged((Key(key.pod, key.container), usage) for key, usage in by_image.items())
+    memory = merged((Key(key.pod, key.container), usage) for key, usage in instances.items())
     large = {
         key: buckets
         for key, usage in memory.items()
@@ -52,11 +55,16 @@ def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -
     )
     shares = {key: _share(throttled[key], usage) for key, usage in periods.items()}
     cpu = {key: _possible(usage, memory.get(key)) for key, usage in joined(mean, peak, shares).items()}
-    return joined(memory, cpu, rss, cache, queue), by_image
+    return joined(memory, cpu, rss, cache, queue), instances
+
+
+def counter_range(over: Over) -> str:
+    """With its left end, and long enough to hold two samples even in a bucket that has just begun."""
+    return f"{over.selector}[{duration(max(over.seconds, _BURST_SECONDS))}]"
 
 
 def _rate(over: Over) -> str:
-    return f"rate({over.selector}[{duration(max(over.seconds, _BURST_SECONDS))}])"
+    return f"rate({counter_range(over)})"
 
 
 def _burst(over: Over) -> str:

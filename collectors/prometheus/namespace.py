@@ -37,11 +37,11 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
         for key, container in facts.containers.items()
         if container.size and container.size.memory_limit_bytes
     }
-    usage, by_image = read_containers(
+    usage, instances = read_containers(
         reader, limits if reader.index.sources(names.REQUESTS) or limits else None
     )
     devices = read_devices(reader, catalog)
-    containers = _containers(facts, by_image)
+    containers = _containers(facts, instances)
     holders = _GpuHolders(facts, containers)
     devices = merged(
         ((pod, holders.resolve(pod, name), device), each) for (pod, name, device), each in devices.items()
@@ -55,9 +55,9 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
         pod: [name for name in named if not facts.containers[Key(pod, name)].init]
         for pod, named in containers.items()
     }
-    usage = joined(with_running_time(reader, usage, lasting), read_failures(reader))
+    usage = joined(with_running_time(reader, usage, instances, lasting), read_failures(reader))
     tracks = [
-        *_by_image(usage, by_image),
+        *_by_image(usage, instances),
         *(Track(pod, name, "", device, each) for (pod, name, device), each in devices.items()),
     ]
     cut = (Track(*track.key, track.usage.within(window).trimmed()) for track in tracks)
@@ -69,9 +69,9 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
     )
 
 
-def _containers(facts: Facts, by_image: Found) -> dict[str, list[str]]:
+def _containers(facts: Facts, instances: Found) -> dict[str, list[str]]:
     found: dict[str, list[str]] = defaultdict(list)
-    for pod, container in sorted({key[:2] for key in (*facts.containers, *by_image)}):
+    for pod, container in sorted({key[:2] for key in (*facts.containers, *instances)}):
         found[pod].append(container)
     return found
 
@@ -95,12 +95,14 @@ class _GpuHolders:
         return container or self.seen.get(pod) or (known[0] if len(known) == 1 else "")
 
 
-def _by_image(usage: Found, by_image: Found) -> Iterator[Track]:
+def _by_image(usage: Found, instances: Found) -> Iterator[Track]:
     """Each bucket goes to the image that ran in it, so that a change of image shows."""
     images: dict[Key, dict[str, Usage]] = defaultdict(dict)
-    for key, seen in by_image.items():
-        if key.extra[0]:
-            images[Key(key.pod, key.container)][key.extra[0]] = seen
+    named = (
+        ((Key(key.pod, key.container), key.extra[0]), seen) for key, seen in instances.items() if key.extra[0]
+    )
+    for (key, image), seen in merged(named).items():
+        images[key][image] = seen
     for key, whole in usage.items():
         span = whole.first_bucket, whole.last_bucket
         masks = {

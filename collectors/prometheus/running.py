@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.prometheus import names
+from collectors.prometheus.containers import counter_range
 from collectors.prometheus.names import Names
 from collectors.prometheus.reader import Ask, Buckets, Found, Key, Reader, buckets_where, joined, key_of
 from models.usage import BUCKET_SECONDS, Array, Metric, Usage
@@ -19,13 +20,22 @@ _USUAL_INTERVAL_SECONDS = 30
 _SECONDS = Metric.RUNNING_SECONDS
 
 
-def with_running_time(reader: Reader, found: Found, containers: Mapping[str, list[str]]) -> Found:
-    """`containers` names each pod's long-running ones, which ran whenever an unsampled pod was Running."""
+def with_running_time(
+    reader: Reader, found: Found, instances: Found, containers: Mapping[str, list[str]]
+) -> Found:
+    """`instances` has the working set of each start of a container.
+
+    `containers` names each pod's long-running ones, which ran whenever an unsampled pod was Running.
+    """
     edges = buckets_where(found, _edges)
+    starts: dict[Key, list[int]] = defaultdict(list)
+    for key, usage in instances.items():
+        starts[Key(key.pod, key.container)].append(usage.first_bucket)
+    uneven = {key: np.union1d(buckets, starts[key]).astype(np.intp) for key, buckets in edges.items()}
     counts, slopes, phases = reader.read(
         Ask(_SECONDS, names.WORKING_SET, lambda over: f"count_over_time({over.range})", wanted=edges),
         # rate() spreads a short life over the whole bucket; the slope does not.
-        Ask(Metric.CPU_MEAN, names.CPU_SECONDS, lambda over: f"deriv({over.range})", wanted=edges),
+        Ask(Metric.CPU_MEAN, names.CPU_SECONDS, lambda over: f"deriv({counter_range(over)})", wanted=uneven),
         Ask(
             _SECONDS,
             names.PHASE,
@@ -39,15 +49,15 @@ def with_running_time(reader: Reader, found: Found, containers: Mapping[str, lis
     for key, usage in found.items():
         span = usage.first_bucket, usage.last_bucket
         counted = counts.get(key, Usage()).over(_SECONDS, *span) * interval
-        seconds = _capped(
-            reader, span[1], np.where(_sampled(usage), np.fmin(counted, BUCKET_SECONDS), np.nan)
-        )
-        series = {_SECONDS: seconds}
-        if key in slopes:
-            slope = slopes[key].over(Metric.CPU_MEAN, *span)
-            began = np.isnan(np.concatenate([[np.nan], seconds[:-1]]))
-            known = (began | (seconds < BUCKET_SECONDS)) & ~np.isnan(usage.get(Metric.CPU_MEAN))
-            series[Metric.CPU_MEAN] = np.where(known & np.isfinite(slope), slope, np.nan)
+        seconds = np.where(_sampled(usage), np.fmin(counted, BUCKET_SECONDS), np.nan)
+        series = {**usage.series, _SECONDS: _capped(reader, span[1], seconds)}
+        if key in slopes and Metric.CPU_MEAN in series:
+            slope, rate = slopes[key].over(Metric.CPU_MEAN, *span), series[Metric.CPU_MEAN]
+            partial = np.isin(np.arange(span[0], span[1] + 1), starts[key]) | (
+                series[_SECONDS] < BUCKET_SECONDS
+            )
+            better = partial & ~np.isnan(rate) & np.isfinite(slope) & (slope >= 0)
+            series[Metric.CPU_MEAN] = np.where(better, slope, rate)
         running[key] = Usage(usage.first_bucket, series)
     interval = _interval(reader, names.PHASE, phases)
     unsampled = {
@@ -57,7 +67,7 @@ def with_running_time(reader: Reader, found: Found, containers: Mapping[str, lis
         for key, usage in phases.items()
         for container in containers.get(key.pod, ())
     }
-    return joined(found, running, unsampled)
+    return joined(running, unsampled)
 
 
 def _sampled(usage: Usage) -> NDArray[np.bool_]:
