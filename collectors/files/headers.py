@@ -75,7 +75,8 @@ def _named_start(name: str, lines: Sequence[str], columns: str) -> Start:
         raise UsageError(f"--columns has no {lacks}.", f"Name every field in order, as in {_SMI_FIELDS}.")
     _check_distinct("--columns", 1, header)
     for number, delimiter, cells in _splits(lines):
-        if len(cells) == header.width and re.search(r"\d.*\d.*\d", cells[header.time.position]):
+        fits = len(cells) >= header.width and not any(cells[header.width :])
+        if fits and re.search(r"\d.*\d.*\d", cells[header.time.position]):
             return Start(header, delimiter, number - 1)
     widths = [(len(cells), number) for number, _, cells in _splits(lines)]
     if not widths:

@@ -185,6 +185,7 @@ def test_an_nvidia_smi_log_reads_the_same_with_its_usual_noise(collect):
     assert summary(collect([SMI, *lines[:20]], [SMI, *lines[20:]], [SMI, *lines])) == clean
     hints = Hints(columns="timestamp,index,name,utilization.gpu,memory.used")
     assert summary(collect(["Logging started", *lines], hints=hints)) == clean
+    assert summary(collect([f"{line}," for line in lines], hints=hints)) == clean
 
 
 def test_a_last_line_cut_anywhere_is_left_out(collect):
