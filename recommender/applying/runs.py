@@ -51,7 +51,7 @@ class Account:
         say(f"{'Dry run; nothing was changed' if dry_run else 'Result'}: {totals}.", 0)
         if self.counts[_UNASKED]:
             say(f'To include a workload, name it or annotate it {APPLY_ANNOTATION}: "true".', 0)
-        if dry_run and any(what.endswith(WOULD) for what in +self.counts):
+        if dry_run and any(what.startswith("would") for what in +self.counts):
             say("Add --yes to go ahead.", 0)
         if self.problems:
             more = f"And {len(self.problems) - 3} more, shown above." if len(self.problems) > 3 else ""

@@ -139,6 +139,9 @@ def _refuse_harm(
 ) -> None:
     if owner.kind.live_patch != "new-pods" or owner.spec("upgradeStrategy"):
         refuse_interruption(session.client, owner, pods)
+    unpinned = any(edit.area == "nodeSelector" and edit.after is None for edit in edits)
+    if unpinned and any(node.single_profile and not node.unschedulable for node in cluster.nodes or ()):
+        say("Note: Without its selector, a pod can land on any MIG slice called nvidia.com/gpu.")
     # Pods that are down have nothing to lose, and those that wait for their successors lose nothing.
     rollout = Rollout.of(session, owner, edits, [pod for pod in pods if ready(pod)])
     if shortage := rollout.shortage(session, cluster):

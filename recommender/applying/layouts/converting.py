@@ -26,9 +26,10 @@ from recommender.applying.layouts.states import (
 )
 from recommender.applying.layouts.switching import cordon, node_path, switch, work_on
 from recommender.applying.objects import condition, pod_name
-from recommender.applying.runs import WOULD, Run
+from recommender.applying.runs import Run
 from recommender.applying.session import Halt, Refusal, Session, say
 from recommender.applying.wishes import Request
+from recommender.formats import words
 
 _LOG = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ def apply_plan(
     installation = Installation.of(operator, operator.layouts(session.client, nodes), planned, in_use)
     if undefined := sorted(in_use - installation.layouts.keys()):
         _LOG.warning("Nodes are labelled with layouts that no ConfigMap defines: %s.", ", ".join(undefined))
+    _warn_of_stranding(session, plan, moves)
     conversion = _Conversion(run, installation, changed, list(moves), max_nodes)
     conversion.show_policy()
     if session.client.dry_run:
@@ -71,6 +73,20 @@ def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[Request]
         f"The plan was made for {plan.cluster}, and nothing shows that {session.client.server} is the same."
     )
     session.refuse_unless("other-address", cause, "Check --context.")
+
+
+def _warn_of_stranding(session: Session, plan: Plan, moves: Sequence[Request]) -> None:
+    """Running pods keep their node from changing. A CronJob between runs has no pod to speak for it."""
+    offered = offers_in(card for node in plan.nodes for card in node.gpus)
+    for move in moves:
+        held = (wish.current.gpu for wish in move.wishes)
+        lost = next((gpu for gpu in held if gpu and (gpu.profile or WHOLE) not in offered), None)
+        if lost and not workloads.consents(move, workloads.read_owner(session, move)):
+            _LOG.warning(
+                "%s asks for %s, which no node offers after this plan. Opt it in, or use `recommend patch`.",
+                move.workload,
+                words.gpu(lost),
+            )
 
 
 def goal_of(node: NodePlan) -> Layout:
@@ -183,7 +199,7 @@ class _Conversion:
         rehearse_switch(session, node.name, goal, leaving)
         if session.client.dry_run:
             say("The server-side dry run passed.")
-            counts[f"node layouts {WOULD}"] += 1
+            counts["would be repartitioned"] += 1
             return
         if not self.switched:
             self.installation.write(session.client, session.now)

@@ -117,7 +117,7 @@ def _seat_elsewhere(room: Room, node: str, found: list[Evictee]) -> None:
             )
         if not sketch.place(each.successor, profile, each.volume_nodes):
             raise NoRoom(
-                f"Pod {pod_name(each.pod)} would have nowhere to run, so the node is skipped.",
+                f"Pod {pod_name(each.pod)} would have nowhere to run.",
                 "Make room on another node, or opt its workload in so that it moves to a slice first.",
             )
 

@@ -14,7 +14,7 @@ from recommender.applying.layouts.converting import refuse_unwell, rehearse_swit
 from recommender.applying.layouts.draining import NoRoom, evictees, require_room
 from recommender.applying.layouts.operator import find_operator, uninstall
 from recommender.applying.layouts.states import CONFIG_LABEL, NodeRecord
-from recommender.applying.layouts.switching import abandon, node_path, switch
+from recommender.applying.layouts.switching import abandon, cordon, node_path, switch
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_record, read_steps, template_edits, write_record
 from recommender.applying.refusals import refuse_ignored
@@ -94,6 +94,7 @@ class _Restoration:
             for name in list(self.nodes):  # what an interrupted run left cordoned holds GPUs back
                 if self._begun(name):
                     self._do_node(name)
+            self._shield()
             while self._next():
                 pass
         for owner in list(self.moved):
@@ -116,7 +117,20 @@ class _Restoration:
         return read_record(raw, NodeRecord) if raw else None
 
     def _begun(self, name: str) -> bool:
-        return (record := self._record(name)) is not None and record.work is not None
+        """Whether there is more to an interrupted change than the cordon of `_shield`."""
+        record = self._record(name)
+        if record is None or record.work is None:
+            return False
+        return record.work.phase != "draining" or record.work.goal != record.original
+
+    def _shield(self) -> None:
+        """Under `single`, a pod that asks for a whole card again would take any free slice for one."""
+        for name in self.nodes if self.moved else ():
+            record, node = self._record(name), read_node(self.session.client.get(node_path(name)))
+            if record and node.single_profile and record.current.labels_match(node):
+                cordon(self.session.client, name, record.original)
+                _LOG.info("%s is cordoned until it is restored, by this run or the next.", name)
+        self.cluster.forget()
 
     def _shortage(self, owner: Owner) -> str | None:
         steps = read_steps(owner.document)[_first_moved(owner) :]
@@ -187,7 +201,7 @@ class _Restoration:
             # After an overwrite the layout that was overwritten would otherwise be the next to return to.
             session.client.update(node_path(name), lambda live: write_record(live, None))
             say("Restored.")
-        self.account.counts[f"node layouts {WOULD}" if session.client.dry_run else "restored"] += 1
+        self.account.counts["would be restored" if session.client.dry_run else "restored"] += 1
 
     def _overwrites(self, raw: Json) -> bool:
         """For a node that someone has given another layout since."""

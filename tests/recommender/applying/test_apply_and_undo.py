@@ -60,7 +60,7 @@ def test_under_the_single_strategy_a_selector_picks_the_slice(rig):
     ok(rig.apply(report, "web", "--yes"))
     assert [pod["spec"]["nodeName"] for pod in rig.pods()] == ["sliced"]
     assert "No change" in ok(rig.apply(report, "web", "--yes")).stdout
-    ok(rig.undo("web", "--yes"))
+    assert "can land on any MIG slice" in ok(rig.undo("web", "--yes")).stdout
     assert rig.is_as(web)
 
 

@@ -37,7 +37,7 @@ class Site:
         self.manager = self._stack.enter_context(MigManager(self.api))
         self.before = self.state()
 
-    def plan(self, nodes, moved=(), **fields):
+    def plan(self, nodes, moved=(), single=False, **fields):
         after, before = (Card(index=0, profiles=SEVEN),), (Card(index=0),)
         moves = [
             Move(
@@ -48,7 +48,10 @@ class Site:
                 target=target_of(self.api.get(workload)),
                 confidence="high",
                 current=Gpu(resource="nvidia.com/gpu", count=1),
-                planned=SLICE,
+                planned=SLICE.model_copy(update={"resource": "nvidia.com/gpu"}) if single else SLICE,
+                node_selector={"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb"}
+                if single
+                else {},
             )
             for workload in moved
         ]
@@ -408,3 +411,27 @@ def test_a_node_is_not_drained_under_a_stuck_rollout(site, busy):
     )
     fails(site.apply(site.plan(["a"]), "--yes", "--wait-timeout", 1), "has not finished")
     assert not site.rig.writes
+
+
+def test_a_workload_that_the_plan_would_strand_is_named(site):
+    site.rig.node("a", gpus=1)
+    nightly = site.api.create(manifests.cronjob(site.rig.namespace, "nightly", limits=WHOLE))
+    site.start()
+    plan = site.plan(["a"], [nightly])
+    assert "nightly asks for 1 GPU, which no node offers" in ok(site.apply(plan)).stderr
+    assert "no node offers" not in ok(site.apply(plan, "nightly", "--yes")).stderr
+    assert site.rig.resources(nightly) == {"limits": {SLICE.resource: "1"}}
+
+
+def test_under_single_a_pod_that_moves_back_does_not_take_a_slice_for_a_card(site):
+    rig = site.rig
+    rig.node("b", gpus=1, strategy="single", cpu="5")  # the scheduler prefers the roomier node
+    mover = rig.service("mover", gpu=WHOLE, annotations=OPT_IN)
+    rig.node("a", gpus=1, strategy="single")
+    site.start()
+    ok(site.apply(site.plan(["a"], [mover], single=True), "--yes"))
+    assert where(rig, "mover") == ["a"]
+    ok(rig.with_kills(lambda: site.undo("--yes")))
+    assert (where(rig, "mover"), site.evictions()) == (["b"], [])
+    assert site.state() == site.before
+    assert rig.is_as(mover)
