@@ -54,22 +54,14 @@ def usage_chart(gauge: Gauge, series: Series) -> Json:
     step = {"interpolate": "step-after", "color": _USED, "invalid": "break-paths-filter-domains"}
     x = _time_axis(series.start, series.end)
     peak_y, mean_y = y | {"field": "peak"}, y | {"field": "mean"}
-    pointer = {
-        "name": "near",
-        "select": {"type": "point", "on": "pointerover", "nearest": True, "clear": "pointerout"},
-    }
     use = [
         {"mark": {"type": "area", "opacity": 0.2, **step}, "encoding": {"y": peak_y}},
         {"mark": {"type": "line", "strokeWidth": 1, "opacity": 0.6, **step}, "encoding": {"y": peak_y}},
         {"mark": {"type": "line", "strokeWidth": 1.4, **step}, "encoding": {"y": mean_y}},
         {
             "transform": [{"filter": "isValid(datum.tip)"}],
-            "params": [pointer],
-            "mark": {"type": "rule", "color": _GREY},
-            "encoding": {
-                "opacity": {"condition": {"param": "near", "value": 0.7, "empty": False}, "value": 0},
-                "tooltip": {"field": "tip"},
-            },
+            "mark": {"type": "rule", "strokeWidth": 8, "opacity": 0},  # unseen, for the pointer
+            "encoding": {"tooltip": {"field": "tip"}},
         },
     ]
     marker = _layer([top], {"type": "circle", "size": 45, "color": _USED, "opacity": 1}, x=x, y=peak_y)

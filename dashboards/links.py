@@ -9,6 +9,8 @@ from models.sizes import ModelName
 from models.workloads import WorkloadKey
 
 DEFAULT_MODEL: ModelName = "performance"
+# Not `namespace`: on leaving the list of workloads, Streamlit drops the parameters that its filters use.
+KEY_PARAMETERS = ("ns", "kind", "name", "role", "container")
 
 
 def page(path: str, model: ModelName, /, **query: str | int | None) -> str:
@@ -19,7 +21,7 @@ def page(path: str, model: ModelName, /, **query: str | int | None) -> str:
 
 
 def workload(entry: Recommendation | Move, model: ModelName) -> str:
-    return page("workload", model, **key_of(entry)._asdict())
+    return page("workload", model, **dict(zip(KEY_PARAMETERS, key_of(entry), strict=True)))
 
 
 def key_of(named: Recommendation | Move | Trial) -> WorkloadKey:

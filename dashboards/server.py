@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+from dashboards.reading import Reader
 from dashboards.sites import open_site
 from recommender.hosting.launch import Launch
 
@@ -28,6 +30,7 @@ _OPTIONS = {
     "client.showErrorLinks": "false",
     "client.toolbarMode": "minimal",
     "client.disableDataExport": "true",  # the built-in CSV export would not defuse formulas
+    "runner.postScriptGC": "false",  # it would walk the whole report after every page
     "runner.magicEnabled": "false",
     "server.headless": "true",
     "server.fileWatcherType": "none",
@@ -72,11 +75,14 @@ def _stop_with_parent() -> None:
     os._exit(1)
 
 
-def _read_ahead(launch_json: str) -> None:
+def _read_ahead(reader: Reader) -> None:
+    known = None
     while True:
-        time.sleep(_READ_AHEAD_SECONDS)
         with contextlib.suppress(Exception):  # the next page meets it too, and reports it
-            open_site(launch_json).reader.contents()
+            if (contents := reader.contents()) is not known:
+                known = contents
+                gc.collect()  # the report before may be large
+        time.sleep(_READ_AHEAD_SECONDS)
 
 
 def main(launch_json: str) -> None:
@@ -94,8 +100,11 @@ def main(launch_json: str) -> None:
 
     import dashboards.frame  # noqa: F401
 
-    open_site(launch_json).reader.contents()
-    threading.Thread(target=_read_ahead, args=(launch_json,), daemon=True).start()
+    # A report is millions of objects without cycles; by default, collecting slows its reading.
+    gc.set_threshold(100_000)
+    reader = open_site(launch_json).reader
+    reader.contents()
+    threading.Thread(target=_read_ahead, args=(reader,), daemon=True).start()
     # Streamlit answers a request from an unknown origin by asking an outside service for this
     # machine's address, and has no option against it.
     for lookup in ("get_external_ip", "get_internal_ip"):

@@ -4,7 +4,7 @@ import streamlit as st
 
 from collectors.store.histories import read_history
 from dashboards.charts import daily_chart, usage_chart
-from dashboards.links import key_of
+from dashboards.links import KEY_PARAMETERS, key_of
 from dashboards.series import Series, series_of
 from dashboards.visits import Visit
 from models.backtest.results import RULE_TITLES
@@ -19,8 +19,8 @@ from recommender.terminal import printable
 
 
 def show(visit: Visit) -> None:
-    asked = {name: st.query_params.get(name) for name in WorkloadKey._fields}
-    # A short address such as ?namespace=ml0&name=embedder will do where it names one entry.
+    asked = dict(zip(WorkloadKey._fields, map(st.query_params.get, KEY_PARAMETERS), strict=True))
+    # A short address such as ?ns=ml0&name=embedder will do where it names one entry.
     matches = [
         entry
         for entry in visit.report.recommendations

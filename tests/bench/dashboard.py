@@ -1,16 +1,20 @@
 """How long the dashboard's pages take to appear in Chromium, with 5,000 synthetic workloads.
 
-    python -m tests.bench.dashboard [--workloads 5000] [--runs 5]
+    python -m tests.bench.dashboard [--workloads 5000] [--runs 3]
 
-The demo's own store is timed in the same run: the difference is what the size of the cluster costs.
+A page is reached by a link, by its address (which loads Streamlit again), or on a first visit with an
+empty browser cache. Linux only.
 """
 
 import argparse
 import os
+import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from collectors.store.documents import DocumentStore
@@ -26,11 +30,12 @@ from tests.servers.command import Command
 PAGES = {
     "Overview": ("", ".st-key-page- .vega-embed svg.marks"),
     "Workloads": ("workloads", ".st-key-page-workloads .rows"),
-    "One workload": ("workload?namespace=ml0&name=embedder", ".st-key-page-workload .mark-area >> nth=3"),
+    "One workload": ("workload?ns=ml0&name=embedder", ".st-key-page-workload .mark-area"),
     "Idle GPUs": ("idle", ".st-key-page-idle .rows"),
     "MIG plan": ("plan", ".st-key-page-plan .card"),
     "Health": ("health", ".st-key-page-health .checks"),
 }
+APPEARED = "([shown, count]) => document.querySelectorAll(shown).length >= count"
 CLICK = """address => {
     const link = document.querySelector('.brand').cloneNode();
     link.setAttribute('href', './' + address);
@@ -72,61 +77,75 @@ def enlarge(path, workloads):
     store.save(backtest.model_copy(update={"workloads": tuple(copies(backtest.workloads, workloads))}), now)
 
 
-def seconds(action, *arguments):
-    start = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - start
+class Stopwatch:
+    """Seconds on the clock, and of CPU in the server and the browser, which a busy machine distorts less."""
+
+    def __init__(self, dashboard, browser):
+        task = Path(f"/proc/{dashboard.process.pid}/task/{dashboard.process.pid}")
+        self.server = Path("/proc", (task / "children").read_text().strip())
+        self.session = browser.new_browser_cdp_session()
+
+    def cpu_seconds(self):
+        ticks = sum(map(int, (self.server / "stat").read_text().split()[13:15]))
+        processes = self.session.send("SystemInfo.getProcessInfo")["processInfo"]
+        return {"server": ticks / os.sysconf("SC_CLK_TCK")} | {
+            each["id"]: each["cpuTime"] for each in processes
+        }
+
+    def peak_mib(self):
+        return int(re.search(r"VmHWM:\s*(\d+)", (self.server / "status").read_text())[1]) // 1024
+
+    def time(self, tab, go, shown):
+        before, start = self.cpu_seconds(), time.perf_counter()
+        go()
+        count = 4 if shown.endswith(".mark-area") else 1
+        tab.wait_for_function(APPEARED, arg=[shown, count], polling=20, timeout=60_000)
+        clock = time.perf_counter() - start
+        spent = {name: value - before.get(name, 0) for name, value in self.cpu_seconds().items()}
+        return clock, sum(spent.values()), spent["server"]
 
 
 def measure(dashboard, browser, runs):
-    """Medians by page: the server alone, a click, an address in a new tab, and that with nothing cached."""
+    """For each way of arriving and each page: a row of the stopwatch's figures for each run."""
+    watch, found = Stopwatch(dashboard, browser), defaultdict(list)
+    for _ in range(runs):
+        with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+            tab = context.new_page()
 
-    def arrive(tab, go, address, shown):
-        go(address)
-        tab.locator(shown).first.wait_for(state="attached", timeout=120_000)
+            def load(address, shown, tab=tab):
+                return watch.time(
+                    tab, lambda: tab.goto(f"{dashboard.url}/{address}", wait_until="commit"), shown
+                )
 
-    def open_anew(context, address, shown):
-        tab = context.new_page()
-        return tab, seconds(
-            arrive, tab, lambda to: tab.goto(f"{dashboard.url}/{to}", wait_until="commit"), address, shown
-        )
-
-    found = {}
-    for title, (address, shown) in PAGES.items():
-        rows, other = [], PAGES["Idle GPUs" if title == "Health" else "Health"]
-        for _ in range(runs):
-            with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-                tab, cold = open_anew(context, address, shown)
-                tab.close()
-                tab, cached = open_anew(context, address, shown)
-                clicks = [
-                    seconds(arrive, tab, lambda to, tab=tab: tab.evaluate(CLICK, to), *page)
-                    for page in (other, (address, shown))
-                ]
-            rows.append((seconds(dashboard.visit, address), clicks[1], cached, cold))
-        found[title] = [statistics.median(column) for column in zip(*rows, strict=True)]
-    return found
+            found["first visit", "Overview"].append(load(*PAGES["Overview"]))
+            for title in (*list(PAGES)[1:], "Overview"):
+                address, shown = PAGES[title]
+                found["link", title].append(watch.time(tab, partial(tab.evaluate, CLICK, address), shown))
+            for title, page in PAGES.items():
+                tab.goto("about:blank")
+                found["address", title].append(load(*page))
+    return found, watch.peak_mib()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", type=int, default=5000)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--workloads", type=int, default=5000, help="0 for the demo as it is")
+    parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
-        store, command, results = Path(folder, "store"), Command(Path(folder)), []
+        store = Path(folder, "store")
         fill_demo_store(store, datetime.now(UTC))
-        for large in (False, True):
-            if large:
-                enlarge(store, arguments.workloads)
-            with Dashboard(command, "--store", store) as dashboard:
-                results.append(measure(dashboard, browser, arguments.runs))
-    print(f"Median seconds of {arguments.runs}, with {arguments.workloads:,} workloads (and with the demo's)")
-    print(f"{'':14}" + "".join(f"{name:>16}" for name in ("server", "click", "new tab", "empty cache")))
-    for title in PAGES:
-        pairs = zip(results[1][title], results[0][title], strict=True)
-        print(f"{title:14}" + "".join(f"{f'{large:.2f} ({small:.2f})':>16}" for large, small in pairs))
-    print(f"{os.cpu_count()} cores; load average {os.getloadavg()[1]:.1f}")
+        if arguments.workloads:
+            enlarge(store, arguments.workloads)
+        with Dashboard(Command(Path(folder)), "--store", store) as dashboard:
+            found, peak_mib = measure(dashboard, browser, arguments.runs)
+    print(f"{f'Median seconds of {arguments.runs}':28}{'clock':>8}{'all CPU':>10}{'server CPU':>12}")
+    for (way, title), rows in found.items():
+        clock, cpu, server = (statistics.median(column) for column in zip(*rows, strict=True))
+        print(f"{way:13}{title:15}{clock:8.2f}{cpu:10.2f}{server:12.2f}")
+    print(
+        f"Server's peak memory {peak_mib} MiB; {os.cpu_count()} cores; load average {os.getloadavg()[0]:.1f}"
+    )
 
 
 if __name__ == "__main__":

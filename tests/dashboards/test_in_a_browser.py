@@ -55,6 +55,8 @@ def test_an_operator_walks_from_the_overview_to_a_patch_and_back(demo, tab):
     expect(tab.locator(".vega-embed svg.marks")).to_have_count(4)
     # The use spans the chart, and is not squeezed against an axis.
     assert tab.locator(".mark-area path").first.bounding_box()["width"] > 400
+    tab.locator(".vega-embed").first.hover()
+    expect(tab.locator("#vg-tooltip-element")).to_contain_text("UTC: peak")
     expect(tab.get_by_test_id("stCode")).to_contain_text("nvidia.com/mig-1g.5gb")
 
     tab.get_by_role("link", name="Daily box plots").click()
@@ -98,6 +100,7 @@ def test_filters_live_in_the_address_and_the_export_follows_them(demo, tab):
 
     rows.click()
     expect(tab.get_by_role("heading", name="data-explore")).to_be_visible()
+    assert query_of(tab)["ns"] == "ml0"
     tab.go_back()
     expect(rows).to_have_text(["data-explore"])
 
