@@ -54,7 +54,7 @@ def usage_chart(gauge: Gauge, series: Series) -> Json:
     step = {"interpolate": "step-after", "color": _USED, "invalid": "break-paths-filter-domains"}
     x = _time_axis(series.start, series.end)
     peak_y, mean_y = y | {"field": "peak"}, y | {"field": "mean"}
-    use = [
+    use: list[Json] = [
         {"mark": {"type": "area", "opacity": 0.2, **step}, "encoding": {"y": peak_y}},
         {"mark": {"type": "line", "strokeWidth": 1, "opacity": 0.6, **step}, "encoding": {"y": peak_y}},
         {"mark": {"type": "line", "strokeWidth": 1.4, **step}, "encoding": {"y": mean_y}},
