@@ -49,6 +49,7 @@ class PodRecord(Value):
     restarts: int = 0
     exit_code: int | None = None
     waiting_reason: str | None = None
+    failed: bool = False
     confirmed: bool = False
     """The API server showed this pod. A record made from metrics alone never replaces such a one."""
 

@@ -117,6 +117,8 @@ class PodUsage:
     restarts: int = 0  # over the pod's whole life, where known
     waiting_reason: str | None = None  # as of now, such as CrashLoopBackOff
     exit_code: int | None = None  # of its last termination
+    failed: bool = False  # it ended in an error, even if the exit code is unknown
+    start_missed: bool = False  # it was, or may have been, running before its first sample
 
 
 @dataclass(frozen=True)
