@@ -40,15 +40,16 @@ def assemble(
         tracks[track.pod, track.container].append(track)
     records = _records(history, tracks.keys(), view)
     objects = view.inventory.objects
+    begin = min((track.usage.first_bucket for track in history.tracks), default=window.first_bucket)
     pods = mark_shared(
         {
-            key: pod_usage(record, tracks[key], objects.get(("Pod", record.pod)), by_name, window)
+            key: pod_usage(record, tracks[key], objects.get(("Pod", record.pod)), by_name, window, begin)
             for key, record in records.items()
         }
     )
     members = [Member(record, pods[key], tracks[key]) for key, record in records.items()]
     groups = _groups(namespace, members, view, group_by_label)
-    workloads = [workload_of(group, view, by_name) for group in groups]
+    workloads = [workload_of(group, view, by_name, window) for group in groups]
     autoscalers = Autoscalers(view.inventory.autoscalers, Owners(view.kinds, view.inventory, {}))
     distributed = _distributed(workloads, view)
     return Snapshot(

@@ -1,12 +1,19 @@
-"""Says what a namespace's report could not see or check, and how to put that right."""
+"""Says what a report could not see, check or believe, and how to put that right."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from collectors.attribution.cluster_view import ClusterView
 from models.findings import Finding
 from models.history import History
+from models.kinds import Slot
 from models.snapshot import Snapshot
-from models.usage import Metric
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
+from models.values import dig
+from models.workloads import PodUsage
+
+_GAP_BUCKETS, _GAP_SHARE = 4, 0.05  # less is the ordinary loss of scrapes
 
 HIDDEN_GPU_METRICS_FIX = (
     "On OpenShift's tenancy port (9092), DCGM series carry the exporter's namespace and are hidden: ask an "
@@ -52,3 +59,41 @@ def has_evidence(snapshot: Snapshot) -> bool:
         or any(pod.devices or pod.usage.series.keys() - {Metric.RUNNING_SECONDS} for pod in workload.pods)
         for workload in snapshot.workloads
     )
+
+
+def missing_samples(
+    kind: str, pods: Sequence[PodUsage], view: ClusterView, window: Window
+) -> Iterator[Finding]:
+    """The worst stretch without container samples in a pod that was running, as far as can be told."""
+    gaps = []
+    for pod in pods:
+        sampled = ~np.isnan(pod.usage.get(Metric.MEMORY_PEAK))
+        if not len(seen := np.flatnonzero(sampled)):
+            continue
+        expected = pod.usage.get(Metric.RUNNING_SECONDS) > 0
+        expected[seen[0] : seen[-1]] |= kind != "Notebook"  # which is stopped and started under one name
+        missing = int((expected & ~sampled).sum())
+        if (
+            dig(view.inventory.objects.get(("Pod", pod.pod)), "status", "phase") == "Running"
+            and kind != "Notebook"
+        ):
+            missing += max(window.last_bucket - pod.usage.last_bucket - 1, 0)
+        if missing >= _GAP_BUCKETS and missing > _GAP_SHARE * (len(seen) + missing):
+            gaps.append((missing, missing / (len(seen) + missing), pod.pod))
+    if gaps:
+        missing, share, name = max(gaps)
+        hours = missing * BUCKET_SECONDS / HOUR_SECONDS
+        yield Finding(
+            code="partial-data",
+            message=f"Pod {name} has no container samples for {hours:g} hours ({share:.0%} of its life), "
+            "so a peak may be missing. Check the scrapes with `recommend doctor`.",
+        )
+
+
+def milli_bytes(slot: Slot | None) -> Iterator[Finding]:
+    amounts = {str(dig(slot.resources, side, "memory")) for side in ("requests", "limits")} if slot else set()
+    for amount in sorted(each for each in amounts if each.endswith("m")):
+        yield Finding(
+            code="milli-bytes",
+            message=f"Memory is written as {amount}, and `m` means thousandths of a byte. Use Mi or Gi.",
+        )

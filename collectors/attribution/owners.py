@@ -1,7 +1,7 @@
 """Finds a pod's top owner and its role there, even when the pod and the objects between are gone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from collectors.kube.inventory import Inventory, owner_reference
 from collectors.prometheus.kube_state import label_name
@@ -9,6 +9,9 @@ from models.kinds import Kind, Ref
 
 RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
 """The characters of the suffixes that Kubernetes generates."""
+
+_HASH = f"{RANDOM}{{8,10}}"
+_RUN = re.compile(rf"((.+)-([0-9a-f]{{6,}}|\d{{4,}}|{RANDOM}{{5}}))-{RANDOM}{{5}}")
 
 # How each controller names what it makes: the kind made, the name with its maker's in a group, the maker.
 _NAMING = (
@@ -22,7 +25,7 @@ _NAMING = (
 )
 # Names so distinctive that they are believed without the maker being there.
 _TELLING = (
-    ("Pod", rf"(.+-{RANDOM}{{8,10}})-{RANDOM}{{5}}", "ReplicaSet"),
+    ("Pod", rf"(.+-{_HASH})-{RANDOM}{{5}}", "ReplicaSet"),
     ("ReplicaSet", rf"(.+)-{RANDOM}{{5,10}}", "Deployment"),
     ("Job", r"(.+)-2\d{7}(?<!20\d{6})", "CronJob"),  # minutes since 1970, not a date
     ("ConfigMap", r"(.+)-attempt", "Framework"),
@@ -31,9 +34,14 @@ _TELLING = (
 
 class Owners:
     def __init__(
-        self, kinds: Mapping[str, Kind], inventory: Inventory, remembered: Mapping[Ref, Ref | None]
+        self,
+        kinds: Mapping[str, Kind],
+        inventory: Inventory,
+        remembered: Mapping[Ref, Ref | None],
+        guessed: Mapping[Ref, Ref] | None = None,
     ) -> None:
-        """`remembered` is what kube-state-metrics says. Where the API server has the object, that stands."""
+        """The API server's word stands over what kube-state-metrics `remembered`, and that over a guess."""
+        self._guessed = guessed or {}
         self._kinds, self._objects = kinds, inventory.objects
         self._parents = dict(remembered)
         for ref, document in inventory.objects.items():
@@ -67,10 +75,27 @@ class Owners:
                 for maker in makers:
                     if (maker, found[1]) in self._objects:
                         return maker, found[1]
+        if ref in self._guessed:
+            return self._guessed[ref]
         for made, pattern, maker in _TELLING:
             if made == kind and (found := re.fullmatch(pattern, name)):
                 return maker, found[1]
         return None
+
+
+def owners_by_siblings(pods: Iterable[str]) -> dict[Ref, Ref]:
+    """For when nothing recorded the owners: a Job's pods and a training job's ranks show in their names."""
+    names = set(pods)
+    runs = [found for name in names if (found := _RUN.fullmatch(name))]
+    # An id can happen to look like a ReplicaSet's hash, but not every id of a series.
+    stems = {found[2] for found in runs if not re.fullmatch(_HASH, found[3])}
+    guessed: dict[Ref, Ref] = {("Pod", found[0]): ("Job", found[1]) for found in runs if found[2] in stems}
+    for name in names:
+        if rank := re.fullmatch(r"(.+)-(?:master|chief|ps|worker)-\d+", name):
+            for leader, kind in (("master", "PyTorchJob"), ("chief", "TFJob")):
+                if {f"{rank[1]}-{leader}-0", f"{rank[1]}-worker-0"} <= names:
+                    guessed["Pod", name] = kind, rank[1]
+    return guessed
 
 
 def role_of(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectors.attribution.specs import container_status, last_termination
 from models.history import PodRecord, Track
@@ -16,6 +17,7 @@ from models.values import Json, dig
 from models.workloads import DeviceUsage, PodUsage
 
 _SECONDS = Metric.RUNNING_SECONDS
+_LINGER_BUCKETS = 3
 _SHARED_FROM_BUCKETS = 3  # one pod hands a card to the next within a bucket, and its series may linger
 
 
@@ -25,20 +27,28 @@ def pod_usage(
     document: Json | None,
     nodes: Mapping[str, Node],
     window: Window,
+    metrics_begin: int,
 ) -> PodUsage:
-    """`document` is the pod, if the API server still has it."""
+    """`document` is the pod, if the API server still has it. All metrics begin at `metrics_begin`."""
     usage = merge(track.usage for track in tracks if track.device is None)
     devices = _devices(tracks)
-    running = _running(usage, devices, window)
+    running = _running(usage, devices, dig(document, "status", "phase") == "Running", window)
     clipped = (replace(each, usage=_clipped(each.usage, running, window)) for each in devices)
     devices = [each for each in clipped if each.usage.length]
     status = container_status(document, record.container)
-    if _SECONDS in usage.series:
-        usage = Usage(usage.first_bucket, {**usage.series, **running.series})
+    measured = Usage(
+        usage.first_bucket, {name: row for name, row in usage.series.items() if name != _SECONDS}
+    )
+    if (running.first_bucket, running.length) == (usage.first_bucket, usage.length):  # saves a copy
+        usage = Usage(usage.first_bucket, {**measured.series, **running.series})
     else:
-        usage = merge([usage, running])
+        usage = merge([measured, running])
     if Metric.OOM_LIMIT not in usage.series:
         usage = merge([usage, _oom_kill(status, record.size, window)])
+    elif record.size and record.size.memory_limit_bytes:  # metrics may show a kill but not the limit
+        limits = usage.series[Metric.OOM_LIMIT]
+        known = np.where(limits == 0, float(record.size.memory_limit_bytes), limits)
+        usage = Usage(usage.first_bucket, {**usage.series, Metric.OOM_LIMIT: known})
     node = record.node or next((each.device.node for each in devices if each.device.node in nodes), None)
     return PodUsage(
         pod=record.pod,
@@ -50,6 +60,8 @@ def pod_usage(
         restarts=max(status.get("restartCount", 0), record.restarts),
         waiting_reason=dig(status, "state", "waiting", "reason") or record.waiting_reason,
         exit_code=last_termination(status).get("exitCode", record.exit_code),
+        failed=record.failed,
+        start_missed=_start_missed(usage, record, status, metrics_begin),
     )
 
 
@@ -118,27 +130,19 @@ def _devices(tracks: Iterable[Track]) -> list[DeviceUsage]:
     ]
 
 
-def _seen(usage: Usage) -> "np.typing.NDArray[np.bool_]":
+def _seen(usage: Usage) -> NDArray[np.bool_]:
     return ~(np.isnan(usage.get(Metric.GPU_PEAK)) & np.isnan(usage.get(Metric.GPU_MEMORY_PEAK)))
 
 
-def _running(usage: Usage, devices: list[DeviceUsage], window: Window) -> Usage:
-    """Running seconds inside the window. A busy GPU fills a gap; any GPU stands in for no other sign."""
+def _running(usage: Usage, devices: list[DeviceUsage], runs_now: bool, window: Window) -> Usage:
+    """Running seconds inside the window. A GPU in use fills a gap; any GPU stands in for no other sign."""
     known = _SECONDS in usage.series
     parts = [Usage(usage.first_bucket, {_SECONDS: usage.series[_SECONDS].copy()})] if known else []
     for each in devices:
-        seen = each.usage
-        if known:
-            ran = np.flatnonzero(usage.series[_SECONDS] > 0) + usage.first_bucket
-            if len(ran) in (0, usage.length):
-                continue
-            seen = seen.between(int(ran[0]), int(ran[-1]))
-            fills = (seen.get(Metric.GPU_PEAK) > 0) & np.isnan(
-                usage.over(_SECONDS, seen.first_bucket, seen.last_bucket)
-            )
-        else:
-            fills = _seen(seen)
-        parts.append(Usage(seen.first_bucket, {_SECONDS: np.where(fills, float(BUCKET_SECONDS), np.nan)}))
+        fills = _in_use_unsampled(each.usage, usage, runs_now) if known else _seen(each.usage)
+        if fills.any():
+            seconds = np.where(fills, float(BUCKET_SECONDS), np.nan)
+            parts.append(Usage(each.usage.first_bucket, {_SECONDS: seconds}).trimmed())
     running = merge(parts)
     if running.length:
         seconds = running.series[_SECONDS]
@@ -148,6 +152,29 @@ def _running(usage: Usage, devices: list[DeviceUsage], window: Window) -> Usage:
                 seconds[index], min(end, window.end) - max(end - BUCKET_SECONDS, window.start)
             )
     return running
+
+
+def _in_use_unsampled(device: Usage, container: Usage, runs_now: bool) -> NDArray[np.bool_]:
+    """Where a device was in use and its container has no samples, unless its series only lingers."""
+    unsampled = np.isnan(container.over(_SECONDS, device.first_bucket, device.last_bucket))
+    if not unsampled.any():
+        return unsampled
+    buckets, active = np.arange(device.length) + device.first_bucket, device.get(Metric.GPU_PEAK) > 0
+    ran = np.flatnonzero(container.series[_SECONDS] > 0) + container.first_bucket
+    if len(ran) and not runs_now and not active[buckets > ran[-1] + _LINGER_BUCKETS].any():
+        unsampled &= buckets < ran[-1]
+    if len(ran) and not active[buckets < ran[0] - 1].any():
+        unsampled &= buckets > ran[0]
+    return unsampled & (active | (device.get(Metric.GPU_MEMORY_PEAK) > 0))
+
+
+def _start_missed(usage: Usage, record: PodRecord, status: Json, metrics_begin: int) -> bool:
+    """By the API server's start time; else if its samples begin where all do, as at the end of retention."""
+    if started := dig(status, "state", "running", "startedAt"):
+        bucket = bucket_of(datetime.fromisoformat(started).timestamp())
+        if bucket <= usage.last_bucket:
+            return bucket < usage.first_bucket - 1
+    return record.run is None and usage.first_bucket <= metrics_begin + 1
 
 
 def _clipped(device: Usage, running: Usage, window: Window) -> Usage:

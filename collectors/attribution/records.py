@@ -1,10 +1,10 @@
 """Writes down whose each container was, while the API server and kube-state-metrics still know."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from collectors.attribution.cluster_view import ClusterView
-from collectors.attribution.owners import Owners, role_of
+from collectors.attribution.owners import Owners, owners_by_siblings, role_of
 from collectors.attribution.specs import arguments_digest, container_status, last_termination, program_of
 from collectors.prometheus.kube_state import ContainerFacts, Facts, label_name
 from collectors.prometheus.namespace import Measurements
@@ -37,15 +37,18 @@ def history_of(measured: Measurements, view: ClusterView) -> History:
     )
 
 
-def records_of(containers: Iterable[tuple[str, str]], view: ClusterView, facts: Facts) -> list[PodRecord]:
-    owners = Owners(view.kinds, view.inventory, facts.owners)
+def records_of(containers: Sequence[tuple[str, str]], view: ClusterView, facts: Facts) -> list[PodRecord]:
+    guessed = owners_by_siblings(pod for pod, _ in containers)
+    owners = Owners(view.kinds, view.inventory, facts.owners, guessed)
     return [_record(pod, container, view, facts, owners) for pod, container in containers]
 
 
 def _with_container(track: Track, view: ClusterView) -> Track:
-    """A series that names only its pod is about the container that holds the GPU."""
-    holders = [] if track.container else [each for each in view.slots(("Pod", track.pod)) if each.size().gpu]
-    return replace(track, container=holders[0].name) if holders else track
+    """A GPU's series that names none of its pod's containers is about the one that holds a GPU."""
+    slots = view.slots(("Pod", track.pod)) if track.device or not track.container else []
+    holders = [each.name for each in slots if each.size().gpu]
+    known = any(each.name == track.container for each in slots)
+    return replace(track, container=holders[0]) if holders and not known else track
 
 
 def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: Owners) -> PodRecord:
@@ -82,5 +85,6 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
         restarts=max(status.get("restartCount", 0), remembered.restarts),
         exit_code=last_termination(status).get("exitCode", remembered.exit_code),
         waiting_reason=dig(status, "state", "waiting", "reason") if status else remembered.waiting_reason,
+        failed=remembered.failed,
         confirmed=document is not None,
     )

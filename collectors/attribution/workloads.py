@@ -1,20 +1,18 @@
 """Makes one Workload from the pods that a top owner's container ran in, and from the owner's spec."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from collectors.attribution.changes import changes_of
 from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import really_held
 from collectors.attribution.specs import is_finished, is_stopped, placement_of, program_of
-from models.findings import Finding
 from models.history import PodRecord, Track
 from models.kinds import Ref, Slot
 from models.nodes import Node
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.usage import Window
 from models.values import Json, dig
 from models.workloads import (
     IGNORE_ANNOTATION,
@@ -29,8 +27,6 @@ from models.workloads import (
     WorkloadKey,
     spec_digest,
 )
-
-_GAP_SHARE = 0.1  # of running time; less is the ordinary loss of scrapes
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Group:
     members: list[Member] = field(default_factory=list)
 
 
-def workload_of(group: Group, view: ClusterView, nodes: Mapping[str, Node]) -> Workload:
+def workload_of(group: Group, view: ClusterView, nodes: Mapping[str, Node], window: Window) -> Workload:
     key, objects = group.key, view.inventory.objects
     members = sorted(group.members, key=lambda each: _age(each, view))
     live = [ref for each in members if (ref := ("Pod", each.record.pod)) in objects]
@@ -67,21 +63,23 @@ def workload_of(group: Group, view: ClusterView, nodes: Mapping[str, Node]) -> W
     readings = [
         each for one in members if (each := view.inventory.readings.get((one.record.pod, key.container)))
     ]
+    pods = tuple(each.pod if current.gpu else replace(each.pod, devices=()) for each in members)
+    init = whole.init if whole else any(each.record.init for each in members)
     return Workload(
         key=key,
         current=current,
-        pods=tuple(each.pod if current.gpu else replace(each.pod, devices=()) for each in members),
+        pods=pods,
         lifecycle=kind.lifecycle if kind and not group.pool else "batch" if batch else "service",
         program=_program(template, running, members),
         target=_target(document, template is not None) if document and not group.pool else None,
         pool=group.pool,
         placement=placement,
         whole_cores=bool(kind and kind.whole_cores),
-        init=whole.init if whole else any(each.record.init for each in members),
+        init=init,
         ignored=_is_ignored([*group.owners, *live], whole, view),
         changes=() if group.pool else _changes(members),  # a pool's runs differ, and any may come again
         reading=_busiest(readings),
-        findings=(*_gaps(members), *_milli_bytes(whole)),
+        findings=(*missing_samples(key.kind, () if init else pods, view, window), *milli_bytes(whole)),
     )
 
 
@@ -201,34 +199,3 @@ def _busiest(readings: list[Reading]) -> Reading | None:
         cpu_cores=max(each.cpu_cores for each in readings),
         memory_bytes=max(each.memory_bytes for each in readings),
     )
-
-
-def _gaps(members: list[Member]) -> Iterator[Finding]:
-    """A stretch without samples inside one pod's life, unless its name is one that successive pods share."""
-    ran = missing = 0
-    for member in members:
-        usage = member.pod.usage
-        if Metric.MEMORY_PEAK in usage.series:
-            unsampled = np.isnan(usage.series[Metric.MEMORY_PEAK])
-            seen = np.flatnonzero(~unsampled)
-            if member.record.kind not in ("Notebook", "Pod") and len(seen):
-                missing += int(unsampled[seen[0] : seen[-1]].sum())
-            else:
-                missing += int((unsampled & (usage.get(Metric.RUNNING_SECONDS) > 0)).sum())
-            ran += len(seen)
-    hours = missing * BUCKET_SECONDS / HOUR_SECONDS
-    if hours >= 1 and missing > _GAP_SHARE * (ran + missing):
-        yield Finding(
-            code="partial-data",
-            message=f"Its pods have no samples for {hours:g} hours ({missing / (ran + missing):.0%} of their "
-            "life), so a peak may be missing. Check the scrapes with `recommend doctor`.",
-        )
-
-
-def _milli_bytes(slot: Slot | None) -> Iterator[Finding]:
-    amounts = {str(dig(slot.resources, side, "memory")) for side in ("requests", "limits")} if slot else set()
-    for amount in sorted(each for each in amounts if each.endswith("m")):
-        yield Finding(
-            code="milli-bytes",
-            message=f"Memory is written as {amount}, and `m` means thousandths of a byte. Use Mi or Gi.",
-        )

@@ -66,7 +66,7 @@ class TelemetryChecks:
                 "Check the namespace's name, --end and --cluster-label.",
             )
         pods = {holder_of(labels)[0] for labels in self._index.series(names.WORKING_SET)}
-        return self._check("container metrics", "ok", f"cAdvisor has CPU and memory for {len(pods)} pods.")
+        return self._check("container metrics", "ok", f"cAdvisor has CPU and memory for {_pods(len(pods))}.")
 
     def _kube_state(self) -> Check:
         needed = {names.POD_OWNER: [names.POD_OWNER], next(iter(names.RESTARTS)): list(names.RESTARTS)}
@@ -128,7 +128,7 @@ class TelemetryChecks:
             seen[holder_of(labels)[0]].add((device.uuid, device.instance))
         wanted = sum(requested.values())
         if not wanted:
-            detail = f"DCGM names {len(seen)} pods; no pod is known to request a GPU."
+            detail = f"DCGM names {_pods(len(seen))}; no pod is known to request a GPU."
             return self._check("GPUs seen", "ok" if seen else "skipped", detail)
         blind = sorted(pod for pod, count in requested.items() if len(seen[pod]) < count)
         covered = sum(min(len(seen[pod]), count) for pod, count in requested.items())
@@ -204,3 +204,7 @@ class TelemetryChecks:
             fix = "Reports use what there is. For more, run daily with --store, or raise the retention."
             return self._check("retention", "warning", detail, fix)
         return self._check("retention", "ok", detail)
+
+
+def _pods(count: int) -> str:
+    return "1 pod" if count == 1 else f"{count} pods"

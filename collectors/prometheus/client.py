@@ -67,10 +67,11 @@ class Prometheus:
         concurrency: int = 2,
         max_query_points: int = 300_000,
     ) -> None:
-        self._transport = Transport(access)
+        self._transport = Transport(access, concurrency)
         self.url = self._transport.url
         self._cluster = _cluster_matcher(cluster_label)
         self._concurrency, self._max_points = concurrency, max_query_points
+        self._looks_back: bool | None = None
         self._max_steps = _MAX_STEPS  # lowered when the server says that a query is too large
         # The server gives up just before we would, which frees it and lets us ask for less.
         self._timeout = duration(access.timeout_seconds * 0.9)
@@ -92,6 +93,15 @@ class Prometheus:
 
     def selector(self, name: str, *matchers: str) -> str:
         return f"{name}{{{','.join((*matchers, *self._cluster))}}}"
+
+    def rate_looks_back(self, at: float, namespace: str) -> bool:
+        """Whether rate() counts from the sample before its range, as VictoriaMetrics' does."""
+        if self._looks_back is None:
+            one_point = "rate(vector(time())[1m:5m])"
+            self._looks_back = bool(
+                self.instant(one_point, at // BUCKET_SECONDS * BUCKET_SECONDS - BUCKET_SECONDS, namespace)
+            )
+        return self._looks_back
 
     def take_warnings(self) -> list[str]:
         warnings, self._transport.warnings = self._transport.warnings, []

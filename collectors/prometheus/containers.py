@@ -1,9 +1,11 @@
 """Each container's CPU and memory from cAdvisor, and a vLLM server's own view of its load."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.gauges import Gauge, read_gauges
@@ -20,61 +22,67 @@ _RSS_FROM_LIMIT_SHARE = 0.75
 _RSS_FROM_BYTES = 16 * GIB
 
 
-def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -> tuple[Found, Found]:
-    """The usage of each container, and its working set alone by image and start.
+@dataclass(frozen=True)
+class Containers:
+    usage: Found
+    instances: Found  # the working set alone, by image and by start of the container
+    interval_seconds: float  # between samples
 
-    `memory_limits` is None where kube-state-metrics does not give them.
-    """
-    instances, cache, queue, mean, peak, throttled = read_gauges(
+
+def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -> Containers:
+    """`memory_limits` is None where kube-state-metrics does not give them."""
+    instances, cache, queue = read_gauges(
         reader,
         Gauge(names.WORKING_SET, lambda _: _MAX_BYTES, Metric.MEMORY_PEAK, labels=("image", "id")),
         Gauge(names.KV_CACHE, lambda _: 1.01, Metric.KV_CACHE_PEAK),
         Gauge(names.QUEUE, lambda _: 1e9, Metric.QUEUE_PEAK),
-        beside=(
-            Ask(Metric.CPU_MEAN, names.CPU_SECONDS, _rate),
-            Ask(Metric.CPU_PEAK, names.CPU_SECONDS, _burst),
-            Ask(
-                Metric.CPU_THROTTLED,
-                names.THROTTLED_PERIODS,
-                lambda over: f"{_rate(over)} > 0",
-                wanted=reader.risen(names.THROTTLED_PERIODS, "id"),
-            ),
-        ),
     )
     memory = merged((Key(key.pod, key.container), usage) for key, usage in instances.items())
+    interval = reader.usual_interval(names.WORKING_SET, memory)
     large = {
         key: buckets
         for key, usage in memory.items()
         for buckets in buckets_where({key: usage}, partial(_is_large, memory_limits, key)).values()
     }
-    seen = buckets_where(throttled, lambda usage: usage.get(Metric.CPU_THROTTLED) > 0)
-    rss, periods = read_gauges(
-        reader,
-        Gauge(names.RSS, lambda _: _MAX_BYTES, Metric.RSS_PEAK, wanted=large),
-        beside=(Ask(Metric.CPU_THROTTLED, names.PERIODS, lambda over: f"{_rate(over)} > 0", wanted=seen),),
+    (rss,) = read_gauges(reader, Gauge(names.RSS, lambda _: _MAX_BYTES, Metric.RSS_PEAK, wanted=large))
+    cpu = {key: _possible(usage, memory.get(key)) for key, usage in _read_cpu(reader, interval).items()}
+    return Containers(joined(memory, cpu, rss, cache, queue), instances, interval)
+
+
+def counter_range(over: Over, reach_seconds: float) -> str:
+    """A bucket and the sample before it, or what was used between two buckets would count in neither."""
+    return f"{over.selector}[{half_open(max(over.seconds, _BURST_SECONDS) + reach_seconds)}]"
+
+
+def _read_cpu(reader: Reader, interval_seconds: float) -> Found:
+    if not reader.index.sources(names.CPU_SECONDS):
+        return {}
+    reach = 0 if reader.rate_looks_back() else interval_seconds
+
+    def rate(over: Over) -> str:
+        return f"rate({counter_range(over, reach)})"
+
+    def positive_rate(over: Over) -> str:
+        return f"{rate(over)} > 0"
+
+    def burst(over: Over) -> str:
+        brief = rate(over._replace(seconds=_BURST_SECONDS))
+        if over.seconds <= _BURST_SECONDS:
+            return brief
+        return f"max_over_time({brief}[{half_open(over.seconds)}:{duration(_BURST_SECONDS)}])"
+
+    ever_throttled = reader.risen(names.THROTTLED_PERIODS, "id")
+    mean, peak, throttled = reader.read(
+        Ask(Metric.CPU_MEAN, names.CPU_SECONDS, rate),
+        Ask(Metric.CPU_PEAK, names.CPU_SECONDS, burst),
+        Ask(Metric.CPU_THROTTLED, names.THROTTLED_PERIODS, positive_rate, wanted=ever_throttled),
     )
-    shares = {key: _share(throttled[key], usage) for key, usage in periods.items()}
-    cpu = {key: _possible(usage, memory.get(key)) for key, usage in joined(mean, peak, shares).items()}
-    return joined(memory, cpu, rss, cache, queue), instances
+    seen = buckets_where(throttled, lambda usage: usage.get(Metric.CPU_THROTTLED) > 0)
+    (periods,) = reader.read(Ask(Metric.CPU_THROTTLED, names.PERIODS, positive_rate, wanted=seen))
+    return joined(mean, peak, {key: _share(throttled[key], usage) for key, usage in periods.items()})
 
 
-def counter_range(over: Over) -> str:
-    """With its left end, and long enough to hold two samples even in a bucket that has just begun."""
-    return f"{over.selector}[{duration(max(over.seconds, _BURST_SECONDS))}]"
-
-
-def _rate(over: Over) -> str:
-    return f"rate({counter_range(over)})"
-
-
-def _burst(over: Over) -> str:
-    rate = f"rate({over.selector}[{duration(_BURST_SECONDS)}])"
-    if over.seconds <= _BURST_SECONDS:
-        return rate
-    return f"max_over_time({rate}[{half_open(over.seconds)}:{duration(_BURST_SECONDS)}])"
-
-
-def _is_large(limits: Mapping[Key, float] | None, key: Key, usage: Usage) -> "np.typing.NDArray[np.bool_]":
+def _is_large(limits: Mapping[Key, float] | None, key: Key, usage: Usage) -> NDArray[np.bool_]:
     least = 0 if limits is None else min(limits.get(key, np.inf) * _RSS_FROM_LIMIT_SHARE, _RSS_FROM_BYTES)
     return usage.get(Metric.MEMORY_PEAK) >= least
 

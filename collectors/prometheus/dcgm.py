@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus
@@ -94,7 +95,7 @@ def _with(found: Found, more: list[Found]) -> Found:
     return joined(found, *more) if any(more) else found
 
 
-def _lacks(metric: Metric, evidence: Metric, usage: Usage) -> "np.typing.NDArray[np.bool_]":
+def _lacks(metric: Metric, evidence: Metric, usage: Usage) -> NDArray[np.bool_]:
     return np.isnan(usage.get(metric)) & ~np.isnan(usage.get(evidence))
 
 

@@ -65,7 +65,7 @@ def holder_of(labels: Labels) -> tuple[str, str]:
     exporters = container_label == "container" and _EXPORTER.search(container)
     if pod_label == "pod":
         return ("", "") if exporters or _EXPORTER.search(pod) else (pod, container)
-    return pod, "" if exporters else container
+    return pod, "" if exporters or (container_label, container) == ("container", "exporter") else container
 
 
 def _first(choices: tuple[str, ...], labels: Labels) -> str:

@@ -14,7 +14,17 @@ from numpy.typing import NDArray
 
 from collectors.prometheus.names import Names
 from collectors.prometheus.promql import duration, half_open
-from collectors.prometheus.reader import Ask, Buckets, Found, Key, Over, Reader, joined
+from collectors.prometheus.reader import (
+    USUAL_INTERVAL_SECONDS,
+    Ask,
+    Buckets,
+    Found,
+    Key,
+    Over,
+    Reader,
+    Where,
+    joined,
+)
 from models.usage import Metric, Usage
 
 
@@ -25,7 +35,7 @@ class Gauge:
     peak: Metric | None = None
     mean: Metric | None = None
     labels: tuple[str, ...] = ()
-    where: tuple[tuple[str, bool, str], ...] = ()
+    where: Where = ()
     wanted: Mapping[Key, Buckets] | None = None
 
     def asks(self) -> list[Ask]:
@@ -40,12 +50,9 @@ class Gauge:
         return [(function, metric) for function, metric in named if metric]
 
 
-def read_gauges(reader: Reader, *gauges: Gauge, beside: tuple[Ask, ...] = ()) -> list[Found]:
-    """The answer to each gauge, then to each ask `beside` them, which share their turn at the server."""
-    answers = reader.read(*beside, *(ask for gauge in gauges for ask in gauge.asks()))
-    rest = iter(answers[len(beside) :])
-    found = [_repaired(reader, gauge, joined(*(next(rest) for _ in gauge.reductions))) for gauge in gauges]
-    return found + answers[: len(beside)]
+def read_gauges(reader: Reader, *gauges: Gauge) -> list[Found]:
+    answers = iter(reader.read(*(ask for gauge in gauges for ask in gauge.asks())))
+    return [_repaired(reader, gauge, joined(*(next(answers) for _ in gauge.reductions))) for gauge in gauges]
 
 
 def _plain(function: str, over: Over) -> str:
@@ -68,7 +75,7 @@ def _repaired(reader: Reader, gauge: Gauge, found: Found) -> Found:
                 row[spoilt] = np.nan
     for ceiling, wanted in by_ceiling.items():
         key, buckets = next(iter(wanted.items()))
-        interval = reader.interval_seconds(gauge.names, key.pod, int(buckets[0])) or 30
+        interval = reader.interval_seconds(gauge.names, key.pod, int(buckets[0])) or USUAL_INTERVAL_SECONDS
         step = max(interval // 2, 1)  # two looks at each sample, so that jitter hides none
         asks = [
             replace(ask, expression=partial(_filtered, function, "{}", ceiling, step), wanted=wanted)

@@ -9,7 +9,7 @@ from collectors.prometheus import names
 from collectors.prometheus.client import Labels
 from collectors.prometheus.discovery import holder_of
 from collectors.prometheus.names import Names
-from collectors.prometheus.reader import Ask, Key, Reader, key_of
+from collectors.prometheus.reader import Ask, Key, Reader, Where, key_of
 from models.kinds import Ref
 from models.resources import read_size
 from models.sizes import Size
@@ -17,6 +17,7 @@ from models.usage import Metric
 
 _STEP_BUCKETS = 8  # a request hardly changes, so a look every two hours is plenty
 _RESOURCE = ("resource",)
+_FAILURES = ("Error", "ContainerCannotRun", "StartError")
 
 
 @dataclass
@@ -27,6 +28,7 @@ class ContainerFacts:
     restarts: int = 0
     exit_code: int | None = None
     waiting_reason: str | None = None
+    failed: bool = False
 
 
 @dataclass
@@ -66,6 +68,11 @@ def read_facts(reader: Reader) -> Facts:
     for key, waits in reader.latest(names.WAITING_REASON, ("reason",)).items():
         if waits:
             facts.containers[Key(key.pod, key.container)].waiting_reason = key.extra[0]
+    for key, ended in _last_values(
+        reader, names.END_REASON, ("reason",), (("reason", False, "Completed"),)
+    ).items():
+        if ended and key.extra[0] in _FAILURES:
+            facts.containers[Key(key.pod, key.container)].failed = True
     return facts
 
 
@@ -118,13 +125,17 @@ def _ref(labels: Labels, prefix: str) -> Ref | None:
     return (kind, name) if kind and name and kind != "<none>" else None
 
 
-def _last_values(reader: Reader, metric_names: Names, extra: tuple[str, ...] = ()) -> dict[Key, float]:
+def _last_values(
+    reader: Reader, metric_names: Names, extra: tuple[str, ...] = (), where: Where = ()
+) -> dict[Key, float]:
     values = reader.latest(metric_names, extra)
     alive = {key[:2] for key in values}
     keys = (key_of(labels, extra) for labels in reader.index.series(metric_names))
     gone = {key: None for key in keys if key[:2] not in alive}
     slot = Metric.RUNNING_SECONDS  # any name will do
-    (found,) = reader.read(Ask(slot, metric_names, labels=extra, wanted=gone, every=_STEP_BUCKETS))
+    (found,) = reader.read(
+        Ask(slot, metric_names, labels=extra, where=where, wanted=gone, every=_STEP_BUCKETS)
+    )
     # A pod made anew under one name may ask for other things: only what was there last counts.
     ends: dict[tuple[str, str], int] = defaultdict(int)
     for key, usage in found.items():

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,10 +38,12 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
         for key, container in facts.containers.items()
         if container.size and container.size.memory_limit_bytes
     }
-    usage, instances = read_containers(
-        reader, limits if reader.index.sources(names.REQUESTS) or limits else None
-    )
-    devices = read_devices(reader, catalog)
+    knows_limits = bool(limits or reader.index.sources(names.REQUESTS))
+    with ThreadPoolExecutor(1) as pool:  # each fills the turns that the other leaves between its passes
+        pending = pool.submit(read_devices, reader, catalog)
+        measured = read_containers(reader, limits if knows_limits else None)
+        devices = pending.result()
+    usage, instances = measured.usage, measured.instances
     containers = _containers(facts, instances)
     holders = _GpuHolders(facts, containers)
     devices = merged(
@@ -55,7 +58,7 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
         pod: [name for name in named if not facts.containers[Key(pod, name)].init]
         for pod, named in containers.items()
     }
-    usage = joined(with_running_time(reader, usage, instances, lasting), read_failures(reader))
+    usage = joined(with_running_time(reader, replace(measured, usage=usage), lasting), read_failures(reader))
     tracks = [
         *_by_image(usage, instances),
         *(Track(pod, name, "", device, each) for (pod, name, device), each in devices.items()),

@@ -11,12 +11,17 @@ from numpy.typing import NDArray
 
 from collectors.prometheus.client import Labels, Prometheus, Sweep
 from collectors.prometheus.discovery import NAMESPACE_LABELS, Source, discover, holder_of
-from collectors.prometheus.names import Names
+from collectors.prometheus.names import PHASE, Names
 from collectors.prometheus.promql import duration, half_open, matcher, one_of
 from models.usage import BUCKET_SECONDS, Metric, Usage, Window, merge
 
 Buckets = NDArray[np.intp]
+Where = tuple[tuple[str, bool, str], ...]
+"""Each is a label, whether it must equal the value or differ from it, and the value."""
 K = TypeVar("K", bound=Hashable)
+
+USUAL_INTERVAL_SECONDS = 30
+"""Between samples, where there are too few to tell."""
 
 _MAX_SPANS = 4  # so that the number of queries does not grow with the number of pods
 _MIN_GAP_BUCKETS = 16
@@ -54,7 +59,7 @@ class Ask:
     names: Names
     expression: Callable[[Over], str] = highest
     labels: tuple[str, ...] = ()  # that tell series of one container apart
-    where: tuple[tuple[str, bool, str], ...] = ()  # label, whether it equals, value
+    where: Where = ()
     wanted: Mapping[Key, Buckets | None] | None = None  # None is all keys, or all buckets
     every: int = 1  # buckets to a step
     counts: bool = False  # the values are numbers of samples, so they have no unit
@@ -121,6 +126,20 @@ class Reader:
                     gaps = sorted(np.diff(times).tolist())
                     return _usual(gaps[len(gaps) // 2])
         return None
+
+    def usual_interval(self, names: Names, found: Found) -> float:
+        """From the middle of the longest series found. One job scrapes all of a kind at one interval."""
+        if not found:
+            return USUAL_INTERVAL_SECONDS
+        key = max(found, key=lambda key: (found[key].length, key))
+        known = np.flatnonzero(~np.isnan(next(iter(found[key].series.values()))))
+        bucket = found[key].first_bucket + int(known[(len(known) - 1) // 2] if len(known) else 0)
+        # A pod too brief for two samples of its own is listed by kube-state-metrics for longer.
+        estimates = (self.interval_seconds(each, key.pod, bucket) for each in (names, PHASE))
+        return next(filter(None, estimates), USUAL_INTERVAL_SECONDS)
+
+    def rate_looks_back(self) -> bool:
+        return self._prometheus.rate_looks_back(self.window.end, self._namespace)
 
     def _is_ours(self, labels: Labels, key: Key) -> bool:
         named = (labels[label] for label in NAMESPACE_LABELS if labels.get(label))

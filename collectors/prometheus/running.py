@@ -11,31 +11,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.prometheus import names
-from collectors.prometheus.containers import counter_range
-from collectors.prometheus.names import Names
+from collectors.prometheus.containers import Containers, counter_range
 from collectors.prometheus.reader import Ask, Buckets, Found, Key, Reader, buckets_where, joined, key_of
 from models.usage import BUCKET_SECONDS, Array, Metric, Usage
 
-_USUAL_INTERVAL_SECONDS = 30
 _SECONDS = Metric.RUNNING_SECONDS
 
 
-def with_running_time(
-    reader: Reader, found: Found, instances: Found, containers: Mapping[str, list[str]]
-) -> Found:
-    """`instances` has the working set of each start of a container.
-
-    `containers` names each pod's long-running ones, which ran whenever an unsampled pod was Running.
-    """
+def with_running_time(reader: Reader, measured: Containers, containers: Mapping[str, list[str]]) -> Found:
+    """`containers` names each pod's long-running ones, which ran whenever an unsampled pod was Running."""
+    found, interval = measured.usage, measured.interval_seconds
     edges = buckets_where(found, _edges)
     starts: dict[Key, list[int]] = defaultdict(list)
-    for key, usage in instances.items():
+    for key, usage in measured.instances.items():
         starts[Key(key.pod, key.container)].append(usage.first_bucket)
-    uneven = {key: np.union1d(buckets, starts[key]).astype(np.intp) for key, buckets in edges.items()}
+    uneven = {
+        key: np.union1d(buckets, [*starts[key], min(buckets[0] + 1, buckets[-1])]).astype(np.intp)
+        for key, buckets in edges.items()
+    }
     counts, slopes, phases = reader.read(
         Ask(_SECONDS, names.WORKING_SET, lambda over: f"count_over_time({over.range})", wanted=edges),
         # rate() spreads a short life over the whole bucket; the slope does not.
-        Ask(Metric.CPU_MEAN, names.CPU_SECONDS, lambda over: f"deriv({counter_range(over)})", wanted=uneven),
+        Ask(
+            Metric.CPU_MEAN,
+            names.CPU_SECONDS,
+            lambda over: f"deriv({counter_range(over, interval)})",
+            wanted=uneven,
+        ),
         Ask(
             _SECONDS,
             names.PHASE,
@@ -44,7 +46,6 @@ def with_running_time(
             wanted=_unsampled(reader, found),
         ),
     )
-    interval = _interval(reader, names.WORKING_SET, counts)
     running: Found = {}
     for key, usage in found.items():
         span = usage.first_bucket, usage.last_bucket
@@ -56,10 +57,13 @@ def with_running_time(
             partial = np.isin(np.arange(span[0], span[1] + 1), starts[key]) | (
                 series[_SECONDS] < BUCKET_SECONDS
             )
+            partial[1:2] |= (
+                counted[0] <= interval
+            )  # then the next bucket's range begins with the first sample
             better = partial & ~np.isnan(rate) & np.isfinite(slope) & (slope >= 0)
             series[Metric.CPU_MEAN] = np.where(better, slope, rate)
         running[key] = Usage(usage.first_bucket, series)
-    interval = _interval(reader, names.PHASE, phases)
+    interval = reader.usual_interval(names.PHASE, phases)
     unsampled = {
         Key(key.pod, container): Usage(
             usage.first_bucket, {_SECONDS: _capped(reader, usage.last_bucket, usage.get(_SECONDS) * interval)}
@@ -92,19 +96,6 @@ def _unsampled(reader: Reader, found: Found) -> dict[Key, Buckets]:
             missing[seen[seen < len(missing)]] = False
         wanted[key] = (np.flatnonzero(missing) + reader.first).astype(np.int32)
     return wanted  # type: ignore[return-value]
-
-
-def _interval(reader: Reader, metric_names: Names, counts: Found) -> float:
-    """From the pod and bucket with the most samples, where there is most to go by."""
-    if not counts:
-        return _USUAL_INTERVAL_SECONDS
-    key = max(counts, key=lambda key: (np.nanmax(counts[key].get(_SECONDS)), key))
-    bucket = counts[key].first_bucket + int(np.nanargmax(counts[key].get(_SECONDS)))
-    return (
-        reader.interval_seconds(metric_names, key.pod, bucket)
-        or reader.interval_seconds(names.PHASE, key.pod, bucket)
-        or _USUAL_INTERVAL_SECONDS
-    )
 
 
 def _capped(reader: Reader, last_bucket: int, seconds: Array) -> Array:

@@ -6,6 +6,7 @@ of ours, so all of that is put right here.
 
 import re
 import ssl
+import threading
 import time
 from base64 import b64encode
 from dataclasses import dataclass, field
@@ -54,12 +55,13 @@ class OverloadedError(RefusedError):
 
 
 class Transport(requests.Session):
-    def __init__(self, access: PrometheusAccess) -> None:
+    def __init__(self, access: PrometheusAccess, concurrency: int) -> None:
         super().__init__()
         self.url, self._basic = _address(access)
         self.warnings: list[str] = []
         self.can_post = True
         self._access = access
+        self._turns = threading.Semaphore(concurrency)
         self.auth = self._sign  # also keeps requests from looking in ~/.netrc
         # Compressing a reply costs Prometheus more time than sending it whole.
         self.headers.update({"Accept-Encoding": "identity", "User-Agent": "gpu-rightsizer"})
@@ -77,7 +79,8 @@ class Transport(requests.Session):
         divisible = url.endswith("_range") and params["end"] > params["start"]
         for pause in (*_PAUSES_SECONDS, None):
             try:
-                response = self._exchange(method, url, params)
+                with self._turns:
+                    response = self._exchange(method, url, params)
             except (requests.RequestException, OSError) as error:
                 if pause is None or not _was_cut_off(error):
                     raise self._unreachable(error) from None  # the library's text repeats the whole URL

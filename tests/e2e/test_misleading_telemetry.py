@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.scenarios import manifests
 from tests.scenarios.cluster import Scene, advice, codes, gpu_kept, message, profiles
 from tests.scenarios.telemetry import GIB, Gpu, change, noise, spike
 
@@ -68,7 +69,9 @@ def test_a_label_picks_one_cluster_out_of_a_shared_store(prometheus, recommend):
 
 @pytest.fixture(scope="module")
 def report(prometheus, module_recommend):
-    scene = Scene(prometheus, hours=26)
+    scene = Scene(
+        prometheus, end=Scene(prometheus).ago(minutes=1) + 7, hours=26
+    )  # off the grid, as real ones
     ago = scene.ago
 
     def with_junk(value, *junk):
@@ -147,7 +150,45 @@ def report(prometheus, module_recommend):
     scene.deployment("llm", image="example.invalid/vllm-openai:1", gpus=small(util=20, fb_mib=36900), **ASKS)
     labels = {"namespace": scene.namespace, "pod": "llm-7d9f8b6c5-x0000", "model_name": "m"}
     scene.telemetry.raw("vllm:kv_cache_usage_perc", labels, 0.04).raw("vllm:num_requests_waiting", labels, 0)
+    for minute in range(15):
+        scene.deployment(
+            f"cron-{minute}", cpu=lambda t, at=minute: np.where(t // 60 % 15 == at, 4, 0.01), **ASKS
+        )
+    later = small(util=change(5, 95, ago(hours=5)), fb_mib=change(3000, 30000, ago(hours=5)), linger=6 * 3600)
+    scene.deployment("cadvisor-stops", stop=ago(hours=6), gpus=later, **ASKS)
+    for run in range(8):
+        job, start = f"failing-{run:05d}", ago(hours=3 * run + 2)
+        ended = {"start": start, "stop": start + 1200, "deleted": start + 1500, "ended": "Failed"}
+        scene.pod(f"{job}-bcdfg", owners=[("Job", job)], gpus=small(), **ended, **ASKS)
+    unnamed = {"exported_container": "", "container": "exporter"}
+    scene.deployment("no-container-label", gpus=small(labels=unnamed), **ASKS)
     return scene.report(module_recommend)
+
+
+def test_cpu_counts_at_whichever_minute_it_is_used(report):
+    for minute in range(15):
+        assert report[f"cron-{minute}"]["observed"]["cpu_mean_cores"] == pytest.approx(0.276, rel=0.03)
+        assert report[f"cron-{minute}"]["cost"]["cpu_request_cores"] >= 0.276
+
+
+def test_a_gpu_at_work_counts_after_container_metrics_stop(report):
+    entry = report["cadvisor-stops"]
+    assert (entry["observed"]["gpu_memory_peak_mib"], gpu_kept(entry)) == (30000, True)
+    assert "partial-data" in codes(entry)
+
+
+def test_runs_that_keep_failing_are_not_shrunk_though_they_are_gone(report):
+    assert "crash-looping" in codes(report["failing"])
+    assert report["failing"]["cost"] == report["failing"]["current"]
+
+
+def test_the_exporters_container_is_not_taken_for_the_pods(report):
+    assert profiles(report["no-container-label"]) == SMALLEST
+
+
+def test_where_all_metrics_begin_is_not_a_start(report):
+    assert not report["junk"]["observed"]["start_seen"]
+    assert report["after"]["observed"]["start_seen"]
 
 
 def test_impossible_values_are_dropped_and_counted(report):
@@ -265,9 +306,23 @@ def test_owners_are_inferred_without_kube_state_metrics(prometheus, recommend):
     scene = Scene(prometheus, hours=3, omit="kube-state")
     scene.pod("web-7d9f8b6c5-x2k4q", memory=GIB, gpus=small())
     scene.pod("web-7d9f8b6c5-b7c2d", memory=2 * GIB, gpus=small())
+    for run in ("3f9a1c2e", "77b0d1aa", "4567bcdf"):
+        scene.pod(f"ml-train-bert-{run}-x2k4q", gpus=small())
+    for rank in ("master-0", "worker-0", "worker-1"):
+        scene.pod(f"ddp-{rank}", gpus=small())
     report = scene.report(recommend)
+    assert report.names == ["ddp", "ml-train-bert", "web"]
+    assert report["ml-train-bert"]["observed"]["runs"] == 3
+    assert gpu_kept(report["ddp", "Worker"])
     assert (report["web"]["kind"], profiles(report["web"])) == ("Deployment", SMALLEST)
     assert "kube-state-metrics" in message(report.report, "not-checked")
+
+
+def test_a_kill_takes_its_limit_from_the_pod_where_metrics_lack_it(prometheus, control_plane, recommend):
+    scene = Scene(prometheus, control_plane, hours=3, omit="kube_pod_container_resource_limits")
+    control_plane.create(manifests.pod(scene.namespace, "killed", **ASKS))
+    scene.pod("killed", oom_at=scene.ago(hours=1), **ASKS)
+    assert scene.report(recommend)["killed"]["cost"]["memory_limit_bytes"] == 20 * GIB
 
 
 def test_kube_state_metrics_alone_is_no_metrics(prometheus, recommend):

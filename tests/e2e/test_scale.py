@@ -104,7 +104,7 @@ def test_long_lists_are_paged(prometheus, control_plane, recommend):
     assert len(scene.report(recommend).all) == 511
 
 
-@pytest.mark.parametrize("offset", [0, 420], ids=["on the grid", "off the grid"])
+@pytest.mark.parametrize("offset", [0, 427], ids=["on the grid", "off the grid"])
 def test_victoria_metrics_gives_the_same_report(prometheus, victoria_metrics, recommend, offset):
     end = Scene(prometheus).ago(hours=1) // 900 * 900 + offset
     expected, found = (varied(server, end=end).report(recommend) for server in (prometheus, victoria_metrics))
