@@ -6,11 +6,17 @@ from collectors.sources import Collection
 from models.backtest.results import Backtest
 from models.backtest.splitting import Split
 from models.backtest.trials import backtest
+from models.errors import UsageError
 from recommender import pipeline
 from recommender.settings import Settings
 
 
 def run_backtest(settings: Settings, split: Split, now: datetime) -> Backtest:
+    if settings.shard:
+        raise UsageError(
+            "A back-test cannot be sharded: its parts could not be merged.",
+            "Drop --shard. To test fewer namespaces, name them with -n.",
+        )
     collection = _collect(settings, split, now)
     result = backtest(collection.snapshots, pipeline.options_of(settings), split)
     return result.model_copy(

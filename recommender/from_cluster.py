@@ -31,7 +31,8 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
     if settings.store:
         from recommender.keeping import open_history
 
-        identity = (prometheus.identity if prometheus else {}) | ({"api_server": kube.server} if kube else {})
+        identity = prometheus.identity if prometheus else {"cluster_label": settings.cluster_label or ""}
+        identity |= {"api_server": kube.server} if kube else {}
         store = open_history(settings, identity)
         stored = [] if named else list(store.namespaces(window))
 

@@ -14,9 +14,10 @@ from collectors.store.layout import digest
 from collectors.store.manifest import admit, update_manifest
 from collectors.store.retention import apply_retention
 from collectors.store.rounds import Rounds
+from models.errors import UsageError
 from models.merging import merge_reports
-from models.report import Report
-from models.usage import BUCKET_SECONDS
+from models.report import TERM_DAYS, Report
+from models.usage import BUCKET_SECONDS, DAY_SECONDS
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
@@ -44,6 +45,10 @@ def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime 
     if not settings.store:
         return
     root, store = settings.store, DocumentStore(settings.store)
+    window = _cluster_window_seconds(document)
+    retention = _retention(settings, window) if window else None
+    if (settings.demo or settings.files) and "retention" in settings.model_fields_set:
+        log.warning("--retention was ignored: a run with --demo or --from removes nothing from a store.")
     try:
         if cluster := getattr(document, "cluster", None):
             identity = {"api_server": cluster}
@@ -51,7 +56,8 @@ def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime 
                 Folder(root),
                 lambda known: admit(known, root, identity, settings.same_cluster),
             )
-        apply_retention(Folder(root), _retention(settings), now.timestamp(), history=False)
+        if window:
+            apply_retention(Folder(root), retention, now.timestamp(), history=False)
         store.save(document, min(made or now, now))
     except ReadOnlyStore as error:
         if settings.prometheus_url:  # a scheduled run that keeps nothing must not look healthy
@@ -80,6 +86,8 @@ def shard_end(settings: Settings, now: datetime) -> datetime:
     With a store it is the first shard's start. Without one it is the last quarter of an hour, which
     shards that start on both sides of one disagree on; `merge` then says so.
     """
+    if settings.store and not (settings.demo or settings.files):
+        _retention(settings)  # a bad one is refused before the round is joined
     if settings.end or not settings.shard:
         return settings.end or now
     if not settings.store:
@@ -98,5 +106,27 @@ def _round_key(settings: Settings) -> str:
     return digest(f"{count} {settings.model_dump_json(include=_SHARED_SETTINGS)}".encode())
 
 
-def _retention(settings: Settings) -> float | None:
-    return settings.retention if "retention" in settings.model_fields_set else None
+def _cluster_window_seconds(document: BaseModel) -> float | None:
+    """None unless it is a report on the cluster. Nothing else may set or apply a store's retention."""
+    if not isinstance(document, Report) or document.source in ("demo", "files") or not document.window:
+        return None
+    return (document.window.end - document.window.start).total_seconds()
+
+
+def _retention(settings: Settings, window_seconds: float | None = None) -> float | None:
+    """The one that was asked for, if any. Refuses one that would remove what the run itself needs."""
+    if "retention" not in settings.model_fields_set:
+        return None
+    if settings.retention < DAY_SECONDS:
+        raise UsageError(
+            f"--retention is {settings.retention / 60:g} minutes, which would remove nearly all history.",
+            "Give at least 1d. The unit m is minutes: for six months, give 180d.",
+        )
+    window = window_seconds or settings.window or TERM_DAYS[settings.term or "long"] * DAY_SECONDS
+    if round(settings.retention) < round(window):
+        kept, read = (f"{seconds / DAY_SECONDS:g}d" for seconds in (settings.retention, window))
+        raise UsageError(
+            f"--retention {kept} is shorter than the window of {read}, so it would remove history in use.",
+            f"Give --retention {read} or more. To keep less, as on a full disk, add --window {kept}.",
+        )
+    return settings.retention

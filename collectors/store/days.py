@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.store.records import Accounts, reconcile
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Window
+from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window
 
 SLOTS = DAY_SECONDS // BUCKET_SECONDS
 
@@ -82,6 +82,16 @@ class Day:
             remarks=_remarks(self.remarks, ~slots),
         )
 
+    def reopened(self) -> "Day":
+        """For another server of the cluster, which may have what is empty here, or partial for good."""
+        day = self if self.filled.all() else self.without(~self.filled & self.settled)
+        return replace(day, states=np.where(day.states == LOSSY, PARTIAL, day.states))
+
+    def running_seconds(self) -> Array:
+        """Of all containers together, in each slot."""
+        rows = [row for row, key in enumerate(self.keys) if key[4] == Metric.RUNNING_SECONDS]
+        return np.asarray(np.nansum(self.values[rows], axis=0))
+
     def with_accounts(self, accounts: Accounts) -> "Day":
         """A day keeps the accounts of the pods that it has usage for."""
         pods = {key[0] for key in self.keys}
@@ -92,15 +102,20 @@ class Day:
 def absorb(stored: Day, fresh: Day, forgotten_through: int) -> Day:
     """The day with a new answer in it; `stored` itself if the answer adds nothing.
 
-    Settled values never change. Others are replaced a whole bucket at a time, because a series can be
-    provisional too. Where the answer may lack something, as when it is partial or the server has
-    forgotten the buckets up to `forgotten_through`, the higher of the two values stands.
+    Unsettled values are replaced a whole bucket at a time, because a series can be provisional too.
+    Where the answer may lack something, as when it is partial or the server has forgotten the buckets up
+    to `forgotten_through`, the higher of the two values stands. Settled values only ever rise, and only
+    where another server saw more of the bucket, as of the one in which the first server's memory began.
     """
     had, has = stored.filled, fresh.filled
     taken = (fresh.states != MISSING) & (fresh.seconds >= stored.seconds) & (~stored.settled | (has & ~had))
+    fuller = stored.settled & had & (fresh.states == FINAL) & (stored.source != fresh.source)
+    if fuller.any():
+        fuller &= fresh.running_seconds() > stored.running_seconds()
+        taken |= fuller
     if not taken.any():
         return stored
-    lacking = (fresh.states == PARTIAL) | (had & (~has | (stored.buckets <= forgotten_through)))
+    lacking = fuller | (fresh.states == PARTIAL) | (had & (~has | (stored.buckets <= forgotten_through)))
     replaced = taken & ~lacking
     states = np.where(taken, fresh.states, stored.states)
     still_partial = taken & lacking & (stored.states == PARTIAL)

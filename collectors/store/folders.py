@@ -147,7 +147,8 @@ class Folder:
         except OSError as error:
             cause = f"Cannot write {path}: {error.strerror}. What was stored before is intact."
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise RightsizerError(cause, "Free some space, or shorten --retention, and rerun.") from error
+                fix = "Free some space, or shorten --retention (and --window, if it is longer), and rerun."
+                raise RightsizerError(cause, fix) from error
             if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
                 fix = f"Let this user write to {self.root}; in a pod, set fsGroup and drop readOnly."
                 raise ReadOnlyStore(cause, fix) from error

@@ -73,7 +73,7 @@ class HistoryStore:
         if fetch is None:
             return Shelf(self._folder, namespace, window).history()
         shelf, clock = Shelf(self._folder, namespace, window, self._source), now.timestamp()
-        answers = [self._ask(shelf, gap, clock, fetch) for gap in _gaps(shelf, window)]
+        answers = [self._ask(shelf, gap, clock, fetch) for gap in _gaps(shelf, window, self._source)]
         accounts = reconcile(accounts_of(each.history.records, each.window.end, clock) for each in answers)
         # A server that shows nothing at all may be the wrong one, or still starting: ask again next time.
         if any(day.keys for answer in answers for day in answer.days.values()):
@@ -142,13 +142,19 @@ class HistoryStore:
         return self._oldest_day
 
 
-def _gaps(shelf: Shelf, window: Window) -> list[Window]:
+def _gaps(shelf: Shelf, window: Window, source: str) -> list[Window]:
     """The ranges to fetch, oldest first; the last one ends the window.
 
     Each starts one bucket early. That overlap shows whether the server has forgotten, or is another
     cluster's. The window's last bucket is always asked for, since its value depends on the window's end.
+
+    A day that another server left holes in is asked for whole, with the bucket after it: that takes
+    fewer queries than each hole would, and the buckets beside a hole may be incomplete.
     """
-    wanted = np.concatenate([~day.settled[day.inside(window)] for day in shelf.days.values()])
+    days = [(day.source not in ("", source), ~day.settled[day.inside(window)]) for day in shelf.days.values()]
+    again = np.concatenate([np.full(len(holes), other and holes.any()) for other, holes in days])
+    wanted = np.concatenate([holes for _, holes in days]) | again
+    wanted[1:] |= again[:-1]
     wanted[-1] = True
     wanted[:-1] |= wanted[1:]
     edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)) + window.first_bucket - 1

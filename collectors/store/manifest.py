@@ -97,8 +97,15 @@ def admit(manifest: Manifest, root: Path, identity: Mapping[str, str], same_clus
     """The manifest with the identity's addresses in it. Raises if they may be another cluster's."""
     source = source_of(identity)
     server = address(identity["api_server"]) if identity.get("api_server") else None
-    _refuse_other_label(manifest, root, identity.get("cluster_label"))
+    label = identity.get("cluster_label")
+    _refuse_other_label(manifest, root, label)
+    _refuse_dropped_label(manifest, root, source)
     if not same_cluster:
+        labels = {_parts(each.cluster_label or "") for each in manifest.sources}
+        if label and not source and labels and _parts(label) not in labels:
+            known = " or ".join(map(str, manifest.sources))
+            fix = "Leave out --cluster-label to read it as it is, or pass another --store."
+            raise RightsizerError(f"{root} holds history from {known}, not that of {label}.", fix)
         if source and not manifest.sources and _holds_history(root):
             manifest_path = root / MANIFEST_NAME
             if not read_manifest(root).sources:  # else another run has just created the store
@@ -118,10 +125,29 @@ def admit(manifest: Manifest, root: Path, identity: Mapping[str, str], same_clus
 def _refuse_other_label(manifest: Manifest, root: Path, label: str | None) -> None:
     """Another value of the same label is another cluster, whatever the operator says."""
     for known in filter(None, (source.cluster_label for source in manifest.sources)):
-        if label and known != label and known.partition("=")[0] == label.partition("=")[0]:
+        if label and _parts(known) != _parts(label) and _parts(known)[0] == _parts(label)[0]:
             raise RightsizerError(
                 f"{root} holds the history of {known}, not of {label}.", "Give each cluster its own --store."
             )
+
+
+def _refuse_dropped_label(manifest: Manifest, root: Path, source: Source | None) -> None:
+    """A server that needed a label holds other clusters too, and without it shows them all."""
+    if source is None or source.cluster_label:
+        return
+    for known in manifest.sources:
+        if known.prometheus == source.prometheus and known.cluster_label:
+            raise RightsizerError(
+                f"{root} holds the history of {known.cluster_label}. Without that label, "
+                f"{source.prometheus} may show other clusters too.",
+                "Give the same --cluster-label, or pass another --store.",
+            )
+
+
+def _parts(label: str) -> tuple[str, str]:
+    """The name and the value, whether it is spelt as on the command line or as in PromQL."""
+    name, _, value = label.partition("=")
+    return name.strip(), value.strip().strip('"')
 
 
 def _holds_history(root: Path) -> bool:

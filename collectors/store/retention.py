@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from models.usage import DAY_SECONDS, HOUR_SECONDS
 DEFAULT_RETENTION_SECONDS = 400.0 * DAY_SECONDS  # a year, and time to compare with the one before
 SHARD_PARTS_SECONDS = 2 * DAY_SECONDS  # time to look into a failed run, and to rerun a shard
 _ABANDONED_SECONDS = HOUR_SECONDS  # no write takes this long
+
+log = logging.getLogger(__name__)
 
 
 def oldest_day(now: float, retention_seconds: float) -> int:
@@ -32,12 +36,20 @@ def apply_retention(folder: Folder, asked_seconds: float | None, now: float, *, 
     remembered = read_manifest(folder.root).retention_seconds
     seconds = asked_seconds or remembered or DEFAULT_RETENTION_SECONDS
     old = _old_days(folder.root, now, seconds) if history else ()
+    removed: Counter[str] = Counter()
     for path in itertools.chain(old, _old_documents(folder.root, now, seconds)):
         with contextlib.suppress(OSError):  # another run was first, or the next write will say why not
             if path.is_dir():
                 path.rmdir()
             else:
                 path.unlink()
+                removed[path.relative_to(folder.root).parts[0]] += not TEMPORARY_NAME.fullmatch(path.name)
+    del removed[layout.SHARDS_FOLDER]  # parts go after two days, whatever the retention
+    if counts := ", ".join(f"{count:,} in {name}/" for name, count in removed.items() if count):
+        shortened = seconds < (remembered or DEFAULT_RETENTION_SECONDS)
+        level = logging.WARNING if shortened else logging.INFO
+        message = "A retention of %gd removed older files from %s: %s."
+        log.log(level, message, seconds / DAY_SECONDS, folder.root, counts)
     if asked_seconds:
         update_manifest(folder, lambda known: known.model_copy(update={"retention_seconds": asked_seconds}))
     return seconds

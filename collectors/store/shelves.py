@@ -85,9 +85,7 @@ class Shelf:
         if found is None:
             return Day(number)
         day = found[1]
-        if self._source not in (None, day.source) and not day.keys:
-            return Day(number)  # another server of this cluster may remember more
-        return day
+        return day if self._source in (None, day.source) else day.reopened()
 
     def _note(self, number: int, damage: Damaged, outcome: str) -> None:
         message = f"{day_path(self._path, number)} is damaged: {damage}. {outcome}"

@@ -15,6 +15,7 @@ from models.report import Period, Report
 from recommender import pipeline
 from recommender.keeping import keep, keep_report, shard_end
 from recommender.settings import Settings
+from tests.collectors.store.fake_source import DAY, IDENTITY, Source, at, contents, run, span
 
 NOW = datetime.now(UTC).replace(minute=1, second=0, microsecond=0) - timedelta(days=2)
 MINUTE = timedelta(minutes=1)
@@ -83,7 +84,7 @@ def test_old_parts_are_cleared_away(tmp_path):
         begin(tmp_path, index, NOW)()
     (folder,) = (tmp_path / "shards").glob("2*")
     os.utime(folder, (0, 0))
-    keep(demo(), Settings(store=tmp_path), NOW)
+    keep(demo().model_copy(update={"source": "cluster"}), Settings(store=tmp_path), NOW)
     assert not folder.exists()
     assert len(ends(tmp_path)) == 2
 
@@ -133,3 +134,51 @@ def test_a_report_dated_far_ahead_does_not_expire_the_others(tmp_path, recommend
     assert recommend("merge", "-", "--store", tmp_path, stdin=ahead.model_dump_json()).code == 0
     first, second = DocumentStore(tmp_path).saved(Report)
     assert first.saved_at < second.saved_at < NOW + timedelta(3)
+
+
+@pytest.fixture
+def filled(tmp_path):
+    """Three days of the cluster `east`, and a report that is older than any retention."""
+    run(tmp_path, Source(now=4 * DAY), span(0, 3 * DAY), IDENTITY | {"cluster_label": 'cluster="east"'})
+    DocumentStore(tmp_path).save(Report(recommendations=()), NOW - timedelta(2000))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--retention 6m", "for six months, give 180d"),
+        ("--retention 6M --shard 0/2", "is 6 minutes"),
+        ("--retention 23h --window 1h", "at least 1d"),
+        ("--retention 14d", "shorter than the window of 15d"),
+        ("--retention 30d --window 90d", "add --window 30d"),
+        ("backtest --retention 20d", "shorter than the window of 21d"),
+        ("backtest --shard 0/2", "cannot be sharded"),
+    ],
+)
+def test_wrong_usage_is_refused_before_the_store_is_touched(filled, recommend, words, message):
+    before = contents(filled), sorted(filled.rglob("*"))
+    result = recommend(*words.split(), "-A", "--prometheus-only", "--store", filled)
+    assert result.code == 2
+    assert message in result.stderr
+    assert (contents(filled), sorted(filled.rglob("*"))) == before
+
+
+def test_a_short_retention_with_a_window_to_match_frees_space(filled):
+    keep(demo().model_copy(update={"source": "cluster"}), Settings(store=filled, retention="1d"), NOW)
+    assert len(DocumentStore(filled).saved(Report)) == 1
+
+
+@pytest.mark.parametrize("source", ["demo", "files"])
+@pytest.mark.parametrize("asked", [{}, {"retention": "1d"}])
+def test_the_demo_and_files_neither_set_nor_apply_a_retention(filled, source, asked):
+    before = contents(filled)
+    keep(demo().model_copy(update={"source": source}), Settings(store=filled, **asked), NOW)
+    assert contents(filled).items() > before.items()
+
+
+@pytest.mark.parametrize(("label", "code"), [("cluster=east", 0), ("cluster=west", 1), ("region=west", 1)])
+def test_the_store_alone_answers_only_for_its_own_cluster_label(filled, recommend, label, code):
+    words = ("-A", "--prometheus-only", "--end", at(3 * DAY).isoformat(), "-o", "json")
+    result = recommend(*words, "--store", filled, "--cluster-label", label)
+    assert (result.code, "web" in result.stdout, label in result.stderr) == (code, not code, bool(code))

@@ -16,6 +16,7 @@ from collectors.store.documents import DocumentStore
 from collectors.store.histories import HistoryStore, read_history
 from models.errors import RightsizerError
 from models.report import Report
+from models.usage import Metric
 from tests.collectors.store.fake_source import DAY, HOUR, IDENTITY, Source, at, contents, plain, run, span
 
 WINDOW = span(0, 3 * DAY)
@@ -35,7 +36,7 @@ def store(tmp_path):
         {"prometheus": "http://localhost:9090"},
         {"api_server": "https://other.example:6443"},
         {"tenant": "team-b"},
-        {"cluster_label": ""},
+        {"prometheus": "http://east.example", "cluster_label": ""},
     ],
 )
 def test_a_new_address_is_refused_until_the_operator_vouches_for_it_once(store, other):
@@ -51,6 +52,13 @@ def test_a_new_address_is_refused_until_the_operator_vouches_for_it_once(store, 
 def test_another_value_of_the_cluster_label_cannot_be_vouched_for(store):
     with pytest.raises(RightsizerError, match="cluster=east, not of cluster=west"):
         HistoryStore(store, HOME | {"cluster_label": "cluster=west"}, same_cluster=True)
+
+
+def test_dropping_the_label_on_the_same_address_cannot_be_vouched_for(store):
+    before = contents(store)
+    with pytest.raises(RightsizerError, match="Without that label"):
+        run(store, Source(now=5 * DAY), WINDOW, IDENTITY, same_cluster=True)
+    assert contents(store) == before
 
 
 @pytest.mark.parametrize("other", [Source({"api-0": (0, 9 * DAY)}), Source(card="other")])
@@ -79,11 +87,32 @@ def test_the_store_serves_alone_when_there_is_no_prometheus_any_more(store):
         HistoryStore(store, {"api_server": "https://other.example"})
 
 
-def test_a_server_that_remembers_more_fills_in_the_days_that_were_empty(tmp_path):
-    run(tmp_path, Source(now=3 * DAY, remembers=DAY), WINDOW)
-    thanos = Source(now=3 * DAY)
-    history = run(tmp_path, thanos, WINDOW, {"prometheus": "http://thanos.example"}, same_cluster=True)
-    assert plain(history) == plain(thanos(WINDOW))
+THANOS = {"prometheus": "http://thanos.example"}
+
+
+@pytest.mark.parametrize("first", [WINDOW, span(DAY + 3 * HOUR, 3 * DAY)], ids=["whole", "from mid-day"])
+@pytest.mark.parametrize("remembers", [2 * DAY, 2.5 * DAY, 3.25 * DAY])
+def test_a_server_that_remembers_more_fills_in_every_empty_bucket_and_is_asked_once(
+    tmp_path, remembers, first
+):
+    run(tmp_path, Source(now=4 * DAY, remembers=remembers), WINDOW)
+    thanos = Source(now=4 * DAY)
+    run(tmp_path, thanos, first, THANOS, same_cluster=True)
+    assert plain(run(tmp_path, thanos, WINDOW, THANOS)) == plain(thanos(WINDOW))
+    thanos.asked.clear()
+    run(tmp_path, thanos, WINDOW, THANOS)
+    assert thanos.asked == [span(3 * DAY - 1800, 3 * DAY)]
+
+
+@pytest.mark.parametrize("begins", [DAY + 600, 1.5 * DAY + 600])
+def test_the_bucket_in_which_the_first_server_began_is_completed_and_never_cut(tmp_path, begins):
+    def peaks(history):
+        return [each.usage.get(Metric.MEMORY_PEAK).tolist() for each in history.tracks if not each.device]
+
+    short, long = Source(now=4 * DAY, remembers=4 * DAY - begins), Source(now=4 * DAY)
+    for name, first, second in (("up", short, long), ("down", long, short)):
+        run(tmp_path / name, first, WINDOW)
+        assert peaks(run(tmp_path / name, second, WINDOW, THANOS, same_cluster=True)) == peaks(long(WINDOW))
 
 
 @pytest.mark.parametrize("text", [None, "", '{"gpu_rightsizer_store": 1, "sources": 7}'])
@@ -178,7 +207,7 @@ def days(path, namespace="ml0"):
     return sorted(int(file.stem[-2:]) for file in (path / "history" / namespace).glob("2026-09-*.parquet"))
 
 
-def test_retention_removes_old_days_and_reports_and_nothing_else(tmp_path):
+def test_retention_removes_old_days_and_reports_and_nothing_else(tmp_path, caplog):
     root, elsewhere = tmp_path / "store", tmp_path / "elsewhere"
     for path, namespace in ((root, "ml0"), (root, "deleted"), (elsewhere, "linked")):
         run(path, Source(now=4 * DAY), WINDOW, namespace=namespace)
@@ -191,6 +220,7 @@ def test_retention_removes_old_days_and_reports_and_nothing_else(tmp_path):
     assert plain(history) == plain(Source()(span(0, 4 * DAY)))
     assert (days(root), days(root, "deleted"), days(root, "linked")) == ([3, 4], [3], [1, 2, 3])
     assert DocumentStore(root).saved(Report) == [new]
+    assert f"A retention of 2d removed older files from {root}: 4 in history/, 2 in reports/." in caplog.text
     assert len(list((root / "reports").iterdir())) == 3
     assert [path.read_text() for path in mine] == ["mine"] * 3
 
