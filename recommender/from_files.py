@@ -21,4 +21,5 @@ def collect_files(settings: Settings, now: datetime, *, whole: bool = False) -> 
         namespaces=settings.namespaces,
         seconds=settings.window or usual,
         end=settings.end.timestamp() if settings.end else None,
+        by_default=not (settings.window or settings.term),
     )

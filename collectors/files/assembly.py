@@ -1,12 +1,13 @@
 """Joins the series of every file into workloads."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
+from collectors.files.omissions import disagreements
 from collectors.files.streams import Stream
 from models.findings import Finding
 from models.kinds import Kind
@@ -36,7 +37,7 @@ _MIG_ENABLED = Finding(
 
 
 def workload_of(
-    streams: Sequence[Stream], window: Window, kinds: Mapping[str, Kind]
+    streams: Sequence[Stream], window: Window, kinds: Mapping[str, Kind], findings: Iterable[Finding] = ()
 ) -> SampledWorkload | None:
     """From the streams of one key. None if it has no sample in the window."""
     by_pod: dict[str, list[Stream]] = defaultdict(list)
@@ -49,13 +50,14 @@ def workload_of(
     if not pods:
         return None
     key, kind = streams[0].key, kinds.get(streams[0].key.kind)
+    mig = [_MIG_ENABLED] if any(stream.mig_enabled for stream in streams) else []
     return SampledWorkload(
         key=key,
         current=_current(traces, pods),
         pods=pods,
         lifecycle=kind.lifecycle if kind else "service",
         changes=_card_changes(traces),
-        findings=(_MIG_ENABLED,) if any(stream.mig_enabled for stream in streams) else (),
+        findings=(*mig, *disagreements(streams, window), *findings),
         traces=traces,
     )
 

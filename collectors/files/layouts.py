@@ -17,6 +17,7 @@ class Quantity:
 
     units: Mapping[str, float]
     most: float
+    full: float | None = None  # a reading between this and `most` counts as this
 
 
 def _memory_units(per: int) -> dict[str, float]:
@@ -30,7 +31,7 @@ def _memory_units(per: int) -> dict[str, float]:
 _CORES = Quantity({"cores": 1, "core": 1, "cpu": 1, "m": 1e-3, "millicores": 1e-3, "n": 1e-9}, 4096)
 _BYTES = Quantity(_memory_units(1), 64 * 1024**4)
 _GPU_MIB = Quantity(_memory_units(MIB), 512 * 1024)
-_SHARE = Quantity({"%": 0.01, "percent": 0.01, "pct": 0.01}, 1)
+_SHARE = Quantity({"%": 0.01, "percent": 0.01, "pct": 0.01}, 1.5, full=1)  # as for DCGM: saturated, not junk
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,19 @@ PLAIN = Layout(
     },
     required=("workload",),
 )
+# Other spellings of the plain format's columns, squashed. Those of a measure must end in a unit.
+_PLAIN_LABELS = {
+    "gpu": r"(gpu|device|card)(index|idx|id|uuid|number|num|no)",
+    "pod": r"pod(name|id)|replica",
+    "container": r"containername",
+    "namespace": r"namespacename",
+}
+_PLAIN_MEASURES = {
+    "cpu_cores": r"cpu(?:usage|used)?",
+    "memory_mib": r"(?:memory|mem|ram)(?:usage)?",  # not `used`, which is nvidia-smi's word for the GPU's
+    "gpu_util_percent": r"gpu(?:utili[sz]ation|util|usage)",
+    "gpu_memory_mib": r"(?:gpumemory|gpumem|vram)(?:usage|used)?",
+}
 NVIDIA_SMI = Layout(
     "nvidia-smi",
     "timestamp",
@@ -122,6 +136,7 @@ class Header:
     layout: Layout
     width: int
     columns: tuple[Column, ...]  # those that the layout reads
+    unread: tuple[str, ...] = ()  # the plain format's others; the tools' own formats have many of no use
 
     @property
     def missing(self) -> list[str]:
@@ -150,7 +165,31 @@ def header_of(cells: Sequence[str]) -> Header | None:
         found = (_column(position, cell, _NAMES[layout.name]) for position, cell in enumerate(cells))
         columns = tuple(column for column in found if column)
         if any(column.name in layout.measures for column in columns):
-            return Header(layout, len(cells), columns)
+            return _plain_header(cells) if layout is PLAIN else Header(layout, len(cells), columns)
+    return _plain_header(cells) if "workload" in map(squashed, cells) else None
+
+
+def _plain_header(cells: Sequence[str]) -> Header | None:
+    """Another spelling counts only where no column has that meaning yet."""
+    found = [_column(position, cell, _NAMES[PLAIN.name]) for position, cell in enumerate(cells)]
+    names = {column.name for column in found if column}
+    for position, cell in enumerate(cells):
+        if not found[position] and (other := _respelt(position, squashed(cell))) and other.name not in names:
+            found[position] = other
+            names.add(other.name)
+    if names.isdisjoint(PLAIN.measures):
+        return None
+    unread = (cell.strip() for cell, column in zip(cells, found, strict=True) if not column)
+    return Header(PLAIN, len(cells), tuple(filter(None, found)), tuple(filter(None, unread)))
+
+
+def _respelt(position: int, spelt: str) -> Column | None:
+    for name, pattern in _PLAIN_LABELS.items():
+        if re.fullmatch(pattern, spelt):
+            return Column(position, name)
+    for name, pattern in _PLAIN_MEASURES.items():
+        if found := re.fullmatch(f"{pattern}({'|'.join(PLAIN.measures[name].quantity.units)})", spelt):
+            return Column(position, name, found[1])
     return None
 
 

@@ -1,7 +1,7 @@
 """One file as typed columns, with impossible values dropped and counted."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from collectors.files.cells import Cells
-from collectors.files.layouts import Column, Layout, Measure
+from collectors.files.layouts import PLAIN, Column, Layout, Measure
 from collectors.files.numbers import Decimal, NumberReader, looks_cut
 from collectors.files.tables import Table, read_table
 from collectors.files.text import TextFile
@@ -21,6 +21,7 @@ from models.usage import Array
 
 MAX_SERIES = 100_000
 MAX_NAME_CHARACTERS = 253  # as in Kubernetes
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Rows:
     values: dict[Signal, Array]
     labels: list[dict[str, str]]  # each different set of names
     series: NDArray[np.int64]  # each row's place in `labels`
+    unread: tuple[str, ...] = ()  # the names of columns that may tell rows apart
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -59,7 +61,9 @@ def read_rows(source: TextFile, hints: Hints) -> Rows:
         # Each column's text is let go as soon as it is read.
         _add_measure(values, layout.measures[column.name], column, table.columns.pop(column), numbers)
         pa.default_memory_pool().release_unused()
-    rows = Rows(table.file, layout, lines, times, values, labels, series)
+    rows = Rows(table.file, layout, lines, times, values, labels, series, table.header.unread)
+    if rows.unread and not hints.columns:
+        rows.findings.append(_unread(table.file, rows.unread))
     if table.damaged:
         what = f"{_at(table.file, table.damaged)}: cut off or run together, and left out."
         rows.findings.append(Finding(code="partial-data", message=what))
@@ -69,6 +73,16 @@ def read_rows(source: TextFile, hints: Hints) -> Rows:
         )
         rows.findings.append(Finding(code="bad-samples", message=what))
     return rows
+
+
+def _unread(file: str, names: Sequence[str]) -> Finding:
+    shown = ", ".join(repr(name[:60]) for name in names[:_MOST_NAMED])
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return Finding(
+        code="not-checked",
+        message=f"{file}: columns not read: {shown}{more}. If one holds usage or tells rows apart, "
+        f"rename it to one of {', '.join((*PLAIN.measures, 'pod', 'gpu'))}.",
+    )
 
 
 def _at(file: str, lines: list[int]) -> str:
@@ -86,6 +100,8 @@ def _add_measure(
     if (impossible := (row < 0) | (row > measure.quantity.most)).any():
         row[impossible] = np.nan
         values[Signal.DROPPED] = values.get(Signal.DROPPED, 0.0) + impossible.astype(np.float64)
+    if measure.quantity.full:
+        np.minimum(row, measure.quantity.full, out=row)
     if not np.isnan(row).all():
         values[measure.signal] = np.fmax(row, values.get(measure.signal, np.nan))
 

@@ -3,13 +3,13 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 
 from collectors.files.assembly import workload_of
 from collectors.files.gpu_names import name_gpus
+from collectors.files.omissions import older_peaks, older_rows, spelt
 from collectors.files.rows import Hints, check_series, read_rows
 from collectors.files.streams import Stream, streams_of
 from collectors.files.text import MAX_LINES, TextFile
@@ -40,8 +40,12 @@ def read_files(
     namespaces: Sequence[str] = (),
     seconds: float | None = None,
     end: float | None = None,
+    by_default: bool = False,
 ) -> Collection:
-    """With no `end` the window ends at the last sample, and with no `seconds` it begins at the first."""
+    """With no `end` the window ends at the last sample, and with no `seconds` it begins at the first.
+
+    `by_default` means that the user did not choose `seconds`, and so is told what they leave out.
+    """
     streams, findings = _read(paths, hints, kinds)
     streams = _in_namespaces(name_gpus(streams), namespaces)
     first, last, strays = _extent(streams)
@@ -52,15 +56,20 @@ def read_files(
     for stream in streams:
         if len(stream.samples.within(window).times):
             by_key[stream.key].append(stream)
+    peaks: dict[WorkloadKey, list[Finding]] = {}
+    if by_default and first <= window.start:
+        older = Window(first - 1, window.start)
+        findings += older_rows(streams, older, window)
+        peaks = older_peaks(streams, older, window)
     if not by_key:
         raise RightsizerError(
-            f"No sample lies in the window, which ends at {_spelt(end)}.",
-            f"The samples run from {_spelt(first)} to {_spelt(last)}. Change --end or --window.",
+            f"No sample lies in the window, which ends at {spelt(end)}.",
+            f"The samples run from {spelt(first)} to {spelt(last)}. Change --end or --window.",
         )
     _check_size(by_key, window)
     if any(stream.device and not stream.device.model_name for stream in streams):
         log.warning("Some rows do not name their GPU. Give --gpu-model, such as --gpu-model A100-40GB.")
-    return Collection("files", window, _snapshots(by_key, window, kinds), findings=tuple(findings))
+    return Collection("files", window, _snapshots(by_key, window, kinds, peaks), findings=tuple(findings))
 
 
 def _read(
@@ -118,7 +127,7 @@ def _stray(moment: float, streams: Sequence[Stream]) -> Finding:
     stream = next(stream for stream in streams if moment in stream.samples.times)
     return Finding(
         code="bad-samples",
-        message=f"{stream.file}: a sample of {stream.key.name} at {_spelt(moment)} is over 15 days from the "
+        message=f"{stream.file}: a sample of {stream.key.name} at {spelt(moment)} is over 15 days from the "
         "rest, and was left out. Give --end and --window if it is right.",
     )
 
@@ -143,15 +152,14 @@ def _check_size(by_key: Mapping[WorkloadKey, Sequence[Stream]], window: Window) 
 
 
 def _snapshots(
-    by_key: dict[WorkloadKey, list[Stream]], window: Window, kinds: Mapping[str, Kind]
+    by_key: dict[WorkloadKey, list[Stream]],
+    window: Window,
+    kinds: Mapping[str, Kind],
+    findings: Mapping[WorkloadKey, Sequence[Finding]],
 ) -> Iterator[Snapshot]:
     by_namespace: dict[str, list[WorkloadKey]] = defaultdict(list)
     for key in sorted(by_key):
         by_namespace[key.namespace].append(key)
     for namespace, keys in by_namespace.items():
-        workloads = (workload_of(by_key.pop(key), window, kinds) for key in keys)
+        workloads = (workload_of(by_key.pop(key), window, kinds, findings.get(key, ())) for key in keys)
         yield Snapshot(namespace, window, tuple(workload for workload in workloads if workload))
-
-
-def _spelt(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"

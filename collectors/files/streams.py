@@ -3,14 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectors.files.rows import Rows
 from collectors.files.text import bad_line
 from models.kinds import Kind
-from models.samples.series import GPU_SIGNALS, MOST_IN_POLL, POLL_SECONDS, Samples, run_starts, samples_of
+from models.samples.series import (
+    GPU_SIGNALS,
+    MOST_IN_POLL,
+    POLL_SECONDS,
+    Samples,
+    Signal,
+    clashes,
+    run_starts,
+    samples_of,
+)
+from models.usage import Array
 from models.workloads import Device, WorkloadKey
 
 DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
@@ -29,6 +40,7 @@ class Stream:
     file: str
     step_seconds: float | None = None
     mig_enabled: bool = False  # says nvidia-smi, which then reports on the card and not on its slices
+    clashes: Mapping[Signal, Array] = field(default_factory=dict)  # the times of rows that disagree
 
 
 def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> Iterator[Stream]:
@@ -55,7 +67,16 @@ def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> 
             file=rows.file,
             step_seconds=rows.layout.step_seconds,
             mig_enabled=known.get("mig", "").lower() == "enabled",
+            clashes=_clashes(rows, part, values) if len(samples.times) < len(part) else {},
         )
+
+
+def _clashes(rows: Rows, part: NDArray[np.intp], values: Mapping[Signal, Array]) -> dict[Signal, Array]:
+    """Rows that look like copies may be those of equally busy GPUs, if a column of the file is not read."""
+    return {
+        signal: clashes(rows.times[part], row, copies=bool(rows.unread) and signal in GPU_SIGNALS)
+        for signal, row in values.items()
+    }
 
 
 def _named(labels: Mapping[str, str], *, smi: bool) -> WorkloadKey:

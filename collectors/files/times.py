@@ -108,7 +108,25 @@ def _spelt(cells: Cells, order: DateOrder | None) -> Array:
         raise cells.refuse(int(bad.argmax()), "is not a date and time", _FIX)
     if (bad := np.isnan(offset)).any():
         raise cells.refuse(int(bad.argmax()), "has an unknown or ambiguous zone", "Write it as +01:00 or Z.")
+    if order is None:
+        _refuse_short_years(cells, by_distinct(parts.field("date"), _year_first)[places], day_first)
     return _in_order(cells, day_first, month_first, order) + clock[places] - offset
+
+
+def _refuse_short_years(cells: Cells, year_first: Array, day_first: Array) -> None:
+    """One date that cannot begin with its year, such as 12/31/26, settles that for the whole file."""
+    if (
+        not np.isnan(year_first).any()
+        and (differs := np.isfinite(year_first) & (year_first != day_first)).any()
+    ):
+        fix = "Write the year in full. If it comes last, --date-order dmy or --date-order mdy will do too."
+        raise cells.refuse(int(differs.argmax()), "has a two-digit year, which may come first or last", fix)
+
+
+def _year_first(text: str) -> float:
+    """Midnight if a two-digit year comes first, NaN if it cannot, and infinity for any other kind of date."""
+    found = re.fullmatch(r"\D*?(\d\d)(\W+(?:\d\d?|[A-Za-z]+)\W+\d\d?)\D*", text[:40])
+    return _day(f"20{found[1]}{found[2]}", "dmy") if found else np.inf
 
 
 def _in_order(cells: Cells, day_first: Array, month_first: Array, order: DateOrder | None) -> Array:

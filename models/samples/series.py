@@ -111,6 +111,15 @@ def samples_of(times: Array, values: Mapping[Signal, Array], step: float | None 
     return Samples(times, np.where(unbroken, gaps, step), known)
 
 
+def clashes(times: Array, values: Array, *, copies: bool = False) -> Array:
+    """The times that have two different values, or with `copies` any two."""
+    known = ~np.isnan(values)
+    order = np.flatnonzero(known)[np.argsort(times[known], kind="stable")]
+    times, values = times[order], values[order]
+    found: Array = times[1:][(times[1:] == times[:-1]) & (copies | (values[1:] != values[:-1]))]
+    return found
+
+
 def _usual_step(gaps: Array) -> float:
     """Rows of one poll, such as one for each GPU, may be milliseconds apart: those gaps are no steps."""
     between_polls = gaps[gaps >= POLL_SECONDS]

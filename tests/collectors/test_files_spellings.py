@@ -91,7 +91,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, monkeypatch, saved, bl
     assert rows.labels == [{"workload": "caf\u00e9"}]
     assert rows.values[Signal.CPU].tolist() == [0.25] * 4
     assert (rows.values[Signal.MEMORY] / MIB).tolist() == [1500, 1501, 1502, 1503]
-    assert not rows.findings
+    assert len(rows.findings) == (saved == "a note over two lines")  # which names the column
 
 
 @pytest.mark.parametrize(
@@ -255,3 +255,51 @@ def test_damage_gives_rows_or_a_message_and_never_a_crash(read, place, removed, 
         assert "usage.dat" in error.cause and error.fix
     else:
         assert all(len(row) == len(rows.times) and not (row < 0).any() for row in rows.values.values())
+
+
+@pytest.mark.parametrize("day", ["26/12/14", "26-12-14", "26.12.14", "26-Dec-14"])
+def test_a_two_digit_year_that_may_come_first_is_not_guessed(read, day):
+    content = with_times([f"{day} 00:00", f"{day} 00:01"])
+    assert "two-digit year" in refusal(read, content)
+    assert read(content, date_order="dmy").times[0] == datetime(2014, 12, 26, tzinfo=UTC).timestamp()
+
+
+@pytest.mark.parametrize("day", ["12/31/26", "Dec 31, 26", "31.12.2026", "31 Dec 2026", "Thu, 31 Dec 2026"])
+def test_a_date_that_cannot_begin_with_its_year_is_read(read, day):
+    assert read(with_times([f"{day} 00:00"])).times[0] == datetime(2026, 12, 31, tzinfo=UTC).timestamp()
+
+
+@pytest.mark.parametrize(
+    ("column", "signal", "value"),
+    [
+        ("memory_gib", Signal.MEMORY, 8 * 2**30),
+        ("Memory (GiB)", Signal.MEMORY, 8 * 2**30),
+        ("mem_usage_mb", Signal.MEMORY, 8e6),
+        ("GPU memory [GiB]", Signal.GPU_MEMORY, 8192),
+        ("cpu_millicores", Signal.CPU, 0.008),
+        ("GPU utilization (%)", Signal.GPU, 0.08),
+    ],
+)
+def test_a_column_of_usage_with_a_plain_unit_is_read(read, column, signal, value):
+    rows = read(f"timestamp,workload,{column}\n1773356400,a,8\n")
+    assert ({name: row.tolist() for name, row in rows.values.items()}, rows.findings) == (
+        {signal: [value]},
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    "column", ["memory", "CPU (%)", "memory_limit_gib", "memory_used_mib", "cpu_millicores"]
+)
+def test_any_other_column_is_named_and_not_read(read, column):
+    rows = read(f"timestamp,workload,cpu_cores,{column},\n1773356400,a,1,8,\n")
+    assert {name: row.tolist() for name, row in rows.values.items()} == {Signal.CPU: [1]}
+    assert f"columns not read: {column!r}." in rows.findings[0].message
+
+
+def test_gpu_use_a_little_over_100_percent_is_saturation(read):
+    rows = read(
+        "timestamp,workload,gpu_util_percent\n" + "".join(f"1773356400,a,{n}\n" for n in (100.4, 150, 151))
+    )
+    assert np.nan_to_num(rows.values[Signal.GPU], nan=-1).tolist() == [1, 1, -1]
+    assert rows.values[Signal.DROPPED].tolist() == [0, 0, 1]
