@@ -179,6 +179,8 @@ class Totals(Value):
 class NamespaceSummary(Value):
     namespace: str
     totals: Totals = Field(default_factory=Totals)
+    covered: Period | None = None
+    """From the first time that anything ran here to the last, which may be less than the window."""
     resource_quota: dict[str, str] = Field(default_factory=dict)
     """A suggested `spec.hard`."""
     limit_range: dict[str, dict[str, str]] = Field(default_factory=dict)

@@ -85,7 +85,7 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     for snapshot in collection.snapshots:
         appraised, summary = appraiser.appraise(snapshot, size_snapshot(snapshot, options))
         recommendations += appraised
-        namespaces.append(summary)
+        namespaces.append(summary.model_copy(update={"covered": _covered(appraised)}))
         findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
     return Report(
         generated_at=now.replace(microsecond=0),
@@ -102,3 +102,10 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         kueue_version=collection.kueue_version,
         shard=settings.shard,
     )
+
+
+def _covered(entries: list[Recommendation]) -> Period | None:
+    runs = [run for entry in entries for run in entry.runs]
+    if not runs:
+        return None
+    return Period(start=min(run.start for run in runs), end=max(run.end for run in runs))

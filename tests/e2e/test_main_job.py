@@ -1,5 +1,7 @@
 """`recommend --namespace` on both real servers, against values worked out by hand."""
 
+from datetime import datetime
+
 import pytest
 
 from tests.scenarios import manifests
@@ -124,6 +126,14 @@ def test_twenty_minutes_are_too_few(report):
 def test_current_sizes_are_read_exactly(report):
     current = report["exact"]["current"]
     assert list(current.values()) == [0.3, None, 129_000_000, 1_500_000_000, None]
+
+
+def test_the_report_says_how_much_of_the_window_is_covered(scene, report):
+    covered = {
+        key: datetime.fromisoformat(value).timestamp()
+        for key, value in report.report["namespaces"][0]["covered"].items()
+    }
+    assert covered == {"start": pytest.approx(scene.telemetry.start, abs=900), "end": scene.telemetry.end}
 
 
 def test_the_biggest_gpu_saving_comes_first(report):
