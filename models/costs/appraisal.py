@@ -9,7 +9,7 @@ from models.costs.notebook_sizes import suggest_notebook_sizes
 from models.costs.other_gpus import cheaper_gpu, offers_of
 from models.costs.pods import owners_of
 from models.costs.prices import PriceList
-from models.costs.spending import Account, Rates, accounts_of
+from models.costs.spending import Account, Rates, Saving, accounts_of
 from models.costs.totals import totals_of
 from models.findings import Finding
 from models.options import Options
@@ -85,7 +85,8 @@ def _update(
         )
         for model, saving in account.savings.items()
     }
-    findings = (*entry.findings, *filter(None, (_not_schedulable(verdicts), _no_saving(outcomes))))
+    found = (_not_schedulable(verdicts), _no_saving(outcomes), _no_cheaper(account.savings))
+    findings = (*entry.findings, *filter(None, found))
     return {"spend": account.spend, "outcomes": outcomes, "findings": findings}
 
 
@@ -103,6 +104,18 @@ def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
     if "repartition" in met:
         sentences.append("`recommend plan` gives an admin the MIG layout.")
     return Finding(code="not-schedulable", message=" ".join(sentences))
+
+
+def _no_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
+    sentences = [
+        f"The {model} size costs {each.dearer[0]:.2f} an hour, against {each.dearer[1]:.2f} on today's GPU."
+        for model, each in savings.items()
+        if each.dearer
+    ]
+    if not sentences:
+        return None
+    advice = "At these prices the smaller GPU frees capacity but saves no money."
+    return Finding(code="slice-not-cheaper", message=" ".join([*sentences, advice]))
 
 
 def _no_saving(outcomes: Mapping[ModelName, Outcome]) -> Finding | None:

@@ -63,6 +63,8 @@ def _cpu_units(pod: Sequence[Charge], unit: Unit | None) -> list[float | None]:
     """Whichever of CPU and memory makes more units decides, for the whole pod. Not rounded."""
     if unit is None or unit.cpu_cores is None or unit.memory_gib is None:
         return [None] * len(pod)
+    if all(each.cores is None and each.gib is None for each in pod):
+        return [None] * len(pod)
     by_cpu = [(each.cores or 0) / unit.cpu_cores for each in pod]
     by_memory = [(each.gib or 0) / unit.memory_gib for each in pod]
     return [units * unit.hour for units in max(by_cpu, by_memory, key=sum)]

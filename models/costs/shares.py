@@ -1,4 +1,4 @@
-"""How much of a card a request holds. The shares of everything that fits on one card add up to 1 at most."""
+"""How much of a card a request holds."""
 
 from models.gpus import GpuModel
 from models.sizes import Gpu, Share
@@ -29,6 +29,5 @@ def _part_of_device(share: Share, card: GpuModel | None) -> float | None:
             return None
         memory = min(share.memory_mib / card.memory_mib, 1.0)
     compute = min(share.compute_percent / 100, 1.0) if share.compute_percent else None
-    # The mean, as the larger would bill 90% of memory beside another pod's 90% of compute as 1.8 cards.
-    stated = [part for part in (memory, compute) if part is not None]
-    return sum(stated) / len(stated) if stated else None
+    # Whichever runs out first decides how many such pods fit on a card.
+    return max((part for part in (memory, compute) if part is not None), default=None)

@@ -22,6 +22,10 @@ class Saving(NamedTuple):
     gpu_hours: float | None = None
     money: float | None = None
     run_cost: tuple[float, float] | None = None
+    dearer: tuple[float, float] | None = None  # an hour on a smaller GPU that is no cheaper, and on today's
+
+
+_Priced = tuple[Charge, float | None]  # with its part of the pod's hourly price
 
 
 class Account(NamedTuple):
@@ -40,7 +44,9 @@ class Rates:
         self._gpus: dict[tuple[object, ...], tuple[float | None, float | None, CardPrice | None]] = {}
 
     def charge(self, entry: Recommendation, size: Size, gpu: Gpu | None, card_id: str | None) -> Charge:
-        cores, gib = _host_amounts(entry, size, by_use=self.prices.billing != "bundle")
+        # A bundle bills requests. Use stands in for those that are unknown, unless they go with a new GPU.
+        by_use = self.prices.billing != "bundle" or (entry.target is None and gpu == entry.current.gpu)
+        cores, gib = _host_amounts(entry, size, by_use)
         if gpu is None:
             return Charge(cores, gib)
         key = (gpu.count, gpu.profile, gpu.share, card_id)
@@ -55,10 +61,11 @@ def accounts_of(pod: Pod, window: Window, rates: Rates) -> list[Account]:
     pairs = list(zip(pod.entries, pod.workloads, strict=True))
     charges = [_charge(entry, entry.current, workload, rates) for entry, workload in pairs]
     now = list(zip(charges, _rates(pod, charges, rates.prices), strict=True))
-    advised = {}
+    advised, dearer = {}, {}
     for model in MODEL_NAMES:
         after = [_charge(entry, _credible(entry, model), workload, rates) for entry, workload in pairs]
         advised[model] = list(zip(after, _rates(pod, after, rates.prices), strict=True))
+        dearer[model] = _dearer(pod, now, advised[model], rates.prices)
     accounts = []
     for index, (entry, workload) in enumerate(pairs):
         if not entry.observed.running_hours:
@@ -70,10 +77,29 @@ def accounts_of(pod: Pod, window: Window, rates: Rates) -> list[Account]:
             past.append((hours, then[index].cards, _rates(pod, then, rates.prices)[index]))
         spend = _spend(entry, now[index], past)
         savings = {
-            model: _saving(entry, model, spend, now[index], advised[model][index]) for model in advised
+            model: _saving(entry, model, spend, now[index], advised[model][index], dearer[model].get(index))
+            for model in advised
         }
         accounts.append(Account(spend, savings))
     return accounts
+
+
+def _dearer(
+    pod: Pod, now: Sequence[_Priced], advised: Sequence[_Priced], prices: PriceList
+) -> dict[int, tuple[float, float]]:
+    """The containers whose smaller GPU costs no less than the one that they hold, with both hourly prices."""
+    found = {}
+    for index, ((before, rate), (after, new_rate)) in enumerate(zip(now, advised, strict=True)):
+        if not (before.cards and after.cards and after.cards < before.cards):
+            continue
+        small, large = after.gpu_hour, before.gpu_hour
+        if prices.billing == "bundle":  # today's GPU, with today's CPU and memory or with the advised
+            kept = [charge for charge, _ in advised]
+            kept[index] = before._replace(cores=after.cores, gib=after.gib)
+            small, large = new_rate, rate and min(rate, _rates(pod, kept, prices)[index] or rate)
+        if small and large and small >= large * (1 - 1e-9):
+            found[index] = (small, large)
+    return found
 
 
 def _has_gpu_telemetry(entry: Recommendation) -> bool:
@@ -169,7 +195,7 @@ def _times(amount: float | None, hours: float) -> float | None:
 
 def _spend(
     entry: Recommendation,
-    now: tuple[Charge, float | None],
+    now: _Priced,
     past: Sequence[tuple[float, float | None, float | None]],
 ) -> Spend:
     charge, rate = now
@@ -205,8 +231,9 @@ def _saving(
     entry: Recommendation,
     model: ModelName,
     spend: Spend,
-    now: tuple[Charge, float | None],
-    after: tuple[Charge, float | None],
+    now: _Priced,
+    after: _Priced,
+    dearer: tuple[float, float] | None,
 ) -> Saving:
     """Idle hours are left out: stopping the workload frees those, and they must not count twice."""
     hours = entry.observed.running_hours - _idle_hours(entry)
@@ -221,9 +248,13 @@ def _saving(
     measured = now[0].has_gpu and _has_gpu_telemetry(entry)
     gpu_hours = saved(now[0].cards, after[0].cards) if measured else None
     ratio = _ratio(after[0].gpu_hour, now[0].gpu_hour) or _ratio(after[0].cards, now[0].cards)
+    money = saved(now[1], after[1])
+    if dearer and money and money < 0 and entry.target is None and entry.current.reserved_bytes is None:
+        money = None  # today's price is from use; its unknown request may cost more
     return Saving(
+        dearer=dearer,
         gpu_hours=_within(gpu_hours, spend.gpu_hours_held, spend.gpu_hours_idle),
-        money=_within(saved(now[1], after[1]), spend.money, spend.money_idle),
+        money=_within(money, spend.money, spend.money_idle),
         run_cost=(rounded(ratio * slowdown.low), rounded(ratio * slowdown.high))
         if slowdown and ratio
         else None,

@@ -42,6 +42,10 @@ class Case:
     def has(self, *codes: str) -> bool:
         return any(finding.code in codes for finding in self.findings)
 
+    def distrusts(self, resource: Resource) -> bool:
+        """Whether so many of its samples were impossible that the rest say nothing."""
+        return any(each.code == "bad-samples" and resource in each.keeps for each in self.findings)
+
     def held_by(self, resource: Resource) -> str | None:
         """The code of the first finding that forbids the resource to shrink."""
         return next((finding.code for finding in self.findings if resource in finding.keeps), None)

@@ -43,6 +43,8 @@ def start_seen(timeline: Timeline) -> bool:
     if timeline.peak(Metric.RESTARTS):
         return True
     for pod in timeline.pods:
+        if pod.start_missed:
+            continue
         running = pod.usage.get(Metric.RUNNING_SECONDS) > 0
         # The window's first bucket is a part of one, and may hold no sample of a pod that was running.
         if running.any() and pod.usage.first_bucket + running.argmax() > timeline.window.first_bucket + 1:
@@ -77,7 +79,9 @@ def _observed(workload: Workload, timeline: Timeline) -> Observed:
         gpu_mean_share=_mean(_gpu_sums(timeline)),
         gpu_peak_share=_rounded(highest(activity(timeline.gpu))),
         gpu_memory_peak_mib=_rounded(timeline.peak(Metric.GPU_MEMORY_PEAK)),
-        gpu_coverage=_rounded(timeline.gpu_coverage),
+        gpu_coverage=_rounded(
+            timeline.gpu_coverage and min(timeline.gpu_coverage, timeline.gpu_memory_coverage or 0)
+        ),
         start_seen=start_seen(timeline),
         reading=workload.reading,
     )

@@ -11,7 +11,7 @@ from models.report import Confidence
 from models.sizes import Resource
 from models.sizing.case import EVERYTHING, Case
 from models.sizing.gpu.demand import CONTEXT_MIB
-from models.sizing.statistics import block_peaks, highest, percentile, ranked, total
+from models.sizing.statistics import block_peaks, highest, percentile, ranked
 from models.sizing.timeline import Timeline
 from models.sizing.wording import counted, duration
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
@@ -20,6 +20,7 @@ ENOUGH_SECONDS = HOUR_SECONDS
 # A metric may miss the edges of that hour: a rate needs two scrapes, and exporters notice a pod late.
 ENOUGH_MEASURED_SECONDS = ENOUGH_SECONDS / 2
 WELL_COVERED = 0.9
+LEAST_COVERAGE = 0.45  # about half
 
 _SHORT_RUN_SECONDS = 120  # four collections by an exporter
 _HIGH_SECONDS = 7 * DAY_SECONDS * 0.97  # a week holds the weekly cycle; the slack is for restarts and edges
@@ -48,31 +49,37 @@ def has_enough(case: Case) -> bool:
 def is_measured(case: Case, resource: Resource, values: Array) -> bool:
     """Whether enough of CPU's or memory's own history has samples. Says why not, if not."""
     workload, name = case.workload, "CPU" if resource == "cpu" else resource
-    seconds = case.history(resource).seconds_with(values)
-    if seconds >= ENOUGH_MEASURED_SECONDS:
+    if case.distrusts(resource):
+        return False
+    timeline, current = case.history(resource), workload.current
+    seconds = timeline.seconds_with(values)
+    coverage = timeline.cpu_coverage if resource == "cpu" else timeline.memory_coverage
+    if seconds and resource == "memory" and not highest(values):
+        message = "Its working set reads zero throughout, which is no measurement, so memory is kept."
+        case.find("metrics-missing", f"{message} Check what records it.", (resource,))
+    elif seconds and coverage < LEAST_COVERAGE and timeline.running_seconds >= ENOUGH_SECONDS:
+        message = f"Samples of {name} cover only {coverage:.0%} of its running time, so it is kept."
+        case.find("metrics-missing", f"{message} Record it for every pod, throughout.", (resource,))
+    elif seconds >= ENOUGH_MEASURED_SECONDS:
+        if resource == "memory" and coverage < WELL_COVERED and not case.has("partial-data"):
+            message = (
+                f"Memory samples cover {coverage:.0%} of its running time; a peak in the rest is unseen."
+            )
+            case.find("partial-data", message)
         return True
-    current = workload.current
-    if seconds or resource in case.restarted:
+    elif seconds or resource in case.restarted:
         message = f"Has {duration(seconds)} of {name} samples for what runs now, and needs 1 h."
         case.find("too-little-data", message, (resource,))
     elif workload.target or current.reserved_cores or current.reserved_bytes:
-        message = f"No {name} samples were found. Check that Prometheus scrapes cAdvisor on its nodes."
+        message = f"No {name} samples were found. Record them; on a cluster, by scraping cAdvisor."
         case.find("metrics-missing", message, (resource,))
     else:  # a file without that column: there is nothing to keep and nothing to mend
         case.step(resource, f"The source has no {name} figures.")
     return False
 
 
-def note_quality(case: Case) -> None:
+def note_short_runs(case: Case) -> None:
     timeline = case.timeline
-    dropped = total(timeline.container, Metric.DROPPED_SAMPLES)
-    dropped += sum(total(each.usage, Metric.DROPPED_SAMPLES) for each in timeline.devices)
-    if dropped and not case.has("bad-samples"):
-        case.find(
-            "bad-samples",
-            f"Left out {counted(dropped, 'impossible sample')}, such as activity far above 100%. "
-            "If this is frequent, update the exporter and the driver.",
-        )
     if timeline.running_seconds >= ENOUGH_SECONDS and _runs_are_short(timeline):
         case.find(
             "short-runs",
@@ -83,9 +90,7 @@ def note_quality(case: Case) -> None:
 
 def confidence_of(case: Case) -> Confidence:
     doubts = ("crash-looping", "oom-killed", "short-runs", "signals-disagree")
-    if case.has(*doubts) or any(
-        finding.code in ("too-little-data", "snapshot-only") for finding in case.findings
-    ):
+    if case.has(*doubts, "too-little-data", "snapshot-only") or any(map(case.distrusts, EVERYTHING)):
         return "low"
     timeline = min((case.timeline, *case.restarted.values()), key=lambda each: each.window.seconds)
     # Time on the clock, not pooled time: a hundred replicas for an hour have not seen a night.
@@ -128,13 +133,11 @@ def _runs_are_short(timeline: Timeline) -> bool:
 def _coverage(timeline: Timeline) -> float:
     """The share of running time with samples, for the worst covered of the metrics that exist at all."""
     series = timeline.container.series
-    shares = [
-        timeline.seconds_with(series[metric]) / max(timeline.running_seconds, 1)
-        for metric in (Metric.CPU_MEAN, Metric.MEMORY_PEAK)
-        if metric in series
-    ]
+    shares = [timeline.cpu_coverage] if Metric.CPU_MEAN in series else []
+    if Metric.MEMORY_PEAK in series:
+        shares.append(timeline.memory_coverage)
     if timeline.gpu_coverage is not None:
-        shares.append(timeline.gpu_coverage)
+        shares += [timeline.gpu_coverage, timeline.gpu_memory_coverage or 0]
     return min(shares, default=0.0)
 
 

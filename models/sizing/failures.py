@@ -14,7 +14,9 @@ from models.workloads import PodUsage
 _DAY_BUCKETS = DAY_SECONDS // BUCKET_SECONDS
 _LOOP_RESTARTS = 3
 _LOOP_REASONS = ("CrashLoopBackOff", "RunContainerError")
-_STOPPED_FROM_OUTSIDE = (None, 0, 130, 137, 143)  # how pods end in a rollout or a preemption
+_STOPPED_FROM_OUTSIDE = (0, 130, 137, 143)  # how pods end in a rollout or a preemption
+_KILLED = 137
+_AT_LIMIT = 0.95  # a scrape seldom catches the very top
 _EXIT_MEANINGS = {126: "the command cannot be executed", 127: "the command was not found", 137: "killed"}
 
 
@@ -52,8 +54,8 @@ def find_oom_kill(case: Case) -> OomKill | None:
     timeline = case.history("memory")
     limit = timeline.peak(Metric.OOM_LIMIT)
     if limit is None:
-        return None
-    kills = sum(np.count_nonzero(pod.usage.get(Metric.OOM_LIMIT) >= 0) for pod in timeline.pods)
+        return _find_probable_kill(case)
+    kills = sum(map(_kills, timeline.pods))
     where = f"at a limit of {describe_bytes(limit)}" if limit else "with no known limit"
     case.find(
         "oom-killed",
@@ -62,6 +64,43 @@ def find_oom_kill(case: Case) -> OomKill | None:
         EVERYTHING,
     )
     return OomKill(limit or timeline.peak(Metric.MEMORY_PEAK), limited=limit > 0)
+
+
+def _find_probable_kill(case: Case) -> OomKill | None:
+    """When the kernel kills a child process, or under some runtimes, the reason given is only `Error`."""
+    limits = []
+    for pod in case.history("memory").pods:
+        # A service's pod that ended with 137 and never restarted was too slow to stop in a rollout.
+        if pod.exit_code == _KILLED and (_restarts(pod) or case.workload.lifecycle == "batch"):
+            limit = (pod.size or case.workload.current).memory_limit_bytes
+            if limit and (highest(pod.usage.series.get(Metric.MEMORY_PEAK)) or 0) >= limit * _AT_LIMIT:
+                limits.append(limit)
+    if not limits:
+        return None
+    case.find(
+        "oom-killed",
+        f"Probably killed for lack of memory: it ended with exit code {_KILLED}, and its working set reached "
+        f"the limit of {describe_bytes(max(limits))}. Memory above that is a lower bound; nothing shrinks.",
+        EVERYTHING,
+    )
+    return OomKill(max(limits), limited=True)
+
+
+def _kills(pod: PodUsage) -> int:
+    """A kill's reason and its restart can fall in adjacent buckets. Only a second restart makes that two."""
+    if Metric.OOM_LIMIT not in pod.usage.series:
+        return 0
+    marked = pod.usage.get(Metric.OOM_LIMIT) >= 0
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
+    restarted = pod.usage.get(Metric.RESTARTS) > 0
+    return sum(
+        max(int(after - first + 1) // 2, int(restarted[first:after].sum()))
+        for first, after in zip(edges[::2], edges[1::2], strict=True)
+    )
+
+
+def _ended_in_error(pod: PodUsage) -> bool:
+    return pod.failed if pod.exit_code is None else pod.exit_code not in _STOPPED_FROM_OUTSIDE
 
 
 def _restarts(pod: PodUsage) -> float:
@@ -86,6 +125,6 @@ def _is_looping(pod: PodUsage, since: int) -> bool:
 def _failed_runs(pods: tuple[PodUsage, ...]) -> list[PodUsage]:
     """The newest pods, if they all failed: a Job replaces a failed pod instead of restarting it."""
     newest = sorted(pods, key=lambda pod: pod.usage.last_bucket)[-_LOOP_RESTARTS:]
-    ended = [pod for pod in newest if pod.exit_code not in _STOPPED_FROM_OUTSIDE and not pod.restarts]
+    ended = [pod for pod in newest if _ended_in_error(pod) and not pod.restarts]
     never_started = bool(ended) and all(pod.exit_code in (126, 127) for pod in newest)
     return ended if never_started or len(ended) == _LOOP_RESTARTS else []

@@ -4,8 +4,9 @@ All replicas share one template, so the size must suit whichever needs the most.
 value and never an average keeps a hot rank visible, and makes each term a view of the same arrays.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -51,11 +52,12 @@ class Timeline:
     @cached_property
     def busy(self) -> Array:
         """The mean activity of the busiest GPU, in each of the container's buckets."""
-        values, container = mean_activity(self.gpu), self.container
-        if (self.gpu.first_bucket, len(values)) == (container.first_bucket, container.length):
-            return values
-        moved = Usage(self.gpu.first_bucket, {Metric.GPU_MEAN: values})
-        return moved.over(Metric.GPU_MEAN, container.first_bucket, container.last_bucket)
+        return self._placed(mean_activity(self.gpu))
+
+    @cached_property
+    def bursts(self) -> Array:
+        """The highest reading of any GPU, in each of the container's buckets."""
+        return self._placed(activity(self.gpu))
 
     @cached_property
     def runs(self) -> int:
@@ -68,12 +70,25 @@ class Timeline:
             return None
         if len(self.pods) == 1:
             return self.seconds_with(self.busy) / self.running_seconds
-        covered = 0.0
-        for pod in self.pods:
-            if pod.devices:
-                known = ~np.isnan(_activity_beside(pod))
-                covered += float(np.fmax(pod.usage.get(Metric.RUNNING_SECONDS)[known], 0).sum())
-        return min(covered / self.running_seconds, 1.0)
+        return self._share_known(_beside(pod, activity) for pod in self.pods)
+
+    @cached_property
+    def gpu_memory_coverage(self) -> float | None:
+        """The share of running time for which a device reported its memory."""
+        if not self.running_seconds or not self.devices:
+            return None
+        if len(self.pods) == 1:
+            return self.seconds_with(self._placed(_framebuffer(self.gpu))) / self.running_seconds
+        return self._share_known(_beside(pod, _framebuffer) for pod in self.pods)
+
+    @cached_property
+    def cpu_coverage(self) -> float:
+        metric = Metric.CPU_MEAN if Metric.CPU_MEAN in self.container.series else Metric.CPU_PEAK
+        return self._share_known(pod.usage.get(metric) for pod in self.pods)
+
+    @cached_property
+    def memory_coverage(self) -> float:
+        return self._share_known(pod.usage.get(Metric.MEMORY_PEAK) for pod in self.pods)
 
     def peak(self, metric: Metric) -> float | None:
         return highest(self.container.series.get(metric, self.gpu.series.get(metric)))
@@ -88,6 +103,20 @@ class Timeline:
         window = Window(max(start, self.window.start), self.window.end)
         pods = _pods_within(self.pods, window)
         return Timeline(window, pods, self.container.within(window), self.gpu.within(window))
+
+    def _placed(self, values: Array) -> Array:
+        """A series of the GPU's, on the container's buckets."""
+        return _moved(values, self.gpu, self.container)
+
+    def _share_known(self, rows: Iterable[Array]) -> float:
+        """Of running time, given a row for each pod: one replica does not speak for another."""
+        if not self.pods:
+            return 0.0
+        seen = ~np.isnan(np.concatenate(list(rows)))
+        if seen.all():
+            return 1.0
+        seconds = np.concatenate([pod.usage.get(Metric.RUNNING_SECONDS) for pod in self.pods])
+        return min(float(np.fmax(seconds[seen], 0).sum()) / max(self.running_seconds, 1), 1.0)
 
 
 def timeline_of(workload: Workload, window: Window) -> Timeline:
@@ -127,12 +156,21 @@ def card_of(timeline: Timeline, catalog: Catalog) -> tuple[str | None, GpuModel 
     return (model.id if model else name), model
 
 
-def _activity_beside(pod: PodUsage) -> Array:
-    """The activity of a pod's busiest device, on the pod's own buckets."""
-    busiest = merge(
-        Usage(each.usage.first_bucket, {Metric.GPU_PEAK: activity(each.usage)}) for each in pod.devices
-    )
-    return busiest.over(Metric.GPU_PEAK, pod.usage.first_bucket, pod.usage.last_bucket)
+def _framebuffer(usage: Usage) -> Array:
+    return usage.get(Metric.GPU_MEMORY_PEAK)
+
+
+def _beside(pod: PodUsage, read: Callable[[Usage], Array]) -> Array:
+    """The highest value of a pod's devices, on the pod's own buckets."""
+    rows = [_moved(read(each.usage), each.usage, pod.usage) for each in pod.devices]
+    return reduce(np.fmax, rows) if rows else np.full(pod.usage.length, np.nan)
+
+
+def _moved(values: Array, source: Usage, grid: Usage) -> Array:
+    if (source.first_bucket, len(values)) == (grid.first_bucket, grid.length):
+        return values
+    moved = Usage(source.first_bucket, {Metric.GPU_MEAN: values})
+    return moved.over(Metric.GPU_MEAN, grid.first_bucket, grid.last_bucket)
 
 
 def _pods_within(pods: tuple[PodUsage, ...], window: Window) -> tuple[PodUsage, ...]:

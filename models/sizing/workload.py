@@ -4,7 +4,7 @@ from models.options import Options
 from models.policy import policies_of
 from models.report import TERM_DAYS, Recommendation, Step, Term, TermSizes
 from models.sizes import MODEL_NAMES, Size
-from models.sizing import changes, evidence, failures, throttling
+from models.sizing import changes, dropped, evidence, failures, throttling
 from models.sizing.case import EVERYTHING, Case
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
@@ -58,8 +58,9 @@ def _decide(case: Case) -> TermSizes:
     failures.find_crash_loop(case)
     kill = failures.find_oom_kill(case)
     enough = evidence.has_enough(case)
+    dropped.find_dropped(case)
     if not case.sizes_only:
-        evidence.note_quality(case)
+        evidence.note_short_runs(case)
     _note_autoscalers(case)
     ceiling = throttling.find_throttling(case) if enough else None
     gpu, cpu, memory = (

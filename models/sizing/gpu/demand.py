@@ -13,6 +13,8 @@ from models.sizing.timeline import Timeline, activity, mean_activity
 from models.usage import Array, Metric, Usage, merge
 
 ACTIVE = 0.01
+BURST = 0.05  # one such reading is work, however low the mean
+FLICKER = 0.02  # such readings are work if they keep coming; an idle card can read 1%
 SATURATED = 0.9  # of a slice: what it would have used beyond that is hidden
 
 _BURST_HEADROOM = 0.12  # a new slice starts just below saturation

@@ -9,6 +9,7 @@ from models.resources import FRACTION_RESOURCE
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, ModelName, Share
 from models.sizing.case import Case
 from models.sizing.gpu.demand import Demand
+from models.sizing.gpu.slowdown import UNCHANGED, slowdown_of_share, too_slow
 
 Scheduler = Literal["kai", "runai", "hami"]
 
@@ -52,8 +53,9 @@ def choose_fractions(
     scheduler = scheduler_of(case) or "kai"
     now = _held_share(card, held)
     chosen: dict[ModelName, Gpu] = {}
+    least = 0.0  # performance may not go below the choice of cost
     for model, need in needs.items():
-        wanted = _fraction(scheduler, card, need, held.share)
+        wanted, least = _fast_enough(case, model, card, held, demand, need, least)
         share = _held_share(card, wanted)
         safe = now * card.memory_mib >= (demand.memory_peak_mib + need.memory_mib) / 2
         cap = held.share.compute_percent if held.share else None
@@ -65,14 +67,38 @@ def choose_fractions(
         ):
             wanted = held
         chosen[model] = wanted
-        case.outcomes[model] = Outcome(gpu_need=need)
+        before, after = _compute_share(card, held), _compute_share(card, wanted)
+        slowdown = UNCHANGED if before == after else slowdown_of_share(demand.busy, before, after)
+        case.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
         case.step("gpu", f"{'It stays at' if wanted == held else 'That takes'} {_spelt(wanted)}.", model)
     if any(gpu.share and gpu != held for gpu in chosen.values()):
-        case.find("gpu-fraction", f"A fraction is not a partition: {_NOT_ISOLATED[scheduler]}.")
+        text = f"A fraction is not a partition: {_NOT_ISOLATED[scheduler]}."
+        if scheduler != "hami" and not held.share and case.workload.placement.scheduler not in _SCHEDULERS:
+            text += f" The pod must set schedulerName: {scheduler}-scheduler, or it gets no GPU at all."
+        case.find("gpu-fraction", text)
     return chosen
 
 
-def offer_sharing(case: Case, card: GpuModel, need: GpuNeed) -> None:
+def _fast_enough(
+    case: Case, model: ModelName, card: GpuModel, held: Gpu, demand: Demand, need: GpuNeed, least: float
+) -> tuple[Gpu, float]:
+    """The smallest fraction that covers the need and is not too slow, and the compute that it stands for."""
+    scheduler, compute, refusal = scheduler_of(case) or "kai", max(need.compute_share, least), None
+    while True:
+        gpu = _fraction(scheduler, card, need.model_copy(update={"compute_share": compute}), held.share)
+        share = _compute_share(card, gpu)
+        if share >= _compute_share(card, held):  # no slower than today
+            break
+        fitted, paid = slowdown_of_share(demand.busy, 1, share), max(share, _held_share(card, gpu))
+        if not (reason := too_slow(case, model, demand, fitted, share, paid)):
+            break
+        compute, refusal = _stepped(max(compute, share) + _STEP / 2), f"Not {_spelt(gpu)}: {reason}."
+    if refusal:
+        case.step("gpu", refusal, model)
+    return gpu, compute
+
+
+def offer_sharing(case: Case, card: GpuModel, demand: Demand, need: GpuNeed) -> None:
     """Alternatives for the performance model's need, where it leaves room for a neighbour."""
     known = scheduler_of(case)
     gpu = _fraction(known or "kai", card, need, None)
@@ -84,17 +110,20 @@ def offer_sharing(case: Case, card: GpuModel, need: GpuNeed) -> None:
         hami = _spelt(_fraction("hami", card, need, None))
         text = f"With Run:ai or KAI, ask for {_spelt(gpu)}; with HAMi, {hami}. "
         text += " ".join(f"{limits}." for limits in _NOT_ISOLATED.values())
+    share = _compute_share(card, gpu)
+    if slow := too_slow(case, "performance", demand, slowdown_of_share(demand.busy, 1, share), share, 0):
+        text += f" Held to that share, {slow}."
     case.alternatives.append(Alternative(type="fraction", message=text, gpu=gpu))
     replicas = min(math.floor(1 / _share_needed(card, need)), _MOST_REPLICAS)
     if replicas > 1 and not known:
-        share = Share(by="time-slicing", fraction=1 / replicas)
+        turn = Share(by="time-slicing", fraction=1 / replicas)
         case.alternatives.append(
             Alternative(
                 type="time-slicing",
                 message=f"{replicas} pods like this fit on one {card.id}: set replicas: {replicas} under the "
                 "device plugin's timeSlicing. That isolates neither memory, compute nor faults, and DCGM "
                 "then has no figures for each pod.",
-                gpu=Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=share),
+                gpu=Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=turn),
             )
         )
 
@@ -128,6 +157,13 @@ def _held_share(card: GpuModel, gpu: Gpu) -> float:
     if gpu.share and gpu.share.memory_mib:
         return gpu.share.memory_mib / card.memory_mib
     return (gpu.share and gpu.share.fraction) or 1.0
+
+
+def _compute_share(card: GpuModel, gpu: Gpu) -> float:
+    """HAMi's cap; under the others, what it can count on when its neighbours are busy."""
+    if gpu.share and gpu.share.by == "hami":
+        return min(gpu.share.compute_percent or 100, 100) / 100
+    return min(_held_share(card, gpu), 1.0)
 
 
 def _spelt(gpu: Gpu) -> str:

@@ -7,15 +7,19 @@ import numpy as np
 
 from models.sizes import Gpu
 from models.sizing.case import Case
-from models.sizing.gpu.demand import ACTIVE
+from models.sizing.gpu.demand import ACTIVE, BURST, FLICKER
 from models.sizing.gpu.ranks import other_roles
 from models.sizing.statistics import highest
-from models.sizing.timeline import Timeline, mean_activity
+from models.sizing.timeline import Timeline, activity, mean_activity
 from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
 from models.workloads import Workload
 
 IDLE_SECONDS = 6 * HOUR_SECONDS
 
+_LAG_SECONDS = 300  # the newest samples are not in yet
+_LATELY = IDLE_SECONDS // BUCKET_SECONDS + 1  # buckets, of which the last is unfinished
+_UNBROKEN = 0.85  # of the last six hours on the clock
+_OFTEN = 0.25  # of those buckets
 _LEAST_COVERAGE = 0.75
 _SCALED = ("Deployment", "StatefulSet", "ReplicaSet", "LeaderWorkerSet")
 _SUSPEND = '{"spec":{"suspend":true}}'
@@ -33,9 +37,10 @@ _RESOURCES = {"Notebook": "notebooks.kubeflow.org", "Workflow": "workflows.argop
 def find_idleness(case: Case, held: Gpu) -> None:
     timeline = case.timeline
     seconds = _idle_seconds(timeline)
-    if seconds < IDLE_SECONDS or not _is_held_and_watched(case, held):
+    if not seconds or case.has("gpu-metrics-missing") or not _is_held_and_watched(case, held):
         return
-    case.idle_hours = round(seconds / HOUR_SECONDS, 2)
+    case.idle_hours = round(max(seconds, IDLE_SECONDS) / HOUR_SECONDS, 2)
+    hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(case.idle_hours, 1):g} hours"
     memory = highest(timeline.gpu.get(Metric.GPU_MEMORY_PEAK)[-2:])
     holding = f", with {memory:,.0f} MiB still loaded" if memory and memory >= 100 else ""
     command = stop_command(case.workload, timeline)
@@ -43,8 +48,7 @@ def find_idleness(case: Case, held: Gpu) -> None:
     advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
     case.find(
         "gpu-idle",
-        f"The GPU has been held but under 1% active for {round(case.idle_hours, 1):g} hours{holding}. "
-        f"{advice}{lost}",
+        f"The GPU has been held but under 1% active for {hours}{holding}. {advice}{lost}",
         ("gpu",),
     )
 
@@ -76,13 +80,19 @@ def stop_command(workload: Workload, timeline: Timeline) -> str | None:
 
 
 def _idle_seconds(timeline: Timeline) -> float:
-    """Measured time since any of its GPUs was last active. Gaps and queued time add nothing."""
+    """Measured time since any of its GPUs last worked, or 0 if that is not idleness. Gaps add nothing."""
     busy = timeline.busy
     if busy[-1] >= ACTIVE:
         return 0.0
-    active = np.flatnonzero(busy >= ACTIVE)
-    since = active[-1] + 1 if len(active) else 0
-    return float(np.minimum(timeline.running[since:], BUCKET_SECONDS)[busy[since:] < ACTIVE].sum())
+    worked = np.flatnonzero((busy >= ACTIVE) | (timeline.bursts >= BURST))
+    since = worked[-1] + 1 if len(worked) else 0
+    quiet = np.where(busy[since:] < ACTIVE, np.minimum(timeline.running[since:], BUCKET_SECONDS), 0)
+    # The last work may have been at the very start of its bucket.
+    unseen = _LAG_SECONDS + (BUCKET_SECONDS if len(worked) else 0)
+    if quiet.sum() + unseen < IDLE_SECONDS or quiet[-_LATELY:].sum() < _UNBROKEN * IDLE_SECONDS:
+        return 0.0
+    serving = np.count_nonzero(timeline.bursts[-_LATELY:] >= FLICKER) >= _OFTEN * _LATELY
+    return 0.0 if serving else float(quiet.sum())
 
 
 def _is_held_and_watched(case: Case, held: Gpu) -> bool:
@@ -96,5 +106,10 @@ def _is_held_and_watched(case: Case, held: Gpu) -> bool:
         fresh = (each for each in pod.devices if len(each.usage.between(last - 2, last).trimmed().series))
         if sum(1 for _ in fresh) < held.count:
             return False
-    peers = (each.usage.within(lately.window) for pod in other_roles(case) for each in pod.devices)
-    return not any((highest(mean_activity(usage)) or 0) >= ACTIVE for usage in peers)
+    # Not the first bucket, which may hold the whole job's last work.
+    first = lately.window.first_bucket + 1
+    peers = (each.usage.between(first, last) for pod in other_roles(case) for each in pod.devices)
+    return not any(
+        (highest(mean_activity(usage)) or 0) >= ACTIVE or (highest(activity(usage)) or 0) >= BURST
+        for usage in peers
+    )

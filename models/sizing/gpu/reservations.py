@@ -67,7 +67,11 @@ _BUSY = 0.7  # a training job at this activity fills its card for good reason
 
 _KV_HEADROOM = 2.0  # a full cache preempts requests, and traffic is burstier than a scrape shows
 _SLICE_RESERVATION = 0.9  # vLLM's default, which leaves room for what it does not count
+_SAME_MEMORY = 0.95  # profiles of one nominal size differ a little in what is usable
 _RUNTIME_MIB = 2048  # activations and CUDA graphs
+_LOG_LINE = '"Model loading took" in its start-up log'
+_EXPERTS = _words(r"moe|\d+b-\d+e")  # such a name may count only the parameters that one token uses
+_WIDE = re.compile(r"--dtype[= ]float(?:32)?(?!\w)")
 _PARAMETERS = re.compile(r"(?<![a-z0-9.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d{1,2})?)b(?![a-z0-9])")
 
 
@@ -137,38 +141,75 @@ def _lower_reservation(
     if used is None or held.count > 1 or held.share or case.has("distributed"):
         return None
     kept = max(used * _KV_HEADROOM, 0.05)
-    seen = f"Its KV cache peaked at {used:.0%}"
-    weights, basis = _weights_mib(case, reserved)
-    wanted = weights + kept * (reserved - weights)
-    if wanted > reserved * 0.9 or (used > 0.25 and timeline.peak(Metric.QUEUE_PEAK)):
+    if kept > 0.9 or (used > 0.25 and timeline.peak(Metric.QUEUE_PEAK)):
         return None
-    now = fleet.card.profile(held.profile)
-    setting = math.ceil(wanted / fleet.usable_mib(now) * 20) / 20
-    text = (
-        f"{seen}. With {basis}, about {wanted:,.0f} MiB would do: --gpu-memory-utilization {setting:g} here"
+    now, named = fleet.card.profile(held.profile), _named_weights(case, reserved)
+    if named is None:
+        profile, text = None, _with_unknown_weights(fleet, now, need, reserved, kept)
+    else:
+        weights, basis = named
+        wanted = weights + kept * (reserved - weights)
+        if wanted > reserved * 0.9:
+            return None
+        setting = math.ceil(wanted / fleet.usable_mib(now) * 20) / 20
+        profile = _slice_for(fleet, now, need.model_copy(update={"memory_mib": wanted / _SLICE_RESERVATION}))
+        text = f"With {basis}, about {wanted:,.0f} MiB would do: --gpu-memory-utilization {setting:g} here"
+        text += f", or {_on_slice(fleet, profile, reserved, kept)}." if profile else "."
+    caution = "Load-test it first; the cache must still hold one request of --max-model-len."
+    return Alternative(
+        type="lower-reservation",
+        message=f"Its KV cache peaked at {used:.0%}. {text} {caution}",
+        gpu=request_for(case, fleet, profile) if profile else None,
     )
-    profile = _slice_for(fleet, now, need.model_copy(update={"memory_mib": wanted / _SLICE_RESERVATION}))
-    text += f", or {_SLICE_RESERVATION:g} on a {profile.name} slice." if profile else "."
-    text += " Load-test it first; the cache must still hold one request of --max-model-len."
-    gpu = request_for(case, fleet, profile) if profile else None
-    return Alternative(type="lower-reservation", message=text, gpu=gpu)
 
 
-def _weights_mib(case: Case, reserved: float) -> tuple[float, str]:
-    """No metric has the size of the weights, but a model's name usually has its parameter count."""
-    if found := _PARAMETERS.search(
-        f"{' '.join(case.workload.program.arguments)} {case.workload.key.name}".lower()
-    ):
-        billions = int(found[1] or 1) * float(found[2])
-        weights = billions * 2e9 / 2**20 + _RUNTIME_MIB
-        if weights < reserved:
-            return weights, f"16-bit weights for the {billions:g} billion parameters in the model's name"
-    weights = reserved / 3
-    return weights, f"weights assumed to be {weights:,.0f} MiB (its start-up log has the real figure)"
+def _with_unknown_weights(
+    fleet: Fleet, now: MigProfile | None, need: GpuNeed, reserved: float, kept: float
+) -> str:
+    """No size is guessed: the sum to do, and the roomiest slice with the condition on which it holds."""
+    fixed = (_RUNTIME_MIB + kept * (reserved - _RUNTIME_MIB)) / 1024
+    text = (
+        f"The weights' size is unknown: read {_LOG_LINE}, add {math.ceil(fixed * 10) / 10:g} GiB, and divide "
+        f"by {fleet.usable_mib(now) / 1024:.1f} for --gpu-memory-utilization here."
+    )
+    roomiest = max(map(fleet.usable_mib, _smaller(fleet, now)), default=0)
+    profile = _slice_for(fleet, now, need.model_copy(update={"memory_mib": roomiest * _SAME_MEMORY}))
+    if profile is None or (most := _most_weights_gib(fleet, profile, reserved, kept)) < 1:
+        return text
+    billions = math.floor(most * 2**30 / 2e9 * 10) / 10
+    return (
+        f"{text} Only if the log says {most:g} GiB or less ({billions:g} billion parameters at 16 bits) "
+        f"would {_SLICE_RESERVATION:g} on a {profile.name} slice do."
+    )
+
+
+def _on_slice(fleet: Fleet, profile: MigProfile, reserved: float, kept: float) -> str:
+    most = _most_weights_gib(fleet, profile, reserved, kept)
+    return f"{_SLICE_RESERVATION:g} on a {profile.name} slice if {_LOG_LINE} is {most:g} GiB or less"
+
+
+def _most_weights_gib(fleet: Fleet, profile: MigProfile, reserved: float, kept: float) -> float:
+    room = (fleet.usable_mib(profile) * _SLICE_RESERVATION - kept * reserved) / (1 - kept)
+    return math.floor((room - _RUNTIME_MIB) / 1024 * 10) / 10
+
+
+def _named_weights(case: Case, reserved: float) -> tuple[float, str] | None:
+    """No metric has the size of the weights, but a model's name often has its parameter count."""
+    arguments = " ".join(case.workload.program.arguments).lower()
+    names = arguments if _PARAMETERS.search(arguments) else f"{arguments} {case.workload.key.name}"
+    # A draft model is loaded beside the main one.
+    billions = sum({int(experts or 1) * float(count) for experts, count in _PARAMETERS.findall(names)})
+    bits = 32 if _WIDE.search(arguments) else 16
+    weights = billions * 1e9 * bits / 8 / 2**20 + _RUNTIME_MIB
+    if not billions or weights >= reserved or _EXPERTS.search(names):
+        return None
+    return weights, f"{bits}-bit weights for the {billions:g} billion parameters in the model's name"
+
+
+def _smaller(fleet: Fleet, now: MigProfile | None) -> list[MigProfile]:
+    card = fleet.card
+    return [each for each in card.profiles if card.card_share(each) < card.card_share(now)]
 
 
 def _slice_for(fleet: Fleet, now: MigProfile | None, need: GpuNeed) -> MigProfile | None:
-    smaller = (
-        each for each in fleet.card.profiles if fleet.card.card_share(each) < fleet.card.card_share(now)
-    )
-    return next((profile for profile in smaller if not shortfall(fleet, profile, need)), None)
+    return next((each for each in _smaller(fleet, now) if not shortfall(fleet, each, need)), None)

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from models.gpus import GpuModel
 from models.sizes import Gpu
 from models.sizing.case import Case
-from models.sizing.evidence import WELL_COVERED
+from models.sizing.evidence import ENOUGH_SECONDS, LEAST_COVERAGE, WELL_COVERED
 from models.sizing.gpu.demand import ACTIVE, is_like
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import Timeline, activity, mean_activity
@@ -14,7 +14,7 @@ from models.sizing.wording import duration
 from models.usage import BUCKET_SECONDS, Metric, Usage
 from models.workloads import DeviceUsage
 
-_LEAST_COVERAGE = 0.45  # about half
+_OVER_FULL = 1.1  # of the catalogue's memory; a card without ECC has a sixteenth more
 _CLEARLY_BUSY = 0.2
 _LASTING_BUCKETS = 4  # signals are sampled at different moments, so a brief conflict means nothing
 # The catalogue has no power figures, but draw grows with the SMs: on an A100 these are 194 W and 119 W.
@@ -45,29 +45,34 @@ def find_sharing(case: Case, held: Gpu) -> bool:
 def find_gaps(case: Case, held: Gpu) -> None:
     timeline = case.history("gpu")
     coverage = timeline.gpu_coverage or 0
+    of_memory = case.history("gpu memory").gpu_memory_coverage or 0
     if not coverage and not timeline.devices:
         problem = "No GPU metrics were found for its pods"
     elif not coverage:
         needed = "profiling metrics, which a slice needs" if held.profile else "utilisation"
-        problem = f"Its GPU reports no activity metric; the exporter must collect {needed}"
-    elif coverage < _LEAST_COVERAGE:
+        problem = f"Its GPU reports no activity metric; the source must record {needed}"
+    elif coverage < LEAST_COVERAGE:
         problem = f"GPU metrics cover only {coverage:.0%} of its running time"
-    elif case.history("gpu memory").peak(Metric.GPU_MEMORY_PEAK) is None:
+    elif not of_memory:
         problem = "Its GPU reports activity but not framebuffer use"
+    elif of_memory < LEAST_COVERAGE:
+        problem = f"GPU memory is known for only {of_memory:.1%} of its running time"
+    elif pod := _pod_without_framebuffer(timeline):
+        problem = f"A GPU of pod {pod} reports activity but not framebuffer use"
     else:
-        if coverage < WELL_COVERED:
+        if (coverage := min(coverage, of_memory)) < WELL_COVERED:
             message = f"GPU metrics cover {coverage:.0%} of its running time; a peak in the rest is unseen."
             case.find("partial-data", message)
         return
     if not case.has("gpu-metrics-missing"):
-        advice = "Unknown is not idle, so the GPU is kept. `recommend doctor` shows what is missing."
+        advice = "Unknown is not idle, so the GPU is kept. On a cluster, `recommend doctor` shows why."
         case.find("gpu-metrics-missing", f"{problem}. {advice}", ("gpu",))
 
 
 def find_conflict(case: Case, card: GpuModel | None) -> bool:
     for each in case.history("gpu").devices:
-        if conflict := _conflict(each, card):
-            advice = "One counter is wrong, so the GPU is kept. Restart dcgm-exporter on that node."
+        if conflict := _over_full(case, each, card) or _conflict(each, card):
+            advice = "One of the two is wrong, so the GPU is kept. Check what records them."
             case.find("signals-disagree", f"{conflict}. {advice}", ("gpu",))
             return True
     return False
@@ -127,6 +132,28 @@ def find_plateau(case: Case, timeline: Timeline, card: GpuModel, held: Gpu) -> N
                 ("gpu",),
             )
             return
+
+
+def _pod_without_framebuffer(timeline: Timeline) -> str | None:
+    """The device that says nothing may be the one that holds the most."""
+    if len(timeline.devices) > 1:
+        for pod in timeline.running_pods:
+            for usage in (each.usage for each in pod.devices):
+                lasting = usage.length * BUCKET_SECONDS >= ENOUGH_SECONDS
+                current = usage.last_bucket >= pod.usage.last_bucket - 1
+                if lasting and current and highest(usage.series.get(Metric.GPU_MEMORY_PEAK)) is None:
+                    return pod.pod
+    return None
+
+
+def _over_full(case: Case, each: DeviceUsage, card: GpuModel | None) -> str | None:
+    peak = highest(each.usage.series.get(Metric.GPU_MEMORY_PEAK)) or 0
+    if card is None or peak <= card.memory_mib * _OVER_FULL:
+        return None
+    own = case.options.catalog.find(each.device.model_name)  # it may have run on a larger card before
+    if own is None or peak <= own.memory_mib * _OVER_FULL:
+        return None
+    return f"GPU memory reads {peak:,.0f} MiB, but its card, {own.id}, has {own.memory_mib:,}"
 
 
 def _conflict(each: DeviceUsage, card: GpuModel | None) -> str | None:

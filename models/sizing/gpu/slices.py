@@ -1,17 +1,13 @@
 """The smallest MIG profile that covers the need. None stands for the whole card throughout."""
 
-import numpy as np
-
 from models.gpus import GpuModel, MigProfile
 from models.report import GpuNeed, Outcome, Slowdown
 from models.sizes import Gpu, ModelName
 from models.sizing.case import Case
 from models.sizing.gpu.demand import SATURATED, Demand
 from models.sizing.gpu.hardware import Fleet, request_for
-from models.sizing.gpu.slowdown import LEAST_ACTIVITY, slowdown_of
+from models.sizing.gpu.slowdown import LEAST_ACTIVITY, UNCHANGED, slowdown_of, too_slow
 from models.sizing.statistics import average
-
-_UNCHANGED = Slowdown(low=1, expected=1, high=1)
 
 
 def choose_slices(
@@ -28,7 +24,7 @@ def choose_slices(
         chosen[model] = held if same else request_for(case, fleet, profile)
         if case.sizes_only:
             continue
-        slowdown = _UNCHANGED if same else _slowdown(demand, card, now, profile)
+        slowdown = UNCHANGED if same else _slowdown(demand, card, now, profile)
         case.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
     if case.sizes_only:
         return chosen
@@ -125,17 +121,8 @@ def _too_slow(
     """Judged against the whole card, or a workload could step down a little on each run."""
     if model == "cost" and case.workload.lifecycle != "batch":
         return None
-    fitted, allowed = _slowdown(demand, card, None, profile), case.options.max_slowdown
-    if fitted and case.workload.lifecycle == "batch" and fitted.expected * card.card_share(profile) >= 1:
-        return f"a run would take {fitted.expected:.1f} times as long, and so cost no less"
-    if model == "cost":
-        return None
-    if fitted:
-        slower, cause = fitted.high - 1, "work could take"
-    else:  # a peak of twice the slice's share takes twice as long; one inside the share, no longer
-        slower = average(np.maximum(demand.bursts, card.sm_share(profile))) / card.sm_share(profile) - 1
-        cause = "its bursts would on average take"
-    return f"{cause} {slower:.0%} longer, and {allowed:.0%} is allowed" if slower > allowed + 1e-9 else None
+    fitted = _slowdown(demand, card, None, profile)
+    return too_slow(case, model, demand, fitted, card.sm_share(profile), card.card_share(profile))
 
 
 def _slowdown(

@@ -1,4 +1,4 @@
-"""How much longer work takes on a slice.
+"""How much longer work takes on a slice or a fraction.
 
 Fitted on the MISO measurements (Li et al., SoCC 2022): eight training models on an A100's slices.
 `python -m tests.bench.slowdown` reproduces the constants and scores each model without its own rows.
@@ -7,10 +7,17 @@ Fitted on the MISO measurements (Li et al., SoCC 2022): eight training models on
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from models.gpus import GpuModel, MigProfile
 from models.report import Slowdown
+from models.sizes import ModelName
+from models.sizing.case import Case
+from models.sizing.gpu.demand import Demand
+from models.sizing.statistics import average
 
 LEAST_ACTIVITY = 0.36  # nothing quieter was measured, and the fit is not stretched to it
+UNCHANGED = Slowdown(low=1, expected=1, high=1)
 
 
 class Fit(NamedTuple):
@@ -45,7 +52,35 @@ def slowdown_of(
         added = zip(fit.weights, terms(busy, bandwidth, card, profile), strict=True)
         return 1 + sum(weight * term for weight, term in added)
 
-    expected = run_time(then) / run_time(now)
+    return _range(run_time(then) / run_time(now), fit)
+
+
+def slowdown_of_share(busy: float, now: float, then: float) -> Slowdown | None:
+    """From one share of the card's compute to another, taken to act like that share of its SMs."""
+    if busy < LEAST_ACTIVITY:
+        return None
+    before, after = (1 + WITHOUT_BANDWIDTH.weights[0] * busy**2 * (1 / share - 1) for share in (now, then))
+    return _range(after / before, WITHOUT_BANDWIDTH)
+
+
+def too_slow(
+    case: Case, model: ModelName, demand: Demand, fitted: Slowdown | None, compute: float, paid: float
+) -> str | None:
+    """Why a part of a card is too slow. `compute` is its share of the SMs, and `paid` of the price."""
+    allowed = case.options.max_slowdown
+    if fitted and case.workload.lifecycle == "batch" and fitted.expected * paid >= 1:
+        return f"a run would take {fitted.expected:.1f} times as long, and so cost no less"
+    if model == "cost":
+        return None
+    if fitted:
+        slower, cause = fitted.high - 1, "work could take"
+    else:  # a peak of twice the share takes twice as long; one inside the share, no longer
+        slower = average(np.maximum(demand.bursts, compute)) / compute - 1
+        cause = "its bursts would on average take"
+    return f"{cause} {slower:.0%} longer, and {allowed:.0%} is allowed" if slower > allowed + 1e-9 else None
+
+
+def _range(expected: float, fit: Fit) -> Slowdown:
     low, high = expected * fit.low, expected * fit.high
     # A smaller slice is never faster, nor a larger one slower.
     low, high = (max(low, 1), high) if expected > 1 else (low, min(high, 1))

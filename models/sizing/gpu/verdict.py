@@ -1,6 +1,7 @@
 """Every reason to keep a GPU as it is, in order; and only then a slice or a fraction."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from models.gpus import GpuModel
 from models.report import GpuNeed, Outcome
@@ -8,15 +9,16 @@ from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.case import Case
 from models.sizing.evidence import ENOUGH_MEASURED_SECONDS
 from models.sizing.gpu import fractions, idleness, ranks, reservations, signals, slices
-from models.sizing.gpu.demand import ACTIVE, Demand, card_use, demand_of
+from models.sizing.gpu.demand import ACTIVE, FLICKER, Demand, card_use, demand_of
 from models.sizing.gpu.hardware import Fleet, fleet_of
-from models.sizing.statistics import percentile
-from models.sizing.timeline import card_of
+from models.sizing.statistics import highest, percentile
+from models.sizing.timeline import Timeline, card_of
 from models.sizing.wording import duration
-from models.usage import Metric
+from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
 
 # With these a GPU may still grow; any other finding that keeps it leaves it exactly as it is.
 _MAY_GROW = ("oom-killed", "slice-plateau")
+_SERVING_SECONDS = 4 * HOUR_SECONDS  # of buckets with a burst, where no mean reaches 1%
 
 
 def size_gpu(case: Case, enough: bool) -> dict[ModelName, Gpu | None]:
@@ -70,7 +72,7 @@ def _is_credible(case: Case, held: Gpu, card: GpuModel | None, enough: bool) -> 
         message = "It gets its devices through a DRA claim, and no GPU metrics name its pods."
         case.find("gpu-claim", f"{message} Turn on KUBERNETES_ENABLE_DRA in dcgm-exporter.", ("gpu",))
         return False
-    if case.has("crash-looping"):
+    if case.has("crash-looping") or case.distrusts("gpu"):
         return False
     if enough or (not timeline.devices and (timeline.running_seconds or case.workload.reading)):
         signals.find_gaps(case, held)
@@ -81,17 +83,35 @@ def _demand(case: Case, card: GpuModel) -> Demand | None:
     timeline = case.history("gpu")
     use = card_use(timeline, case.options.catalog, card)
     active = use.own >= ACTIVE
-    seconds = float(timeline.running[active].sum())
-    if seconds >= ENOUGH_MEASURED_SECONDS:
-        return demand_of(use, case.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
-    if not _keeping(case):
-        if np.any(active):
-            seen = f"Its GPU was active for only {duration(seconds)}, too little to show what its work needs."
-        else:
-            seen = f"Its GPU was never 1% active in {duration(timeline.running_seconds)} of running."
+    if timeline.running[active].sum() < ENOUGH_MEASURED_SECONDS:
+        active |= (timeline.bursts >= FLICKER) & (use.peak > 0)
+        if timeline.running[active].sum() < _SERVING_SECONDS:
+            if not _keeping(case):
+                _find_little_work(case, timeline, active)
+            return None
+        case.step(
+            "gpu", "It works in bursts too short to lift a 15-minute mean to 1%, and is sized on those."
+        )
+        use = use._replace(own=np.where(active, ACTIVE, 0))
+    return demand_of(use, case.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
+
+
+def _find_little_work(case: Case, timeline: Timeline, active: NDArray[np.bool_]) -> None:
+    """Only a GPU that never did anything may be called unneeded."""
+    if not active.any():
+        seen = f"Its GPU was never 1% active in {duration(timeline.running_seconds)} of running."
         advice = "It is kept, not sliced. If the workload has no use for a GPU, remove the request."
         case.find("gpu-unused", f"{seen} {advice}", ("gpu",))
-    return None
+        return
+    seen = (
+        f"Its GPU reached {highest(timeline.bursts[active]):.0%} but worked for at most "
+        f"{duration(timeline.running[active].sum())}, too little to show what it needs."
+    )
+    if timeline.running_pods and active[-HOUR_SECONDS // BUCKET_SECONDS :].any():
+        advice = "It worked within the last hour, so it is kept. Run again when it has done more."
+        case.find("too-little-data", f"{seen} {advice}", ("gpu",))
+    else:
+        case.find("gpu-unused", f"{seen} It is kept, not sliced.", ("gpu",))
 
 
 def _needs(case: Case, demand: Demand) -> dict[ModelName, GpuNeed]:
@@ -147,7 +167,7 @@ def _fit(
     if fractions.takes_fractions(case, held):
         return fractions.choose_fractions(case, card, held, demand, needs)
     if not held.profile and not case.held_by("gpu") and (not card.profiles or fractions.scheduler_of(case)):
-        fractions.offer_sharing(case, card, need)
+        fractions.offer_sharing(case, card, demand, need)
     if card.profiles:
         return slices.choose_slices(case, fleet, held, demand, needs)
     case.outcomes.update({model: Outcome(gpu_need=each) for model, each in needs.items()})

@@ -10,7 +10,7 @@ from models.findings import Finding
 from models.report import Outcome, Run, Slowdown, Spend, Totals
 from models.sizes import WHOLE_GPU, Gpu, Share
 from models.usage import Usage
-from models.workloads import Device, DeviceUsage
+from models.workloads import Device, DeviceUsage, Target
 from tests.models.costs.advice import (
     ADDITIVE,
     ALL_IN,
@@ -77,13 +77,47 @@ def test_a_missing_request_is_priced_by_use_and_stating_it_saves_nothing():
         ((4, 80), (4, 74), 2, 1),
         ((4, 140), (4, 75), 2, 0),
         ((49, 10), (24, 10), 3, 2),
-        ((None, None), (4, 80), 1, -1),
     ],
 )
 def test_a_bundle_bills_whole_units_so_trimming_inside_one_saves_nothing(now, advised, units, units_saved):
     done = one(entry(size(*now, WHOLE), size(*advised, WHOLE)), rates=BUNDLE)
     assert done.spend.money == pytest.approx(180.3 * units)
     assert done.outcome("cost").money_saved == pytest.approx(180.3 * units_saved)
+
+
+def used(cores, gib):
+    return {"cpu_mean_cores": cores, "memory_peak_bytes": gib * 2**30}
+
+
+def test_a_bundle_bills_a_request_that_is_known_to_be_unset_as_none():
+    unset = entry(size(gpu=WHOLE), size(4, 90, WHOLE), seen=used(1, 80), target=Target(api_version="v1"))
+    done = one(unset, rates=BUNDLE)
+    assert (done.spend.money, done.outcome("cost").money_saved) == (180.3, -180.3)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "seen", "money", "saved"),
+    [(WHOLE, used(1, 80), 360.6, 0), (WHOLE, used(1, 70), 180.3, 0), (None, used(2, 16), 5.2, 0)],
+)
+def test_a_bundle_prices_an_unknown_request_by_use(gpu, seen, money, saved):
+    done = one(entry(size(gpu=gpu), size(4, 90, gpu), seen=seen), rates=BUNDLE)
+    assert (done.spend.money, done.outcome("cost").money_saved) == (money, saved)
+
+
+def test_a_bundle_has_no_price_for_what_has_neither_request_nor_use():
+    assert one(entry(size()), rates=BUNDLE).spend.money is None
+
+
+def test_a_slice_that_is_no_cheaper_than_the_card_says_so():
+    done = one(entry(size(1, 70, WHOLE), size(1, 70, mig("3g.20gb"))), rates=BUNDLE)
+    assert "2.32 an hour, against 1.80" in done.findings[0].message
+    assert done.outcome("cost").money_saved < 0
+    unknown = one(entry(size(gpu=WHOLE), size(1, 76, mig("1g.5gb")), seen=used(1, 65)), rates=BUNDLE)
+    assert (unknown.has("slice-not-cheaper"), unknown.outcome("cost").money_saved) == (True, None)
+    light = entry(size(1, 4, WHOLE), size(1, 4, mig("1g.5gb")))
+    dear = prices("all-in", {"A100-40GB": {"hour": 7, "slices": {"1g.5gb": 8}}})
+    assert one(light, rates=dear).has("slice-not-cheaper")
+    assert not one(light, rates=BUNDLE).findings
 
 
 def test_a_sidecar_can_tip_its_pod_into_a_second_unit():
@@ -110,7 +144,7 @@ def test_a_slice_can_have_its_own_price():
         (Gpu(resource=WHOLE_GPU, count=4), 400),
         (shared("hami", compute_percent=25), 25),
         (shared("hami", memory_mib=10240), 25),
-        (shared("hami", fraction=0.9, compute_percent=10), 50),
+        (shared("hami", fraction=0.9, compute_percent=10), 90),
         (shared("kai", "gpu-fraction", fraction=0.3), 30),
         (shared("time-slicing", fraction=0.25), 25),
         (shared("time-slicing"), None),
@@ -150,14 +184,10 @@ def test_no_legal_mig_layout_adds_up_to_more_than_its_card():
         assert max(sums) == pytest.approx(1), card.id
 
 
-@given(st.lists(st.tuples(st.integers(1, 100), st.integers(1, 100)), min_size=1, max_size=6))
-def test_hami_shares_that_fit_on_a_card_add_up_to_one_card_at_most(weights):
-    memory, compute = (max(sum(side), 100) for side in zip(*weights, strict=True))
-    gpus = [
-        shared("hami", fraction=m / memory, compute_percent=c * 100 // compute or None) for m, c in weights
-    ]
-    if all(gpu.share.compute_percent for gpu in gpus):
-        assert sum(cards_held(gpu, CARD) for gpu in gpus) <= 1 + 1e-9
+@given(st.integers(1, 100), st.integers(1, 100))
+def test_a_hami_share_promises_no_more_pods_than_fit_on_a_card(memory, compute):
+    held = cards_held(shared("hami", fraction=memory / 100, compute_percent=compute), CARD)
+    assert int(1 / held + 1e-9) == min(100 // memory, 100 // compute)
 
 
 def test_there_is_no_gpu_saving_without_gpu_telemetry():

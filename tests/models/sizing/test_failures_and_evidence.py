@@ -268,3 +268,76 @@ def test_one_small_run_does_not_erase_the_larger_runs_before_it():
         advise(large, small, changes=NEW_IMAGE, pool=Pool(), current=ROOMY).cost.memory_limit_bytes
         == 18 * GIB
     )
+
+
+@pytest.mark.parametrize(
+    "pods",
+    [
+        [pod(gib=np.where(np.arange(2 * DAY) < 5, 4, np.nan))],
+        [pod(), pod(name="app-1", gib=None), pod(name="app-2", gib=None)],
+        [pod(gib=0)],
+    ],
+)
+def test_memory_that_is_mostly_unseen_or_always_zero_is_kept(pods):
+    for current in (ROOMY, Size()):
+        entry = advise(*pods, current=current)
+        assert [each.keeps for each in entry.findings if each.code == "metrics-missing"] == [("memory",)]
+        assert entry.cost.memory_request_bytes == current.memory_request_bytes
+        assert entry.cost.cpu_request_cores == 1.1
+
+
+def test_cpu_that_is_mostly_unseen_is_kept():
+    assert advise(pod(cores=np.where(np.arange(2 * DAY) < 5, 1, np.nan))).cost.cpu_request_cores == 8
+
+
+def test_a_replica_without_memory_samples_is_mentioned():
+    assert "67%" in message(advise(pod(), pod(name="b"), pod(name="c", gib=None)), "partial-data")
+
+
+OFTEN = np.where(np.arange(2 * DAY) % 3, np.nan, 15)
+
+
+@pytest.mark.parametrize(
+    ("subject", "keeps"),
+    [
+        (pod(card(dropped_samples=1)), ("gpu",)),
+        (pod(card(0, dropped_samples=OFTEN)), ("gpu",)),
+        (pod(card(), gib=np.where(OFTEN > 0, np.nan, 4), series={"dropped_samples": OFTEN}), ("memory",)),
+        (pod(card(), series={"dropped_samples": 9}), ("gpu", "cpu", "memory")),
+    ],
+)
+def test_many_dropped_samples_keep_what_they_may_have_measured(subject, keeps):
+    entry = advise(subject)
+    assert [each.keeps for each in entry.findings if each.code == "bad-samples"] == [keeps]
+    for cost in (entry.cost, entry.terms["short"].cost):
+        kept = (cost.gpu == WHOLE, cost.cpu_request_cores == 8, cost.memory_limit_bytes == 32 * GIB)
+        assert kept == tuple(each in keeps for each in ("gpu", "cpu", "memory"))
+    assert "gpu-idle" not in codes(entry)
+
+
+def test_runs_that_failed_with_an_unknown_exit_code_keep_failing():
+    assert "last 3 pods failed" in message(advise(*runs(20, failed=True)), "crash-looping")
+    assert "crash-looping" not in codes(advise(*runs(20, failed=True, exit_code=143)))
+
+
+def test_a_first_sample_that_is_not_the_start_is_no_start():
+    assert advise(pod()).observed.start_seen
+    assert "no-start-observed" in codes(advise(pod(start_missed=True)))
+
+
+def test_exit_137_at_the_limit_is_a_probable_kill():
+    entry = advise(pod(card(), gib=spike(2, 31.97), restarts=2, exit_code=137))
+    assert "Probably" in message(entry, "oom-killed")
+    assert (entry.cost.cpu_request_cores, entry.cost.gpu) == (8, WHOLE)
+    assert entry.cost.memory_limit_bytes == 40 * GIB
+    assert "oom-killed" not in codes(advise(pod(restarts=2, exit_code=137)))
+    assert "oom-killed" not in codes(advise(pod(gib=31.97, exit_code=137, ended=DAY)))
+
+
+@pytest.mark.parametrize(
+    ("marked", "restarted", "said"),
+    [([9, 10], [10], "once"), ([9, 10], [], "once"), ([9, 10], [9, 10], "2 times"), ([9, 20], [], "2 times")],
+)
+def test_one_kill_in_two_buckets_counts_once(marked, restarted, said):
+    series = {"oom_limit": spike(np.nan, 32 * GIB, marked), "restarts": spike(0, 1, restarted)}
+    assert f"memory {said}," in message(advise(pod(series=series)), "oom-killed")

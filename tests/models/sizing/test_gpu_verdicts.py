@@ -19,6 +19,7 @@ from tests.models.sizing.builders import (
     pod,
     profiles,
     size,
+    spike,
     workload,
 )
 
@@ -243,3 +244,78 @@ def test_full_activity_that_does_no_work_is_possibly_hung(series, hung):
     entry = advise(pod(card(1.0, 20000, **series)))
     assert ("possibly-hung" in codes(entry)) == hung
     assert not hung or "3 h" in message(entry, "possibly-hung")
+
+
+@pytest.mark.parametrize(
+    ("pods", "coverage"),
+    [
+        ([pod(card(0.05, ending(np.nan, 3000, 0.25)))], 1 / 192),
+        ([pod(card(0, ending(np.nan, 3000, 0.25)))], 1 / 192),
+        ([pod(card()), pod(card(0.05, None), name="b"), pod(card(0.05, None), name="c")], 1 / 3),
+        ([pod(card()), pod(card(), name="b"), pod(card(0.05, None), name="c")], 2 / 3),
+    ],
+)
+def test_gpu_memory_must_be_known_for_most_of_the_time_and_for_every_replica(pods, coverage):
+    entry = advise(*pods)
+    assert gpu_is_kept(entry, "gpu-metrics-missing")
+    assert entry.observed.gpu_coverage == pytest.approx(coverage, abs=1e-6)
+    assert "gpu-idle" not in codes(entry)
+
+
+def test_more_gpu_memory_than_the_card_has_is_a_contradiction():
+    assert "60,000 MiB" in message(advise(pod(card(0.05, 60000))), "signals-disagree")
+    larger = pod(card(0.05, 60000, model=H100), name="old", ended=2 * DAY)
+    assert "signals-disagree" not in codes(advise(larger, pod(card())))
+
+
+def test_an_hour_of_readings_a_day_is_not_idleness():
+    seen = np.where(np.arange(8 * DAY) % DAY >= DAY - HOUR, 1, np.nan)
+    daily = pod(card(0 * seen, 3000 * seen), buckets=8 * DAY, series={"running_seconds": 900 * seen})
+    assert "gpu-idle" not in codes(advise(daily))
+
+
+@pytest.mark.parametrize("phase", range(1, 16))
+@pytest.mark.parametrize(("minutes", "idle"), [(300, False), (330, False), (360, True), (370, True)])
+def test_idleness_does_not_depend_on_the_phase_of_the_clock(phase, minutes, idle):
+    """The last bucket is `phase` minutes old."""
+    ages = np.arange(2 * DAY * 15)[::-1].reshape(-1, 15) - (15 - phase)
+    readings = np.where(ages < 0, np.nan, np.where(ages < minutes, 0, 0.2))
+    device = card(np.nanmean(readings, axis=1), gpu_peak=np.nanmax(readings, axis=1))
+    entry = advise(pod(device, series={"running_seconds": (ages >= 0).sum(axis=1) * 60}))
+    assert ("gpu-idle" in codes(entry)) == idle
+
+
+def test_a_gpu_that_has_just_begun_to_work_is_not_called_unused():
+    entry = advise(pod(card(spike(0, 0.13, -1), gpu_peak=spike(0, 0.95, -1))))
+    assert gpu_is_kept(entry, "too-little-data")
+    assert not codes(entry) & {"gpu-unused", "gpu-idle"}
+    ended = advise(pod(card(spike(0, 0.13), gpu_peak=spike(0, 0.95)), ended=DAY))
+    assert "remove" not in message(ended, "gpu-unused")
+
+
+@pytest.mark.parametrize(("peak", "profile"), [(0.03, "1g.5gb"), (0.14, "2g.10gb")])
+def test_a_gpu_that_serves_in_short_bursts_is_sized_on_them_and_is_not_idle(peak, profile):
+    entry = advise(pod(card(peak / 15, gpu_peak=peak)))
+    assert not codes(entry) & {"gpu-unused", "gpu-idle"}
+    assert profiles(entry) == (profile, profile)
+
+
+def test_one_burst_restarts_the_idle_clock_and_readings_of_one_percent_do_not():
+    assert "gpu-idle" not in codes(advise(pod(card(0.001, gpu_peak=spike(0.01, 0.1, -8)))))
+    assert advise(pod(card(0.0025, gpu_peak=0.01))).observed.gpu_idle_hours == 48
+
+
+@pytest.mark.parametrize("model", ["microsoft/phi-4", "Qwen/Qwen1.5-MoE-A2.7B", "Llama-4-Scout-17B-16E"])
+def test_with_unknown_weights_a_slice_is_named_only_with_its_condition(model):
+    served = pod(card(0.1, 36800), series={"kv_cache_peak": 0.04})
+    (offer,) = advise(served, program=Program(arguments=("--model", model))).alternatives
+    assert (offer.type, offer.gpu) == ("lower-reservation", None)
+    # 90% of the slice, less 8% of the reservation for the cache and 2 GiB for the runtime.
+    assert re.search(r"Only if the log says 1[34]\.?\d? GiB or less .* on a 3g.20gb slice", offer.message)
+
+
+def test_wide_weights_and_a_draft_model_count():
+    served = pod(card(0.1, 73400, model=H100), series={"kv_cache_peak": 0.04})
+    arguments = ("--speculative-model", "a-1b", "--model", "a-8b", "--dtype", "float32")
+    (offer,) = advise(served, program=Program(arguments=arguments)).alternatives
+    assert "32-bit weights for the 9 billion" in offer.message

@@ -194,3 +194,28 @@ def test_a_dra_claim_is_recognised_and_kept():
     assert gpu_is_kept(entry, "gpu-claim")
     assert "1g.5gb" in message(entry, "gpu-claim")
     assert codes(advise(pod(), gpu=held)) == {"gpu-claim"}
+
+
+@pytest.mark.parametrize("sharing", ["hami", "kai"])
+def test_a_fraction_has_a_slowdown_and_performance_holds_it_to_the_most_allowed(sharing):
+    subject = workload(pod(card(0.4)))
+    entry = size(subject, sharing=sharing, max_slowdown=0)
+    assert entry.cost.gpu.share and entry.performance.gpu == entry.current.gpu
+    assert entry.outcome("cost").slowdown.expected == 1.12  # 1 + 0.738 x 0.4^2 x (1 / 0.5 - 1)
+    assert size(subject, sharing=sharing, max_slowdown=1).performance.gpu.share
+
+
+def test_a_cap_rises_until_rare_bursts_are_not_too_slow():
+    peaks = spike(0.05, 0.6, slice(0, 40))
+    entry = size(workload(pod(card(0.05, gpu_peak=peaks))), sharing="hami")
+    assert (entry.cost.gpu.share.compute_percent, entry.performance.gpu.share.compute_percent) == (10, 45)
+
+
+def test_a_fraction_for_a_pod_whose_scheduler_is_unknown_says_which_it_needs():
+    assert "schedulerName: kai-scheduler" in message(
+        size(workload(pod(card())), sharing="kai"), "gpu-fraction"
+    )
+
+
+def test_a_fraction_offered_as_an_alternative_says_if_it_is_too_slow():
+    assert "longer, and 10% is allowed" in advise(pod(card(0.4, model="NVIDIA L4"))).alternatives[0].message

@@ -1,0 +1,62 @@
+"""Impossible samples. A few change nothing; when many are gone, those that are left are the quiet ones."""
+
+import numpy as np
+
+from models.sizes import Resource
+from models.sizing.case import Case
+from models.sizing.statistics import highest, total
+from models.sizing.timeline import Timeline
+from models.sizing.wording import counted
+from models.usage import BUCKET_SECONDS, Array, Metric, Usage
+
+_FEW = 10  # samples
+# A bucket does not say how many samples it had, so there are two measures: one for sparse, one for dense.
+_MANY_BUCKETS = 0.25
+_MUCH_TIME, _SAMPLE_SECONDS = 0.05, 60
+_NAMES: dict[Resource, str] = {"gpu": "the GPU", "cpu": "CPU", "memory": "memory"}
+
+
+def find_dropped(case: Case) -> None:
+    timeline = case.timeline
+    usages = [timeline.container]
+    if Metric.DROPPED_SAMPLES in timeline.gpu.series:
+        usages += [each.usage for each in timeline.devices]
+    count = sum(total(usage, Metric.DROPPED_SAMPLES) for usage in usages)
+    if not count:
+        return
+    spoilt = _suspects(timeline) if _lost_much(timeline.container, timeline) else set()
+    if _lost_much(timeline.gpu, timeline):
+        spoilt.add("gpu")
+    keeps = tuple(resource for resource in _NAMES if resource in spoilt)
+    seen = f"Left out {counted(count, 'impossible sample')}, such as activity far above 100%."
+    if keeps:
+        names = " or ".join(_NAMES[resource] for resource in keeps)
+        advice = f"That is too many to size {names} on the rest. Check the units, and what records them."
+        case.find("bad-samples", f"{seen} {advice}", keeps)
+    elif not case.has("bad-samples"):
+        case.find("bad-samples", f"{seen} If this is frequent, check what records them.")
+
+
+def _lost_much(usage: Usage, timeline: Timeline) -> bool:
+    if total(usage, Metric.DROPPED_SAMPLES) < _FEW:
+        return False
+    counts, buckets = np.fmax(usage.get(Metric.DROPPED_SAMPLES), 0), np.count_nonzero(timeline.running)
+    seconds = np.minimum(counts * _SAMPLE_SECONDS, BUCKET_SECONDS).sum()
+    return bool(
+        np.count_nonzero(counts) >= _MANY_BUCKETS * buckets
+        or seconds >= _MUCH_TIME * BUCKET_SECONDS * buckets
+    )
+
+
+def _suspects(timeline: Timeline) -> set[Resource]:
+    """A container's count does not say of what. Gaps in the same buckets do; failing that, it may be any."""
+    usage = timeline.container
+    hit = usage.get(Metric.DROPPED_SAMPLES) > 0
+    rows: dict[Resource, Array] = {
+        "gpu": timeline.busy,
+        "cpu": usage.get(Metric.CPU_MEAN),
+        "memory": usage.get(Metric.MEMORY_PEAK),
+    }
+    measured = {resource: row for resource, row in rows.items() if highest(row) is not None}
+    emptied = {resource for resource, row in measured.items() if np.isnan(row[hit]).mean() > 0.5}
+    return emptied or set(measured)
