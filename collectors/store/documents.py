@@ -114,7 +114,8 @@ def _totals_path(path: Path) -> Path:
 
 def _totals_of(report: Report) -> Report:
     namespaces = tuple(
-        NamespaceSummary(namespace=each.namespace, totals=each.totals) for each in report.namespaces
+        NamespaceSummary(namespace=each.namespace, totals=each.totals, covered=each.covered)
+        for each in report.namespaces
     )
     return report.model_copy(
         update={"recommendations": (), "findings": (), "nodes": None, "namespaces": namespaces}
