@@ -9,7 +9,7 @@ from models.nodes import PRODUCT_LABEL, Node
 from models.plan import Plan
 from models.planning.census import take_census
 from models.planning.demand import Demand
-from models.report import Report
+from models.report import Recommendation, Report
 from models.sizes import WHOLE_GPU, ModelName
 
 CARDS = 8
@@ -25,7 +25,9 @@ _NO_NODES = Finding(
 def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spares: int) -> Report:
     """Enough empty nodes of each model for every seat to have a card of its own."""
     entries = tuple(
-        entry.model_copy(update={"gpu_model": UNKNOWN}) if entry.gpu_model is None else entry
+        entry.model_copy(update={"gpu_model": _card_by_profile(entry, catalog)})
+        if entry.gpu_model is None
+        else entry
         for entry in report.recommendations
     )
     report = report.model_copy(update={"recommendations": entries})
@@ -46,6 +48,14 @@ def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spare
             for number in range((count + spares) // size + 2)
         ]
     return report.model_copy(update={"nodes": tuple(nodes)})
+
+
+def _card_by_profile(entry: Recommendation, catalog: Catalog) -> str:
+    """For an entry that names no card: the first model that has every slice that it mentions."""
+    sizes = (entry.current, entry.cost, entry.performance)
+    profiles = {size.gpu.profile for size in sizes if size.gpu and size.gpu.profile}
+    fitting = (card.id for card in catalog.models if profiles and all(map(card.profile, profiles)))
+    return next(fitting, UNKNOWN)
 
 
 def as_example(plan: Plan) -> Plan:

@@ -24,7 +24,7 @@ def render_plan(plan: Plan, catalog: Catalog, with_kueue: bool) -> str:
     sections = {
         "": ["Synthetic demo data."] * (plan.source == "demo") + list(_wrap(headline(plan))),
         "Nodes that change": list(_nodes(changed, catalog)),
-        "Nodes that stay as they are": list(
+        "Nodes that keep their layout": list(
             _nodes([node for node in plan.nodes if not node.changed], catalog)
         ),
         "Workloads to resize": list(_moves(plan.moves)),

@@ -1,12 +1,15 @@
 """What one entry of a report changes in one container of an object, as data."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from models.gpus import Catalog
 from models.kinds import Path, Slot
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.selectors import product_for, slice_selector
+from models.quantities import format_bytes, format_cores
 from models.report import Recommendation
 from models.resources import annotation_changes, resource_changes
 from models.sizes import Gpu, ModelName, Size
@@ -33,7 +36,14 @@ def changes_for(
     """Raises ValueError on a bad quantity in the manifest."""
     changes = Changes()
     held = slot.size()
+    asked, measured = held.gpu.count if held.gpu else 0, entry.current.gpu.count if entry.current.gpu else 0
+    if asked > max(measured, 1):
+        changes.cautions.append(
+            f"left as it is: it asks for {asked} GPUs, and the report measured {measured}; make a new report"
+        )
+        return changes
     wanted = _wanted(held, entry, model)
+    changes.cautions += _drift(held, wanted, entry)
     if (gpu := wanted.gpu) is not None and gpu is not held.gpu:
         beside = _beside_the_resources(
             document, slot, wanted, slice_selector(gpu, entry.gpu_model, nodes, catalog)
@@ -66,7 +76,21 @@ def _wanted(held: Size, entry: Recommendation, model: ModelName) -> Size:
         )
         if new != current or (others != current and list(map(_request, others)) == list(map(_request, own))):
             update |= dict(zip(names, new, strict=True))
+    if update.get("cpu_request_cores") and held.cpu_limit_cores and advised.cpu_limit_cores is None:
+        # The report knew of no limit, so it has not advised removing this one.
+        update["cpu_limit_cores"] = max(held.cpu_limit_cores, update["cpu_request_cores"])
     return held.model_copy(update=update)
+
+
+def _drift(held: Size, wanted: Size, entry: Recommendation) -> Iterator[str]:
+    """Someone may have raised a size since the report, for a reason that it cannot know."""
+    for name, amount, spell in (
+        ("CPU", attrgetter("reserved_cores"), format_cores),
+        ("memory", attrgetter("reserved_bytes"), format_bytes),
+    ):
+        own, seen, new = amount(held), amount(entry.current), amount(wanted)
+        if own and seen and new and own > max(seen, new, amount(entry.performance) or 0):
+            yield f"its {name} is {spell(own)} here but was {spell(seen)} in the report; check why it rose"
 
 
 def _request(value: object) -> object:

@@ -285,6 +285,10 @@ def test_without_nodes_the_cards_are_counted_on_examples_that_cannot_be_applied(
     assert [card.profiles for each in plan.nodes for card in each.gpus].count(SEVEN) == 2
 
 
+def test_a_profile_tells_the_card_where_the_report_names_none():
+    assert cards(plan_of(None, service("web", "1g.5gb", [None] * 14, card=None))) == (14, 2)
+
+
 def test_a_report_with_no_gpu_gives_an_empty_plan():
     assert cards(plan_of(None)) == cards(plan_of([node("a")])) == (0, 0)
 

@@ -63,6 +63,24 @@ def pod_of(outcome):
     return next(yaml.safe_load_all(outcome.data))["spec"]["template"]
 
 
+def test_a_container_that_now_has_more_gpus_is_left_alone():
+    grown = WEB.replace("com/gpu: 1", "com/gpu: 4")
+    outcome = patch(grown)
+    assert outcome.data.decode() == grown
+    assert "asks for 4 GPUs, and the report measured 1" in outcome.warnings[0]
+
+
+def test_a_size_raised_since_the_report_is_named():
+    (warning,) = patch(WEB.replace("16Gi", "64Gi")).warnings
+    assert "memory is 64Gi here but was 16Gi" in warning
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("8", "8"), ("1", "1500m")])
+def test_a_cpu_limit_that_the_report_did_not_know_stays(limit, expected):
+    outcome = patch(WEB.replace("ephemeral-storage: 1Gi", f'cpu: "{limit}"'))
+    assert pod_of(outcome)["spec"]["containers"][0]["resources"]["limits"]["cpu"] == expected
+
+
 def test_only_the_sizes_change_and_a_second_run_changes_nothing():
     outcome = patch(WEB)
     assert outcome.data.decode() == PATCHED and not outcome.warnings
