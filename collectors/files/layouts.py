@@ -67,7 +67,7 @@ PLAIN = Layout(
 )
 # Other spellings of the plain format's columns, squashed. Those of a measure must end in a unit.
 _PLAIN_LABELS = {
-    "gpu": r"(gpu|device|card)(index|idx|id|uuid|number|num|no)",
+    "gpu": r"(gpu|device|card)(index|idx|id|uuid)",  # not `gpu_num`, which is often a count
     "pod": r"pod(name|id)|replica",
     "container": r"containername",
     "namespace": r"namespacename",

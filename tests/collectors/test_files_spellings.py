@@ -289,7 +289,7 @@ def test_a_column_of_usage_with_a_plain_unit_is_read(read, column, signal, value
 
 
 @pytest.mark.parametrize(
-    "column", ["memory", "CPU (%)", "memory_limit_gib", "memory_used_mib", "cpu_millicores"]
+    "column", ["memory", "CPU (%)", "memory_limit_gib", "memory_used_mib", "cpu_millicores", "gpu_num"]
 )
 def test_any_other_column_is_named_and_not_read(read, column):
     rows = read(f"timestamp,workload,cpu_cores,{column},\n1773356400,a,1,8,\n")
