@@ -108,7 +108,7 @@ def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
 
 def _no_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
     sentences = [
-        f"The {model} size costs {each.dearer[0]:.2f} an hour, against {each.dearer[1]:.2f} on today's GPU."
+        f"The {model} size is {each.dearer[0]:.2f} an hour, against {each.dearer[1]:.2f} on today's GPU."
         for model, each in savings.items()
         if each.dearer
     ]

@@ -18,6 +18,8 @@ _NAMES: dict[Resource, str] = {"gpu": "the GPU", "cpu": "CPU", "memory": "memory
 
 def find_dropped(case: Case) -> None:
     timeline = case.timeline
+    if all(Metric.DROPPED_SAMPLES not in usage.series for usage in (timeline.container, timeline.gpu)):
+        return
     usages = [timeline.container]
     if Metric.DROPPED_SAMPLES in timeline.gpu.series:
         usages += [each.usage for each in timeline.devices]

@@ -53,12 +53,15 @@ def is_measured(case: Case, resource: Resource, values: Array) -> bool:
         return False
     timeline, current = case.history(resource), workload.current
     seconds = timeline.seconds_with(values)
-    coverage = timeline.cpu_coverage if resource == "cpu" else timeline.memory_coverage
-    if seconds and resource == "memory" and not highest(values):
+    if len(timeline.pods) == 1:
+        coverage = seconds / max(timeline.running_seconds, 1)
+    else:
+        coverage = timeline.cpu_coverage if resource == "cpu" else timeline.memory_coverage
+    if seconds and resource == "memory" and not (values[-1] > 0 or highest(values)):
         message = "Its working set reads zero throughout, which is no measurement, so memory is kept."
         case.find("metrics-missing", f"{message} Check what records it.", (resource,))
     elif seconds and coverage < LEAST_COVERAGE and timeline.running_seconds >= ENOUGH_SECONDS:
-        message = f"Samples of {name} cover only {coverage:.0%} of its running time, so it is kept."
+        message = f"Only {coverage:.1%} of its running time has {name} samples, so {name} is kept."
         case.find("metrics-missing", f"{message} Record it for every pod, throughout.", (resource,))
     elif seconds >= ENOUGH_MEASURED_SECONDS:
         if resource == "memory" and coverage < WELL_COVERED and not case.has("partial-data"):
