@@ -168,9 +168,8 @@ def test_behind_the_real_login_proxy_a_viewer_sees_only_their_namespace(release,
     create_secret(release, "login", **{f"OAUTH2_PROXY_{key}": secrets.token_hex(16) for key in keys})
     login = {"enabled": True, "args": flags, "secret": "login", "userHeader": "X-Forwarded-User"}
     login["userPrefix"] = f"system:serviceaccount:{TEAMS[0]}:"
-    release.install(
-        prometheus={"url": telemetry_url}, dashboard={"loginProxy": login}, namespaces=TEAMS, window="2d"
-    )
+    guarded = {"loginProxy": login, "hosts": ["127.0.0.1"]}
+    release.install(prometheus={"url": telemetry_url}, dashboard=guarded, namespaces=TEAMS, window="2d")
     pod = release.pod_of("dashboard")
     dashboard = release.start(pod, pod["spec"]["containers"][0])
     proxy = release.start(pod, pod["spec"]["containers"][1], program=program)

@@ -14,6 +14,7 @@ from tests.deploy.gateway import Right, rights_in
 from tests.deploy.helm import CHART, DEPLOY, RULES, HelmError, helm, pick, render, template_of
 
 PYPROJECT = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())
+LOGIN = {"hosts": ["gpus.invalid"], "loginProxy": {"enabled": True, "secret": "login"}}
 SERVE = {"enabled": True, "serviceMonitor": {"enabled": True}, "alerts": {"enabled": True}}
 
 
@@ -65,8 +66,7 @@ def test_the_applier_cannot_change_nodes_and_mig_is_its_own_opt_in():
 
 
 def test_a_namespace_only_install_has_nothing_cluster_scoped():
-    proxy = {"loginProxy": {"enabled": True}}
-    objects = render(rbac={"clusterWide": False}, applier={"enabled": True}, dashboard=proxy)
+    objects = render(rbac={"clusterWide": False}, applier={"enabled": True}, dashboard=LOGIN)
     assert {each["metadata"].get("namespace") for each in objects} == {"tools"}
 
 
@@ -93,7 +93,7 @@ def test_without_a_login_proxy_the_dashboard_admits_no_one_and_has_no_token():
 
 
 def test_with_a_login_proxy_it_is_the_only_way_in():
-    objects = render(dashboard={"loginProxy": {"enabled": True}})
+    objects = render(dashboard=LOGIN)
     dashboard, proxy = template_of(pick(objects, "Deployment", "-dashboard"))["spec"]["containers"]
     assert {"--address=127.0.0.1", "--user-header=X-Forwarded-Email"} <= set(dashboard["args"])
     assert "ports" not in dashboard
@@ -156,6 +156,8 @@ def test_any_release_name_gives_valid_names(release):
         ({"serve": {"alerts": {"enabled": True}}}, "serve.enabled=true"),
         ({"applier": {"schedule": "@daily"}}, "applier.enabled=true"),
         ({"dashboard": {"loginProxy": {"enabled": True, "userHeader": None}}}, "userHeader"),
+        ({"dashboard": {"loginProxy": {"enabled": True}}}, "dashboard.loginProxy.secret"),
+        ({"dashboard": LOGIN | {"hosts": []}}, "dashboard.hosts"),
         ({"rbac": {"clusterWide": False}, "mig": {"enabled": True}}, "rbac.clusterWide=true"),
         ({"rbac": {"clusterWide": False}, "openshift": {"monitoring": "cluster"}}, "port 9092"),
     ],

@@ -25,6 +25,13 @@
 {{- if and (or .Values.applier.schedule .Values.applier.confirm) (not .Values.applier.enabled) -}}
 {{- fail "applier.schedule and applier.confirm need the applier's rights. Set applier.enabled=true." -}}
 {{- end -}}
+{{- if and .Values.dashboard.enabled .Values.dashboard.loginProxy.enabled -}}
+{{- if not (or .Values.dashboard.loginProxy.secret .Values.dashboard.loginProxy.args) -}}
+{{- fail "The login proxy has no provider or credentials. Set dashboard.loginProxy.secret and dashboard.loginProxy.args, as in docs/deploy.md." -}}
+{{- else if not .Values.dashboard.hosts -}}
+{{- fail "Behind the login proxy, pages stay blank under a name that the dashboard does not know. Set dashboard.hosts to the names that browsers use." -}}
+{{- end -}}
+{{- end -}}
 {{- if not .Values.rbac.clusterWide -}}
 {{- if .Values.mig.enabled -}}
 {{- fail "MIG layouts are set on nodes. Set rbac.clusterWide=true, or mig.enabled=false." -}}
