@@ -14,6 +14,7 @@ from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.quantities import parse_quantity
 from models.sizes import WHOLE_GPU, Gpu, is_gpu_resource
 from models.values import Json, dig
+from recommender.applying.admission import RULE_KINDS, in_scope
 from recommender.applying.changes import Change, not_offered
 from recommender.applying.edits import Edit, find_slot, make
 from recommender.applying.objects import Owner, finished
@@ -26,7 +27,7 @@ from recommender.applying.room import (
     placement_of,
     read_room,
 )
-from recommender.applying.session import Session
+from recommender.applying.session import Refusal, Session
 
 _UNREAD = "Nodes, or the pods on them, cannot be read with this account"
 
@@ -101,7 +102,7 @@ class Rollout:
         )
 
     def shortage(self, session: Session, cluster: Cluster) -> str | None:
-        """Why it could not finish, as far as this account can see."""
+        """Why the nodes could not take it, as far as this account can see."""
         if not self.swaps:
             return None
         # Pods without a GPU that surge harm nothing by waiting, and a cluster autoscaler often serves them.
@@ -111,7 +112,7 @@ class Rollout:
         if room and lack and await_departures(session, room):
             cluster.forget()
             lack = self._lacks_room(cluster.sketch() or room)
-        return lack or next(self._lacks_quota(session.client), None)
+        return lack or None
 
     def _lacks_room(self, room: Room) -> str | None:
         pinned = {node_of(slot.pod) for slot in self.owner.kind.slots(self.owner.document)} - {""}
@@ -129,18 +130,25 @@ class Rollout:
             room.remove(old)
         return None
 
-    def _lacks_quota(self, client: KubeClient) -> Iterator[str]:
+    def over_quota(self, client: KubeClient) -> str | None:
+        at_once = self.owner.spec("strategy", "type") == "Recreate"
         for quota in client.try_list(f"/api/v1/namespaces/{self.owner.namespace}/resourcequotas") or ():
-            if dig(quota, "spec", "scopes") or dig(quota, "spec", "scopeSelector"):
-                continue
+            swaps = [swap for swap in self.swaps if in_scope(quota, swap.new)]
             for key, hard in (dig(quota, "spec", "hard") or {}).items():
                 used = parse_quantity(dig(quota, "status", "used", key) or 0)
-                for old, new in self.swaps:
-                    asked, freed = _charged(new, key), _charged(old, key)
+                used -= sum(_charged(old, key) for old, _ in swaps if at_once)
+                for old, new in swaps:
+                    asked, freed = _charged(new, key), 0 if at_once else _charged(old, key)
                     if asked and used + asked - (0 if self.surges else freed) > parse_quantity(hard):
                         name = quota["metadata"]["name"]
-                        yield f"ResourceQuota {name} has no room for its new pods ({key}: {hard})."
+                        return f"ResourceQuota {name} has no room for its new pods ({key}: {hard})."
                     used += asked - freed
+        return None
+
+    def refuse_over_quota(self, client: KubeClient) -> None:
+        if cause := self.over_quota(client):
+            way = "Let it stop a pod first (maxUnavailable: 1). " if self.surges else ""
+            raise Refusal(cause, f"{way}Free some of the quota, or ask an admin to raise it.")
 
 
 def edited_pod(pod_kind: Kind, owner: Owner, pod: Json, edits: Sequence[Edit]) -> Json:
@@ -190,11 +198,15 @@ def refuse_without_room(
         admitted = (node for node in cluster.nodes or () if node.admits(placement_of(pod)))
         if cluster.nodes is not None and not any(_offers(node, gpu) for node in admitted):
             raise not_offered(gpu)
-    if shortage := rollout.shortage(session, cluster):
+    shortage = rollout.shortage(session, cluster)  # first, since it waits for pods that still hold quota
+    rollout.refuse_over_quota(session.client)
+    if shortage:
         way = "Let it stop a pod first (maxUnavailable: 1), or make room." if rollout.surges else "Make room."
         session.refuse_unless("no-room", shortage, way)
-    if blocked := next((wish.blocked for wish in change.wishes if wish.blocked), None):
-        session.refuse_unless("no-room", f"The report found that it would not be admitted. {blocked}", "")
+    reported = (why for wish in change.wishes for why in wish.obstacles)
+    if blocked := dict.fromkeys(why for why in reported if not any(kind in why for kind in RULE_KINDS)):
+        cause = f"The report found that it could not run: {'; '.join(blocked)}."
+        session.refuse_unless("no-room", cause, "Make room.")
     if not (new_gpus or rollout.grows or any(gpus_of(new) for _, new in rollout.swaps)):
         return []
     if cluster.sketch() is not None or not (rollout.swaps or cluster.nodes is None):

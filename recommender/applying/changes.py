@@ -1,5 +1,6 @@
 """Turns what a report wishes into edits of the live object, and notices if that is no longer the same."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from recommender.applying.wishes import Request, Wish
 from recommender.formats import words
 
 _MEMORY_FIELDS = ("memory_request_bytes", "memory_limit_bytes")
+_USUAL_REPLICAS = range(129)  # tried against the digest, since a plan does not hold the count
 
 
 class Changed(RightsizerError):
@@ -140,7 +142,7 @@ def not_offered(gpu: Gpu) -> Refusal:
 
 
 def reported_version(owner: Owner, request: Request) -> Json | None:
-    """The object as the report saw it, if nothing but this report's own advice has changed it since."""
+    """The object as the report saw it, if only scaling and this report's own advice have changed it since."""
     target = target_of(request)
     if target is None:
         return None
@@ -149,7 +151,17 @@ def reported_version(owner: Owner, request: Request) -> Json | None:
     if target.generation == owner.document["metadata"].get("generation"):
         return owner.document
     # The generation also rises with an annotation, a rollback or an undo, which leave the spec as it was.
-    return next((each for each in _versions(owner, request) if spec_digest(each) == target.spec_digest), None)
+    versions = list(_versions(owner, request))
+    candidates = itertools.chain(versions, _rescaled(versions, request))
+    return next((each for each in candidates if spec_digest(each) == target.spec_digest), None)
+
+
+def _rescaled(versions: Sequence[Json], request: Request) -> Iterator[Json]:
+    reported = {wish.replicas for wish in request.wishes if wish.replicas is not None}
+    for count in (*reported, *_USUAL_REPLICAS):
+        for each in versions:
+            if dig(each, "spec", "replicas") is not None:
+                yield {**each, "spec": {**each["spec"], "replicas": count}}
 
 
 def _versions(owner: Owner, request: Request) -> Iterator[Json]:
@@ -167,15 +179,42 @@ def require_same_object(owner: Owner, request: Request) -> None:
         raise Changed("it was made anew, or the report is of another cluster")
 
 
-def require_unchanged(change: Change) -> None:
+def require_unchanged(change: Change, *, autoscaled: bool) -> None:
+    """`autoscaled` is whether an autoscaler sets its replicas, which are then no one's edit."""
     owner, request = change.owner, change.request
     basis = reported_version(owner, request)
+    for wish in change.wishes if basis else request.wishes:
+        slot = find_slot(owner.kind, basis or owner.document, wish.role, wish.container)
+        if slot and _differ(slot.size(), wish.current):
+            raise _resized(slot, wish)
     if basis is None:
         raise Changed(f"its spec was edited (now generation {owner.document['metadata'].get('generation')})")
-    for wish in change.wishes:
-        slot = find_slot(owner.kind, basis, wish.role, wish.container)
-        if slot and _differ(slot.size(), wish.current):
-            raise Changed(f"{wish.container} asks for {words.size(slot.size())}")
+    before, now = dig(basis, "spec", "replicas"), owner.spec("replicas")
+    if before != now and not autoscaled:
+        raise Changed(f"its replicas went from {before} to {now}, and no autoscaler was found that sets them")
+
+
+def require_same_sizes(change: Change, running: Sequence[Slot]) -> None:
+    """All that a report without `target` can show. What a template leaves to defaults must be on a pod."""
+    owner = change.owner
+    for wish in change.request.wishes:
+        slot = find_slot(owner.kind, owner.document, wish.role, wish.container)
+        if slot is None:
+            continue
+        reported = _in_effect(wish.current)
+        stated = zip(_in_effect(slot.size()), reported, strict=True)
+        same = (_in_effect(each.size()) == reported for each in (slot, *running) if each.name == slot.name)
+        if any(ours not in (None, theirs) for ours, theirs in stated) or not any(same):
+            raise _resized(slot, wish)
+
+
+def _resized(slot: Slot, wish: Wish) -> Changed:
+    return Changed(f"{slot.name} asks for {words.size(slot.size())}, not {words.size(wish.current)}")
+
+
+def _in_effect(size: Size) -> list[Any]:
+    requests = {"cpu_request_cores": size.reserved_cores, "memory_request_bytes": size.reserved_bytes}
+    return _stated(size.model_copy(update=requests))
 
 
 def _differ(live: Size, reported: Size) -> bool:

@@ -11,6 +11,17 @@ from models.kinds import Kind
 from models.nodes import selects
 from models.values import Json, dig
 
+_SHORT_NAMES = {
+    "CronJob": "cj",
+    "DaemonSet": "ds",
+    "Deployment": "deploy",
+    "InferenceService": "isvc",
+    "LeaderWorkerSet": "lws",
+    "Pod": "po",
+    "ReplicaSet": "rs",
+    "StatefulSet": "sts",
+}
+
 
 @dataclass(frozen=True)
 class Owner:
@@ -87,6 +98,14 @@ class Owner:
         if (value := labels_of(pod).get(self.kind.role_label or "")) is None:
             return None
         return self.kind.role_values.get(value) or self.kind.role_values.get("*") or value
+
+
+def spells(text: str, kind: Kind) -> bool:
+    """Whether kubectl would take the text for this kind: `deploy`, `deployments` or `deployment.v1.apps`."""
+    name, _, group = text.lower().partition(".")
+    singular = kind.kind.lower()
+    groups = ("", kind.group, *(f"{version}.{kind.group}" for version in kind.versions))
+    return name in (singular, kind.plural or f"{singular}s", _SHORT_NAMES.get(kind.kind)) and group in groups
 
 
 def require_names(*names: str) -> None:

@@ -113,7 +113,6 @@ def reverted(owner: Owner, edits: Iterable[Edit]) -> bool:
 
 
 def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> None:
-    """The refusals without an override come first, so that no one is told of a flag that will not do."""
     owner = change.owner
     if going(owner.document):
         raise Refusal("It is being deleted.")
@@ -123,7 +122,11 @@ def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> Non
             "Change that owner. If its kind is not known, describe it under [[kinds]] in the settings.",
         )
     refuse_interruption(session.client, owner, pods)
-    _refuse_autoscaled(session.client, change)
+
+
+def refuse_unless_allowed(session: Session, change: Change) -> None:
+    """These come last, so that no one is told of a flag that will not do."""
+    owner = change.owner
     if low := [wish.container for wish in change.wishes if wish.confidence == "low"]:
         cause = f"The advice for {', '.join(low)} has low confidence."
         session.refuse_unless("low-confidence", cause, "Wait for more history.")
@@ -171,21 +174,3 @@ def _admitted(client: KubeClient, owner: Owner, running: Sequence[Json]) -> bool
                 for workload in workloads
             )
     return False
-
-
-def _refuse_autoscaled(client: KubeClient, change: Change) -> None:
-    """The report leaves such resources alone; this is for an autoscaler that it could not see."""
-    owner, edited = change.owner, {edit.resource for edit in change.edits}
-    path = f"/apis/autoscaling/v2/namespaces/{owner.namespace}/horizontalpodautoscalers"
-    for scaler in client.try_list(path) or ():
-        target = dig(scaler, "spec", "scaleTargetRef") or {}
-        if (target.get("kind"), target.get("name")) != (owner.kind.kind, owner.name):
-            continue
-        for metric in dig(scaler, "spec", "metrics") or ():
-            source = metric.get("resource") or metric.get("containerResource") or {}
-            if source.get("name") in edited and dig(source, "target", "type") == "Utilization":
-                raise Refusal(
-                    f"HorizontalPodAutoscaler {scaler['metadata']['name']} scales it on its "
-                    f"{source['name']} request, so a new size would change the number of pods.",
-                    "Make a new report, which keeps that resource.",
-                )

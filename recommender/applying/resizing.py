@@ -29,6 +29,9 @@ def in_place_change(session: Session, owner: Owner, request: Request, pods: Sequ
             wanted, note = size_to_set(slot.size(), wish, request.named)
             notes += note
             for edit in edits_for(pod, slot, wanted.model_copy(update={"gpu": None}), {}):
+                if edit.area == "limits" and edit.before is None:
+                    notes.append(f"{slot.name} gets no {edit.key} limit, which could not be undone in place.")
+                    continue
                 edits.setdefault((edit.container, edit.area, edit.key), edit)
                 restarts = {"resourceName": edit.key, "restartPolicy": "RestartContainer"}
                 if restarts in (slot.container.get("resizePolicy") or ()):

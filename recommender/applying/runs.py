@@ -1,5 +1,6 @@
 """Takes the chosen workloads in turn, within the limit on changes, and gives an account of each."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -7,15 +8,16 @@ from dataclasses import dataclass, field
 from models.errors import RightsizerError
 from models.workloads import APPLY_ANNOTATION
 from recommender.applying import workloads
-from recommender.applying.capacity import Cluster, refuse_without_room
+from recommender.applying.capacity import Cluster, Rollout, refuse_without_room
 from recommender.applying.changes import Change
 from recommender.applying.edits import diff_lines
 from recommender.applying.objects import Owner
 from recommender.applying.rollouts import Reverted
 from recommender.applying.session import Halt, Refusal, Session, say
-from recommender.applying.wishes import Request
+from recommender.applying.wishes import Name, Request
 from recommender.applying.workloads import Applied
 
+_LOG = logging.getLogger(__name__)
 _CHANGED, WOULD, _WAITING = "changed", "would change", "left for the next run"
 _UNASKED = "neither named nor opted in"
 
@@ -25,7 +27,7 @@ class Account:
     """What became of each workload and node, and whether the command did what was asked."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    problems: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # the title of each
 
     def attempt(self, title: str, action: Callable[[], None], *, required: bool) -> None:
         """A refusal fails the command only if the thing was `required`. Only Halt ends the run."""
@@ -38,12 +40,19 @@ class Account:
 
     def note(self, title: str, error: RightsizerError, *, required: bool) -> None:
         refused = isinstance(error, Refusal)
-        say(f"{'Refused' if refused else 'Failed'}: {error.cause}")
-        if error.fix.strip():
-            say(error.fix.strip())
         self.counts["refused" if refused else "failed"] += 1
         if required or not refused:
-            self.problems.append(f"{title}: {error}")
+            say("Refused." if refused else "Failed.")
+            self.fail(title, str(error))
+            return
+        say(f"Refused: {error.cause}")
+        if error.fix.strip():
+            say(error.fix.strip())
+
+    def fail(self, title: str, why: str) -> None:
+        """Says once, on stderr, a reason for which the command will fail."""
+        _LOG.error("%s: %s", title, why)
+        self.problems.append(title)
 
     def close(self, dry_run: bool) -> None:
         """Prints the totals, and raises what went wrong."""
@@ -54,8 +63,8 @@ class Account:
         if dry_run and any(what.startswith("would") for what in +self.counts):
             say("Add --yes to go ahead.", 0)
         if self.problems:
-            more = f"And {len(self.problems) - 3} more, shown above." if len(self.problems) > 3 else ""
-            raise RightsizerError("\n".join(self.problems[:3]), more)
+            more = f" and {len(self.problems) - 3} more" if len(self.problems) > 3 else ""
+            raise RightsizerError(f"Not done: {', '.join(self.problems[:3])}{more}.", "See above for why.")
 
 
 @dataclass
@@ -64,6 +73,7 @@ class Run:
     cluster: Cluster
     max_changes: int | None
     account: Account = field(default_factory=Account)
+    would_change: set[Name] = field(default_factory=set)
 
     @property
     def full(self) -> bool:
@@ -111,6 +121,8 @@ class Run:
             if check_room and not session.in_place:
                 for note in refuse_without_room(session, self.cluster, change, pods):
                     say(f"Note: {note}")
+            elif not session.in_place:
+                Rollout.of(session, change.owner, change.edits, pods).refuse_over_quota(session.client)
             workloads.write(session, session.client.rehearsal, change, pods)
         except RightsizerError as error:
             if consents:
@@ -123,10 +135,11 @@ class Run:
             say(f"Left for the next run: --max-changes is {self.max_changes}.")
             self.account.counts[_WAITING] += 1
             if request.named:
-                self.account.problems.append(f"{request.workload}: over the limit. Raise --max-changes.")
+                self.account.fail(str(request.workload), "over the limit. Raise --max-changes.")
         elif session.client.dry_run:
             say("The server-side dry run passed.")
             self.account.counts[WOULD] += 1
+            self.would_change.add(request.workload)
         else:
             return self._made(workloads.write(session, session.client, change, pods))
         return None

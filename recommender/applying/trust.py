@@ -1,5 +1,6 @@
 """Whether a report or a plan may be applied at all."""
 
+import logging
 from datetime import datetime, timedelta
 
 from models.errors import RightsizerError
@@ -7,6 +8,7 @@ from models.plan import Plan
 from models.report import Report
 from recommender.formats import words
 
+_LOG = logging.getLogger(__name__)
 _CLOCK_SKEW = timedelta(hours=1)
 _UNTRUSTED = {
     "demo": "describes the synthetic demo cluster",
@@ -15,10 +17,29 @@ _UNTRUSTED = {
 }
 
 
+def require_whole(document: Report | Plan, *, dry_run: bool, allowed: bool) -> None:
+    """A file that a script cut down to its sizes can still be shown, and applied on the user's word."""
+    what = type(document).__name__.lower()
+    entries = document.moves if isinstance(document, Plan) else document.recommendations
+    gaps = []
+    if document.generated_at is None:
+        gaps.append("`generated_at`, so its age is unknown")
+    if any("target" not in entry.model_fields_set for entry in entries):
+        gaps.append("`target` in its entries, so only sizes show whether a workload has changed since")
+    if not gaps:
+        return
+    cause = f"{what} has no {', and no '.join(gaps)}."
+    fix = f"Use the {what} as `-o json` wrote it or, to apply this one, add --allow-trimmed."
+    if not (dry_run or allowed):
+        raise RightsizerError(f"Refused: the {cause}", fix)
+    _LOG.warning("The %s%s", cause, "" if allowed else f" {fix}")
+
+
 def require_trusted(document: Report | Plan, now: datetime, max_age_seconds: float) -> None:
     what = type(document).__name__.lower()
     again = "Make a new report from the cluster" + (", and a plan from it." if what == "plan" else ".")
-    if why := _UNTRUSTED.get(document.source) or _UNTRUSTED.get(document.policy):
+    synthetic = any(finding.code == "synthetic-data" for finding in document.findings)
+    if why := _UNTRUSTED.get("demo" if synthetic else document.source) or _UNTRUSTED.get(document.policy):
         raise RightsizerError(f"Refused: the {what} {why}.", again)
     if any(finding.code == "no-nodes" for finding in document.findings):
         raise RightsizerError(
@@ -26,7 +47,7 @@ def require_trusted(document: Report | Plan, now: datetime, max_age_seconds: flo
             "Make the report with an account that can list nodes.",
         )
     if document.generated_at is None:
-        raise RightsizerError(f"Refused: the {what} does not say when it was made.", again)
+        return  # see require_whole
     if document.generated_at > now + _CLOCK_SKEW:
         raise RightsizerError(
             f"Refused: the {what} is dated {words.moment(document.generated_at)}, which is in the future.",

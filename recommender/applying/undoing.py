@@ -6,10 +6,11 @@ from typing import Literal
 from collectors.kube.client import ApiError
 from models.errors import RightsizerError, UsageError
 from models.values import Json
+from recommender.applying.admission import Rules
 from recommender.applying.capacity import Cluster, Rollout
 from recommender.applying.edits import Edit, applies, diff_lines, holds, revert, value_of
 from recommender.applying.events import record_event
-from recommender.applying.objects import Owner, ready, require_names
+from recommender.applying.objects import Owner, ready, require_names, spells
 from recommender.applying.records import Step, net_edits, read_steps, template_edits, write_steps
 from recommender.applying.refusals import refuse_interruption
 from recommender.applying.resizing import resize_back
@@ -26,7 +27,7 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
     kinds = [
         kind
         for kind in session.kinds.values()
-        if kind_name.lower() in ("", kind.kind.lower()) and (kind.live_patch != "never" or kind.kind == "Pod")
+        if (not kind_name or spells(kind_name, kind)) and (kind.live_patch != "never" or kind.kind == "Pod")
     ]
     if not kinds:
         raise UsageError(f"{text} is not a workload that apply changes.", "Give NAME or KIND/NAME, with -n.")
@@ -144,7 +145,12 @@ def _refuse_harm(
         say("Note: Without its selector, a pod can land on any MIG slice called nvidia.com/gpu.")
     # Pods that are down have nothing to lose, and those that wait for their successors lose nothing.
     rollout = Rollout.of(session, owner, edits, [pod for pod in pods if ready(pod)])
-    if shortage := rollout.shortage(session, cluster):
+    if why := Rules(session.client, owner.namespace).against_edits(session, owner, edits, pods):
+        cause = f"Pods with its old sizes would be forbidden: {why}."
+        if rollout.swaps and not rollout.surges:
+            raise Refusal(cause, "Ask an admin to change that rule first.")
+        say(f"Note: {cause}")
+    if shortage := rollout.shortage(session, cluster) or rollout.over_quota(session.client):
         if rollout.surges:
             say(f"Note: {shortage}")
         else:

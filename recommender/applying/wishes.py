@@ -1,16 +1,19 @@
 """What a report or a plan asks of each workload, and which workloads a command line names."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
 from models.errors import RightsizerError
+from models.kinds import Kind
 from models.plan import Plan
 from models.report import Confidence, Recommendation, Report
 from models.sizes import ModelName, Size
 from models.workloads import Target
+from recommender.applying.objects import spells
 
 
 class Name(NamedTuple):
@@ -34,7 +37,9 @@ class Wish:
     target: Target | None
     start_seen: bool = False
     gpu_model: str | None = None
-    blocked: str | None = None  # what the report says stands in the way
+    obstacles: tuple[str, ...] = ()  # what the report says stands in the way of this size
+    replicas: int | None = None
+    trimmed: bool = False  # `target` was cut from the file, which is not the same as null
     selector: Mapping[str, str] = field(default_factory=dict)  # from a plan
 
     @property
@@ -68,6 +73,7 @@ def from_plan(plan: Plan, report: Report | None) -> list[Request]:
             move.confidence,
             move.target,
             move.start_seen,
+            trimmed="target" not in move.model_fields_set,
             selector=move.node_selector,
         )
         for move in plan.moves
@@ -79,14 +85,13 @@ def from_plan(plan: Plan, report: Report | None) -> list[Request]:
             wanted = whole.wanted.model_copy(update={"gpu": move.wanted.gpu if move else whole.current.gpu})
             selector = move.selector if move else {}
             wishes[workload, entry.role, entry.container] = replace(
-                whole, wanted=wanted, blocked=None, selector=selector
+                whole, wanted=wanted, obstacles=(), selector=selector
             )
     requests = _grouped([(key[0], wish) for key, wish in wishes.items()], plan.generated_at)
     return [replace(request, by_plan=True) for request in requests]
 
 
 def _wish(entry: Recommendation, model: ModelName) -> Wish:
-    reasons = " ".join(finding.message for finding in entry.findings if finding.code == "not-schedulable")
     return Wish(
         entry.role,
         entry.container,
@@ -96,8 +101,17 @@ def _wish(entry: Recommendation, model: ModelName) -> Wish:
         entry.target,
         entry.observed.start_seen,
         entry.gpu_model,
-        reasons if entry.outcome(model).availability == "blocked" else None,
+        _obstacles(entry, model) if entry.outcome(model).availability == "blocked" else (),
+        entry.placement.replicas,
+        "target" not in entry.model_fields_set,
     )
+
+
+def _obstacles(entry: Recommendation, model: ModelName) -> tuple[str, ...]:
+    """The finding has a sentence for each model, or one for both. If worded otherwise, it all counts."""
+    message = " ".join(finding.message for finding in entry.findings if finding.code == "not-schedulable")
+    ours = re.search(rf"The (?:advice|{model} size) cannot run today: (.*?)\.(?: [A-Z`]|$)", message)
+    return tuple(filter(None, re.split(r"; (?!set a limit)", ours[1] if ours else message.removesuffix("."))))
 
 
 def _grouped(wishes: Iterable[tuple[Name, Wish]], made_at: datetime | None) -> list[Request]:
@@ -107,14 +121,16 @@ def _grouped(wishes: Iterable[tuple[Name, Wish]], made_at: datetime | None) -> l
     return [Request(workload, tuple(group), made_at) for workload, group in groups.items()]
 
 
-def choose(requests: Sequence[Request], names: Sequence[str], namespaces: Sequence[str]) -> list[Request]:
+def choose(
+    requests: Sequence[Request], names: Sequence[str], namespaces: Sequence[str], kinds: Mapping[str, Kind]
+) -> list[Request]:
     """The named ones or, with no names, all that have advice. Whether they opted in is read live."""
     scoped = [each for each in requests if not namespaces or each.workload.namespace in namespaces]
     if not names:
         return [each for each in scoped if any(wish.advised for wish in each.wishes)]
     chosen = {}
     for text in names:
-        found = [each for each in scoped if _called(each.workload, text)]
+        found = [each for each in scoped if _called(each.workload, text, kinds.get(each.workload.kind))]
         if len(found) > 1:
             options = ", ".join("/".join(each.workload) for each in found[:8])
             raise RightsizerError(f"{text} could be more than one workload.", f"Name one of: {options}.")
@@ -126,8 +142,11 @@ def choose(requests: Sequence[Request], names: Sequence[str], namespaces: Sequen
     return list(chosen.values())
 
 
-def _called(workload: Name, text: str) -> bool:
-    """`web`, `Deployment/web`, `ml0/web` or `ml0/Deployment/web`."""
+def _called(workload: Name, text: str, kind: Kind | None) -> bool:
+    """`web`, `deploy/web`, `ml0/web` or `ml0/Deployment/web`."""
     *scope, name = text.lower().split("/")
-    namespace, kind = workload.namespace, workload.kind.lower()
-    return name == workload.name.lower() and scope in ([], [kind], [namespace], [namespace, kind])
+    if name != workload.name.lower() or scope[:-1] not in ([], [workload.namespace]):
+        return False
+    if scope in ([], [workload.namespace]):
+        return True
+    return spells(scope[-1], kind) if kind else scope[-1] == workload.kind.lower()

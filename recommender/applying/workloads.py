@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from collectors.kube.client import ApiError
@@ -10,11 +10,13 @@ from models.errors import RightsizerError
 from models.values import Json
 from models.workloads import APPLY_ANNOTATION, IGNORE_ANNOTATION
 from recommender.applying import refusals
+from recommender.applying.admission import refuse_inadmissible
 from recommender.applying.capacity import Cluster
 from recommender.applying.changes import (
     Change,
     Changed,
     require_same_object,
+    require_same_sizes,
     require_unchanged,
     target_of,
     template_change,
@@ -25,6 +27,7 @@ from recommender.applying.objects import Owner, marked, require_names
 from recommender.applying.records import Step, net_edits, read_steps, still_ours, write_steps
 from recommender.applying.resizing import in_place_change, resize
 from recommender.applying.rollouts import Reverted, Watch
+from recommender.applying.scalers import Scalers
 from recommender.applying.session import Halt, Refusal, Session
 from recommender.applying.undoing import roll_back, summary
 from recommender.applying.wishes import Request
@@ -74,7 +77,7 @@ def prepare(
     if owner is None:
         raise Changed("it no longer exists") if request.named else Refusal("It no longer exists.")
     refusals.refuse_ignored(session.client, owner)
-    if target_of(request) is None:
+    if target_of(request) is None and not all(wish.trimmed for wish in request.wishes):
         raise Refusal(
             "The report did not read it from the API server, so cannot tell whether it has changed.",
             "Make a new report, without --prometheus-only.",
@@ -85,11 +88,23 @@ def prepare(
         change = _change_for(session, cluster, request, owner, pods)
     except ValueError as error:  # the server does not check a custom kind's quantities
         raise Refusal(f"Its sizes cannot be read: {str(error)[:200]}.", "Correct its manifest.") from error
-    if change.edits:
-        refusals.refuse_reverted(owner)
-        require_unchanged(change)
-        refusals.refuse_change(session, change, pods)
-    return change, pods
+    return (_checked(session, change, pods) if change.edits else change), pods
+
+
+def _checked(session: Session, change: Change, pods: Sequence[Json]) -> Change:
+    """The change, with a note on each check that this account could not make."""
+    refusals.refuse_reverted(change.owner)
+    scalers = Scalers(session, change.owner, pods)
+    if target_of(change.request):
+        require_unchanged(change, autoscaled=scalers.set_replicas)
+    else:
+        require_same_sizes(change, [slot for pod in pods for slot in session.kinds["Pod"].slots(pod)])
+    refusals.refuse_change(session, change, pods)
+    scalers.refuse_steered(change)
+    # A resize is a write to the pod, so there the server's own dry run applies the namespace's rules.
+    unread = [] if session.in_place else refuse_inadmissible(session, change, pods)
+    refusals.refuse_unless_allowed(session, change)
+    return replace(change, notes=(*change.notes, *scalers.notes, *unread))
 
 
 def _change_for(

@@ -1,6 +1,7 @@
 """`recommend apply`: a diff and a server-side dry run; with --yes, the change."""
 
 import argparse
+import logging
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,12 +13,14 @@ GROUPS = ("scope", "model", "kubernetes")
 OUTPUTS = ()
 USAGE = "%(prog)s (--report R | --plan P [--report R]) [NAME ...] [--yes] [options]"
 
+_LOG = logging.getLogger(__name__)
 _MAX_CHANGES = 10
 _OVERRIDES = {
     "low-confidence": "apply advice that rests on little history",
     "gitops": "change objects that Argo CD, Flux or Helm would revert",
-    "no-room": "roll out although no node or quota has room now, as with a cluster autoscaler",
+    "no-room": "roll out although no node has room now, as with a cluster autoscaler",
     "unchecked": "stop pods although this account cannot check that new ones have room",
+    "trimmed": "apply a report or plan that has lost its `generated_at` or `target` fields",
     "other-address": "apply a plan that was made through another address of this cluster",
 }
 
@@ -54,12 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
+    from models.kinds import load_kinds
     from models.plan import Plan
     from models.report import Report
     from recommender.applying import wishes
     from recommender.applying.capacity import Cluster
     from recommender.applying.runs import Run
-    from recommender.applying.trust import require_trusted
+    from recommender.applying.trust import require_trusted, require_whole
 
     _check_usage(arguments)
     report = read_document(arguments.report, Report) if arguments.report else None
@@ -67,13 +71,17 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     for document in (report, plan):
         if document:
             require_trusted(document, datetime.now(UTC), arguments.max_age)
-    if plan and report and plan.generated_at != report.generated_at:
+            require_whole(document, dry_run=not arguments.yes, allowed="trimmed" in (arguments.allowed or ()))
+    if plan and report and len({plan.generated_at, report.generated_at} - {None}) > 1:
         raise RightsizerError(
             "The plan was not made from this report.", "Give its own, or leave out --report."
         )
+    if plan and "model" in settings.model_fields_set & plan.model_fields_set and settings.model != plan.model:
+        again = f"recommend plan --model {settings.model}"
+        _LOG.warning("The plan was made for the %s model, whose sizes are used. See `%s`.", plan.model, again)
     requests = wishes.from_report(report, settings.model) if report and not plan else []
     requests = wishes.from_plan(plan, report) if plan else requests
-    chosen = wishes.choose(requests, arguments.names, settings.namespaces)
+    chosen = wishes.choose(requests, arguments.names, settings.namespaces, load_kinds(settings.kinds))
 
     session = flags.open_session(arguments, settings)
     cluster = Cluster(session.client, report.nodes if report else None)
@@ -81,8 +89,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     try:
         if plan:
             from recommender.applying.layouts.converting import apply_plan
+            from recommender.applying.layouts.tally import say_tally
 
             apply_plan(this_run, plan, chosen, arguments.operator_namespace, arguments.max_nodes)
+            named = {each.workload: each for each in chosen}
+            say_tally(this_run, plan, [named.get(each.workload, each) for each in requests])
         else:
             this_run.apply_all(chosen)
     except KeyboardInterrupt:

@@ -25,6 +25,7 @@ from recommender.applying.layouts.states import (
     offers_of,
 )
 from recommender.applying.layouts.switching import cordon, node_path, switch, work_on
+from recommender.applying.layouts.trimmed import completed
 from recommender.applying.objects import condition, pod_name
 from recommender.applying.runs import Run
 from recommender.applying.session import Halt, Refusal, Session, say
@@ -39,7 +40,8 @@ def apply_plan(
 ) -> None:
     session = run.session
     _require_same_cluster(session, plan, moves)
-    nodes = list(require_room(session).nodes.values())
+    room = require_room(session)
+    nodes, plan = list(room.nodes.values()), completed(plan, room)
     rank = {name: index for index, name in enumerate(plan.order)}
     changed = sorted((node for node in plan.nodes if node.changed), key=lambda n: rank.get(n.name, len(rank)))
     if not changed:

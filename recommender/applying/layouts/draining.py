@@ -10,6 +10,7 @@ from models.nodes import Node
 from models.sizes import WHOLE_GPU
 from models.values import Json, dig
 from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL, Placement
+from recommender.applying.admission import Rules
 from recommender.applying.edits import find_slot, put
 from recommender.applying.objects import (
     Owner,
@@ -175,6 +176,10 @@ def _evictee(session: Session, room: Room, pod: Json) -> Evictee:
         # A pod that was resized in place comes back with the sizes of its template.
         if template := find_slot(owners[0].kind, owners[0].document, None, slot.name):
             put(successor, slot.resources_path, template.resources or slot.resources)
+    rules = Rules(session.client, pod["metadata"]["namespace"])
+    if why := next(rules.against(session.kinds["Pod"].slots(successor)), None):
+        cause = f"The successor of pod {pod_name(pod)} would be forbidden, so the node is skipped: {why}."
+        raise Refusal(cause, _LATER)
     return Evictee(pod, owners, successor, _volume_nodes(session, room, pod))
 
 

@@ -204,11 +204,35 @@ def test_in_place_is_rolled_back_after_an_oom_kill(rig):
     assert not any(map(shrunk, rig.pods()))
 
 
-def test_in_place_refuses_what_could_not_be_undone(rig):
+def test_in_place_resizes_the_requests_of_a_container_without_limits(rig):
     rig.node()
     web = rig.service(limits={})
-    fails(rig.apply(rig.report(web), "web", "--yes", "--in-place"), "limits.memory", "in place")
+    before = rig.pods()[0]["spec"]
+    assert "gets no memory limit" in ok(rig.apply(rig.report(web), "web", "--yes", "--in-place")).stdout
+    assert rig.pods()[0]["spec"]["containers"][0]["resources"] == {
+        "requests": {"cpu": "500m", "memory": "1Gi"}
+    }
+    ok(rig.undo("web", "--yes"))
+    assert rig.pods()[0]["spec"] == before
+
+
+def test_in_place_refuses_what_could_not_be_undone(rig):
+    rig.node()
+    web = rig.service(requests={}, limits={})
+    fails(rig.apply(rig.report(web), "web", "--yes", "--in-place"), "requests.cpu", "in place")
     assert not rig.writes
+
+
+@pytest.mark.parametrize("kind", ["deploy", "deployments", "deployment.apps", "Deployment.v1.apps"])
+def test_kinds_are_spelt_as_for_kubectl(rig, kind):
+    web = rig.service(replicas=0)
+    report = rig.report(web)
+    for other in ("sts", "deployment.batch"):
+        fails(rig.apply(report, f"{other}/web"), "no advice")
+    ok(rig.apply(report, f"{rig.namespace}/{kind}/web", "--yes", "--no-wait"))
+    assert "No change" in ok(rig.apply(report, f"{kind}/web")).stdout
+    ok(rig.undo(f"{kind}/web", "--yes", "--no-wait"))
+    assert rig.is_as(web)
 
 
 def test_after_a_real_kill_another_machine_undoes_it(rig, recommend):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -435,3 +436,63 @@ def test_under_single_a_pod_that_moves_back_does_not_take_a_slice_for_a_card(sit
     assert (where(rig, "mover"), site.evictions()) == (["b"], [])
     assert site.state() == site.before
     assert rig.is_as(mover)
+
+
+def test_the_cards_that_are_really_freed_and_the_moves_that_are_left(site):
+    rig = site.rig
+    rig.node("b", gpus=2)
+    helm = rig.service("helm", gpu=WHOLE, annotations=OPT_IN, labels={"app.kubernetes.io/managed-by": "Helm"})
+    quiet = rig.service("quiet", gpu=WHOLE)
+    rig.node("a", gpus=1)
+    site.start()
+    plan = Plan.model_validate_json(site.plan(["a"], [helm, quiet]).read_text())
+    kept = NodePlan(name="b", gpus=(Card(index=0), Card(index=1)))
+    plan = rig.save(plan.model_copy(update={"nodes": (*plan.nodes, kept)}))
+    for flags in ((), ("--yes",)):
+        text = ok(site.apply(plan, *flags)).stdout
+        assert ": 0 of the plan's 1. 2 " in text
+        assert "Still to move: 2 of 2" in text
+        assert "/helm: Helm manages it" in text
+        assert "/quiet: Name it or opt it in" in text
+    both = ("helm", "quiet", "--allow-gitops")
+    assert ": 1 of the plan's 1. 1 would be in use" in ok(site.apply(plan, *both)).stdout
+    text = ok(site.apply(plan, *both, "--yes")).stdout
+    assert "Cards freed: 1 of the plan's 1. 1 are in use" in text
+    assert "Still to move" not in text
+
+
+def test_a_plan_for_the_other_model_is_pointed_out(site, busy):
+    plan = site.plan(["a"], model="cost")
+    assert "made for the cost model" in ok(site.apply(plan, "--model", "performance")).stderr
+    for flags in ((), ("--model", "cost")):
+        assert "model" not in ok(site.apply(plan, *flags)).stderr
+
+
+def test_a_trimmed_plan_finds_its_nodes_and_layouts(site, busy):
+    nodes = [
+        {"name": name, "gpus": [{"index": 0, "profiles": cut}]} for name, cut in (("a", SEVEN), ("b", {}))
+    ]
+    plan = site.rig.folder / "trimmed.json"
+    plan.write_text(
+        json.dumps(
+            {
+                "schema_version": 1,
+                "gpus_before": 1,
+                "gpus_after": 1,
+                "nodes": nodes,
+                "mig_parted_config": CONFIG_FILE,
+            }
+        )
+    )
+    assert "1 would be repartitioned" in ok(site.apply(plan)).stdout
+    fails(site.apply(plan, "--yes"), "`generated_at`", "--allow-trimmed")
+    ok(site.apply(plan, "--yes", "--allow-trimmed"))
+    assert site.manager.made == [("a", LAYOUT)]
+    ok(site.rig.run("undo", "--plan", plan, "--yes"))
+    assert site.state() == site.before
+
+
+def test_no_pod_is_evicted_whose_successor_a_limit_range_forbids(site, busy):
+    site.rig.custom("LimitRange", "rule", {"limits": [{"type": "Container", "max": {"memory": "4Gi"}}]})
+    fails(site.apply(site.plan(["a"]), "--yes"), "LimitRange rule")
+    assert not site.rig.writes

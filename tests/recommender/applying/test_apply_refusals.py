@@ -37,7 +37,6 @@ def refused(rig, report, *phrases, name="web", flag=None, **options):
         ({"policy": "kruize"}, "--policy kruize"),
         ({"generated_at": LAST_WEEK}, "stale"),
         ({"window": Period(start=LAST_WEEK - timedelta(days=1), end=LAST_WEEK)}, "stale"),
-        ({"generated_at": None}, "when it was made"),
         ({"generated_at": NOW + timedelta(days=2)}, "future"),
     ],
 )
@@ -169,7 +168,7 @@ def test_a_quota_without_room_for_the_surge(rig):
     web = rig.service(gpu=WHOLE)
     quota = rig.custom("ResourceQuota", "gpus", {"hard": {"requests.nvidia.com/gpu": "1"}})
     rig.api.wait_for(lambda: rig.api.get(quota)["status"].get("used") == {"requests.nvidia.com/gpu": "1"})
-    refused(rig, rig.report(web), "ResourceQuota gpus", flag="--allow-no-room")
+    refused(rig, rig.report(web), "ResourceQuota gpus", "maxUnavailable")
 
 
 @pytest.fixture

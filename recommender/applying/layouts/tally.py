@@ -1,0 +1,132 @@
+"""How many of a plan's cards are really free, and what has still to move. A new layout alone frees none."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from models.errors import RightsizerError
+from models.plan import Card, Plan
+from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, profile_of
+from models.values import Json, dig
+from recommender.applying import workloads
+from recommender.applying.edits import find_slot
+from recommender.applying.layouts.states import WHOLE
+from recommender.applying.objects import Owner, finished, going
+from recommender.applying.room import Room, gpus_of
+from recommender.applying.runs import Run
+from recommender.applying.session import say
+from recommender.applying.wishes import Request
+
+_LAGGING = "Its template is changed, but its pods keep the old GPU until they are replaced."
+
+
+@dataclass(frozen=True)
+class _Standing:
+    move: Request
+    pods: Sequence[Json] = ()
+    obstacle: str | None = None
+    """None if it has moved or, in a dry run, would."""
+
+
+def say_tally(run: Run, plan: Plan, moves: Sequence[Request]) -> None:
+    """`moves` are all of the plan's, whether this run chose them or not."""
+    run.cluster.forget()
+    room, dry_run = run.cluster.sketch(), run.session.client.dry_run
+    standings = [_standing(run, move) for move in moves]
+    left = [each for each in standings if each.obstacle]
+    planned = plan.gpus_before - plan.gpus_after
+    if room and planned > 0:
+        coming = [each for each in standings if each.move.workload in run.would_change]
+        # A workload between runs has no pod, and takes its old GPU again with the next.
+        idle = [wish.current.gpu for each in left if not each.pods for wish in each.move.wishes]
+        demand = _held(room, plan, {pod["metadata"]["uid"] for each in coming for pod in each.pods})
+        demand += _devices(idle)
+        for each in coming:
+            demand += _devices([wish.wanted.gpu for wish in each.move.wishes] * max(len(each.pods), 1))
+        cards = [card for node in plan.nodes for card in (*node.gpus, *node.gpus_before * node.changed)]
+        in_use = _cards_for(demand, cards)
+        freed = min(max(plan.gpus_before - in_use, 0), planned)
+        verb, tense = (
+            ("that --yes would free, if each step can be made", "would be") if dry_run else ("freed", "are")
+        )
+        say(
+            f"Cards {verb}: {freed} of the plan's {planned}. {in_use} {tense} in use; "
+            f"the plan goes from {plan.gpus_before} to {plan.gpus_after}.",
+            0,
+        )
+        if "moves" not in plan.model_fields_set and freed < planned:
+            say("The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`.", 0)
+    if left:
+        say(f"Still to move: {len(left)} of {len(moves)} workloads.", 0)
+    for each in left:
+        say(f"{each.move.workload}: {each.obstacle}")
+
+
+def _standing(run: Run, move: Request) -> _Standing:
+    session, pods, opt_in = run.session, [], ""
+    try:
+        owner = workloads.read_owner(session, move)
+        kind = session.kinds.get(move.workload.kind)
+        if owner is None and kind and kind.live_patch != "never":
+            return _Standing(move)  # it is gone
+        pods = [pod for pod in owner.pods(session.client) if not finished(pod)] if owner else []
+        if move.workload in run.would_change:
+            return _Standing(move, pods)
+        if owner and _has_moved(owner, move):
+            old = {wish.current.gpu.resource for wish in move.wishes if wish.current.gpu}
+            old -= {wish.wanted.gpu.resource for wish in move.wishes if wish.wanted.gpu}
+            lags = any(old & gpus_of(pod).keys() for pod in pods)
+            return _Standing(move, pods, _LAGGING if lags else None)
+        if not workloads.consents(move, owner):
+            opt_in = "Name it or opt it in, and run this again; or use `recommend patch`."
+        workloads.prepare(session, run.cluster, move, owner)
+    except RightsizerError as error:
+        return _Standing(move, pods, str(error))
+    return _Standing(
+        move, pods, opt_in or "Run this again once it has room and no limit on the run holds it."
+    )
+
+
+def _has_moved(owner: Owner, move: Request) -> bool:
+    """By this command or any other way, such as through Git."""
+    for wish in move.wishes:
+        slot, gpu = find_slot(owner.kind, owner.document, wish.role, wish.container), wish.wanted.gpu
+        if slot and gpu and gpu != wish.current.gpu:
+            selector = dig(slot.pod, "spec", "nodeSelector") or {}
+            asked = gpus_of({"spec": {"containers": [slot.container]}})
+            if asked != {gpu.resource: gpu.count} or not wish.selector.items() <= selector.items():
+                return False
+    return True
+
+
+def _held(room: Room, plan: Plan, without: Container[str]) -> Counter[str]:
+    """The devices, by profile, that pods hold on the plan's nodes."""
+    held: Counter[str] = Counter()
+    for node in plan.nodes:
+        here: Counter[str] = Counter()
+        for pod in room.pods_on(node.name):
+            if going(pod) or pod["metadata"]["uid"] in without:
+                continue
+            for resource, count in gpus_of(pod).items():
+                plain = resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU
+                here[(room.profile_held(pod) if plain else profile_of(resource)) or WHOLE] += count
+        here[WHOLE] = min(here[WHOLE], len(node.gpus))  # time-slicing hands out one card many times
+        held += here
+    return held
+
+
+def _devices(gpus: Iterable[Gpu | None]) -> Counter[str]:
+    return sum((Counter({gpu.profile or WHOLE: gpu.count}) for gpu in gpus if gpu), Counter())
+
+
+def _cards_for(demand: Counter[str], cards: Iterable[Card]) -> int:
+    """Kubernetes does not say which card a slice is on, so slices are taken to fill the fewest."""
+    wanted = Counter({profile: count for profile, count in demand.items() if profile != WHOLE})
+    spare = Counter(tuple(sorted(card.profiles.items())) for card in cards if card.profiles)
+    used = demand[WHOLE]
+    while wanted and spare:
+        best = max(spare, key=lambda layout: (wanted & Counter(dict(layout))).total())
+        if not wanted & Counter(dict(best)):
+            break
+        wanted, spare, used = wanted - Counter(dict(best)), spare - Counter([best]), used + 1
+    return used + len(wanted)

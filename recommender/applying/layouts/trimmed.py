@@ -1,0 +1,41 @@
+"""Works out what a plan leaves unsaid when it has only each node's cards and the mig-parted file."""
+
+from collections.abc import Sequence
+
+from models.plan import Card, NodePlan, Plan
+from models.values import Json
+from recommender.applying.layouts.operator import parse_layouts
+from recommender.applying.layouts.states import CONFIG_LABEL, Layout, offers_in
+from recommender.applying.room import Room, gpus_of
+
+
+def completed(plan: Plan, room: Room) -> Plan:
+    """A node changes if it offers other devices now, and gets the layout that cuts its cards as planned."""
+    if all("changed" in node.model_fields_set for node in plan.nodes):
+        return plan
+    layouts = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
+
+    def complete(node: NodePlan) -> NodePlan:
+        live, goal = room.nodes.get(node.name), Layout(labels={}, offers=offers_in(node.gpus))
+        if "changed" in node.model_fields_set or (live and goal.offered_by(live)):
+            return node
+        names = [name for name, entries in layouts.items() if _cuts(entries, node.gpus)]
+        labels = node.labels or ({CONFIG_LABEL: names[0]} if names else {})
+        return node.model_copy(update={"changed": True, "labels": labels})
+
+    nodes = tuple(map(complete, plan.nodes))
+    changed = [node.name for node in nodes if node.changed]
+    changed.sort(key=lambda name: sum(bool(gpus_of(pod)) for pod in room.pods_on(name)))
+    return plan.model_copy(update={"nodes": nodes, "order": plan.order or tuple(changed)})
+
+
+def _cuts(entries: Sequence[Json], cards: Sequence[Card]) -> bool:
+    """Whether a layout describes exactly these cards."""
+    cut = {}
+    for entry in entries:
+        devices = [card.index for card in cards] if entry.get("devices") == "all" else entry.get("devices")
+        if not isinstance(devices, list):
+            return False
+        for index in devices:
+            cut[str(index)] = entry.get("mig-devices") if entry.get("mig-enabled") else {}
+    return cut == {str(card.index): card.profiles for card in cards}

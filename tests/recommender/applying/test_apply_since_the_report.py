@@ -1,0 +1,215 @@
+"""Rules, autoscalers and scaling that came after the report, and reports that were cut down."""
+
+import json
+
+import pytest
+
+from models.costs.admission import Verdict
+from models.costs.appraisal import _not_schedulable
+from models.findings import Finding
+from models.report import Outcome
+from tests.recommender.applying.rig import fails, ok
+from tests.recommender.applying.test_apply_refusals import STOPS_FIRST, refused
+from tests.scenarios import manifests
+from tests.servers.control_plane import rule
+
+WEB = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}
+ON_QUEUE = [
+    {"type": "External", "external": {"metric": {"name": "queue"}, "target": {"type": "Value", "value": 1}}}
+]
+
+
+def limit_range(rig, **item):
+    return rig.custom("LimitRange", "rule", {"limits": [{"type": "Container"} | item]})
+
+
+def quota(rig, hard, **spec):
+    made = rig.custom("ResourceQuota", "rule", {"hard": hard, **spec})
+    rig.api.wait_for(lambda: rig.api.get(made)["status"].get("used"))
+
+
+@pytest.mark.parametrize(
+    ("item", "phrase"),
+    [
+        ({"min": {"cpu": "1"}}, "no less cpu than 1, and the advice is 500m"),
+        ({"type": "Pod", "min": {"memory": "4Gi"}}, "allows a pod no less memory"),
+        ({"maxLimitRequestRatio": {"memory": "1.5"}}, "at most 1.5 times"),
+        ({"default": {"cpu": "200m"}}, "default cpu limit"),
+    ],
+)
+def test_a_new_limit_range_stops_a_dry_run_too_and_has_no_override(rig, item, phrase):
+    report = rig.report(rig.service(replicas=0, spec=STOPS_FIRST))
+    limit_range(rig, **item)
+    fails(rig.apply(report, "web"), phrase)
+    refused(rig, report, phrase)
+
+
+def test_a_limit_range_is_held_against_the_model_in_use_and_said_once(rig):
+    report = rig.report(rig.service(replicas=0))
+    limit_range(rig, min={"cpu": "300m"})
+    ok(rig.apply(report, "web"))
+    result = fails(rig.apply(report, "web", "--model", "cost"), "the advice is 250m")
+    assert (result.stdout + result.stderr).count("LimitRange rule") == 1
+
+
+def test_what_the_report_found_counts_only_where_the_rules_cannot_be_read(rig):
+    verdicts = {
+        model: Verdict("blocked", (f"LimitRange old wants 1.5, not {cpu}",))
+        for model, cpu in (("cost", "250m"), ("performance", "500m"))
+    }
+    found = {
+        "findings": (_not_schedulable(verdicts),),
+        "outcomes": {"performance": Outcome(availability="blocked")},
+    }
+    entry = rig.entry(rig.service(replicas=0))
+    tenant = rig.api.service_account(
+        rig.namespace, [rule("get patch", "deployments.apps"), rule("list", "pods")]
+    )
+    notes = ok(rig.apply(rig.report(entry), "web", account=tenant)).stdout
+    assert "LimitRanges cannot be listed" in notes
+    assert "VerticalPodAutoscalers, ScaledObjects cannot be listed" in notes
+    report = rig.report(entry.model_copy(update=found))
+    ok(rig.apply(report, "web"))
+    refused(rig, report, "LimitRange old wants 1.5, not 500m", account=tenant)
+    assert "250m" not in rig.apply(report, "web", account=tenant).stderr
+
+
+@pytest.mark.parametrize(
+    ("hard", "scopes", "phrase"),
+    [
+        ({"limits.cpu": "100"}, [], "each container must set it"),
+        ({"requests.cpu": "400m"}, ["NotTerminating"], "the advice needs 500m"),
+        ({"requests.cpu": "700m"}, ["NotBestEffort"], "no room for its new pods"),
+        ({"requests.cpu": "1"}, [], None),
+        ({"requests.cpu": "400m"}, ["Terminating"], None),
+    ],
+)
+def test_a_new_quota_refuses_only_what_it_would_forbid(rig, hard, scopes, phrase):
+    rig.node()
+    report = rig.report(rig.service(replicas=2, spec=STOPS_FIRST))
+    quota(rig, hard, scopes=scopes)
+    if phrase:
+        refused(rig, report, "ResourceQuota rule", phrase)
+    else:
+        ok(rig.apply(report, "web"))
+
+
+def test_in_place_the_server_holds_a_resize_to_a_new_limit_range(rig):
+    rig.node()
+    report = rig.report(rig.service())
+    limit_range(rig, min={"cpu": "1"})
+    rig.api.wait_for(lambda: rig.apply(report, "web", "--in-place").code, "the server to see the rule")
+    fails(rig.apply(report, "web", "--in-place", "--yes"), "minimum cpu")
+    assert not rig.writes
+
+
+def test_undo_stops_no_pod_whose_old_size_is_now_forbidden(rig):
+    rig.node()
+    ok(rig.apply(rig.report(rig.service(spec=STOPS_FIRST)), "web", "--yes"))
+    limit_range(rig, max={"memory": "4Gi"})
+    rig.writes.clear()
+    fails(rig.undo("web", "--yes", "--allow-no-room"), "LimitRange rule")
+    assert not rig.writes
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "steers"),
+    [
+        ("VerticalPodAutoscaler", {"targetRef": WEB}, True),
+        ("VerticalPodAutoscaler", {"targetRef": WEB, "updatePolicy": {"updateMode": "Off"}}, False),
+        ("VerticalPodAutoscaler", {"targetRef": WEB | {"name": "other"}}, False),
+        ("ScaledObject", {"scaleTargetRef": {"name": "web"}, "triggers": [{"type": "memory"}]}, True),
+    ],
+)
+def test_a_new_autoscaler(rig, kind, spec, steers):
+    report = rig.report(rig.service(replicas=0))
+    rig.custom(kind, "scaler", spec)
+    if steers:
+        refused(rig, report, f"{kind} scaler")
+    else:
+        ok(rig.apply(report, "web"))
+
+
+def test_a_limit_may_rise_under_an_autoscaler(rig):
+    report = rig.report(rig.entry(rig.service(replicas=0), memory_limit_bytes=2**34))
+    rig.custom("VerticalPodAutoscaler", "scaler", {"targetRef": WEB})
+    assert "1 would change" in ok(rig.apply(report, "web")).stdout
+
+
+def test_scaling_passes_only_under_an_autoscaler_and_only_alone(rig):
+    web = rig.service(replicas=0)
+    report = rig.report(web)
+    rig.api.patch(web, {"spec": {"replicas": 2}})
+    rig.custom("VerticalPodAutoscaler", "off", {"targetRef": WEB, "updatePolicy": {"updateMode": "Off"}})
+    refused(rig, report, "changed since the report: its replicas went from 0 to 2")
+    rig.custom(
+        "HorizontalPodAutoscaler", "web", {"scaleTargetRef": WEB, "maxReplicas": 3, "metrics": ON_QUEUE}
+    )
+    assert "1 would change" in ok(rig.apply(report, "web")).stdout
+    rig.api.patch(web, {"spec": {"minReadySeconds": 1}})
+    refused(rig, report, "its spec was edited")
+    rig.api.patch(web, [cpu_request("3")])
+    refused(rig, report, "app asks for CPU 3")
+
+
+def cpu_request(value):
+    return {"op": "add", "path": "/spec/template/spec/containers/0/resources/requests/cpu", "value": value}
+
+
+def trim(path):
+    fields = (
+        "namespace",
+        "kind",
+        "name",
+        "role",
+        "container",
+        "confidence",
+        "current",
+        "cost",
+        "performance",
+    )
+    whole = json.loads(path.read_text())
+    entries = [{field: entry[field] for field in fields} for entry in whole["recommendations"]]
+    path.write_text(
+        json.dumps({"schema_version": 1, "findings": whole["findings"], "recommendations": entries})
+    )
+    return path
+
+
+def test_a_trimmed_report_is_shown_and_is_applied_with_its_flag(rig):
+    web = rig.service(replicas=0)
+    report = trim(rig.report(web))
+    shown = ok(rig.apply(report, "web"))
+    assert "1 would change" in shown.stdout
+    assert "--allow-trimmed" in shown.stderr
+    refused(rig, report, "`generated_at`", "`target`", flag="--allow-trimmed")
+    assert rig.resources(web)["requests"]["cpu"] == "500m"
+    assert "No change" in ok(rig.apply(report, "web", "--yes", "--allow-trimmed")).stdout
+    ok(rig.undo("web", "--yes"))
+    assert rig.is_as(web)
+
+
+@pytest.mark.parametrize(
+    "resources",
+    [
+        {"requests": {"cpu": "3", "memory": "8Gi"}, "limits": {"memory": "8Gi"}},
+        {"requests": {"cpu": "4", "memory": "8Gi"}, "limits": {"memory": "8Gi", "cpu": "4"}},
+        {},
+    ],
+)
+def test_a_trimmed_report_must_have_the_live_sizes(rig, resources):
+    web = rig.service(replicas=0)
+    report = trim(rig.report(web))
+    rig.api.patch(
+        web, [{"op": "add", "path": "/spec/template/spec/containers/0/resources", "value": resources}]
+    )
+    fails(rig.apply(report, "web", "--yes", "--allow-trimmed"), "changed since the report", "app asks for")
+    assert not rig.writes
+
+
+def test_the_flag_for_trimmed_reports_admits_neither_the_demo_nor_an_unread_workload(rig):
+    entry = rig.entry(rig.api.create(manifests.deployment(rig.namespace, "web", 0, requests={"cpu": 4})))
+    demo = trim(rig.report(entry, findings=[Finding(code="synthetic-data", message="Demo.")]))
+    fails(rig.apply(demo, "web", "--yes", "--allow-trimmed"), "synthetic")
+    unread = rig.report(entry.model_copy(update={"target": None}))
+    fails(rig.apply(unread, "web", "--yes", "--allow-trimmed"), "--prometheus-only")
