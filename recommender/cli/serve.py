@@ -5,16 +5,12 @@ import logging
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from models.errors import RightsizerError, UsageError
+from models.errors import UsageError
 from recommender.cli import report as report_command
 from recommender.configuration import declared
 from recommender.serving.access import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess, is_loopback
 from recommender.settings import Settings, parse_duration
-
-if TYPE_CHECKING:
-    from models.report import Report
 
 GROUPS = report_command.GROUPS
 OUTPUTS = ()
@@ -34,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from recommender.serving.restoring import stored_report
     from recommender.serving.routes import Routes
     from recommender.serving.runs import REPORT_COMMAND, Runner
     from recommender.serving.schedules import parse_schedule
@@ -47,10 +44,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         deadline_seconds = parse_duration(arguments.deadline)
     except ValueError as error:
         raise UsageError(f"Bad value for --deadline: {error}.") from None
-    access = _access(arguments)
+    access, namespaces = _access(arguments), _scope(settings)
     runner = Runner([*REPORT_COMMAND, *_report_flags(arguments)], deadline_seconds)
     with Routes(arguments.address, arguments.port, access, lambda: runner.state) as routes:
-        if stored := _stored_report(settings):
+        if stored := stored_report(settings, namespaces):
             runner.restore(stored)
         serve(schedule, runner, routes)
     return 0
@@ -77,18 +74,18 @@ def _report_flags(arguments: argparse.Namespace) -> list[str]:
     return flags
 
 
-def _stored_report(settings: Settings) -> "Report | None":
-    """The newest one from the same kind of source, cut down to the namespaces asked for."""
-    if not settings.store:
-        return None
-    from collectors.store.documents import DocumentStore
-    from models.merging import restrict
-    from models.report import Report
+def _scope(settings: Settings) -> tuple[str, ...]:
+    """The namespaces that runs will read; empty is all. Refuses what no later run could mend."""
+    from recommender import pipeline
+    from recommender.connections import named_namespaces, open_kube, open_prometheus
 
-    source = "demo" if settings.demo else "files" if settings.files else "cluster"
-    try:
-        report = DocumentStore(settings.store).latest(Report, source)
-    except RightsizerError as error:
-        _LOG.warning("Starting without a stored report. %s", error)
-        return None
-    return restrict(report, settings.namespaces) if report and settings.namespaces else report
+    pipeline.options_of(settings)
+    if settings.demo or settings.files:
+        return settings.namespaces
+    prometheus, kube = open_prometheus(settings), open_kube(settings)
+    if not (prometheus or kube or settings.store):
+        raise UsageError(
+            "There is nothing to read: no Prometheus and no Kubernetes API server is configured.",
+            "Give --prometheus-url, or set PROMETHEUS_URL. To try it without a cluster, use --demo.",
+        )
+    return named_namespaces(settings, kube)

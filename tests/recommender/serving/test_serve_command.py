@@ -112,6 +112,41 @@ def test_after_a_restart_it_serves_its_share_of_the_stored_report(serve, recomme
     assert server.metric("runs_total", result="success") == 0
 
 
+@pytest.mark.parametrize(
+    ("stored", "asked"),
+    [([], ["-n", "nosuch"]), ([], ["-n", "ml0", "-n", "nosuch"]), (["-n", "ml0"], ["-n", "ml1"])],
+)
+def test_a_stored_report_that_lacks_part_of_the_scope_is_not_served(
+    serve, recommend, usage, tmp_path, stored, asked
+):
+    source = ("--from", usage, "--store", tmp_path / "store")
+    assert recommend(*source, *stored).code == 0
+    usage.unlink()
+    server = serve(RARELY, *source, *asked)
+    assert (server.get("/report").status_code, server.metric("last_success_timestamp_seconds")) == (503, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["-A"], "nothing to read"),
+        (["--store=store"], "No namespace is given"),
+        (["--store=store", "-n", "No_Name"], "not a namespace name"),
+    ],
+)
+def test_usage_that_no_run_could_mend_stops_it_at_start(recommend, flags, named):
+    result = recommend("serve", RARELY, f"--port={free_port()}", *flags, timeout_s=120)
+    assert (result.code, named in result.stderr) == (2, True)
+
+
+def test_for_every_namespace_a_later_narrow_report_is_passed_over(serve, recommend, usage, tmp_path):
+    source = ("--from", usage, "--store", tmp_path / "store")
+    assert [recommend(*source, *scope).code for scope in ([], ["-n", "ml0"])] == [0, 0]
+    usage.unlink()
+    report = serve(RARELY, *source, "-A").get("/report").json()
+    assert [each["namespace"] for each in report["namespaces"]] == ["ml0", "ml1"]
+
+
 def test_a_slow_run_is_not_overlapped_and_sigterm_ends_it(serve, start_proxy):
     stuck = start_proxy("never reached", faults=lambda _: HANG)
     source = ("--prometheus-url", stuck.url, "--prometheus-only", "--timeout=3600", "--concurrency=1")
