@@ -13,7 +13,7 @@ from models.sizes import ModelName
 from models.usage import DAY_SECONDS
 from models.values import Json
 from recommender.formats import words
-from recommender.formats.html_figures import Hours, window_hours
+from recommender.formats.html_figures import Hours, covered_hours, gpus
 from recommender.formats.html_gauges import Gauge
 
 MOST_POINTS = 480  # about one for each pixel
@@ -101,14 +101,15 @@ def daily_chart(gauge: Gauge, series: Series) -> Json:
 
 
 def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
-    """In GPUs on average, which unlike GPU-hours does not depend on the length of each report's window."""
+    """In GPUs on average, which unlike GPU-hours does not depend on how long each report measured."""
     rows = []
     for report in past:
-        hours, span = Hours.of(report.totals, model), window_hours(report)
+        hours, span = Hours.of(report.totals, model), covered_hours(report)
         for name, value in (("Held", hours.held), ("Used", hours.used), ("Recoverable", hours.recoverable)):
             if value is not None and span and report.window:
                 where = words.counted(len(report.namespaces), "namespace")
-                tip = f"{words.moment(report.window.end)} UTC, {where}: {words.hours(value / span)} GPUs"
+                tip = f"{words.moment(report.window.end)} UTC, {where}: {gpus(value / span)}"
+                tip += f" over the {words.length(span * 3600)} covered"
                 rows.append(
                     {
                         "time": report.window.end.timestamp() * 1000,

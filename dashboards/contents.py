@@ -1,8 +1,9 @@
 """What the dashboard has to show, and the part of it that one viewer may see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from dashboards.choosing import Omissions
 from dashboards.progress import Freed
 from models.backtest.results import Trial
 from models.checks import Diagnosis
@@ -15,6 +16,7 @@ from models.report import Report
 @dataclass(frozen=True, eq=False)
 class Contents:
     report: Report | None = None
+    omissions: Omissions = field(default_factory=Omissions)
     past: tuple[Report, ...] = ()  # totals only, oldest first, the report's own last
     freed: Freed | None = None
     plan: Plan | None = None  # its cards and totals tell of every namespace
@@ -29,7 +31,7 @@ class Contents:
         """Every one that a page could name."""
         checks = self.diagnosis.checks if self.diagnosis else ()
         names = {each.namespace for each in checks} | {each.namespace for each in self.moves or ()}
-        return frozenset(filter(None, names)) | namespaces_of(self.report)
+        return frozenset(filter(None, names)) | namespaces_of(self.report) | self.omissions.missing
 
     def within(self, names: frozenset[str]) -> "Contents":
         """Built field by field, so that a new one stays out until someone has thought about it."""
@@ -39,6 +41,7 @@ class Contents:
         )
         return Contents(
             report=self.report and restrict(self.report, names),
+            omissions=self.omissions.within(names),
             past=trend_of(self.past, names),
             freed=self.freed and self.freed.within(names),
             moves=self.moves and tuple(each for each in self.moves if each.namespace in names),

@@ -5,17 +5,15 @@ A fall in the total would not do: it counts jobs that merely ended, and new work
 
 from collections.abc import Container
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from models.costs.shares import cards_held
 from models.gpus import Catalog
 from models.ordering import recoverable_gpu_hours
 from models.report import Recommendation, Report
 from models.sizes import Gpu
-from models.usage import HOUR_SECONDS
 from models.workloads import WorkloadKey
-
-_STOPPED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
+from recommender.formats.html_figures import ENDED_AFTER, covered_hours
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,9 @@ class Freed:
 
 
 def freed_since(before: Report, now: Report, catalog: Catalog) -> Freed | None:
-    if not (before.window and now.window and before.window.end > before.window.start):
+    hours = covered_hours(before)
+    if not (before.window and now.window and hours):
         return None
-    hours = (before.window.end - before.window.start).total_seconds() / HOUR_SECONDS
     current = {entry.key: entry for entry in now.recommendations}
     covered = {summary.namespace for summary in now.namespaces}
     found = (
@@ -79,4 +77,4 @@ def _release(
 def _stopped(entry: Recommendation, end: datetime) -> bool:
     """A service or notebook that runs no more. Batch work is between runs, and a gap may be Prometheus's."""
     gone = entry.placement.replicas == 0 or entry.target is None or entry.lifecycle == "interactive"
-    return entry.lifecycle != "batch" and gone and all(run.end < end - _STOPPED_AFTER for run in entry.runs)
+    return entry.lifecycle != "batch" and gone and all(run.end < end - ENDED_AFTER for run in entry.runs)

@@ -1,6 +1,7 @@
 """Reads the store and the saved documents, once for all viewers, and again when they change."""
 
 import contextlib
+import itertools
 import logging
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from collectors.documents import read_document
 from collectors.store.documents import DocumentStore
 from collectors.store.packed import Document
+from dashboards.choosing import Omissions, choose_report, comparable
 from dashboards.contents import Contents, namespaces_of, trend_of
 from dashboards.progress import freed_since
 from models.backtest.results import Backtest
@@ -59,16 +61,17 @@ class Reader:
 
     def _read(self) -> Contents:
         launch, reading = self._launch, _Reading(self._launch.store)
-        report = reading.latest(Report, launch.report)
+        report, omissions = reading.report(launch)
         # A file that is being rewritten is empty for a while: the last good report stays, with the problem.
         if report is None and reading.problems and self._contents:
             report = self._contents.report
         source = report.source if report else None
         plan, backtest = reading.latest(Plan, launch.plan, source), reading.latest(Backtest, None, source)
         past = reading.past(report) if report else ()
-        baseline = reading.baseline(report) if report and len(past) > 1 else None
+        baseline = reading.baseline(report, past[:-1]) if report and len(past) > 1 else None
         return Contents(
             report=report,
+            omissions=omissions,
             past=past,
             freed=freed_since(baseline, report, self._catalog) if baseline and report else None,
             plan=plan,
@@ -91,6 +94,13 @@ class _Reading:
         damaged = self._store.damaged.values() if self._store else ()
         return (*self._errors.values(), *(RightsizerError(cause, "It was skipped.") for cause in damaged))
 
+    def report(self, launch: Launch) -> tuple[Report | None, Omissions]:
+        if self._store and not launch.report:
+            fresh_for = timedelta(seconds=launch.stale_after_seconds)
+            with self._noting():
+                return choose_report(self._store, launch.namespaces, fresh_for)
+        return self.latest(Report, launch.report), Omissions()
+
     def latest(
         self, shape: type[Document], path: Path | None = None, source: str | None = None
     ) -> Document | None:
@@ -105,19 +115,27 @@ class _Reading:
         """The trend up to the report, with one point for each end of a window."""
         by_end = {}
         with self._noting():
-            for each in self._store.totals(report.source, TREND_POINTS) if self._store else ():
+            totals = self._store.totals(report.source, TREND_POINTS) if self._store else []
+            for each in comparable(totals, report):
                 if each.window and _precedes(each, report):
                     by_end[each.window.end] = each
         own = report.model_copy(update={"recommendations": (), "findings": (), "nodes": None})
         return trend_of((*(by_end[end] for end in sorted(by_end)), own), namespaces_of(report))
 
-    def baseline(self, report: Report) -> Report | None:
-        """The oldest recent report. Whole reports are large, so only a few are tried."""
+    def baseline(self, report: Report, past: tuple[Report, ...]) -> Report | None:
+        """The oldest recent report of the trend. Whole reports are large, so only a few are tried."""
         if self._store and report.generated_at:
             with self._noting():
                 saved = self._store.saved(Report, report.source)
                 recent = [each for each in saved if each.saved_at >= report.generated_at - FREED_WITHIN]
-                loaded = (self._store.load(each, Report) for each in recent[:3])
+                points = {(each.generated_at, each.window) for each in past}
+                alike = (
+                    each
+                    for each in recent
+                    if (totals := self._store._load_totals(each))
+                    and (totals.generated_at, totals.window) in points
+                )
+                loaded = (self._store.load(each, Report) for each in itertools.islice(alike, 3))
                 return next((each for each in loaded if each and _precedes(each, report)), None)
         return None
 

@@ -1,14 +1,21 @@
 """Searching, filtering and sorting a report's entries."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from models.report import Recommendation
+from models.report import Recommendation, Report
 from models.sizes import ModelName
 from recommender.formats import words
 from recommender.formats.html_figures import gpu_type, money_recoverable, recoverable, verdict
 
-ADVICE = {"stop": "Stop", "gpu": "Change GPU", "resize": "Resize", "fix": "At risk", "keep": "Keep"}
+ADVICE = {
+    "stop": "Stop",
+    "gpu": "Change GPU",
+    "resize": "Resize",
+    "fix": "At risk",
+    "keep": "Keep",
+    "ended": "Ended",
+}
 
 
 def _falling(value: float | None) -> tuple[bool, float]:
@@ -40,22 +47,18 @@ class Selection:
     finding: str | None = None
     order: str = next(iter(ORDERS))
 
-    def of(self, entries: Iterable[Recommendation], model: ModelName) -> list[Recommendation]:
+    def of(self, report: Report, model: ModelName) -> list[Recommendation]:
         terms = self.search.casefold().split()
         chosen = (
             entry
-            for entry in entries
+            for entry in report.recommendations
             if self.namespace in (None, entry.namespace)
             and (self.gpu is None or self.gpu == gpu_type(entry))
             and (self.finding is None or entry.has(self.finding))
-            and (self.advice is None or self.advice == _advice(entry, model))
+            and (self.advice is None or self.advice == ADVICE[verdict(entry, report, model).action])
             and (not terms or all(term in _text(entry) for term in terms))
         )
         return sorted(chosen, key=lambda entry: ORDERS[self.order](entry, model))
-
-
-def _advice(entry: Recommendation, model: ModelName) -> str:
-    return ADVICE[verdict(entry, model).action]
 
 
 def _text(entry: Recommendation) -> str:

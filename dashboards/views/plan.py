@@ -28,6 +28,7 @@ class Drawing(NamedTuple):
     before: Card | None
     after: Card
     freed: bool
+    taken: bool  # it was free before
 
 
 def show(visit: Visit) -> None:
@@ -38,9 +39,8 @@ def show(visit: Visit) -> None:
         nodes = sorted(
             plan.nodes, key=lambda node: (place.get(node.name, len(place)), node.gpus == node.gpus_before)
         )
-        visit.show(
-            "plan", "cards", plan=plan, leaf=visit.leaf(nodes, NODES), drawings=drawings, slices=slices
-        )
+        leaf, taken = visit.leaf(nodes, NODES), sum(each.taken for node in nodes for each in drawings(node))
+        visit.show("plan", "cards", plan=plan, leaf=leaf, taken=taken, drawings=drawings, slices=slices)
     else:
         visit.show("plan", "none", demand=demand(contents.report, visit.model) if contents.report else [])
     if contents.moves:
@@ -52,10 +52,12 @@ def show(visit: Visit) -> None:
 
 def drawings(node: NodePlan) -> list[Drawing]:
     before = {card.index: card for card in node.gpus_before}
-    pairs = ((before.get(card.index), card) for card in node.gpus)
-    return [
-        Drawing(now.index, then, now, bool(then and then.in_use and not now.in_use)) for then, now in pairs
-    ]
+    found = []
+    for now in node.gpus:
+        then = before.get(now.index)
+        turned = then is not None and then.in_use != now.in_use
+        found.append(Drawing(now.index, then, now, turned and not now.in_use, turned and now.in_use))
+    return found
 
 
 def slices(card: Card, model: GpuModel | None) -> list[Slice]:

@@ -37,7 +37,7 @@ def show(visit: Visit) -> None:
             ),
             order=st.selectbox("Sort by", list(ORDERS), key="sort", bind="query-params", on_change=_rewind),
         )
-        chosen = selection.of(entries, visit.model)
+        chosen = selection.of(report, visit.model)
         # A download's address is made from its name and content, and is open to any viewer who knows it.
         token = st.session_state.setdefault("export-token", secrets.token_hex(8))
         st.download_button(

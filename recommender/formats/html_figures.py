@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from models.costs.totals import add_known, totals_of
-from models.report import Recommendation, Report, Totals
+from models.report import Period, Recommendation, Report, Totals
 from models.sizes import ModelName
 from recommender.formats import words
 
 Tone = Literal["good", "warn", "bad", "info", "plain"]
+
+ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
 
 _RISKS = {
     "oom-killed": "Ran out of memory",
@@ -66,7 +69,7 @@ class Hours:
 
 
 class Verdict(NamedTuple):
-    action: Literal["stop", "gpu", "fix", "resize", "keep"]
+    action: Literal["stop", "gpu", "fix", "resize", "keep", "ended"]
     label: str
     tone: Tone
 
@@ -119,8 +122,22 @@ def most_recoverable_first(entries: Iterable[Recommendation], model: ModelName) 
     return sorted(entries, key=lambda entry: -max(recoverable(entry, model) or 0, 0))
 
 
-def verdict(entry: Recommendation, model: ModelName) -> Verdict:
+def last_ran(entry: Recommendation, report: Report) -> datetime | None:
+    """None if it still ran at the end of the window, or has no history."""
+    end = max((run.end for run in entry.runs), default=None)
+    return end if end and report.window and end < report.window.end - ENDED_AFTER else None
+
+
+def has_ended(entry: Recommendation, report: Report) -> bool:
+    """Nothing is left to resize. Batch work, and what is scaled to zero, may run again."""
+    gone = entry.target is None and not entry.placement.replicas and entry.lifecycle != "batch"
+    return gone and last_ran(entry, report) is not None
+
+
+def verdict(entry: Recommendation, report: Report, model: ModelName) -> Verdict:
     """The one thing to do about an entry."""
+    if has_ended(entry, report):
+        return Verdict("ended", "Ended", "plain")
     codes = [finding.code for finding in entry.findings]
     if "gpu-idle" in codes:
         return Verdict("stop", "Stop: idle", "warn")
@@ -139,13 +156,15 @@ def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendat
     gains = (
         (recoverable(entry, model) or 0, money_recoverable(entry, model) or 0, -index)
         for index, entry in enumerate(report.recommendations)
+        if not has_ended(entry, report)
     )
     best = sorted((gain for gain in gains if gain[:2] > (0, 0)), reverse=True)[:most]
     return [report.recommendations[-index] for _, _, index in best]
 
 
 def at_risk(report: Report) -> list[Recommendation]:
-    return [entry for entry in report.recommendations if any(each.code in _RISKS for each in entry.findings)]
+    risky = (entry for entry in report.recommendations if any(each.code in _RISKS for each in entry.findings))
+    return [entry for entry in risky if not has_ended(entry, report)]
 
 
 def idle_entries(report: Report) -> list[Recommendation]:
@@ -153,6 +172,26 @@ def idle_entries(report: Report) -> list[Recommendation]:
     return sorted(idle, key=lambda entry: -(entry.spend.gpu_hours_idle or 0))
 
 
-def window_hours(report: Report) -> float | None:
-    hours = (report.window.end - report.window.start).total_seconds() / 3600 if report.window else 0
-    return hours if hours > 0 else None
+def covered(report: Report) -> Period | None:
+    """The part of the window that metrics cover, which is what averages are taken over.
+
+    It is the whole window where a namespace that held GPUs does not say.
+    """
+    window, summaries = report.window, report.namespaces
+    spans = [each.covered for each in summaries if each.covered]
+    silent = any(each.totals.spend.gpu_hours_held and not each.covered for each in summaries)
+    if window and spans and not silent:
+        start, end = min(each.start for each in spans), max(each.end for each in spans)
+        window = Period(start=max(start, window.start), end=min(end, window.end))
+    return window if window and window.end > window.start else None
+
+
+def covered_hours(report: Report) -> float | None:
+    span = covered(report)
+    return (span.end - span.start) / timedelta(hours=1) if span else None
+
+
+def gpus(amount: float) -> str:
+    """`1 GPU`, `2.5 GPUs`."""
+    number = words.hours(amount)
+    return f"{number} {'GPU' if number == '1' else 'GPUs'}"

@@ -116,6 +116,7 @@ def test_the_plan_draws_every_card_before_and_after(demo, demo_store):
         len(node.gpus) for node in plan.nodes
     )
     assert f"Freed {plan.gpus_before - plan.gpus_after} whole cards" in page.text
+    assert f"At the peak, with today's sizes {plan.gpus_before} cards" in page.text
 
 
 def test_health_puts_failures_first_with_their_fix(demo):
@@ -143,7 +144,8 @@ def test_a_report_file_is_followed_through_every_state(command, demo_report, tmp
 
         old = Period(start=demo_report.window.start, end=demo_report.window.end - timedelta(days=3))
         path.write_text(demo_report.model_copy(update={"window": old}).model_dump_json())
-        assert "is not JSON" not in shows("", "This report is stale. Its data ends 3 days ago").text
+        text = shows("", "This report is stale. Its data ends 3 days ago").text
+        assert ("is not JSON" in text, "Report made" in text) == (False, False)
 
         path.write_text(json.dumps({"schema_version": 1, "recommendations": [LEAST]}))
         for address in (*PAGES, "workload?name=bare"):

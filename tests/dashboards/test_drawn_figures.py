@@ -1,0 +1,70 @@
+"""Averages, ended workloads and cards, as the HTML report and the dashboard draw them."""
+
+from datetime import timedelta
+
+import pytest
+
+from dashboards.views.plan import drawings
+from models.plan import Card, NodePlan
+from models.report import NamespaceSummary, Period, Run, Spend
+from models.workloads import Placement
+from recommender.formats.html_figures import first_steps, verdict
+from recommender.formats.html_report import render_html
+from tests.dashboards.test_progress import DAY, ENDED, NOW, SERVER, changed, report
+
+GONE = changed(runs=ENDED, target=None, placement=Placement(replicas=0))
+
+
+@pytest.mark.parametrize(
+    ("span", "expected"),
+    [
+        (Period(start=NOW - DAY / 3, end=NOW), "3 GPUs on average over the 8 hours covered"),
+        (None, "1 GPU on average over the 24 hours covered"),
+    ],
+)
+def test_the_average_is_over_the_time_that_metrics_cover(span, expected):
+    whole = report(changed(spend=Spend(gpu_hours_held=24)), NOW)
+    summaries = (NamespaceSummary(namespace="ml0", covered=span),)
+    page = render_html(whole.model_copy(update={"namespaces": summaries}))
+    assert (expected in page, "Its metrics cover" in page) == (True, span is not None)
+
+
+@pytest.mark.parametrize(
+    ("entry", "action"),
+    [
+        pytest.param(GONE, "ended", id="deleted"),
+        pytest.param(changed(GONE, target=SERVER.target), "gpu", id="scaled to zero"),
+        pytest.param(changed(GONE, lifecycle="batch"), "gpu", id="between runs"),
+        pytest.param(changed(GONE, placement=Placement(replicas=1)), "gpu", id="no longer scraped"),
+        pytest.param(
+            changed(GONE, runs=(Run(pod="a", start=NOW - DAY, end=NOW - timedelta(minutes=20)),)),
+            "gpu",
+            id="restarting",
+        ),
+    ],
+)
+def test_only_what_is_gone_has_ended_and_is_no_first_step(entry, action):
+    whole = report(entry, NOW)
+    assert verdict(entry, whole, "cost").action == action
+    assert bool(first_steps(whole, "cost", 5)) == (action != "ended")
+
+
+def test_an_ended_workloads_row_says_when_and_advises_nothing():
+    row = render_html(report(GONE, NOW)).partition('<table class="rows">')[2].partition("</table>")[0]
+    assert ("Ended" in row, "last ran 2026-11-30 12:00 UTC" in row) == (True, True)
+    assert ("confidence" in row, "1g.5gb" in row) == (False, False)
+
+
+def test_cards_are_marked_as_freed_or_taken():
+    cut = {"1g.5gb": 7}
+    node = NodePlan(
+        name="a",
+        gpus_before=tuple(Card(index=index, in_use=index < 2) for index in range(3)),
+        gpus=(
+            Card(index=0, profiles=cut, in_use=True),
+            Card(index=1),
+            Card(index=2, profiles=cut, in_use=True),
+        ),
+    )
+    drawn = drawings(node)
+    assert [(each.freed, each.taken) for each in drawn] == [(False, False), (True, False), (False, True)]
