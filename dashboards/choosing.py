@@ -85,7 +85,7 @@ def _sample(store: DocumentStore, source: str) -> Iterable[Stored]:
     saved = store.saved(Report, source)
     older = saved[:-_NEWEST]
     for each in (*older[:: len(older) // _OLDER + 1], *saved[-_NEWEST:]):
-        if (totals := store._load_totals(each)) and totals.window:
+        if (totals := store.load_totals(each)) and totals.window:
             yield Stored(each, totals, totals.window)
 
 

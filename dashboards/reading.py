@@ -132,7 +132,7 @@ class _Reading:
                 alike = (
                     each
                     for each in recent
-                    if (totals := self._store._load_totals(each))
+                    if (totals := self._store.load_totals(each))
                     and (totals.generated_at, totals.window) in points
                 )
                 loaded = (self._store.load(each, Report) for each in itertools.islice(alike, 3))

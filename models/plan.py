@@ -27,6 +27,8 @@ class NodePlan(Value):
     strategy: str | None = None
     gpus: tuple[Card, ...]
     gpus_before: tuple[Card, ...] = ()
+    slices_needed: dict[str, int] | None = None
+    """By profile, the slices that pods take at the peak, after the plan. The others are spare."""
     changed: bool = False
     labels: dict[str, str] = Field(default_factory=dict)
     """The labels to set; `nvidia.com/mig.config` names a layout in `mig_parted_config`."""

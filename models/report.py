@@ -211,6 +211,8 @@ class Report(Value):
     findings: tuple[Finding, ...] = ()
     recommendations: tuple[Recommendation, ...]
     namespaces: tuple[NamespaceSummary, ...] = ()
+    all_namespaces: bool = False
+    """Whether the run asked for every namespace."""
     nodes: tuple[Node, ...] | None = None
     """The nodes that have GPUs; null where nodes could not be read."""
     kueue_version: str | None = None

@@ -98,6 +98,7 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         findings=tuple(findings),
         recommendations=biggest_saving_first(recommendations),
         namespaces=tuple(namespaces),
+        all_namespaces=settings.all_namespaces or not (settings.namespaces or collection.source == "cluster"),
         nodes=None if collection.nodes is None else tuple(node for node in collection.nodes if node.gpus),
         kueue_version=collection.kueue_version,
         shard=settings.shard,

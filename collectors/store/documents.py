@@ -85,7 +85,7 @@ class DocumentStore:
         saved = self.saved(Report, source)
         if limit and len(saved) > limit:
             saved = [saved[(index + 1) * len(saved) // limit - 1] for index in range(limit)]
-        return [report for report in map(self._load_totals, saved) if report is not None]
+        return [report for report in map(self.load_totals, saved) if report is not None]
 
     def _set_aside_if_damaged(self, saved: Saved) -> None:
         try:
@@ -96,7 +96,7 @@ class DocumentStore:
                     place = self._folder.set_aside(saved.path)
                     log.warning("%s is damaged: %s. It was moved to %s.", saved.path, damage, place)
 
-    def _load_totals(self, saved: Saved) -> Report | None:
+    def load_totals(self, saved: Saved) -> Report | None:
         try:
             totals = unpack(_totals_path(saved.path), Report)
         except Damaged:

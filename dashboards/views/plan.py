@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import streamlit as st
@@ -21,6 +22,7 @@ class Slice(NamedTuple):
     profile: str
     share: float  # of the card's width
     size: int  # compute slices, which pick the colour
+    spare: bool
 
 
 class Drawing(NamedTuple):
@@ -29,6 +31,7 @@ class Drawing(NamedTuple):
     after: Card
     freed: bool
     taken: bool  # it was free before
+    spare: Mapping[str, int]  # slices that no pod needs, by profile
 
 
 def show(visit: Visit) -> None:
@@ -52,15 +55,18 @@ def show(visit: Visit) -> None:
 
 def drawings(node: NodePlan) -> list[Drawing]:
     before = {card.index: card for card in node.gpus_before}
-    found = []
+    needed, found = Counter(node.slices_needed), []
     for now in node.gpus:
-        then = before.get(now.index)
+        then, spare = before.get(now.index), Counter[str]()
+        if now.in_use and node.slices_needed is not None:
+            spare = Counter(now.profiles) - needed
+            needed -= Counter(now.profiles)
         turned = then is not None and then.in_use != now.in_use
-        found.append(Drawing(now.index, then, now, turned and not now.in_use, turned and now.in_use))
+        found.append(Drawing(now.index, then, now, turned and not now.in_use, turned and now.in_use, spare))
     return found
 
 
-def slices(card: Card, model: GpuModel | None) -> list[Slice]:
+def slices(card: Card, model: GpuModel | None, spare: Mapping[str, int]) -> list[Slice]:
     """Largest first, each as wide as its share of the card's memory."""
     found = []
     for name, count in card.profiles.items():
@@ -68,7 +74,10 @@ def slices(card: Card, model: GpuModel | None) -> list[Slice]:
         spelt = re.match(r"[1-7](?=g\.)", name)
         size = profile.compute_slices if profile else int(spelt[0]) if spelt else 1
         share = profile.memory_slices / model.memory_slices if model and profile else size / 7
-        found += [Slice(name, share, size)] * min(count, _MOST_SLICES)
+        found += (
+            Slice(name, share, size, place >= count - spare.get(name, 0))
+            for place in range(min(count, _MOST_SLICES))
+        )
     return sorted(found, key=lambda each: (-each.share, -each.size))
 
 

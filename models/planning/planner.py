@@ -1,6 +1,6 @@
 """A report in, a plan out: count who runs when, pack them onto cards, and describe the result."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -14,12 +14,13 @@ from models.planning.examples import as_example, with_example_nodes
 from models.planning.fitting import Fit, Spare, fit
 from models.planning.hosts import CONFIG_LABEL, Host, Strategy, read_hosts
 from models.planning.kueue import kueue_objects
-from models.planning.layouts import WHOLE_CARD, Layout
+from models.planning.layouts import WHOLE, WHOLE_CARD, Layout
 from models.planning.mig_parted import config_file, describe_cards
 from models.planning.moves import list_moves
 from models.planning.packing import pack
 from models.planning.problem import Arrangement, Problem
 from models.planning.seating import seat_all
+from models.planning.seats import SPARE
 from models.planning.steps import list_steps
 from models.report import Report
 from models.sizes import ModelName
@@ -43,7 +44,11 @@ def make_plan(
     present = demand.seats(held_back=range(len(census.pod_sets)))
     before = seat_all(Problem(dict(enumerate(hosts)), present), frozen=True) if real else pack(hosts, present)
     after = fit(demand, spares, catalog)
-    nodes = [_node_plan(host, number, before, after.arrangement) for number, host in enumerate(hosts)]
+    needed = _slices_needed(after)
+    nodes = [
+        _node_plan(host, number, before, after.arrangement, needed[number])
+        for number, host in enumerate(hosts)
+    ]
     moves = list_moves(demand, after, nodes)
     order = sorted(after.arrangement.recut, key=lambda number: (hosts[number].disturbance, number))
     changed = [nodes[number] for number in order]
@@ -78,7 +83,17 @@ def _findings(plan: Plan, demand: Demand, after: Fit, real: bool) -> tuple[Findi
     )
 
 
-def _node_plan(host: Host, number: int, before: Arrangement, after: Arrangement) -> NodePlan:
+def _slices_needed(after: Fit) -> defaultdict[int | None, Counter[str]]:
+    needed: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
+    for seat, host in after.seated:
+        if seat.rank != SPARE:
+            needed[host].update({profile: count for profile, count in seat.needs if profile != WHOLE})
+    return needed
+
+
+def _node_plan(
+    host: Host, number: int, before: Arrangement, after: Arrangement, needed: Counter[str]
+) -> NodePlan:
     cards, changed = _cards_of(host, number, after), number in after.recut
     return NodePlan(
         name=host.node.name,
@@ -86,6 +101,7 @@ def _node_plan(host: Host, number: int, before: Arrangement, after: Arrangement)
         strategy=host.strategy if changed else host.node.strategy,
         gpus=cards,
         gpus_before=_cards_of(host, number, before),
+        slices_needed=dict(sorted(needed.items())),
         changed=changed,
         labels={CONFIG_LABEL: describe_cards(cards, host.strategy)[0]} if changed else {},
     )

@@ -20,10 +20,9 @@ def stored_report(settings: Settings, namespaces: Sequence[str]) -> Report | Non
     source = "demo" if settings.demo else "files" if settings.files else "cluster"
     store = DocumentStore(settings.store)
     try:
-        totals = {each: store._load_totals(each) for each in store.saved(Report, source)[-_MOST_TRIED:]}
-        known = [each for each in totals.values() if each]
-        for saved, brief in reversed(totals.items()):
-            fits = brief and brief.policy == settings.policy and _covers(brief, namespaces, known)
+        for saved in reversed(store.saved(Report, source)[-_MOST_TRIED:]):
+            totals = store.load_totals(saved)
+            fits = totals and totals.policy == settings.policy and _covers(totals, namespaces)
             if fits and (report := store.load(saved, Report)):
                 return restrict(report, namespaces) if namespaces else report
     except RightsizerError as error:
@@ -31,12 +30,7 @@ def stored_report(settings: Settings, namespaces: Sequence[str]) -> Report | Non
     return None
 
 
-def _covers(report: Report, namespaces: Sequence[str], known: Sequence[Report]) -> bool:
-    """A report does not say whether it was asked for all, so all is what any report saw run in its window."""
-    wanted = namespaces or [
-        each.namespace
-        for other in known
-        for each in other.namespaces
-        if each.covered and report.window and each.covered.end > report.window.start
-    ]
-    return {each.namespace for each in report.namespaces}.issuperset(wanted)
+def _covers(report: Report, namespaces: Sequence[str]) -> bool:
+    if not namespaces:
+        return report.all_namespaces
+    return {each.namespace for each in report.namespaces}.issuperset(namespaces)

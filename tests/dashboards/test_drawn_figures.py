@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from dashboards.views.plan import drawings
+from dashboards.views.plan import drawings, slices
 from models.plan import Card, NodePlan
 from models.report import NamespaceSummary, Period, Run, Spend
 from models.workloads import Placement
@@ -55,7 +55,7 @@ def test_an_ended_workloads_row_says_when_and_advises_nothing():
     assert ("confidence" in row, "1g.5gb" in row) == (False, False)
 
 
-def test_cards_are_marked_as_freed_or_taken():
+def test_cards_are_marked_as_freed_or_taken_and_slices_as_spare():
     cut = {"1g.5gb": 7}
     node = NodePlan(
         name="a",
@@ -65,6 +65,8 @@ def test_cards_are_marked_as_freed_or_taken():
             Card(index=1),
             Card(index=2, profiles=cut, in_use=True),
         ),
+        slices_needed={"1g.5gb": 9},
     )
     drawn = drawings(node)
     assert [(each.freed, each.taken) for each in drawn] == [(False, False), (True, False), (False, True)]
+    assert [sum(piece.spare for piece in slices(each.after, None, each.spare)) for each in drawn] == [0, 0, 5]

@@ -117,6 +117,7 @@ def test_the_plan_draws_every_card_before_and_after(demo, demo_store):
     )
     assert f"Freed {plan.gpus_before - plan.gpus_after} whole cards" in page.text
     assert f"At the peak, with today's sizes {plan.gpus_before} cards" in page.text
+    assert 0 < page.html.count(' spare" style') < page.html.count('<span class="g')
 
 
 def test_health_puts_failures_first_with_their_fix(demo):

@@ -51,8 +51,10 @@ workloads:
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
   - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+  - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
+  - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
   # Only to replace the stuck pod of a StatefulSet that is rolled back:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}

@@ -102,12 +102,25 @@ rules:
   - ''
   resources:
   - resourcequotas
+  - limitranges
   verbs:
   - list
 - apiGroups:
   - autoscaling
   resources:
   - horizontalpodautoscalers
+  verbs:
+  - list
+- apiGroups:
+  - autoscaling.k8s.io
+  resources:
+  - verticalpodautoscalers
+  verbs:
+  - list
+- apiGroups:
+  - keda.sh
+  resources:
+  - scaledobjects
   verbs:
   - list
 - apiGroups:

@@ -114,7 +114,7 @@ def test_after_a_restart_it_serves_its_share_of_the_stored_report(serve, recomme
 
 @pytest.mark.parametrize(
     ("stored", "asked"),
-    [([], ["-n", "nosuch"]), ([], ["-n", "ml0", "-n", "nosuch"]), (["-n", "ml0"], ["-n", "ml1"])],
+    [([], ["-n", "nosuch"]), ([], ["-n", "ml0", "-n", "nosuch"]), (["-n", "ml0"], ["-A"])],
 )
 def test_a_stored_report_that_lacks_part_of_the_scope_is_not_served(
     serve, recommend, usage, tmp_path, stored, asked
