@@ -8,10 +8,12 @@ report["web"]["cost"]["gpu"]
 
 import datetime
 import secrets
+import time
 
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import Telemetry
 
+PHASE_SECONDS = 420
 ONE_GPU = {"nvidia.com/gpu": 1}
 _OF_MANIFESTS = ("annotations", "args", "env", "pod_spec", "spec")
 
@@ -20,7 +22,9 @@ class Scene:
     def __init__(self, prometheus, control_plane=None, namespace=None, **telemetry):
         self.prometheus, self.api = prometheus, control_plane
         self.namespace = namespace or f"test-{secrets.token_hex(4)}"
-        self.telemetry = Telemetry(**telemetry)
+        # Always at one place on the 15-minute grid, so that no result depends on when the test runs.
+        recent = (time.time() - PHASE_SECONDS) // 900 * 900 + PHASE_SECONDS
+        self.telemetry = Telemetry(**telemetry | {"end": telemetry.get("end") or recent})
         self.ago = self.telemetry.ago
         self._written = False
         if control_plane:
