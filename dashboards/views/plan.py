@@ -68,7 +68,7 @@ def drawings(node: NodePlan) -> list[Drawing]:
 
 def slices(card: Card, model: GpuModel | None, spare: Mapping[str, int]) -> list[Slice]:
     """Largest first, each as wide as its share of the card's memory."""
-    found = []
+    found: list[Slice] = []
     for name, count in card.profiles.items():
         profile = model.profile(name) if model else None
         spelt = re.match(r"[1-7](?=g\.)", name)

@@ -76,6 +76,7 @@ def _find_probable_kill(case: Case) -> OomKill | None:
             if limit and (highest(pod.usage.series.get(Metric.MEMORY_PEAK)) or 0) >= limit * _AT_LIMIT:
                 limits.append(limit)
     if not limits:
+        _find_unexplained_kill(case)
         return None
     case.find(
         "oom-killed",
@@ -84,6 +85,17 @@ def _find_probable_kill(case: Case) -> OomKill | None:
         EVERYTHING,
     )
     return OomKill(max(limits), limited=True)
+
+
+def _find_unexplained_kill(case: Case) -> None:
+    """A failed probe ends a container with 137, but so does a rise in memory too quick for any scrape."""
+    if killed := [pod for pod in case.history("memory").pods if pod.exit_code == _KILLED and _restarts(pod)]:
+        case.find(
+            "killed",
+            f"Pod {killed[-1].pod} restarted after exit code {_KILLED}. That may be a failed probe, or a peak "
+            "in memory between two scrapes, so memory does not shrink. Its events say which.",
+            ("memory",),
+        )
 
 
 def _kills(pod: PodUsage) -> int:

@@ -325,6 +325,13 @@ def test_a_first_sample_that_is_not_the_start_is_no_start():
     assert "no-start-observed" in codes(advise(pod(start_missed=True)))
 
 
+def test_exit_137_far_from_the_limit_still_keeps_memory():
+    entry = advise(pod(restarts=2, exit_code=137))
+    assert "exit code 137" in message(entry, "killed")
+    assert entry.cost.memory_limit_bytes == entry.current.memory_limit_bytes
+    assert entry.cost.cpu_request_cores < entry.current.cpu_request_cores
+
+
 def test_exit_137_at_the_limit_is_a_probable_kill():
     entry = advise(pod(card(), gib=spike(2, 31.97), restarts=2, exit_code=137))
     assert "Probably" in message(entry, "oom-killed")
