@@ -92,8 +92,8 @@ def _find_unexplained_kill(case: Case) -> None:
     if killed := [pod for pod in case.history("memory").pods if pod.exit_code == _KILLED and _restarts(pod)]:
         case.find(
             "killed",
-            f"Pod {killed[-1].pod} restarted after exit code {_KILLED}. That may be a failed probe, or a peak "
-            "in memory between two scrapes, so memory does not shrink. Its events say which.",
+            f"Pod {killed[-1].pod} restarted after exit code {_KILLED}. That may be a failed probe, or a "
+            "peak in memory between two scrapes, so memory does not shrink. Its events say which.",
             ("memory",),
         )
 
