@@ -65,11 +65,15 @@ def test_an_operator_walks_from_the_overview_to_a_patch_and_back(demo, tab):
     expect(tab.get_by_role("heading", name="Patch")).to_contain_text("the cost model")
     assert query_of(tab).items() >= {"name": "embedder", "view": "daily", "model": "cost"}.items()
 
-    for title, text in (("Idle GPUs", "What to do"), ("MIG plan", "After the plan"), ("Health", "Fix:")):
+    for title, text in (
+        ("Idle GPUs", "What to do"),
+        ("MIG plan", "At the peak, after the plan"),
+        ("Health", "Fix:"),
+    ):
         go_to(tab, title)
         expect(tab.get_by_text(text).first).to_be_visible()
     tab.go_back()
-    expect(tab.get_by_text("After the plan")).to_be_visible()
+    expect(tab.get_by_text("At the peak, after the plan")).to_be_visible()
     assert query_of(tab) == {"model": "cost"}
     assert [url for url in tab.fetched if not url.startswith(demo.url)] == []
     assert tab.fetched.count(f"{demo.url}/") == 1
