@@ -164,6 +164,9 @@ class Transport(requests.Session):
             fix = "Give the base URL, with any path prefix, such as /prometheus for Mimir."
             return RefusedError(status, f"There is no Prometheus API at {self.url} (404).", fix)
         if status in (413, 503, 504) or (status in (400, 422, 500) and _TOO_LARGE.search(said)):
+            if "too many samples" in said:  # a limit on each query, which waiting does not lift
+                cause = f"{where} allows a query too few samples ({quoted})."
+                return OverloadedError(status, cause, "Ask its admin to raise --query.max-samples.")
             fix = "Retry later, lower --concurrency, or raise the server's query limits."
             return OverloadedError(status, f"{where} is unavailable or overloaded ({quoted}).", fix)
         fix = "Run `recommend doctor`. OpenShift's tenancy port needs --namespace."

@@ -114,12 +114,18 @@ def test_each_failure_has_its_own_message(scene, start_proxy, recommend, options
     assert words in failure(result)
 
 
-@pytest.mark.parametrize("fault", [status(503), prometheus_error(422, "execution", "too many samples")])
-def test_an_overloaded_server_is_asked_a_bounded_number_of_times(scene, start_proxy, recommend, fault):
+@pytest.mark.parametrize(
+    ("fault", "fix"),
+    [
+        (status(503), "Retry later"),
+        (prometheus_error(422, "execution", "too many samples"), "--query.max-samples"),
+    ],
+)
+def test_an_overloaded_server_is_asked_a_bounded_number_of_times(scene, start_proxy, recommend, fault, fix):
     proxy = start_proxy(
         scene.prometheus.url, faults=lambda request: fault if "over_time" in request.query else None
     )
-    assert "overloaded" in failure(recommend(*scene.arguments(proxy.url)))
+    assert fix in failure(recommend(*scene.arguments(proxy.url)))
     assert len(proxy.requests) < 60
 
 

@@ -70,6 +70,13 @@ def test_a_small_sample_budget_gives_the_same_report(prometheus, start_prometheu
     assert max(spans) / 900 * 11 <= 200
 
 
+def test_a_sample_budget_too_small_for_one_step_is_named(start_prometheus, recommend):
+    scene = varied(start_prometheus("--query.max-samples=5"), hours=10)
+    result = recommend(*scene.arguments())
+    assert (result.code, result.stdout) == (1, "")
+    assert "raise --query.max-samples" in result.stderr
+
+
 def test_a_window_past_the_limit_on_steps_is_cut_up(prometheus, recommend):
     scene = Scene(prometheus, hours=24 * 130, step=900, omit=("kube-state", "pod-level"))
     scene.pod("old", memory=spike(GIB, 5 * GIB, scene.ago(days=125), 900))
