@@ -18,6 +18,8 @@ _SHARED = {
     "window": "Give every shard the same --store, or the same --end and --window.",
     "prices": "Give every shard the same --prices.",
 }
+_WHOLE = {"shard": None, "shard_settings": None}
+_SAME_SETTINGS = "the same N, namespaces (-A or -n), window and sizing settings"
 # Findings on the whole report that name nothing of any namespace. Others may, so tenants do not get them.
 _PUBLIC_CODES = ("synthetic-data",)
 
@@ -30,11 +32,10 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     if parts[0].shard and not any(part.recommendations for part in parts):
         raise RightsizerError("No shard found any metrics.", "`recommend doctor` tells why.")
     if len(parts) == 1:
-        return parts[0].model_copy(update={"shard": None})
+        return parts[0].model_copy(update=_WHOLE)
     summaries = sorted((each for part in parts for each in part.namespaces), key=lambda each: each.namespace)
     merged = {
         "generated_at": max((part.generated_at for part in parts if part.generated_at), default=None),
-        "shard": None,
         "totals": add_totals(summary.totals for summary in summaries),
         "findings": _findings(parts),
         "recommendations": biggest_saving_first(each for part in parts for each in part.recommendations),
@@ -42,7 +43,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
         "nodes": _nodes(parts),
         "kueue_version": next((part.kueue_version for part in parts if part.kueue_version), None),
     }
-    return parts[0].model_copy(update=merged)
+    return parts[0].model_copy(update=merged | _WHOLE)
 
 
 def restrict(report: Report, namespaces: Container[str]) -> Report:
@@ -99,6 +100,10 @@ def _check_shares(parts: Sequence[Report]) -> None:
     counts = {part.shard and part.shard[1] for part in parts}
     if len(counts) > 1:
         raise RightsizerError("The reports are not shards of one run.", "Give every shard the same N in I/N.")
+    if len({part.shard_settings for part in parts}) > 1:
+        raise RightsizerError(
+            "The shards ran with different settings.", f"Give every shard {_SAME_SETTINGS}."
+        )
     if count := counts.pop():
         given = Counter(part.shard[0] for part in parts if part.shard)
         if twice := [index for index, times in given.items() if times > 1]:
@@ -108,7 +113,8 @@ def _check_shares(parts: Sequence[Report]) -> None:
         ]:
             raise RightsizerError(
                 f"{count - len(given)} of {count} shards are missing: {', '.join(missing)}.",
-                "Wait for them or rerun them, so that a part is not taken for the whole.",
+                "Wait for them or rerun them. If they have finished, they count as another run: "
+                f"give every shard {_SAME_SETTINGS}, and any --shard-run.",
             )
     seen = Counter(name for part in parts for name in _namespaces(part))
     if overlap := sorted(name for name, times in seen.items() if times > 1):

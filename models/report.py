@@ -219,3 +219,5 @@ class Report(Value):
     """The version of `kueue.x-k8s.io` that the cluster serves."""
     shard: tuple[int, int] | None = Field(default=None, exclude_if=lambda shard: shard is None)
     """The index and the count, on one shard's part of a report."""
+    shard_settings: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    """On a part, a digest of the namespaces asked for and the sizing settings. Parts must agree on it."""

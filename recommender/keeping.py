@@ -101,6 +101,11 @@ def stored_parts(store: Path) -> list[Report]:
     return Rounds(store).newest_parts()
 
 
+def settings_digest(settings: Settings) -> str:
+    """Goes with each part, so that files from shards with other settings are not merged either."""
+    return digest(settings.model_dump_json(include=_SHARED_SETTINGS - {"shard_run"}).encode())
+
+
 def _round_key(settings: Settings) -> str:
     count = settings.shard[1] if settings.shard else 1
     return digest(f"{count} {settings.model_dump_json(include=_SHARED_SETTINGS)}".encode())

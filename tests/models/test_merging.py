@@ -58,6 +58,7 @@ def test_reports_of_separate_namespaces_merge_without_being_shards(names):
         ({"prices": None}, "differ in prices"),
         ({"shard": (2, 4)}, "not shards of one run"),
         ({"shard": None}, "not shards of one run"),
+        ({"shard_settings": "other"}, "different settings"),
         ({"shard": (1, 3)}, "1/3 is given twice"),
         ({"shard": (7, 3)}, "missing: 2/3"),
     ],

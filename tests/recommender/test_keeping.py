@@ -69,10 +69,11 @@ def test_shards_of_a_named_run_meet_across_hours_retries_and_other_runs(tmp_path
     assert ends(tmp_path) == [NOW, NOW + 400 * MINUTE]
 
 
-def test_shards_with_other_sizing_settings_do_not_meet(tmp_path):
+def test_shards_with_other_sizing_settings_do_not_meet(tmp_path, recommend):
     begin(tmp_path, 0, NOW)()
     begin(tmp_path, 1, NOW, max_slowdown="50%")()
     assert ends(tmp_path) == []
+    assert "sizing settings" in " ".join(recommend("merge", "--store", tmp_path).stderr.split())
 
 
 def test_without_a_store_shards_end_on_the_last_quarter_of_an_hour():

@@ -104,3 +104,25 @@ def test_shards_at_once_leave_the_report_that_a_single_run_gives(
     single = Report(**recommend(*flags, "--end", merged.window.end.isoformat()).json)
     assert merged.model_dump(exclude={"generated_at"}) == single.model_dump(exclude={"generated_at"})
     assert len(merged.namespaces) == len(merged.nodes[0].occupants) == 4
+
+
+def test_files_from_shards_with_other_namespaces_or_settings_are_not_merged(
+    start_prometheus, recommend, tmp_path
+):
+    telemetry, server = Telemetry(hours=26), start_prometheus()
+    for name in ("team-a", "team-b", "team-c", "team-d"):
+        busy(telemetry, name)
+    server.write(telemetry)
+    flags = ["--term", "short", "--prometheus-only", "--prometheus-url", server.url, "-o", "json"]
+    flags += ["--end", telemetry.end_rfc3339]
+    (tmp_path / "0.json").write_text(recommend(*flags, "-A", "--shard", "0/2").stdout)
+
+    def merged_with(*more):
+        second = recommend(*flags, *more, "--shard", "1/2").stdout
+        return recommend("merge", tmp_path / "0.json", "-", "-o", "json", stdin=second)
+
+    whole = merged_with("-A").json
+    assert (len(whole["namespaces"]), "shard_settings" in whole) == (4, False)
+    for refused in (merged_with("-n", "team-a"), merged_with("-A", "--max-slowdown", "50%")):
+        assert (refused.code, refused.stdout) == (1, "")
+        assert "different settings" in refused.stderr
