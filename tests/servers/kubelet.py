@@ -9,9 +9,9 @@ In-place resizes are granted: the status repeats the resources in the spec.
 """
 
 import datetime
-import threading
 
 from tests.servers.api_client import ApiError
+from tests.servers.pollers import Poller
 
 READY = "ready"
 UNREADY = "unready"
@@ -29,27 +29,15 @@ _EXITS = {
 }
 
 
-class Kubelet:
-    """Acts on one namespace, or on all. An error in the thread is raised when the block ends."""
+class Kubelet(Poller):
+    """Acts on one namespace, or on all."""
 
     def __init__(self, control_plane, namespace=None, fate=lambda pod: READY):
+        super().__init__(every_seconds=0.15)
         self.fate = fate
         self._api = control_plane
         self._namespace = namespace
         self._reported = {}
-        self._error = None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stopping.set()
-        self._thread.join()
-        if self._error:
-            raise self._error
 
     def wait_until_ready(self, count, namespace=None, **params):
         """Waits until exactly `count` pods are Ready and not being deleted, and returns them."""
@@ -62,13 +50,9 @@ class Kubelet:
         self._api.wait_for(reached, f"{count} ready pods")
         return ready
 
-    def _run(self):
-        try:
-            while not self._stopping.wait(0.15):
-                for pod in self._api.list("Pod", self._namespace, fieldSelector="spec.nodeName!="):
-                    self._attend(pod)
-        except Exception as error:
-            self._error = error
+    def poll(self):
+        for pod in self._api.list("Pod", self._namespace, fieldSelector="spec.nodeName!="):
+            self._attend(pod)
 
     def _attend(self, pod):
         uid = pod["metadata"]["uid"]

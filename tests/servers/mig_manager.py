@@ -11,12 +11,10 @@ moment, reads the ConfigMap that the ClusterPolicy names, and reports success be
 It fails on a layout that it does not know, and on GPUs that are in use.
 """
 
-import threading
-
 import yaml
 
 from tests.servers import nodes
-from tests.servers.api_client import ApiError
+from tests.servers.pollers import Poller
 
 WORKS, FAILS, HANGS, SILENT = "works", "fails", "hangs", "silent"
 
@@ -55,16 +53,15 @@ def known_layouts(control_plane):
     return yaml.safe_load(found["data"]["config.yaml"])["mig-configs"] if found else {}
 
 
-class MigManager:
+class MigManager(Poller):
     """Start it once the nodes exist. `made` lists each (node, layout); `harms` what should never be."""
 
     def __init__(self, control_plane):
+        super().__init__(every_seconds=0.1)
         self.fate = lambda node, layout: WORKS
         self.made, self.harms = [], []
         self._api = control_plane
-        self.seen, self._cards, self._error = {}, {}, None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self.seen, self._cards = {}, {}
 
     def __enter__(self):
         for node in self._api.list("Node"):
@@ -73,26 +70,15 @@ class MigManager:
                 labels.get(CONFIG),
                 int(labels.get("nvidia.com/gpu.count", 0)),
             )
-        self._thread.start()
-        return self
+        return super().__enter__()
 
-    def __exit__(self, *_):
-        self._stopping.set()
-        self._thread.join()
-        if self._error:
-            raise self._error
-
-    def _run(self):
-        try:
-            while not self._stopping.wait(0.1):
-                for name in self.seen:
-                    node = self._api.get("Node", name)
-                    layout = node["metadata"]["labels"].get(CONFIG)
-                    if layout and layout != self.seen[name]:
-                        self.seen[name] = layout
-                        self._configure(node, layout)
-        except (ApiError, KeyError) as error:
-            self._error = error
+    def poll(self):
+        for name in self.seen:
+            node = self._api.get("Node", name)
+            layout = node["metadata"]["labels"].get(CONFIG)
+            if layout and layout != self.seen[name]:
+                self.seen[name] = layout
+                self._configure(node, layout)
 
     def _configure(self, node, layout):
         name, labels = node["metadata"]["name"], node["metadata"]["labels"]
