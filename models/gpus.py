@@ -21,10 +21,6 @@ class MigProfile(Value):
     starts: tuple[int, ...] = Field(min_length=1)
     """The memory slices at which an instance may begin."""
 
-    @property
-    def max_instances(self) -> int:
-        return len(self.starts)
-
 
 class GpuModel(Value):
     model_config = ConfigDict(extra="forbid")

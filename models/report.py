@@ -13,8 +13,6 @@ from models.sizes import Gpu, ModelName, Resource, Size
 from models.values import Value
 from models.workloads import Lifecycle, Placement, Pool, Reading, Target, WorkloadKey
 
-SCHEMA_VERSION = 1
-
 Term = Literal["short", "medium", "long"]
 TERM_DAYS: dict[Term, int] = {"short": 1, "medium": 7, "long": 15}
 Confidence = Literal["low", "medium", "high"]

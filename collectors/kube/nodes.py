@@ -1,7 +1,7 @@
 """Nodes, and the pods that hold a part of each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 from collectors.kube.client import ApiError, KubeClient
 from models.nodes import Node, Occupant
@@ -30,14 +30,9 @@ def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | 
     return tuple(node.model_copy(update={"occupants": tuple(held[node.name])}) for node in nodes)
 
 
-def read_node(raw: Json, pods: Iterable[Json] | None = None, named: Container[str] = ()) -> Node:
-    """`pods` may be the whole cluster's: only unfinished ones that are bound to this node count."""
+def read_node(raw: Json) -> Node:
+    """Without its occupants."""
     name, offered = raw["metadata"]["name"], dig(raw, "status", "allocatable") or {}
-    here = (
-        occupant_of(pod, named)
-        for pod in pods or ()
-        if dig(pod, "spec", "nodeName") == name and dig(pod, "status", "phase") not in ("Succeeded", "Failed")
-    )
     return Node(
         name=name,
         labels=raw["metadata"].get("labels") or {},
@@ -46,7 +41,6 @@ def read_node(raw: Json, pods: Iterable[Json] | None = None, named: Container[st
         cpu_cores=parse_cores(offered["cpu"]) if "cpu" in offered else None,
         memory_bytes=parse_bytes(offered["memory"]) if "memory" in offered else None,
         gpus={key: parse_bytes(amount) for key, amount in offered.items() if is_gpu_resource(key)},
-        occupants=None if pods is None else tuple(here),
     )
 
 

@@ -64,13 +64,6 @@ class Appraiser:
         )
 
 
-def appraise(
-    snapshot: Snapshot, recommendations: Sequence[Recommendation], options: Options, prices: PriceList
-) -> Appraised:
-    """For a single namespace."""
-    return Appraiser(options, prices).appraise(snapshot, recommendations)
-
-
 def _update(
     entry: Recommendation, account: Account, verdicts: Mapping[ModelName, Verdict]
 ) -> dict[str, object]:

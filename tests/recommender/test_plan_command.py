@@ -4,7 +4,7 @@ import sys
 import pytest
 import yaml
 
-from collectors.kube.nodes import read_node
+from collectors.kube.nodes import UNFINISHED_PODS, occupant_of, read_node
 from collectors.store.documents import DocumentStore
 from models.plan import Plan
 from models.planning.planner import make_plan
@@ -162,7 +162,12 @@ def test_the_real_scheduler_places_every_resized_pod(
         ]
         placement = entry.placement.model_copy(update={"node_selector": pods[0]["spec"]["nodeSelector"]})
         after.append(entry.model_copy(update={"current": entry.cost, "runs": runs, "placement": placement}))
-    live = [read_node(each, api.list("Pod", namespace), [namespace]) for each in nodes]
+    live = []
+    for each in map(read_node, nodes):
+        held = api.list("Pod", namespace, fieldSelector=f"spec.nodeName={each.name},{UNFINISHED_PODS}")
+        live.append(
+            each.model_copy(update={"occupants": tuple(occupant_of(pod, [namespace]) for pod in held)})
+        )
     second = make_plan(
         before.model_copy(update={"nodes": live, "recommendations": after}), "performance", CATALOG
     )

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from models.costs.appraisal import appraise
+from models.costs.appraisal import Appraiser
 from models.costs.prices import PriceList, built_in_prices
 from models.costs.totals import add_totals
 from models.nodes import Node, Occupant
@@ -97,7 +97,7 @@ def appraised(*entries, rates=ALL_IN, nodes=None, pods=None, **constraints):
     snapshot = Snapshot(entries[0].namespace if entries else "ml0", WINDOW, workloads)
     rules = Constraints(**{name: tuple(objects) for name, objects in constraints.items()})
     snapshot = replace(snapshot, nodes=None if nodes is None else tuple(nodes), constraints=rules)
-    return appraise(snapshot, entries, OPTIONS, rates)
+    return Appraiser(OPTIONS, rates).appraise(snapshot, entries)
 
 
 def one(*entries, **options):
