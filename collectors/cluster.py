@@ -26,6 +26,7 @@ from models.gpus import Catalog
 from models.history import History
 from models.kinds import Kind
 from models.nodes import Node
+from models.sizing.wording import listed
 from models.snapshot import Constraints, Snapshot
 from models.usage import Window
 
@@ -34,7 +35,6 @@ Keeper = Callable[[str, Window, Fetch | None], History]
 """Gives a namespace's history from a store, fetching what that lacks."""
 
 _LOG = logging.getLogger(__name__)
-_MAX_NAMED = 8
 
 _NO_API_SERVER = Finding(
     code="not-checked",
@@ -192,9 +192,8 @@ class Cluster:
         named = list(dict.fromkeys(f"{each.node} GPU {each.index}" for each in busy))
         if not named:
             return []
-        more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
         message = (
-            f"Busy in the last hour with no pod named: {', '.join(named[:_MAX_NAMED])}{more}. "
+            f"Busy in the last hour with no pod named: {listed(named)}. "
             "A pod may be using a GPU that it did not ask for, or the exporter cannot map shared GPUs to "
             "pods. Do not count them as free."
         )

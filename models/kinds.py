@@ -50,13 +50,17 @@ class Kind(Value):
     role_patterns: tuple[tuple[re.Pattern[str], str], ...] = ()
     templates: tuple[Template, ...] = ()
 
+    @property
+    def resource(self) -> str:
+        return self.plural or f"{self.kind.lower()}s"
+
     def api_version(self, version: str | None = None) -> str:
         return f"{self.group}/{version or self.versions[0]}".lstrip("/")
 
     def path(self, namespace: str, name: str = "", api_version: str | None = None) -> str:
         """The API path of one object or, without a name, of the namespace's list."""
         root = f"/{'apis' if self.group else 'api'}/{api_version or self.api_version()}"
-        return f"{root}/namespaces/{namespace}/{self.plural or self.kind.lower() + 's'}/{name}".rstrip("/")
+        return f"{root}/namespaces/{namespace}/{self.resource}/{name}".rstrip("/")
 
     def slots(self, document: Json) -> list["Slot"]:
         """Every container that an object of this kind describes."""

@@ -12,7 +12,11 @@ from models.values import Json, Value, dig
 from models.workloads import Placement
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
+CONFIG_LABEL = "nvidia.com/mig.config"
+GKE_ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
 GKE_PARTITION_LABEL = "cloud.google.com/gke-gpu-partition-size"
+HOSTNAME = "kubernetes.io/hostname"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class Occupant(Value):
@@ -72,7 +76,7 @@ class Node(Value):
         return Share(by="mps" if mps else "time-slicing", fraction=fraction)
 
     def model(self, catalog: Catalog) -> GpuModel | None:
-        name = self.labels.get(PRODUCT_LABEL) or self.labels.get("cloud.google.com/gke-accelerator", "")
+        name = self.labels.get(PRODUCT_LABEL) or self.labels.get(GKE_ACCELERATOR_LABEL, "")
         return catalog.find(name)
 
     def resolve(self, gpu: Gpu) -> Gpu:
@@ -101,8 +105,7 @@ class Node(Value):
         """Whether the node selector, required node affinity and tolerations allow this node."""
         if not placement.node_selector.items() <= self.labels.items():
             return False
-        required = "requiredDuringSchedulingIgnoredDuringExecution"
-        terms = dig(placement.affinity, "nodeAffinity", required, "nodeSelectorTerms")
+        terms = dig(placement.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms")
         if terms and not any(self._matches(term) for term in terms):
             return False
         return all(_tolerated(taint, placement.tolerations) for taint in self.taints)

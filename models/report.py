@@ -3,6 +3,7 @@
 Its JSON form is a stored format. Add fields with defaults; never rename, remove or redefine one.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import AwareDatetime, Field
@@ -219,3 +220,9 @@ class Report(Value):
     """The index and the count, on one shard's part of a report."""
     shard_settings: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     """On a part, a digest of the namespaces asked for and the sizing settings. Parts must agree on it."""
+
+
+def span_of(entries: Iterable[Recommendation]) -> Period | None:
+    """From the first to the last time that any of their pods was seen running."""
+    runs = [run for entry in entries for run in entry.runs]
+    return Period(start=min(run.start for run in runs), end=max(run.end for run in runs)) if runs else None

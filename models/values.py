@@ -26,3 +26,17 @@ def dig(document: Any, *path: str | int) -> Any:
         else:
             return None
     return document
+
+
+def put(document: Json, path: tuple[str | int, ...], value: Any) -> None:
+    """Sets a value, making the blocks around it. None removes it."""
+    if value is None:
+        if isinstance(block := dig(document, *path[:-1]), dict):
+            block.pop(path[-1], None)
+        return
+    node: Any = document
+    for part in path[:-1]:
+        if dig(node, part) is None:
+            node[part] = {}
+        node = node[part]
+    node[path[-1]] = value

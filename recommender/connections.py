@@ -16,6 +16,17 @@ if TYPE_CHECKING:
     from collectors.prometheus.client import Prometheus
 
 
+def open_sources(settings: Settings) -> tuple["Prometheus | None", KubeClient | None]:
+    """Refuses settings that name neither server, nor a store."""
+    prometheus, kube = open_prometheus(settings), open_kube(settings)
+    if not (prometheus or kube or settings.store):
+        raise UsageError(
+            "There is nothing to read: no Prometheus and no Kubernetes API server is configured.",
+            "Give --prometheus-url, or set PROMETHEUS_URL. To try it without a cluster, use --demo.",
+        )
+    return prometheus, kube
+
+
 def open_kube(settings: Settings) -> KubeClient | None:
     """None where no API server is configured, or the user asked to do without."""
     if settings.prometheus_only:

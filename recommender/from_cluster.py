@@ -11,17 +11,12 @@ from models.gpus import load_catalog
 from models.history import History
 from models.kinds import load_kinds
 from models.usage import Window
-from recommender.connections import named_namespaces, open_kube, open_prometheus
+from recommender.connections import named_namespaces, open_sources
 from recommender.settings import Settings
 
 
 def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collection:
-    prometheus, kube = open_prometheus(settings), open_kube(settings)
-    if not (prometheus or kube or settings.store):
-        raise UsageError(
-            "There is nothing to read: no Prometheus and no Kubernetes API server is configured.",
-            "Give --prometheus-url, or set PROMETHEUS_URL. To try it without a cluster, use --demo.",
-        )
+    prometheus, kube = open_sources(settings)
     if window.start >= now.timestamp():
         raise UsageError("The window lies in the future.", "Check --end.")
     named = named_namespaces(settings, kube)

@@ -16,9 +16,10 @@ from collectors.store.retention import apply_retention
 from collectors.store.rounds import Rounds
 from models.errors import UsageError
 from models.merging import merge_reports
-from models.report import TERM_DAYS, Report
+from models.report import Report
 from models.usage import BUCKET_SECONDS, DAY_SECONDS
 from recommender.settings import Settings
+from recommender.windows import window_length
 
 if TYPE_CHECKING:
     from collectors.store.histories import HistoryStore
@@ -127,7 +128,7 @@ def _retention(settings: Settings, window_seconds: float | None = None) -> float
             f"--retention is {settings.retention / 60:g} minutes, which would remove nearly all history.",
             "Give at least 1d. The unit m is minutes: for six months, give 180d.",
         )
-    window = window_seconds or settings.window or TERM_DAYS[settings.term or "long"] * DAY_SECONDS
+    window = window_seconds or window_length(settings)
     if round(settings.retention) < round(window):
         kept, read = (f"{seconds / DAY_SECONDS:g}d" for seconds in (settings.retention, window))
         raise UsageError(

@@ -11,12 +11,13 @@ from models.gpus import load_catalog
 from models.options import Options
 from models.ordering import biggest_saving_first
 from models.policy import policies_of
-from models.report import TERM_DAYS, NamespaceSummary, Period, Recommendation, Report
+from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
 from models.sizes import ModelName
 from models.sizing.workload import size_workload
 from models.snapshot import Snapshot
-from models.usage import DAY_SECONDS, Window
+from models.usage import Window
 from recommender.settings import Settings
+from recommender.windows import window_length
 
 
 def run(settings: Settings, now: datetime) -> Report:
@@ -49,7 +50,7 @@ def options_of(settings: Settings) -> Options:
 
 def window_of(settings: Settings, now: datetime) -> Window:
     end = int((settings.end or now).timestamp())
-    return Window(end - (settings.window or TERM_DAYS[settings.term or "long"] * DAY_SECONDS), end)
+    return Window(end - window_length(settings), end)
 
 
 def collect(settings: Settings, now: datetime) -> Collection:
@@ -87,7 +88,7 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     for snapshot in collection.snapshots:
         appraised, summary = appraiser.appraise(snapshot, size_snapshot(snapshot, options))
         recommendations += appraised
-        namespaces.append(summary.model_copy(update={"covered": _covered(appraised)}))
+        namespaces.append(summary.model_copy(update={"covered": span_of(appraised)}))
         findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
     return Report(
         generated_at=now.replace(microsecond=0),
@@ -105,10 +106,3 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         kueue_version=collection.kueue_version,
         shard=settings.shard,
     )
-
-
-def _covered(entries: list[Recommendation]) -> Period | None:
-    runs = [run for entry in entries for run in entry.runs]
-    if not runs:
-        return None
-    return Period(start=min(run.start for run in runs), end=max(run.end for run in runs))

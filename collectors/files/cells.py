@@ -1,7 +1,7 @@
 """A column of text cells that can say on which line each one stood."""
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from collectors.arrow import strings
 from collectors.files.text import bad_line
 from models.errors import RightsizerError
 
@@ -56,14 +57,6 @@ def trimmed(text: Strings) -> Strings:
         normal = [unicodedata.normalize("NFKC", cell) for cell in encoded.dictionary.to_pylist()]
         text = strings(normal).take(encoded.indices)
     return pc.utf8_trim_whitespace(text)
-
-
-def strings(values: Sequence[str]) -> Strings:
-    """pyarrow's own constructor would import pandas."""
-    encoded = list(map(str.encode, values))
-    offsets = np.zeros(len(encoded) + 1, dtype=np.int32)
-    np.cumsum(np.fromiter(map(len, encoded), np.int32, len(encoded)), out=offsets[1:])
-    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:

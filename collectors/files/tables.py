@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from collectors.files.cells import Cells, Strings, matches, strings, trimmed, where
+from collectors.arrow import strings
+from collectors.files.cells import Cells, Strings, matches, trimmed, where
 from collectors.files.headers import Start, cells_of, find_start
 from collectors.files.layouts import Column, Header, header_of
 from collectors.files.text import MAX_LINE_CHARACTERS, TextFile, bad_line, too_long

@@ -54,7 +54,7 @@ def read_inventory(
 
     _read_namespace(groups, namespace, inventory)
     for kind in kinds.values():
-        _add(inventory, kind.kind, items(kind.group, kind.versions, kind.plural or f"{kind.kind.lower()}s"))
+        _add(inventory, kind.kind, items(kind.group, kind.versions, kind.resource))
     _read_unknown_owners(groups, namespace, inventory, set(kinds))
     inventory.autoscalers = [each for resource in AUTOSCALERS for each in items(*resource) or ()]
     inventory.readings = _readings(items(*METRICS) or ())

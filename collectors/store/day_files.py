@@ -15,6 +15,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from collectors.arrow import strings
 from collectors.store.days import SLOTS, Day, Remark, SeriesKey
 from collectors.store.folders import Damaged, newer_format, read_file
 from collectors.store.layout import day_path, digest, namespace_folder
@@ -40,7 +41,7 @@ KnownKeys = dict[str, Sequence[SeriesKey]]
 
 
 def encode(namespace: str, day: Day) -> bytes:
-    columns = {name: _strings([key[part] for key in day.keys]) for part, name in enumerate(_KEY_COLUMNS)}
+    columns = {name: strings([key[part] for key in day.keys]) for part, name in enumerate(_KEY_COLUMNS)}
     offsets = np.arange(len(day.keys) + 1, dtype=np.int32) * SLOTS
     values = pa.Array.from_buffers(pa.float64(), day.values.size, [None, pa.py_buffer(day.values.ravel())])
     columns["values"] = pa.Array.from_buffers(
@@ -125,11 +126,3 @@ def _day(file: Any, header: dict[str, Any], records: bytes, known: KnownKeys) ->
         queries=tuple(header["queries"]),
         source=header["source"],
     )
-
-
-def _strings(texts: Sequence[str]) -> Any:
-    joined = "".join(texts)
-    lengths = map(len, texts) if joined.isascii() else (len(text.encode()) for text in texts)
-    offsets = np.cumsum([0, *lengths], dtype=np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined.encode())]
-    return pa.Array.from_buffers(pa.string(), len(texts), buffers)

@@ -7,6 +7,7 @@ import numpy as np
 
 from models.quantities import MIB
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
+from models.sizing.statistics import known
 from models.usage import BUCKET_SECONDS, Array
 from models.workloads import Device
 
@@ -45,12 +46,12 @@ def intervals_of(traces: Sequence[Trace], *, slice_activity: bool) -> Intervals:
         spike = np.fmax(spike, np.abs(np.diff(memory, prepend=np.nan)))
     return Intervals(
         count=len(grid),
-        cpu_cores=_known(highest(pods, Signal.CPU_HIGH, Signal.CPU) + throttled),
-        memory_mib=_known(memory) / MIB,
-        spike_mib=_known(spike) / MIB,
-        gpu_share=_known(highest(counted, Signal.GPU_HIGH, Signal.GPU)),
-        bandwidth_share=_known(highest(counted, Signal.GPU_BANDWIDTH)),
-        gpu_memory_mib=_known(highest(devices(traces), Signal.GPU_MEMORY)),
+        cpu_cores=known(highest(pods, Signal.CPU_HIGH, Signal.CPU) + throttled),
+        memory_mib=known(memory) / MIB,
+        spike_mib=known(spike) / MIB,
+        gpu_share=known(highest(counted, Signal.GPU_HIGH, Signal.GPU)),
+        bandwidth_share=known(highest(counted, Signal.GPU_BANDWIDTH)),
+        gpu_memory_mib=known(highest(devices(traces), Signal.GPU_MEMORY)),
         device=max(held, key=lambda pair: pair[1].times[-1])[0] if held else None,
     )
 
@@ -73,7 +74,3 @@ def _has_lows(pod: Samples) -> bool:
     """With one reading an interval there is no low, and the step between intervals stands in for a spike."""
     intervals = _interval(pooled([pod], Signal.MEMORY)[0])
     return Signal.MEMORY_LOW in pod.values or bool((intervals[1:] == intervals[:-1]).any())
-
-
-def _known(values: Array) -> Array:
-    return values[~np.isnan(values)]

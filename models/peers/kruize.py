@@ -10,6 +10,7 @@ from models.report import TERM_DAYS, Recommendation, Step, TermSizes
 from models.samples.series import SampledWorkload, traces_within
 from models.samples.unbucketing import traces_of
 from models.sizes import MODEL_NAMES, Resource, Size
+from models.sizing.case import EVERYTHING
 from models.sizing.entries import bare_entry
 from models.snapshot import Snapshot
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, Window
@@ -17,8 +18,7 @@ from models.workloads import Workload
 
 # By a term's days, the intervals that Kruize asks for: 30 minutes, 2 days and 8 days.
 _LEAST_INTERVALS = {1: 2, 7: 192, 15: 768}
-_EVERYTHING: tuple[Resource, ...] = ("gpu", "cpu", "memory")
-_IGNORED = Finding(code="ignored", message="Annotated to be ignored, so it is not sized.", keeps=_EVERYTHING)
+_IGNORED = Finding(code="ignored", message="Annotated to be ignored, so it is not sized.", keeps=EVERYTHING)
 
 
 def size_like_kruize(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
@@ -71,7 +71,7 @@ def _too_little(count: int, least: int) -> Finding:
         code="too-little-data",
         message=f"Has {count} intervals of 15 minutes, and Kruize needs {least} for this window. "
         "It needs 2 with --term short and 192 with --term medium.",
-        keeps=_EVERYTHING,
+        keeps=EVERYTHING,
     )
 
 

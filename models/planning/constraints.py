@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node, selects
+from models.nodes import GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node, selects
 from models.planning.census import PodSet
 from models.planning.hosts import Host
-from models.planning.selectors import HOSTNAME, REQUIRED, label_keys, product_for
+from models.planning.selectors import label_keys, product_for
 from models.values import Json, dig
 from models.workloads import Placement
 

@@ -8,13 +8,12 @@ from typing import Literal
 
 from models.errors import UsageError
 from models.gpus import Catalog, GpuModel
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.nodes import CONFIG_LABEL, GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
-from models.planning.selectors import GKE_ACCELERATOR_LABEL, label_keys, product_for
+from models.planning.selectors import label_keys, product_for
 from models.report import Report
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, profile_of
 
-CONFIG_LABEL = "nvidia.com/mig.config"
 MAX_CARDS = 128  # on one node; a label that says more is not believed
 UNLIMITED = 1e9
 

@@ -5,10 +5,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from models.nodes import GKE_PARTITION_LABEL
+from models.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL
 from models.plan import NodePlan
 from models.planning.hosts import Host
-from models.planning.selectors import GKE_ACCELERATOR_LABEL, node_selector
+from models.planning.selectors import node_selector
 from models.quantities import GIB
 from models.sizes import WHOLE_GPU, mig_resource
 from models.values import Json

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from models.nodes import HOSTNAME
 from models.planning.hosts import Host
 from models.planning.problem import Arrangement, Problem
 from models.planning.seating import seat_all
 from models.planning.seats import Seat
-from models.planning.selectors import HOSTNAME
 from models.planning.solving import Solution, solve
 
 EXACT_NODES = 10

@@ -6,13 +6,14 @@ from functools import lru_cache
 
 from models.findings import Finding
 from models.gpus import Catalog
+from models.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.planning import remarks
 from models.planning.census import take_census
 from models.planning.demand import Demand
 from models.planning.examples import as_example, with_example_nodes
 from models.planning.fitting import Fit, Spare, fit
-from models.planning.hosts import CONFIG_LABEL, Host, Strategy, read_hosts
+from models.planning.hosts import Host, Strategy, read_hosts
 from models.planning.kueue import kueue_objects
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout
 from models.planning.mig_parted import config_file, describe_cards

@@ -4,20 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from models.findings import Finding
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL
+from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, REQUIRED
 from models.plan import Plan
 from models.planning.demand import Demand
 from models.planning.fitting import Fit
 from models.planning.hosts import Host
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.seats import SPARE, Seat
-from models.planning.selectors import REQUIRED, label_keys
+from models.planning.selectors import label_keys
+from models.sizing.wording import listed
 from models.values import dig
 
 
 def some(names: Iterable[str], most: int = 6) -> str:
-    listed = list(dict.fromkeys(names))
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+    return listed(list(dict.fromkeys(names)), most)
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,14 +4,10 @@ import re
 from collections.abc import Iterable
 
 from models.gpus import Catalog
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node
 from models.sizes import WHOLE_GPU, Gpu
 from models.values import dig
 from models.workloads import Placement
-
-GKE_ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
-HOSTNAME = "kubernetes.io/hostname"
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def label_keys(placement: Placement) -> frozenset[str]:

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from models.nodes import HOSTNAME
 from models.planning.constraints import domain
 from models.planning.layouts import Layout, fewest_cards, layout_of, total
 from models.planning.problem import Menu, Problem
 from models.planning.program import Program, Terms, minus
 from models.planning.seats import KEPT, PINNED, SPARE, Seat
-from models.planning.selectors import HOSTNAME
 
 # Real pods never fill pooled CPU and memory to the brim.
 _POOLED_FILL = 0.95

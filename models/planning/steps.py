@@ -4,9 +4,10 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from models.nodes import CONFIG_LABEL
 from models.plan import Move, NodePlan
 from models.planning.fitting import Fit
-from models.planning.hosts import CONFIG_LABEL, Host
+from models.planning.hosts import Host
 from models.planning.layouts import WHOLE, Layout
 from models.planning.remarks import counted, some
 

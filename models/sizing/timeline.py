@@ -106,7 +106,7 @@ class Timeline:
 
     def _placed(self, values: Array) -> Array:
         """A series of the GPU's, on the container's buckets."""
-        return _moved(values, self.gpu, self.container)
+        return on_grid(values, self.gpu, self.container)
 
     def _share_known(self, rows: Iterable[Array]) -> float:
         """Of running time, given a row for each pod: one replica does not speak for another."""
@@ -162,11 +162,11 @@ def _framebuffer(usage: Usage) -> Array:
 
 def _beside(pod: PodUsage, read: Callable[[Usage], Array]) -> Array:
     """The highest value of a pod's devices, on the pod's own buckets."""
-    rows = [_moved(read(each.usage), each.usage, pod.usage) for each in pod.devices]
+    rows = [on_grid(read(each.usage), each.usage, pod.usage) for each in pod.devices]
     return reduce(np.fmax, rows) if rows else np.full(pod.usage.length, np.nan)
 
 
-def _moved(values: Array, source: Usage, grid: Usage) -> Array:
+def on_grid(values: Array, source: Usage, grid: Usage) -> Array:
     if (source.first_bucket, len(values)) == (grid.first_bucket, grid.length):
         return values
     moved = Usage(source.first_bucket, {Metric.GPU_MEAN: values})

@@ -7,7 +7,7 @@ from models.kinds import Kind, Path, Slot
 from models.quantities import parse_quantity
 from models.resources import annotation_changes, resource_changes
 from models.sizes import Resource, Size
-from models.values import Json, Value, dig
+from models.values import Json, Value, dig, put
 
 Area = Literal["requests", "limits", "annotations", "nodeSelector"]
 Scalar = str | int | float
@@ -118,20 +118,6 @@ def revert(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
         put(document, (*block, edit.key), edit.before)
     for edit, block in reversed(located):
         prune(document, block, edit.new_blocks)
-
-
-def put(document: Json, path: Path, value: Any) -> None:
-    """Sets a value, making the blocks around it. None removes it."""
-    if value is None:
-        if isinstance(block := dig(document, *path[:-1]), dict):
-            block.pop(path[-1], None)
-        return
-    node: Any = document
-    for part in path[:-1]:
-        if dig(node, part) is None:
-            node[part] = {}
-        node = node[part]
-    node[path[-1]] = value
 
 
 def prune(document: Json, block: Path, depth: int) -> None:

@@ -105,7 +105,7 @@ def spells(text: str, kind: Kind) -> bool:
     name, _, group = text.lower().partition(".")
     singular = kind.kind.lower()
     groups = ("", kind.group, *(f"{version}.{kind.group}" for version in kind.versions))
-    return name in (singular, kind.plural or f"{singular}s", _SHORT_NAMES.get(kind.kind)) and group in groups
+    return name in (singular, kind.resource, _SHORT_NAMES.get(kind.kind)) and group in groups
 
 
 def require_names(*names: str) -> None:

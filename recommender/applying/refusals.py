@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from collectors.kube.client import ApiError, KubeClient
+from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from models.kinds import Kind
 from models.values import Json, dig
 from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL
@@ -40,7 +41,6 @@ _GITOPS = {
     ),
     "Helm": ("meta.helm.sh/release-name", "helm", "app.kubernetes.io/managed-by=Helm"),
 }
-_KUEUE_VERSIONS = ("v1beta2", "v1beta1")
 _NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
 
 
@@ -164,8 +164,8 @@ def _admitted(client: KubeClient, owner: Owner, running: Sequence[Json]) -> bool
     if any(QUEUE_LABEL in labels_of(each) for each in (owner.document, *running)) and running:
         return True
     uids = {each["metadata"]["uid"] for each in (owner.document, *running)}
-    for version in _KUEUE_VERSIONS:
-        path = f"/apis/kueue.x-k8s.io/{version}/namespaces/{owner.namespace}/workloads"
+    for version in KUEUE_VERSIONS:
+        path = f"/apis/{KUEUE}/{version}/namespaces/{owner.namespace}/workloads"
         if workloads := client.try_list(path):
             return any(
                 dig(workload, "status", "admission") is not None

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from collectors.kube.client import KubeClient
 from collectors.kube.nodes import UNFINISHED_PODS, read_node
-from models.nodes import Node, selects
+from models.nodes import HOSTNAME, REQUIRED, Node, selects
 from models.quantities import parse_quantity
 from models.sizes import WHOLE_GPU, is_gpu_resource
 from models.values import Json, dig
@@ -19,7 +19,6 @@ from recommender.applying.session import Session, polls
 Amounts = defaultdict[str, Decimal]
 
 _OVERDUE_SECONDS = 10
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def demand(pod: Json, section: str = "requests") -> Amounts:
@@ -146,7 +145,7 @@ class Room:
 
     def _sought(self, pod: Json) -> list[set[tuple[str, str]]]:
         """For each required pod affinity, the domains that meet it. The first of a group may go anywhere."""
-        terms = dig(pod, "spec", "affinity", "podAffinity", _REQUIRED) or ()
+        terms = dig(pod, "spec", "affinity", "podAffinity", REQUIRED) or ()
         found = [(set(self._domains(term["topologyKey"], term, pod)), term) for term in terms]
         return [domains for domains, term in found if domains or not _selected(term, pod, pod)]
 
@@ -157,7 +156,7 @@ class Room:
         for other, name in self._pods.values():
             keys = [term["topologyKey"] for term in _repels(other) if _selected(term, other, pod)]
             if ports and ports & _host_ports(other):
-                keys.append("kubernetes.io/hostname")
+                keys.append(HOSTNAME)
             shunned.update((key, self.nodes[name].labels.get(key, "")) for key in keys)
         for rule in dig(pod, "spec", "topologySpreadConstraints") or ():
             if rule.get("whenUnsatisfiable") == "DoNotSchedule":
@@ -206,7 +205,7 @@ def _with_itself(pod: Json) -> Amounts:
 
 
 def _repels(pod: Json) -> list[Json]:
-    return dig(pod, "spec", "affinity", "podAntiAffinity", _REQUIRED) or []
+    return dig(pod, "spec", "affinity", "podAntiAffinity", REQUIRED) or []
 
 
 def _selected(term: Json, holder: Json, pod: Json) -> bool:

@@ -5,7 +5,8 @@ import sys
 from datetime import UTC, datetime
 
 from models.errors import RightsizerError, UsageError
-from recommender.settings import Settings, parse_duration
+from recommender.cli.arguments import length
+from recommender.settings import Settings
 
 GROUPS = ("scope", "window", "source", "prometheus", "kubernetes", "sizing", "store", "history")
 OUTPUTS = ("table", "json", "yaml", "csv", "markdown")
@@ -17,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "By default each workload is sized on its first 14 days and scored on the next 7, or on\n"
         "its two halves if it has no more than 20 days. The window is all of a file, or 21 days.",
     )
-    split.add_argument("--size-on", type=_length, metavar="LENGTH", help="size on its first LENGTH")
+    split.add_argument("--size-on", type=length, metavar="LENGTH", help="size on its first LENGTH")
     split.add_argument(
-        "--score-on", type=_length, metavar="LENGTH", help="score on the next LENGTH; alone, on its last"
+        "--score-on", type=length, metavar="LENGTH", help="score on the next LENGTH; alone, on its last"
     )
     split.add_argument(
         "--min-coverage",
@@ -28,13 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="leave out workloads seen in less of either part (default: 0)",
     )
-
-
-def _length(text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _percentage(text: str) -> float:

@@ -14,7 +14,8 @@ from pydantic import BaseModel
 
 from collectors.documents import read_document
 from models.errors import RightsizerError, UsageError
-from recommender.settings import Settings, parse_duration
+from recommender.cli.arguments import length
+from recommender.settings import Settings
 
 GROUPS = ("store", "kubernetes")
 OUTPUTS = ()
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shown("--demo", action="store_true", default=unset, help="a built-in synthetic cluster")
     shown("-n", "--namespace", dest="namespaces", action="append", default=unset, metavar="NS",
           help="only this namespace; repeat for more (default: all)")  # fmt: skip
-    shown("--stale-after", type=_length, metavar="LENGTH", help="warn of an older report (default: 36h)")
+    shown("--stale-after", type=length, metavar="LENGTH", help="warn of an older report (default: 36h)")
 
     server = parser.add_argument_group("server").add_argument
     server("--port", type=_port, default=8501, metavar="N", help="default: 8501")
@@ -163,10 +164,3 @@ def _header(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", text):
         raise argparse.ArgumentTypeError("give a header's name, such as X-Forwarded-User")
     return text
-
-
-def _length(text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

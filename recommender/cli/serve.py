@@ -77,15 +77,10 @@ def _report_flags(arguments: argparse.Namespace) -> list[str]:
 def _scope(settings: Settings) -> tuple[str, ...]:
     """The namespaces that runs will read; empty is all. Refuses what no later run could mend."""
     from recommender import pipeline
-    from recommender.connections import named_namespaces, open_kube, open_prometheus
+    from recommender.connections import named_namespaces, open_sources
 
     pipeline.options_of(settings)
     if settings.demo or settings.files:
         return settings.namespaces
-    prometheus, kube = open_prometheus(settings), open_kube(settings)
-    if not (prometheus or kube or settings.store):
-        raise UsageError(
-            "There is nothing to read: no Prometheus and no Kubernetes API server is configured.",
-            "Give --prometheus-url, or set PROMETHEUS_URL. To try it without a cluster, use --demo.",
-        )
+    _, kube = open_sources(settings)
     return named_namespaces(settings, kube)

@@ -1,7 +1,7 @@
 """What a whole report comes to, in words and rows that every format for people shares."""
 
 from models.findings import Finding
-from models.report import NamespaceSummary, Period, Report, Savings
+from models.report import NamespaceSummary, Report, Savings, span_of
 from models.sizes import MODEL_NAMES
 from recommender.formats import words
 
@@ -29,7 +29,7 @@ def heading_lines(report: Report) -> list[str]:
     if report.window is None:
         return lines
     lines.append(f"Window: {words.period(report.window)}")
-    seen = covered(report)
+    seen = span_of(report.recommendations)
     if seen is None:
         lines.append("No running time was seen in it.")
     elif (
@@ -37,12 +37,6 @@ def heading_lines(report: Report) -> list[str]:
     ).total_seconds() > _SHORTER_BY_SECONDS:
         lines.append(f"Usage covers only {words.period(seen)}")
     return lines
-
-
-def covered(report: Report) -> Period | None:
-    """From the first to the last time that any pod was seen running."""
-    runs = [run for entry in report.recommendations for run in entry.runs]
-    return Period(start=min(run.start for run in runs), end=max(run.end for run in runs)) if runs else None
 
 
 def spend_line(report: Report) -> str:
@@ -82,7 +76,7 @@ def totals_rows(report: Report) -> list[tuple[str, str, str]]:
     parts = {
         "  available now": [each.gpu_hours_now for each in savings],
         "  after repartitioning": [each.gpu_hours_after_repartitioning for each in savings],
-        "  blocked by a quota, limit or node": [_blocked(each) for each in savings],
+        "  blocked by a quota, limit or node": [blocked(each) for each in savings],
         "  not checked against nodes or queues": [each.gpu_hours_unchecked for each in savings],
     }
     if spend.gpu_hours_used is not None or any(each.gpu_hours for each in savings):
@@ -101,7 +95,7 @@ def totals_rows(report: Report) -> list[tuple[str, str, str]]:
     return [(label, cost, performance) for label, cost, performance in rows]
 
 
-def _blocked(savings: Savings) -> float:
+def blocked(savings: Savings) -> float:
     rest = savings.gpu_hours_now + savings.gpu_hours_after_repartitioning + savings.gpu_hours_unchecked
     return round(savings.gpu_hours - rest, 2)
 

@@ -141,16 +141,3 @@ def _cautions(slot: Slot, entry: Recommendation, model: ModelName, gpu: Gpu) -> 
     if gpu.share and gpu.share.by in ("kai", "runai") and not dig(slot.pod, "spec", "schedulerName"):
         cautions.append(f"a fraction also needs `schedulerName: {gpu.share.by}-scheduler` and a queue label")
     return cautions
-
-
-def put(document: Json, path: Path, value: str | None) -> None:
-    """Sets or removes one key, making the maps on the way."""
-    parent: Any = document
-    for part in path[:-1]:
-        if dig(parent, part) is None:
-            parent[part] = {}
-        parent = parent[part]
-    if value is None:
-        parent.pop(path[-1], None)
-    else:
-        parent[path[-1]] = value

@@ -10,9 +10,9 @@ from models.gpus import Catalog
 from models.kinds import Kind, Path, Slot
 from models.report import Recommendation, Report
 from models.sizes import ModelName
-from models.values import Json, dig
+from models.values import Json, dig, put
 from models.workloads import IGNORE_ANNOTATION
-from recommender.patching.changes import changes_for, put
+from recommender.patching.changes import changes_for
 from recommender.patching.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from recommender.patching.splicing import rewrite
 from recommender.patching.trees import UnreadableError, parse, unshared

@@ -9,9 +9,9 @@ from models.nodes import Node
 from models.report import Recommendation
 from models.resources import annotation_changes, resource_changes
 from models.sizes import ModelName
-from models.values import Json, dig
+from models.values import Json, dig, put
 from recommender.patching import spelling
-from recommender.patching.changes import changes_for, put
+from recommender.patching.changes import changes_for
 from recommender.terminal import printable
 
 _ANY_CONTAINER = Kind(kind="Container", templates=(Template(path="", shape="container"),))

@@ -9,7 +9,7 @@ from models.gpus import Catalog, GpuModel
 from models.policy import Policy
 from models.report import GpuNeed
 from models.sizing.statistics import average, highest, known, percentile, ranked
-from models.sizing.timeline import Timeline, activity, mean_activity
+from models.sizing.timeline import Timeline, activity, mean_activity, on_grid
 from models.usage import Array, Metric, Usage, merge
 
 ACTIVE = 0.01
@@ -109,11 +109,7 @@ def _load(peaks: Array, duty: Array) -> Load:
 
 def _in_whole_cards(usage: Usage, grid: Usage, card: GpuModel | None, profile_name: str | None) -> CardUse:
     def placed(values: Array) -> Array:
-        values = np.minimum(values, 1.0)
-        if (usage.first_bucket, len(values)) == (grid.first_bucket, grid.length):
-            return values
-        moved = Usage(usage.first_bucket, {Metric.GPU_MEAN: values})
-        return moved.over(Metric.GPU_MEAN, grid.first_bucket, grid.last_bucket)
+        return on_grid(np.minimum(values, 1.0), usage, grid)
 
     peak = activity(usage)
     if Metric.ENGINE_PEAK in usage.series:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from models.gpus import Catalog, GpuModel, MigProfile
-from models.nodes import Node
+from models.nodes import GKE_ACCELERATOR_LABEL, Node
 from models.sizes import WHOLE_GPU, Gpu, mig_resource, profile_of
 from models.sizing.case import Case
-
-_GKE_LABEL = "cloud.google.com/gke-accelerator"
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def _fleet(card: GpuModel, nodes: Iterable[Node]) -> Fleet:
     strategies: dict[str, str] = {}
     stated: dict[str, int] = {}
     for node in nodes:
-        strategy = node.strategy or ("single" if _GKE_LABEL in node.labels else None)
+        strategy = node.strategy or ("single" if GKE_ACCELERATOR_LABEL in node.labels else None)
         if strategy and strategy != "none":
             strategies[node.name] = strategy
         for profile in card.profiles:

@@ -8,6 +8,7 @@ from functools import partial
 
 from collectors.kube.nodes import read_node
 from models.errors import RightsizerError
+from models.nodes import CONFIG_LABEL
 from models.plan import NodePlan, Plan
 from models.values import Json
 from recommender.applying import workloads
@@ -15,15 +16,7 @@ from recommender.applying.capacity import refuse_without_room
 from recommender.applying.changes import target_of
 from recommender.applying.layouts.draining import Evictee, NoRoom, evictees, require_room
 from recommender.applying.layouts.operator import Installation, find_operator, parse_layouts
-from recommender.applying.layouts.states import (
-    CONFIG_LABEL,
-    STATE_LABEL,
-    WHOLE,
-    Layout,
-    layout_of,
-    offers_in,
-    offers_of,
-)
+from recommender.applying.layouts.states import STATE_LABEL, WHOLE, Layout, layout_of, offers_in, offers_of
 from recommender.applying.layouts.switching import cordon, node_path, switch, work_on
 from recommender.applying.layouts.trimmed import completed
 from recommender.applying.objects import condition, pod_name

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from models.errors import RightsizerError
-from models.nodes import Node
+from models.nodes import REQUIRED, Node
 from models.sizes import WHOLE_GPU
-from models.values import Json, dig
+from models.values import Json, dig, put
 from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL, Placement
 from recommender.applying.admission import Rules
-from recommender.applying.edits import find_slot, put
+from recommender.applying.edits import find_slot
 from recommender.applying.objects import (
     Owner,
     condition,
@@ -211,7 +211,7 @@ def _volume_nodes(session: Session, room: Room, pod: Json) -> frozenset[str] | N
         name = dig(session.client.find(path), "spec", "volumeName")
         volume = name and session.client.find(f"/api/v1/persistentvolumes/{name}")
         if required := dig(volume, "spec", "nodeAffinity", "required"):
-            rule = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+            rule = {"nodeAffinity": {REQUIRED: required}}
             placement = Placement(affinity=rule, tolerations=({"operator": "Exists"},))
             nodes = frozenset(node.name for node in room.nodes.values() if node.admits(placement))
             reachable = nodes if reachable is None else reachable & nodes

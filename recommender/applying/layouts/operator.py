@@ -15,12 +15,12 @@ import yaml
 
 from collectors.kube.client import ApiError, KubeClient
 from models.errors import RightsizerError
-from models.nodes import Node
+from models.nodes import CONFIG_LABEL, Node
 from models.quantities import MIB
-from models.values import Json, dig
-from recommender.applying.edits import prune, put
+from models.values import Json, dig, put
+from recommender.applying.edits import prune
 from recommender.applying.events import record_event
-from recommender.applying.layouts.states import CONFIG_LABEL, UNPARTITIONED, PolicyRecord
+from recommender.applying.layouts.states import UNPARTITIONED, PolicyRecord
 from recommender.applying.objects import going, ready, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.refusals import managed_by

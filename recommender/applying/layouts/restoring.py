@@ -7,13 +7,14 @@ from functools import partial
 
 from collectors.kube.nodes import read_node
 from models.errors import RightsizerError
+from models.nodes import CONFIG_LABEL
 from models.plan import Plan
 from models.values import Json
 from recommender.applying.capacity import Cluster, Rollout
 from recommender.applying.layouts.converting import refuse_unwell, rehearse_switch
 from recommender.applying.layouts.draining import NoRoom, evictees, require_room
 from recommender.applying.layouts.operator import find_operator, uninstall
-from recommender.applying.layouts.states import CONFIG_LABEL, NodeRecord
+from recommender.applying.layouts.states import NodeRecord
 from recommender.applying.layouts.switching import abandon, cordon, node_path, switch
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_record, read_steps, template_edits, write_record

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 
 from collectors.kube.nodes import read_node
 from models.errors import RightsizerError
-from models.values import Json
-from recommender.applying.edits import put
+from models.nodes import CONFIG_LABEL
+from models.values import Json, put
 from recommender.applying.events import record_event
 from recommender.applying.layouts.draining import drain
-from recommender.applying.layouts.states import CONFIG_LABEL, STATE_LABEL, Layout, NodeRecord, Work, layout_of
+from recommender.applying.layouts.states import STATE_LABEL, Layout, NodeRecord, Work, layout_of
 from recommender.applying.objects import labels_of, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.session import Halt, Refusal, Session, polls

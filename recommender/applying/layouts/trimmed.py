@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from models.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.values import Json
 from recommender.applying.layouts.operator import parse_layouts
-from recommender.applying.layouts.states import CONFIG_LABEL, Layout, offers_in
+from recommender.applying.layouts.states import Layout, offers_in
 from recommender.applying.room import Room, gpus_of
 
 
