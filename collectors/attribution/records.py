@@ -69,6 +69,7 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
     remembered = facts.containers.get(Key(pod, container), ContainerFacts())
     document = view.inventory.objects.get(ref)
     status = container_status(document, container)
+    program = program_of(slot) if slot else None
     return PodRecord(
         pod=pod,
         container=container,
@@ -78,8 +79,8 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
         run=top[1] if one_off else job or (pod if top[0] == "CronJob" else None),
         labels=facts.labels.get(top, {}) | view.labels(top) | labels,
         node=dig(document, "spec", "nodeName") or facts.nodes.get(pod),
-        image=program_of(slot).image if slot else remembered.image,
-        arguments_digest=arguments_digest(program_of(slot)) if slot else "",
+        image=program.image if program else remembered.image,
+        arguments_digest=arguments_digest(program) if program else "",
         size=slot.size() if slot and (document or not remembered.size) else remembered.size,
         init=slot.init if slot else remembered.init,
         restarts=max(status.get("restartCount", 0), remembered.restarts),

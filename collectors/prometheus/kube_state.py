@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 
 from collectors.prometheus import names
@@ -76,6 +77,7 @@ def read_facts(reader: Reader) -> Facts:
     return facts
 
 
+@lru_cache(maxsize=4096)  # every pod repeats the same few keys
 def label_name(key: str) -> str:
     """A Kubernetes label's key as kube-state-metrics spells it, without `label_`."""
     return re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"[^a-zA-Z0-9_]", "_", key)).lower()

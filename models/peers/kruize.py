@@ -35,13 +35,13 @@ def size_like_kruize(workload: Workload, snapshot: Snapshot, options: Options) -
         closed = Window(closed.start, window.last_bucket * BUCKET_SECONDS)
         return intervals_of(traces_within(traces, closed), slice_activity=False)
 
-    terms = {
-        term: _sizes(last(days * DAY_SECONDS), days * DAY_SECONDS, workload.current)
-        for term, days in TERM_DAYS.items()
-        if days * DAY_SECONDS <= window.seconds
-    }
     intervals, least = last(window.seconds), _least(window.seconds)
     sizes, enough = _sizes(intervals, window.seconds, workload.current), intervals.count >= least
+    terms = {
+        term: sizes if seconds == window.seconds else _sizes(last(seconds), seconds, workload.current)
+        for term, days in TERM_DAYS.items()
+        if (seconds := days * DAY_SECONDS) <= window.seconds
+    }
     findings = _unanswered(intervals, workload.current) if enough else [_too_little(intervals.count, least)]
     return entry.model_copy(
         update={

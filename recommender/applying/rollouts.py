@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from collectors.kube.client import ApiError
 from models.values import Json, dig
@@ -74,14 +75,22 @@ class Watch:
             if applies(kind, pod, edit)
         )
 
+    @cached_property
+    def _earlier_by_uid(self) -> dict[str, Json]:
+        return {old["metadata"]["uid"]: old for old in self.earlier}
+
+    @cached_property
+    def _earlier_revisions(self) -> set[str | None]:
+        return {_revision(old) for old in self.earlier}
+
     def _before(self, pod: Json) -> Json | None:
-        return next((old for old in self.earlier if old["metadata"]["uid"] == pod["metadata"]["uid"]), None)
+        return self._earlier_by_uid.get(pod["metadata"]["uid"])
 
     def _is_new(self, pod: Json) -> bool:
         """A webhook may rewrite the sizes, so a pod of a revision that was not there counts too."""
         if (before := self._before(pod)) and finished(before):
             return False
-        known = {_revision(old) for old in self.earlier}
+        known = self._earlier_revisions
         return self._has_edits(pod) or (not self.in_place and bool(known) and _revision(pod) not in known)
 
     def _harm(self, pod: Json) -> str | None:

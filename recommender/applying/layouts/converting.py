@@ -214,7 +214,8 @@ class _Conversion:
             raise Refusal("It no longer exists.", "Make a new report and plan.")
         if work_on(raw):
             return []  # the drain checks again, and gives the node back if it must
-        node, now = read_node(raw), layout_of(read_node(raw), goal.labels)
+        node = read_node(raw)
+        now = layout_of(node, goal.labels)
         if goal.labels.get(CONFIG_LABEL) not in self.installation.layouts:
             raise Refusal("The plan gives it no layout for NVIDIA's MIG manager.", "Follow the plan's steps.")
         if goal.labels_match(node) and goal.offered_by(node):

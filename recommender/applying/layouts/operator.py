@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 import yaml
 
@@ -161,12 +162,12 @@ class Installation:
         }
         return cls(operator, layouts, tuple(sorted(planned.keys() - present.keys())))
 
-    @property
+    @cached_property
     def text(self) -> str:
         layouts = dict(sorted(self.layouts.items()))
         return yaml.safe_dump({"version": "v1", "mig-configs": layouts}, sort_keys=False)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return PREFIX + hashlib.sha256(self.text.encode()).hexdigest()[:10]
 

@@ -45,7 +45,7 @@ def undo_plan(
 
     def restore_policy() -> None:
         # A dry run has restored no node, and shows what would follow if it had.
-        left = [node for node in map(read_node, _nodes(session)) if not session.client.dry_run]
+        left = [] if session.client.dry_run else [read_node(raw) for raw in _nodes(session)]
         for line in uninstall(session.client, operator, left) or ["Nothing to undo."]:
             say(line)
 
@@ -127,7 +127,8 @@ class _Restoration:
     def _shield(self) -> None:
         """Under `single`, a pod that asks for a whole card again would take any free slice for one."""
         for name in self.nodes if self.moved else ():
-            record, node = self._record(name), read_node(self.session.client.get(node_path(name)))
+            raw = self.session.client.get(node_path(name))
+            record, node = read_record(raw, NodeRecord), read_node(raw)
             if record and node.single_profile and record.current.labels_match(node):
                 cordon(self.session.client, name, record.original)
                 _LOG.info("%s is cordoned until it is restored, by this run or the next.", name)
