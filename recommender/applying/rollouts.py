@@ -131,6 +131,17 @@ class Watch:
         return all(self._is_new(pod) and ready(pod) for pod in running) and (bool(running) or not had_pods)
 
 
+def await_rollout(session: Session, owner: Owner) -> Owner:
+    """The owner once its rollout has finished, has been given up, or has outlasted the timeout."""
+    _LOG.info("Waiting for the rollout of %s.", owner.title)
+    for _ in polls(session.timeout_seconds):
+        owner = owner.reread(session.client)
+        given_up = condition(owner.document, "Progressing").get("status") == "False"
+        if given_up or not owner.rolling:
+            break
+    return owner
+
+
 def _revision(pod: Json) -> str | None:
     return labels_of(pod).get("pod-template-hash") or labels_of(pod).get("controller-revision-hash")
 

@@ -14,7 +14,6 @@ from recommender.applying.admission import Rules
 from recommender.applying.edits import find_slot
 from recommender.applying.objects import (
     Owner,
-    condition,
     controller_of,
     finished,
     going,
@@ -24,6 +23,7 @@ from recommender.applying.objects import (
     ready,
 )
 from recommender.applying.refusals import ignored, is_notebook
+from recommender.applying.rollouts import await_rollout
 from recommender.applying.room import (
     Room,
     await_departures,
@@ -93,13 +93,7 @@ def _await_rollouts(session: Session, found: list[Evictee]) -> bool:
     """True if there were any. A move that was not watched may be taking these very pods off the node."""
     rolling = {owner.path: owner for each in found for owner in each.owners if owner.rolling}
     for owner in rolling.values():
-        _LOG.info("Waiting for the rollout of %s.", owner.title)
-        for _ in polls(session.timeout_seconds):
-            owner = owner.reread(session.client)
-            given_up = condition(owner.document, "Progressing").get("status") == "False"
-            if given_up or not owner.rolling:
-                break
-        if owner.rolling:
+        if await_rollout(session, owner).rolling:
             raise Refusal(f"The rollout of {owner.title} has not finished, so the node is skipped.", _LATER)
     return bool(rolling)
 

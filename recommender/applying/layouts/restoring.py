@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from collectors.kube.nodes import read_node
@@ -19,6 +19,7 @@ from recommender.applying.layouts.switching import abandon, cordon, node_path, s
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_record, read_steps, template_edits, write_record
 from recommender.applying.refusals import refuse_ignored
+from recommender.applying.rollouts import await_rollout
 from recommender.applying.runs import WOULD, Account
 from recommender.applying.session import Refusal, Session, say
 from recommender.applying.undoing import OnConflict, undo
@@ -89,6 +90,7 @@ class _Restoration:
     on_conflict: OnConflict
     nodes: list[str]
     moved: list[Owner]
+    awaited: set[str] = field(default_factory=set)  # paths; a stuck rollout is waited for only once
 
     def carry_out(self) -> None:
         if not self.session.client.dry_run:
@@ -135,6 +137,17 @@ class _Restoration:
         self.cluster.forget()
 
     def _shortage(self, owner: Owner) -> str | None:
+        """A move that is still rolling out holds the GPU that it is about to free, so it may finish first."""
+        shortage = self._shortage_now(owner)
+        if not shortage or self.session.client.dry_run or owner.path in self.awaited:
+            return shortage
+        self.awaited.add(owner.path)
+        if (live := owner.reread(self.session.client)).rolling:
+            await_rollout(self.session, live)
+        self.cluster.forget()
+        return self._shortage_now(owner)
+
+    def _shortage_now(self, owner: Owner) -> str | None:
         steps = read_steps(owner.document)[_first_moved(owner) :]
         edits = [edit.reversed() for edit in template_edits(steps)]
         rollout = Rollout.of(self.session, owner, edits, owner.pods(self.session.client))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import threading
 from datetime import UTC, datetime
 
 import pytest
@@ -187,6 +188,23 @@ def test_a_kill_after_any_write_is_taken_back_by_undo(site, chain):
         if not killed:
             break
     assert count == 10
+
+
+def test_undo_counts_the_gpu_that_an_unfinished_move_is_about_to_free(site, chain):
+    rig, (plan, mover), released = site.rig, chain, threading.Event()
+    rig.kubelet.fate = lambda pod: (
+        kubelet.READY if released.is_set() or pod["spec"]["nodeName"] == "b" else None
+    )
+    rig.kill_after = lambda writes: "/deployments/" in writes[-1][1]
+    assert site.apply(plan, "--yes").code == -9
+    rig.kill_after = None
+    site.api.wait_for(
+        lambda: {pod["spec"].get("nodeName") for pod in rig.pods("mover")} == {"a", "b"}, "both pods"
+    )
+    threading.Timer(2, released.set).start()
+    ok(site.undo("--yes"))
+    assert site.state() == site.before
+    assert rig.is_as(mover)
 
 
 @pytest.mark.parametrize(
