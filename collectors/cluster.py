@@ -21,7 +21,7 @@ from collectors.prometheus.namespace import measure
 from collectors.prometheus.transport import RefusedError
 from collectors.sources import Collection
 from models.errors import RightsizerError
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.gpus import Catalog
 from models.history import History
 from models.kinds import Kind
@@ -37,18 +37,18 @@ Keeper = Callable[[str, Window, Fetch | None], History]
 _LOG = logging.getLogger(__name__)
 
 _NO_API_SERVER = Finding(
-    code="not-checked",
+    code=FindingCode.NOT_CHECKED,
     message="The Kubernetes API server was not read, so these were not checked: opt-out annotations, "
     "autoscalers, arguments, nodes, GPU sharing and quota. Current sizes come from kube-state-metrics. "
     "Give --kubeconfig to check them, and to be able to apply the report.",
 )
 _NO_NODES = Finding(
-    code="not-checked",
+    code=FindingCode.NOT_CHECKED,
     message="This account may not list nodes, so the advice is not checked against what they offer, and a "
     "time-sliced GPU may look like a whole one. Ask an admin which slices exist.",
 )
 _NO_PROMETHEUS = Finding(
-    code="not-checked",
+    code=FindingCode.NOT_CHECKED,
     message="No Prometheus was read, so there is no fresh history. Give --prometheus-url.",
 )
 
@@ -113,7 +113,7 @@ class Cluster:
             measured |= has_evidence(snapshot)
             if not history.tracks and self.prometheus and (named or snapshot.workloads):
                 error = self._no_metrics([namespace])
-                findings.append(Finding(code="partial-data", message=f"{error.cause} {error.fix}"))
+                findings.append(Finding(code=FindingCode.PARTIAL_DATA, message=f"{error.cause} {error.fix}"))
             if named or snapshot.workloads:
                 yield replace(snapshot, findings=(*snapshot.findings, *findings))
         if whole and not measured:  # one shard's namespaces may well all be empty
@@ -197,4 +197,4 @@ class Cluster:
             "A pod may be using a GPU that it did not ask for, or the exporter cannot map shared GPUs to "
             "pods. Do not count them as free."
         )
-        return [Finding(code="unattributed-gpu", message=message)]
+        return [Finding(code=FindingCode.UNATTRIBUTED_GPU, message=message)]

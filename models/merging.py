@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from models.costs.totals import add_totals
 from models.errors import RightsizerError
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.nodes import Node, Occupant
 from models.ordering import biggest_saving_first
 from models.report import Period, Report
@@ -21,7 +21,7 @@ _SHARED = {
 _WHOLE = {"shard": None, "shard_settings": None}
 _SAME_SETTINGS = "the same N, namespaces (-A or -n), window and sizing settings"
 # Findings on the whole report that name nothing of any namespace. Others may, so tenants do not get them.
-_PUBLIC_CODES = ("synthetic-data",)
+_PUBLIC_CODES = (FindingCode.SYNTHETIC_DATA,)
 
 
 def merge_reports(reports: Iterable[Report]) -> Report:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from collectors.attribution.specs import program_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.kinds import Kind, Ref, Slot
 from models.values import dig
 
@@ -46,7 +46,7 @@ class ClusterView:
             except (ValueError, TypeError, AttributeError) as error:
                 what = str(error).splitlines()[0] if type(error) is ValueError else "a value is out of range"
                 self.findings[ref] = Finding(
-                    code="not-checked",
+                    code=FindingCode.NOT_CHECKED,
                     message=f"{ref[0]} {ref[1]}: the spec of container {slot.name} cannot be read ({what}). "
                     "Correct the object.",
                 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from collectors.attribution.cluster_view import ClusterView
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.history import History
 from models.kinds import Slot
 from models.snapshot import Snapshot
@@ -27,26 +27,26 @@ def blind_spots(snapshot: Snapshot, history: History, view: ClusterView) -> Iter
     ran = [each for each in snapshot.workloads if any(pod.usage.length for pod in each.pods)]
     if any(each.current.gpu for each in ran) and not any(track.device for track in history.tracks):
         yield Finding(
-            code="gpu-metrics-missing",
+            code=FindingCode.GPU_METRICS_MISSING,
             message="Pods here hold GPUs, but GPU metrics are not visible with this access. "
             + HIDDEN_GPU_METRICS_FIX,
             keeps=("gpu",),
         )
     if history.tracks and not any(Metric.MEMORY_PEAK in track.usage.series for track in history.tracks):
         yield Finding(
-            code="partial-data",
+            code=FindingCode.PARTIAL_DATA,
             message="Prometheus has no container_memory_working_set_bytes with namespace, pod and container "
             "labels here, so memory cannot be sized. Scrape the kubelet's /metrics/cadvisor.",
         )
     if history.records and not any(record.size or record.confirmed for record in history.records):
         yield Finding(
-            code="not-checked",
+            code=FindingCode.NOT_CHECKED,
             message="Prometheus has no kube_pod_container_resource_requests here, so requests and owners "
             "of pods that are gone are unknown or inferred from names. Install kube-state-metrics.",
         )
     if unreadable := view.inventory.unreadable:
         yield Finding(
-            code="not-checked",
+            code=FindingCode.NOT_CHECKED,
             message=f"Could not read {', '.join(unreadable)}, so they were not taken into account. "
             "`recommend doctor` names the permissions to ask for.",
         )
@@ -84,7 +84,7 @@ def missing_samples(
         missing, share, name = max(gaps)
         hours = missing * BUCKET_SECONDS / HOUR_SECONDS
         yield Finding(
-            code="partial-data",
+            code=FindingCode.PARTIAL_DATA,
             message=f"Pod {name} has no container samples for {hours:g} hours ({share:.0%} of its life), "
             "so a peak may be missing. Check the scrapes with `recommend doctor`.",
         )
@@ -94,6 +94,6 @@ def milli_bytes(slot: Slot | None) -> Iterator[Finding]:
     amounts = {str(dig(slot.resources, side, "memory")) for side in ("requests", "limits")} if slot else set()
     for amount in sorted(each for each in amounts if each.endswith("m")):
         yield Finding(
-            code="milli-bytes",
+            code=FindingCode.MILLI_BYTES,
             message=f"Memory is written as {amount}, and `m` means thousandths of a byte. Use Mi or Gi.",
         )

@@ -9,7 +9,7 @@ from collectors.attribution.specs import arguments_digest, container_status, las
 from collectors.prometheus.kube_state import ContainerFacts, Facts, label_name
 from collectors.prometheus.namespace import Measurements
 from collectors.prometheus.reader import Key
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.history import History, PodRecord, Track
 from models.kinds import Ref
 from models.values import dig
@@ -22,7 +22,7 @@ def history_of(measured: Measurements, view: ClusterView) -> History:
     held = sorted({(track.pod, track.container) for track in tracks})
     findings = (
         Finding(
-            code="partial-data",
+            code=FindingCode.PARTIAL_DATA,
             message=f"Prometheus warned that its answer may be partial: {warning}. Peaks may be missing; "
             "rerun when the server is well.",
         )

@@ -10,7 +10,7 @@ from collectors.demo.pods import pod_name, pods_of
 from collectors.demo.signals import Load
 from collectors.sources import Collection
 from models.errors import RightsizerError
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.kinds import Kind, load_kinds
 from models.nodes import Node, Occupant
 from models.quantities import GIB
@@ -21,11 +21,11 @@ from models.workloads import QUEUE_LABEL, Placement, Pool, Program, Reading, Tar
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 
 SYNTHETIC = Finding(
-    code="synthetic-data",
+    code=FindingCode.SYNTHETIC_DATA,
     message="This is the built-in demo cluster. Its data is synthetic: nothing here was measured.",
 )
 _HIDDEN_METRICS = Finding(
-    code="gpu-metrics-missing",
+    code=FindingCode.GPU_METRICS_MISSING,
     message="Pods here hold GPUs, but no DCGM series is visible in this namespace. "
     "Ask an admin to scrape the exporter with honorLabels, or for the cluster-monitoring-view role.",
     keeps=("gpu",),
@@ -102,7 +102,7 @@ def _gaps(load: Load, window: Window) -> Iterator[Finding]:
         message = (
             f"Its pods have no samples for {hours:g} hours, so a peak may be missing. Check the scrapes."
         )
-        yield Finding(code="partial-data", message=message)
+        yield Finding(code=FindingCode.PARTIAL_DATA, message=message)
 
 
 def _nodes(cast: list[Member], visible: Sequence[str]) -> tuple[Node, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from collectors.files.omissions import disagreements
 from collectors.files.streams import Stream
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.kinds import Kind
 from models.samples.bucketing import pods_of
 from models.samples.series import (
@@ -29,7 +29,7 @@ from models.workloads import Change, Device, PodUsage
 
 _CONTAINER_SIGNALS = tuple(signal for signal in Signal if signal not in GPU_SIGNALS)
 _MIG_ENABLED = Finding(
-    code="gpu-metrics-missing",
+    code=FindingCode.GPU_METRICS_MISSING,
     message="MIG is enabled on this card, so nvidia-smi reports no activity, and all slices' memory "
     "as one. Use DCGM's profiling metrics through Prometheus to size a slice.",
     keeps=("gpu",),

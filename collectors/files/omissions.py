@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from collectors.files.streams import Stream
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.quantities import MIB
 from models.samples.series import GPU_SIGNALS, Signal, clashes
 from models.usage import DAY_SECONDS, Array, Window
@@ -33,7 +33,7 @@ def older_rows(streams: Sequence[Stream], older: Window, window: Window) -> Iter
     more = f" and {len(lost) - _MOST_NAMED:,} more" if len(lost) > _MOST_NAMED else ""
     whole = f", among them all of {', '.join(lost[:_MOST_NAMED])}{more}" if lost else ""
     yield Finding(
-        code="not-checked",
+        code=FindingCode.NOT_CHECKED,
         message=f"The default window starts at {spelt(window.start)}, and leaves out {total:,} older "
         f"{'sample' if total == 1 else 'samples'}{whole}. {_cover_all(older, window)}",
     )
@@ -52,7 +52,7 @@ def _higher_peaks(streams: Sequence[Stream], older: Window, window: Window) -> I
         before, moment = _peak(streams, signal, older)
         if before > 0 and before > (since := _peak(streams, signal, window)[0]):
             yield Finding(
-                code="partial-data" if before > since * _MUCH_HIGHER else "not-checked",
+                code=FindingCode.PARTIAL_DATA if before > since * _MUCH_HIGHER else FindingCode.NOT_CHECKED,
                 message=f"A higher {name} peak, {before / per_mib:,.0f} MiB at {spelt(moment)}, is older "
                 f"than the window and was left out. {_cover_all(older, window)}",
             )
@@ -80,14 +80,14 @@ def disagreements(streams: Sequence[Stream], window: Window) -> Iterator[Finding
             first[on_gpu] = min(first.get(on_gpu, math.inf), float(inside.min()))
     if True in first:
         yield Finding(
-            code="partial-data",
+            code=FindingCode.PARTIAL_DATA,
             message=f"Several rows give its GPU use at one time, first at {spelt(first[True])}, so it may "
             "hold several GPUs. Tell them apart with a gpu or pod column; for nvidia-smi, log uuid.",
             keeps=("gpu",),
         )
     elif first:
         yield Finding(
-            code="not-checked",
+            code=FindingCode.NOT_CHECKED,
             message=f"Rows for one time disagree, first at {spelt(first[False])}; the higher value was used. "
             "If they are replicas, add a pod column.",
         )

@@ -15,7 +15,7 @@ from collectors.files.tables import Table, read_table
 from collectors.files.text import TextFile
 from collectors.files.times import DateOrder, read_times
 from models.errors import RightsizerError
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.samples.series import Signal
 from models.usage import Array
 
@@ -66,12 +66,12 @@ def read_rows(source: TextFile, hints: Hints) -> Rows:
         rows.findings.append(_unread(table.file, rows.unread))
     if table.damaged:
         what = f"{_at(table.file, table.damaged)}: cut off or run together, and left out."
-        rows.findings.append(Finding(code="partial-data", message=what))
+        rows.findings.append(Finding(code=FindingCode.PARTIAL_DATA, message=what))
     if (impossible := np.isnan(times)).any():
         what = (
             f"{_at(table.file, lines[impossible].tolist())}: the time is not between 1980 and 2200. Left out."
         )
-        rows.findings.append(Finding(code="bad-samples", message=what))
+        rows.findings.append(Finding(code=FindingCode.BAD_SAMPLES, message=what))
     return rows
 
 
@@ -79,7 +79,7 @@ def _unread(file: str, names: Sequence[str]) -> Finding:
     shown = ", ".join(repr(name[:60]) for name in names[:_MOST_NAMED])
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return Finding(
-        code="not-checked",
+        code=FindingCode.NOT_CHECKED,
         message=f"{file}: columns not read: {shown}{more}. If one holds usage or tells rows apart, "
         f"rename it to one of {', '.join((*PLAIN.measures, 'pod', 'gpu'))}.",
     )

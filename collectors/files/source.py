@@ -15,7 +15,7 @@ from collectors.files.streams import Stream, streams_of
 from collectors.files.text import MAX_LINES, TextFile
 from collectors.sources import Collection
 from models.errors import RightsizerError
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.kinds import Kind
 from models.samples.series import Signal
 from models.snapshot import Snapshot
@@ -126,7 +126,7 @@ def _extent(streams: Sequence[Stream]) -> tuple[float, float, list[float]]:
 def _stray(moment: float, streams: Sequence[Stream]) -> Finding:
     stream = next(stream for stream in streams if moment in stream.samples.times)
     return Finding(
-        code="bad-samples",
+        code=FindingCode.BAD_SAMPLES,
         message=f"{stream.file}: a sample of {stream.key.name} at {spelt(moment)} is over 15 days from the "
         "rest, and was left out. Give --end and --window if it is right.",
     )

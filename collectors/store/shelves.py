@@ -9,7 +9,7 @@ from collectors.store.days import LOSSY, PARTIAL, Day, days_of
 from collectors.store.folders import Damaged, Folder
 from collectors.store.layout import day_path, days_in, namespace_folder
 from collectors.store.records import Accounts, reconcile
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.history import History, PodRecord
 from models.usage import Window
 
@@ -90,4 +90,4 @@ class Shelf:
     def _note(self, number: int, damage: Damaged, outcome: str) -> None:
         message = f"{day_path(self._path, number)} is damaged: {damage}. {outcome}"
         log.warning("%s", message)
-        self._damage[number] = Finding(code="store-damaged", message=message)
+        self._damage[number] = Finding(code=FindingCode.STORE_DAMAGED, message=message)

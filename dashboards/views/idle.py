@@ -2,6 +2,7 @@
 
 from dashboards.visits import Visit
 from models.costs.totals import totals_of
+from models.findings import FindingCode
 from recommender.formats.html_figures import idle_entries
 
 ROWS = 25
@@ -14,7 +15,7 @@ def show(visit: Visit) -> None:
         1
         for entry in entries
         if entry.current.gpu and entry.observed.running_hours and entry.spend.gpu_hours_used is None
-        if not entry.has("gpu-idle")
+        if not entry.has(FindingCode.GPU_IDLE)
     )
     visit.show(
         "idle",

@@ -9,6 +9,7 @@ from dashboards.series import Series, series_of
 from dashboards.visits import Visit
 from models.backtest.results import RULE_TITLES
 from models.errors import RightsizerError
+from models.findings import FindingCode
 from models.report import TERM_DAYS, Recommendation
 from models.usage import Window
 from models.workloads import WorkloadKey
@@ -71,7 +72,7 @@ def _read_series(visit: Visit, entry: Recommendation) -> tuple[dict[str, Series]
         history = read_history(store, entry.namespace, window, {run.pod for run in entry.runs})
     except RightsizerError as error:
         return {}, str(error)
-    damage = next((each.message for each in history.findings if each.code == "store-damaged"), None)
+    damage = next((each.message for each in history.findings if each.code == FindingCode.STORE_DAMAGED), None)
     return series_of(entry, history.tracks, window, visit.catalog), damage
 
 

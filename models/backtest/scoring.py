@@ -16,6 +16,7 @@ from models.backtest.results import (
     Score,
     Trial,
 )
+from models.findings import FindingCode
 from models.gpus import GpuModel
 from models.quantities import GIB
 from models.report import Confidence
@@ -23,7 +24,7 @@ from models.samples.series import Samples, Signal, Trace, containers, devices, p
 from models.sizes import MODEL_NAMES, Gpu, Size
 from models.usage import HOUR_SECONDS, Array
 
-_SYNTHETIC = "synthetic-data"
+_SYNTHETIC = FindingCode.SYNTHETIC_DATA
 
 
 def peaks_of(traces: Sequence[Trace]) -> Peaks:

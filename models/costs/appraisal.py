@@ -11,7 +11,7 @@ from models.costs.pods import owners_of
 from models.costs.prices import PriceList
 from models.costs.spending import Account, Rates, Saving, accounts_of
 from models.costs.totals import totals_of
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.options import Options
 from models.report import NamespaceSummary, Outcome, Recommendation
 from models.sizes import MODEL_NAMES, ModelName
@@ -96,7 +96,7 @@ def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
         sentences.append("Ask an admin to make room; the advice has not been cut to fit.")
     if "repartition" in met:
         sentences.append("`recommend plan` gives an admin the MIG layout.")
-    return Finding(code="not-schedulable", message=" ".join(sentences))
+    return Finding(code=FindingCode.NOT_SCHEDULABLE, message=" ".join(sentences))
 
 
 def _no_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
@@ -108,7 +108,7 @@ def _no_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
     if not sentences:
         return None
     advice = "At these prices the smaller GPU frees capacity but saves no money."
-    return Finding(code="slice-not-cheaper", message=" ".join([*sentences, advice]))
+    return Finding(code=FindingCode.SLICE_NOT_CHEAPER, message=" ".join([*sentences, advice]))
 
 
 def _no_saving(outcomes: Mapping[ModelName, Outcome]) -> Finding | None:
@@ -124,4 +124,4 @@ def _no_saving(outcomes: Mapping[ModelName, Outcome]) -> Finding | None:
                 f"{cost[1]:.0%} of what it does now."
             )
     message = " ".join([*sentences, "Time one run on it before you switch."])
-    return Finding(code="no-saving-per-run", message=message) if sentences else None
+    return Finding(code=FindingCode.NO_SAVING_PER_RUN, message=message) if sentences else None

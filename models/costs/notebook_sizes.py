@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from models.costs.pods import Pod
 from models.costs.shares import cards_held
+from models.findings import FindingCode
 from models.gpus import GpuModel
 from models.quantities import GIB
 from models.report import Recommendation
@@ -61,7 +62,7 @@ def _tier(entry: Recommendation, cards: Mapping[str, GpuModel]) -> _Tier | None:
     if seen.running_hours < 1 or seen.cpu_peak_cores is None or seen.memory_peak_bytes is None:
         return None
     size_bytes = seen.memory_peak_bytes * _MEMORY_HEADROOM
-    if entry.has("oom-killed"):  # its peak is only the limit that it hit
+    if entry.has(FindingCode.OOM_KILLED):  # its peak is only the limit that it hit
         size_bytes = max(size_bytes, advised.memory_limit_bytes or 0)
     held = (cards_held(advised.gpu, cards.get(entry.gpu_model or "")) or 1) if advised.gpu else 0
     return _Tier(

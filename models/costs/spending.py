@@ -9,6 +9,7 @@ from models.costs.pods import Pod
 from models.costs.prices import CardPrice, PriceList
 from models.costs.shares import cards_held
 from models.costs.totals import rounded
+from models.findings import FindingCode
 from models.gpus import Catalog
 from models.quantities import GIB
 from models.report import Recommendation, Spend
@@ -206,7 +207,9 @@ def _spend(
     if not charge.has_gpu:
         return Spend(gpu_hours_held=held or None, money=money)
     busy = entry.observed.gpu_mean_share
-    credible = busy is not None and not any(map(entry.has, ("gpu-shared", "signals-disagree")))
+    credible = busy is not None and not any(
+        map(entry.has, (FindingCode.GPU_SHARED, FindingCode.SIGNALS_DISAGREE))
+    )
     idle = _idle_hours(entry)
     return Spend(
         gpu_hours_held=held,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.options import Options
 from models.peers import kruize_rules as rules
 from models.peers.intervals import Intervals, intervals_of
@@ -18,7 +18,9 @@ from models.workloads import Workload
 
 # By a term's days, the intervals that Kruize asks for: 30 minutes, 2 days and 8 days.
 _LEAST_INTERVALS = {1: 2, 7: 192, 15: 768}
-_IGNORED = Finding(code="ignored", message="Annotated to be ignored, so it is not sized.", keeps=EVERYTHING)
+_IGNORED = Finding(
+    code=FindingCode.IGNORED, message="Annotated to be ignored, so it is not sized.", keeps=EVERYTHING
+)
 
 
 def size_like_kruize(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
@@ -68,7 +70,7 @@ def _sizes(intervals: Intervals, seconds: float, current: Size) -> TermSizes:
 
 def _too_little(count: int, least: int) -> Finding:
     return Finding(
-        code="too-little-data",
+        code=FindingCode.TOO_LITTLE_DATA,
         message=f"Has {count} intervals of 15 minutes, and Kruize needs {least} for this window. "
         "It needs 2 with --term short and 192 with --term medium.",
         keeps=EVERYTHING,
@@ -77,7 +79,9 @@ def _too_little(count: int, least: int) -> Finding:
 
 def _unanswered(intervals: Intervals, current: Size) -> Iterator[Finding]:
     def finding(resource: Resource, why: str) -> Finding:
-        return Finding(code="kruize-no-answer", message=f"Kruize gives no {why}.", keeps=(resource,))
+        return Finding(
+            code=FindingCode.KRUIZE_NO_ANSWER, message=f"Kruize gives no {why}.", keeps=(resource,)
+        )
 
     idle = [model for model in MODEL_NAMES if rules.cpu_cores(intervals, model) is None]
     if idle and (len(intervals.cpu_cores) or current.reserved_cores is not None):

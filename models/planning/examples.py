@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.gpus import Catalog
 from models.nodes import PRODUCT_LABEL, Node
 from models.plan import Plan
@@ -16,7 +16,7 @@ CARDS = 8
 UNKNOWN = "unknown"
 
 _NO_NODES = Finding(
-    code="no-nodes",
+    code=FindingCode.NO_NODES,
     message="The report has no nodes, so these are example nodes that hold only its workloads, and the "
     "plan cannot be applied. For one that can, make the report with an account that can list nodes.",
 )

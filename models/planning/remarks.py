@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, REQUIRED
 from models.plan import Plan
 from models.planning.demand import Demand
@@ -71,7 +71,7 @@ def on_fit(demand: Demand, after: Fit) -> Iterator[Finding]:
         pod_set, why = pod_sets[owner], why_no_place(demand, seat)
         wanted = describe_needs(demand.advised[owner].needs)
         message = f"{pod_set.label} is planned at its present size, not at the advised {wanted}: {why}."
-        yield Finding(code="does-not-fit", message=message, namespace=pod_set.lead.namespace)
+        yield Finding(code=FindingCode.DOES_NOT_FIT, message=message, namespace=pod_set.lead.namespace)
     groups = defaultdict(list)
     for seat in (seat for seat, host in after.seated if host is None):
         groups[seat.owner, seat.needs].append(seat)
@@ -84,14 +84,14 @@ def on_fit(demand: Demand, after: Fit) -> Iterator[Finding]:
             pods = f"{counted(len(seats), 'pod')} of {pod_sets[number].label}"
             message = f"No room at the peak for {pods}, each with {what}: {why}."
             namespace = pod_sets[number].lead.namespace
-        yield Finding(code="does-not-fit", message=message, namespace=namespace)
+        yield Finding(code=FindingCode.DOES_NOT_FIT, message=message, namespace=namespace)
 
 
 def on_draining(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
     by_name = {host.node.name: host for host in hosts}
     if busy := [name for name in plan.order if by_name[name].stateful_pods]:
         message = f"Training runs or notebooks are on {some(busy)}. Let them end before you drain there."
-        yield Finding(code="node-busy", message=message)
+        yield Finding(code=FindingCode.NODE_BUSY, message=message)
     # Later nodes empty into the slices of earlier ones; the first of each model has only today's room.
     first = {by_name[name].model_name: by_name[name] for name in reversed(plan.order)}
     for model, host in first.items():
@@ -103,7 +103,7 @@ def on_draining(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
                 f"{describe_needs(layout_of(stranded))} of what runs there. Pick a quiet time, or stop "
                 "those pods first."
             )
-            yield Finding(code="no-room-to-drain", message=message)
+            yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
 
 
 def on_nodes(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
@@ -113,20 +113,20 @@ def on_nodes(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
             reasons[host.fixed].append(host.node.name)
     for reason, names in reasons.items():
         subject = names[0] if len(names) == 1 else f"Each of {some(names)}"
-        yield Finding(code="node-left-alone", message=f"{subject} {reason}, so its layout stays.")
+        yield Finding(code=FindingCode.NODE_LEFT_ALONE, message=f"{subject} {reason}, so its layout stays.")
     changed = [host for host, node in zip(hosts, plan.nodes, strict=True) if node.changed]
     if blind := [host.node.name for host in hosts if host.node.occupants is None]:
         message = (
             f"The report does not list the other pods on {some(blind)}, so the plan leaves them no room. "
             "Make the report with an account that can list pods in every namespace."
         )
-        yield Finding(code="not-checked", message=message)
+        yield Finding(code=FindingCode.NOT_CHECKED, message=message)
     if unsaid := [host for host in changed if host.node.strategy is None]:
         message = (
             f"No MIG strategy is stated on {some(host.node.name for host in unsaid)}. The plan takes it to "
             f"be `{unsaid[0].strategy}`; pass --mig-strategy if it is not."
         )
-        yield Finding(code="not-checked", message=message)
+        yield Finding(code=FindingCode.NOT_CHECKED, message=message)
 
 
 def on_single(demand: Demand, after: Fit) -> Iterator[Finding]:
@@ -149,7 +149,8 @@ def on_single(demand: Demand, after: Fit) -> Iterator[Finding]:
         "it may land there and run out of GPU memory."
     )
     yield Finding(
-        code="selector-needed", message=message + (f" Without one: {some(exposed)}." * bool(exposed))
+        code=FindingCode.SELECTOR_NEEDED,
+        message=message + (f" Without one: {some(exposed)}." * bool(exposed)),
     )
 
 
@@ -161,7 +162,7 @@ def _cut_but_free(plan: Plan) -> Iterator[Finding]:
             if single
             else "To have them whole, plan with --spare whole=N."
         )
-        yield Finding(code="cut-but-free", message=message)
+        yield Finding(code=FindingCode.CUT_BUT_FREE, message=message)
 
 
 def on_limits(demand: Demand, after: Fit, plan: Plan) -> Iterator[Finding]:
@@ -172,17 +173,18 @@ def on_limits(demand: Demand, after: Fit, plan: Plan) -> Iterator[Finding]:
         each.label for each in pod_sets if dig(each.lead.placement.affinity, "podAffinity", REQUIRED)
     ]:
         yield Finding(
-            code="not-checked", message=f"The required pod affinity of {some(names)} is not planned."
+            code=FindingCode.NOT_CHECKED,
+            message=f"The required pod affinity of {some(names)} is not planned.",
         )
     if names := [each.label for each in pod_sets if (gpu := each.lead.size(demand.model).gpu) and gpu.share]:
         message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
-        yield Finding(code="gpu-shared", message=message)
+        yield Finding(code=FindingCode.GPU_SHARED, message=message)
     if arrangement.recut and plan.gpus_after >= plan.gpus_before:
         message = (
             "The advised sizes take no fewer cards than the present ones. Unless workloads need to grow, "
             "or you want the empty slices, leave the nodes as they are."
         )
-        yield Finding(code="nothing-freed", message=message)
+        yield Finding(code=FindingCode.NOTHING_FREED, message=message)
     if arrangement.target is not None and (over := arrangement.cards - arrangement.target) > 0:
         message = f"A tighter packing may exist, with up to {counted(over, 'card')} fewer."
-        yield Finding(code="not-proved-best", message=message)
+        yield Finding(code=FindingCode.NOT_PROVED_BEST, message=message)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.options import Options
 from models.policy import Policies
 from models.report import Alternative, Outcome
@@ -44,7 +44,7 @@ class Case:
 
     def distrusts(self, resource: Resource) -> bool:
         """Whether so many of its samples were impossible that the rest say nothing."""
-        return any(each.code == "bad-samples" and resource in each.keeps for each in self.findings)
+        return any(each.code == FindingCode.BAD_SAMPLES and resource in each.keeps for each in self.findings)
 
     def held_by(self, resource: Resource) -> str | None:
         """The code of the first finding that forbids the resource to shrink."""

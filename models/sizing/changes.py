@@ -6,6 +6,7 @@ Each aspect is judged alone, so that a new image that only uses more CPU keeps l
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from models.findings import FindingCode
 from models.gpus import Catalog
 from models.quantities import describe_bytes
 from models.sizing.case import EVERYTHING, Case
@@ -51,7 +52,7 @@ def restart_histories(case: Case) -> None:
         case.restarted.update(dict.fromkeys(moved, after))
         age = duration(timeline.window.end - bucket_end(last_old))
         case.find(
-            "workload-changed",
+            FindingCode.WORKLOAD_CHANGED,
             f"{age} before the window's end {change.what}, and typical use changed too: "
             f"{'; '.join(moved.values())}. What changed is sized on the time since then.",
         )
@@ -67,7 +68,7 @@ def _hold_if_just_changed(case: Case) -> None:
         and timeline.running_seconds >= ENOUGH_SECONDS
     ):
         case.find(
-            "too-little-data",
+            FindingCode.TOO_LITTLE_DATA,
             f"Within the last hour {change.what}. What runs now needs 1 h of history, so nothing shrinks; "
             f"advice is due in about {duration(wait)}.",
             EVERYTHING,

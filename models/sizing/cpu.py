@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.policy import Policy
 from models.quantities import format_cores
 from models.sizes import MODEL_NAMES, ModelName
@@ -116,7 +117,9 @@ def _settle(case: Case, model: ModelName, current: Cpu, wanted: float) -> Cpu:
         reason = "an autoscaler works from it"
     elif now is not None and abs(now - wanted) <= max(wanted * _SMALL_SHARE, _SMALL_CORES) + 1e-9:
         reason = "the change is too small to be worth a restart"
-    elif (held_by and now is not None and wanted < now) or (now is None and case.has("crash-looping")):
+    elif (held_by and now is not None and wanted < now) or (
+        now is None and case.has(FindingCode.CRASH_LOOPING)
+    ):
         reason = f"nothing shrinks with {held_by}"
     else:
         if current.limit is None or current.limit >= wanted:
@@ -136,7 +139,11 @@ def _above_ceiling(case: Case, model: ModelName, size: Cpu, ceiling: float) -> C
     request = size.limit if size.request is None else size.request
     if "cpu" not in case.workload.autoscalers:
         # A request that was far below the limit may be so on purpose, unless a GPU is waiting for it.
-        base = ceiling if case.has("cpu-starved") else min(ceiling, case.timeline.peak(Metric.CPU_MEAN) or 0)
+        base = (
+            ceiling
+            if case.has(FindingCode.CPU_STARVED)
+            else min(ceiling, case.timeline.peak(Metric.CPU_MEAN) or 0)
+        )
         request = max(request or 0, round_cores(base * (1 + increase), whole))
     limit = size.limit and max(round_cores(ceiling * (1 + 2 * increase), whole), request or 0)
     limited = f" and the limit to {format_cores(limit)}" if limit else ""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.sizes import Resource
 from models.sizing.case import Case
 from models.sizing.statistics import highest, total
@@ -34,9 +35,9 @@ def find_dropped(case: Case) -> None:
     if keeps:
         names = " or ".join(_NAMES[resource] for resource in keeps)
         advice = f"That is too many to size {names} on the rest. Check the units, and what records them."
-        case.find("bad-samples", f"{seen} {advice}", keeps)
-    elif not case.has("bad-samples"):
-        case.find("bad-samples", f"{seen} If this is frequent, check what records them.")
+        case.find(FindingCode.BAD_SAMPLES, f"{seen} {advice}", keeps)
+    elif not case.has(FindingCode.BAD_SAMPLES):
+        case.find(FindingCode.BAD_SAMPLES, f"{seen} If this is frequent, check what records them.")
 
 
 def _lost_much(usage: Usage, timeline: Timeline) -> bool:

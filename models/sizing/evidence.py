@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.policy import Policy
 from models.quantities import MIB
 from models.report import Confidence
@@ -34,14 +35,14 @@ def has_enough(case: Case) -> bool:
     timeline = case.timeline
     if case.workload.reading and all(timeline.peak(metric) is None for metric in _USAGE):
         case.find(
-            "snapshot-only",
+            FindingCode.SNAPSHOT_ONLY,
             "Only the current reading from metrics.k8s.io exists, and one moment says nothing about "
             "peaks. Point the tool at a Prometheus that scrapes this container.",
             EVERYTHING,
         )
         return False
     if round(timeline.running_seconds) < ENOUGH_SECONDS:
-        case.find("too-little-data", _shortfall(case, timeline), EVERYTHING)
+        case.find(FindingCode.TOO_LITTLE_DATA, _shortfall(case, timeline), EVERYTHING)
         return False
     return True
 
@@ -59,23 +60,23 @@ def is_measured(case: Case, resource: Resource, values: Array) -> bool:
         coverage = timeline.cpu_coverage if resource == "cpu" else timeline.memory_coverage
     if seconds and resource == "memory" and not (values[-1] > 0 or highest(values)):
         message = "Its working set reads zero throughout, which is no measurement, so memory is kept."
-        case.find("metrics-missing", f"{message} Check what records it.", (resource,))
+        case.find(FindingCode.METRICS_MISSING, f"{message} Check what records it.", (resource,))
     elif seconds and coverage < LEAST_COVERAGE and timeline.running_seconds >= ENOUGH_SECONDS:
         message = f"Only {coverage:.1%} of its running time has {name} samples, so {name} is kept."
-        case.find("metrics-missing", f"{message} Record it for every pod, throughout.", (resource,))
+        case.find(FindingCode.METRICS_MISSING, f"{message} Record it for every pod, throughout.", (resource,))
     elif seconds >= ENOUGH_MEASURED_SECONDS:
-        if resource == "memory" and coverage < WELL_COVERED and not case.has("partial-data"):
+        if resource == "memory" and coverage < WELL_COVERED and not case.has(FindingCode.PARTIAL_DATA):
             message = (
                 f"Memory samples cover {coverage:.0%} of its running time; a peak in the rest is unseen."
             )
-            case.find("partial-data", message)
+            case.find(FindingCode.PARTIAL_DATA, message)
         return True
     elif seconds or resource in case.restarted:
         message = f"Has {duration(seconds)} of {name} samples for what runs now, and needs 1 h."
-        case.find("too-little-data", message, (resource,))
+        case.find(FindingCode.TOO_LITTLE_DATA, message, (resource,))
     elif workload.target or current.reserved_cores or current.reserved_bytes:
         message = f"No {name} samples were found. Record them; on a cluster, by scraping cAdvisor."
-        case.find("metrics-missing", message, (resource,))
+        case.find(FindingCode.METRICS_MISSING, message, (resource,))
     else:  # a file without that column: there is nothing to keep and nothing to mend
         case.step(resource, f"The source has no {name} figures.")
     return False
@@ -85,15 +86,22 @@ def note_short_runs(case: Case) -> None:
     timeline = case.timeline
     if timeline.running_seconds >= ENOUGH_SECONDS and _runs_are_short(timeline):
         case.find(
-            "short-runs",
+            FindingCode.SHORT_RUNS,
             f"A pod runs for {duration(timeline.running_seconds / len(timeline.pods))} on average, so "
             "scrapes can miss its peaks. Try the new size on one run first.",
         )
 
 
 def confidence_of(case: Case) -> Confidence:
-    doubts = ("crash-looping", "oom-killed", "short-runs", "signals-disagree")
-    if case.has(*doubts, "too-little-data", "snapshot-only") or any(map(case.distrusts, EVERYTHING)):
+    doubts = (
+        FindingCode.CRASH_LOOPING,
+        FindingCode.OOM_KILLED,
+        FindingCode.SHORT_RUNS,
+        FindingCode.SIGNALS_DISAGREE,
+    )
+    if case.has(*doubts, FindingCode.TOO_LITTLE_DATA, FindingCode.SNAPSHOT_ONLY) or any(
+        map(case.distrusts, EVERYTHING)
+    ):
         return "low"
     timeline = min((case.timeline, *case.restarted.values()), key=lambda each: each.window.seconds)
     # Time on the clock, not pooled time: a hundred replicas for an hour have not seen a night.
@@ -106,7 +114,9 @@ def confidence_of(case: Case) -> Confidence:
     )
     if (seconds < DAY_SECONDS * 0.97 and runs < _MEDIUM_RUNS) or coverage < 0.5 or swing > _ERRATIC:
         return "low"
-    partial = any(finding.code == "partial-data" for finding in (*case.findings, *case.snapshot.findings))
+    partial = any(
+        finding.code == FindingCode.PARTIAL_DATA for finding in (*case.findings, *case.snapshot.findings)
+    )
     long_enough = seconds >= _HIGH_SECONDS or runs >= _HIGH_RUNS
     return (
         "high" if long_enough and coverage >= WELL_COVERED and swing <= _STEADY and not partial else "medium"

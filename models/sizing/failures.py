@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.quantities import describe_bytes
 from models.sizing.case import EVERYTHING, Case
 from models.sizing.statistics import highest, total
@@ -46,7 +47,7 @@ def find_crash_loop(case: Case) -> None:
         meaning = _EXIT_MEANINGS.get(worst.exit_code)
         seen += f", with exit code {worst.exit_code}" + (f": {meaning}" if meaning else "")
     advice = "Low use here is not low need, so nothing shrinks. Read the container's last log and fix it."
-    case.find("crash-looping", f"{seen}. {advice}", EVERYTHING)
+    case.find(FindingCode.CRASH_LOOPING, f"{seen}. {advice}", EVERYTHING)
 
 
 def find_oom_kill(case: Case) -> OomKill | None:
@@ -58,7 +59,7 @@ def find_oom_kill(case: Case) -> OomKill | None:
     kills = sum(map(_kills, timeline.pods))
     where = f"at a limit of {describe_bytes(limit)}" if limit else "with no known limit"
     case.find(
-        "oom-killed",
+        FindingCode.OOM_KILLED,
         f"Killed for lack of memory {'once' if kills == 1 else f'{kills} times'}, {where}. What it needs is "
         "unknown, so memory above that is only a lower bound, and nothing shrinks.",
         EVERYTHING,
@@ -79,7 +80,7 @@ def _find_probable_kill(case: Case) -> OomKill | None:
         _find_unexplained_kill(case)
         return None
     case.find(
-        "oom-killed",
+        FindingCode.OOM_KILLED,
         f"Probably killed for lack of memory: it ended with exit code {_KILLED}, and its working set reached "
         f"the limit of {describe_bytes(max(limits))}. Memory above that is a lower bound; nothing shrinks.",
         EVERYTHING,
@@ -91,7 +92,7 @@ def _find_unexplained_kill(case: Case) -> None:
     """A failed probe ends a container with 137, but so does a rise in memory too quick for any scrape."""
     if killed := [pod for pod in case.history("memory").pods if pod.exit_code == _KILLED and _restarts(pod)]:
         case.find(
-            "killed",
+            FindingCode.KILLED,
             f"Pod {killed[-1].pod} restarted after exit code {_KILLED}. That may be a failed probe, or a "
             "peak in memory between two scrapes, so memory does not shrink. Its events say which.",
             ("memory",),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.policy import Policy
 from models.quantities import GIB, MIB, describe_bytes
 from models.sizes import MODEL_NAMES, ModelName
@@ -79,7 +80,7 @@ def _is_cache_bound(case: Case, peak: float, wanted: int, killed: bool) -> bool:
         return False
     bound = limit is not None and wanted > limit
     case.find(
-        "memory-cache",
+        FindingCode.MEMORY_CACHE,
         f"The working set peaked at {describe_bytes(peak)} but RSS at only {describe_bytes(rss)}; the rest "
         "is file cache or shared memory. It is neither raised for that nor cut to RSS: lower it in steps.",
         ("memory",) if bound else (),
@@ -98,7 +99,7 @@ def _settle(case: Case, model: ModelName, current: Memory, wanted: int, peak: fl
         reason = "it is safe, and the change is too small to be worth a restart"
     elif not held_by:
         return Memory(wanted, wanted)
-    elif (now is None and case.has("crash-looping")) or (now is not None and now >= wanted):
+    elif (now is None and case.has(FindingCode.CRASH_LOOPING)) or (now is not None and now >= wanted):
         reason = f"nothing shrinks with {held_by}"
     else:
         case.step("memory", f"With {held_by} the request may rise, but no limit is added or lowered.", model)
@@ -126,13 +127,13 @@ def _above_kill(case: Case, model: ModelName, size: Memory, kill: OomKill) -> Me
 
 
 def _warn_of_lower_limit(case: Case, before: int | None, after: int | None) -> None:
-    if after is None or (before is not None and after >= before) or case.has("oom-killed"):
+    if after is None or (before is not None and after >= before) or case.has(FindingCode.OOM_KILLED):
         return
     workload, timeline = case.workload, case.history("memory")
     deployed = workload.target is not None or workload.current.reserved_bytes is not None
     if deployed and not start_seen(case.timeline):
         case.find(
-            "no-start-observed",
+            FindingCode.NO_START_OBSERVED,
             "No container started in the window, so a peak at start-up, such as loading a model, may be "
             "missing. Use a window that holds a start, or watch the first restart.",
         )
@@ -141,7 +142,7 @@ def _warn_of_lower_limit(case: Case, before: int | None, after: int | None) -> N
     if shared is not None and (shared == 0 or own + shared > after):
         room = f"may hold {describe_bytes(shared)}" if shared else "has no size limit"
         case.find(
-            "shared-memory",
+            FindingCode.SHARED_MEMORY,
             f"Its memory-backed volume, such as /dev/shm, {room} and counts against the memory limit. What "
             f"it held so far is covered; filling it could pass {describe_bytes(after)}.",
         )

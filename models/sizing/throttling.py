@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.quantities import format_cores
 from models.sizing.case import Case
 from models.sizing.statistics import highest, known
@@ -40,8 +41,10 @@ def find_throttling(case: Case) -> float | None:
     if case.workload.current.gpu and len(gpu) and gpu.mean() < _BUSY_GPU:
         advice = "Give it more CPU first, then measure the GPU again."
         case.find(
-            "cpu-starved", f"{seen}, while the GPU was {gpu.mean():.0%} active. {advice}", ("gpu", "cpu")
+            FindingCode.CPU_STARVED,
+            f"{seen}, while the GPU was {gpu.mean():.0%} active. {advice}",
+            ("gpu", "cpu"),
         )
     else:
-        case.find("cpu-throttled", f"{seen}, so it wants more than was measured.", ("cpu",))
+        case.find(FindingCode.CPU_THROTTLED, f"{seen}, so it wants more than was measured.", ("cpu",))
     return ceiling

@@ -1,5 +1,6 @@
 """One workload in, one entry of the report out."""
 
+from models.findings import FindingCode
 from models.options import Options
 from models.policy import policies_of
 from models.report import TERM_DAYS, Recommendation, Step, Term, TermSizes
@@ -52,7 +53,7 @@ def _decide(case: Case) -> TermSizes:
     workload = case.workload
     if workload.ignored:
         message = f"Its owner opted out with the annotation {IGNORE_ANNOTATION}. Remove that to get advice."
-        case.find("ignored", message, EVERYTHING)
+        case.find(FindingCode.IGNORED, message, EVERYTHING)
         return TermSizes(cost=workload.current, performance=workload.current)
     changes.restart_histories(case)
     failures.find_crash_loop(case)
@@ -80,7 +81,7 @@ def _decide(case: Case) -> TermSizes:
     )
     if _is_guaranteed(workload.current) and not (_is_guaranteed(cost) and _is_guaranteed(performance)):
         case.find(
-            "qos-changes",
+            FindingCode.QOS_CHANGES,
             "A request will differ from its limit, so a Guaranteed pod becomes Burstable. If it relies on "
             "pinned CPUs, set the CPU limit and request to the same whole number instead.",
         )
@@ -91,7 +92,7 @@ def _note_autoscalers(case: Case) -> None:
     for resource, scaler in case.workload.autoscalers.items():
         name = resource if resource == "memory" else resource.upper()
         case.find(
-            "autoscaled",
+            FindingCode.AUTOSCALED,
             f"{scaler} targets its {name}, so a new size would change how it scales. "
             "Resize it by hand, together with the autoscaler's target.",
             (resource,),

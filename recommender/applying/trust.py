@@ -4,6 +4,7 @@ import logging
 from datetime import datetime, timedelta
 
 from models.errors import RightsizerError
+from models.findings import FindingCode
 from models.plan import Plan
 from models.report import Report
 from recommender.formats import words
@@ -38,10 +39,10 @@ def require_whole(document: Report | Plan, *, dry_run: bool, allowed: bool) -> N
 def require_trusted(document: Report | Plan, now: datetime, max_age_seconds: float) -> None:
     what = type(document).__name__.lower()
     again = "Make a new report from the cluster" + (", and a plan from it." if what == "plan" else ".")
-    synthetic = any(finding.code == "synthetic-data" for finding in document.findings)
+    synthetic = any(finding.code == FindingCode.SYNTHETIC_DATA for finding in document.findings)
     if why := _UNTRUSTED.get("demo" if synthetic else document.source) or _UNTRUSTED.get(document.policy):
         raise RightsizerError(f"Refused: the {what} {why}.", again)
-    if any(finding.code == "no-nodes" for finding in document.findings):
+    if any(finding.code == FindingCode.NO_NODES for finding in document.findings):
         raise RightsizerError(
             "Refused: the plan is for example nodes, since its report had none.",
             "Make the report with an account that can list nodes.",

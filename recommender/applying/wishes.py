@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from models.errors import RightsizerError
+from models.findings import FindingCode
 from models.kinds import Kind
 from models.plan import Plan
 from models.report import Confidence, Recommendation, Report
@@ -109,7 +110,9 @@ def _wish(entry: Recommendation, model: ModelName) -> Wish:
 
 def _obstacles(entry: Recommendation, model: ModelName) -> tuple[str, ...]:
     """The finding has a sentence for each model, or one for both. If worded otherwise, it all counts."""
-    message = " ".join(finding.message for finding in entry.findings if finding.code == "not-schedulable")
+    message = " ".join(
+        finding.message for finding in entry.findings if finding.code == FindingCode.NOT_SCHEDULABLE
+    )
     ours = re.search(rf"The (?:advice|{model} size) cannot run today: (.*?)\.(?: [A-Z`]|$)", message)
     return tuple(filter(None, re.split(r"; (?!set a limit)", ours[1] if ours else message.removesuffix("."))))
 

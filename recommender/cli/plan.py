@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from models.errors import UsageError
+from models.findings import FindingCode
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
         files = {"mig-parted": lambda: plan.mig_parted_config, "kueue": lambda: plan_text.kueue_file(plan)}
         sys.stdout.write(files[arguments.only]() if arguments.only else render_value(plan, settings.output))
         _log.info("%s", plan_text.headline(plan))
-        if unfit := sum(finding.code == "does-not-fit" for finding in plan.findings):
+        if unfit := sum(finding.code == FindingCode.DOES_NOT_FIT for finding in plan.findings):
             _log.warning("Not everything fits: see the plan's does-not-fit findings (%d).", unfit)
     keep(plan, settings, datetime.now(UTC))
     return 0

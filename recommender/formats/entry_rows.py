@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.quantities import MIB, describe_bytes
 from models.report import Outcome, Prices, Recommendation
 from models.sizes import MODEL_NAMES, Resource, Size
@@ -17,7 +17,14 @@ _SPELL: dict[Resource, Callable[[Size], str]] = {
     "cpu": words.cpu_of,
     "memory": words.memory_of,
 }
-_URGENT = ("gpu-idle", "oom-killed", "cpu-starved", "crash-looping", "too-little-data", "no-saving-per-run")
+_URGENT = (
+    FindingCode.GPU_IDLE,
+    FindingCode.OOM_KILLED,
+    FindingCode.CPU_STARVED,
+    FindingCode.CRASH_LOOPING,
+    FindingCode.TOO_LITTLE_DATA,
+    FindingCode.NO_SAVING_PER_RUN,
+)
 _SHORT_AVAILABILITY = {
     "now": "now",
     "repartition": "repartition",
@@ -67,7 +74,7 @@ def advised(entry: Recommendation, size: Size, resource: Resource) -> str:
     text = _SPELL[resource](size)
     if text != _SPELL[resource](entry.current):
         return text
-    if resource == "gpu" and entry.has("gpu-idle"):
+    if resource == "gpu" and entry.has(FindingCode.GPU_IDLE):
         return IDLE
     return KEPT if any(resource in finding.keeps for finding in entry.findings) else words.NO_CHANGE
 
@@ -134,6 +141,6 @@ def _pair(texts: list[str]) -> str:
 
 def needs_reading(entry: Recommendation, finding: Finding) -> bool:
     """Whether a short report spells this finding out: it explains missing advice, or calls for action."""
-    if finding.code == "not-schedulable":
+    if finding.code == FindingCode.NOT_SCHEDULABLE:
         return any(outcome.availability == "blocked" for outcome in entry.outcomes.values())
     return bool(finding.keeps) or finding.code in _URGENT

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from models.costs.totals import add_known, totals_of
+from models.findings import FindingCode
 from models.report import Period, Recommendation, Report, Totals
 from models.sizes import ModelName
 from recommender.formats import words
@@ -16,9 +17,9 @@ Tone = Literal["good", "warn", "bad", "info", "plain"]
 ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
 
 _RISKS = {
-    "oom-killed": "Ran out of memory",
-    "crash-looping": "Crash-looping",
-    "cpu-starved": "Starved of CPU",
+    FindingCode.OOM_KILLED: "Ran out of memory",
+    FindingCode.CRASH_LOOPING: "Crash-looping",
+    FindingCode.CPU_STARVED: "Starved of CPU",
 }
 
 
@@ -139,7 +140,7 @@ def verdict(entry: Recommendation, report: Report, model: ModelName) -> Verdict:
     if has_ended(entry, report):
         return Verdict("ended", "Ended", "plain")
     codes = [finding.code for finding in entry.findings]
-    if "gpu-idle" in codes:
+    if FindingCode.GPU_IDLE in codes:
         return Verdict("stop", "Stop: idle", "warn")
     if risk := next((code for code in codes if code in _RISKS), None):
         return Verdict("fix", _RISKS[risk], "bad")
@@ -168,7 +169,7 @@ def at_risk(report: Report) -> list[Recommendation]:
 
 
 def idle_entries(report: Report) -> list[Recommendation]:
-    idle = (entry for entry in report.recommendations if entry.has("gpu-idle"))
+    idle = (entry for entry in report.recommendations if entry.has(FindingCode.GPU_IDLE))
     return sorted(idle, key=lambda entry: -(entry.spend.gpu_hours_idle or 0))
 
 

@@ -1,6 +1,6 @@
 """What a whole report comes to, in words and rows that every format for people shares."""
 
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.report import NamespaceSummary, Report, Savings, span_of
 from models.sizes import MODEL_NAMES
 from recommender.formats import words
@@ -118,7 +118,7 @@ def report_findings(report: Report) -> list[tuple[Finding, str]]:
     """Each finding once, with where it holds: ` (in ml0, ml1)`, or nothing. The heading labels the demo."""
     places: dict[tuple[str, str], tuple[Finding, list[str]]] = {}
     for finding in report.findings:
-        if not (finding.code == "synthetic-data" and report.source == "demo"):
+        if not (finding.code == FindingCode.SYNTHETIC_DATA and report.source == "demo"):
             namespaces = places.setdefault((finding.code, finding.message), (finding, []))[1]
             namespaces += [finding.namespace] if finding.namespace else []
     return [(finding, f" (in {', '.join(names)})" if names else "") for finding, names in places.values()]

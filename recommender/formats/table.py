@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from itertools import groupby, zip_longest
 
+from models.findings import FindingCode
 from models.ordering import recoverable_gpu_hours
 from models.report import Recommendation, Report
 from recommender.formats import summaries, words
@@ -82,7 +83,7 @@ def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
 def _minor_codes(entry: Recommendation) -> list[str]:
     # The last column already says "needs repartitioning".
     minor = (each for each in entry.findings if not needs_reading(entry, each))
-    return list(dict.fromkeys(each.code for each in minor if each.code != "not-schedulable"))
+    return list(dict.fromkeys(each.code for each in minor if each.code != FindingCode.NOT_SCHEDULABLE))
 
 
 def _common_notes(report: Report) -> dict[str, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from models.findings import FindingCode
 from models.gpus import Catalog
 from models.kinds import Path, Slot
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
@@ -137,7 +138,9 @@ def _cautions(slot: Slot, entry: Recommendation, model: ModelName, gpu: Gpu) -> 
     if entry.outcome(model).availability == "repartition":
         cautions.append(f"no node offers {gpu.profile or 'that GPU'} yet; see `recommend plan`")
     elif entry.outcome(model).availability == "blocked":
-        cautions += [each.message.rstrip(".") for each in entry.findings if each.code == "not-schedulable"]
+        cautions += [
+            each.message.rstrip(".") for each in entry.findings if each.code == FindingCode.NOT_SCHEDULABLE
+        ]
     if gpu.share and gpu.share.by in ("kai", "runai") and not dig(slot.pod, "spec", "schedulerName"):
         cautions.append(f"a fraction also needs `schedulerName: {gpu.share.by}-scheduler` and a queue label")
     return cautions

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from models.errors import RightsizerError
+from models.findings import FindingCode
 from models.gpus import Catalog
 from models.kinds import Kind, Path, Slot
 from models.report import Recommendation, Report
@@ -89,7 +90,7 @@ class Patcher:
         except UnmatchedError as reason:
             outcome.warnings.append(f"{label}: left as it is, since {reason}")
             return
-        if _ignored(document) or entries[0].namespace in ignored or entries[0].has("ignored"):
+        if _ignored(document) or entries[0].namespace in ignored or entries[0].has(FindingCode.IGNORED):
             outcome.remarks.append(f"{label}: left as it is, because of {IGNORE_ANNOTATION}")
             return
         unused = {entry.key: entry for entry in entries if entry.size(self._model) != entry.current}

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from models.findings import FindingCode
 from models.gpus import GpuModel
 from models.report import Alternative, GpuNeed, Outcome
 from models.resources import FRACTION_RESOURCE
@@ -75,7 +76,7 @@ def choose_fractions(
         text = f"A fraction is not a partition: {_NOT_ISOLATED[scheduler]}."
         if scheduler != "hami" and not held.share and case.workload.placement.scheduler not in _SCHEDULERS:
             text += f" The pod must set schedulerName: {scheduler}-scheduler, or it gets no GPU at all."
-        case.find("gpu-fraction", text)
+        case.find(FindingCode.GPU_FRACTION, text)
     return chosen
 
 

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from models.findings import FindingCode
 from models.sizes import Gpu
 from models.sizing.case import Case
 from models.sizing.gpu.demand import ACTIVE, BURST, FLICKER
@@ -37,7 +38,7 @@ _RESOURCES = {"Notebook": "notebooks.kubeflow.org", "Workflow": "workflows.argop
 def find_idleness(case: Case, held: Gpu) -> None:
     timeline = case.timeline
     seconds = _idle_seconds(timeline)
-    if not seconds or case.has("gpu-metrics-missing") or not _is_held_and_watched(case, held):
+    if not seconds or case.has(FindingCode.GPU_METRICS_MISSING) or not _is_held_and_watched(case, held):
         return
     case.idle_hours = round(max(seconds, IDLE_SECONDS) / HOUR_SECONDS, 2)
     hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(case.idle_hours, 1):g} hours"
@@ -47,7 +48,7 @@ def find_idleness(case: Case, held: Gpu) -> None:
     lost = " Unsaved state is lost." if case.workload.lifecycle != "service" else ""
     advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
     case.find(
-        "gpu-idle",
+        FindingCode.GPU_IDLE,
         f"The GPU has been held but under 1% active for {hours}{holding}. {advice}{lost}",
         ("gpu",),
     )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from models.findings import FindingCode
 from models.report import Alternative
 from models.sizes import Gpu
 from models.sizing.case import Case
@@ -42,7 +43,7 @@ def find_ranks(case: Case, held: Gpu, measured: bool) -> bool:
     ranks = list(_ranks(case.history("gpu").pods, case.history("gpu").window)) if measured else []
     remarks = list(_remarks(case, held, ranks))
     reason = "so nothing is sliced: slices cannot exchange data directly"
-    case.find("distributed", " ".join((f"{cause}, {reason}.", *remarks)), ("gpu",))
+    case.find(FindingCode.DISTRIBUTED, " ".join((f"{cause}, {reason}.", *remarks)), ("gpu",))
     _offer_fewer(case, held, ranks)
     return True
 

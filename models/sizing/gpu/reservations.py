@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from models.findings import FindingCode
 from models.gpus import MigProfile
 from models.report import Alternative, GpuNeed
 from models.sizes import Gpu
@@ -92,7 +93,7 @@ def find_reservation(case: Case, fleet: Fleet | None, held: Gpu, need: GpuNeed |
         remedy = "If it runs vLLM, TensorFlow or JAX, lower or turn off the reservation and measure again."
     else:
         return
-    case.find("gpu-memory-preallocated", f"{cause} {remedy}", ("gpu",))
+    case.find(FindingCode.GPU_MEMORY_PREALLOCATED, f"{cause} {remedy}", ("gpu",))
 
 
 def _framework(case: Case, share: float | None) -> _Framework | None:
@@ -138,7 +139,7 @@ def _lower_reservation(
     """A reservation is the weights and a cache; only the cache's unused part can go."""
     timeline = case.history("gpu memory")
     used = timeline.peak(Metric.KV_CACHE_PEAK)
-    if used is None or held.count > 1 or held.share or case.has("distributed"):
+    if used is None or held.count > 1 or held.share or case.has(FindingCode.DISTRIBUTED):
         return None
     kept = max(used * _KV_HEADROOM, 0.05)
     if kept > 0.9 or (used > 0.25 and timeline.peak(Metric.QUEUE_PEAK)):

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from models.findings import FindingCode
 from models.gpus import GpuModel
 from models.sizes import Gpu
 from models.sizing.case import Case
@@ -38,7 +39,7 @@ def find_sharing(case: Case, held: Gpu) -> bool:
         return False
     busy = known(case.timeline.busy)
     seen = f" The card was {busy.mean():.0%} active on average." if len(busy) else ""
-    case.find("gpu-shared", f"{how}, {_NOT_ITS_OWN}{seen}", ("gpu",))
+    case.find(FindingCode.GPU_SHARED, f"{how}, {_NOT_ITS_OWN}{seen}", ("gpu",))
     return True
 
 
@@ -62,18 +63,18 @@ def find_gaps(case: Case, held: Gpu) -> None:
     else:
         if (coverage := min(coverage, of_memory)) < WELL_COVERED:
             message = f"GPU metrics cover {coverage:.0%} of its running time; a peak in the rest is unseen."
-            case.find("partial-data", message)
+            case.find(FindingCode.PARTIAL_DATA, message)
         return
-    if not case.has("gpu-metrics-missing"):
+    if not case.has(FindingCode.GPU_METRICS_MISSING):
         advice = "Unknown is not idle, so the GPU is kept. On a cluster, `recommend doctor` shows why."
-        case.find("gpu-metrics-missing", f"{problem}. {advice}", ("gpu",))
+        case.find(FindingCode.GPU_METRICS_MISSING, f"{problem}. {advice}", ("gpu",))
 
 
 def find_conflict(case: Case, card: GpuModel | None) -> bool:
     for each in case.history("gpu").devices:
         if conflict := _over_full(case, each, card) or _conflict(each, card):
             advice = "One of the two is wrong, so the GPU is kept. Check what records them."
-            case.find("signals-disagree", f"{conflict}. {advice}", ("gpu",))
+            case.find(FindingCode.SIGNALS_DISAGREE, f"{conflict}. {advice}", ("gpu",))
             return True
     return False
 
@@ -87,7 +88,9 @@ def find_mixed_cards(case: Case, card: GpuModel) -> None:
     names = {each.device.model_name for each in devices if each.usage.last_bucket == newest} - {""}
     if not all(is_like(case.options.catalog.find(name), card) for name in names):
         advice = "Pin it to one model with a node selector to get advice."
-        case.find("mixed-gpus", f"Its pods run on {' and '.join(sorted(names))}. {advice}", ("gpu",))
+        case.find(
+            FindingCode.MIXED_GPUS, f"Its pods run on {' and '.join(sorted(names))}. {advice}", ("gpu",)
+        )
 
 
 def find_hang(case: Case, card: GpuModel | None) -> None:
@@ -105,7 +108,7 @@ def find_hang(case: Case, card: GpuModel | None) -> None:
         if buckets >= _LASTING_BUCKETS:
             sign = "moving no memory" if np.isnan(power[-1]) else f"drawing only {power[-1]:.0f} W"
             case.find(
-                "possibly-hung",
+                FindingCode.POSSIBLY_HUNG,
                 f"Its GPU has read 100% busy for {duration(buckets * BUCKET_SECONDS)} while {sign}, as a "
                 "stuck job does. Check that its log still advances.",
                 ("gpu",),
@@ -126,7 +129,7 @@ def find_plateau(case: Case, timeline: Timeline, card: GpuModel, held: Gpu) -> N
             continue
         if peaks.max() <= level + _PLATEAU_WIDTH and np.mean(peaks >= level - _PLATEAU_WIDTH) >= 0.5:
             case.find(
-                "slice-plateau",
+                FindingCode.SLICE_PLATEAU,
                 f"Activity stops at {level:.0%}, which is how some DCGM versions show a saturated "
                 f"{profile.name}. It does not shrink; compare its throughput on a larger slice.",
                 ("gpu",),

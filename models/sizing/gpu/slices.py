@@ -1,5 +1,6 @@
 """The smallest MIG profile that covers the need. None stands for the whole card throughout."""
 
+from models.findings import FindingCode
 from models.gpus import GpuModel, MigProfile
 from models.report import GpuNeed, Outcome, Slowdown
 from models.sizes import Gpu, ModelName
@@ -31,7 +32,7 @@ def choose_slices(
     smallest = card.profile(chosen["cost"].profile)
     if card.sm_share(smallest) < card.sm_share(now) and case.outcomes["cost"].slowdown is None:
         case.find(
-            "slice-latency",
+            FindingCode.SLICE_LATENCY,
             f"The load fits a slice, but no slowdown has been measured below {LEAST_ACTIVITY:.0%} activity. "
             f"A kernel that fills the GPU now takes up to {card.sm_share(now) / card.sm_share(smallest):.1f} "
             f"times as long on {_name(smallest)}. If latency matters, try one replica first.",

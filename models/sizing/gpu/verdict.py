@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from models.findings import FindingCode
 from models.gpus import GpuModel
 from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
@@ -17,7 +18,7 @@ from models.sizing.wording import duration
 from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
 
 # With these a GPU may still grow; any other finding that keeps it leaves it exactly as it is.
-_MAY_GROW = ("oom-killed", "slice-plateau")
+_MAY_GROW = (FindingCode.OOM_KILLED, FindingCode.SLICE_PLATEAU)
 _SERVING_SECONDS = 4 * HOUR_SECONDS  # of buckets with a burst, where no mean reaches 1%
 
 
@@ -42,8 +43,10 @@ def _advise(case: Case, held: Gpu, enough: bool) -> dict[ModelName, Gpu] | None:
         advice = (
             "Use is reported, but no profile is guessed. Describe it under [[gpus]] in the settings file."
         )
-        case.find("unknown-gpu", f"{name or 'Its card'} is not in the catalogue. {advice}", ("gpu",))
-    demand = _demand(case, fleet.card) if fleet and not case.has("gpu-metrics-missing") else None
+        case.find(
+            FindingCode.UNKNOWN_GPU, f"{name or 'Its card'} is not in the catalogue. {advice}", ("gpu",)
+        )
+    demand = _demand(case, fleet.card) if fleet and not case.has(FindingCode.GPU_METRICS_MISSING) else None
     needs = _needs(case, demand) if demand else {}
     reservations.find_reservation(case, fleet, held, needs.get("performance"))
     if fleet:
@@ -70,9 +73,11 @@ def _is_credible(case: Case, held: Gpu, card: GpuModel | None, enough: bool) -> 
     timeline = case.timeline
     if held.share and held.share.by == "dra" and not timeline.devices:
         message = "It gets its devices through a DRA claim, and no GPU metrics name its pods."
-        case.find("gpu-claim", f"{message} Turn on KUBERNETES_ENABLE_DRA in dcgm-exporter.", ("gpu",))
+        case.find(
+            FindingCode.GPU_CLAIM, f"{message} Turn on KUBERNETES_ENABLE_DRA in dcgm-exporter.", ("gpu",)
+        )
         return False
-    if case.has("crash-looping") or case.distrusts("gpu"):
+    if case.has(FindingCode.CRASH_LOOPING) or case.distrusts("gpu"):
         return False
     if enough or (not timeline.devices and (timeline.running_seconds or case.workload.reading)):
         signals.find_gaps(case, held)
@@ -101,7 +106,7 @@ def _find_little_work(case: Case, timeline: Timeline, active: NDArray[np.bool_])
     if not active.any():
         seen = f"Its GPU was never 1% active in {duration(timeline.running_seconds)} of running."
         advice = "It is kept, not sliced. If the workload has no use for a GPU, remove the request."
-        case.find("gpu-unused", f"{seen} {advice}", ("gpu",))
+        case.find(FindingCode.GPU_UNUSED, f"{seen} {advice}", ("gpu",))
         return
     seen = (
         f"Its GPU reached {highest(timeline.bursts[active]):.0%} but worked for at most "
@@ -109,9 +114,9 @@ def _find_little_work(case: Case, timeline: Timeline, active: NDArray[np.bool_])
     )
     if timeline.running_pods and active[-HOUR_SECONDS // BUCKET_SECONDS :].any():
         advice = "It worked within the last hour, so it is kept. Run again when it has done more."
-        case.find("too-little-data", f"{seen} {advice}", ("gpu",))
+        case.find(FindingCode.TOO_LITTLE_DATA, f"{seen} {advice}", ("gpu",))
     else:
-        case.find("gpu-unused", f"{seen} It is kept, not sliced.", ("gpu",))
+        case.find(FindingCode.GPU_UNUSED, f"{seen} It is kept, not sliced.", ("gpu",))
 
 
 def _needs(case: Case, demand: Demand) -> dict[ModelName, GpuNeed]:
@@ -162,7 +167,11 @@ def _fit(
             (each.name for each in card.profiles[:-1] if not slices.shortfall(fleet, each, need)), None
         )
         hint = f"a new claim for {fitting} from mig.nvidia.com would do" if fitting else "no slice would do"
-        case.find("gpu-claim", f"Its GPU comes from a DRA claim, which cannot be edited; {hint}.", ("gpu",))
+        case.find(
+            FindingCode.GPU_CLAIM,
+            f"Its GPU comes from a DRA claim, which cannot be edited; {hint}.",
+            ("gpu",),
+        )
         return None
     if fractions.takes_fractions(case, held):
         return fractions.choose_fractions(case, card, held, demand, needs)
@@ -174,5 +183,5 @@ def _fit(
     case.step("gpu", f"{card.id} has no MIG, so the card is kept.")
     if case.alternatives:
         message = f"{card.id} cannot be cut into slices, but this load leaves room to share it."
-        case.find("no-mig", f"{message} See the fraction among its alternatives.", ("gpu",))
+        case.find(FindingCode.NO_MIG, f"{message} See the fraction among its alternatives.", ("gpu",))
     return None
