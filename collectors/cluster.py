@@ -20,9 +20,9 @@ from collectors.prometheus.discovery import namespaces_with_metrics
 from collectors.prometheus.namespace import measure
 from collectors.prometheus.transport import RefusedError
 from collectors.sources import Collection
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
-from models.gpus import Catalog
 from models.history import History
 from models.kinds import Kind
 from models.nodes import Node

@@ -7,8 +7,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime
 
-from models.costs.shares import cards_held
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
+from models.devices.shares import cards_held
 from models.ordering import recoverable_gpu_hours
 from models.report import Recommendation, Report
 from models.sizes import Gpu

@@ -16,8 +16,8 @@ from dashboards.contents import Contents, namespaces_of, trend_of
 from dashboards.progress import freed_since
 from models.backtest.results import Backtest
 from models.checks import Diagnosis
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.gpus import Catalog
 from models.plan import Plan
 from models.report import Report
 from recommender.hosting.launch import Launch

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.history import Track
 from models.quantities import MIB
 from models.report import Recommendation, Run

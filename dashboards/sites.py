@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dashboards.access import Reviewer, identify
 from dashboards.contents import Contents
 from dashboards.reading import Reader
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.kinds import load_kinds
 from recommender.configuration import load_settings
 from recommender.connections import require_kube

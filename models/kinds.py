@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from models.resources import read_size
+from models.devices.requests import read_size
 from models.sizes import Size
 from models.values import Json, Value, dig
 from models.workloads import Lifecycle

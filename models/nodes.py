@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from models.gpus import Catalog, GpuModel
+from models.devices.catalog import Catalog, GpuModel
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, Share, mig_resource, profile_of
 from models.values import Json, Value, dig
 from models.workloads import Placement

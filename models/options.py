@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from models.gpus import Catalog, load_catalog
+from models.devices.catalog import Catalog, load_catalog
 from models.sizes import ModelName
 
 

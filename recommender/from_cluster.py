@@ -6,8 +6,8 @@ from datetime import datetime
 from collectors.cluster import Cluster, Fetch, Keeper, list_namespaces
 from collectors.kube.groups import Groups
 from collectors.sources import Collection
+from models.devices.catalog import load_catalog
 from models.errors import UsageError
-from models.gpus import load_catalog
 from models.history import History
 from models.kinds import load_kinds
 from models.usage import Window

@@ -6,8 +6,8 @@ from collectors.price_files import load_prices
 from collectors.sources import Collection
 from models.costs.appraisal import Appraiser
 from models.costs.totals import add_totals
+from models.devices.catalog import load_catalog
 from models.errors import UsageError
-from models.gpus import load_catalog
 from models.options import Options
 from models.ordering import biggest_saving_first
 from models.policy import policies_of

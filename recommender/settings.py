@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
-from models.gpus import GpuModel
+from models.devices.catalog import GpuModel
 from models.kinds import Kind
 
 MAX_WINDOW_DAYS = 1100

@@ -72,7 +72,7 @@ def elsewhere(tmp_path):
 
 
 def test_every_file_of_the_product_is_installed(installed, source):
-    assert Path("models/gpus.toml") in files_in(source)
+    assert Path("models/devices/gpus.toml") in files_in(source)
     assert files_in(next(installed.glob("lib/*/site-packages"))) == files_in(source)
 
 

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from collectors.demo import hardware
 from collectors.demo.signals import Load
-from models.resources import read_size
+from models.devices.requests import read_size
 from models.sizes import Size
 from models.values import Value
 from models.workloads import WorkloadKey

@@ -12,7 +12,7 @@ from collectors.prometheus.discovery import holder_of
 from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.promql import matcher
 from collectors.prometheus.reader import Found, Key, Reader, buckets_where, joined, merged
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.usage import Metric, Usage
 from models.workloads import Device
 

@@ -11,8 +11,8 @@ from collectors.prometheus.client import Labels
 from collectors.prometheus.discovery import holder_of
 from collectors.prometheus.names import Names
 from collectors.prometheus.reader import Ask, Key, Reader, Where, key_of
+from models.devices.requests import read_size
 from models.kinds import Ref
-from models.resources import read_size
 from models.sizes import Size
 from models.usage import Metric
 

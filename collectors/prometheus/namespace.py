@@ -15,7 +15,7 @@ from collectors.prometheus.failures import read_failures
 from collectors.prometheus.kube_state import Facts, read_facts
 from collectors.prometheus.reader import Found, Key, Reader, joined, merged
 from collectors.prometheus.running import with_running_time
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.history import Track
 from models.usage import Metric, Usage, Window
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import streamlit as st
 
 from dashboards.visits import Visit
-from models.gpus import GpuModel
+from models.devices.catalog import GpuModel
 from models.plan import Card, NodePlan
 from models.report import Report
 from models.sizes import ModelName

@@ -16,8 +16,8 @@ from models.backtest.results import (
     Score,
     Trial,
 )
+from models.devices.catalog import GpuModel
 from models.findings import FindingCode
-from models.gpus import GpuModel
 from models.quantities import GIB
 from models.report import Confidence
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled

@@ -9,8 +9,8 @@ import numpy as np
 from models.backtest import scoring
 from models.backtest.results import Backtest, Peaks, Rule, Score, Trial
 from models.backtest.splitting import Split, as_of, parts_of
+from models.devices.catalog import GpuModel
 from models.findings import Finding
-from models.gpus import GpuModel
 from models.options import Options
 from models.peers import krr, kruize_rules, vpa
 from models.peers.intervals import Intervals, intervals_of

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from models.costs.prices import CardPrice, PriceList, Unit
-from models.costs.shares import cards_held, slice_share
-from models.gpus import GpuModel
+from models.devices.catalog import GpuModel
+from models.devices.shares import cards_held, slice_share
 from models.sizes import Gpu
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.costs.amounts import Amounts, Obstacle, spell
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
+from models.devices.requests import CLAIM_RESOURCE, FRACTION_RESOURCE
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
-from models.resources import CLAIM_RESOURCE, FRACTION_RESOURCE
 from models.sizes import WHOLE_GPU, Gpu
 from models.workloads import Placement
 

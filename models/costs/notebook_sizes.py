@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from models.costs.pods import Pod
-from models.costs.shares import cards_held
+from models.devices.catalog import GpuModel
+from models.devices.shares import cards_held
 from models.findings import FindingCode
-from models.gpus import GpuModel
 from models.quantities import GIB
 from models.report import Recommendation
 from models.sizes import WHOLE_GPU, Gpu, Size

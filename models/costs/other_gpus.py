@@ -6,7 +6,7 @@ from typing import NamedTuple
 from models.costs.billing import gpu_hour, hourly
 from models.costs.fleet import Fleet
 from models.costs.spending import Rates
-from models.gpus import GpuModel
+from models.devices.catalog import GpuModel
 from models.report import Alternative, GpuNeed, Recommendation
 from models.sizes import WHOLE_GPU, Gpu, mig_resource
 

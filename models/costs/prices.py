@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.report import Prices
 from models.values import Value
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from models.costs.billing import Charge, gpu_hour, hourly
 from models.costs.pods import Pod
 from models.costs.prices import CardPrice, PriceList
-from models.costs.shares import cards_held
 from models.costs.totals import rounded
+from models.devices.catalog import Catalog
+from models.devices.shares import cards_held
 from models.findings import FindingCode
-from models.gpus import Catalog
 from models.quantities import GIB
 from models.report import Recommendation, Spend
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.planning.census import Census, PodSet
 from models.planning.constraints import Admission, domain, find_rivals, placement_key
 from models.planning.hosts import Host

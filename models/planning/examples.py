@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
+from models.devices.catalog import Catalog
 from models.findings import Finding, FindingCode
-from models.gpus import Catalog
 from models.nodes import PRODUCT_LABEL, Node
 from models.plan import Plan
 from models.planning.census import take_census

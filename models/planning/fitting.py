@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from models.devices.catalog import Catalog
 from models.errors import UsageError
-from models.gpus import Catalog
 from models.planning.constraints import Admission
 from models.planning.demand import Demand
 from models.planning.layouts import WHOLE

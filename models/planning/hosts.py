@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from models.devices.catalog import Catalog, GpuModel
 from models.errors import UsageError
-from models.gpus import Catalog, GpuModel
 from models.nodes import CONFIG_LABEL, GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
 from models.planning.selectors import label_keys, product_for

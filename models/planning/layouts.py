@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from models.gpus import GpuModel, MigProfile
+from models.devices.catalog import GpuModel, MigProfile
 
 Layout = tuple[tuple[str, int], ...]
 

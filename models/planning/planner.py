@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
+from models.devices.catalog import Catalog
 from models.findings import Finding
-from models.gpus import Catalog
 from models.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.planning import remarks

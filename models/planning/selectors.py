@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node
 from models.sizes import WHOLE_GPU, Gpu
 from models.values import dig

@@ -6,8 +6,8 @@ Each aspect is judged alone, so that a new image that only uses more CPU keeps l
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from models.devices.catalog import Catalog
 from models.findings import FindingCode
-from models.gpus import Catalog
 from models.quantities import describe_bytes
 from models.sizing.case import EVERYTHING, Case
 from models.sizing.evidence import ENOUGH_SECONDS

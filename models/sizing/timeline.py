@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from models.gpus import Catalog, GpuModel
+from models.devices.catalog import Catalog, GpuModel
 from models.sizing.statistics import highest, total
 from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, merge
 from models.workloads import DeviceUsage, PodUsage, Workload

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.gpus import Catalog
 from models.kinds import Slot
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.selectors import node_selector

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from models.devices.requests import annotation_changes, resource_changes
 from models.kinds import Kind, Path, Slot
 from models.quantities import parse_quantity
-from models.resources import annotation_changes, resource_changes
 from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.gpus import Catalog
 from models.kinds import Kind
 from recommender.applying.writer import Writer
 from recommender.terminal import printable

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
     from collectors.text_files import read_bytes
-    from models.gpus import load_catalog
+    from models.devices.catalog import load_catalog
     from models.kinds import load_kinds
     from models.report import Report
     from recommender.patching.manifests import Patcher

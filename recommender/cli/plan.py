@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
-    from models.gpus import load_catalog
+    from models.devices.catalog import load_catalog
     from models.planning.planner import make_plan
     from recommender.formats import plan_text
     from recommender.formats.render import render_value

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from models.gpus import Catalog, GpuModel
+from models.devices.catalog import Catalog, GpuModel
 from models.quantities import MIB, describe_bytes
 from models.report import Recommendation
 from models.sizes import Gpu, Size

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.report import Report
 from recommender.formats.html_gauges import gauges_of
 from recommender.formats.html_markup import environment, stylesheet

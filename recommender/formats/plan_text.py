@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import yaml
 
-from models.gpus import Catalog
+from models.devices.catalog import Catalog
 from models.plan import Card, Move, NodePlan, Plan
 from recommender.formats import words
 from recommender.terminal import printable

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from models.devices.catalog import Catalog
+from models.devices.requests import annotation_changes, resource_changes
 from models.findings import FindingCode
-from models.gpus import Catalog
 from models.kinds import Path, Slot
 from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.selectors import product_for, slice_selector
 from models.quantities import format_bytes, format_cores
 from models.report import Recommendation
-from models.resources import annotation_changes, resource_changes
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json, dig
 from recommender.patching.trees import Plain

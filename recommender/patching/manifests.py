@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
-from models.gpus import Catalog
 from models.kinds import Kind, Path, Slot
 from models.report import Recommendation, Report
 from models.sizes import ModelName

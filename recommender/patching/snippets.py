@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from models.gpus import Catalog, load_catalog
+from models.devices.catalog import Catalog, load_catalog
+from models.devices.requests import annotation_changes, resource_changes
 from models.kinds import Kind, Path, Slot, Template
 from models.nodes import Node
 from models.report import Recommendation
-from models.resources import annotation_changes, resource_changes
 from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.patching import spelling

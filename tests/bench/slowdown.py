@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.sizing.gpu.slowdown import Fit, terms
 
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.planning.planner import make_plan
 from recommender import pipeline
 from recommender.settings import Settings

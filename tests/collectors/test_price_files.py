@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from collectors.price_files import load_prices
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
-from models.gpus import load_catalog
 
 HEAD = 'currency = "EUR"\ndate = 2026-03-01\n'
 CLEAN = HEAD + 'billing = "all-in"\n[gpus]\n"NVIDIA A100-SXM4-40GB" = { hour = 2 }\n'

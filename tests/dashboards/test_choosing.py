@@ -7,7 +7,7 @@ import pytest
 from collectors.store.documents import DocumentStore
 from dashboards.charts import trend_chart
 from dashboards.reading import Reader
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
 from recommender.hosting.launch import Launch
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from dashboards.progress import freed_since
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.report import NamespaceSummary, Observed, Outcome, Period, Recommendation, Report, Run, Spend
 from models.sizes import Gpu, Size
 from models.workloads import Placement, Target

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dashboards.charts import MOST_POINTS, daily_chart, trend_chart, usage_chart
 from dashboards.series import Series, series_of
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.history import Track
 from models.quantities import GIB
 from models.report import NamespaceSummary, Period, Recommendation, Report, Run, Spend, Totals

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from models.gpus import GpuModel, load_catalog
+from models.devices.catalog import GpuModel, load_catalog
 
 CATALOG = load_catalog()
 

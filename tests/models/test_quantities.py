@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kubernetes.utils import parse_quantity as library_quantity
 
+from models.devices.requests import read_size, resource_changes
 from models.quantities import format_bytes, format_cores, parse_bytes, parse_cores, parse_quantity
-from models.resources import read_size, resource_changes
 from models.sizes import Gpu, Size
 
 NUMBERS = st.from_regex(r"[0-9]{1,6}(\.[0-9]{1,3})?", fullmatch=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.gpus import Catalog, GpuModel
+from models.devices.catalog import Catalog, GpuModel
 from models.policy import Policy
 from models.report import GpuNeed
 from models.sizing.statistics import average, highest, known, percentile, ranked

@@ -3,10 +3,10 @@
 import math
 from typing import Literal
 
+from models.devices.catalog import GpuModel
+from models.devices.requests import FRACTION_RESOURCE
 from models.findings import FindingCode
-from models.gpus import GpuModel
 from models.report import Alternative, GpuNeed, Outcome
-from models.resources import FRACTION_RESOURCE
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, ModelName, Share
 from models.sizing.case import Case
 from models.sizing.gpu.demand import Demand

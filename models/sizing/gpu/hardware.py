@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from models.gpus import Catalog, GpuModel, MigProfile
+from models.devices.catalog import Catalog, GpuModel, MigProfile
 from models.nodes import GKE_ACCELERATOR_LABEL, Node
 from models.sizes import WHOLE_GPU, Gpu, mig_resource, profile_of
 from models.sizing.case import Case

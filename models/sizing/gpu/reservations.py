@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from models.devices.catalog import MigProfile
 from models.findings import FindingCode
-from models.gpus import MigProfile
 from models.report import Alternative, GpuNeed
 from models.sizes import Gpu
 from models.sizing.case import Case

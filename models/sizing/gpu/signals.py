@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from models.devices.catalog import GpuModel
 from models.findings import FindingCode
-from models.gpus import GpuModel
 from models.sizes import Gpu
 from models.sizing.case import Case
 from models.sizing.evidence import ENOUGH_SECONDS, LEAST_COVERAGE, WELL_COVERED

@@ -1,7 +1,7 @@
 """The smallest MIG profile that covers the need. None stands for the whole card throughout."""
 
+from models.devices.catalog import GpuModel, MigProfile
 from models.findings import FindingCode
-from models.gpus import GpuModel, MigProfile
 from models.report import GpuNeed, Outcome, Slowdown
 from models.sizes import Gpu, ModelName
 from models.sizing.case import Case

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.gpus import GpuModel, MigProfile
+from models.devices.catalog import GpuModel, MigProfile
 from models.report import Slowdown
 from models.sizes import ModelName
 from models.sizing.case import Case

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from models.devices.catalog import GpuModel
 from models.findings import FindingCode
-from models.gpus import GpuModel
 from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.case import Case

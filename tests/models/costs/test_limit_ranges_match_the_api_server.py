@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from models.resources import resource_changes
+from models.devices.requests import resource_changes
 from tests.models.costs.advice import appraised, entry, ran, size
 from tests.servers.api_client import ApiError
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.costs.shares import cards_held
 from models.costs.totals import add_totals
+from models.devices.shares import cards_held
 from models.findings import Finding
 from models.report import Outcome, Run, Slowdown, Spend, Totals
 from models.sizes import WHOLE_GPU, Gpu, Share

@@ -11,7 +11,7 @@ from functools import cache
 import yaml
 
 from collectors.kube.nodes import read_node
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.nodes import Occupant
 from models.planning.planner import make_plan
 from models.quantities import GIB

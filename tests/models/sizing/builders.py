@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from models.gpus import load_catalog
+from models.devices.catalog import load_catalog
 from models.options import Options
 from models.quantities import GIB
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource

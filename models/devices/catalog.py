@@ -83,5 +83,5 @@ def _plain(name: str) -> str:
 
 
 def load_catalog(extra: Iterable[GpuModel] = ()) -> Catalog:
-    document = tomllib.loads(resources.files("models").joinpath("gpus.toml").read_text("utf-8"))
+    document = tomllib.loads(resources.files("models.devices").joinpath("gpus.toml").read_text("utf-8"))
     return Catalog([*map(GpuModel.model_validate, document["gpus"]), *extra])

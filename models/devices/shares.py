@@ -1,6 +1,6 @@
 """How much of a card a request holds."""
 
-from models.gpus import GpuModel
+from models.devices.catalog import GpuModel
 from models.sizes import Gpu, Share
 
 
