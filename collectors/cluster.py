@@ -24,10 +24,11 @@ from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.history import History
-from models.kinds import Kind
-from models.nodes import Node
+from models.kube.admission import Constraints
+from models.kube.kinds import Kind
+from models.kube.nodes import Node
 from models.sizing.wording import listed
-from models.snapshot import Constraints, Snapshot
+from models.snapshot import Snapshot
 from models.usage import Window
 
 Fetch = Callable[[Window], History]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from models.findings import Finding
-from models.nodes import Node
+from models.kube.nodes import Node
 from models.snapshot import Snapshot
 from models.usage import Window
 

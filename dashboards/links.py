@@ -3,10 +3,10 @@
 from urllib.parse import urlencode
 
 from models.backtest.results import Trial
+from models.kube.owners import WorkloadKey
 from models.plan import Move
 from models.report import Recommendation
 from models.sizes import ModelName
-from models.workloads import WorkloadKey
 
 DEFAULT_MODEL: ModelName = "performance"
 # Not `namespace`: on leaving the list of workloads, Streamlit drops the parameters that its filters use.

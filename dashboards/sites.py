@@ -8,7 +8,7 @@ from dashboards.access import Reviewer, identify
 from dashboards.contents import Contents
 from dashboards.reading import Reader
 from models.devices.catalog import load_catalog
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from recommender.configuration import load_settings
 from recommender.connections import require_kube
 from recommender.hosting.launch import Launch

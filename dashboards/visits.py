@@ -12,7 +12,7 @@ from jinja2 import PackageLoader
 from dashboards import links
 from dashboards.contents import Contents
 from models.devices.catalog import Catalog
-from models.kinds import Kind
+from models.kube.kinds import Kind
 from models.report import Report
 from models.sizes import ModelName
 from recommender.formats.html_markup import environment

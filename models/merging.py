@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from models.costs.totals import add_totals
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
-from models.nodes import Node, Occupant
+from models.kube.nodes import Node, Occupant
 from models.ordering import biggest_saving_first
 from models.report import Period, Report
 

@@ -8,10 +8,10 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
+from models.kube.owners import Target
 from models.report import Period
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json, Value
-from models.workloads import Target
 
 
 class Card(Value):

@@ -9,10 +9,12 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
-from models.nodes import Node
+from models.kube.nodes import Node
+from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
+from models.kube.placement import Placement
 from models.sizes import Gpu, ModelName, Resource, Size
 from models.values import Value
-from models.workloads import Lifecycle, Placement, Pool, Reading, Target, WorkloadKey
+from models.workloads import Reading
 
 Term = Literal["short", "medium", "long"]
 TERM_DAYS: dict[Term, int] = {"short": 1, "medium": 7, "long": 15}

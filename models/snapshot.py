@@ -3,21 +3,10 @@
 from dataclasses import dataclass, field
 
 from models.findings import Finding
-from models.nodes import Node
+from models.kube.admission import Constraints
+from models.kube.nodes import Node
 from models.usage import Window
-from models.values import Json
 from models.workloads import Workload
-
-
-@dataclass(frozen=True)
-class Constraints:
-    """The objects that may refuse a size, as the API server sent them. None means not readable."""
-
-    resource_quotas: tuple[Json, ...] | None = None
-    limit_ranges: tuple[Json, ...] | None = None
-    local_queues: tuple[Json, ...] | None = None
-    cluster_queues: tuple[Json, ...] | None = None
-    resource_flavors: tuple[Json, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,70 +1,14 @@
 """One container of one top owner, with all that is known of it. Pods and devices stay apart."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
-
-from pydantic import Field
 
 from models.findings import Finding
+from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
+from models.kube.placement import Placement
 from models.sizes import Resource, Size
 from models.usage import Usage
-from models.values import Json, Value
-
-IGNORE_ANNOTATION = "gpu-rightsizer/ignore"
-APPLY_ANNOTATION = "gpu-rightsizer/apply"
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-
-Lifecycle = Literal["service", "batch", "interactive"]
-
-
-class WorkloadKey(NamedTuple):
-    namespace: str
-    kind: str
-    name: str
-    role: str | None
-    container: str
-
-
-class Target(Value):
-    """The top owner as the API server showed it."""
-
-    api_version: str
-    uid: str | None = None
-    resource_version: str | None = None
-    generation: int | None = None
-    spec_digest: str | None = None
-    """Tells a changed spec from a generation that an annotation or an undo raised."""
-    in_template: bool = True
-    """False for a container that is injected into the pods, which no patch of the owner can reach."""
-
-
-def spec_digest(document: Json) -> str:
-    return hashlib.sha256(json.dumps(document.get("spec"), sort_keys=True).encode()).hexdigest()[:16]
-
-
-class Pool(Value):
-    """Marks an entry that stands for several one-off runs; its name is what they have in common."""
-
-    label: str | None = None
-    """The label whose value names the entry; null if the name is theirs without its generated suffix."""
-    members: tuple[str, ...] = ()
-
-
-class Placement(Value):
-    """What decides where a workload's pods may run."""
-
-    replicas: int | None = None
-    """The number of pods that the owner asks for now; 0 if it is suspended, finished or deleted."""
-    scheduler: str | None = None
-    queue: str | None = None
-    """The Kueue LocalQueue."""
-    labels: dict[str, str] = Field(default_factory=dict)
-    node_selector: dict[str, str] = Field(default_factory=dict)
-    affinity: Json = Field(default_factory=dict)
-    tolerations: tuple[Json, ...] = ()
+from models.values import Value
 
 
 class Reading(Value):

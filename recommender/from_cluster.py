@@ -9,7 +9,7 @@ from collectors.sources import Collection
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
 from models.history import History
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from models.usage import Window
 from recommender.connections import named_namespaces, open_sources
 from recommender.settings import Settings

@@ -5,7 +5,7 @@ from datetime import datetime
 from collectors.files.rows import Hints
 from collectors.files.source import read_files
 from collectors.sources import Collection
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from recommender.settings import Settings
 from recommender.windows import window_length
 

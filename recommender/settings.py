@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from models.devices.catalog import GpuModel
-from models.kinds import Kind
+from models.kube.kinds import Kind
 
 MAX_WINDOW_DAYS = 1100
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}

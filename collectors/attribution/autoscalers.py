@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from collectors.attribution.owners import Owners
-from models.kinds import Ref
+from models.kube.kinds import Ref
 from models.sizes import Resource
 from models.values import Json, dig
 

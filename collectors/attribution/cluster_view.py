@@ -7,7 +7,7 @@ from collectors.attribution.specs import program_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
-from models.kinds import Kind, Ref, Slot
+from models.kube.kinds import Kind, Ref, Slot
 from models.values import dig
 
 

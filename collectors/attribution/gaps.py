@@ -7,7 +7,7 @@ import numpy as np
 from collectors.attribution.cluster_view import ClusterView
 from models.findings import Finding, FindingCode
 from models.history import History
-from models.kinds import Slot
+from models.kube.kinds import Slot
 from models.snapshot import Snapshot
 from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.values import dig

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from collectors.kube.inventory import Inventory, owner_reference
 from collectors.prometheus.kube_state import label_name
-from models.kinds import Kind, Ref
+from models.kube.kinds import Kind, Ref
 
 RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
 """The characters of the suffixes that Kubernetes generates."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from collectors.attribution.specs import container_status, last_termination
 from models.history import PodRecord, Track
-from models.nodes import Node
+from models.kube.nodes import Node
 from models.sizes import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU, Size
 from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge
 from models.values import Json, dig

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from collectors.attribution.owners import RANDOM
 from collectors.prometheus.kube_state import label_name
-from models.kinds import Kind, Ref
-from models.workloads import Pool
+from models.kube.kinds import Kind, Ref
+from models.kube.owners import Pool
 
 _LONG_SUFFIX = re.compile(
     r"(.+?)-(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|20\d\d-?\d\d-?\d\d(?:[-t]\d\d){0,1}[-\d]*z?)"

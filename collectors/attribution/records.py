@@ -11,7 +11,7 @@ from collectors.prometheus.namespace import Measurements
 from collectors.prometheus.reader import Key
 from models.findings import Finding, FindingCode
 from models.history import History, PodRecord, Track
-from models.kinds import Ref
+from models.kube.kinds import Ref
 from models.values import dig
 
 _FIXED_TEMPLATES = ("Pod", "ReplicaSet", "Job")  # these say what a pod was, not what the next will be

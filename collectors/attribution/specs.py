@@ -3,10 +3,12 @@
 import hashlib
 import json
 
-from models.kinds import Slot
+from models.kube.kinds import Slot
+from models.kube.owners import QUEUE_LABEL
+from models.kube.placement import Placement
 from models.quantities import parse_bytes
 from models.values import Json, dig
-from models.workloads import QUEUE_LABEL, Placement, Program
+from models.workloads import Program
 
 _FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error")
 

@@ -9,24 +9,15 @@ from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import really_held
 from collectors.attribution.specs import is_finished, is_stopped, placement_of, program_of
 from models.history import PodRecord, Track
-from models.kinds import Ref, Slot
-from models.nodes import Node
+from models.kube.kinds import Ref, Slot
+from models.kube.nodes import Node
+from models.kube.opt_outs import IGNORE_ANNOTATION
+from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
+from models.kube.placement import Placement
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
 from models.usage import Window
 from models.values import Json, dig
-from models.workloads import (
-    IGNORE_ANNOTATION,
-    Change,
-    Placement,
-    PodUsage,
-    Pool,
-    Program,
-    Reading,
-    Target,
-    Workload,
-    WorkloadKey,
-    spec_digest,
-)
+from models.workloads import Change, PodUsage, Program, Reading, Workload
 
 
 @dataclass(frozen=True)

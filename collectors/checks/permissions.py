@@ -6,7 +6,7 @@ from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import METRICS, Inventory
 from models.checks import Check
-from models.snapshot import Constraints
+from models.kube.admission import Constraints
 
 
 def check_cluster_rights(api: Groups, queues: Constraints) -> Iterator[Check]:

@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field
 from collectors.demo import hardware
 from collectors.demo.signals import Load
 from models.devices.requests import read_size
+from models.kube.owners import WorkloadKey
 from models.sizes import Size
 from models.values import Value
-from models.workloads import WorkloadKey
 
 
 class Seat(Value):

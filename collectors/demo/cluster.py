@@ -11,12 +11,15 @@ from collectors.demo.signals import Load
 from collectors.sources import Collection
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
-from models.kinds import Kind, load_kinds
-from models.nodes import Node, Occupant
+from models.kube.admission import Constraints
+from models.kube.kinds import Kind, load_kinds
+from models.kube.nodes import Node, Occupant
+from models.kube.owners import QUEUE_LABEL, Pool, Target
+from models.kube.placement import Placement
 from models.quantities import GIB
-from models.snapshot import Constraints, Snapshot
+from models.snapshot import Snapshot
 from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
-from models.workloads import QUEUE_LABEL, Placement, Pool, Program, Reading, Target, Workload
+from models.workloads import Program, Reading, Workload
 
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 

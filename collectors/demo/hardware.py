@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from models.nodes import Node, Occupant
+from models.kube.admission import Constraints
+from models.kube.nodes import Node, Occupant
 from models.quantities import GIB
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, mig_resource
-from models.snapshot import Constraints
 from models.values import Json
 from models.workloads import Device
 

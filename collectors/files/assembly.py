@@ -10,7 +10,7 @@ import numpy as np
 from collectors.files.omissions import disagreements
 from collectors.files.streams import Stream
 from models.findings import Finding, FindingCode
-from models.kinds import Kind
+from models.kube.kinds import Kind
 from models.samples.bucketing import pods_of
 from models.samples.series import (
     GPU_SIGNALS,

@@ -16,11 +16,11 @@ from collectors.files.text import MAX_LINES, TextFile
 from collectors.sources import Collection
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
-from models.kinds import Kind
+from models.kube.kinds import Kind
+from models.kube.owners import WorkloadKey
 from models.samples.series import Signal
 from models.snapshot import Snapshot
 from models.usage import BUCKET_SECONDS, DAY_SECONDS, Window
-from models.workloads import WorkloadKey
 
 MAX_WORKLOADS = 20_000
 MAX_SERIES_DAYS = 150_000  # buckets take memory from a series' first sample to its last, gaps included

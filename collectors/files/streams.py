@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from collectors.files.rows import Rows
 from collectors.files.text import bad_line
-from models.kinds import Kind
+from models.kube.kinds import Kind
+from models.kube.owners import WorkloadKey
 from models.samples.series import (
     GPU_SIGNALS,
     MOST_IN_POLL,
@@ -22,7 +23,7 @@ from models.samples.series import (
     samples_of,
 )
 from models.usage import Array
-from models.workloads import Device, WorkloadKey
+from models.workloads import Device
 
 DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
 PLAIN_KIND, GPU_KIND = "Workload", "GPU"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
-from models.kinds import Kind, Ref
+from models.kube.admission import Constraints
+from models.kube.kinds import Kind, Ref
 from models.quantities import parse_bytes, parse_cores
-from models.snapshot import Constraints
 from models.values import Json, dig
 from models.workloads import Reading
 

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from collectors.kube.client import ApiError, KubeClient
 from models.devices.requests import read_size
-from models.nodes import Node, Occupant
+from models.kube.nodes import Node, Occupant
 from models.quantities import parse_bytes, parse_cores
 from models.sizes import Size, is_gpu_resource
 from models.values import Json, dig

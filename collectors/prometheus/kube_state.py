@@ -12,7 +12,7 @@ from collectors.prometheus.discovery import holder_of
 from collectors.prometheus.names import Names
 from collectors.prometheus.reader import Ask, Key, Reader, Where, key_of
 from models.devices.requests import read_size
-from models.kinds import Ref
+from models.kube.kinds import Ref
 from models.sizes import Size
 from models.usage import Metric
 

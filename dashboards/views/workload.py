@@ -10,9 +10,9 @@ from dashboards.visits import Visit
 from models.backtest.results import RULE_TITLES
 from models.errors import RightsizerError
 from models.findings import FindingCode
+from models.kube.owners import WorkloadKey
 from models.report import TERM_DAYS, Recommendation
 from models.usage import Window
-from models.workloads import WorkloadKey
 from recommender.formats.explanation import explain
 from recommender.formats.html_gauges import gauges_of
 from recommender.patching.snippets import patch_snippet

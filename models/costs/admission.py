@@ -5,17 +5,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from models.costs.amounts import Obstacle, Resources, kind_of, pod_total, resources_of, scaled_sum
 from models.costs.fleet import Fleet, Mask
-from models.costs.kueue import Queues
-from models.costs.limit_ranges import LimitRanges
 from models.costs.pods import Pod
-from models.costs.quotas import Quotas
+from models.kube.admission import Constraints
+from models.kube.kueue import Queues
+from models.kube.limit_ranges import LimitRanges
+from models.kube.owners import WorkloadKey
+from models.kube.placement import Placement
+from models.kube.pod_resources import Obstacle, Resources, kind_of, pod_total, resources_of, scaled_sum
+from models.kube.quotas import Quotas
 from models.report import Recommendation
 from models.sizes import WHOLE_GPU, Gpu, ModelName, Resource, Size
-from models.snapshot import Constraints
 from models.values import Json
-from models.workloads import Placement, WorkloadKey
 
 Availability = Literal["now", "repartition", "blocked", "unknown"]
 _WORST_FIRST: tuple[Availability, ...] = ("blocked", "repartition", "unknown")

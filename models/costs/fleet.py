@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from models.costs.amounts import Amounts, Obstacle, spell
 from models.devices.catalog import Catalog
 from models.devices.requests import CLAIM_RESOURCE, FRACTION_RESOURCE
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.placement import Placement
+from models.kube.pod_resources import Amounts, Obstacle, spell
 from models.sizes import WHOLE_GPU, Gpu
-from models.workloads import Placement
 
 Mask = NDArray[np.bool_]
 Counts = NDArray[np.int64]

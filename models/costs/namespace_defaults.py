@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from models.costs.amounts import Amounts, kind_of, pod_total, resources_of, scaled_sum
 from models.costs.pods import Pod
+from models.kube.pod_resources import Amounts, kind_of, pod_total, resources_of, scaled_sum
 from models.quantities import GIB, MIB, format_bytes, format_cores
 from models.report import Recommendation
 from models.usage import BUCKET_SECONDS, Array, Metric, Window

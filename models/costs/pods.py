@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from models.kube.placement import Placement
 from models.report import Recommendation
 from models.snapshot import Snapshot
-from models.workloads import Placement, Workload
+from models.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from models.nodes import Occupant
+from models.kube.nodes import Occupant
 from models.planning.hosts import UNLIMITED, Host
 from models.planning.layouts import WHOLE, total
 from models.quantities import GIB

@@ -4,12 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from models.nodes import GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node, selects
+from models.kube.nodes import GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node, selects
+from models.kube.placement import Placement
 from models.planning.census import PodSet
 from models.planning.hosts import Host
 from models.planning.selectors import label_keys, product_for
 from models.values import Json, dig
-from models.workloads import Placement
 
 Rivals = frozenset[tuple[str, int]]
 """Topology keys, each with a pod set that must not share a value of it."""

@@ -5,7 +5,7 @@ from collections import Counter
 
 from models.devices.catalog import Catalog
 from models.findings import Finding, FindingCode
-from models.nodes import PRODUCT_LABEL, Node
+from models.kube.nodes import PRODUCT_LABEL, Node
 from models.plan import Plan
 from models.planning.census import take_census
 from models.planning.demand import Demand

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from models.devices.catalog import Catalog
 from models.errors import UsageError
+from models.kube.placement import Placement
 from models.planning.constraints import Admission
 from models.planning.demand import Demand
 from models.planning.layouts import WHOLE
 from models.planning.packing import pack
 from models.planning.problem import Arrangement
 from models.planning.seats import SPARE, Seat
-from models.workloads import Placement
 
 # Holding one workload back can push out another. After this many tries, all that share its nodes go too.
 _PATIENT_ROUNDS = 6

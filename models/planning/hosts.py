@@ -8,7 +8,7 @@ from typing import Literal
 
 from models.devices.catalog import Catalog, GpuModel
 from models.errors import UsageError
-from models.nodes import CONFIG_LABEL, GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.nodes import CONFIG_LABEL, GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
 from models.planning.selectors import label_keys, product_for
 from models.report import Report

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from models.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL
+from models.kube.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL
 from models.plan import NodePlan
 from models.planning.hosts import Host
 from models.planning.selectors import node_selector

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from models.devices.catalog import Catalog
 from models.findings import Finding
-from models.nodes import CONFIG_LABEL
+from models.kube.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.planning import remarks
 from models.planning.census import take_census

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from models.findings import Finding, FindingCode
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, REQUIRED
+from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, REQUIRED
 from models.plan import Plan
 from models.planning.demand import Demand
 from models.planning.fitting import Fit

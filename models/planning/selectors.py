@@ -4,10 +4,17 @@ import re
 from collections.abc import Iterable
 
 from models.devices.catalog import Catalog
-from models.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node
+from models.kube.nodes import (
+    GKE_ACCELERATOR_LABEL,
+    GKE_PARTITION_LABEL,
+    HOSTNAME,
+    PRODUCT_LABEL,
+    REQUIRED,
+    Node,
+)
+from models.kube.placement import Placement
 from models.sizes import WHOLE_GPU, Gpu
 from models.values import dig
-from models.workloads import Placement
 
 
 def label_keys(placement: Placement) -> frozenset[str]:

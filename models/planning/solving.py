@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from models.nodes import HOSTNAME
+from models.kube.nodes import HOSTNAME
 from models.planning.constraints import domain
 from models.planning.layouts import Layout, fewest_cards, layout_of, total
 from models.planning.problem import Menu, Problem

@@ -1,6 +1,7 @@
 """One workload in, one entry of the report out."""
 
 from models.findings import FindingCode
+from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.options import Options
 from models.policy import policies_of
 from models.report import TERM_DAYS, Recommendation, Step, Term, TermSizes
@@ -14,7 +15,7 @@ from models.sizing.memory import size_memory
 from models.sizing.timeline import Timeline, timeline_of
 from models.snapshot import Snapshot
 from models.usage import DAY_SECONDS
-from models.workloads import IGNORE_ANNOTATION, Workload
+from models.workloads import Workload
 
 
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:

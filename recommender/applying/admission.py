@@ -7,10 +7,10 @@ import copy
 from collections.abc import Iterator, Sequence
 
 from collectors.kube.client import KubeClient
-from models.costs.amounts import Resources, pod_total, read_amounts
-from models.costs.limit_ranges import LimitRanges
-from models.costs.quotas import Quotas
-from models.kinds import Slot
+from models.kube.kinds import Slot
+from models.kube.limit_ranges import LimitRanges
+from models.kube.pod_resources import Resources, pod_total, read_amounts
+from models.kube.quotas import Quotas
 from models.values import Json, dig
 from recommender.applying.changes import Change
 from recommender.applying.edits import Edit, make

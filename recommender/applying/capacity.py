@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from collectors.kube.client import KubeClient
 from collectors.kube.nodes import read_node
-from models.kinds import Kind
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.kinds import Kind
+from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.quantities import parse_quantity
 from models.sizes import WHOLE_GPU, Gpu, is_gpu_resource
 from models.values import Json, dig

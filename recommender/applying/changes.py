@@ -8,12 +8,12 @@ from typing import Any
 
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.kinds import Slot
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.kinds import Slot
+from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.owners import Target, spec_digest
 from models.planning.selectors import node_selector
 from models.sizes import WHOLE_GPU, Gpu, Size
 from models.values import Json, dig
-from models.workloads import Target, spec_digest
 from recommender.applying.edits import Edit, edits_for, find_slot
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_steps, without

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from models.devices.requests import annotation_changes, resource_changes
-from models.kinds import Kind, Path, Slot
+from models.kube.kinds import Kind, Path, Slot
 from models.quantities import parse_quantity
 from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put

@@ -47,7 +47,7 @@ def add_shared(parser: argparse.ArgumentParser, overrides: Mapping[str, str]) ->
 
 def open_session(arguments: argparse.Namespace, settings: Settings) -> "Session":
     from models.devices.catalog import load_catalog
-    from models.kinds import load_kinds
+    from models.kube.kinds import load_kinds
     from recommender.applying.session import Session
     from recommender.applying.writer import Writer
     from recommender.connections import require_kube

@@ -7,8 +7,8 @@ from typing import Any
 
 from collectors.kube.client import KubeClient
 from models.errors import RightsizerError
-from models.kinds import Kind
-from models.nodes import selects
+from models.kube.kinds import Kind
+from models.kube.nodes import selects
 from models.values import Json, dig
 
 _SHORT_NAMES = {

@@ -14,7 +14,7 @@ import orjson
 from pydantic import AwareDatetime, ValidationError
 
 from models.errors import RightsizerError
-from models.kinds import Kind
+from models.kube.kinds import Kind
 from models.values import Json, Value, dig, put
 from recommender.applying.edits import Edit, holds, prune, revert
 

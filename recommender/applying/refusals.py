@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
-from models.kinds import Kind
+from models.kube.kinds import Kind
+from models.kube.opt_outs import IGNORE_ANNOTATION
+from models.kube.owners import QUEUE_LABEL
 from models.values import Json, dig
-from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL
 from recommender.applying.changes import Change
 from recommender.applying.edits import Edit, holds
 from recommender.applying.objects import (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from collectors.kube.client import ApiError
-from models.kinds import Kind
+from models.kube.kinds import Kind
 from models.values import Json, dig
 from recommender.applying.changes import Change, size_to_set
 from recommender.applying.edits import Edit, edits_for, find_slot, holds, make

@@ -8,11 +8,11 @@ from decimal import Decimal
 
 from collectors.kube.client import KubeClient
 from collectors.kube.nodes import UNFINISHED_PODS, read_node
-from models.nodes import HOSTNAME, REQUIRED, Node, selects
+from models.kube.nodes import HOSTNAME, REQUIRED, Node, selects
+from models.kube.placement import Placement
 from models.quantities import parse_quantity
 from models.sizes import WHOLE_GPU, is_gpu_resource
 from models.values import Json, dig
-from models.workloads import Placement
 from recommender.applying.objects import condition, finished, going, labels_of
 from recommender.applying.session import Session, polls
 

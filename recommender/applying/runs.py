@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from models.errors import RightsizerError
-from models.workloads import APPLY_ANNOTATION
+from models.kube.opt_outs import APPLY_ANNOTATION
 from recommender.applying import workloads
 from recommender.applying.capacity import Cluster, Rollout, refuse_without_room
 from recommender.applying.changes import Change

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from collectors.attribution.autoscalers import Autoscalers
 from collectors.attribution.owners import Owners
 from collectors.kube.inventory import AUTOSCALERS, Inventory
-from models.kinds import Ref
+from models.kube.kinds import Ref
 from models.sizes import Resource, Size
 from models.values import Json, dig
 from recommender.applying.changes import Change

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.kinds import Kind
+from models.kube.kinds import Kind
 from recommender.applying.writer import Writer
 from recommender.terminal import printable
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from models.errors import RightsizerError
 from models.findings import FindingCode
-from models.kinds import Kind
+from models.kube.kinds import Kind
+from models.kube.owners import Target
 from models.plan import Plan
 from models.report import Confidence, Recommendation, Report
 from models.sizes import ModelName, Size
-from models.workloads import Target
 from recommender.applying.objects import spells
 
 

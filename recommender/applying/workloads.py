@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 from collectors.kube.client import ApiError
 from models.errors import RightsizerError
+from models.kube.opt_outs import APPLY_ANNOTATION, IGNORE_ANNOTATION
 from models.values import Json
-from models.workloads import APPLY_ANNOTATION, IGNORE_ANNOTATION
 from recommender.applying import refusals
 from recommender.applying.admission import refuse_inadmissible
 from recommender.applying.capacity import Cluster

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
-    from models.kinds import load_kinds
+    from models.kube.kinds import load_kinds
     from models.plan import Plan
     from models.report import Report
     from recommender.applying import wishes

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
     from collectors.text_files import read_bytes
     from models.devices.catalog import load_catalog
-    from models.kinds import load_kinds
+    from models.kube.kinds import load_kinds
     from models.report import Report
     from recommender.patching.manifests import Patcher
     from recommender.patching.trees import MAX_MIB

@@ -8,8 +8,8 @@ from typing import Any
 from models.devices.catalog import Catalog
 from models.devices.requests import annotation_changes, resource_changes
 from models.findings import FindingCode
-from models.kinds import Path, Slot
-from models.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.kinds import Path, Slot
+from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.selectors import product_for, slice_selector
 from models.quantities import format_bytes, format_cores
 from models.report import Recommendation

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from models.kinds import Path
+from models.kube.kinds import Path
 from models.values import Json, dig
 from recommender.patching import spelling
 

@@ -8,11 +8,11 @@ from typing import Any
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
-from models.kinds import Kind, Path, Slot
+from models.kube.kinds import Kind, Path, Slot
+from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.report import Recommendation, Report
 from models.sizes import ModelName
 from models.values import Json, dig, put
-from models.workloads import IGNORE_ANNOTATION
 from recommender.patching.changes import changes_for
 from recommender.patching.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from recommender.patching.splicing import rewrite

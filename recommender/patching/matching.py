@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from collectors.attribution.pooling import stems
 from collectors.files.streams import DEFAULT_NAMESPACE
-from models.kinds import Kind, Slot
+from models.kube.kinds import Kind, Slot
 from models.report import Recommendation, Report
 from models.values import Json, dig
 

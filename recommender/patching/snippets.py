@@ -5,8 +5,8 @@ from typing import Any
 
 from models.devices.catalog import Catalog, load_catalog
 from models.devices.requests import annotation_changes, resource_changes
-from models.kinds import Kind, Path, Slot, Template
-from models.nodes import Node
+from models.kube.kinds import Kind, Path, Slot, Template
+from models.kube.nodes import Node
 from models.report import Recommendation
 from models.sizes import ModelName
 from models.values import Json, dig, put

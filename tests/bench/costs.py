@@ -8,9 +8,10 @@ import time
 from models.costs.appraisal import Appraiser
 from models.costs.prices import built_in_prices
 from models.costs.totals import add_totals
+from models.kube.admission import Constraints
 from models.report import GpuNeed, Outcome, Period, Report
 from models.sizes import WHOLE_GPU
-from models.snapshot import Constraints, Snapshot
+from models.snapshot import Snapshot
 from models.usage import Window
 from models.workloads import Workload
 from recommender.formats.render import render

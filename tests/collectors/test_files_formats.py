@@ -11,7 +11,7 @@ from collectors.files import rows, source, text
 from collectors.files.rows import Hints
 from collectors.files.source import read_files
 from models.errors import RightsizerError
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from models.quantities import MIB
 from models.sizes import Gpu
 from models.usage import DAY_SECONDS, Metric

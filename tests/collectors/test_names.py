@@ -12,7 +12,7 @@ from collectors.attribution.pooling import stems
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import resource_name
 from collectors.prometheus.promql import matcher, one_of
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from models.usage import Metric, Usage
 
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 from dashboards.views.plan import drawings, slices
+from models.kube.placement import Placement
 from models.plan import Card, NodePlan
 from models.report import NamespaceSummary, Period, Run, Spend
-from models.workloads import Placement
 from recommender.formats.html_figures import first_steps, verdict
 from recommender.formats.html_report import render_html
 from tests.dashboards.test_progress import DAY, ENDED, NOW, SERVER, changed, report

@@ -6,9 +6,10 @@ import pytest
 
 from dashboards.progress import freed_since
 from models.devices.catalog import load_catalog
+from models.kube.owners import Target
+from models.kube.placement import Placement
 from models.report import NamespaceSummary, Observed, Outcome, Period, Recommendation, Report, Run, Spend
 from models.sizes import Gpu, Size
-from models.workloads import Placement, Target
 
 NOW, DAY = datetime(2026, 12, 1, tzinfo=UTC), timedelta(days=1)
 WHOLE = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))

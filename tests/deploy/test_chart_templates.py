@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import yaml
 
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from tests.deploy import plain_manifests
 from tests.deploy.gateway import Right, rights_in
 from tests.deploy.helm import CHART, DEPLOY, RULES, HelmError, helm, pick, render, template_of

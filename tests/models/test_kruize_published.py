@@ -9,7 +9,7 @@ import pytest
 
 from collectors.files.rows import Hints
 from collectors.files.source import read_files
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
 from models.options import Options
 from models.peers.kruize import size_like_kruize
 from models.quantities import MIB

@@ -6,8 +6,8 @@ import pytest
 
 from models.errors import RightsizerError
 from models.findings import Finding
+from models.kube.nodes import Node, Occupant
 from models.merging import merge_reports, restrict
-from models.nodes import Node, Occupant
 from models.report import Period
 from recommender import pipeline
 from recommender.settings import Settings

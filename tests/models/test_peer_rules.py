@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from models.kube.owners import WorkloadKey
 from models.options import Options
 from models.peers import krr, kruize_rules, vpa
 from models.peers.intervals import intervals_of
@@ -13,7 +14,7 @@ from models.samples.unbucketing import traces_of
 from models.sizes import Gpu, Size
 from models.snapshot import Snapshot
 from models.usage import DAY_SECONDS, Metric, Usage, Window
-from models.workloads import Device, DeviceUsage, PodUsage, Workload, WorkloadKey
+from models.workloads import Device, DeviceUsage, PodUsage, Workload
 
 CARD = "NVIDIA A100-SXM4-40GB"
 

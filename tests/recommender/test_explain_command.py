@@ -3,8 +3,8 @@ import json
 import pytest
 
 from models.findings import Finding
+from models.kube.owners import Pool
 from models.report import Alternative, GpuNeed, Outcome, Slowdown, Step, TermSizes
-from models.workloads import Pool
 from recommender.formats.explanation import explain
 from recommender.formats.render import render
 from tests.models.costs.advice import WHOLE, entry, mig, report, size

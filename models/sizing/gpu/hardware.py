@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from models.devices.catalog import Catalog, GpuModel, MigProfile
-from models.nodes import GKE_ACCELERATOR_LABEL, Node
+from models.kube.nodes import GKE_ACCELERATOR_LABEL, Node
 from models.sizes import WHOLE_GPU, Gpu, mig_resource, profile_of
 from models.sizing.case import Case
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from models.errors import RightsizerError
-from models.nodes import REQUIRED, Node
+from models.kube.nodes import REQUIRED, Node
+from models.kube.opt_outs import IGNORE_ANNOTATION
+from models.kube.owners import QUEUE_LABEL
+from models.kube.placement import Placement
 from models.sizes import WHOLE_GPU
 from models.values import Json, dig, put
-from models.workloads import IGNORE_ANNOTATION, QUEUE_LABEL, Placement
 from recommender.applying.admission import Rules
 from recommender.applying.edits import find_slot
 from recommender.applying.objects import (

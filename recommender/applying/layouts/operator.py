@@ -16,7 +16,7 @@ import yaml
 
 from collectors.kube.client import ApiError, KubeClient
 from models.errors import RightsizerError
-from models.nodes import CONFIG_LABEL, Node
+from models.kube.nodes import CONFIG_LABEL, Node
 from models.quantities import MIB
 from models.values import Json, dig, put
 from recommender.applying.edits import prune

@@ -7,7 +7,7 @@ from functools import partial
 
 from collectors.kube.nodes import read_node
 from models.errors import RightsizerError
-from models.nodes import CONFIG_LABEL
+from models.kube.nodes import CONFIG_LABEL
 from models.plan import Plan
 from models.values import Json
 from recommender.applying.capacity import Cluster, Rollout

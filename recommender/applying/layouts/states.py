@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from models.nodes import CONFIG_LABEL, Node
+from models.kube.nodes import CONFIG_LABEL, Node
 from models.plan import Card
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, profile_of
 from models.values import Value

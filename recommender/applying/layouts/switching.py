@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from collectors.kube.nodes import read_node
 from models.errors import RightsizerError
-from models.nodes import CONFIG_LABEL
+from models.kube.nodes import CONFIG_LABEL
 from models.values import Json, put
 from recommender.applying.events import record_event
 from recommender.applying.layouts.draining import drain

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from models.nodes import CONFIG_LABEL
+from models.kube.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.values import Json
 from recommender.applying.layouts.operator import parse_layouts

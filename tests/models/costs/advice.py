@@ -8,15 +8,17 @@ import numpy as np
 from models.costs.appraisal import Appraiser
 from models.costs.prices import PriceList, built_in_prices
 from models.costs.totals import add_totals
-from models.nodes import Node, Occupant
+from models.kube.admission import Constraints
+from models.kube.nodes import Node, Occupant
+from models.kube.placement import Placement
 from models.options import Options
 from models.ordering import biggest_saving_first
 from models.quantities import GIB
 from models.report import Observed, Period, Recommendation, Report, Run
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
-from models.snapshot import Constraints, Snapshot
+from models.snapshot import Snapshot
 from models.usage import Metric, Usage, Window
-from models.workloads import Placement, PodUsage, Workload
+from models.workloads import PodUsage, Workload
 
 OPTIONS = Options()
 END = 1_800_000_000  # on the 15-minute grid

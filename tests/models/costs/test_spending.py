@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from models.costs.totals import add_totals
 from models.devices.shares import cards_held
 from models.findings import Finding
+from models.kube.owners import Target
 from models.report import Outcome, Run, Slowdown, Spend, Totals
 from models.sizes import WHOLE_GPU, Gpu, Share
 from models.usage import Usage
-from models.workloads import Device, DeviceUsage, Target
+from models.workloads import Device, DeviceUsage
 from tests.models.costs.advice import (
     ADDITIVE,
     ALL_IN,

@@ -12,12 +12,13 @@ import yaml
 
 from collectors.kube.nodes import read_node
 from models.devices.catalog import load_catalog
-from models.nodes import Occupant
+from models.kube.nodes import Occupant
+from models.kube.owners import Target
+from models.kube.placement import Placement
 from models.planning.planner import make_plan
 from models.quantities import GIB
 from models.report import Period, Recommendation, Report, Run
 from models.sizes import Gpu, Size
-from models.workloads import Placement, Target
 from tests.servers.nodes import gpu_node
 
 CATALOG = load_catalog()

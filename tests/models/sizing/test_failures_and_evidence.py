@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from models.kube.owners import Pool
 from models.quantities import GIB
 from models.sizes import Size
 from models.usage import Usage
-from models.workloads import Change, PodUsage, Pool, Reading
+from models.workloads import Change, PodUsage, Reading
 from tests.models.sizing.builders import (
     DAY,
     HOUR,

@@ -4,8 +4,10 @@ import shlex
 import numpy as np
 import pytest
 
+from models.kube.owners import Pool
+from models.kube.placement import Placement
 from models.sizes import Gpu, Share
-from models.workloads import Placement, Pool, Program
+from models.workloads import Program
 from tests.models.sizing.builders import (
     DAY,
     HOUR,

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from models.nodes import Node
+from models.kube.nodes import Node
+from models.kube.owners import Target
+from models.kube.placement import Placement
 from models.sizes import Gpu, Share
-from models.workloads import Placement, Target
 from tests.models.sizing.builders import (
     DAY,
     WHOLE,

@@ -4,11 +4,11 @@ import contextlib
 import io
 from datetime import UTC, datetime, timedelta
 
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
+from models.kube.owners import Target, spec_digest
 from models.quantities import GIB
 from models.report import Observed, Period, Recommendation, Report
 from models.sizes import Gpu
-from models.workloads import Target, spec_digest
 from recommender.applying.writer import Writer
 from recommender.cli.main import main
 from tests.scenarios import manifests

@@ -4,10 +4,10 @@ import subprocess
 import pytest
 import yaml
 
-from models.kinds import load_kinds
+from models.kube.kinds import load_kinds
+from models.kube.owners import Pool
 from models.report import Report
 from models.sizes import Gpu, Share, Size
-from models.workloads import Pool
 from recommender.patching import snippets
 from recommender.patching.manifests import Patcher
 from tests.models.planning.fleets import CATALOG, node, service, size

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from models.costs.amounts import Amounts, Obstacle, Resources, kind_of, read_amounts, spell
+from models.kube.pod_resources import Amounts, Obstacle, Resources, kind_of, read_amounts, spell
 from models.quantities import parse_cores
 from models.values import Json, dig
 

@@ -6,10 +6,10 @@ Quota that others use now is no obstacle: waiting for it is what a queue is for.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from models.costs.amounts import Amounts, Obstacle, kind_of, read_amount, spell
-from models.snapshot import Constraints
+from models.kube.admission import Constraints
+from models.kube.placement import Placement
+from models.kube.pod_resources import Amounts, Obstacle, kind_of, read_amount, spell
 from models.values import Json, dig
-from models.workloads import Placement
 
 
 class Admission(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import Field
 
 from models.devices.catalog import Catalog, GpuModel
+from models.kube.placement import Placement
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, Share, mig_resource, profile_of
 from models.values import Json, Value, dig
-from models.workloads import Placement
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 CONFIG_LABEL = "nvidia.com/mig.config"

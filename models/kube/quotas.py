@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from models.costs.amounts import Obstacle, Resources, kind_of, read_amount, spell
+from models.kube.pod_resources import Obstacle, Resources, kind_of, read_amount, spell
 from models.values import Json, dig
 
 # Other scopes turn on a pod's priority class or deadline, which a report does not hold.

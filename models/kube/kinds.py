@@ -10,9 +10,9 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from models.devices.requests import read_size
+from models.kube.owners import Lifecycle
 from models.sizes import Size
 from models.values import Json, Value, dig
-from models.workloads import Lifecycle
 
 Path = tuple[str | int, ...]
 Ref = tuple[str, str]
@@ -144,5 +144,5 @@ def _pod_slots(
 
 def load_kinds(extra: Iterable[Kind] = ()) -> dict[str, Kind]:
     """The kinds by name. A user's kind replaces the built-in one of the same name."""
-    document = tomllib.loads(resources.files("models").joinpath("kinds.toml").read_text("utf-8"))
+    document = tomllib.loads(resources.files("models.kube").joinpath("kinds.toml").read_text("utf-8"))
     return {kind.kind: kind for kind in (*map(Kind.model_validate, document["kinds"]), *extra)}

@@ -1,0 +1,1 @@
+"""Kubernetes' own rules, over raw JSON. Nothing here knows a report."""

@@ -1,0 +1,16 @@
+"""What a namespace's admission rules say about a pod."""
+
+from dataclasses import dataclass
+
+from models.values import Json
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The objects that may refuse a size, as the API server sent them. None means not readable."""
+
+    resource_quotas: tuple[Json, ...] | None = None
+    limit_ranges: tuple[Json, ...] | None = None
+    local_queues: tuple[Json, ...] | None = None
+    cluster_queues: tuple[Json, ...] | None = None
+    resource_flavors: tuple[Json, ...] | None = None

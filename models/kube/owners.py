@@ -1,0 +1,43 @@
+"""How a report names a top owner, and tells later whether it has changed."""
+
+import hashlib
+import json
+from typing import Literal, NamedTuple
+
+from models.values import Json, Value
+
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+Lifecycle = Literal["service", "batch", "interactive"]
+
+
+class WorkloadKey(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
+    role: str | None
+    container: str
+
+
+class Target(Value):
+    """The top owner as the API server showed it."""
+
+    api_version: str
+    uid: str | None = None
+    resource_version: str | None = None
+    generation: int | None = None
+    spec_digest: str | None = None
+    """Tells a changed spec from a generation that an annotation or an undo raised."""
+    in_template: bool = True
+    """False for a container that is injected into the pods, which no patch of the owner can reach."""
+
+
+def spec_digest(document: Json) -> str:
+    return hashlib.sha256(json.dumps(document.get("spec"), sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Pool(Value):
+    """Marks an entry that stands for several one-off runs; its name is what they have in common."""
+
+    label: str | None = None
+    """The label whose value names the entry; null if the name is theirs without its generated suffix."""
+    members: tuple[str, ...] = ()
