@@ -23,13 +23,13 @@ from collectors.sources import Collection
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
-from models.history import History
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind
 from models.kube.nodes import Node
 from models.sizing.wording import listed
-from models.snapshot import Snapshot
-from models.usage import Window
+from models.usage.buckets import Window
+from models.usage.history import History
+from models.usage.snapshot import Snapshot
 
 Fetch = Callable[[Window], History]
 Keeper = Callable[[str, Window, Fetch | None], History]

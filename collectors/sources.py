@@ -6,8 +6,8 @@ from typing import Literal
 
 from models.findings import Finding
 from models.kube.nodes import Node
-from models.snapshot import Snapshot
-from models.usage import Window
+from models.usage.buckets import Window
+from models.usage.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dashboards.series import Series
 from models.quantities import GIB, MIB
 from models.report import Report
 from models.sizes import ModelName
-from models.usage import DAY_SECONDS
+from models.usage.buckets import DAY_SECONDS
 from models.values import Json
 from recommender.formats import words
 from recommender.formats.html_figures import Hours, covered_hours, gpus

@@ -6,11 +6,11 @@ from functools import cached_property
 from dashboards.choosing import Omissions
 from dashboards.progress import Freed
 from models.backtest.results import Trial
-from models.checks import Diagnosis
 from models.errors import RightsizerError
-from models.merging import restrict
 from models.plan import Move, Plan
 from models.report import Report
+from models.reporting.diagnosis import Diagnosis
+from models.reporting.merging import restrict
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from datetime import datetime
 from models.devices.catalog import Catalog
 from models.devices.shares import cards_held
 from models.kube.owners import WorkloadKey
-from models.ordering import recoverable_gpu_hours
 from models.report import Recommendation, Report
+from models.reporting.ordering import recoverable_gpu_hours
 from models.sizes import Gpu
 from recommender.formats.html_figures import ENDED_AFTER, covered_hours
 

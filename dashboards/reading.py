@@ -15,11 +15,11 @@ from dashboards.choosing import Omissions, choose_report, comparable
 from dashboards.contents import Contents, namespaces_of, trend_of
 from dashboards.progress import freed_since
 from models.backtest.results import Backtest
-from models.checks import Diagnosis
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.plan import Plan
 from models.report import Report
+from models.reporting.diagnosis import Diagnosis
 from recommender.hosting.launch import Launch
 
 _LOG = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from models.devices.catalog import Catalog
-from models.history import Track
 from models.quantities import MIB
 from models.report import Recommendation, Run
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window, bucket_of
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window, bucket_of
+from models.usage.history import Track
 from recommender.formats.html_gauges import relative_compute
 
 # For each gauge: whether a device has it, its mean and peak, and what brings them to the gauge's unit.

@@ -13,8 +13,8 @@ from models.kube.nodes import Node
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.sizes import Gpu, ModelName, Resource, Size
+from models.usage.readings import Reading
 from models.values import Value
-from models.workloads import Reading
 
 Term = Literal["short", "medium", "long"]
 TERM_DAYS: dict[Term, int] = {"short": 1, "medium": 7, "long": 15}

@@ -10,11 +10,11 @@ from collectors.cluster import list_namespaces
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import read_inventory, read_queues
 from collectors.prometheus.client import Prometheus
-from models.checks import Check, Diagnosis
 from models.errors import RightsizerError, UsageError
 from models.kube.admission import Constraints
 from models.kube.kinds import load_kinds
-from models.usage import Window
+from models.reporting.diagnosis import Check, Diagnosis
+from models.usage.buckets import Window
 from recommender.connections import named_namespaces, open_kube, open_prometheus
 from recommender.settings import Settings
 

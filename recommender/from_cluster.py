@@ -8,9 +8,9 @@ from collectors.kube.groups import Groups
 from collectors.sources import Collection
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
-from models.history import History
 from models.kube.kinds import load_kinds
-from models.usage import Window
+from models.usage.buckets import Window
+from models.usage.history import History
 from recommender.connections import named_namespaces, open_sources
 from recommender.settings import Settings
 

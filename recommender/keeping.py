@@ -15,9 +15,9 @@ from collectors.store.manifest import admit, update_manifest
 from collectors.store.retention import apply_retention
 from collectors.store.rounds import Rounds
 from models.errors import UsageError
-from models.merging import merge_reports
 from models.report import Report
-from models.usage import BUCKET_SECONDS, DAY_SECONDS
+from models.reporting.merging import merge_reports
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS
 from recommender.settings import Settings
 from recommender.windows import window_length
 

@@ -8,14 +8,14 @@ from models.costs.appraisal import Appraiser
 from models.costs.totals import add_totals
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
-from models.options import Options
-from models.ordering import biggest_saving_first
-from models.policy import policies_of
 from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
+from models.reporting.ordering import biggest_saving_first
 from models.sizes import ModelName
+from models.sizing.options import Options
+from models.sizing.policy import policies_of
 from models.sizing.workload import size_workload
-from models.snapshot import Snapshot
-from models.usage import Window
+from models.usage.buckets import Window
+from models.usage.snapshot import Snapshot
 from recommender.settings import Settings
 from recommender.windows import window_length
 

@@ -1,7 +1,7 @@
 """How far back a run reads."""
 
 from models.report import TERM_DAYS
-from models.usage import DAY_SECONDS
+from models.usage.buckets import DAY_SECONDS
 from recommender.settings import Settings
 
 

@@ -16,14 +16,14 @@ from collectors.attribution.specs import is_finished
 from collectors.attribution.workloads import Group, Member, workload_of
 from collectors.kube.inventory import owner_reference
 from collectors.prometheus.kube_state import Facts
-from models.history import History, PodRecord, Track
 from models.kube.kinds import Ref
 from models.kube.nodes import Node
 from models.kube.owners import WorkloadKey
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, Metric, Window
+from models.usage.buckets import BUCKET_SECONDS, Metric, Window
+from models.usage.history import History, PodRecord, Track
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 from models.values import dig
-from models.workloads import Workload
 
 
 def assemble(

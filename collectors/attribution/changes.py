@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from models.usage import Usage
-from models.workloads import Change
+from models.usage.buckets import Usage
+from models.usage.workloads import Change
 
 _ROLLOUT_BUCKETS = 8  # old and new may run side by side for two hours; for longer, they are variants
 

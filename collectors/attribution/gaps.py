@@ -6,12 +6,12 @@ import numpy as np
 
 from collectors.attribution.cluster_view import ClusterView
 from models.findings import Finding, FindingCode
-from models.history import History
 from models.kube.kinds import Slot
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
+from models.usage.history import History
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import PodUsage
 from models.values import dig
-from models.workloads import PodUsage
 
 _GAP_BUCKETS, _GAP_SHARE = 4, 0.05  # less is the ordinary loss of scrapes
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.attribution.specs import container_status, last_termination
-from models.history import PodRecord, Track
 from models.kube.nodes import Node
 from models.sizes import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU, Size
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge
+from models.usage.history import PodRecord, Track
+from models.usage.workloads import DeviceUsage, PodUsage
 from models.values import Json, dig
-from models.workloads import DeviceUsage, PodUsage
 
 _SECONDS = Metric.RUNNING_SECONDS
 _LINGER_BUCKETS = 3

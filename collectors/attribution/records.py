@@ -10,8 +10,8 @@ from collectors.prometheus.kube_state import ContainerFacts, Facts, label_name
 from collectors.prometheus.namespace import Measurements
 from collectors.prometheus.reader import Key
 from models.findings import Finding, FindingCode
-from models.history import History, PodRecord, Track
 from models.kube.kinds import Ref
+from models.usage.history import History, PodRecord, Track
 from models.values import dig
 
 _FIXED_TEMPLATES = ("Pod", "ReplicaSet", "Job")  # these say what a pod was, not what the next will be

@@ -7,8 +7,8 @@ from models.kube.kinds import Slot
 from models.kube.owners import QUEUE_LABEL
 from models.kube.placement import Placement
 from models.quantities import parse_bytes
+from models.usage.workloads import Program
 from models.values import Json, dig
-from models.workloads import Program
 
 _FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error")
 

@@ -8,16 +8,17 @@ from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import really_held
 from collectors.attribution.specs import is_finished, is_stopped, placement_of, program_of
-from models.history import PodRecord, Track
 from models.kube.kinds import Ref, Slot
 from models.kube.nodes import Node
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
-from models.usage import Window
+from models.usage.buckets import Window
+from models.usage.history import PodRecord, Track
+from models.usage.readings import Reading
+from models.usage.workloads import Change, PodUsage, Program, Workload
 from models.values import Json, dig
-from models.workloads import Change, PodUsage, Program, Reading, Workload
 
 
 @dataclass(frozen=True)

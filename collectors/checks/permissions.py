@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import METRICS, Inventory
-from models.checks import Check
 from models.kube.admission import Constraints
+from models.reporting.diagnosis import Check
 
 
 def check_cluster_rights(api: Groups, queues: Constraints) -> Iterator[Check]:

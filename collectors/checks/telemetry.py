@@ -14,8 +14,8 @@ from collectors.prometheus.dcgm import device_of
 from collectors.prometheus.discovery import holder_of
 from collectors.prometheus.kube_state import read_facts
 from collectors.prometheus.reader import Reader
-from models.checks import Check
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
+from models.reporting.diagnosis import Check
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
 from models.values import dig
 
 _GENERATIONS = ("dcgm-exporter 4.8 or older", "dcgm-exporter 4.9 or newer", "the exporter's legacy mode")

@@ -17,9 +17,10 @@ from models.kube.nodes import Node, Occupant
 from models.kube.owners import QUEUE_LABEL, Pool, Target
 from models.kube.placement import Placement
 from models.quantities import GIB
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
-from models.workloads import Program, Reading, Workload
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
+from models.usage.readings import Reading
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Program, Workload
 
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 

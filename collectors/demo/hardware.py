@@ -7,8 +7,8 @@ from models.kube.admission import Constraints
 from models.kube.nodes import Node, Occupant
 from models.quantities import GIB
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, mig_resource
+from models.usage.workloads import Device
 from models.values import Json
-from models.workloads import Device
 
 KUEUE_VERSION = "v1beta2"
 QUEUE = "user-queue"

@@ -10,8 +10,8 @@ import numpy as np
 from collectors.demo import hardware
 from collectors.demo.cast import Member, Schedule, Seat
 from collectors.demo.signals import BUCKETS_PER_DAY, BUCKETS_PER_HOUR, container_series, device_series
-from models.usage import BUCKET_SECONDS, Usage, Window
-from models.workloads import DeviceUsage, PodUsage
+from models.usage.buckets import BUCKET_SECONDS, Usage, Window
+from models.usage.workloads import DeviceUsage, PodUsage
 
 _SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # those of Kubernetes' generated names
 

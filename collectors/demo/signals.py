@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.quantities import GIB
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
 
 BUCKETS_PER_HOUR = HOUR_SECONDS // BUCKET_SECONDS
 BUCKETS_PER_DAY = DAY_SECONDS // BUCKET_SECONDS

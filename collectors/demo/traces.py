@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from models.checks import Check, Diagnosis
-from models.history import History, Track
-from models.snapshot import Snapshot
-from models.usage import Window
+from models.reporting.diagnosis import Check, Diagnosis
+from models.usage.buckets import Window
+from models.usage.history import History, Track
+from models.usage.snapshot import Snapshot
 
 
 def history_of(snapshot: Snapshot, window: Window) -> History:

@@ -24,8 +24,8 @@ from models.samples.series import (
     traces_within,
 )
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
-from models.usage import Metric, Window, bucket_of
-from models.workloads import Change, Device, PodUsage
+from models.usage.buckets import Metric, Window, bucket_of
+from models.usage.workloads import Change, Device, PodUsage
 
 _CONTAINER_SIGNALS = tuple(signal for signal in Signal if signal not in GPU_SIGNALS)
 _MIG_ENABLED = Finding(

@@ -9,7 +9,7 @@ import numpy as np
 
 from collectors.files.layouts import squashed
 from collectors.files.streams import GPU_KIND, Stream
-from models.workloads import Device
+from models.usage.workloads import Device
 
 
 def name_gpus(streams: Sequence[Stream]) -> list[Stream]:

@@ -25,7 +25,7 @@ from collectors.files.cells import (
     to_numpy,
     where,
 )
-from models.usage import Array
+from models.usage.buckets import Array
 
 Decimal = Literal["point", "comma"]
 

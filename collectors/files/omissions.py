@@ -12,7 +12,7 @@ from models.findings import Finding, FindingCode
 from models.kube.owners import WorkloadKey
 from models.quantities import MIB
 from models.samples.series import GPU_SIGNALS, Signal, clashes
-from models.usage import DAY_SECONDS, Array, Window
+from models.usage.buckets import DAY_SECONDS, Array, Window
 
 _MOST_NAMED = 5
 _MUCH_HIGHER = 1.1  # an older peak this far above the window's lowers the confidence too

@@ -17,7 +17,7 @@ from collectors.files.times import DateOrder, read_times
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.samples.series import Signal
-from models.usage import Array
+from models.usage.buckets import Array
 
 MAX_SERIES = 100_000
 MAX_NAME_CHARACTERS = 253  # as in Kubernetes

@@ -22,8 +22,8 @@ from models.samples.series import (
     run_starts,
     samples_of,
 )
-from models.usage import Array
-from models.workloads import Device
+from models.usage.buckets import Array
+from models.usage.workloads import Device
 
 DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
 PLAIN_KIND, GPU_KIND = "Workload", "GPU"

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from collectors.files.cells import Cells, Strings, by_distinct, matches, to_numpy
 from collectors.files.numbers import NumberReader
-from models.usage import DAY_SECONDS, HOUR_SECONDS, Array
+from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Array
 
 DateOrder = Literal["dmy", "mdy"]
 

@@ -8,8 +8,8 @@ from collectors.kube.groups import Groups
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind, Ref
 from models.quantities import parse_bytes, parse_cores
+from models.usage.readings import Reading
 from models.values import Json, dig
-from models.workloads import Reading
 
 KUEUE, KUEUE_VERSIONS = "kueue.x-k8s.io", ("v1beta2", "v1beta1")
 METRICS = ("metrics.k8s.io", ("v1beta1", "v1"), "pods")

@@ -21,7 +21,7 @@ from collectors.prometheus.transport import (
     is_tenant,
 )
 from models.errors import UsageError
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Array, Window, bucket_of
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Array, Window, bucket_of
 from models.values import Json
 
 Labels = dict[str, str]

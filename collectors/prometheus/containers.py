@@ -12,7 +12,7 @@ from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.promql import duration, half_open
 from collectors.prometheus.reader import Ask, Found, Key, Over, Reader, buckets_where, joined, merged
 from models.quantities import GIB
-from models.usage import Metric, Usage
+from models.usage.buckets import Metric, Usage
 
 _MAX_BYTES = 64 * 1024 * GIB
 _MAX_CORES = 4096

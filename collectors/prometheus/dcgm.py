@@ -13,8 +13,8 @@ from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.promql import matcher
 from collectors.prometheus.reader import Found, Key, Reader, buckets_where, joined, merged
 from models.devices.catalog import Catalog
-from models.usage import Metric, Usage
-from models.workloads import Device
+from models.usage.buckets import Metric, Usage
+from models.usage.workloads import Device
 
 _LABELS = ("UUID", "uuid", "GPU_I_ID", "GPU_I_PROFILE", "modelName", "Hostname", "hostname", "gpu", "vgpu")
 _WHOLE, _SLICE = (("GPU_I_PROFILE", True, ""),), (("GPU_I_PROFILE", False, ""),)

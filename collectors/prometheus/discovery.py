@@ -14,7 +14,7 @@ from typing import NamedTuple
 from collectors.prometheus import names
 from collectors.prometheus.client import Labels, Prometheus
 from collectors.prometheus.promql import matcher, one_of
-from models.usage import Window
+from models.usage.buckets import Window
 
 NAMESPACE_LABELS = ("exported_namespace", "pod_namespace", "namespace")
 POD_LABELS = ("exported_pod", "pod_name", "pod")

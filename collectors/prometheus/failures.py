@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from collectors.prometheus import names
 from collectors.prometheus.promql import duration
 from collectors.prometheus.reader import Ask, Found, Over, Reader, buckets_where, highest, joined
-from models.usage import Metric, Usage
+from models.usage.buckets import Metric, Usage
 
 _OOM = (("reason", True, "OOMKilled"),)
 

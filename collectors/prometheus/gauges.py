@@ -25,7 +25,7 @@ from collectors.prometheus.reader import (
     Where,
     joined,
 )
-from models.usage import Metric, Usage
+from models.usage.buckets import Metric, Usage
 
 
 @dataclass(frozen=True)

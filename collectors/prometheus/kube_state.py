@@ -14,7 +14,7 @@ from collectors.prometheus.reader import Ask, Key, Reader, Where, key_of
 from models.devices.requests import read_size
 from models.kube.kinds import Ref
 from models.sizes import Size
-from models.usage import Metric
+from models.usage.buckets import Metric
 
 _STEP_BUCKETS = 8  # a request hardly changes, so a look every two hours is plenty
 _RESOURCE = ("resource",)

@@ -16,8 +16,8 @@ from collectors.prometheus.kube_state import Facts, read_facts
 from collectors.prometheus.reader import Found, Key, Reader, joined, merged
 from collectors.prometheus.running import with_running_time
 from models.devices.catalog import Catalog
-from models.history import Track
-from models.usage import Metric, Usage, Window
+from models.usage.buckets import Metric, Usage, Window
+from models.usage.history import Track
 
 
 @dataclass(frozen=True)

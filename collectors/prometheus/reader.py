@@ -13,7 +13,7 @@ from collectors.prometheus.client import Labels, Prometheus, Sweep
 from collectors.prometheus.discovery import NAMESPACE_LABELS, Source, discover, holder_of
 from collectors.prometheus.names import PHASE, Names
 from collectors.prometheus.promql import duration, half_open, matcher, one_of
-from models.usage import BUCKET_SECONDS, Metric, Usage, Window, merge
+from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window, merge
 
 Buckets = NDArray[np.intp]
 Where = tuple[tuple[str, bool, str], ...]

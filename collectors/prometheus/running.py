@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from collectors.prometheus import names
 from collectors.prometheus.containers import Containers, counter_range
 from collectors.prometheus.reader import Ask, Buckets, Found, Key, Reader, buckets_where, joined, key_of
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage
 
 _SECONDS = Metric.RUNNING_SECONDS
 

@@ -20,9 +20,9 @@ from collectors.store.days import (
     days_of,
 )
 from collectors.store.records import accounts_of
-from models.history import History, Track
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of
-from models.workloads import Device
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of
+from models.usage.history import History, Track
+from models.usage.workloads import Device
 
 PROVISIONAL_BUCKETS = 2  # the one that holds now and the one before: scrapes and remote writes arrive late
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.store.records import Accounts, reconcile
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window
 
 SLOTS = DAY_SECONDS // BUCKET_SECONDS
 

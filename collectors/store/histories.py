@@ -21,8 +21,8 @@ from collectors.store.records import Accounts, accounts_of, reconcile
 from collectors.store.retention import apply_retention, oldest_day
 from collectors.store.shelves import Shelf
 from models.errors import RightsizerError
-from models.history import History, PodRecord
-from models.usage import BUCKET_SECONDS, Window
+from models.usage.buckets import BUCKET_SECONDS, Window
+from models.usage.history import History, PodRecord
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from collectors.store.folders import Damaged, Folder, names_in, newer_format, re
 from collectors.store.layout import days_in, namespace_folders
 from collectors.text_files import encoding_of
 from models.errors import RightsizerError
-from models.usage import DAY_SECONDS
+from models.usage.buckets import DAY_SECONDS
 from models.values import Value
 
 FORMAT_VERSION = 1

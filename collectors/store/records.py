@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from models.history import PodRecord
+from models.usage.history import PodRecord
 
 _OWNER_FIELDS = ("kind", "name", "role", "run")
 _DETAIL_FIELDS = ("labels", "node", "image", "size")

@@ -11,7 +11,7 @@ from pathlib import Path
 from collectors.store import layout
 from collectors.store.folders import TEMPORARY_NAME, Damaged, Folder, names_in, read_file
 from collectors.store.manifest import read_manifest, update_manifest
-from models.usage import DAY_SECONDS, HOUR_SECONDS
+from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
 
 DEFAULT_RETENTION_SECONDS = 400.0 * DAY_SECONDS  # a year, and time to compare with the one before
 SHARD_PARTS_SECONDS = 2 * DAY_SECONDS  # time to look into a failed run, and to rerun a shard

@@ -10,8 +10,8 @@ from collectors.store.folders import Damaged, Folder
 from collectors.store.layout import day_path, days_in, namespace_folder
 from collectors.store.records import Accounts, reconcile
 from models.findings import Finding, FindingCode
-from models.history import History, PodRecord
-from models.usage import Window
+from models.usage.buckets import Window
+from models.usage.history import History, PodRecord
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.report import TERM_DAYS, Recommendation
-from models.usage import Window
+from models.usage.buckets import Window
 from recommender.formats.explanation import explain
 from recommender.formats.html_gauges import gauges_of
 from recommender.patching.snippets import patch_snippet

@@ -22,7 +22,7 @@ from models.quantities import GIB
 from models.report import Confidence
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
 from models.sizes import MODEL_NAMES, Gpu, Size
-from models.usage import HOUR_SECONDS, Array
+from models.usage.buckets import HOUR_SECONDS, Array
 
 _SYNTHETIC = FindingCode.SYNTHETIC_DATA
 

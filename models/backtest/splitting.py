@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from models.samples.bucketing import pods_of
 from models.samples.series import SampledWorkload, Trace, traces_within
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
-from models.workloads import PodUsage, Workload
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
+from models.usage.workloads import PodUsage, Workload
 
 # Two weeks show a weekly cycle twice, and one week tests every day of it.
 _SIZED_SECONDS, _SCORED_SECONDS = 14 * DAY_SECONDS, 7 * DAY_SECONDS

@@ -11,17 +11,17 @@ from models.backtest.results import Backtest, Peaks, Rule, Score, Trial
 from models.backtest.splitting import Split, as_of, parts_of
 from models.devices.catalog import GpuModel
 from models.findings import Finding
-from models.options import Options
 from models.peers import krr, kruize_rules, vpa
 from models.peers.intervals import Intervals, intervals_of
 from models.report import Period
 from models.samples.series import SampledWorkload, Signal, Trace, containers, pooled, traces_within
 from models.samples.unbucketing import traces_of
 from models.sizes import ModelName, Size
+from models.sizing.options import Options
 from models.sizing.workload import size_workload
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Window
-from models.workloads import Workload
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 
 _WITHOUT_GPU_RULE = ("krr", "vpa")
 _TOO_SHORT = "under an hour to size on"

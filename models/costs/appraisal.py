@@ -13,10 +13,10 @@ from models.costs.spending import Account, Rates, Saving, accounts_of
 from models.costs.totals import totals_of
 from models.findings import Finding, FindingCode
 from models.kube.owners import WorkloadKey
-from models.options import Options
 from models.report import NamespaceSummary, Outcome, Recommendation
 from models.sizes import MODEL_NAMES, ModelName
-from models.snapshot import Snapshot
+from models.sizing.options import Options
+from models.usage.snapshot import Snapshot
 
 Appraised = tuple[list[Recommendation], NamespaceSummary]
 

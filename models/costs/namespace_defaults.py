@@ -10,7 +10,7 @@ from models.costs.pods import Pod
 from models.kube.pod_resources import Amounts, kind_of, pod_total, resources_of, scaled_sum
 from models.quantities import GIB, MIB, format_bytes, format_cores
 from models.report import Recommendation
-from models.usage import BUCKET_SECONDS, Array, Metric, Window
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
 _LEAST_HOURS = 1  # as for advice

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from models.kube.placement import Placement
 from models.report import Recommendation
-from models.snapshot import Snapshot
-from models.workloads import Workload
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from models.quantities import GIB
 from models.report import Recommendation, Spend
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
 from models.sizing.statistics import total
-from models.usage import HOUR_SECONDS, Metric, Window
-from models.workloads import PodUsage, Workload
+from models.usage.buckets import HOUR_SECONDS, Metric, Window
+from models.usage.workloads import PodUsage, Workload
 
 
 class Saving(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from models.quantities import MIB
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
 from models.sizing.statistics import known
-from models.usage import BUCKET_SECONDS, Array
-from models.workloads import Device
+from models.usage.buckets import BUCKET_SECONDS, Array
+from models.usage.workloads import Device
 
 
 @dataclass(frozen=True)

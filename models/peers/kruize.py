@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from models.findings import Finding, FindingCode
-from models.options import Options
 from models.peers import kruize_rules as rules
 from models.peers.intervals import Intervals, intervals_of
 from models.report import TERM_DAYS, Recommendation, Step, TermSizes
@@ -12,9 +11,10 @@ from models.samples.unbucketing import traces_of
 from models.sizes import MODEL_NAMES, Resource, Size
 from models.sizing.case import EVERYTHING
 from models.sizing.entries import bare_entry
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Window
-from models.workloads import Workload
+from models.sizing.options import Options
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 
 # By a term's days, the intervals that Kruize asks for: 30 minutes, 2 days and 8 days.
 _LEAST_INTERVALS = {1: 2, 7: 192, 15: 768}

@@ -8,7 +8,7 @@ import numpy as np
 from models.peers.intervals import Intervals
 from models.quantities import MIB
 from models.sizes import WHOLE_GPU, Gpu, ModelName, Size, mig_resource
-from models.usage import Array
+from models.usage.buckets import Array
 
 PERCENTILES: dict[ModelName, int] = {"cost": 60, "performance": 98}
 

@@ -11,7 +11,7 @@ import numpy as np
 from models.quantities import MIB
 from models.samples.series import Signal, Trace, containers, pooled, run_starts
 from models.sizes import Size
-from models.usage import DAY_SECONDS, Array
+from models.usage.buckets import DAY_SECONDS, Array
 
 _QUANTILE, _MARGIN = 0.9, 1.15
 _LEAST_CORES, _LEAST_BYTES = 0.025, 250 * MIB

@@ -16,7 +16,7 @@ from models.planning.hosts import UNLIMITED, Host
 from models.planning.layouts import WHOLE, total
 from models.quantities import GIB
 from models.report import Recommendation, Report, Run
-from models.usage import BUCKET_SECONDS
+from models.usage.buckets import BUCKET_SECONDS
 
 MAX_PODS = 20_000  # that one owner is believed to ask for
 _MAX_BUCKETS = 1100 * 96  # the longest window

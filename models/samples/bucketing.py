@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from models.samples.series import Samples, Signal, Trace, run_starts, traces_within
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window
-from models.workloads import DeviceUsage, PodUsage
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
+from models.usage.workloads import DeviceUsage, PodUsage
 
 _BUSIEST_SECONDS = 300
 _MEANS = {

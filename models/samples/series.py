@@ -7,8 +7,8 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from models.usage import HOUR_SECONDS, Array, Window
-from models.workloads import Device, Workload
+from models.usage.buckets import HOUR_SECONDS, Array, Window
+from models.usage.workloads import Device, Workload
 
 POLL_SECONDS, MOST_IN_POLL = 0.25, 16  # the rows that one poll writes lie this close, and are this few
 

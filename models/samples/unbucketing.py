@@ -3,8 +3,8 @@
 import numpy as np
 
 from models.samples.series import SampledWorkload, Samples, Signal, Trace
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage
-from models.workloads import DeviceUsage, PodUsage, Workload
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage
+from models.usage.workloads import DeviceUsage, PodUsage, Workload
 
 _PARTS = 3  # five minutes each
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from models.findings import Finding, FindingCode
-from models.options import Options
-from models.policy import Policies
 from models.report import Alternative, Outcome
 from models.sizes import ModelName, Resource
+from models.sizing.options import Options
+from models.sizing.policy import Policies
 from models.sizing.timeline import Timeline
-from models.snapshot import Snapshot
-from models.workloads import Workload
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 
 EVERYTHING: tuple[Resource, ...] = ("gpu", "cpu", "memory")
 

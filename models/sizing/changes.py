@@ -15,7 +15,7 @@ from models.sizing.gpu.demand import card_use
 from models.sizing.statistics import percentile, ranked
 from models.sizing.timeline import Timeline, bucket_end, timeline_of
 from models.sizing.wording import duration
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Window
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Window
 
 _MATERIAL = 1.25  # less than this is within the headroom
 _FEWEST_BUCKETS = 4

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from models.findings import FindingCode
-from models.policy import Policy
 from models.quantities import format_cores
 from models.sizes import MODEL_NAMES, ModelName
 from models.sizing.case import Case
 from models.sizing.evidence import is_measured
 from models.sizing.gpu.demand import ACTIVE
+from models.sizing.policy import Policy
 from models.sizing.rounding import round_cores
 from models.sizing.statistics import average, percentile, ranked
 from models.sizing.timeline import Timeline
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
 
 _MILLICORE = 0.001  # below this a service is idle
 _WAITING = 0.05  # of its busiest 15 minutes: a notebook or a job below this is waiting, not working

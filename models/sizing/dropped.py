@@ -8,7 +8,7 @@ from models.sizing.case import Case
 from models.sizing.statistics import highest, total
 from models.sizing.timeline import Timeline
 from models.sizing.wording import counted
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage
 
 _FEW = 10  # samples
 # A bucket does not say how many samples it had, so there are two measures: one for sparse, one for dense.

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from models.options import Options
 from models.report import Observed, Recommendation, Run
+from models.sizing.options import Options
 from models.sizing.statistics import highest, weighted_sum
 from models.sizing.timeline import Timeline, activity, bucket_end, card_of, timeline_of
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
-from models.workloads import PodUsage, Workload
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import PodUsage, Workload
 
 
 def bare_entry(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 import numpy as np
 
 from models.findings import FindingCode
-from models.policy import Policy
 from models.quantities import MIB
 from models.report import Confidence
 from models.sizes import Resource
 from models.sizing.case import EVERYTHING, Case
 from models.sizing.gpu.demand import CONTEXT_MIB
+from models.sizing.policy import Policy
 from models.sizing.statistics import block_peaks, highest, percentile, ranked
 from models.sizing.timeline import Timeline
 from models.sizing.wording import counted, duration
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
 
 ENOUGH_SECONDS = HOUR_SECONDS
 # A metric may miss the edges of that hour: a rate needs two scrapes, and exporters notice a pod late.

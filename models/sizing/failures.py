@@ -9,8 +9,8 @@ from models.quantities import describe_bytes
 from models.sizing.case import EVERYTHING, Case
 from models.sizing.statistics import highest, total
 from models.sizing.wording import counted
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric
-from models.workloads import PodUsage
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric
+from models.usage.workloads import PodUsage
 
 _DAY_BUCKETS = DAY_SECONDS // BUCKET_SECONDS
 _LOOP_RESTARTS = 3

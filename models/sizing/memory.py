@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from models.findings import FindingCode
-from models.policy import Policy
 from models.quantities import GIB, MIB, describe_bytes
 from models.sizes import MODEL_NAMES, ModelName
 from models.sizing.case import Case
 from models.sizing.entries import start_seen
 from models.sizing.evidence import is_measured
 from models.sizing.failures import OomKill
+from models.sizing.policy import Policy
 from models.sizing.rounding import round_bytes
 from models.sizing.statistics import percentile, ranked
-from models.usage import Metric
+from models.usage.buckets import Metric
 
 _LEAST_CUSHION = 32 * MIB  # a shell, a probe or a log rotation
 _SWINGS = 2  # the cushion is so many times the distance from typical use to the peak

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from models.usage import Array, Metric, Usage
+from models.usage.buckets import Array, Metric, Usage
 
 
 def known(values: Array) -> Array:

@@ -6,7 +6,7 @@ from models.findings import FindingCode
 from models.quantities import format_cores
 from models.sizing.case import Case
 from models.sizing.statistics import highest, known
-from models.usage import Metric
+from models.usage.buckets import Metric
 
 _THROTTLED = 0.25  # of CFS periods, where the usual Kubernetes alert fires
 _AT_LIMIT = 0.95

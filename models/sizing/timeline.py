@@ -12,8 +12,8 @@ import numpy as np
 
 from models.devices.catalog import Catalog, GpuModel
 from models.sizing.statistics import highest, total
-from models.usage import BUCKET_SECONDS, Array, Metric, Usage, Window, merge
-from models.workloads import DeviceUsage, PodUsage, Workload
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, merge
+from models.usage.workloads import DeviceUsage, PodUsage, Workload
 
 _SUMMED = (Metric.RUNNING_SECONDS, Metric.RESTARTS, Metric.DROPPED_SAMPLES)
 

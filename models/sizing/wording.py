@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from models.usage import HOUR_SECONDS
+from models.usage.buckets import HOUR_SECONDS
 
 
 def duration(seconds: float) -> str:

@@ -2,8 +2,6 @@
 
 from models.findings import FindingCode
 from models.kube.opt_outs import IGNORE_ANNOTATION
-from models.options import Options
-from models.policy import policies_of
 from models.report import TERM_DAYS, Recommendation, Step, Term, TermSizes
 from models.sizes import MODEL_NAMES, Size
 from models.sizing import changes, dropped, evidence, failures, throttling
@@ -12,10 +10,12 @@ from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.verdict import size_gpu
 from models.sizing.memory import size_memory
+from models.sizing.options import Options
+from models.sizing.policy import policies_of
 from models.sizing.timeline import Timeline, timeline_of
-from models.snapshot import Snapshot
-from models.usage import DAY_SECONDS
-from models.workloads import Workload
+from models.usage.buckets import DAY_SECONDS
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 
 
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:

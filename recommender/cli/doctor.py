@@ -6,8 +6,8 @@ from collections import Counter
 from datetime import UTC, datetime
 from itertools import groupby
 
-from models.checks import Diagnosis
 from models.errors import UsageError
+from models.reporting.diagnosis import Diagnosis
 from recommender.settings import Settings
 
 GROUPS = ("scope", "window", "prometheus", "kubernetes", "store")

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
-    from models.merging import merge_reports
     from models.report import Report
+    from models.reporting.merging import merge_reports
     from recommender.formats.render import render
     from recommender.keeping import keep, stored_parts
 

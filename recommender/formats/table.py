@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator
 from itertools import groupby, zip_longest
 
 from models.findings import FindingCode
-from models.ordering import recoverable_gpu_hours
 from models.report import Recommendation, Report
+from models.reporting.ordering import recoverable_gpu_hours
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import facts, needs_reading, resource_rows, saving_lines
 from recommender.formats.layout import WIDTH, Page

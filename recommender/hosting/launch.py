@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from models.usage import HOUR_SECONDS
+from models.usage.buckets import HOUR_SECONDS
 from models.values import Value
 
 # A daily run may be half a day late before anyone needs to know.

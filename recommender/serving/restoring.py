@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from collectors.store.documents import DocumentStore
 from models.errors import RightsizerError
-from models.merging import restrict
 from models.report import Report
+from models.reporting.merging import restrict
 from recommender.settings import Settings
 
 _LOG = logging.getLogger(__name__)

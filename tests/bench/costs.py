@@ -11,9 +11,9 @@ from models.costs.totals import add_totals
 from models.kube.admission import Constraints
 from models.report import GpuNeed, Outcome, Period, Report
 from models.sizes import WHOLE_GPU
-from models.snapshot import Snapshot
-from models.usage import Window
-from models.workloads import Workload
+from models.usage.buckets import Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 from recommender.formats.render import render
 from tests.models.costs.advice import END, OPTIONS, WHOLE, at, entry, mig, node, ran, size
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from models.backtest.splitting import Split
 from models.backtest.trials import backtest
-from models.options import Options
-from models.usage import DAY_SECONDS, HOUR_SECONDS, Window
+from models.sizing.options import Options
+from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Window
 from recommender.from_files import collect_files
 from recommender.settings import Settings
 

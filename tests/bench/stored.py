@@ -18,11 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
-from models.history import History, PodRecord, Track
 from models.quantities import GIB
 from models.sizes import Gpu, Size
-from models.usage import DAY_SECONDS, HOUR_SECONDS, Metric, Usage, Window
-from models.workloads import Device
+from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Metric, Usage, Window
+from models.usage.history import History, PodRecord, Track
+from models.usage.workloads import Device
 from tests.servers.command import SCRIPT
 
 IDENTITY = {"prometheus": "http://prometheus.example"}

@@ -9,7 +9,7 @@ from collectors.prometheus.client import Prometheus
 from collectors.prometheus.namespace import measure
 from collectors.prometheus.transport import PrometheusAccess
 from models.devices.catalog import load_catalog
-from models.usage import Metric, Window, merge
+from models.usage.buckets import Metric, Window, merge
 from tests.scenarios.cluster import Scene
 from tests.scenarios.telemetry import GIB, Gpu, noise, spike
 

@@ -14,7 +14,7 @@ from models.errors import RightsizerError
 from models.kube.kinds import load_kinds
 from models.quantities import MIB
 from models.sizes import Gpu
-from models.usage import DAY_SECONDS, Metric
+from models.usage.buckets import DAY_SECONDS, Metric
 
 T0 = 1_773_356_400  # on the grid
 CARD = "NVIDIA A100-SXM4-40GB"

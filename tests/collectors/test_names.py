@@ -13,7 +13,7 @@ from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import resource_name
 from collectors.prometheus.promql import matcher, one_of
 from models.kube.kinds import load_kinds
-from models.usage import Metric, Usage
+from models.usage.buckets import Metric, Usage
 
 
 @pytest.mark.parametrize(

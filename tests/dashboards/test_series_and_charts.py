@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from dashboards.charts import MOST_POINTS, daily_chart, trend_chart, usage_chart
 from dashboards.series import Series, series_of
 from models.devices.catalog import load_catalog
-from models.history import Track
 from models.quantities import GIB
 from models.report import NamespaceSummary, Period, Recommendation, Report, Run, Spend, Totals
 from models.sizes import Gpu, Size
-from models.usage import Metric, Usage, Window
-from models.workloads import Device
+from models.usage.buckets import Metric, Usage, Window
+from models.usage.history import Track
+from models.usage.workloads import Device
 from recommender.formats.html_gauges import gauges_of
 
 CATALOG, NAN = load_catalog(), float("nan")

@@ -10,7 +10,7 @@ from collectors.kube.connection import KubeAccess, connect
 from dashboards.access import MAX_GROUPS, REMEMBER_SECONDS, Reviewer, Viewer, identify
 from dashboards.sites import Site
 from models.errors import RightsizerError
-from models.merging import restrict
+from models.reporting.merging import restrict
 from recommender.formats import words
 from recommender.hosting.launch import Launch, Login
 from recommender.settings import Settings

@@ -2,9 +2,9 @@
 
 from collectors.store.documents import DocumentStore
 from models.backtest.results import Backtest
-from models.checks import Diagnosis
 from models.plan import Plan
 from models.report import Report
+from models.reporting.diagnosis import Diagnosis
 from tests.deploy.conftest import TEAMS
 from tests.deploy.gateway import rights_in
 from tests.deploy.helm import RULES, template_of

@@ -12,14 +12,14 @@ from models.backtest.scoring import restrict
 from models.backtest.splitting import Split
 from models.backtest.trials import backtest
 from models.kube.owners import WorkloadKey
-from models.options import Options
 from models.quantities import MIB
 from models.samples.bucketing import pods_of
 from models.samples.series import SampledWorkload, Signal, Trace, samples_of
 from models.sizes import Gpu, Size
-from models.snapshot import Snapshot
-from models.usage import DAY_SECONDS, Window
-from models.workloads import Device, Workload
+from models.sizing.options import Options
+from models.usage.buckets import DAY_SECONDS, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Device, Workload
 
 T0 = 1_773_356_400
 WINDOW = Window(T0, T0 + 40 * DAY_SECONDS)

@@ -10,12 +10,12 @@ import pytest
 from collectors.files.rows import Hints
 from collectors.files.source import read_files
 from models.kube.kinds import load_kinds
-from models.options import Options
 from models.peers.kruize import size_like_kruize
 from models.quantities import MIB
 from models.report import TERM_DAYS
 from models.sizes import MODEL_NAMES, Size
-from models.usage import DAY_SECONDS, Window
+from models.sizing.options import Options
+from models.usage.buckets import DAY_SECONDS, Window
 
 NAMES = ("advisor-frontend", "cert-manager-gpu")
 

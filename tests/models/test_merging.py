@@ -7,8 +7,8 @@ import pytest
 from models.errors import RightsizerError
 from models.findings import Finding
 from models.kube.nodes import Node, Occupant
-from models.merging import merge_reports, restrict
 from models.report import Period
+from models.reporting.merging import merge_reports, restrict
 from recommender import pipeline
 from recommender.settings import Settings
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from models.kube.owners import WorkloadKey
-from models.options import Options
 from models.peers import krr, kruize_rules, vpa
 from models.peers.intervals import intervals_of
 from models.peers.kruize import size_like_kruize
@@ -12,9 +11,10 @@ from models.quantities import MIB
 from models.samples.series import Signal, Trace, samples_of
 from models.samples.unbucketing import traces_of
 from models.sizes import Gpu, Size
-from models.snapshot import Snapshot
-from models.usage import DAY_SECONDS, Metric, Usage, Window
-from models.workloads import Device, DeviceUsage, PodUsage, Workload
+from models.sizing.options import Options
+from models.usage.buckets import DAY_SECONDS, Metric, Usage, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Device, DeviceUsage, PodUsage, Workload
 
 CARD = "NVIDIA A100-SXM4-40GB"
 

@@ -10,8 +10,8 @@ import pytest
 from collectors.store.documents import DocumentStore
 from collectors.store.folders import Folder, ReadOnlyStore
 from models.errors import RightsizerError
-from models.merging import merge_reports
 from models.report import Period, Report
+from models.reporting.merging import merge_reports
 from recommender import pipeline
 from recommender.keeping import keep, keep_report, shard_end
 from recommender.settings import Settings

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from models.devices.catalog import Catalog, GpuModel
-from models.policy import Policy
 from models.report import GpuNeed
+from models.sizing.policy import Policy
 from models.sizing.statistics import average, highest, known, percentile, ranked
 from models.sizing.timeline import Timeline, activity, mean_activity, on_grid
-from models.usage import Array, Metric, Usage, merge
+from models.usage.buckets import Array, Metric, Usage, merge
 
 ACTIVE = 0.01
 BURST = 0.05  # one such reading is work, however low the mean

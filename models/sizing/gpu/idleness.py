@@ -12,8 +12,8 @@ from models.sizing.gpu.demand import ACTIVE, BURST, FLICKER
 from models.sizing.gpu.ranks import other_roles
 from models.sizing.statistics import highest
 from models.sizing.timeline import Timeline, activity, mean_activity
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
-from models.workloads import Workload
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.usage.workloads import Workload
 
 IDLE_SECONDS = 6 * HOUR_SECONDS
 

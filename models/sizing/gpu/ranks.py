@@ -12,8 +12,8 @@ from models.sizing.gpu.demand import ACTIVE
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import mean_activity
 from models.sizing.wording import counted, listed
-from models.usage import Metric, Usage, Window
-from models.workloads import DeviceUsage, PodUsage, Program
+from models.usage.buckets import Metric, Usage, Window
+from models.usage.workloads import DeviceUsage, PodUsage, Program
 
 _LAGGING = 0.6  # of the busiest rank's activity; ranks of one job are otherwise within a few percent
 _WORKING = 0.1  # below this, differences between ranks are noise

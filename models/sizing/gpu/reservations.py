@@ -13,7 +13,7 @@ from models.sizing.case import Case
 from models.sizing.gpu.hardware import Fleet, request_for
 from models.sizing.gpu.slices import shortfall
 from models.sizing.statistics import known, percentile, ranked
-from models.usage import Metric
+from models.usage.buckets import Metric
 
 
 class _Framework(NamedTuple):

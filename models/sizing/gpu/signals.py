@@ -12,8 +12,8 @@ from models.sizing.gpu.demand import ACTIVE, is_like
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import Timeline, activity, mean_activity
 from models.sizing.wording import duration
-from models.usage import BUCKET_SECONDS, Metric, Usage
-from models.workloads import DeviceUsage
+from models.usage.buckets import BUCKET_SECONDS, Metric, Usage
+from models.usage.workloads import DeviceUsage
 
 _OVER_FULL = 1.1  # of the catalogue's memory; a card without ECC has a sixteenth more
 _CLEARLY_BUSY = 0.2

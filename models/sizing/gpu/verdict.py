@@ -15,7 +15,7 @@ from models.sizing.gpu.hardware import Fleet, fleet_of
 from models.sizing.statistics import highest, percentile
 from models.sizing.timeline import Timeline, card_of
 from models.sizing.wording import duration
-from models.usage import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
 
 # With these a GPU may still grow; any other finding that keeps it leaves it exactly as it is.
 _MAY_GROW = (FindingCode.OOM_KILLED, FindingCode.SLICE_PLATEAU)

@@ -8,10 +8,10 @@ import numpy as np
 
 from collectors.store.histories import HistoryStore
 from models.findings import Finding
-from models.history import History, PodRecord, Track
 from models.sizes import Size
-from models.usage import Metric, Usage, Window
-from models.workloads import Device
+from models.usage.buckets import Metric, Usage, Window
+from models.usage.history import History, PodRecord, Track
+from models.usage.workloads import Device
 
 HOUR, DAY = 3600, 86400
 START = int(datetime(2026, 9, 1, tzinfo=UTC).timestamp())

@@ -16,7 +16,7 @@ from collectors.store.documents import DocumentStore
 from collectors.store.histories import HistoryStore, read_history
 from models.errors import RightsizerError
 from models.report import Report
-from models.usage import Metric
+from models.usage.buckets import Metric
 from tests.collectors.store.fake_source import DAY, HOUR, IDENTITY, Source, at, contents, plain, run, span
 
 WINDOW = span(0, 3 * DAY)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from collectors.store.histories import HistoryStore, read_history
 from models.findings import Finding
-from models.history import History, PodRecord
 from models.sizes import Size
-from models.usage import Metric
+from models.usage.buckets import Metric
+from models.usage.history import History, PodRecord
 from tests.collectors.store.fake_source import (
     DAY,
     HOUR,

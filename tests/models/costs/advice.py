@@ -11,14 +11,14 @@ from models.costs.totals import add_totals
 from models.kube.admission import Constraints
 from models.kube.nodes import Node, Occupant
 from models.kube.placement import Placement
-from models.options import Options
-from models.ordering import biggest_saving_first
 from models.quantities import GIB
 from models.report import Observed, Period, Recommendation, Report, Run
+from models.reporting.ordering import biggest_saving_first
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
-from models.snapshot import Snapshot
-from models.usage import Metric, Usage, Window
-from models.workloads import PodUsage, Workload
+from models.sizing.options import Options
+from models.usage.buckets import Metric, Usage, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import PodUsage, Workload
 
 OPTIONS = Options()
 END = 1_800_000_000  # on the 15-minute grid

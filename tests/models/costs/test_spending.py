@@ -10,8 +10,8 @@ from models.findings import Finding
 from models.kube.owners import Target
 from models.report import Outcome, Run, Slowdown, Spend, Totals
 from models.sizes import WHOLE_GPU, Gpu, Share
-from models.usage import Usage
-from models.workloads import Device, DeviceUsage
+from models.usage.buckets import Usage
+from models.usage.workloads import Device, DeviceUsage
 from tests.models.costs.advice import (
     ADDITIVE,
     ALL_IN,

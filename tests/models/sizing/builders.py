@@ -6,13 +6,13 @@ import numpy as np
 
 from models.devices.catalog import load_catalog
 from models.kube.owners import WorkloadKey
-from models.options import Options
 from models.quantities import GIB
 from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
+from models.sizing.options import Options
 from models.sizing.workload import size_workload
-from models.snapshot import Snapshot
-from models.usage import BUCKET_SECONDS, DAY_SECONDS, Metric, Usage, Window
-from models.workloads import Device, DeviceUsage, PodUsage, Workload
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Metric, Usage, Window
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import Device, DeviceUsage, PodUsage, Workload
 
 LAST = 2_000_000  # the window's last bucket, which ends on 2027-01-15 at 08:00 UTC
 END = LAST * BUCKET_SECONDS

@@ -5,7 +5,7 @@ from models.errors import UsageError
 from models.quantities import GIB, MIB
 from models.sizes import Size
 from models.sizing.rounding import round_bytes, round_cores
-from models.workloads import Program
+from models.usage.workloads import Program
 from tests.models.sizing.builders import (
     DAY,
     ROOMY,

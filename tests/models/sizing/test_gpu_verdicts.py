@@ -7,7 +7,7 @@ import pytest
 from models.kube.owners import Pool
 from models.kube.placement import Placement
 from models.sizes import Gpu, Share
-from models.workloads import Program
+from models.usage.workloads import Program
 from tests.models.sizing.builders import (
     DAY,
     HOUR,

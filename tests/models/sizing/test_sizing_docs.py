@@ -3,7 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from models.findings import FindingCode
-from models.policy import COST, PERFORMANCE
+from models.sizing.policy import COST, PERFORMANCE
 
 ROOT = Path(__file__).resolve().parents[3]
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from models.quantities import GIB, MIB
 from models.sizes import MODEL_NAMES, Size
-from models.usage import Metric, Usage
-from models.workloads import DeviceUsage
+from models.usage.buckets import Metric, Usage
+from models.usage.workloads import DeviceUsage
 from tests.models.sizing.builders import CATALOG, WHOLE, applied, card, mig, pod, size, workload
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from models.findings import Finding
 from models.report import Report
 from models.sizes import WHOLE_GPU, Gpu, Share
-from models.workloads import Reading
+from models.usage.readings import Reading
 from recommender.formats import words
 from recommender.formats.render import render
 from tests.models.costs.advice import WHOLE, entry, mig, node, report, size

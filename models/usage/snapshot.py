@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from models.findings import Finding
 from models.kube.admission import Constraints
 from models.kube.nodes import Node
-from models.usage import Window
-from models.workloads import Workload
+from models.usage.buckets import Window
+from models.usage.workloads import Workload
 
 
 @dataclass(frozen=True)

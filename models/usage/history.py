@@ -9,9 +9,9 @@ from pydantic import Field
 
 from models.findings import Finding
 from models.sizes import Size
-from models.usage import Usage
+from models.usage.buckets import Usage
+from models.usage.workloads import Device
 from models.values import Value
-from models.workloads import Device
 
 
 @dataclass(frozen=True)

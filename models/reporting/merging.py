@@ -7,8 +7,8 @@ from models.costs.totals import add_totals
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.kube.nodes import Node, Occupant
-from models.ordering import biggest_saving_first
 from models.report import Period, Report
+from models.reporting.ordering import biggest_saving_first
 
 # What the parts must agree on, and the fix where they do not.
 _SHARED = {

@@ -7,15 +7,8 @@ from models.findings import Finding
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.sizes import Resource, Size
-from models.usage import Usage
-from models.values import Value
-
-
-class Reading(Value):
-    """The current reading from metrics.k8s.io, for the busiest replica."""
-
-    cpu_cores: float
-    memory_bytes: int
+from models.usage.buckets import Usage
+from models.usage.readings import Reading
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Operations on finished reports, and the document that `doctor` writes."""
