@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from collectors.kube.client import ApiError, KubeClient
 from models.errors import RightsizerError
 from models.values import dig
-from recommender.hosting.launch import Login
+from recommender.dashboard_process.launch import Login
 
 _LOG = logging.getLogger(__name__)
 

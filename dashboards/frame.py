@@ -15,7 +15,7 @@ from dashboards.views import health, idle, overview, plan, workload, workloads
 from dashboards.visits import Visit
 from models.errors import RightsizerError
 from recommender.formats.html_markup import stylesheet
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 _LOG = logging.getLogger(__name__)
 

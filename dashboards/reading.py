@@ -20,7 +20,7 @@ from models.errors import RightsizerError
 from models.plan import Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
-from recommender.hosting.launch import Launch
+from recommender.dashboard_process.launch import Launch
 
 _LOG = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from dashboards.reading import Reader
 from dashboards.sites import open_site
-from recommender.hosting.launch import Launch
+from recommender.dashboard_process.launch import Launch
 
 _READ_AHEAD_SECONDS = 10
 _STOP_SECONDS = 5

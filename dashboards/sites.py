@@ -10,9 +10,9 @@ from dashboards.reading import Reader
 from models.devices.catalog import load_catalog
 from models.kube.kinds import load_kinds
 from recommender.configuration import load_settings
-from recommender.connections import require_kube
-from recommender.hosting.launch import Launch
+from recommender.dashboard_process.launch import Launch
 from recommender.settings import Settings
+from recommender.sources.connections import require_kube
 
 _REMEMBERED_PARTS = 32
 

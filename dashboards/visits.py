@@ -15,8 +15,8 @@ from models.devices.catalog import Catalog
 from models.kube.kinds import Kind
 from models.report import Report
 from models.sizes import ModelName
+from recommender.dashboard_process.launch import Launch
 from recommender.formats.html_markup import environment
-from recommender.hosting.launch import Launch
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from models.report import Report
 from models.reporting.merging import merge_reports
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS
 from recommender.settings import Settings
-from recommender.windows import window_length
+from recommender.sources.windows import window_length
 
 if TYPE_CHECKING:
     from collectors.store.histories import HistoryStore

@@ -17,7 +17,7 @@ from models.sizing.workload import size_workload
 from models.usage.buckets import Window
 from models.usage.snapshot import Snapshot
 from recommender.settings import Settings
-from recommender.windows import window_length
+from recommender.sources.windows import window_length
 
 
 def run(settings: Settings, now: datetime) -> Report:
@@ -62,10 +62,10 @@ def collect(settings: Settings, now: datetime) -> Collection:
 
         return collect_demo(settings.namespaces, window_of(settings, now))
     if settings.files:
-        from recommender.from_files import collect_files
+        from recommender.sources.files import collect_files
 
         return collect_files(settings, now)
-    from recommender.from_cluster import collect_cluster
+    from recommender.sources.cluster import collect_cluster
 
     return collect_cluster(settings, window_of(settings, now), now)
 

@@ -12,7 +12,7 @@ from models.devices.catalog import GpuModel
 from models.plan import Card, NodePlan
 from models.report import Report
 from models.sizes import ModelName
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 NODES, MOVES = 12, 25
 _MOST_SLICES = 8  # on any card; a damaged plan must not draw a million

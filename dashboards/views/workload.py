@@ -15,8 +15,8 @@ from models.report import TERM_DAYS, Recommendation
 from models.usage.buckets import Window
 from recommender.formats.explanation import explain
 from recommender.formats.html_gauges import gauges_of
+from recommender.formats.terminal import printable
 from recommender.patching.snippets import patch_snippet
-from recommender.terminal import printable
 
 
 def show(visit: Visit) -> None:

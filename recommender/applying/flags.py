@@ -50,7 +50,7 @@ def open_session(arguments: argparse.Namespace, settings: Settings) -> "Session"
     from models.kube.kinds import load_kinds
     from recommender.applying.session import Session
     from recommender.applying.writer import Writer
-    from recommender.connections import require_kube
+    from recommender.sources.connections import require_kube
 
     client = Writer(require_kube(settings), dry_run=not arguments.yes)
     client.get("/version")  # a wrong address or token is said once, not for each workload

@@ -9,7 +9,7 @@ from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
 from recommender.applying.writer import Writer
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
 

@@ -43,7 +43,7 @@ def _percentage(text: str) -> float:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.backtest.splitting import Split
-    from recommender.backtesting import run_backtest
+    from recommender.checking.backtest import run_backtest
     from recommender.formats.backtest import render_backtest
 
     if settings.policy != "default":

@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.plan import Plan
     from models.report import Report
-    from recommender.hosting.launch import STALE_AFTER_SECONDS, Launch, Login
-    from recommender.hosting.process import check_port, host, until_stopped
+    from recommender.dashboard_process.launch import STALE_AFTER_SECONDS, Launch, Login
+    from recommender.dashboard_process.process import check_port, host, until_stopped
 
     with until_stopped(), contextlib.ExitStack() as cleanup:
         _check_flags(arguments, settings)
@@ -84,7 +84,7 @@ def _check_flags(arguments: argparse.Namespace, settings: Settings) -> None:
     if settings.demo and (arguments.report or arguments.plan or "store" in arguments):
         raise UsageError("--demo excludes --store, --report and --plan.", "Drop one.")
     if arguments.user_header:
-        from recommender.connections import require_kube
+        from recommender.sources.connections import require_kube
 
         require_kube(settings)
     elif arguments.groups_header or arguments.user_prefix or arguments.group_prefix:
@@ -97,7 +97,7 @@ def _check_flags(arguments: argparse.Namespace, settings: Settings) -> None:
 def _store(settings: Settings, cleanup: contextlib.ExitStack) -> Path | None:
     if settings.demo:
         from recommender import pipeline
-        from recommender.hosting.demo_store import fill_demo_store
+        from recommender.dashboard_process.demo_store import fill_demo_store
 
         pipeline.collect(settings, now := datetime.now(UTC))  # refuses a namespace that the demo lacks
         store = _temporary_folder(cleanup)

@@ -15,7 +15,7 @@ OUTPUTS = ("table", "json", "yaml")
 
 
 def run(_: argparse.Namespace, settings: Settings) -> int:
-    from recommender.diagnosis import diagnose
+    from recommender.checking.doctor import diagnose
     from recommender.formats.render import render_value
     from recommender.pipeline import window_of
 

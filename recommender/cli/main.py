@@ -19,8 +19,8 @@ from typing import Literal, get_args, get_origin
 
 from models.errors import RightsizerError
 from recommender.configuration import CONFIG_VARIABLE, declared, load_settings
+from recommender.formats.terminal import printable
 from recommender.settings import Settings
-from recommender.terminal import printable
 
 COMMANDS = {
     "explain": "how each number for one workload came about",

@@ -77,7 +77,7 @@ def _report_flags(arguments: argparse.Namespace) -> list[str]:
 def _scope(settings: Settings) -> tuple[str, ...]:
     """The namespaces that runs will read; empty is all. Refuses what no later run could mend."""
     from recommender import pipeline
-    from recommender.connections import named_namespaces, open_sources
+    from recommender.sources.connections import named_namespaces, open_sources
 
     pipeline.options_of(settings)
     if settings.demo or settings.files:

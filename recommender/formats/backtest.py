@@ -10,7 +10,7 @@ from recommender.formats import words
 from recommender.formats.csv_rows import Cell, write_csv
 from recommender.formats.markdown import escape, markdown_table
 from recommender.formats.render import render_value
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 _WIDTH = 80
 _MOST_OVERRUNS_NAMED = 10

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from models.report import Recommendation, Report
 from models.sizes import MODEL_NAMES, Size
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 Cell = str | float | int | bool | None
 

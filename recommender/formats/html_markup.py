@@ -6,7 +6,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from recommender.formats import html_figures, summaries, words
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 _PACKAGE, _FOLDER = "recommender.formats", "html_templates"
 

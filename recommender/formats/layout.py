@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 WIDTH = 100
 _GAP = "  "

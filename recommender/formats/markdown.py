@@ -7,7 +7,7 @@ from models.report import Recommendation, Report
 from models.sizes import ModelName
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import KEPT, facts, resource_rows, saving_lines
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 # Markup, then what would become a link, an emoji or a list: `https:`, `www.`, `:smile:`, a leading `-`.
 _ACTIVE = re.compile(r"[\\`*_\[\]|~$#@{}]|:(?=\S)(?![0-9]{2})|(?<=www)\.|^[-+=]", re.IGNORECASE)

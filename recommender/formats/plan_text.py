@@ -11,7 +11,7 @@ import yaml
 from models.devices.catalog import Catalog
 from models.plan import Card, Move, NodePlan, Plan
 from recommender.formats import words
-from recommender.terminal import printable
+from recommender.formats.terminal import printable
 
 WIDTH = 100
 _CARD_WIDTH = 70  # seven compute slices of ten columns

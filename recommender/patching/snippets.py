@@ -10,9 +10,9 @@ from models.kube.nodes import Node
 from models.report import Recommendation
 from models.sizes import ModelName
 from models.values import Json, dig, put
+from recommender.formats.terminal import printable
 from recommender.patching import spelling
 from recommender.patching.changes import changes_for
-from recommender.terminal import printable
 
 _ANY_CONTAINER = Kind(kind="Container", templates=(Template(path="", shape="container"),))
 

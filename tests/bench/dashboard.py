@@ -22,7 +22,7 @@ from models.backtest.results import Backtest
 from models.costs.totals import add_totals, totals_of
 from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report
-from recommender.hosting.demo_store import fill_demo_store
+from recommender.dashboard_process.demo_store import fill_demo_store
 from tests.dashboards.visiting import Dashboard, chromium
 from tests.servers.command import Command
 

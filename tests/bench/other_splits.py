@@ -14,8 +14,8 @@ from models.backtest.splitting import Split
 from models.backtest.trials import backtest
 from models.sizing.options import Options
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Window
-from recommender.from_files import collect_files
 from recommender.settings import Settings
+from recommender.sources.files import collect_files
 
 
 def snapshot_of(path):

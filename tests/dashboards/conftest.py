@@ -4,7 +4,7 @@ import pytest
 
 from collectors.store.documents import DocumentStore
 from models.report import Report
-from recommender.hosting.demo_store import fill_demo_store
+from recommender.dashboard_process.demo_store import fill_demo_store
 from tests.dashboards.visiting import Dashboard, chromium
 from tests.servers.command import Command
 

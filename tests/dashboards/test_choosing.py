@@ -9,7 +9,7 @@ from dashboards.charts import trend_chart
 from dashboards.reading import Reader
 from models.devices.catalog import load_catalog
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
-from recommender.hosting.launch import Launch
+from recommender.dashboard_process.launch import Launch
 
 NOW, DAY = datetime(2026, 12, 1, tzinfo=UTC), timedelta(days=1)
 BOTH = {"ml0": (99, 0), "ml1": (99, 0)}

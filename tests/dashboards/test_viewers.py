@@ -11,8 +11,8 @@ from dashboards.access import MAX_GROUPS, REMEMBER_SECONDS, Reviewer, Viewer, id
 from dashboards.sites import Site
 from models.errors import RightsizerError
 from models.reporting.merging import restrict
+from recommender.dashboard_process.launch import Launch, Login
 from recommender.formats import words
-from recommender.hosting.launch import Launch, Login
 from recommender.settings import Settings
 from tests.dashboards.visiting import PAGES, Dashboard, open_tab
 from tests.servers.control_plane import rule

@@ -20,9 +20,9 @@ from recommender.formats.csv_rows import render_csv, safe_cell
 from recommender.formats.markdown import escape, markdown_table
 from recommender.formats.render import render
 from recommender.formats.schema import report_schema
+from recommender.formats.terminal import printable
 from recommender.formats.yaml_text import to_yaml
 from recommender.settings import Settings
-from recommender.terminal import printable
 from tests.models.costs.advice import WHOLE, entry, mig, report, size
 
 SCHEMA = Path(__file__).parents[3] / "docs" / "report.schema.json"

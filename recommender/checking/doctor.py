@@ -15,8 +15,8 @@ from models.kube.admission import Constraints
 from models.kube.kinds import load_kinds
 from models.reporting.diagnosis import Check, Diagnosis
 from models.usage.buckets import Window
-from recommender.connections import named_namespaces, open_kube, open_prometheus
 from recommender.settings import Settings
+from recommender.sources.connections import named_namespaces, open_kube, open_prometheus
 
 
 def diagnose(settings: Settings, window: Window, now: datetime) -> Diagnosis:

@@ -30,7 +30,7 @@ def run_backtest(settings: Settings, split: Split, now: datetime) -> Backtest:
 
 def _collect(settings: Settings, split: Split, now: datetime) -> Collection:
     if settings.files and not settings.demo:
-        from recommender.from_files import collect_files
+        from recommender.sources.files import collect_files
 
         return collect_files(settings, now, whole=True)
     if not settings.window and not settings.term:

@@ -11,8 +11,8 @@ from models.errors import UsageError
 from models.kube.kinds import load_kinds
 from models.usage.buckets import Window
 from models.usage.history import History
-from recommender.connections import named_namespaces, open_sources
 from recommender.settings import Settings
+from recommender.sources.connections import named_namespaces, open_sources
 
 
 def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collection:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from models.errors import RightsizerError, UsageError
-from recommender.hosting.launch import Launch
+from recommender.dashboard_process.launch import Launch
 
 _LOG = logging.getLogger(__name__)
 _SERVER = Path(__file__).parents[2] / "dashboards" / "server.py"

@@ -1,0 +1,1 @@
+"""Checks on the advice and on its inputs: the back-test and `doctor`."""

@@ -1,0 +1,1 @@
+"""From the settings to a source of usage: a cluster or files, over a window."""
