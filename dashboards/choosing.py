@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from collectors.store.documents import DocumentStore, Saved
 from models.report import NamespaceSummary, Period, Report
 from recommender.formats.html_figures import ENDED_AFTER, covered
+from recommender.store.documents import DocumentStore, Saved
 
 _SOURCES = ("cluster", "files", "demo")  # the first that the store has is shown
 _NEWEST, _OLDER = 100, 30  # how many reports are weighed: the newest, and a sample of the others

@@ -9,8 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from collectors.documents import read_document
-from collectors.store.documents import DocumentStore
-from collectors.store.packed import Document
 from dashboards.choosing import Omissions, choose_report, comparable
 from dashboards.contents import Contents, namespaces_of, trend_of
 from dashboards.progress import freed_since
@@ -21,6 +19,8 @@ from models.plan import Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
 from recommender.dashboard_process.launch import Launch
+from recommender.store.documents import DocumentStore
+from recommender.store.packed import Document
 
 _LOG = logging.getLogger(__name__)
 

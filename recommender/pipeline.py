@@ -23,13 +23,13 @@ from recommender.sources.windows import window_length
 def run(settings: Settings, now: datetime) -> Report:
     as_part = {}
     if settings.shard:
-        from recommender.keeping import settings_digest, shard_end
+        from recommender.store.persistence import settings_digest, shard_end
 
         settings = settings.model_copy(update={"end": shard_end(settings, now)})
         as_part["shard_settings"] = settings_digest(settings)
     report = build_report(collect(settings, now), settings, now).model_copy(update=as_part)
     if settings.store:
-        from recommender.keeping import keep_report
+        from recommender.store.persistence import keep_report
 
         keep_report(report, settings, now)
     return report

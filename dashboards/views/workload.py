@@ -2,7 +2,6 @@
 
 import streamlit as st
 
-from collectors.store.histories import read_history
 from dashboards.charts import daily_chart, usage_chart
 from dashboards.links import KEY_PARAMETERS, key_of
 from dashboards.series import Series, series_of
@@ -17,6 +16,7 @@ from recommender.formats.explanation import explain
 from recommender.formats.html_gauges import gauges_of
 from recommender.formats.terminal import printable
 from recommender.patching.snippets import patch_snippet
+from recommender.store.histories import read_history
 
 
 def show(visit: Visit) -> None:

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             "Each needs an hour to size on and some history after it. Check the window and the split.",
         )
     if settings.store:
-        from recommender.keeping import keep
+        from recommender.store.persistence import keep
 
         keep(result, settings, now)
     sys.stdout.write(render_backtest(result, settings.output))

@@ -27,7 +27,7 @@ def run(_: argparse.Namespace, settings: Settings) -> int:
         _table(diagnosis) if settings.output == "table" else render_value(diagnosis, settings.output)
     )
     if settings.store:
-        from recommender.keeping import keep
+        from recommender.store.persistence import keep
 
         keep(diagnosis, settings, now)
     return int(any(check.status == "failed" for check in diagnosis.checks))

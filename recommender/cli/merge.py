@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.report import Report
     from models.reporting.merging import merge_reports
     from recommender.formats.render import render
-    from recommender.keeping import keep, stored_parts
+    from recommender.store.persistence import keep, stored_parts
 
     if arguments.reports:
         parts = [read_document(path, Report) for path in arguments.reports]

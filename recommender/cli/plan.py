@@ -66,8 +66,8 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.planning.planner import make_plan
     from recommender.formats import plan_text
     from recommender.formats.render import render_value
-    from recommender.keeping import keep
-    from recommender.lean_reports import read_lean_report
+    from recommender.store.lean_reports import read_lean_report
+    from recommender.store.persistence import keep
 
     spares = [_spare(text) for text in arguments.spare]
     report = read_lean_report(arguments.report)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from collectors.demo.cluster import collect_demo
 from collectors.demo.traces import diagnosis_of, history_of
-from collectors.store.documents import DocumentStore
-from collectors.store.histories import HistoryStore
 from models.backtest.trials import backtest
 from models.planning.planner import make_plan
 from recommender import pipeline
 from recommender.settings import Settings
+from recommender.store.documents import DocumentStore
+from recommender.store.histories import HistoryStore
 
 _PAST_DAYS = (35, 28, 21, 14, 7)
 

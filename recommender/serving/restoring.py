@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Sequence
 
-from collectors.store.documents import DocumentStore
 from models.errors import RightsizerError
 from models.report import Report
 from models.reporting.merging import restrict
 from recommender.settings import Settings
+from recommender.store.documents import DocumentStore
 
 _LOG = logging.getLogger(__name__)
 _MOST_TRIED = 200

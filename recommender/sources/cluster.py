@@ -24,7 +24,7 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
     keeper: Keeper | None = None
     stored: list[str] = []
     if settings.store:
-        from recommender.keeping import open_history
+        from recommender.store.persistence import open_history
 
         identity = prometheus.identity if prometheus else {"cluster_label": settings.cluster_label or ""}
         identity |= {"api_server": kube.server} if kube else {}

@@ -17,12 +17,12 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from collectors.store.documents import DocumentStore
 from models.backtest.results import Backtest
 from models.costs.totals import add_totals, totals_of
 from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report
 from recommender.dashboard_process.demo_store import fill_demo_store
+from recommender.store.documents import DocumentStore
 from tests.dashboards.visiting import Dashboard, chromium
 from tests.servers.command import Command
 

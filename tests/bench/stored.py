@@ -72,7 +72,7 @@ def synthetic(namespace, workloads, replicas, window):
 def fill(store, namespace, workloads, replicas, days, end):
     """One run. Returns its seconds and CPU seconds, less those spent making the data up."""
     began, making = clocks(), []
-    from collectors.store.histories import HistoryStore
+    from recommender.store.histories import HistoryStore
 
     def fetch(gap):
         before = clocks()

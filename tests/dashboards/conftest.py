@@ -2,9 +2,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from collectors.store.documents import DocumentStore
 from models.report import Report
 from recommender.dashboard_process.demo_store import fill_demo_store
+from recommender.store.documents import DocumentStore
 from tests.dashboards.visiting import Dashboard, chromium
 from tests.servers.command import Command
 

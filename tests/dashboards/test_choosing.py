@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from collectors.store.documents import DocumentStore
 from dashboards.charts import trend_chart
 from dashboards.reading import Reader
 from models.devices.catalog import load_catalog
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
 from recommender.dashboard_process.launch import Launch
+from recommender.store.documents import DocumentStore
 
 NOW, DAY = datetime(2026, 12, 1, tzinfo=UTC), timedelta(days=1)
 BOTH = {"ml0": (99, 0), "ml1": (99, 0)}

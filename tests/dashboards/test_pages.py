@@ -6,11 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from collectors.store.documents import DocumentStore
 from dashboards import links
 from models.plan import Plan
 from models.report import Period
 from recommender.formats import words
+from recommender.store.documents import DocumentStore
 from tests.dashboards.visiting import PAGES, Dashboard
 from tests.servers.processes import wait_for
 

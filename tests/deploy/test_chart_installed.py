@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from collectors.store.documents import DocumentStore
 from models.report import Report
+from recommender.store.documents import DocumentStore
 from tests.deploy.browser import text_of
 from tests.deploy.conftest import TEAMS
 from tests.deploy.gateway import Right, rights_in

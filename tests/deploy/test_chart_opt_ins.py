@@ -1,10 +1,10 @@
 """What the chart does only when asked: the applier, the MIG account and the extra views."""
 
-from collectors.store.documents import DocumentStore
 from models.backtest.results import Backtest
 from models.plan import Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
+from recommender.store.documents import DocumentStore
 from tests.deploy.conftest import TEAMS
 from tests.deploy.gateway import rights_in
 from tests.deploy.helm import RULES, template_of

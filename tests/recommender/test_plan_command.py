@@ -5,11 +5,11 @@ import pytest
 import yaml
 
 from collectors.kube.nodes import UNFINISHED_PODS, occupant_of, read_node
-from collectors.store.documents import DocumentStore
 from models.plan import Plan
 from models.planning.planner import make_plan
 from models.report import Observed, Run
 from recommender.formats.plan_text import render_plan
+from recommender.store.documents import DocumentStore
 from tests.models.planning.fleets import CATALOG, HOURS, apart, at, node, plan_of, report, service
 from tests.scenarios import manifests
 from tests.servers.nodes import gpu_node

@@ -7,15 +7,15 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from collectors.store.documents import DocumentStore
-from collectors.store.folders import Folder, ReadOnlyStore
 from models.errors import RightsizerError
 from models.report import Period, Report
 from models.reporting.merging import merge_reports
 from recommender import pipeline
-from recommender.keeping import keep, keep_report, shard_end
 from recommender.settings import Settings
-from tests.collectors.store.fake_source import DAY, IDENTITY, Source, at, contents, run, span
+from recommender.store.documents import DocumentStore
+from recommender.store.folders import Folder, ReadOnlyStore
+from recommender.store.persistence import keep, keep_report, shard_end
+from tests.recommender.store.fake_source import DAY, IDENTITY, Source, at, contents, run, span
 
 NOW = datetime.now(UTC).replace(minute=1, second=0, microsecond=0) - timedelta(days=2)
 MINUTE = timedelta(minutes=1)

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from collectors.store.documents import DocumentStore
 from models.report import Report
 from recommender import pipeline
 from recommender.settings import Settings
+from recommender.store.documents import DocumentStore
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise, spike
 from tests.servers import nodes

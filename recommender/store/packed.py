@@ -9,8 +9,8 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from collectors.documents import MAX_DOCUMENT_MIB, first_problem
-from collectors.store.folders import Damaged, newer_format, read_file
 from models.quantities import MIB
+from recommender.store.folders import Damaged, newer_format, read_file
 
 Document = TypeVar("Document", bound=BaseModel)
 

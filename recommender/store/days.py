@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.store.records import Accounts, reconcile
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window
+from recommender.store.records import Accounts, reconcile
 
 SLOTS = DAY_SECONDS // BUCKET_SECONDS
 

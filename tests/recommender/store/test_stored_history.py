@@ -7,12 +7,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from collectors.store.histories import HistoryStore, read_history
 from models.findings import Finding
 from models.sizes import Size
 from models.usage.buckets import Metric
 from models.usage.history import History, PodRecord
-from tests.collectors.store.fake_source import (
+from recommender.store.histories import HistoryStore, read_history
+from tests.recommender.store.fake_source import (
     DAY,
     HOUR,
     IDENTITY,

@@ -5,7 +5,7 @@ import re
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
-from collectors.store.folders import names_in
+from recommender.store.folders import names_in
 
 HISTORY_FOLDER = "history"
 SHARDS_FOLDER = "shards"

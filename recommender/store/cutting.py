@@ -7,7 +7,10 @@ from collections.abc import Container, Sequence
 import numpy as np
 import orjson
 
-from collectors.store.days import (
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of
+from models.usage.history import History, Track
+from models.usage.workloads import Device
+from recommender.store.days import (
     FINAL,
     MISSING,
     OPEN,
@@ -19,10 +22,7 @@ from collectors.store.days import (
     day_of,
     days_of,
 )
-from collectors.store.records import accounts_of
-from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of
-from models.usage.history import History, Track
-from models.usage.workloads import Device
+from recommender.store.records import accounts_of
 
 PROVISIONAL_BUCKETS = 2  # the one that holds now and the one before: scrapes and remote writes arrive late
 

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from collectors.store.documents import DocumentStore
-from collectors.store.folders import Folder, ReadOnlyStore
-from collectors.store.layout import digest
-from collectors.store.manifest import admit, update_manifest
-from collectors.store.retention import apply_retention
-from collectors.store.rounds import Rounds
 from models.errors import UsageError
 from models.report import Report
 from models.reporting.merging import merge_reports
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS
 from recommender.settings import Settings
 from recommender.sources.windows import window_length
+from recommender.store.documents import DocumentStore
+from recommender.store.folders import Folder, ReadOnlyStore
+from recommender.store.layout import digest
+from recommender.store.manifest import admit, update_manifest
+from recommender.store.retention import apply_retention
+from recommender.store.rounds import Rounds
 
 if TYPE_CHECKING:
-    from collectors.store.histories import HistoryStore
+    from recommender.store.histories import HistoryStore
 
 # Shards that differ in any of these would not give a single run's report, so they never meet.
 _SHARED_SETTINGS = {
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def open_history(settings: Settings, identity: Mapping[str, str]) -> "HistoryStore":
-    from collectors.store.histories import HistoryStore
+    from recommender.store.histories import HistoryStore
 
     assert settings.store
     return HistoryStore(settings.store, identity, _retention(settings), same_cluster=settings.same_cluster)

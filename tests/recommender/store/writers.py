@@ -7,11 +7,11 @@ import resource
 import signal
 import sys
 
-from collectors.store.documents import DocumentStore
-from collectors.store.histories import read_history
 from models.errors import RightsizerError
 from models.report import Report
-from tests.collectors.store.fake_source import DAY, HOUR, Source, at, plain, run, span
+from recommender.store.documents import DocumentStore
+from recommender.store.histories import read_history
+from tests.recommender.store.fake_source import DAY, HOUR, Source, at, plain, run, span
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload([__name__])

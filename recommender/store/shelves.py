@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Callable, Container
 
-from collectors.store.cutting import join
-from collectors.store.day_files import KnownKeys, encode, read_day
-from collectors.store.days import LOSSY, PARTIAL, Day, days_of
-from collectors.store.folders import Damaged, Folder
-from collectors.store.layout import day_path, days_in, namespace_folder
-from collectors.store.records import Accounts, reconcile
 from models.findings import Finding, FindingCode
 from models.usage.buckets import Window
 from models.usage.history import History, PodRecord
+from recommender.store.cutting import join
+from recommender.store.day_files import KnownKeys, encode, read_day
+from recommender.store.days import LOSSY, PARTIAL, Day, days_of
+from recommender.store.folders import Damaged, Folder
+from recommender.store.layout import day_path, days_in, namespace_folder
+from recommender.store.records import Accounts, reconcile
 
 log = logging.getLogger(__name__)
 

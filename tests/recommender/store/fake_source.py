@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from collectors.store.histories import HistoryStore
 from models.findings import Finding
 from models.sizes import Size
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.history import History, PodRecord, Track
 from models.usage.workloads import Device
+from recommender.store.histories import HistoryStore
 
 HOUR, DAY = 3600, 86400
 START = int(datetime(2026, 9, 1, tzinfo=UTC).timestamp())

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from collectors.store import layout
-from collectors.store.folders import TEMPORARY_NAME, Damaged, Folder, names_in, read_file
-from collectors.store.manifest import read_manifest, update_manifest
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
+from recommender.store import layout
+from recommender.store.folders import TEMPORARY_NAME, Damaged, Folder, names_in, read_file
+from recommender.store.manifest import read_manifest, update_manifest
 
 DEFAULT_RETENTION_SECONDS = 400.0 * DAY_SECONDS  # a year, and time to compare with the one before
 SHARD_PARTS_SECONDS = 2 * DAY_SECONDS  # time to look into a failed run, and to rerun a shard
@@ -97,7 +97,7 @@ def _idle(path: Path, seconds: float) -> bool:
 
 def _is_our_day(path: Path) -> bool:
     """Other programs name Parquet files by date too; only ours carry the checksum."""
-    from collectors.store.day_files import MAX_DAY_MIB, is_intact
+    from recommender.store.day_files import MAX_DAY_MIB, is_intact
 
     try:
         return is_intact(read_file(path, MAX_DAY_MIB) or b"")

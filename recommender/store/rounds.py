@@ -7,12 +7,12 @@ import logging
 from datetime import datetime
 from pathlib import Path
 
-from collectors.store import layout
-from collectors.store.folders import Damaged, Folder, names_in
-from collectors.store.manifest import read_manifest, update_manifest
-from collectors.store.packed import pack, unpack
 from models.report import Report
 from models.usage.buckets import DAY_SECONDS
+from recommender.store import layout
+from recommender.store.folders import Damaged, Folder, names_in
+from recommender.store.manifest import read_manifest, update_manifest
+from recommender.store.packed import pack, unpack
 
 # How long after the first shard another may start and still belong to its run.
 UNNAMED_SECONDS = 1800  # a guess, which is all there is to go by

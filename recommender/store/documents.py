@@ -12,11 +12,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from collectors.store import layout
-from collectors.store.folders import Damaged, Folder, names_in
-from collectors.store.manifest import read_manifest, update_manifest
-from collectors.store.packed import Document, pack, unpack, unzip
 from models.report import NamespaceSummary, Report
+from recommender.store import layout
+from recommender.store.folders import Damaged, Folder, names_in
+from recommender.store.manifest import read_manifest, update_manifest
+from recommender.store.packed import Document, pack, unpack, unzip
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from collectors.store import folders
-from collectors.store.documents import DocumentStore
-from collectors.store.histories import read_history
 from models.errors import RightsizerError
 from models.report import Report
-from tests.collectors.store import writers
-from tests.collectors.store.fake_source import DAY, HOUR, Source, at, plain, run, span
-from tests.collectors.store.writers import NOW, REFUSED, WINDOW, finish, start
+from recommender.store import folders
+from recommender.store.documents import DocumentStore
+from recommender.store.histories import read_history
+from tests.recommender.store import writers
+from tests.recommender.store.fake_source import DAY, HOUR, Source, at, plain, run, span
+from tests.recommender.store.writers import NOW, REFUSED, WINDOW, finish, start
 
 EARLIER = span(0, DAY + HOUR)
 PROJECT = Path(__file__).parents[3]
@@ -93,7 +93,7 @@ def test_a_full_disk_is_explained_and_loses_nothing(store, tmp_path):
         "$0" -c "$4" "$2/store" || echo "status $?"
         cp -r "$2/store" "$3"
     """
-    code = "import pathlib, sys, tests.collectors.store.writers as w; w.whole_run(pathlib.Path(sys.argv[1]))"
+    code = "import pathlib, sys, tests.recommender.store.writers as w; w.whole_run(pathlib.Path(sys.argv[1]))"
     done = with_own_mounts(script, store, tmp_path / "disk", tmp_path / "after", code)
     assert done.stdout == f"status {REFUSED}\n", done.stderr
     assert_whole(tmp_path / "after")
@@ -103,7 +103,7 @@ def test_a_read_only_mount_can_be_read_even_with_a_damaged_file(store):
     (store / "history/ml0/2026-09-02.parquet").write_bytes(b"")
     code = """if True:
         import pathlib, sys
-        from tests.collectors.store.writers import *
+        from tests.recommender.store.writers import *
         path = pathlib.Path(sys.argv[1])
         history = read_history(path, "ml0", WINDOW)
         print(history.tracks[0].usage.length, history.findings[0].code, len(DocumentStore(path).totals()))

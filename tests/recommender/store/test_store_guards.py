@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from collectors.store import day_files
-from collectors.store.documents import DocumentStore
-from collectors.store.histories import HistoryStore, read_history
 from models.errors import RightsizerError
 from models.report import Report
 from models.usage.buckets import Metric
-from tests.collectors.store.fake_source import DAY, HOUR, IDENTITY, Source, at, contents, plain, run, span
+from recommender.store import day_files
+from recommender.store.documents import DocumentStore
+from recommender.store.histories import HistoryStore, read_history
+from tests.recommender.store.fake_source import DAY, HOUR, IDENTITY, Source, at, contents, plain, run, span
 
 WINDOW = span(0, 3 * DAY)
 HOME = IDENTITY | {"api_server": "https://api.example:6443", "cluster_label": "cluster=east"}
@@ -244,7 +244,7 @@ def test_losing_store_json_does_not_shorten_the_retention(tmp_path):
 def test_the_store_does_not_import_pandas(tmp_path):
     code = """if True:
         import pathlib, sys
-        from tests.collectors.store.fake_source import *
+        from tests.recommender.store.fake_source import *
         run(pathlib.Path(sys.argv[1]), Source(), span(0, 5 * DAY))
         run(pathlib.Path(sys.argv[1]), Source(), span(0, 6 * DAY))
         print("pandas" in sys.modules)

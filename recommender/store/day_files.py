@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collectors.arrow import strings
-from collectors.store.days import SLOTS, Day, Remark, SeriesKey
-from collectors.store.folders import Damaged, newer_format, read_file
-from collectors.store.layout import day_path, digest, namespace_folder
-from collectors.store.manifest import FORMAT_VERSION
-from collectors.store.records import Account
+from recommender.store.days import SLOTS, Day, Remark, SeriesKey
+from recommender.store.folders import Damaged, newer_format, read_file
+from recommender.store.layout import day_path, digest, namespace_folder
+from recommender.store.manifest import FORMAT_VERSION
+from recommender.store.records import Account
 
 MAX_DAY_MIB = 2048
 

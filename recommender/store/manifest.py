@@ -13,12 +13,12 @@ import orjson
 from pydantic import ConfigDict, Field, ValidationError
 
 from collectors.documents import first_problem
-from collectors.store.folders import Damaged, Folder, names_in, newer_format, read_file
-from collectors.store.layout import days_in, namespace_folders
 from collectors.text_files import encoding_of
 from models.errors import RightsizerError
 from models.usage.buckets import DAY_SECONDS
 from models.values import Value
+from recommender.store.folders import Damaged, Folder, names_in, newer_format, read_file
+from recommender.store.layout import days_in, namespace_folders
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "store.json"

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from collectors.documents import read_document
-from collectors.store.documents import DocumentStore
-from collectors.store.histories import read_history
 from models.backtest.results import Backtest
 from models.plan import Plan
 from models.report import NamespaceSummary, Report, Spend, Totals
 from models.reporting.diagnosis import Diagnosis
-from tests.collectors.store.fake_source import DAY, HOUR, Source, at, plain, run, span
+from recommender.store.documents import DocumentStore
+from recommender.store.histories import read_history
+from tests.recommender.store.fake_source import DAY, HOUR, Source, at, plain, run, span
 
 # Written by the first release from synthetic data. Never write these again: add another folder.
 VERSION_1 = Path(__file__).parent / "version-1"

@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectors.store.cutting import cut
-from collectors.store.day_files import read_day
-from collectors.store.days import Day, absorb, contradicts, day_of, days_of
-from collectors.store.folders import Damaged, Folder
-from collectors.store.layout import days_in, digest, namespace_folders
-from collectors.store.manifest import Manifest, admit, read_manifest, source_of, update_manifest
-from collectors.store.records import Accounts, accounts_of, reconcile
-from collectors.store.retention import apply_retention, oldest_day
-from collectors.store.shelves import Shelf
 from models.errors import RightsizerError
 from models.usage.buckets import BUCKET_SECONDS, Window
 from models.usage.history import History, PodRecord
+from recommender.store.cutting import cut
+from recommender.store.day_files import read_day
+from recommender.store.days import Day, absorb, contradicts, day_of, days_of
+from recommender.store.folders import Damaged, Folder
+from recommender.store.layout import days_in, digest, namespace_folders
+from recommender.store.manifest import Manifest, admit, read_manifest, source_of, update_manifest
+from recommender.store.records import Accounts, accounts_of, reconcile
+from recommender.store.retention import apply_retention, oldest_day
+from recommender.store.shelves import Shelf
 
 log = logging.getLogger(__name__)
 
