@@ -88,8 +88,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     this_run = Run(session, cluster, arguments.max_changes or (None if plan else _MAX_CHANGES))
     try:
         if plan:
-            from recommender.applying.layouts.converting import apply_plan
-            from recommender.applying.layouts.tally import say_tally
+            from recommender.applying.mig.apply_plan import apply_plan
+            from recommender.applying.mig.progress import say_tally
 
             apply_plan(this_run, plan, chosen, arguments.operator_namespace, arguments.max_nodes)
             named = {each.workload: each for each in chosen}

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         if arguments.names:
             _undo_named(session, account, arguments, settings)
         else:
-            from recommender.applying.layouts.restoring import undo_plan
+            from recommender.applying.mig.undo_plan import undo_plan
 
             undo_plan(session, account, plan, arguments.operator_namespace, arguments.on_conflict)
     except KeyboardInterrupt:

@@ -21,7 +21,7 @@ from models.quantities import MIB
 from models.values import Json, dig, put
 from recommender.applying.edits import prune
 from recommender.applying.events import record_event
-from recommender.applying.layouts.states import UNPARTITIONED, PolicyRecord
+from recommender.applying.mig.states import UNPARTITIONED, PolicyRecord
 from recommender.applying.objects import going, ready, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.refusals import managed_by

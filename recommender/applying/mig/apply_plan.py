@@ -14,11 +14,11 @@ from models.values import Json
 from recommender.applying import workloads
 from recommender.applying.capacity import refuse_without_room
 from recommender.applying.changes import target_of
-from recommender.applying.layouts.draining import Evictee, NoRoom, evictees, require_room
-from recommender.applying.layouts.operator import Installation, find_operator, parse_layouts
-from recommender.applying.layouts.states import STATE_LABEL, WHOLE, Layout, layout_of, offers_in, offers_of
-from recommender.applying.layouts.switching import cordon, node_path, switch, work_on
-from recommender.applying.layouts.trimmed import completed
+from recommender.applying.mig.draining import Evictee, NoRoom, evictees, require_room
+from recommender.applying.mig.operator import Installation, find_operator, parse_layouts
+from recommender.applying.mig.repartition_node import cordon, node_path, switch, work_on
+from recommender.applying.mig.states import STATE_LABEL, WHOLE, Layout, layout_of, offers_in, offers_of
+from recommender.applying.mig.trimmed import completed
 from recommender.applying.objects import condition, pod_name
 from recommender.applying.runs import Run
 from recommender.applying.session import Halt, Refusal, Session, say

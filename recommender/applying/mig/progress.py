@@ -10,7 +10,7 @@ from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, profile_of
 from models.values import Json, dig
 from recommender.applying import workloads
 from recommender.applying.edits import find_slot
-from recommender.applying.layouts.states import WHOLE
+from recommender.applying.mig.states import WHOLE
 from recommender.applying.objects import Owner, finished, going
 from recommender.applying.room import Room, gpus_of
 from recommender.applying.runs import Run

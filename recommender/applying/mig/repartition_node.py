@@ -12,8 +12,8 @@ from models.errors import RightsizerError
 from models.kube.nodes import CONFIG_LABEL
 from models.values import Json, put
 from recommender.applying.events import record_event
-from recommender.applying.layouts.draining import drain
-from recommender.applying.layouts.states import STATE_LABEL, Layout, NodeRecord, Work, layout_of
+from recommender.applying.mig.draining import drain
+from recommender.applying.mig.states import STATE_LABEL, Layout, NodeRecord, Work, layout_of
 from recommender.applying.objects import labels_of, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.session import Halt, Refusal, Session, polls

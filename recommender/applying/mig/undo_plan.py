@@ -11,11 +11,11 @@ from models.kube.nodes import CONFIG_LABEL
 from models.plan import Plan
 from models.values import Json
 from recommender.applying.capacity import Cluster, Rollout
-from recommender.applying.layouts.converting import refuse_unwell, rehearse_switch
-from recommender.applying.layouts.draining import NoRoom, evictees, require_room
-from recommender.applying.layouts.operator import find_operator, uninstall
-from recommender.applying.layouts.states import NodeRecord
-from recommender.applying.layouts.switching import abandon, cordon, node_path, switch
+from recommender.applying.mig.apply_plan import refuse_unwell, rehearse_switch
+from recommender.applying.mig.draining import NoRoom, evictees, require_room
+from recommender.applying.mig.operator import find_operator, uninstall
+from recommender.applying.mig.repartition_node import abandon, cordon, node_path, switch
+from recommender.applying.mig.states import NodeRecord
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_record, read_steps, template_edits, write_record
 from recommender.applying.refusals import refuse_ignored

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from models.kube.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.values import Json
-from recommender.applying.layouts.operator import parse_layouts
-from recommender.applying.layouts.states import Layout, offers_in
+from recommender.applying.mig.operator import parse_layouts
+from recommender.applying.mig.states import Layout, offers_in
 from recommender.applying.room import Room, gpus_of
 
 
