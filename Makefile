@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
-	for part in $(BENCH); do $(BIN)/python -m tests.bench.$$part || exit; done
+	for part in $(BENCH); do $(BIN)/python -m benchmarks.$$part || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Many pods, small servers and another metrics store. Counts are tested here; times are in tests/bench."""
+"""Many pods, small servers and another metrics store. Counts are tested here; times are in benchmarks."""
 
 import re
 import subprocess

@@ -1,7 +1,7 @@
 """How much longer work takes on a slice or a fraction.
 
 Fitted on the MISO measurements (Li et al., SoCC 2022): eight training models on an A100's slices.
-`python -m tests.bench.slowdown` reproduces the constants and scores each model without its own rows.
+`python -m benchmarks.slowdown` reproduces the constants and scores each model without its own rows.
 """
 
 import math

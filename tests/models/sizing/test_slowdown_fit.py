@@ -1,7 +1,7 @@
 import pytest
 
+from benchmarks.slowdown import fit, read_table, score
 from models.sizing.gpu.slowdown import WITH_BANDWIDTH, WITHOUT_BANDWIDTH, slowdown_of
-from tests.bench.slowdown import fit, read_table, score
 from tests.models.sizing.builders import A100, CATALOG
 
 CARD = CATALOG.find(A100)

@@ -1,6 +1,6 @@
 """Times whole commands against a real Prometheus and API server, beside two references in the same run.
 
-The usage is synthetic. Run it on a quiet machine: `python -m tests.bench.cluster`.
+The usage is synthetic. Run it on a quiet machine: `python -m benchmarks.cluster`.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""CPU time to size synthetic workloads, all terms included: `python -m tests.bench.sizing`."""
+"""CPU time to size synthetic workloads, all terms included: `python -m benchmarks.sizing`."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Times the store on synthetic history: `python -m tests.bench.stored`.
+"""Times the store on synthetic history: `python -m benchmarks.stored`.
 
 First the store's share of an hourly run, in a new process and with pyarrow's import. Then the whole
 command over a large store, with no Prometheus. The large store takes about 4 GiB in the temporary folder.

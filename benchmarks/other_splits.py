@@ -1,6 +1,6 @@
 """The back-test on other weeks and halves than the published ones, as ratios to the peers' results.
 
-    python -m tests.bench.other_splits ../shared/data
+    python -m benchmarks.other_splits ../shared/data
 
 docs/backtest.md credits the traces.
 """

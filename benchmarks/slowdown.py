@@ -1,6 +1,6 @@
 """Refits the slowdown estimate on the MISO table and scores it.
 
-    python -m tests.bench.slowdown ../shared/data/mig-slowdown-miso.csv
+    python -m benchmarks.slowdown ../shared/data/mig-slowdown-miso.csv
 
 Data: Li et al., "MISO", SoCC 2022 (boringlee24/socc22-miso, MIT).
 """

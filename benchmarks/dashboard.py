@@ -1,6 +1,6 @@
 """How long the dashboard's pages take to appear in Chromium, with 5,000 synthetic workloads.
 
-    python -m tests.bench.dashboard [--workloads 5000] [--runs 3]
+    python -m benchmarks.dashboard [--workloads 5000] [--runs 3]
 
 A page is reached by a link, by its address (which loads Streamlit again), or on a first visit with an
 empty browser cache. Linux only.

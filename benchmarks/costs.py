@@ -1,4 +1,4 @@
-"""CPU time to appraise and render synthetic advice: python -m tests.bench.costs"""
+"""CPU time to appraise and render synthetic advice: python -m benchmarks.costs"""
 
 import random
 import subprocess

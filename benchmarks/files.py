@@ -1,6 +1,6 @@
 """Time and memory of `recommend --from` on synthetic files of growing size.
 
-python -m tests.bench.files [ROWS]
+python -m benchmarks.files [ROWS]
 """
 
 import os

@@ -1,6 +1,6 @@
 """How long `recommend plan` takes, start-up and files included, and how close to the bound it comes.
 
-    python -m tests.bench.planning [NODES]
+    python -m benchmarks.planning [NODES]
 
 The clusters are synthetic. "Bound" is the fewest cards for the same slices with no other constraint.
 """
