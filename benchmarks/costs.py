@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from models.costs.appraisal import Appraiser
+from models.costs.evaluation import CostEvaluator
 from models.costs.prices import built_in_prices
 from models.costs.totals import add_totals
 from models.kube.admission import Constraints
@@ -70,8 +70,8 @@ def measure(entries, namespaces, node_count):
         workloads = tuple(Workload(each.key, each.current, pods) for each in advice)
         inputs.append((Snapshot(space, Window(END - HOURS * 3600, END), workloads, nodes, RULES), advice))
     prices, start = built_in_prices(), time.process_time()
-    appraiser = Appraiser(OPTIONS, prices)
-    results = [appraiser.appraise(*each) for each in inputs]
+    evaluator = CostEvaluator(OPTIONS, prices)
+    results = [evaluator.evaluate(*each) for each in inputs]
     seconds = [time.process_time() - start]
     report = Report(
         recommendations=tuple(each for done, _ in results for each in done),

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from collectors.price_files import load_prices
 from collectors.sources import Collection
-from models.costs.appraisal import Appraiser
+from models.costs.evaluation import CostEvaluator
 from models.costs.totals import add_totals
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
@@ -84,11 +84,11 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     findings = list(collection.findings)
     recommendations: list[Recommendation] = []
     namespaces: list[NamespaceSummary] = []
-    appraiser = Appraiser(options, prices)
+    evaluator = CostEvaluator(options, prices)
     for snapshot in collection.snapshots:
-        appraised, summary = appraiser.appraise(snapshot, size_snapshot(snapshot, options))
-        recommendations += appraised
-        namespaces.append(summary.model_copy(update={"covered": span_of(appraised)}))
+        evaluated, summary = evaluator.evaluate(snapshot, size_snapshot(snapshot, options))
+        recommendations += evaluated
+        namespaces.append(summary.model_copy(update={"covered": span_of(evaluated)}))
         findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
     return Report(
         generated_at=now.replace(microsecond=0),

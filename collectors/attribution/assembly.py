@@ -78,7 +78,7 @@ def _records(
     pods = {pod for pod, _ in wanted}
     for ref, document in view.inventory.objects.items():
         if ref[0] == "Pod" and (ref[1] in pods or not is_finished(document)):
-            wanted.update((ref[1], slot.name) for slot in view.slots(ref))
+            wanted.update((ref[1], slot.name) for slot in view.containers(ref))
     known = {(record.pod, record.container): record for record in history.records}
     fresh = records_of(sorted(wanted - known.keys()), view, Facts())
     known |= {(record.pod, record.container): record for record in fresh}
@@ -108,7 +108,7 @@ def _groups(namespace: str, members: list[Member], view: ClusterView, label: str
         group_of((record.kind, record.name), record.role, record.container).members.append(member)
     for ref in labels:
         if ref[0] != "Pod" and ref in objects and not is_finished(objects[ref]):
-            for slot in view.slots(ref):
+            for slot in view.containers(ref):
                 group_of(ref, slot.role, slot.name)
     return [groups[key] for key in sorted(groups, key=lambda key: tuple(part or "" for part in key))]
 
@@ -136,7 +136,7 @@ def _distributed(workloads: list[Workload], view: ClusterView) -> set[Ref]:
 def _asks_for_several(owner: Ref, parts: list[Workload], view: ClusterView) -> bool:
     if dig(view.inventory.objects.get(owner), "spec", "leaderWorkerTemplate", "size") not in (None, 1):
         return True
-    slots = [slot for slot in view.slots(owner) if slot.size().gpu and not slot.init]
+    slots = [slot for slot in view.containers(owner) if slot.size().gpu and not slot.init]
     return len({part.key.role for part in parts}) > 1 or sum(slot.replicas or 1 for slot in slots) > 1
 
 

@@ -7,7 +7,7 @@ from collectors.attribution.specs import program_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
-from models.kube.kinds import Kind, Ref, Slot
+from models.kube.kinds import ContainerRef, Kind, Ref
 from models.values import dig
 
 
@@ -18,15 +18,15 @@ class ClusterView:
     kinds: Mapping[str, Kind]
     inventory: Inventory = field(default_factory=Inventory)
     findings: dict[Ref, Finding] = field(default_factory=dict)
-    _slots: dict[Ref, list[Slot]] = field(default_factory=dict)
+    _slots: dict[Ref, list[ContainerRef]] = field(default_factory=dict)
 
-    def slots(self, ref: Ref) -> list[Slot]:
+    def containers(self, ref: Ref) -> list[ContainerRef]:
         if ref not in self._slots:
             self._slots[ref] = list(self._readable_slots(ref))
         return self._slots[ref]
 
-    def slot(self, ref: Ref, container: str, role: str | None = None) -> Slot | None:
-        named = [slot for slot in self.slots(ref) if slot.name == container]
+    def slot(self, ref: Ref, container: str, role: str | None = None) -> ContainerRef | None:
+        named = [slot for slot in self.containers(ref) if slot.name == container]
         if exact := next((slot for slot in named if slot.role == role), None):
             return exact
         # A LeaderWorkerSet without a leader's template makes its leaders from the workers'.
@@ -37,10 +37,10 @@ class ClusterView:
         labels = dig(self.inventory.objects.get(ref), "metadata", "labels") or {}
         return {label_name(key): value for key, value in labels.items()}
 
-    def _readable_slots(self, ref: Ref) -> Iterator[Slot]:
+    def _readable_slots(self, ref: Ref) -> Iterator[ContainerRef]:
         """A custom resource's schema may let anything through. One bad object must not fail the report."""
         kind, document = self.kinds.get(ref[0]), self.inventory.objects.get(ref)
-        for slot in kind.slots(document) if kind and document else ():
+        for slot in kind.containers(document) if kind and document else ():
             try:
                 slot.size(), program_of(slot)
             except (ValueError, TypeError, AttributeError) as error:

@@ -6,7 +6,7 @@ import numpy as np
 
 from collectors.attribution.cluster_view import ClusterView
 from models.findings import Finding, FindingCode
-from models.kube.kinds import Slot
+from models.kube.kinds import ContainerRef
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.history import History
 from models.usage.snapshot import Snapshot
@@ -90,7 +90,7 @@ def missing_samples(
         )
 
 
-def milli_bytes(slot: Slot | None) -> Iterator[Finding]:
+def milli_bytes(slot: ContainerRef | None) -> Iterator[Finding]:
     amounts = {str(dig(slot.resources, side, "memory")) for side in ("requests", "limits")} if slot else set()
     for amount in sorted(each for each in amounts if each.endswith("m")):
         yield Finding(

@@ -45,7 +45,7 @@ def records_of(containers: Sequence[tuple[str, str]], view: ClusterView, facts: 
 
 def _with_container(track: Track, view: ClusterView) -> Track:
     """A GPU's series that names none of its pod's containers is about the one that holds a GPU."""
-    slots = view.slots(("Pod", track.pod)) if track.device or not track.container else []
+    slots = view.containers(("Pod", track.pod)) if track.device or not track.container else []
     holders = [each.name for each in slots if each.size().gpu]
     known = any(each.name == track.container for each in slots)
     return replace(track, container=holders[0]) if holders and not known else track
@@ -63,7 +63,7 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
         labels = {
             label_name(key): value for key, value in (dig(slot.pod, "metadata", "labels") or {}).items()
         } | labels
-    roles = {each.role for each in view.slots(top) if each.role and each.name == container}
+    roles = {each.role for each in view.containers(top) if each.role and each.name == container}
     job = next((name for each, name in chain if each == "Job"), None)
     one_off = kind.lifecycle == "batch" and kind.kind != "CronJob" if kind else False
     remembered = facts.containers.get(Key(pod, container), ContainerFacts())

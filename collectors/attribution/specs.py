@@ -3,22 +3,22 @@
 import hashlib
 import json
 
-from models.kube.kinds import Slot
+from models.kube.kinds import ContainerRef
 from models.kube.owners import QUEUE_LABEL
 from models.kube.placement import Placement
 from models.quantities import parse_bytes
-from models.usage.workloads import Program
+from models.usage.workloads import ContainerCommand
 from models.values import Json, dig
 
 _FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error")
 
 
-def program_of(slot: Slot) -> Program:
+def program_of(slot: ContainerRef) -> ContainerCommand:
     container = slot.container
     runtime = (container.get("runtime"), dig(container, "modelFormat", "name"))  # KServe
     words = (*(container.get("command") or ()), *(container.get("args") or ()), *filter(None, runtime))
     variables = (each for each in container.get("env") or () if isinstance(each, dict))
-    return Program(
+    return ContainerCommand(
         image=str(container.get("image") or ""),
         arguments=tuple(map(str, words)),
         environment={str(each.get("name")): str(each.get("value", "")) for each in variables},
@@ -26,7 +26,7 @@ def program_of(slot: Slot) -> Program:
     )
 
 
-def arguments_digest(program: Program) -> str:
+def arguments_digest(program: ContainerCommand) -> str:
     """Enough to see a change, and too short to give away a secret among them."""
     return hashlib.sha256(json.dumps(program.arguments).encode()).hexdigest()[:6]
 
@@ -69,7 +69,7 @@ def last_termination(status: Json) -> Json:
     return dig(status, "state", "terminated") or dig(status, "lastState", "terminated") or {}
 
 
-def _shared_memory(slot: Slot) -> int | None:
+def _shared_memory(slot: ContainerRef) -> int | None:
     mounted = {dig(each, "name") for each in slot.container.get("volumeMounts") or ()}
     limits = [
         dig(volume, "emptyDir", "sizeLimit")

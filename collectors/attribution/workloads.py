@@ -8,7 +8,7 @@ from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import really_held
 from collectors.attribution.specs import is_finished, is_stopped, placement_of, program_of
-from models.kube.kinds import Ref, Slot
+from models.kube.kinds import ContainerRef, Ref
 from models.kube.nodes import Node
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
@@ -17,7 +17,7 @@ from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
 from models.usage.buckets import Window
 from models.usage.history import PodRecord, Track
 from models.usage.readings import Reading
-from models.usage.workloads import Change, PodUsage, Program, Workload
+from models.usage.workloads import Change, ContainerCommand, PodUsage, Workload
 from models.values import Json, dig
 
 
@@ -91,7 +91,7 @@ def _newest_owner(group: Group, members: list[Member], view: ClusterView) -> Ref
 
 
 def _current(
-    template: Slot | None, members: list[Member], placement: Placement, nodes: Mapping[str, Node]
+    template: ContainerRef | None, members: list[Member], placement: Placement, nodes: Mapping[str, Node]
 ) -> Size:
     sizes = [each.record.size for each in members if each.record.size]
     stated = template is not None and (
@@ -121,7 +121,7 @@ def _gpu_seen(pod: PodUsage) -> Gpu:
     return Gpu(resource=mig_resource(profile) if profile else WHOLE_GPU, count=len(held), profile=profile)
 
 
-def _replicas(group: Group, template: Slot | None, live: list[Ref], view: ClusterView) -> int | None:
+def _replicas(group: Group, template: ContainerRef | None, live: list[Ref], view: ClusterView) -> int | None:
     objects = view.inventory.objects
     active = sum(not is_finished(objects[ref]) for ref in live)
     if group.key.kind not in view.inventory.listed_kinds:
@@ -138,14 +138,16 @@ def _replicas(group: Group, template: Slot | None, live: list[Ref], view: Cluste
     return template.replicas * len(wanting)
 
 
-def _program(template: Slot | None, running: Slot | None, members: list[Member]) -> Program:
+def _program(
+    template: ContainerRef | None, running: ContainerRef | None, members: list[Member]
+) -> ContainerCommand:
     if template and running and template.pod_spec_path is None:
         actual = program_of(running)
         return replace(actual, arguments=(*actual.arguments, *program_of(template).arguments))
     if slot := template or running:
         return program_of(slot)
     images = (each.record.image or _newest_image(each.tracks) for each in reversed(members))
-    return Program(image=next(filter(None, images), ""))
+    return ContainerCommand(image=next(filter(None, images), ""))
 
 
 def _newest_image(tracks: Sequence[Track]) -> str:
@@ -166,7 +168,7 @@ def _target(document: Json, in_template: bool) -> Target:
     )
 
 
-def _is_ignored(refs: list[Ref], slot: Slot | None, view: ClusterView) -> bool:
+def _is_ignored(refs: list[Ref], slot: ContainerRef | None, view: ClusterView) -> bool:
     documents = [*map(view.inventory.objects.get, refs), slot.pod if slot else None]
     values = [dig(each, "metadata", "annotations", IGNORE_ANNOTATION) for each in documents]
     return any(

@@ -120,7 +120,7 @@ class TelemetryChecks:
                 requested[key.pod] += container.size.gpu.count
         for ref, document in view.inventory.objects.items():
             if ref[0] == "Pod" and (ref[1] in ran or dig(document, "status", "phase") == "Running"):
-                gpus = (slot.size().gpu for slot in view.slots(ref) if not slot.init)
+                gpus = (slot.size().gpu for slot in view.containers(ref) if not slot.init)
                 requested[ref[1]] = sum(gpu.count for gpu in gpus if gpu)
         seen: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for labels in self._index.series(chain(*names.DCGM)):

@@ -13,14 +13,14 @@ from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind, load_kinds
-from models.kube.nodes import Node, Occupant
+from models.kube.nodes import BoundPod, Node
 from models.kube.owners import QUEUE_LABEL, Pool, Target
 from models.kube.placement import Placement
 from models.quantities import GIB
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
 from models.usage.readings import Reading
 from models.usage.snapshot import Snapshot
-from models.usage.workloads import Program, Workload
+from models.usage.workloads import ContainerCommand, Workload
 
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 
@@ -80,7 +80,7 @@ def _workload(member: Member, kind: Kind, window: Window) -> Workload:
         current=member.size,
         pods=pods,
         lifecycle=kind.lifecycle,
-        program=Program(image=member.image, arguments=member.arguments),
+        program=ContainerCommand(image=member.image, arguments=member.arguments),
         target=None if member.schedule else target,
         pool=Pool(members=tuple(pod.run for pod in pods if pod.run)) if member.schedule else None,
         placement=Placement(
@@ -111,13 +111,13 @@ def _gaps(load: Load, window: Window) -> Iterator[Finding]:
 
 def _nodes(cast: list[Member], visible: Sequence[str]) -> tuple[Node, ...]:
     """Each node with the pods that hold a GPU on it now."""
-    occupants: dict[str, list[Occupant]] = {name: [] for name in hardware.MACHINES}
+    occupants: dict[str, list[BoundPod]] = {name: [] for name in hardware.MACHINES}
     for member in cast:
         size, named = member.size, member.namespace in visible
         if size.gpu is None or member.schedule:
             continue
         for ordinal, seat in enumerate(member.seats):
-            occupant = Occupant(
+            occupant = BoundPod(
                 namespace=member.namespace if named else None,
                 pod=pod_name(member, ordinal) if named else None,
                 cpu_cores=size.reserved_cores or 0,

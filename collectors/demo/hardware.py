@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from models.kube.admission import Constraints
-from models.kube.nodes import Node, Occupant
+from models.kube.nodes import BoundPod, Node
 from models.quantities import GIB
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, mig_resource
 from models.usage.workloads import Device
@@ -52,7 +52,7 @@ def device(node: str, index: int, profile: str | None, instance: int) -> Device:
     )
 
 
-def node(name: str, occupants: Iterable[Occupant]) -> Node:
+def node(name: str, occupants: Iterable[BoundPod]) -> Node:
     machine = MACHINES[name]
     gpus = {mig_resource(profile): count * machine.cards for profile, count in machine.slices.items()}
     if machine.replicas > 1:

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from collectors.kube.client import ApiError, KubeClient
 from models.devices.requests import read_size
-from models.kube.nodes import Node, Occupant
+from models.kube.nodes import BoundPod, Node
 from models.quantities import parse_bytes, parse_cores
 from models.sizes import Size, is_gpu_resource
 from models.values import Json, dig
@@ -19,10 +19,10 @@ def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | 
     if listed is None:
         return None
     nodes = [read_node(raw) for raw in listed]
-    held: dict[str, list[Occupant]] = defaultdict(list)
+    held: dict[str, list[BoundPod]] = defaultdict(list)
     try:
         for pod in client.list("/api/v1/pods", fieldSelector=UNFINISHED_PODS) if nodes else ():
-            held[dig(pod, "spec", "nodeName")].append(occupant_of(pod, named))
+            held[dig(pod, "spec", "nodeName")].append(bound_pod_of(pod, named))
     except ApiError as error:
         if error.status != 403:
             raise
@@ -44,7 +44,7 @@ def read_node(raw: Json) -> Node:
     )
 
 
-def occupant_of(pod: Json, named: Container[str] = ()) -> Occupant:
+def bound_pod_of(pod: Json, named: Container[str] = ()) -> BoundPod:
     """What the scheduler sets aside: the containers and sidecars together, or the largest init container."""
     together: list[Size] = []
     groups = [together]
@@ -59,7 +59,7 @@ def occupant_of(pod: Json, named: Container[str] = ()) -> Occupant:
     for group in groups:
         gpus |= sum((Counter({size.gpu.resource: size.gpu.count}) for size in group if size.gpu), Counter())
     namespace = dig(pod, "metadata", "namespace")
-    return Occupant(
+    return BoundPod(
         namespace=namespace if namespace in named else None,
         pod=dig(pod, "metadata", "name") if namespace in named else None,
         cpu_cores=round(max(sum(size.reserved_cores or 0 for size in group) for group in groups), 6),

@@ -62,13 +62,13 @@ class Kind(Value):
         root = f"/{'apis' if self.group else 'api'}/{api_version or self.api_version()}"
         return f"{root}/namespaces/{namespace}/{self.resource}/{name}".rstrip("/")
 
-    def slots(self, document: Json) -> list["Slot"]:
+    def containers(self, document: Json) -> list["ContainerRef"]:
         """Every container that an object of this kind describes."""
         return [slot for template in self.templates for slot in _slots(template, document)]
 
 
 @dataclass(frozen=True)
-class Slot:
+class ContainerRef:
     """One container inside an owner."""
 
     role: str | None
@@ -102,7 +102,7 @@ def _expand(node: Any, parts: list[str], path: Path = (), branch: Path = ()) -> 
             yield from _expand(dig(node, key), parts[1:], (*path, key), (*path, key))
 
 
-def _slots(template: Template, document: Json) -> Iterator[Slot]:
+def _slots(template: Template, document: Json) -> Iterator[ContainerRef]:
     parts = template.path.split(".") if template.path else []
     # An absent block of resources can still be sized, so only its parent has to exist.
     for path, branch in _expand(document, parts[:-1] if template.shape == "resources" else parts):
@@ -114,20 +114,20 @@ def _slots(template: Template, document: Json) -> Iterator[Slot]:
         node = dig(document, *path)
         if template.shape == "resources":
             container = {**node, "resources": node.get(parts[-1])}
-            yield Slot(
+            yield ContainerRef(
                 role, template.container or "", container, (*path, parts[-1]), {}, None, None, replicas
             )
         elif template.shape == "container":
             name = template.container or str(node.get("name"))
             spec = dig(document, *path[:-1])
-            yield Slot(role, name, node, (*path, "resources"), {"spec": spec}, None, None, replicas)
+            yield ContainerRef(role, name, node, (*path, "resources"), {"spec": spec}, None, None, replicas)
         else:
             yield from _pod_slots(template, node, path, role, replicas)
 
 
 def _pod_slots(
     template: Template, node: Json, path: Path, role: str | None, replicas: int | None
-) -> Iterator[Slot]:
+) -> Iterator[ContainerRef]:
     if template.shape == "pod":
         pod, spec_path, annotations = node, (*path, "spec"), (*path, "metadata", "annotations")
     else:
@@ -139,7 +139,7 @@ def _pod_slots(
                 name = str(container.get("name") or template.container or "")
                 init = section == "initContainers" and container.get("restartPolicy") != "Always"
                 where = (*spec_path, section, index, "resources")
-                yield Slot(role, name, container, where, pod, annotations, spec_path, replicas, init)
+                yield ContainerRef(role, name, container, where, pod, annotations, spec_path, replicas, init)
 
 
 def load_kinds(extra: Iterable[Kind] = ()) -> dict[str, Kind]:

@@ -19,7 +19,7 @@ HOSTNAME = "kubernetes.io/hostname"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-class Occupant(Value):
+class BoundPod(Value):
     """A pod that holds a part of a node now. Outside the report's namespaces it has no name."""
 
     namespace: str | None = None
@@ -39,7 +39,7 @@ class Node(Value):
     """Allocatable, as are `memory_bytes` and `gpus`."""
     memory_bytes: int | None = None
     gpus: dict[str, int] = Field(default_factory=dict)
-    occupants: tuple[Occupant, ...] | None = None
+    occupants: tuple[BoundPod, ...] | None = None
     """Null where pods could not be listed across the cluster."""
 
     @property

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from models.kube.nodes import Occupant
+from models.kube.nodes import BoundPod
 from models.planning.hosts import UNLIMITED, Host
 from models.planning.layouts import WHOLE, total
 from models.quantities import GIB
@@ -29,7 +29,7 @@ class PodSet:
     entries: list[Recommendation]
     spans: list[tuple[int, int, int | None]] = field(default_factory=list)
     """The first and last instant of each run, and its host if it is running now."""
-    occupants: list[tuple[int, Occupant]] = field(default_factory=list)
+    occupants: list[tuple[int, BoundPod]] = field(default_factory=list)
 
     @cached_property
     def lead(self) -> Recommendation:
@@ -95,7 +95,7 @@ class _Clock:
         return (2 * first + 1, 2 * last - 1) if last > first else (2 * first, 2 * first)
 
 
-def _claim_occupants(pod_sets: Iterable[PodSet], hosts: Sequence[Host]) -> dict[int, list[Occupant]]:
+def _claim_occupants(pod_sets: Iterable[PodSet], hosts: Sequence[Host]) -> dict[int, list[BoundPod]]:
     """Hands each pod on a node to its set, and returns the rest by host."""
     by_pod: dict[tuple[str | None, str | None], PodSet] = {}
     by_owner: dict[tuple[str | None, str], PodSet] = {}
@@ -104,7 +104,7 @@ def _claim_occupants(pod_sets: Iterable[PodSet], hosts: Sequence[Host]) -> dict[
         by_pod.update(((lead.namespace, run.pod), pod_set) for run in lead.runs)
         if lead.role is None and lead.placement.replicas:
             by_owner[lead.namespace, lead.name] = pod_set
-    others: dict[int, list[Occupant]] = defaultdict(list)
+    others: dict[int, list[BoundPod]] = defaultdict(list)
     for number, host in enumerate(hosts):
         for occupant in host.node.occupants or ():
             owner = by_pod.get((occupant.namespace, occupant.pod))
@@ -141,7 +141,7 @@ def _lay_out_runs(pod_set: PodSet, clock: _Clock, hosts: Sequence[Host], index: 
         pod_set.spans += [(since, clock.now, None)] * missing
 
 
-def _settle(host: Host, others: list[Occupant], residents: list[PodSet]) -> tuple[Host, Counter[str]]:
+def _settle(host: Host, others: list[BoundPod], residents: list[PodSet]) -> tuple[Host, Counter[str]]:
     """The host with the room that others leave on it, and the slices and cards that they hold."""
     held: Counter[str] = Counter()
     for occupant in others:

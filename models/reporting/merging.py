@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from models.costs.totals import add_totals
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
-from models.kube.nodes import Node, Occupant
+from models.kube.nodes import BoundPod, Node
 from models.report import Period, Report
 from models.reporting.ordering import biggest_saving_first
 
@@ -144,7 +144,7 @@ def _nodes(parts: Sequence[Report]) -> tuple[Node, ...] | None:
     return tuple(_named(node, views[node.name]) for node in seeing[-1].nodes or ())
 
 
-def _named(node: Node, views: Iterable[Sequence[Occupant]]) -> Node:
+def _named(node: Node, views: Iterable[Sequence[BoundPod]]) -> Node:
     if node.occupants is None:
         return node
     occupants = list(node.occupants)

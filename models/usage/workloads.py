@@ -12,7 +12,7 @@ from models.usage.readings import Reading
 
 
 @dataclass(frozen=True)
-class Program:
+class ContainerCommand:
     """What the container runs. Arguments and variables can hold secrets: never report or store them."""
 
     image: str = ""
@@ -72,7 +72,7 @@ class Workload:
     current: Size
     pods: tuple[PodUsage, ...] = ()
     lifecycle: Lifecycle = "service"
-    program: Program = field(default_factory=Program)
+    program: ContainerCommand = field(default_factory=ContainerCommand)
     target: Target | None = None  # None if the API server was not read, or the owner is gone
     pool: Pool | None = None
     placement: Placement = field(default_factory=Placement)

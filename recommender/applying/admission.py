@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterator, Sequence
 
 from collectors.kube.client import KubeClient
-from models.kube.kinds import Slot
+from models.kube.kinds import ContainerRef
 from models.kube.limit_ranges import LimitRanges
 from models.kube.pod_resources import Resources, pod_total, read_amounts
 from models.kube.quotas import Quotas
@@ -34,7 +34,7 @@ class Rules:
         lists = zip(RULE_KINDS, (self._ranges, self._quotas), strict=True)
         return [kind for kind, found in lists if found is None]
 
-    def against(self, slots: Sequence[Slot]) -> Iterator[str]:
+    def against(self, slots: Sequence[ContainerRef]) -> Iterator[str]:
         """Why a pod of these containers would be forbidden, however much of the quota were free."""
         ranges = LimitRanges(self._ranges or ())
         counting = (quota for quota in self._quotas or () if in_scope(quota, slots[0].pod))
@@ -60,7 +60,7 @@ class Rules:
         reasons: list[str] = []
         for role in dict.fromkeys(edit.role for edit in edits):
             old, new = (
-                [slot for slot in owner.kind.slots(document) if slot.role == role]
+                [slot for slot in owner.kind.containers(document) if slot.role == role]
                 for document in (owner.document, after)
             )
             if not new:
@@ -102,14 +102,18 @@ def in_scope(quota: Json, pod: Json) -> bool:
     return all(map(matches, (*named, *(dig(quota, "spec", "scopeSelector", "matchExpressions") or ()))))
 
 
-def _stated(slot: Slot) -> Resources:
+def _stated(slot: ContainerRef) -> Resources:
     """A limit stands in for a missing request before any default does."""
     limits = read_amounts(slot.resources.get("limits"))
     return Resources(limits | read_amounts(slot.resources.get("requests")), limits)
 
 
-def _injected(session: Session, owner: Owner, template: Sequence[Slot], pods: Sequence[Json]) -> list[Slot]:
+def _injected(
+    session: Session, owner: Owner, template: Sequence[ContainerRef], pods: Sequence[Json]
+) -> list[ContainerRef]:
     """The containers that a webhook added to a live pod, and will add to the next."""
     role, names = template[0].role, {slot.name for slot in template}
     alike = [pod for pod in pods if not finished(pod) and (role is None or owner.role_of(pod) == role)]
-    return [slot for pod in alike[:1] for slot in session.kinds["Pod"].slots(pod) if slot.name not in names]
+    return [
+        slot for pod in alike[:1] for slot in session.kinds["Pod"].containers(pod) if slot.name not in names
+    ]

@@ -16,7 +16,7 @@ from models.sizes import WHOLE_GPU, Gpu, is_gpu_resource
 from models.values import Json, dig
 from recommender.applying.admission import RULE_KINDS, in_scope
 from recommender.applying.changes import Change, not_offered
-from recommender.applying.edits import Edit, find_slot, make
+from recommender.applying.edits import Edit, find_container, make
 from recommender.applying.objects import Owner, finished
 from recommender.applying.room import (
     Room,
@@ -115,7 +115,7 @@ class Rollout:
         return lack or None
 
     def _lacks_room(self, room: Room) -> str | None:
-        pinned = {node_of(slot.pod) for slot in self.owner.kind.slots(self.owner.document)} - {""}
+        pinned = {node_of(slot.pod) for slot in self.owner.kind.containers(self.owner.document)} - {""}
         for done, (old, new) in enumerate(self.swaps):
             if not self.surges or not node_of(old):
                 room.remove(old)
@@ -226,7 +226,7 @@ def _new_gpus(change: Change) -> Iterator[tuple[Gpu, Json]]:
     make(owner.kind, after, change.edits)
     edited = {edit.group for edit in change.edits}
     for wish in change.wishes:
-        gpu, slot = wish.wanted.gpu, find_slot(owner.kind, after, wish.role, wish.container)
+        gpu, slot = wish.wanted.gpu, find_container(owner.kind, after, wish.role, wish.container)
         if gpu and slot and is_gpu_resource(gpu.resource) and (wish.role, wish.container, "gpu") in edited:
             yield gpu, slot.pod
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.kube.kinds import Slot
+from models.kube.kinds import ContainerRef
 from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.kube.owners import Target, spec_digest
 from models.planning.selectors import node_selector
 from models.sizes import WHOLE_GPU, Gpu, Size
 from models.values import Json, dig
-from recommender.applying.edits import Edit, edits_for, find_slot
+from recommender.applying.edits import Edit, edits_for, find_container
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_steps, without
 from recommender.applying.room import placement_of
@@ -59,11 +59,11 @@ def template_change(owner: Owner, request: Request, nodes: Sequence[Node] | None
     for wish in request.wishes:
         if not wish.advised:
             continue
-        slot = find_slot(owner.kind, owner.document, wish.role, wish.container)
+        slot = find_container(owner.kind, owner.document, wish.role, wish.container)
         if slot is None:
             notes.append(f"Container {wish.container} is not in the template, so it stays as it is.")
             continue
-        reported = find_slot(owner.kind, basis or owner.document, wish.role, wish.container) or slot
+        reported = find_container(owner.kind, basis or owner.document, wish.role, wish.container) or slot
         wanted, note = size_to_set(reported.size(), wish, request.named)
         notes += note
         if wish.wanted.gpu != wish.current.gpu and wish.current.gpu and reported.size().gpu is None:
@@ -101,7 +101,7 @@ def size_to_set(now: Size, wish: Wish, named: bool) -> tuple[Size, list[str]]:
 
 
 def _selector(
-    slot: Slot, wish: Wish, nodes: Sequence[Node] | None, catalog: Catalog
+    slot: ContainerRef, wish: Wish, nodes: Sequence[Node] | None, catalog: Catalog
 ) -> dict[str, str | None]:
     """Under the `single` strategy and on GKE, only the node says which slice `nvidia.com/gpu` is."""
     old, new = wish.current.gpu, wish.wanted.gpu
@@ -184,7 +184,7 @@ def require_unchanged(change: Change, *, autoscaled: bool) -> None:
     owner, request = change.owner, change.request
     basis = reported_version(owner, request)
     for wish in change.wishes if basis else request.wishes:
-        slot = find_slot(owner.kind, basis or owner.document, wish.role, wish.container)
+        slot = find_container(owner.kind, basis or owner.document, wish.role, wish.container)
         if slot and _differ(slot.size(), wish.current):
             raise _resized(slot, wish)
     if basis is None:
@@ -194,11 +194,11 @@ def require_unchanged(change: Change, *, autoscaled: bool) -> None:
         raise Changed(f"its replicas went from {before} to {now}, and no autoscaler was found that sets them")
 
 
-def require_same_sizes(change: Change, running: Sequence[Slot]) -> None:
+def require_same_sizes(change: Change, running: Sequence[ContainerRef]) -> None:
     """All that a report without `target` can show. What a template leaves to defaults must be on a pod."""
     owner = change.owner
     for wish in change.request.wishes:
-        slot = find_slot(owner.kind, owner.document, wish.role, wish.container)
+        slot = find_container(owner.kind, owner.document, wish.role, wish.container)
         if slot is None:
             continue
         reported = _in_effect(wish.current)
@@ -208,7 +208,7 @@ def require_same_sizes(change: Change, running: Sequence[Slot]) -> None:
             raise _resized(slot, wish)
 
 
-def _resized(slot: Slot, wish: Wish) -> Changed:
+def _resized(slot: ContainerRef, wish: Wish) -> Changed:
     return Changed(f"{slot.name} asks for {words.size(slot.size())}, not {words.size(wish.current)}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from models.devices.requests import annotation_changes, resource_changes
-from models.kube.kinds import Kind, Path, Slot
+from models.kube.kinds import ContainerRef, Kind, Path
 from models.quantities import parse_quantity
 from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put
@@ -49,14 +49,16 @@ class Edit(Value):
             return False
 
 
-def find_slot(kind: Kind, document: Json, role: str | None, container: str) -> Slot | None:
-    slots = [slot for slot in kind.slots(document) if slot.name == container]
+def find_container(kind: Kind, document: Json, role: str | None, container: str) -> ContainerRef | None:
+    slots = [slot for slot in kind.containers(document) if slot.name == container]
     if kind.kind == "Pod":  # a pod has no roles, and stands for whichever it plays
         return next(iter(slots), None)
     return next((slot for slot in slots if slot.role == role), None)
 
 
-def edits_for(document: Json, slot: Slot, wanted: Size, selector: Mapping[str, str | None]) -> list[Edit]:
+def edits_for(
+    document: Json, slot: ContainerRef, wanted: Size, selector: Mapping[str, str | None]
+) -> list[Edit]:
     """What it takes to give one container a size. Values that already mean the same are left out."""
     resources = resource_changes(slot.resources, wanted)
     changes: dict[Area, Mapping[str, str | None]] = {
@@ -76,7 +78,7 @@ def edits_for(document: Json, slot: Slot, wanted: Size, selector: Mapping[str, s
     return edits
 
 
-def _block(slot: Slot, area: Area) -> Path:
+def _block(slot: ContainerRef, area: Area) -> Path:
     if area in ("requests", "limits"):
         return (*slot.resources_path, area)
     if area == "annotations" and slot.annotations_path is not None:
@@ -86,7 +88,7 @@ def _block(slot: Slot, area: Area) -> Path:
 
 
 def _locate(kind: Kind, document: Json, edit: Edit) -> Path | None:
-    slot = find_slot(kind, document, edit.role, edit.container)
+    slot = find_container(kind, document, edit.role, edit.container)
     return None if slot is None else _block(slot, edit.area)
 
 

@@ -83,7 +83,7 @@ class Owner:
         labels = self.spec("selector", "matchLabels") if self.kind.group == "apps" else None
         selector = ",".join(f"{key}={value}" for key, value in (labels or {}).items())
         pods = client.list(f"/api/v1/namespaces/{self.namespace}/pods", labelSelector=selector)
-        return [pod for pod in pods if self._owns(pod) and not going(pod)]
+        return [pod for pod in pods if self._owns(pod) and not is_terminating(pod)]
 
     def _owns(self, pod: Json) -> bool:
         labels, controller = labels_of(pod), controller_of(pod) or {}
@@ -123,7 +123,7 @@ def annotations_of(document: Json) -> dict[str, str]:
     return dig(document, "metadata", "annotations") or {}
 
 
-def marked(document: Json, annotation: str) -> bool:
+def has_annotation(document: Json, annotation: str) -> bool:
     return annotations_of(document).get(annotation, "").strip().lower() == "true"
 
 
@@ -136,7 +136,7 @@ def pod_name(pod: Json) -> str:
     return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
 
 
-def going(document: Json) -> bool:
+def is_terminating(document: Json) -> bool:
     return "deletionTimestamp" in document["metadata"]
 
 

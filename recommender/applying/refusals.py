@@ -16,9 +16,9 @@ from recommender.applying.objects import (
     condition,
     controller_of,
     finished,
-    going,
+    has_annotation,
+    is_terminating,
     labels_of,
-    marked,
 )
 from recommender.applying.records import Step, read_steps, template_edits
 from recommender.applying.session import Refusal, Session
@@ -60,7 +60,7 @@ def is_notebook(pod: Json) -> bool:
 
 def ignored(client: KubeClient, document: Json) -> str | None:
     """What carries the ignore annotation, if anything does. A namespace that cannot be read does not."""
-    if marked(document, IGNORE_ANNOTATION):
+    if has_annotation(document, IGNORE_ANNOTATION):
         return "It"
     try:
         namespace = client.get(f"/api/v1/namespaces/{document['metadata']['namespace']}")
@@ -68,12 +68,14 @@ def ignored(client: KubeClient, document: Json) -> str | None:
         if error.status != 403:
             raise
         return None
-    return "Its namespace" if marked(namespace, IGNORE_ANNOTATION) else None
+    return "Its namespace" if has_annotation(namespace, IGNORE_ANNOTATION) else None
 
 
 def refuse_ignored(client: KubeClient, owner: Owner) -> None:
-    templates = (slot.pod for slot in owner.kind.slots(owner.document))
-    in_template = "Its pod template" if any(marked(pod, IGNORE_ANNOTATION) for pod in templates) else None
+    templates = (slot.pod for slot in owner.kind.containers(owner.document))
+    in_template = (
+        "Its pod template" if any(has_annotation(pod, IGNORE_ANNOTATION) for pod in templates) else None
+    )
     if what := ignored(client, owner.document) or in_template:
         raise Refusal(f'{what} is annotated {IGNORE_ANNOTATION}: "true".', "Remove the annotation first.")
 
@@ -115,7 +117,7 @@ def reverted(owner: Owner, edits: Iterable[Edit]) -> bool:
 
 def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> None:
     owner = change.owner
-    if going(owner.document):
+    if is_terminating(owner.document):
         raise Refusal("It is being deleted.")
     if parent := controller_of(owner.document):
         raise Refusal(

@@ -6,7 +6,7 @@ from collectors.kube.client import ApiError
 from models.kube.kinds import Kind
 from models.values import Json, dig
 from recommender.applying.changes import Change, size_to_set
-from recommender.applying.edits import Edit, edits_for, find_slot, holds, make
+from recommender.applying.edits import Edit, edits_for, find_container, holds, make
 from recommender.applying.objects import Owner, condition, finished, pod_name
 from recommender.applying.session import Refusal, Session
 from recommender.applying.wishes import Request
@@ -20,10 +20,10 @@ def in_place_change(session: Session, owner: Owner, request: Request, pods: Sequ
     edits: dict[tuple[str, ...], Edit] = {}
     notes = []
     for wish in request.wishes:
-        if not wish.advised or find_slot(owner.kind, owner.document, wish.role, wish.container) is None:
+        if not wish.advised or find_container(owner.kind, owner.document, wish.role, wish.container) is None:
             continue
         for pod in running:
-            slot = find_slot(session.kinds["Pod"], pod, None, wish.container)
+            slot = find_container(session.kinds["Pod"], pod, None, wish.container)
             if slot is None or slot.init:
                 continue
             wanted, note = size_to_set(slot.size(), wish, request.named)

@@ -184,10 +184,10 @@ def release_stuck_pods(session: Session, owner: Owner, *, only_failing: bool = F
         owner = owner.reread(session.client)
         if (owner.status("observedGeneration") or 0) >= owner.document["metadata"]["generation"]:
             break
-    sizes = {slot.name: slot.size() for slot in owner.kind.slots(owner.document)}
+    sizes = {slot.name: slot.size() for slot in owner.kind.containers(owner.document)}
     notes = []
     for pod in owner.pods(session.client):
-        resized = any(sizes.get(slot.name) != slot.size() for slot in session.kinds["Pod"].slots(pod))
+        resized = any(sizes.get(slot.name) != slot.size() for slot in session.kinds["Pod"].containers(pod))
         if ready(pod) or not resized or _revision(pod) in (None, owner.status("updateRevision")):
             continue
         held_back = owner.spec("updateStrategy", "rollingUpdate", "partition") or 0

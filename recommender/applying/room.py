@@ -13,7 +13,7 @@ from models.kube.placement import Placement
 from models.quantities import parse_quantity
 from models.sizes import WHOLE_GPU, is_gpu_resource
 from models.values import Json, dig
-from recommender.applying.objects import condition, finished, going, labels_of
+from recommender.applying.objects import condition, finished, is_terminating, labels_of
 from recommender.applying.session import Session, polls
 
 Amounts = defaultdict[str, Decimal]
@@ -79,7 +79,9 @@ class Room:
                 self._add(pod, node_of(pod))
         # Pods that already wait for a GPU take whatever they can before any that we cause.
         for pod in live:
-            if not (node_of(pod) or going(pod) or dig(pod, "spec", "schedulingGates")) and gpus_of(pod):
+            if not (node_of(pod) or is_terminating(pod) or dig(pod, "spec", "schedulingGates")) and gpus_of(
+                pod
+            ):
                 self._add(pod, next(self.candidates(pod), ""))
 
     def copy(self, closed: Iterable[str] = ()) -> "Room":
@@ -95,7 +97,7 @@ class Room:
     @property
     def departing(self) -> list[Json]:
         """Pods that are stopping, and whose GPUs will soon be free."""
-        return [pod for pod, _ in self._pods.values() if going(pod) and gpus_of(pod)]
+        return [pod for pod, _ in self._pods.values() if is_terminating(pod) and gpus_of(pod)]
 
     def profile_held(self, pod: Json) -> str | None:
         """The slice that `nvidia.com/gpu` means for a pod where it runs now."""

@@ -100,7 +100,9 @@ class Run:
             if consents or self.session.client.dry_run:
                 say(str(request.workload), 0)
                 if applied := self._change(request, owner, consents, check_room):
-                    workloads.see_through(self.session, applied, self.session.settle_seconds if settle else 0)
+                    workloads.wait_for_rollout(
+                        self.session, applied, self.session.settle_seconds if settle else 0
+                    )
                     say("Its new pods are ready.")
                     watched.append(applied)
 

@@ -23,7 +23,7 @@ from recommender.applying.changes import (
 )
 from recommender.applying.edits import make
 from recommender.applying.events import record_event
-from recommender.applying.objects import Owner, marked, require_names
+from recommender.applying.objects import Owner, has_annotation, require_names
 from recommender.applying.records import Step, net_edits, read_steps, still_ours, write_steps
 from recommender.applying.resizing import in_place_change, resize
 from recommender.applying.rollouts import Reverted, Watch
@@ -66,7 +66,7 @@ def read_owner(session: Session, request: Request) -> Owner | None:
 
 
 def consents(request: Request, owner: Owner | None) -> bool:
-    return request.named or (owner is not None and marked(owner.document, APPLY_ANNOTATION))
+    return request.named or (owner is not None and has_annotation(owner.document, APPLY_ANNOTATION))
 
 
 def prepare(
@@ -98,7 +98,7 @@ def _checked(session: Session, change: Change, pods: Sequence[Json]) -> Change:
     if target_of(change.request):
         require_unchanged(change, autoscaled=scalers.set_replicas)
     else:
-        require_same_sizes(change, [slot for pod in pods for slot in session.kinds["Pod"].slots(pod)])
+        require_same_sizes(change, [slot for pod in pods for slot in session.kinds["Pod"].containers(pod)])
     refusals.refuse_change(session, change, pods)
     scalers.refuse_steered(change)
     # A resize is a write to the pod, so there the server's own dry run applies the namespace's rules.
@@ -152,7 +152,7 @@ def _continues(step: Step, last: Step) -> bool:
 
 def _judged(document: Json) -> tuple[object, ...]:
     """All that the decision rested on. Status, and what controllers annotate, may change freely."""
-    marks = (marked(document, annotation) for annotation in (APPLY_ANNOTATION, IGNORE_ANNOTATION))
+    marks = (has_annotation(document, annotation) for annotation in (APPLY_ANNOTATION, IGNORE_ANNOTATION))
     metadata = document["metadata"]
     ownership = (metadata["uid"], metadata.get("ownerReferences"), refusals.managed_by(document))
     return (*ownership, document.get("spec"), read_steps(document), *marks)
@@ -177,7 +177,7 @@ def watch_of(session: Session, applied: Applied) -> Watch:
     return Watch(session, applied.owner, applied.step.edits, applied.pods, applied.step.in_place)
 
 
-def see_through(session: Session, applied: Applied, settle_seconds: float) -> None:
+def wait_for_rollout(session: Session, applied: Applied, settle_seconds: float) -> None:
     """Returns once the new pods are well. Otherwise rolls back and raises Halt."""
     owner = applied.owner
     try:

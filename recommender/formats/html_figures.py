@@ -16,7 +16,7 @@ Tone = Literal["good", "warn", "bad", "info", "plain"]
 
 ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
 
-_RISKS = {
+_RISKS: dict[str, str] = {
     FindingCode.OOM_KILLED: "Ran out of memory",
     FindingCode.CRASH_LOOPING: "Crash-looping",
     FindingCode.CPU_STARVED: "Starved of CPU",

@@ -8,7 +8,7 @@ from typing import Any
 from models.devices.catalog import Catalog
 from models.devices.requests import annotation_changes, resource_changes
 from models.findings import FindingCode
-from models.kube.kinds import Path, Slot
+from models.kube.kinds import ContainerRef, Path
 from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
 from models.planning.selectors import product_for, slice_selector
 from models.quantities import format_bytes, format_cores
@@ -28,7 +28,7 @@ class Changes:
 
 def changes_for(
     document: Json,
-    slot: Slot,
+    slot: ContainerRef,
     entry: Recommendation,
     model: ModelName,
     nodes: tuple[Node, ...] | None,
@@ -100,7 +100,7 @@ def _request(value: object) -> object:
 
 
 def _beside_the_resources(
-    document: Json, slot: Slot, wanted: Size, selector: dict[str, str] | None
+    document: Json, slot: ContainerRef, wanted: Size, selector: dict[str, str] | None
 ) -> dict[Path, str | None] | str:
     """The annotations and node selector that the GPU needs, or why it cannot have them."""
     values: dict[Path, str | None] = {}
@@ -133,7 +133,7 @@ def _without_slice(selector: Json) -> dict[str, str | None]:
     return changes
 
 
-def _cautions(slot: Slot, entry: Recommendation, model: ModelName, gpu: Gpu) -> list[str]:
+def _cautions(slot: ContainerRef, entry: Recommendation, model: ModelName, gpu: Gpu) -> list[str]:
     cautions = []
     if entry.outcome(model).availability == "repartition":
         cautions.append(f"no node offers {gpu.profile or 'that GPU'} yet; see `recommend plan`")

@@ -8,7 +8,7 @@ from typing import Any
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
-from models.kube.kinds import Kind, Path, Slot
+from models.kube.kinds import ContainerRef, Kind, Path
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.report import Recommendation, Report
 from models.sizes import ModelName
@@ -84,7 +84,7 @@ class Patcher:
                     f"{label}: this kind is not known; add it under [[kinds]] in --config"
                 )
             return
-        before, slots = unshared(document), kind.slots(document)
+        before, slots = unshared(document), kind.containers(document)
         try:
             entries = self._matcher.entries(document, kind, slots)
         except UnmatchedError as reason:
@@ -111,7 +111,7 @@ class Patcher:
             outcome.objects.append((before, document))
 
     def _patch_container(
-        self, document: Json, slot: Slot, entry: Recommendation, where: str, outcome: Outcome
+        self, document: Json, slot: ContainerRef, entry: Recommendation, where: str, outcome: Outcome
     ) -> None:
         if problem := _misshapen(document, slot):
             raise UnmatchedError(f"its {problem} is not a map")
@@ -157,7 +157,7 @@ def _has_containers(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_containers, value))
 
 
-def _misshapen(document: Json, slot: Slot) -> str | None:
+def _misshapen(document: Json, slot: ContainerRef) -> str | None:
     """The first of the places that may be written to which holds something other than a map."""
     paths = [slot.resources_path, (*slot.resources_path, "requests"), (*slot.resources_path, "limits")]
     paths += [slot.annotations_path[:-1], slot.annotations_path] if slot.annotations_path else []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from collectors.attribution.pooling import stems
 from collectors.files.streams import DEFAULT_NAMESPACE
-from models.kube.kinds import Kind, Slot
+from models.kube.kinds import ContainerRef, Kind
 from models.report import Recommendation, Report
 from models.values import Json, dig
 
@@ -43,7 +43,7 @@ class Matcher:
             if entry.pool:
                 self._pools[entry.kind].append(entry)
 
-    def entries(self, document: Json, kind: Kind, slots: Sequence[Slot]) -> list[Recommendation]:
+    def entries(self, document: Json, kind: Kind, slots: Sequence[ContainerRef]) -> list[Recommendation]:
         namespace = dig(document, "metadata", "namespace") or self._namespace
         name = name_of(document).rstrip("-.")
         pools = self._pools[kind.kind]
@@ -70,14 +70,14 @@ def _may_be_in(entry: Recommendation, namespace: str | None, kind: Kind) -> bool
     return unstated or namespace in (None, entry.namespace)
 
 
-def _has_label(entry: Recommendation, document: Json, slots: Sequence[Slot]) -> bool:
+def _has_label(entry: Recommendation, document: Json, slots: Sequence[ContainerRef]) -> bool:
     label = entry.pool.label if entry.pool else None
     holders = (document, *(slot.pod for slot in slots))
     return bool(label) and any(dig(each, "metadata", "labels", label or "") == entry.name for each in holders)
 
 
 def entry_for(
-    slot: Slot, slots: Sequence[Slot], entries: Sequence[Recommendation], kind: Kind
+    slot: ContainerRef, slots: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
 ) -> Recommendation | None:
     same_role = [entry for entry in entries if (entry.role or "").lower() == (slot.role or "").lower()]
     if found := next((entry for entry in same_role if entry.container == slot.name), None):
@@ -89,7 +89,7 @@ def entry_for(
 
 
 def _refuse_shared_template(
-    entry: Recommendation, slots: Sequence[Slot], entries: Sequence[Recommendation], kind: Kind
+    entry: Recommendation, slots: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
 ) -> None:
     """Without a leaderTemplate, a LeaderWorkerSet makes its leader from the workers' template."""
     if kind.kind != "LeaderWorkerSet" or any(slot.role == "leader" for slot in slots):

@@ -5,7 +5,7 @@ from typing import Any
 
 from models.devices.catalog import Catalog, load_catalog
 from models.devices.requests import annotation_changes, resource_changes
-from models.kube.kinds import Kind, Path, Slot, Template
+from models.kube.kinds import ContainerRef, Kind, Path, Template
 from models.kube.nodes import Node
 from models.report import Recommendation
 from models.sizes import ModelName
@@ -88,11 +88,11 @@ def _skeleton(template: Template, entry: Recommendation) -> Json:
     return dict(node)
 
 
-def _slot(kind: Kind, document: Json, entry: Recommendation) -> Slot:
-    return next(slot for slot in kind.slots(document) if slot.name == entry.container)
+def _slot(kind: Kind, document: Json, entry: Recommendation) -> ContainerRef:
+    return next(slot for slot in kind.containers(document) if slot.name == entry.container)
 
 
-def _with_requests(values: dict[Path, str | None], slot: Slot) -> dict[Path, str | None]:
+def _with_requests(values: dict[Path, str | None], slot: ContainerRef) -> dict[Path, str | None]:
     """The object may name its GPU under `requests` too, where a stale value would be refused."""
     limits = (*slot.resources_path, "limits")
     gpus = [path[-1] for path in values if path[:-1] == limits and path[-1] not in ("cpu", "memory")]

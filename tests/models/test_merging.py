@@ -6,7 +6,7 @@ import pytest
 
 from models.errors import RightsizerError
 from models.findings import Finding
-from models.kube.nodes import Node, Occupant
+from models.kube.nodes import BoundPod, Node
 from models.report import Period
 from models.reporting.merging import merge_reports, restrict
 from recommender import pipeline
@@ -84,11 +84,11 @@ def test_shards_that_all_found_nothing_fail_as_a_single_run_does(parts):
 
 
 def test_nodes_are_as_the_last_shard_saw_them(parts):
-    gone, stayed, new = (Occupant(namespace="a", pod=f"p{n}", cpu_cores=n) for n in (1, 2, 3))
+    gone, stayed, new = (BoundPod(namespace="a", pod=f"p{n}", cpu_cores=n) for n in (1, 2, 3))
     before = [
         part.model_copy(update={"nodes": (Node(name="n", occupants=(gone, stayed)),)}) for part in parts
     ]
-    later = (Node(name="n", occupants=(Occupant(cpu_cores=2), new)),)
+    later = (Node(name="n", occupants=(BoundPod(cpu_cores=2), new)),)
     (node,) = merge_reports(changed(before, nodes=later, generated_at=NOW + timedelta(minutes=1))).nodes
     assert node.occupants == (stayed, new)
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 import yaml
 
-from collectors.kube.nodes import UNFINISHED_PODS, occupant_of, read_node
+from collectors.kube.nodes import UNFINISHED_PODS, bound_pod_of, read_node
 from models.plan import Plan
 from models.planning.planner import make_plan
 from models.report import Observed, Run
@@ -166,7 +166,7 @@ def test_the_real_scheduler_places_every_resized_pod(
     for each in map(read_node, nodes):
         held = api.list("Pod", namespace, fieldSelector=f"spec.nodeName={each.name},{UNFINISHED_PODS}")
         live.append(
-            each.model_copy(update={"occupants": tuple(occupant_of(pod, [namespace]) for pod in held)})
+            each.model_copy(update={"occupants": tuple(bound_pod_of(pod, [namespace]) for pod in held)})
         )
     second = make_plan(
         before.model_copy(update={"nodes": live, "recommendations": after}), "performance", CATALOG

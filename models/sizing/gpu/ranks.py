@@ -13,7 +13,7 @@ from models.sizing.statistics import highest, known
 from models.sizing.timeline import mean_activity
 from models.sizing.wording import counted, listed
 from models.usage.buckets import Metric, Usage, Window
-from models.usage.workloads import DeviceUsage, PodUsage, Program
+from models.usage.workloads import ContainerCommand, DeviceUsage, PodUsage
 
 _LAGGING = 0.6  # of the busiest rank's activity; ranks of one job are otherwise within a few percent
 _WORKING = 0.1  # below this, differences between ranks are noise
@@ -58,7 +58,7 @@ def other_roles(case: Case) -> Iterator[PodUsage]:
             yield from (pod for pod in other.pods if pod.devices)
 
 
-def _spans_pods(program: Program) -> bool:
+def _spans_pods(program: ContainerCommand) -> bool:
     sizes = [program.environment.get(name, "") for name in _SIZE_VARIABLES]
     sizes += _SIZE_FLAGS.findall(" ".join(program.arguments))
     return any(size.isdecimal() and size.lstrip("0") not in ("", "1") for size in sizes)

@@ -100,7 +100,7 @@ def rehearse_switch(session: Session, name: str, goal: Layout, leaving: Sequence
         say(f"Evicts pod {pod_name(each.pod)}{budget}.")
 
 
-def refuse_unwell(raw: Json) -> None:
+def require_node_ready(raw: Json) -> None:
     if condition(raw, "Ready").get("status", "True") != "True":
         raise Refusal("It is not Ready, so it is skipped.", "Run the command again once it is.")
     if (state := read_node(raw).labels.get(STATE_LABEL)) in ("pending", "rebooting"):
@@ -220,7 +220,7 @@ class _Conversion:
             raise Refusal("The plan gives it no layout for NVIDIA's MIG manager.", "Follow the plan's steps.")
         if goal.labels_match(node) and goal.offered_by(node):
             return None
-        refuse_unwell(raw)
+        require_node_ready(raw)
         before = Layout(labels={}, offers=offers_in(planned.gpus_before))
         if goal.name == now.name or (planned.gpus_before and not before.offered_by(node)):
             cause = f"It changed since the plan: it is labelled {now.name} and offers {now.describe()}."
@@ -246,7 +246,7 @@ class _Conversion:
             # One wait for all of them, before the next node is taken from under their old sizes.
             time.sleep(self.session.settle_seconds)
             for applied in watched:
-                watch = partial(workloads.see_through, self.session, applied, 0)
+                watch = partial(workloads.wait_for_rollout, self.session, applied, 0)
                 run.account.attempt(applied.owner.title, watch, required=True)
 
     def _can_move(self, move: Request) -> bool:

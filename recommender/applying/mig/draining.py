@@ -13,14 +13,14 @@ from models.kube.placement import Placement
 from models.sizes import WHOLE_GPU
 from models.values import Json, dig, put
 from recommender.applying.admission import Rules
-from recommender.applying.edits import find_slot
+from recommender.applying.edits import find_container
 from recommender.applying.objects import (
     Owner,
     controller_of,
     finished,
-    going,
+    has_annotation,
+    is_terminating,
     labels_of,
-    marked,
     pod_name,
     ready,
 )
@@ -82,7 +82,7 @@ def evictees(session: Session, node: str) -> list[Evictee]:
 
 
 def _gpu_pods(session: Session, room: Room, node: str) -> list[Evictee]:
-    pods = [pod for pod in room.pods_on(node) if not going(pod)]
+    pods = [pod for pod in room.pods_on(node) if not is_terminating(pod)]
     for pod in pods:
         if what := _precious(session, pod):
             raise Refusal(f"It runs {what} (pod {pod_name(pod)}), so it is skipped.", _LATER)
@@ -123,7 +123,7 @@ def _holds_gpu(session: Session, pod: Json) -> bool:
     """The operator's own pods do not count: the MIG manager stops those itself."""
     operators = labels_of(pod).get("app", "").startswith("nvidia-") and _controller_kind(pod) == "DaemonSet"
     try:
-        return not operators and any(slot.size().gpu for slot in session.kinds["Pod"].slots(pod))
+        return not operators and any(slot.size().gpu for slot in session.kinds["Pod"].containers(pod))
     except ValueError:  # a fraction that is not a number; the server does not check annotations
         return True
 
@@ -168,12 +168,12 @@ def _evictee(session: Session, room: Room, pod: Json) -> Evictee:
     if why := _immovable(session, pod, owners):
         raise Refusal(f"Pod {pod_name(pod)} holds a GPU and {why}, so the node is skipped.", _LATER)
     successor = copy.deepcopy(pod)
-    for slot in session.kinds["Pod"].slots(pod):
+    for slot in session.kinds["Pod"].containers(pod):
         # A pod that was resized in place comes back with the sizes of its template.
-        if template := find_slot(owners[0].kind, owners[0].document, None, slot.name):
+        if template := find_container(owners[0].kind, owners[0].document, None, slot.name):
             put(successor, slot.resources_path, template.resources or slot.resources)
     rules = Rules(session.client, pod["metadata"]["namespace"])
-    if why := next(rules.against(session.kinds["Pod"].slots(successor)), None):
+    if why := next(rules.against(session.kinds["Pod"].containers(successor)), None):
         cause = f"The successor of pod {pod_name(pod)} would be forbidden, so the node is skipped: {why}."
         raise Refusal(cause, _LATER)
     return Evictee(pod, owners, successor, _volume_nodes(session, room, pod))
@@ -184,13 +184,13 @@ def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
         return "has no known controller to start it again"
     if interactive := next((each for each in owners if each.kind.lifecycle != "service"), None):
         return f"belongs to a {interactive.kind.kind}, whose work would be lost"
-    if marked(pod, IGNORE_ANNOTATION) or ignored(session.client, owners[-1].document):
+    if has_annotation(pod, IGNORE_ANNOTATION) or ignored(session.client, owners[-1].document):
         return f"its workload or namespace is annotated {IGNORE_ANNOTATION}"
     if QUEUE_LABEL in labels_of(pod):
         return "Kueue might not admit it again"
     if not gpus_of(pod):
         return "has it through a fraction or a claim, for which room cannot be checked"
-    pinned = any(node_of(slot.pod) for slot in owners[0].kind.slots(owners[0].document))
+    pinned = any(node_of(slot.pod) for slot in owners[0].kind.containers(owners[0].document))
     tolerant = _CORDONED.admits(Placement(tolerations=placement_of(pod).tolerations))
     if pinned or tolerant or owners[0].kind.kind == "DaemonSet":
         return "would come back to this node in spite of the cordon"
@@ -252,7 +252,10 @@ def _siblings(session: Session, pod: Json, without: bool = False) -> int:
     """How many pods of the same controller are as far along as this one was: ready, or else placed."""
     pods = session.client.list(f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods")
     return sum(
-        bool(node_of(each)) and not going(each) and not finished(each) and (ready(each) or not ready(pod))
+        bool(node_of(each))
+        and not is_terminating(each)
+        and not finished(each)
+        and (ready(each) or not ready(pod))
         for each in pods
         if dig(controller_of(each), "uid") == dig(controller_of(pod), "uid")
         and not (without and each["metadata"]["uid"] == pod["metadata"]["uid"])

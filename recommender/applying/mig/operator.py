@@ -22,7 +22,7 @@ from models.values import Json, dig, put
 from recommender.applying.edits import prune
 from recommender.applying.events import record_event
 from recommender.applying.mig.states import UNPARTITIONED, PolicyRecord
-from recommender.applying.objects import going, ready, require_names
+from recommender.applying.objects import is_terminating, ready, require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.refusals import managed_by
 from recommender.applying.session import Halt, Refusal, Session, polls
@@ -211,7 +211,7 @@ class Installation:
             pods = session.client.try_list(
                 path, labelSelector=_MANAGER, fieldSelector=f"spec.nodeName={node}"
             )
-            if all(self._mounted_by(pod) and ready(pod) and not going(pod) for pod in pods or ()):
+            if all(self._mounted_by(pod) and ready(pod) and not is_terminating(pod) for pod in pods or ()):
                 return
         raise Halt(
             f"Its MIG manager did not restart with the ConfigMap {self.name}.",

@@ -9,9 +9,9 @@ from models.plan import Card, Plan
 from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, profile_of
 from models.values import Json, dig
 from recommender.applying import workloads
-from recommender.applying.edits import find_slot
+from recommender.applying.edits import find_container
 from recommender.applying.mig.states import WHOLE
-from recommender.applying.objects import Owner, finished, going
+from recommender.applying.objects import Owner, finished, is_terminating
 from recommender.applying.room import Room, gpus_of
 from recommender.applying.runs import Run
 from recommender.applying.session import say
@@ -90,7 +90,7 @@ def _standing(run: Run, move: Request) -> _Standing:
 def _has_moved(owner: Owner, move: Request) -> bool:
     """By this command or any other way, such as through Git."""
     for wish in move.wishes:
-        slot, gpu = find_slot(owner.kind, owner.document, wish.role, wish.container), wish.wanted.gpu
+        slot, gpu = find_container(owner.kind, owner.document, wish.role, wish.container), wish.wanted.gpu
         if slot and gpu and gpu != wish.current.gpu:
             selector = dig(slot.pod, "spec", "nodeSelector") or {}
             asked = gpus_of({"spec": {"containers": [slot.container]}})
@@ -105,7 +105,7 @@ def _held(room: Room, plan: Plan, without: Container[str]) -> Counter[str]:
     for node in plan.nodes:
         here: Counter[str] = Counter()
         for pod in room.pods_on(node.name):
-            if going(pod) or pod["metadata"]["uid"] in without:
+            if is_terminating(pod) or pod["metadata"]["uid"] in without:
                 continue
             for resource, count in gpus_of(pod).items():
                 plain = resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU

@@ -11,7 +11,7 @@ from models.kube.nodes import CONFIG_LABEL
 from models.plan import Plan
 from models.values import Json
 from recommender.applying.capacity import Cluster, Rollout
-from recommender.applying.mig.apply_plan import refuse_unwell, rehearse_switch
+from recommender.applying.mig.apply_plan import rehearse_switch, require_node_ready
 from recommender.applying.mig.draining import NoRoom, evictees, require_room
 from recommender.applying.mig.operator import find_operator, uninstall
 from recommender.applying.mig.repartition_node import abandon, cordon, node_path, switch
@@ -203,7 +203,7 @@ class _Restoration:
             return
         leaving = []
         if not record.work:
-            refuse_unwell(raw)
+            require_node_ready(raw)
             try:
                 leaving = evictees(session, name)
             except NoRoom as error:

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from models.costs.appraisal import Appraiser
+from models.costs.evaluation import CostEvaluator
 from models.costs.prices import PriceList, built_in_prices
 from models.costs.totals import add_totals
 from models.kube.admission import Constraints
-from models.kube.nodes import Node, Occupant
+from models.kube.nodes import BoundPod, Node
 from models.kube.placement import Placement
 from models.quantities import GIB
 from models.report import Observed, Period, Recommendation, Report, Run
@@ -86,12 +86,12 @@ def node(gpus=None, *, product=A100, held=None, cores=64, gib=256, labels=None, 
         cpu_cores=cores,
         memory_bytes=gib * GIB,
         gpus=gpus or {},
-        occupants=(Occupant(gpus=held),) if held else (),
+        occupants=(BoundPod(gpus=held),) if held else (),
         **fields,
     )
 
 
-def appraised(*entries, rates=ALL_IN, nodes=None, pods=None, **constraints):
+def evaluated(*entries, rates=ALL_IN, nodes=None, pods=None, **constraints):
     """The entries and their summary. `pods` maps a workload's name to its PodUsages."""
     workloads = tuple(
         Workload(each.key, each.current, tuple((pods or {}).get(each.name, ()))) for each in entries
@@ -99,16 +99,16 @@ def appraised(*entries, rates=ALL_IN, nodes=None, pods=None, **constraints):
     snapshot = Snapshot(entries[0].namespace if entries else "ml0", WINDOW, workloads)
     rules = Constraints(**{name: tuple(objects) for name, objects in constraints.items()})
     snapshot = replace(snapshot, nodes=None if nodes is None else tuple(nodes), constraints=rules)
-    return Appraiser(OPTIONS, rates).appraise(snapshot, entries)
+    return CostEvaluator(OPTIONS, rates).evaluate(snapshot, entries)
 
 
 def one(*entries, **options):
-    return appraised(*entries, **options)[0][0]
+    return evaluated(*entries, **options)[0][0]
 
 
 def report(*entries, nodes=None, **fields):
     rates = built_in_prices()
-    done, summary = appraised(*entries, rates=rates, nodes=nodes)
+    done, summary = evaluated(*entries, rates=rates, nodes=nodes)
     defaults = {
         "window": Period(start=at(100), end=at(0)),
         "prices": rates.about,

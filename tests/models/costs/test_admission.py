@@ -2,7 +2,7 @@ import pytest
 
 from models.quantities import GIB
 from models.sizes import WHOLE_GPU, Gpu, Share
-from tests.models.costs.advice import A100, WHOLE, appraised, entry, mig, node, one, size
+from tests.models.costs.advice import A100, WHOLE, entry, evaluated, mig, node, one, size
 
 SMALL = "nvidia.com/mig-1g.5gb"
 NOT_READY = ({"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"},)
@@ -71,7 +71,7 @@ def test_selectors_and_affinity_keep_a_pod_off_the_node_with_slices():
     affinity = {
         "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     }
-    done, _ = appraised(
+    done, _ = evaluated(
         *(to_slice(name=pool, where={"node_selector": {"pool": pool}}) for pool in "abc"),
         to_slice(name="d", where={"affinity": affinity}),
         nodes=nodes,
@@ -132,7 +132,7 @@ def test_cpu_and_memory_must_fit_on_the_same_node():
 
 def test_totals_promise_each_free_slice_once():
     entries = [to_slice(name="big", hours=70), to_slice(name="small", hours=7)]
-    done, summary = appraised(*entries, nodes=[node({SMALL: 7}, held={SMALL: 6})])
+    done, summary = evaluated(*entries, nodes=[node({SMALL: 7}, held={SMALL: 6})])
     assert [each.outcome("cost").availability for each in done] == ["now", "now"]
     savings = summary.totals.savings["cost"]
     assert (savings.gpu_hours, savings.gpu_hours_now, savings.gpu_hours_after_repartitioning) == (66, 60, 6)
@@ -153,7 +153,7 @@ def test_a_container_limit_range_blocks_and_is_named():
 
 
 def test_a_pod_limit_range_counts_both_containers_and_blames_the_one_that_grew():
-    done, _ = appraised(
+    done, _ = evaluated(
         entry(size(1, 20), size(1, 30)),
         entry(size(1, 4), size(0.5, 4), container="proxy"),
         limit_ranges=[limit_range("Pod", max={"memory": "32Gi"})],

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from models.devices.requests import resource_changes
-from tests.models.costs.advice import appraised, entry, ran, size
+from tests.models.costs.advice import entry, evaluated, ran, size
 from tests.servers.api_client import ApiError
 
 RULES = {
@@ -58,7 +58,7 @@ def test_we_block_exactly_the_pods_that_it_refuses(control_plane, namespace, rul
     dice = random.Random(rule)
     pods = [list(random_pod(dice)) for _ in range(60)]
     ours = [
-        not any(each.has("not-schedulable") for each in appraised(*pod, limit_ranges=[stored])[0])
+        not any(each.has("not-schedulable") for each in evaluated(*pod, limit_ranges=[stored])[0])
         for pod in pods
     ]
     assert set(ours) == {True, False}
@@ -74,7 +74,7 @@ def test_it_accepts_the_suggested_defaults_and_the_advice_under_them(control_pla
         entry(size(8, 64), size(1.5, 3), name="a"),
         entry(size(), size(6, 40, memory_limit_bytes=None), name="b"),
     ]
-    _, summary = appraised(*entries, pods={"a": [ran(100, 100)], "b": [ran(100, 100)]})
+    _, summary = evaluated(*entries, pods={"a": [ran(100, 100)], "b": [ran(100, 100)]})
     create(control_plane, namespace, "LimitRange", {"limits": [{"type": "Container", **summary.limit_range}]})
     stored = create(control_plane, namespace, "ResourceQuota", {"hard": summary.resource_quota})
     nothing = dict.fromkeys(summary.resource_quota, "0")

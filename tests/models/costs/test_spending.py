@@ -18,9 +18,9 @@ from tests.models.costs.advice import (
     BUNDLE,
     OPTIONS,
     WHOLE,
-    appraised,
     at,
     entry,
+    evaluated,
     mig,
     one,
     prices,
@@ -47,7 +47,7 @@ def test_a_larger_slice_is_a_negative_saving():
 
 
 def test_an_all_in_price_covers_cpu_memory_sidecars_and_init_containers():
-    done, summary = appraised(
+    done, summary = evaluated(
         entry(size(8, 64, WHOLE), size(1, 4, WHOLE)),
         entry(size(2, 8), size(1, 1), container="proxy"),
         entry(size(2, 8), container="fetch", init=True, hours=1),
@@ -123,7 +123,7 @@ def test_a_slice_that_is_no_cheaper_than_the_card_says_so():
 
 def test_a_sidecar_can_tip_its_pod_into_a_second_unit():
     sidecar = entry(size(1, 8), size(1, 1), container="proxy")
-    totals = appraised(entry(size(4, 70, WHOLE)), sidecar, rates=BUNDLE)[1].totals
+    totals = evaluated(entry(size(4, 70, WHOLE)), sidecar, rates=BUNDLE)[1].totals
     assert (totals.spend.money, totals.savings["cost"].money) == (360.6, 180.3)
 
 
@@ -280,7 +280,7 @@ def test_savings_never_exceed_the_bill_and_no_size_is_altered(containers, rates)
         entry(now, advised, hours=hours, seen={"gpu_idle_hours": idle}, container=f"c{index}")
         for index, (now, advised, hours, idle) in enumerate(containers)
     ]
-    done, _ = appraised(*entries, rates=rates)
+    done, _ = evaluated(*entries, rates=rates)
     for before, after in zip(entries, done, strict=True):
         spend, outcome = after.spend, after.outcome("cost")
         assert (outcome.money_saved or 0) + (spend.money_idle or 0) <= (spend.money or 0) + 1e-3

@@ -6,7 +6,7 @@ from models.findings import Finding
 from models.quantities import GIB
 from models.report import GpuNeed, Outcome
 from models.sizes import WHOLE_GPU
-from tests.models.costs.advice import OPTIONS, WHOLE, appraised, entry, mig, node, one, ran, size
+from tests.models.costs.advice import OPTIONS, WHOLE, entry, evaluated, mig, node, one, ran, size
 
 CARD = OPTIONS.catalog.find("A100-40GB")
 
@@ -18,7 +18,7 @@ def job(name, **fields):
 def test_the_quota_follows_what_ran_at_the_same_time():
     def quota(second_started_hours_ago):
         pods = {"a": [ran(100, 10)], "b": [ran(second_started_hours_ago, 10)]}
-        return appraised(job("a"), job("b"), pods=pods)[1].resource_quota
+        return evaluated(job("a"), job("b"), pods=pods)[1].resource_quota
 
     assert quota(50) == {"requests.cpu": "6", "requests.memory": "12Gi", "requests.nvidia.com/gpu": "1"}
     assert quota(95) == {"requests.cpu": "12", "requests.memory": "24Gi", "requests.nvidia.com/gpu": "2"}
@@ -26,12 +26,12 @@ def test_the_quota_follows_what_ran_at_the_same_time():
 
 def test_short_runs_in_a_row_are_one_at_a_time():
     pods = {"a": [ran(50, 0.25, seconds=30.0)] * 30}
-    assert appraised(job("a"), pods=pods)[1].resource_quota["requests.nvidia.com/gpu"] == "1"
+    assert evaluated(job("a"), pods=pods)[1].resource_quota["requests.nvidia.com/gpu"] == "1"
 
 
 def test_the_quota_leaves_room_to_roll_a_deployment_and_caps_the_gpu_given_up():
     web = entry(size(4, 16, WHOLE), size(1, 4, mig("1g.5gb")), replicas=2)
-    assert appraised(web, pods={"web": [ran(100, 100)] * 2})[1].resource_quota == {
+    assert evaluated(web, pods={"web": [ran(100, 100)] * 2})[1].resource_quota == {
         "requests.cpu": "3",
         "requests.memory": "12Gi",
         "requests.nvidia.com/gpu": "0",
@@ -43,7 +43,7 @@ def test_the_quota_admits_a_job_that_is_still_queued():
     waiting = entry(
         size(30, 8, WHOLE.model_copy(update={"count": 4})), name="b", kind="Job", hours=0, replicas=0
     )
-    quota = appraised(job("a"), waiting, pods={"a": [ran(9, 9)]})[1].resource_quota
+    quota = evaluated(job("a"), waiting, pods={"a": [ran(9, 9)]})[1].resource_quota
     assert (quota["requests.cpu"], quota["requests.nvidia.com/gpu"]) == ("30", "4")
 
 
@@ -51,7 +51,7 @@ def test_limit_range_defaults_are_the_median_request_and_the_largest_memory():
     entries = [
         entry(size(9, 99), size(cores, gib), name=str(gib)) for cores, gib in ((0.1, 1), (0.5, 2), (4, 20))
     ]
-    assert appraised(*entries)[1].limit_range == {
+    assert evaluated(*entries)[1].limit_range == {
         "defaultRequest": {"cpu": "500m", "memory": "2Gi"},
         "default": {"memory": "20Gi"},
     }
@@ -59,7 +59,7 @@ def test_limit_range_defaults_are_the_median_request_and_the_largest_memory():
 
 def test_nothing_is_suggested_without_history():
     for entries in ([], [entry(size(1, 1), hours=0.2, lifecycle="interactive")]):
-        summary = appraised(*entries)[1]
+        summary = evaluated(*entries)[1]
         assert (summary.resource_quota, summary.limit_range, summary.notebook_sizes) == ({}, {}, ())
 
 
@@ -76,7 +76,7 @@ def test_notebook_sizes_follow_use_and_leave_out_sidecars():
         notebook("a", 0.01, 0.05, container="proxy"),
         notebook("b", 3, 7, WHOLE),
     ]
-    assert appraised(*entries)[1].notebook_sizes == (size(1, 4), size(4, 16, WHOLE))
+    assert evaluated(*entries)[1].notebook_sizes == (size(1, 4), size(4, 16, WHOLE))
 
 
 GPUS = st.sampled_from([None, WHOLE, *(mig(profile.name) for profile in CARD.profiles[:-1])])
@@ -91,7 +91,7 @@ def test_a_few_notebook_sizes_cover_every_notebook(uses):
         enough = gpu is None or (have.sms >= want.sms and have.usable_mib >= want.usable_mib)
         return enough and offer.memory_limit_bytes >= gib * GIB
 
-    offers = appraised(*(notebook(index, *use) for index, use in enumerate(uses)))[1].notebook_sizes
+    offers = evaluated(*(notebook(index, *use) for index, use in enumerate(uses)))[1].notebook_sizes
     assert len(offers) <= 4
     assert all(any(covers(offer, *use) for offer in offers) for use in uses)
 

@@ -12,7 +12,7 @@ import yaml
 
 from collectors.kube.nodes import read_node
 from models.devices.catalog import load_catalog
-from models.kube.nodes import Occupant
+from models.kube.nodes import BoundPod
 from models.kube.owners import Target
 from models.kube.placement import Placement
 from models.planning.planner import make_plan
@@ -34,7 +34,7 @@ def at(hours):
 def node(name, *arguments, maker=gpu_node, others=(), **options):
     """`others` has the GPU requests of pods outside the report."""
     made = read_node(maker(name, *arguments, **options))
-    return made.model_copy(update={"occupants": tuple(Occupant(gpus=each) for each in others)})
+    return made.model_copy(update={"occupants": tuple(BoundPod(gpus=each) for each in others)})
 
 
 def size(profile=None, count=1, cores=1, gib=1, single=False):
@@ -88,7 +88,7 @@ def report(nodes, *entries, **fields):
         for run in each.runs:
             if run.end == at(HOURS) and each.current.gpu:
                 gpus = {each.current.gpu.resource: each.current.gpu.count}
-                residents[run.node].append(Occupant(namespace=each.namespace, pod=run.pod, gpus=gpus))
+                residents[run.node].append(BoundPod(namespace=each.namespace, pod=run.pod, gpus=gpus))
     nodes = nodes and [
         each
         if each.occupants is None

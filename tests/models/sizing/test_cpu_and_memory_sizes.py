@@ -5,7 +5,7 @@ from models.errors import UsageError
 from models.quantities import GIB, MIB
 from models.sizes import Size
 from models.sizing.rounding import round_bytes, round_cores
-from models.usage.workloads import Program
+from models.usage.workloads import ContainerCommand
 from tests.models.sizing.builders import (
     DAY,
     ROOMY,
@@ -115,7 +115,9 @@ def test_file_cache_neither_raises_memory_nor_is_cut_to_rss():
 
 @pytest.mark.parametrize(("shm", "warned"), [(16 * GIB, True), (0, True), (64 * MIB, False), (None, False)])
 def test_a_limit_that_shared_memory_could_pass_is_warned_of(shm, warned):
-    assert ("shared-memory" in codes(advise(pod(), program=Program(shared_memory_bytes=shm)))) == warned
+    assert (
+        "shared-memory" in codes(advise(pod(), program=ContainerCommand(shared_memory_bytes=shm)))
+    ) == warned
 
 
 def test_an_autoscaled_resource_is_kept_and_the_other_is_sized():

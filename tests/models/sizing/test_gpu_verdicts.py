@@ -7,7 +7,7 @@ import pytest
 from models.kube.owners import Pool
 from models.kube.placement import Placement
 from models.sizes import Gpu, Share
-from models.usage.workloads import Program
+from models.usage.workloads import ContainerCommand
 from tests.models.sizing.builders import (
     DAY,
     HOUR,
@@ -124,15 +124,15 @@ def test_a_name_stays_one_word_in_the_command_and_an_unknown_kind_gets_none():
 @pytest.mark.parametrize(
     ("program", "mib", "named"),
     [
-        (Program(image="vllm/vllm-openai:v0.11"), 36800, "vLLM"),
-        (Program(arguments=("serve", "--gpu-memory-utilization=0.1")), 4000, "vLLM"),
-        (Program(arguments=("-m", "sglang.launch_server")), 36000, "SGLang"),
-        (Program(image="ghcr.io/huggingface/text-generation-inference:3"), 39000, "TGI"),
-        (Program(image="tensorflow/tensorflow:2.18-gpu"), 38800, "TF_FORCE_GPU_ALLOW_GROWTH"),
-        (Program(image="nvcr.io/nvidia/jax:25.01"), 30900, "XLA_PYTHON_CLIENT_PREALLOCATE"),
-        (Program(environment={"XLA_PYTHON_CLIENT_MEM_FRACTION": ".2"}), 8200, "JAX"),
-        (Program(), 30900, "whatever the load"),
-        (Program(image="example/server"), 36900, "whatever the load"),
+        (ContainerCommand(image="vllm/vllm-openai:v0.11"), 36800, "vLLM"),
+        (ContainerCommand(arguments=("serve", "--gpu-memory-utilization=0.1")), 4000, "vLLM"),
+        (ContainerCommand(arguments=("-m", "sglang.launch_server")), 36000, "SGLang"),
+        (ContainerCommand(image="ghcr.io/huggingface/text-generation-inference:3"), 39000, "TGI"),
+        (ContainerCommand(image="tensorflow/tensorflow:2.18-gpu"), 38800, "TF_FORCE_GPU_ALLOW_GROWTH"),
+        (ContainerCommand(image="nvcr.io/nvidia/jax:25.01"), 30900, "XLA_PYTHON_CLIENT_PREALLOCATE"),
+        (ContainerCommand(environment={"XLA_PYTHON_CLIENT_MEM_FRACTION": ".2"}), 8200, "JAX"),
+        (ContainerCommand(), 30900, "whatever the load"),
+        (ContainerCommand(image="example/server"), 36900, "whatever the load"),
     ],
 )
 def test_a_reservation_is_recognised_by_program_or_by_shape(program, mib, named):
@@ -144,14 +144,16 @@ def test_a_reservation_is_recognised_by_program_or_by_shape(program, mib, named)
 @pytest.mark.parametrize(
     ("program", "device"),
     [
-        (Program(), card(0.05, 3000)),
-        (Program(), card(0.05, 16000)),
-        (Program(), card(0.95, 38000)),
-        (Program(), card(0.05, ending(30000, 38000, 20))),
-        (Program(image="example/ajax-server"), card(0.95, 38000)),
-        (Program(image="tensorflow/tensorflow"), card(0.05, 3000)),
+        (ContainerCommand(), card(0.05, 3000)),
+        (ContainerCommand(), card(0.05, 16000)),
+        (ContainerCommand(), card(0.95, 38000)),
+        (ContainerCommand(), card(0.05, ending(30000, 38000, 20))),
+        (ContainerCommand(image="example/ajax-server"), card(0.95, 38000)),
+        (ContainerCommand(image="tensorflow/tensorflow"), card(0.05, 3000)),
         (
-            Program(image="tensorflow/tensorflow", environment={"TF_FORCE_GPU_ALLOW_GROWTH": "true"}),
+            ContainerCommand(
+                image="tensorflow/tensorflow", environment={"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+            ),
             card(0.05, 38000),
         ),
     ],
@@ -161,12 +163,14 @@ def test_ordinary_memory_use_is_not_taken_for_a_reservation(program, device):
 
 
 def test_a_reservation_does_not_grow_the_slice_that_it_fills():
-    entry = advise(pod(card(0.3, 9800, profile="2g.10gb")), gpu=mig("2g.10gb"), program=Program(image="vllm"))
+    entry = advise(
+        pod(card(0.3, 9800, profile="2g.10gb")), gpu=mig("2g.10gb"), program=ContainerCommand(image="vllm")
+    )
     assert gpu_is_kept(entry, "gpu-memory-preallocated")
 
 
 def test_an_empty_kv_cache_gives_a_lower_reservation_to_load_test():
-    program = Program(arguments=("--model", "meta/Llama-3.1-8B-Instruct", "--api-key", "hunter2"))
+    program = ContainerCommand(arguments=("--model", "meta/Llama-3.1-8B-Instruct", "--api-key", "hunter2"))
     entry = advise(pod(card(0.1, 73400, model=H100), series={"kv_cache_peak": 0.1}), program=program)
     assert gpu_is_kept(entry, "gpu-memory-preallocated")
     (offer,) = entry.alternatives
@@ -192,8 +196,8 @@ def test_a_shared_card_gives_no_verdict_on_one_pod(cards, share):
     "fields",
     [
         {"distributed": True},
-        {"program": Program(environment={"WORLD_SIZE": "3"})},
-        {"program": Program(arguments=("torchrun", "--nnodes=1:4", "train.py"))},
+        {"program": ContainerCommand(environment={"WORLD_SIZE": "3"})},
+        {"program": ContainerCommand(arguments=("torchrun", "--nnodes=1:4", "train.py"))},
     ],
 )
 def test_gpus_that_work_together_are_kept_whole(fields):
@@ -201,7 +205,7 @@ def test_gpus_that_work_together_are_kept_whole(fields):
 
 
 def test_a_launcher_with_one_process_is_not_distributed():
-    program = Program(arguments=("torchrun", "--nnodes", "1"), environment={"WORLD_SIZE": "1"})
+    program = ContainerCommand(arguments=("torchrun", "--nnodes", "1"), environment={"WORLD_SIZE": "1"})
     assert profiles(advise(pod(card()), program=program)) == ("1g.5gb", "1g.5gb")
 
 
@@ -310,7 +314,7 @@ def test_one_burst_restarts_the_idle_clock_and_readings_of_one_percent_do_not():
 @pytest.mark.parametrize("model", ["microsoft/phi-4", "Qwen/Qwen1.5-MoE-A2.7B", "Llama-4-Scout-17B-16E"])
 def test_with_unknown_weights_a_slice_is_named_only_with_its_condition(model):
     served = pod(card(0.1, 36800), series={"kv_cache_peak": 0.04})
-    (offer,) = advise(served, program=Program(arguments=("--model", model))).alternatives
+    (offer,) = advise(served, program=ContainerCommand(arguments=("--model", model))).alternatives
     assert (offer.type, offer.gpu) == ("lower-reservation", None)
     # 90% of the slice, less 8% of the reservation for the cache and 2 GiB for the runtime.
     assert re.search(r"Only if the log says 1[34]\.?\d? GiB or less .* on a 3g.20gb slice", offer.message)
@@ -319,5 +323,5 @@ def test_with_unknown_weights_a_slice_is_named_only_with_its_condition(model):
 def test_wide_weights_and_a_draft_model_count():
     served = pod(card(0.1, 73400, model=H100), series={"kv_cache_peak": 0.04})
     arguments = ("--speculative-model", "a-1b", "--model", "a-8b", "--dtype", "float32")
-    (offer,) = advise(served, program=Program(arguments=arguments)).alternatives
+    (offer,) = advise(served, program=ContainerCommand(arguments=arguments)).alternatives
     assert "32-bit weights for the 9 billion" in offer.message

@@ -77,7 +77,7 @@ class Rig:
 
     def resources(self, workload, index=0):
         live = self.api.get(workload)
-        return KINDS[live["kind"]].slots(live)[index].resources
+        return KINDS[live["kind"]].containers(live)[index].resources
 
     def is_as(self, before):
         """Whether the spec is as it was, to the letter, with no undo record left."""
@@ -93,7 +93,7 @@ class Rig:
     def entry(self, workload, index=0, confidence="high", start_seen=True, held=None, **advice):
         """Advice for one container of the live object; SMALLER if none is given."""
         live = self.api.get(workload)
-        slot, metadata = KINDS[live["kind"]].slots(live)[index], live["metadata"]
+        slot, metadata = KINDS[live["kind"]].containers(live)[index], live["metadata"]
         current = slot.size().model_copy(update={"gpu": held} if held else {})
         wanted = current.model_copy(update=advice or SMALLER)
         return Recommendation(

@@ -52,9 +52,9 @@ def test_any_run_of_changes_is_taken_back_to_the_letter(container, wanted):
     document = manifests.custom("Notebook", "ml0", "nb", spec)
     before = json.dumps(document, sort_keys=True)
     for number, size in enumerate(wanted):
-        edits = edits_for(document, kind.slots(document)[0], size, {"pool": "ab"[number % 2]})
+        edits = edits_for(document, kind.containers(document)[0], size, {"pool": "ab"[number % 2]})
         make(kind, document, edits)
-        assert kind.slots(document)[0].size() == size
+        assert kind.containers(document)[0].size() == size
         write_steps(document, [*read_steps(document), Step(at=NOW, edits=edits)])
     assert len(read_steps(document)) <= MAX_STEPS
     revert(kind, document, template_edits(read_steps(document)))

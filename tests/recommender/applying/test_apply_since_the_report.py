@@ -5,7 +5,7 @@ import json
 import pytest
 
 from models.costs.admission import Verdict
-from models.costs.appraisal import _not_schedulable
+from models.costs.evaluation import _not_schedulable
 from models.findings import Finding
 from models.report import Outcome
 from tests.recommender.applying.rig import fails, ok

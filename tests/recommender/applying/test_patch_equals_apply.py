@@ -57,7 +57,7 @@ def random_workload(chance, namespace, name, gpu):
     else:
         workload = getattr(manifests, kind.lower())(namespace, name, replicas=0, **options)
     if chance.random() < 0.2:
-        holder = chance.choice([workload, KINDS[kind].slots(workload)[0].pod])
+        holder = chance.choice([workload, KINDS[kind].containers(workload)[0].pod])
         value = chance.choice(["true", "True ", "false"])
         holder["metadata"].setdefault("annotations", {})["gpu-rightsizer/ignore"] = value
     return workload

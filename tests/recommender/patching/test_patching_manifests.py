@@ -115,9 +115,9 @@ def test_every_known_kind_gets_a_resources_block_that_it_lacked(kind, template, 
     entry = advice(kind=kind.kind, role=role, container=container)
     body = snippets._skeleton(template, entry)
     manifest = {"apiVersion": kind.api_version(), "kind": kind.kind, "metadata": {"name": "web"}, **body}
-    (slot,) = kind.slots(yaml.safe_load(patch(dump(manifest), entry).data))
+    (slot,) = kind.containers(yaml.safe_load(patch(dump(manifest), entry).data))
     assert slot.size() == ADVISED
-    (slot,) = kind.slots(yaml.safe_load(snippets.patch_snippet(entry, "cost", KINDS)))
+    (slot,) = kind.containers(yaml.safe_load(snippets.patch_snippet(entry, "cost", KINDS)))
     assert slot.size() == ADVISED and slot.resources["limits"]["nvidia.com/gpu"] is None
 
 
@@ -142,7 +142,7 @@ spec:
 """
     entries = advice(kind="PyTorchJob", role="Master"), advice(kind="PyTorchJob", role="Worker", advised=NOW)
     result = yaml.safe_load(patch(text, *entries).data)
-    assert [slot.size() for slot in KINDS["PyTorchJob"].slots(result)] == [ADVISED, NOW]
+    assert [slot.size() for slot in KINDS["PyTorchJob"].containers(result)] == [ADVISED, NOW]
     assert (
         result["spec"]["pytorchReplicaSpecs"]["Worker"]
         == yaml.safe_load(text)["spec"]["pytorchReplicaSpecs"]["Worker"]
@@ -347,7 +347,7 @@ def test_the_api_server_accepts_the_patched_manifest_and_the_snippet(control_pla
         "PATCH", control_plane.path(live), snippet, "application/strategic-merge-patch+json"
     )
     for each in (control_plane.create(patched), merged):
-        (slot,) = KINDS["Deployment"].slots(each)
+        (slot,) = KINDS["Deployment"].containers(each)
         assert slot.size() == ADVISED and "nvidia.com/gpu" not in json.dumps(slot.resources)
 
 

@@ -18,10 +18,10 @@ from models.sizes import MODEL_NAMES, ModelName
 from models.sizing.options import Options
 from models.usage.snapshot import Snapshot
 
-Appraised = tuple[list[Recommendation], NamespaceSummary]
+Evaluated = tuple[list[Recommendation], NamespaceSummary]
 
 
-class Appraiser:
+class CostEvaluator:
     """For the namespaces of one report. They share their nodes, which are indexed only once."""
 
     def __init__(self, options: Options, prices: PriceList) -> None:
@@ -29,7 +29,7 @@ class Appraiser:
         self._fleet: Fleet | None = None
         self._offers = self._offers_without_nodes = offers_of(self._rates, None)
 
-    def appraise(self, snapshot: Snapshot, recommendations: Sequence[Recommendation]) -> Appraised:
+    def evaluate(self, snapshot: Snapshot, recommendations: Sequence[Recommendation]) -> Evaluated:
         """The entries in the order given, and their namespace's summary."""
         if snapshot.nodes and (self._fleet is None or self._fleet.nodes is not snapshot.nodes):
             self._fleet = Fleet(snapshot.nodes, self._rates.catalog)
