@@ -8,9 +8,9 @@ import time
 from models.costs.evaluation import CostEvaluator
 from models.costs.prices import built_in_prices
 from models.costs.totals import add_totals
+from models.devices.nvidia import WHOLE_GPU
 from models.kube.admission import Constraints
 from models.report import GpuNeed, Outcome, Period, Report
-from models.sizes import WHOLE_GPU
 from models.usage.buckets import Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload

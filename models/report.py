@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
 from models.kube.nodes import Node
+from models.kube.obstacles import Obstacle
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.sizes import Gpu, ModelName, Resource, Size
@@ -110,6 +111,8 @@ class Outcome(Value):
     run_cost: tuple[float, float] | None = None
     """Batch work: the range of one run's GPU cost, as a share of its cost now."""
     availability: Literal["now", "repartition", "blocked", "unknown"] = "unknown"
+    obstacles: tuple[Obstacle, ...] = ()
+    """What stands in the way, where `availability` is `repartition` or `blocked`."""
 
 
 class Spend(Value):

@@ -1,15 +1,10 @@
 """What one container asks for: the SIZE of a report."""
 
-import re
 from typing import Literal
 
 from pydantic import Field
 
 from models.values import Value
-
-WHOLE_GPU = "nvidia.com/gpu"
-MIG_PREFIX = "nvidia.com/mig-"
-SHARED_SUFFIX = ".shared"
 
 Resource = Literal["gpu", "cpu", "memory"]
 ModelName = Literal["cost", "performance"]
@@ -55,19 +50,3 @@ class Size(Value):
     @property
     def reserved_bytes(self) -> int | None:
         return self.memory_limit_bytes if self.memory_request_bytes is None else self.memory_request_bytes
-
-
-def mig_resource(profile: str) -> str:
-    """The resource name of a profile under the `mixed` strategy."""
-    return MIG_PREFIX + profile.replace("+", ".")
-
-
-def profile_of(resource: str) -> str | None:
-    """The MIG profile that a resource name spells: `nvidia.com/mig-1g.5gb.me` is `1g.5gb+me`."""
-    if not resource.startswith(MIG_PREFIX):
-        return None
-    return re.sub(r"(?<=gb)\.", "+", resource.removeprefix(MIG_PREFIX).removesuffix(SHARED_SUFFIX))
-
-
-def is_gpu_resource(resource: str) -> bool:
-    return resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU or resource.startswith(MIG_PREFIX)

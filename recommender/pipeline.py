@@ -8,6 +8,7 @@ from models.costs.evaluation import CostEvaluator
 from models.costs.totals import add_totals
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
+from models.kube.kinds import load_kinds
 from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
 from models.reporting.ordering import biggest_saving_first
 from models.sizes import ModelName
@@ -40,6 +41,7 @@ def options_of(settings: Settings) -> Options:
     policies_of(tuning)  # refuses a bad key before any namespace is read
     return Options(
         catalog=load_catalog(settings.gpus),
+        kinds=load_kinds(settings.kinds),
         policy=settings.policy,
         max_slowdown=settings.max_slowdown,
         sharing=settings.sharing,

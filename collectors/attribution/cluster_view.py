@@ -30,7 +30,8 @@ class ClusterView:
         if exact := next((slot for slot in named if slot.role == role), None):
             return exact
         # A LeaderWorkerSet without a leader's template makes its leaders from the workers'.
-        return named[0] if len(named) == 1 and (ref[0], role) == ("LeaderWorkerSet", "leader") else None
+        fallback = self.kinds[ref[0]].role_fallbacks.get(role or "") if named else None
+        return next((slot for slot in named if fallback and slot.role == fallback), None)
 
     def labels(self, ref: Ref) -> dict[str, str]:
         """With keys as kube-state-metrics spells them."""

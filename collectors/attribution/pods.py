@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.attribution.specs import container_status, last_termination
+from models.devices.nvidia import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU
 from models.kube.nodes import Node
-from models.sizes import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU, Size
+from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge
 from models.usage.history import PodRecord, Track
 from models.usage.workloads import DeviceUsage, PodUsage

@@ -4,8 +4,6 @@ import hashlib
 import json
 
 from models.kube.kinds import ContainerRef
-from models.kube.owners import QUEUE_LABEL
-from models.kube.placement import Placement
 from models.quantities import parse_bytes
 from models.usage.workloads import ContainerCommand
 from models.values import Json, dig
@@ -14,7 +12,7 @@ _FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error")
 
 
 def program_of(slot: ContainerRef) -> ContainerCommand:
-    container = slot.container
+    container = slot.spec
     runtime = (container.get("runtime"), dig(container, "modelFormat", "name"))  # KServe
     words = (*(container.get("command") or ()), *(container.get("args") or ()), *filter(None, runtime))
     variables = (each for each in container.get("env") or () if isinstance(each, dict))
@@ -31,33 +29,12 @@ def arguments_digest(program: ContainerCommand) -> str:
     return hashlib.sha256(json.dumps(program.arguments).encode()).hexdigest()[:6]
 
 
-def placement_of(pod: Json, owner: Json | None, replicas: int | None) -> Placement:
-    labels = dig(pod, "metadata", "labels") or {}
-    return Placement(
-        replicas=replicas,
-        scheduler=dig(pod, "spec", "schedulerName"),
-        queue=dig(owner, "metadata", "labels", QUEUE_LABEL) or labels.get(QUEUE_LABEL),
-        labels={key: str(value) for key, value in labels.items()},
-        node_selector={key: str(value) for key, value in (dig(pod, "spec", "nodeSelector") or {}).items()},
-        affinity=dig(pod, "spec", "affinity") or {},
-        tolerations=tuple(dig(pod, "spec", "tolerations") or ()),
-    )
-
-
 def is_finished(document: Json) -> bool:
     status = document.get("status")
     conditions = dig(status, "conditions") or ()
     states = [dig(each, "type") for each in conditions if dig(each, "status") == "True"]
     states += [dig(status, key) for key in ("phase", "state", "jobDeploymentStatus")]
     return any(state in _FINISHED for state in states)
-
-
-def is_stopped(document: Json) -> bool:
-    return bool(
-        dig(document, "spec", "suspend")
-        or dig(document, "spec", "runPolicy", "suspend")
-        or dig(document, "metadata", "annotations", "kubeflow-resource-stopped")
-    )
 
 
 def container_status(pod: Json | None, container: str) -> Json:
@@ -70,7 +47,7 @@ def last_termination(status: Json) -> Json:
 
 
 def _shared_memory(slot: ContainerRef) -> int | None:
-    mounted = {dig(each, "name") for each in slot.container.get("volumeMounts") or ()}
+    mounted = {dig(each, "name") for each in slot.spec.get("volumeMounts") or ()}
     limits = [
         dig(volume, "emptyDir", "sizeLimit")
         for volume in dig(slot.pod, "spec", "volumes") or ()

@@ -7,13 +7,15 @@ from collectors.attribution.changes import changes_of
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import really_held
-from collectors.attribution.specs import is_finished, is_stopped, placement_of, program_of
+from collectors.attribution.specs import is_finished, program_of
+from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.kinds import ContainerRef, Ref
 from models.kube.nodes import Node
-from models.kube.opt_outs import IGNORE_ANNOTATION
+from models.kube.opt_outs import is_opted_out
 from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
-from models.kube.placement import Placement
-from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
+from models.kube.placement import Placement, placement_of
+from models.kube.pod_resources import read_amounts
+from models.sizes import Gpu, Size
 from models.usage.buckets import Window
 from models.usage.history import PodRecord, Track
 from models.usage.readings import Reading
@@ -68,6 +70,8 @@ def workload_of(group: Group, view: ClusterView, nodes: Mapping[str, Node], wind
         placement=placement,
         whole_cores=bool(kind and kind.whole_cores),
         init=init,
+        start_order=next((each.start_order for each in (running, template) if each), None),
+        pod_overhead=read_amounts(dig(running.pod, "spec", "overhead")) if running else {},
         ignored=_is_ignored([*group.owners, *live], whole, view),
         changes=() if group.pool else _changes(members),  # a pool's runs differ, and any may come again
         reading=_busiest(readings),
@@ -126,10 +130,11 @@ def _replicas(group: Group, template: ContainerRef | None, live: list[Ref], view
     active = sum(not is_finished(objects[ref]) for ref in live)
     if group.key.kind not in view.inventory.listed_kinds:
         return active if "Pod" in view.inventory.listed_kinds else None
+    kind = view.kinds.get(group.key.kind)
     wanting = [
         ref
         for ref in group.owners
-        if ref in objects and not is_finished(objects[ref]) and not is_stopped(objects[ref])
+        if ref in objects and not is_finished(objects[ref]) and not (kind and kind.is_stopped(objects[ref]))
     ]
     if not wanting:
         return 0
@@ -164,16 +169,14 @@ def _target(document: Json, in_template: bool) -> Target:
         resource_version=metadata.get("resourceVersion"),
         generation=metadata.get("generation"),
         spec_digest=spec_digest(document),
+        replicas=replicas if isinstance(replicas := dig(document, "spec", "replicas"), int) else None,
         in_template=in_template,
     )
 
 
 def _is_ignored(refs: list[Ref], slot: ContainerRef | None, view: ClusterView) -> bool:
     documents = [*map(view.inventory.objects.get, refs), slot.pod if slot else None]
-    values = [dig(each, "metadata", "annotations", IGNORE_ANNOTATION) for each in documents]
-    return any(
-        str(value).lower() == "true" for value in (*values, view.inventory.annotations.get(IGNORE_ANNOTATION))
-    )
+    return is_opted_out([*documents, {"metadata": {"annotations": view.inventory.annotations}}])
 
 
 def _changes(members: list[Member]) -> tuple[Change, ...]:

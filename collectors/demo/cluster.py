@@ -14,8 +14,8 @@ from models.findings import Finding, FindingCode
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind, load_kinds
 from models.kube.nodes import BoundPod, Node
-from models.kube.owners import QUEUE_LABEL, Pool, Target
-from models.kube.placement import Placement
+from models.kube.owners import Pool, Target
+from models.kube.placement import QUEUE_LABEL, Placement
 from models.quantities import GIB
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
 from models.usage.readings import Reading

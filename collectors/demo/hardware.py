@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, mig_resource
 from models.kube.admission import Constraints
 from models.kube.nodes import BoundPod, Node
 from models.quantities import GIB
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, mig_resource
 from models.usage.workloads import Device
 from models.values import Json
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from collectors.files.omissions import disagreements
 from collectors.files.streams import Stream
+from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.findings import Finding, FindingCode
 from models.kube.kinds import Kind
 from models.samples.bucketing import pods_of
@@ -23,7 +24,7 @@ from models.samples.series import (
     pooled,
     traces_within,
 )
-from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
+from models.sizes import Gpu, Size
 from models.usage.buckets import Metric, Window, bucket_of
 from models.usage.workloads import Change, Device, PodUsage
 

@@ -11,6 +11,7 @@ from collectors.prometheus.client import Labels
 from collectors.prometheus.discovery import holder_of
 from collectors.prometheus.names import Names
 from collectors.prometheus.reader import Ask, Key, Reader, Where, key_of
+from models.devices.nvidia import resource_of_metric_label
 from models.devices.requests import read_size
 from models.kube.kinds import Ref
 from models.sizes import Size
@@ -58,7 +59,9 @@ def read_facts(reader: Reader) -> Facts:
     for side, metric_names in (("requests", names.REQUESTS), ("limits", names.LIMITS)):
         for key, amount in _last_values(reader, metric_names, _RESOURCE).items():
             if 0 <= amount < 2**63:
-                amounts[Key(key.pod, key.container)][side][resource_name(key.extra[0])] = f"{amount:.6f}"
+                amounts[Key(key.pod, key.container)][side][resource_of_metric_label(key.extra[0])] = (
+                    f"{amount:.6f}"
+                )
     if amounts:
         for key, container in facts.containers.items():
             container.size = read_size(amounts.get(key))
@@ -81,15 +84,6 @@ def read_facts(reader: Reader) -> Facts:
 def label_name(key: str) -> str:
     """A Kubernetes label's key as kube-state-metrics spells it, without `label_`."""
     return re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"[^a-zA-Z0-9_]", "_", key)).lower()
-
-
-def resource_name(spelt: str) -> str:
-    """`nvidia_com_mig_1g_5gb` is `nvidia.com/mig-1g.5gb`."""
-    if not spelt.startswith("nvidia_com_"):
-        return spelt
-    return "nvidia.com/" + re.sub("^(mig|gpumem)_", r"\1-", spelt.removeprefix("nvidia_com_")).replace(
-        "_", "."
-    )
 
 
 def _read_owners(reader: Reader, facts: Facts) -> None:

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-from models.costs.admission import Gate, Verdict
-from models.costs.fleet import Fleet
 from models.costs.namespace_defaults import suggest_limit_range, suggest_quota
 from models.costs.notebook_sizes import suggest_notebook_sizes
 from models.costs.other_gpus import cheaper_gpu, offers_of
-from models.costs.pods import owners_of
 from models.costs.prices import PriceList
 from models.costs.spending import Account, Rates, Saving, accounts_of
 from models.costs.totals import totals_of
 from models.findings import Finding, FindingCode
+from models.kube.node_index import NodeIndex
+from models.kube.obstacles import describe
 from models.kube.owners import WorkloadKey
 from models.report import NamespaceSummary, Outcome, Recommendation
+from models.reporting.pods import owners_of
+from models.resize.availability import AdmissionCheck, Verdict
 from models.sizes import MODEL_NAMES, ModelName
 from models.sizing.options import Options
 from models.usage.snapshot import Snapshot
@@ -25,21 +26,23 @@ class CostEvaluator:
     """For the namespaces of one report. They share their nodes, which are indexed only once."""
 
     def __init__(self, options: Options, prices: PriceList) -> None:
-        self._rates = Rates(prices, options.catalog)
-        self._fleet: Fleet | None = None
+        self._rates, self._kinds = Rates(prices, options.catalog), options.kinds
+        self._node_index: NodeIndex | None = None
         self._offers = self._offers_without_nodes = offers_of(self._rates, None)
 
     def evaluate(self, snapshot: Snapshot, recommendations: Sequence[Recommendation]) -> Evaluated:
         """The entries in the order given, and their namespace's summary."""
-        if snapshot.nodes and (self._fleet is None or self._fleet.nodes is not snapshot.nodes):
-            self._fleet = Fleet(snapshot.nodes, self._rates.catalog)
-            self._offers = offers_of(self._rates, self._fleet)
+        if snapshot.nodes and (self._node_index is None or self._node_index.nodes is not snapshot.nodes):
+            self._node_index = NodeIndex(snapshot.nodes, self._rates.catalog)
+            self._offers = offers_of(self._rates, self._node_index)
         # A list of no nodes says as little as no list.
-        fleet, offers = (self._fleet, self._offers) if snapshot.nodes else (None, self._offers_without_nodes)
-        gate, owners = Gate(snapshot.constraints, fleet), owners_of(snapshot, recommendations)
+        node_index, offers = (
+            (self._node_index, self._offers) if snapshot.nodes else (None, self._offers_without_nodes)
+        )
+        check, owners = AdmissionCheck(snapshot.constraints, node_index), owners_of(snapshot, recommendations)
         done: dict[WorkloadKey, Recommendation] = {}
         for owner in owners:
-            verdicts = {model: gate.judge(owner, model) for model in MODEL_NAMES}
+            verdicts = {model: check.verdicts(owner, model) for model in MODEL_NAMES}
             for pod in owner:
                 for entry, account in zip(
                     pod.entries, accounts_of(pod, snapshot.window, self._rates), strict=True
@@ -54,8 +57,8 @@ class CostEvaluator:
         entries = [done[entry.key] for entry in recommendations]
         return entries, NamespaceSummary(
             namespace=snapshot.namespace,
-            totals=totals_of(entries, fleet),
-            resource_quota=suggest_quota(owners, snapshot.window),
+            totals=totals_of(entries, node_index),
+            resource_quota=suggest_quota(owners, snapshot.window, self._kinds),
             limit_range=suggest_limit_range(entries),
             notebook_sizes=suggest_notebook_sizes(
                 (pod for owner in owners for pod in owner), self._rates.cards
@@ -74,6 +77,7 @@ def _update(
                 "money_saved": saving.money,
                 "run_cost": saving.run_cost,
                 "availability": verdicts[model].availability,
+                "obstacles": verdicts[model].obstacles,
             }
         )
         for model, saving in account.savings.items()
@@ -84,7 +88,7 @@ def _update(
 
 
 def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
-    refused = {model: "; ".join(verdict.reasons) for model, verdict in verdicts.items() if verdict.reasons}
+    refused = {model: describe(verdict.obstacles) for model, verdict in verdicts.items() if verdict.obstacles}
     if not refused:
         return None
     if len(refused) == len(verdicts) and len(set(refused.values())) == 1:

@@ -2,14 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from models.costs.pods import Pod
-from models.kube.pod_resources import Amounts, kind_of, pod_total, resources_of, scaled_sum
+from models.kube.kinds import Kind
+from models.kube.pod_resources import Amounts, Resources, kind_of, resources_of, scaled_sum
 from models.quantities import GIB, MIB, format_bytes, format_cores
 from models.report import Recommendation
+from models.reporting.pods import Pod
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
@@ -49,7 +50,9 @@ def _default_requests(entries: Sequence[Recommendation]) -> tuple[Amounts, int]:
     return defaults, _round_up("memory", max(most, _LEAST_LIMIT_BYTES))
 
 
-def suggest_quota(owners: Sequence[Sequence[Pod]], window: Window) -> dict[str, str]:
+def suggest_quota(
+    owners: Sequence[Sequence[Pod]], window: Window, kinds: Mapping[str, Kind]
+) -> dict[str, str]:
     """The most that ran at one time, with room to roll one Deployment, and never too little for one owner."""
     entries = [entry for owner in owners for pod in owner for entry in pod.entries]
     if not any(entry.observed.running_hours >= _LEAST_HOURS for entry in entries):
@@ -65,7 +68,7 @@ def suggest_quota(owners: Sequence[Sequence[Pod]], window: Window) -> dict[str, 
             running = _running_at_once(pod, window)
             for name, amount in requests.items():
                 load[name] = load.get(name, 0) + running * amount
-            if pod.entries[0].kind in ("Deployment", "InferenceService") and pod.running:
+            if pod.running and (kind := kinds.get(pod.entries[0].kind)) and kind.rollout.surge != "opt-in":
                 _raise_to(surge, requests)
     # A kind of GPU that the advice gives up is capped at 0: left out, it would have no cap at all.
     hard = {
@@ -82,9 +85,8 @@ def suggest_quota(owners: Sequence[Sequence[Pod]], window: Window) -> dict[str, 
 
 
 def _requests(pod: Pod, defaults: Amounts) -> Amounts:
-    return pod_total(
-        (defaults | resources_of(entry.performance).requests, entry.init) for entry in pod.entries
-    )
+    requests = (defaults | resources_of(entry.performance).requests for entry in pod.entries)
+    return pod.total([Resources(each, {}) for each in requests]).requests
 
 
 def _raise_to(highest: Amounts, amounts: Amounts) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from models.costs.pods import Pod
 from models.devices.catalog import GpuModel
+from models.devices.nvidia import WHOLE_GPU
 from models.devices.shares import cards_held
 from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Recommendation
-from models.sizes import WHOLE_GPU, Gpu, Size
+from models.reporting.pods import Pod
+from models.sizes import Gpu, Size
 
 _MOST_SIZES = 4
 _MEMORY_HEADROOM = 1.25

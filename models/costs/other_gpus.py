@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from models.costs.billing import gpu_hour, hourly
-from models.costs.fleet import Fleet
 from models.costs.spending import Rates
 from models.devices.catalog import GpuModel
+from models.devices.nvidia import WHOLE_GPU, mig_resource
+from models.kube.node_index import NodeIndex
 from models.report import Alternative, GpuNeed, Recommendation
-from models.sizes import WHOLE_GPU, Gpu, mig_resource
+from models.sizes import Gpu
 
 _DRIVER_MIB = 750  # the most that the driver keeps of a card
 _WORTH_MOVING = 0.8  # of the price; arbitrary, but a move costs a load test and datasheets are rough
@@ -23,19 +24,19 @@ class Offer(NamedTuple):
     in_cluster: bool
 
 
-def offers_of(rates: Rates, fleet: Fleet | None) -> list[Offer]:
+def offers_of(rates: Rates, node_index: NodeIndex | None) -> list[Offer]:
     """Each priced card whole, and those of its slices that a node offers; the cheapest first."""
     cards = (rates.cards[name] for name in rates.card_prices if name in rates.cards)
-    offers = [offer for card in cards for offer in _offers(card, fleet)]
+    offers = [offer for card in cards for offer in _offers(card, node_index)]
     return sorted(
         offers, key=lambda each: gpu_hour(each.gpu, each.card, rates.card_prices[each.card.id]) or 0
     )
 
 
-def _offers(card: GpuModel, fleet: Fleet | None) -> Iterator[Offer]:
+def _offers(card: GpuModel, node_index: NodeIndex | None) -> Iterator[Offer]:
     if not card.fp16_tflops or not card.bandwidth_gb_s:
         return
-    present = fleet is not None and card.id in fleet.card_ids
+    present = node_index is not None and card.id in node_index.card_ids
     whole = Gpu(resource=WHOLE_GPU, count=1)
     yield Offer(card, whole, card.memory_mib - _DRIVER_MIB, card.fp16_tflops, card.bandwidth_gb_s, present)
     for profile in card.profiles[:-1] if present else ():
@@ -43,7 +44,7 @@ def _offers(card: GpuModel, fleet: Fleet | None) -> Iterator[Offer]:
         bandwidth = card.bandwidth_gb_s * profile.memory_slices / card.memory_slices
         for resource in (mig_resource(profile.name), WHOLE_GPU):
             gpu = Gpu(resource=resource, count=1, profile=profile.name)
-            if fleet and fleet.offers(gpu, card.id)[0].any():
+            if node_index and node_index.offers(gpu, card.id)[0].any():
                 yield Offer(card, gpu, profile.usable_mib, tflops, bandwidth, True)
 
 

@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from models.costs.billing import Charge, gpu_hour, hourly
-from models.costs.pods import Pod
 from models.costs.prices import CardPrice, PriceList
 from models.costs.totals import rounded
 from models.devices.catalog import Catalog
@@ -13,6 +12,7 @@ from models.devices.shares import cards_held
 from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Recommendation, Spend
+from models.reporting.pods import Pod
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
 from models.sizing.statistics import total
 from models.usage.buckets import HOUR_SECONDS, Metric, Window

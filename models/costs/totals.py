@@ -3,32 +3,32 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from models.costs.admission import moves
-from models.costs.fleet import Fleet
+from models.kube.node_index import NodeIndex
 from models.report import Recommendation, Savings, Spend, Totals
+from models.resize.availability import moves
 from models.sizes import MODEL_NAMES, ModelName
 
 
-def totals_of(entries: Sequence[Recommendation], fleet: Fleet | None = None) -> Totals:
+def totals_of(entries: Sequence[Recommendation], node_index: NodeIndex | None = None) -> Totals:
     return Totals(
         spend=_add_spend([entry.spend for entry in entries]),
-        savings={model: _savings(entries, model, fleet) for model in MODEL_NAMES},
+        savings={model: _savings(entries, model, node_index) for model in MODEL_NAMES},
     )
 
 
-def _savings(entries: Sequence[Recommendation], model: ModelName, fleet: Fleet | None) -> Savings:
+def _savings(entries: Sequence[Recommendation], model: ModelName, node_index: NodeIndex | None) -> Savings:
     """A free slice can be promised once: the biggest saving gets it, and the rest wait for a new layout."""
     hours = dict.fromkeys(("now", "repartition", "blocked", "unknown"), 0.0)
     promised: Counter[tuple[object, ...]] = Counter()
     outcomes = [(entry.outcome(model), entry) for entry in entries]
     for outcome, entry in sorted(outcomes, key=lambda pair: -(pair[0].gpu_hours_saved or 0)):
         availability, gpu = outcome.availability, entry.size(model).gpu
-        if availability == "now" and fleet and gpu and gpu.profile and moves(entry.current.gpu, gpu):
+        if availability == "now" and node_index and gpu and gpu.profile and moves(entry.current.gpu, gpu):
             kind, wanted = (
                 (gpu.resource, gpu.profile, entry.gpu_model),
                 (entry.placement.replicas or 1) * gpu.count,
             )
-            if promised[kind] + wanted <= fleet.offers(gpu, entry.gpu_model)[1].sum():
+            if promised[kind] + wanted <= node_index.offers(gpu, entry.gpu_model)[1].sum():
                 promised[kind] += wanted
             else:
                 availability = "repartition"

@@ -6,8 +6,17 @@ The one place that knows how each scheduler spells a GPU, so that reports, `patc
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from models.devices.nvidia import (
+    HAMI_CORES,
+    HAMI_MEMORY,
+    HAMI_PERCENT,
+    SHARED_SUFFIX,
+    WHOLE_GPU,
+    is_gpu_resource,
+    profile_of,
+)
 from models.quantities import MIB, format_bytes, format_cores, parse_bytes, parse_cores
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, Share, Size, is_gpu_resource, profile_of
+from models.sizes import Gpu, Share, Size
 from models.values import Json, dig
 
 FRACTION_RESOURCE = "gpu-fraction"
@@ -15,11 +24,6 @@ CLAIM_RESOURCE = "resource-claim"
 
 _FRACTION, _MEMORY, _DEVICES = "gpu-fraction", "gpu-memory", "gpu-fraction-num-devices"
 _FRACTION_CONTAINER = "gpu-fraction-container-name"
-_HAMI_MEMORY, _HAMI_PERCENT, _HAMI_CORES = (
-    "nvidia.com/gpumem",
-    "nvidia.com/gpumem-percentage",
-    "nvidia.com/gpucores",
-)
 
 T = TypeVar("T")
 
@@ -54,7 +58,7 @@ def _read_gpu(amounts: Mapping[str, Any]) -> Gpu | None:
 
 def _read_hami(amounts: Mapping[str, Any]) -> Share | None:
     memory_mib, percent, cores = (
-        _optional(parse_bytes, amounts.get(key)) for key in (_HAMI_MEMORY, _HAMI_PERCENT, _HAMI_CORES)
+        _optional(parse_bytes, amounts.get(key)) for key in (HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES)
     )
     if memory_mib is None and percent is None and cores is None:
         return None
@@ -109,24 +113,25 @@ def _gpu_changes(section: str, resources: Mapping[str, Any], gpu: Gpu) -> dict[s
     held = {
         key: parse_bytes(amount)
         for key, amount in (resources.get(section) or {}).items()
-        if is_gpu_resource(key) or key in (_HAMI_MEMORY, _HAMI_PERCENT, _HAMI_CORES)
+        if is_gpu_resource(key) or key in (HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES)
     }
     # A GPU must be a limit; it is a request too only where the manifest already says it twice.
-    wanted = _gpu_amounts(gpu) if section == "limits" or any(held.values()) else {}
+    wanted = gpu_limits(gpu) if section == "limits" or any(held.values()) else {}
     changes: dict[str, str | None] = {key: None for key in held if held[key] and key not in wanted}
     return changes | {key: str(amount) for key, amount in wanted.items() if held.get(key) != amount}
 
 
-def _gpu_amounts(gpu: Gpu) -> dict[str, int]:
+def gpu_limits(gpu: Gpu) -> dict[str, int]:
+    """The entries under `limits` that ask for this GPU."""
     if gpu.resource == FRACTION_RESOURCE:
         return {}
     if gpu.share is None or gpu.share.by != "hami":
         return {gpu.resource: gpu.count}
     amounts = {
         WHOLE_GPU: gpu.count,
-        _HAMI_MEMORY: gpu.share.memory_mib,
-        _HAMI_PERCENT: round(gpu.share.fraction * 100) if gpu.share.fraction else None,
-        _HAMI_CORES: gpu.share.compute_percent,
+        HAMI_MEMORY: gpu.share.memory_mib,
+        HAMI_PERCENT: round(gpu.share.fraction * 100) if gpu.share.fraction else None,
+        HAMI_CORES: gpu.share.compute_percent,
     }
     return {key: amount for key, amount in amounts.items() if amount is not None}
 

@@ -4,13 +4,16 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from importlib import resources
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from models.devices.requests import read_size
+from models.kube.lifecycle import RolloutRules, Stop
 from models.kube.owners import Lifecycle
+from models.kube.pod_resources import runs_to_completion
 from models.sizes import Size
 from models.values import Json, Value, dig
 
@@ -30,6 +33,7 @@ class Template(Value):
     role: str | None = None
     role_field: str | None = None
     replicas: str | None = None
+    annotations: str | None = None
 
 
 class Kind(Value):
@@ -39,6 +43,13 @@ class Kind(Value):
     group: str = Field(default="", pattern=r"^[a-z0-9.-]*$")
     versions: tuple[str, ...] = Field(default=("v1",), min_length=1)
     plural: str | None = Field(default=None, pattern=r"^[a-z0-9]+$")
+    short_name: str | None = None
+    ambiguous_name: bool = False
+    aliases: tuple[str, ...] = ()
+    runs_as: str | None = None
+    stop: Stop | None = None
+    rollout: RolloutRules = Field(default_factory=RolloutRules)
+    role_fallbacks: dict[str, str] = Field(default_factory=dict)
     lifecycle: Lifecycle = "service"
     live_patch: Literal["rolls", "restarts", "new-pods", "never"] = "never"
     distributed: bool = False
@@ -62,9 +73,18 @@ class Kind(Value):
         root = f"/{'apis' if self.group else 'api'}/{api_version or self.api_version()}"
         return f"{root}/namespaces/{namespace}/{self.resource}/{name}".rstrip("/")
 
+    def is_called(self, text: str) -> bool:
+        """Whether kubectl takes the text for this kind: `deploy`, `deployments` or `deployment.v1.apps`."""
+        name, _, group = text.lower().partition(".")
+        groups = ("", self.group, *(f"{version}.{self.group}" for version in self.versions))
+        return name in (self.kind.lower(), self.resource, self.short_name) and group in groups
+
+    def is_stopped(self, document: Json) -> bool:
+        return bool(dig(document, "spec", "suspend") or (self.stop and self.stop.holds(document)))
+
     def containers(self, document: Json) -> list["ContainerRef"]:
         """Every container that an object of this kind describes."""
-        return [slot for template in self.templates for slot in _slots(template, document)]
+        return [container for template in self.templates for container in _containers(template, document)]
 
 
 @dataclass(frozen=True)
@@ -73,17 +93,24 @@ class ContainerRef:
 
     role: str | None
     name: str
-    container: Json
+    spec: Json  # the container itself
     resources_path: Path  # from the object's root; the last part may not exist yet
     pod: Json  # `metadata` and `spec` around the container, as far as the kind has them
     annotations_path: Path | None  # where the pod's annotations go
     pod_spec_path: Path | None
     replicas: int | None
     init: bool = False  # runs to completion before the others; a sidecar does not
+    start_order: int | None = None  # its place among the init containers and sidecars
+    has_pod_template: bool = False  # otherwise an operator fills in the rest of the pod
+
+    @property
+    def pod_fields_path(self) -> Path:
+        """Where `nodeSelector` goes. Without a pod spec it stands beside the container, as in KServe."""
+        return self.resources_path[:-2] if self.pod_spec_path is None else self.pod_spec_path
 
     @property
     def resources(self) -> Json:
-        return self.container.get("resources") or {}
+        return self.spec.get("resources") or {}
 
     def size(self) -> Size:
         return read_size(self.resources, self.name, self.pod)
@@ -102,7 +129,7 @@ def _expand(node: Any, parts: list[str], path: Path = (), branch: Path = ()) -> 
             yield from _expand(dig(node, key), parts[1:], (*path, key), (*path, key))
 
 
-def _slots(template: Template, document: Json) -> Iterator[ContainerRef]:
+def _containers(template: Template, document: Json) -> Iterator[ContainerRef]:
     parts = template.path.split(".") if template.path else []
     # An absent block of resources can still be sized, so only its parent has to exist.
     for path, branch in _expand(document, parts[:-1] if template.shape == "resources" else parts):
@@ -120,12 +147,15 @@ def _slots(template: Template, document: Json) -> Iterator[ContainerRef]:
         elif template.shape == "container":
             name = template.container or str(node.get("name"))
             spec = dig(document, *path[:-1])
-            yield ContainerRef(role, name, node, (*path, "resources"), {"spec": spec}, None, None, replicas)
+            annotations = (*path[:-1], *template.annotations.split(".")) if template.annotations else None
+            metadata = {"annotations": dig(document, *annotations)} if annotations else {}
+            pod = {"metadata": metadata, "spec": spec}
+            yield ContainerRef(role, name, node, (*path, "resources"), pod, annotations, None, replicas)
         else:
-            yield from _pod_slots(template, node, path, role, replicas)
+            yield from _pod_containers(template, node, path, role, replicas)
 
 
-def _pod_slots(
+def _pod_containers(
     template: Template, node: Json, path: Path, role: str | None, replicas: int | None
 ) -> Iterator[ContainerRef]:
     if template.shape == "pod":
@@ -136,13 +166,37 @@ def _pod_slots(
         containers = dig(pod, "spec", section)
         for index, container in enumerate(containers if isinstance(containers, list) else ()):
             if isinstance(container, dict):
-                name = str(container.get("name") or template.container or "")
-                init = section == "initContainers" and container.get("restartPolicy") != "Always"
-                where = (*spec_path, section, index, "resources")
-                yield ContainerRef(role, name, container, where, pod, annotations, spec_path, replicas, init)
+                early = section == "initContainers"
+                yield ContainerRef(
+                    role=role,
+                    name=str(container.get("name") or template.container or ""),
+                    spec=container,
+                    resources_path=(*spec_path, section, index, "resources"),
+                    pod=pod,
+                    annotations_path=annotations,
+                    pod_spec_path=spec_path,
+                    replicas=replicas,
+                    init=early and runs_to_completion(container),
+                    start_order=index if early else None,
+                    has_pod_template=template.shape == "pod",
+                )
+
+
+# A user's description of a built-in kind need not repeat these.
+_INHERITED = {"short_name", "ambiguous_name", "aliases", "runs_as", "stop", "rollout", "role_fallbacks"}
+
+
+@cache
+def _built_in() -> dict[str, Kind]:
+    document = tomllib.loads(resources.files("models.kube").joinpath("kinds.toml").read_text("utf-8"))
+    return {kind.kind: kind for kind in map(Kind.model_validate, document["kinds"])}
 
 
 def load_kinds(extra: Iterable[Kind] = ()) -> dict[str, Kind]:
     """The kinds by name. A user's kind replaces the built-in one of the same name."""
-    document = tomllib.loads(resources.files("models.kube").joinpath("kinds.toml").read_text("utf-8"))
-    return {kind.kind: kind for kind in (*map(Kind.model_validate, document["kinds"]), *extra)}
+    kinds = dict(_built_in())
+    for kind in extra:
+        known = kinds.get(kind.kind)
+        unstated = _INHERITED - kind.model_fields_set if known and known.group == kind.group else ()
+        kinds[kind.kind] = kind.model_copy(update={name: getattr(known, name) for name in unstated})
+    return kinds

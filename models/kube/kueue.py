@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from models.kube.admission import Constraints
+from models.kube.obstacles import Obstacle, blocked_by, not_checked
 from models.kube.placement import Placement
-from models.kube.pod_resources import Amounts, Obstacle, kind_of, read_amount, spell
+from models.kube.pod_resources import Amounts, kind_of, read_amount, spell
 from models.values import Json, dig
 
 
-class Admission(NamedTuple):
+class QueueAdmission(NamedTuple):
     obstacles: list[Obstacle]
     flavors: list[Json]  # the specs of the ResourceFlavors that it could get its GPU, or else its CPU, from
 
@@ -57,32 +58,30 @@ class Queues:
                     key = (cohort, flavor, quota.get("name", ""))
                     self._lendable[key] = self._lendable.get(key, 0) + _lent(quota)
 
-    def admit(self, placement: Placement, before: Amounts, after: Amounts) -> Admission:
+    def admit(self, placement: Placement, before: Amounts, after: Amounts) -> QueueAdmission:
         """The amounts are for all of the owner's pods, which Kueue admits together."""
         if placement.queue is None:
-            return Admission([], [])
+            return QueueAdmission([], [])
         if self._local and placement.queue not in self._local:
-            return Admission(
-                [Obstacle("blocked", "gpu", f"its LocalQueue {placement.queue} does not exist")], []
+            return QueueAdmission(
+                [blocked_by("Kueue", "gpu", f"its LocalQueue {placement.queue} does not exist")], []
             )
         if not self._local or self._cluster is None:  # with no queue at all, Kueue may not be installed
             grown = (name for name, amount in after.items() if amount > before.get(name, 0))
-            return Admission([Obstacle("unknown", kind_of(name) or "gpu") for name in grown], [])
+            return QueueAdmission([not_checked("Kueue", name) for name in grown], [])
         name = self._local[placement.queue].get("clusterQueue", "")
         if name not in self._cluster:
-            return Admission([Obstacle("blocked", "gpu", f"its ClusterQueue {name} does not exist")], [])
+            return QueueAdmission([blocked_by("Kueue", "gpu", f"its ClusterQueue {name} does not exist")], [])
         return self._admit(name, self._cluster[name], placement, before, after)
 
     def _admit(
         self, name: str, queue: Json, placement: Placement, before: Amounts, after: Amounts
-    ) -> Admission:
+    ) -> QueueAdmission:
         groups = queue.get("resourceGroups") or ()
         covered = {resource for group in groups for resource in group.get("coveredResources") or ()}
         # What it has already run with, uncovered, must be exempt in Kueue's own configuration.
         obstacles = [
-            Obstacle(
-                "blocked", kind_of(resource) or "gpu", f"ClusterQueue {name} has no quota for {resource}"
-            )
+            blocked_by("Kueue", resource, f"ClusterQueue {name} has no quota for {resource}")
             for resource, amount in after.items()
             if amount and resource not in covered and not before.get(resource)
         ]
@@ -97,17 +96,17 @@ class Queues:
             fitting = [self._flavors.get(each.get("name"), {}) for each, refusal in tried if refusal is None]
             if not fitting:
                 refusals = [refusal for _, refusal in tried if refusal]
-                text = f"ClusterQueue {name}: " + "; ".join(refusal.text for refusal in refusals[:3])
-                obstacles += [refusal._replace(text=text) for refusal in refusals[:1]]
+                text = f"ClusterQueue {name}: " + "; ".join(refusal.message for refusal in refusals[:3])
+                obstacles += [refusal.model_copy(update={"message": text}) for refusal in refusals[:1]]
             elif not flavors or any(kind_of(key) == "gpu" for key in wanted):
                 flavors = fitting
-        return Admission(obstacles, flavors)
+        return QueueAdmission(obstacles, flavors)
 
     def _refusal(self, queue: Json, flavor: Json, wanted: Amounts, placement: Placement) -> Obstacle | None:
         name = flavor.get("name", "")
         labels: Mapping[str, str] = self._flavors.get(name, {}).get("nodeLabels") or {}
         if any(placement.node_selector.get(key, value) != value for key, value in labels.items()):
-            return Obstacle("blocked", "gpu", f"flavour {name} is for other nodes than its selector names")
+            return blocked_by("Kueue", "gpu", f"flavour {name} is for other nodes than its selector names")
         quotas = {quota.get("name"): quota for quota in flavor.get("resources") or ()}
         for resource, amount in wanted.items():
             most = self._most(queue, name, quotas.get(resource) or {"name": resource})
@@ -117,7 +116,7 @@ class Queues:
                     f"flavour {name} has {spell(resource, most)} of {resource}{source}, "
                     f"and the advice needs {spell(resource, amount)}"
                 )
-                return Obstacle("blocked", kind_of(resource) or "gpu", text)
+                return blocked_by("Kueue", resource, text)
         return None
 
     def _most(self, queue: Json, flavor: str, quota: Json) -> int:

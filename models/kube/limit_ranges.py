@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from models.kube.pod_resources import Amounts, Obstacle, Resources, kind_of, read_amounts, spell
+from models.kube.obstacles import Obstacle, blocked_by
+from models.kube.pod_resources import Amounts, Resources, kind_of, read_amounts, spell
 from models.quantities import parse_cores
 from models.values import Json, dig
 
@@ -27,11 +28,11 @@ class LimitRanges:
 
     def _add(self, name: str, item: Json) -> None:
         stated = item.get("maxLimitRequestRatio") or {}
-        ratios = {key: parse_cores(stated[key]) for key in read_amounts(stated)}
-        least, most = read_amounts(item.get("min")), read_amounts(item.get("max"))
+        ratios = {key: parse_cores(stated[key]) for key in _sized(stated)}
+        least, most = _sized(item.get("min")), _sized(item.get("max"))
         self._rules.append(_Rule(name, item.get("type", ""), least, most, ratios))
         if item.get("type") == "Container":
-            requests, limits = read_amounts(item.get("defaultRequest")), read_amounts(item.get("default"))
+            requests, limits = _sized(item.get("defaultRequest")), _sized(item.get("default"))
             self._defaults = Resources(requests | self._defaults.requests, limits | self._defaults.limits)
 
     def with_defaults(self, container: Resources) -> Resources:
@@ -49,7 +50,7 @@ class LimitRanges:
                     f"the LimitRange's default {key} limit of {spell(key, default)} is below the request of "
                     f"{spell(key, request)}; set a limit too"
                 )
-                yield Obstacle("blocked", kind_of(key) or "gpu", text, name)
+                yield blocked_by("LimitRange", key, text, name)
         yield from self._check("Container", container, name)
 
     def check_pod(self, totals: Resources) -> Iterator[Obstacle]:
@@ -59,7 +60,7 @@ class LimitRanges:
         for rule in self._rules:
             for key, breach in _breaches(rule, resources) if rule.type == type_ else ():
                 text = f"LimitRange {rule.name} allows a {type_.lower()} {breach}"
-                yield Obstacle("blocked", kind_of(key) or "gpu", text, container)
+                yield blocked_by("LimitRange", key, text, container)
 
 
 def _breaches(rule: _Rule, resources: Resources) -> Iterator[tuple[str, str]]:
@@ -79,3 +80,8 @@ def _breaches(rule: _Rule, resources: Resources) -> Iterator[tuple[str, str]]:
         if not request or not limit or limit / request > ratio + 1e-9:
             asked = f"the advice is {limit / request:.3g} times" if request and limit else "one is not set"
             yield key, f"a {key} limit of at most {ratio:g} times its request, and {asked}"
+
+
+def _sized(quantities: Json | None) -> Amounts:
+    """CPU, memory and GPUs. Advice leaves the other resources as they are."""
+    return {name: amount for name, amount in read_amounts(quantities).items() if kind_of(name)}

@@ -1,22 +1,27 @@
 """A node, what its labels say about its GPUs, and which pods it admits."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container
 from typing import Literal
 
 from pydantic import Field
 
+from models.devices import nvidia
 from models.devices.catalog import Catalog, GpuModel
-from models.kube.placement import Placement
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, Share, mig_resource, profile_of
+from models.devices.nvidia import (
+    GKE_PARTITION_LABEL,
+    PRODUCT_LABEL,
+    SHARED_SUFFIX,
+    WHOLE_GPU,
+    is_gpu_resource,
+    mig_resource,
+    profile_of,
+)
+from models.devices.requests import FRACTION_RESOURCE
+from models.kube.placement import HOSTNAME, Placement, is_tolerated, selects
+from models.kube.pod_resources import only_gpus, pod_requests
+from models.quantities import parse_bytes, parse_cores
+from models.sizes import Gpu, Share
 from models.values import Json, Value, dig
-
-PRODUCT_LABEL = "nvidia.com/gpu.product"
-CONFIG_LABEL = "nvidia.com/mig.config"
-GKE_ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
-GKE_PARTITION_LABEL = "cloud.google.com/gke-gpu-partition-size"
-HOSTNAME = "kubernetes.io/hostname"
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class BoundPod(Value):
@@ -47,7 +52,7 @@ class Node(Value):
         """How MIG slices are named on this node; None if it does not say."""
         if GKE_PARTITION_LABEL in self.labels:
             return "single"
-        match self.labels.get("nvidia.com/mig.strategy"):
+        match self.labels.get(nvidia.STRATEGY_LABEL):
             case "single" | "mixed" | "none" as stated:
                 return stated
         if any(profile_of(resource) for resource in self.gpus):
@@ -57,27 +62,33 @@ class Node(Value):
     @property
     def single_profile(self) -> str | None:
         """The slice that `nvidia.com/gpu` means here, under the `single` strategy or on GKE."""
-        product = re.search(r"-MIG-(\d+g\.\d+gb.*?)(-SHARED)?$", self.labels.get(PRODUCT_LABEL, ""))
-        return self.labels.get(GKE_PARTITION_LABEL) or (product[1] if product else None)
+        return nvidia.single_profile(self.labels)
+
+    @property
+    def product(self) -> str:
+        return self.labels.get(PRODUCT_LABEL) or self.labels.get(nvidia.GKE_ACCELERATOR_LABEL, "")
+
+    @property
+    def mig_capable(self) -> bool:
+        """False only where a label says so."""
+        return self.labels.get(nvidia.MIG_CAPABLE_LABEL) != "false"
 
     @property
     def share(self) -> Share | None:
         """Set where the device plugin offers each device several times."""
-        replicas = self._number("nvidia.com/gpu.replicas") or self._number(
-            "cloud.google.com/gke-max-shared-clients-per-gpu"
-        )
+        replicas = next(filter(None, map(self._number, nvidia.REPLICAS_LABELS)), None)
         if not (replicas or 0) > 1 and not self.labels.get(PRODUCT_LABEL, "").endswith("-SHARED"):
             return None
-        mps = "mps" in (
-            self.labels.get("nvidia.com/gpu.sharing-strategy"),
-            self.labels.get("cloud.google.com/gke-gpu-sharing-strategy"),
-        )
+        mps = "mps" in map(self.labels.get, nvidia.SHARING_LABELS)
         fraction = 1 / replicas if replicas and replicas > 1 else None
         return Share(by="mps" if mps else "time-slicing", fraction=fraction)
 
     def model(self, catalog: Catalog) -> GpuModel | None:
-        name = self.labels.get(PRODUCT_LABEL) or self.labels.get(GKE_ACCELERATOR_LABEL, "")
-        return catalog.find(name)
+        return catalog.find(self.product)
+
+    def profile_given(self, resource: str) -> str | None:
+        """The slice that a request for this resource gets here; None for a whole card."""
+        return profile_of(resource) or self.single_profile
 
     def resolve(self, gpu: Gpu) -> Gpu:
         """What a request really gets here: `nvidia.com/gpu` can be a slice or a time-sliced share."""
@@ -89,26 +100,33 @@ class Node(Value):
             share = self.share or share
         return gpu.model_copy(update={"profile": self.single_profile, "share": share})
 
-    def offers(self, profile: str | None) -> int:
-        """How many slices of a profile, or whole cards for None, are allocatable."""
-        if self.single_profile or profile is None:
-            return self.gpus.get(WHOLE_GPU, 0) if profile == self.single_profile else 0
-        return self.gpus.get(mig_resource(profile), 0)
+    def offers(self, gpu: Gpu) -> int:
+        """How many of this device are allocatable. 0 where its resource name means another device here."""
+        if gpu.resource == FRACTION_RESOURCE:
+            return 0 if self.single_profile else self.gpus.get(WHOLE_GPU, 0)
+        if not self.gpus.get(gpu.resource):
+            return 0
+        given = self.resolve(gpu)
+        same = given.profile == gpu.profile and (given.share is None) == (gpu.share is None)
+        return self.gpus[gpu.resource] if same else 0
+
+    def domain(self, topology_key: str) -> str | None:
+        return self.labels.get(topology_key, self.name if topology_key == HOSTNAME else None)
 
     def usable_mib(self, profile: str) -> int | None:
         """A slice's memory as this node's driver reports it, which beats the catalogue."""
         if profile == self.single_profile and "-MIG-" in self.labels.get(PRODUCT_LABEL, ""):
-            return self._number("nvidia.com/gpu.memory")
+            return self._number(nvidia.MEMORY_LABEL)
         return self._number(f"{mig_resource(profile)}.memory")
 
     def admits(self, placement: Placement) -> bool:
         """Whether the node selector, required node affinity and tolerations allow this node."""
         if not placement.node_selector.items() <= self.labels.items():
             return False
-        terms = dig(placement.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+        terms = placement.node_terms()
         if terms and not any(self._matches(term) for term in terms):
             return False
-        return all(_tolerated(taint, placement.tolerations) for taint in self.taints)
+        return all(is_tolerated(taint, placement.tolerations) for taint in self.taints)
 
     def _matches(self, term: Json) -> bool:
         fields = {"matchExpressions": term.get("matchFields")}
@@ -119,36 +137,27 @@ class Node(Value):
         return int(text) if text.isdecimal() else None
 
 
-def selects(selector: Json, labels: Mapping[str, str]) -> bool:
-    """Whether a Kubernetes label selector, or a node selector term, matches these labels."""
-    return (selector.get("matchLabels") or {}).items() <= labels.items() and all(
-        _holds(rule, labels.get(rule.get("key"))) for rule in selector.get("matchExpressions") or ()
+def read_node(raw: Json) -> Node:
+    """From the API server's Node, without the pods on it."""
+    name, offered = raw["metadata"]["name"], dig(raw, "status", "allocatable") or {}
+    return Node(
+        name=name,
+        labels=raw["metadata"].get("labels") or {},
+        taints=tuple(dig(raw, "spec", "taints") or ()),
+        unschedulable=bool(dig(raw, "spec", "unschedulable")),
+        cpu_cores=parse_cores(offered["cpu"]) if "cpu" in offered else None,
+        memory_bytes=parse_bytes(offered["memory"]) if "memory" in offered else None,
+        gpus={key: parse_bytes(amount) for key, amount in offered.items() if is_gpu_resource(key)},
     )
 
 
-def _holds(rule: Json, value: str | None) -> bool:
-    values = rule.get("values") or []
-    match rule.get("operator"):
-        case "In":
-            return value in values
-        case "NotIn":
-            return value not in values
-        case "Exists":
-            return value is not None
-        case "DoesNotExist":
-            return value is None
-        case "Gt" | "Lt" as operator if value and value.isdecimal() and values and values[0].isdecimal():
-            return int(value) > int(values[0]) if operator == "Gt" else int(value) < int(values[0])
-    return False
-
-
-def _tolerated(taint: Json, tolerations: Iterable[Json]) -> bool:
-    # Admission adds a toleration for the GPU taint to pods that ask for a GPU; templates lack it.
-    if taint.get("effect") == "PreferNoSchedule" or taint.get("key") == WHOLE_GPU:
-        return True
-    return any(
-        toleration.get("effect") in (None, "", taint.get("effect"))
-        and toleration.get("key") in (None, "", taint.get("key"))
-        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
-        for toleration in tolerations
+def bound_pod_of(pod: Json, named: Container[str] = ()) -> BoundPod:
+    """The pod keeps its name only if its namespace is in `named`."""
+    namespace, requests = dig(pod, "metadata", "namespace"), pod_requests(pod)
+    return BoundPod(
+        namespace=namespace if namespace in named else None,
+        pod=dig(pod, "metadata", "name") if namespace in named else None,
+        cpu_cores=requests.get("cpu", 0) / 1000,
+        memory_bytes=requests.get("memory", 0),
+        gpus=only_gpus(requests),
     )

@@ -4,9 +4,10 @@ import hashlib
 import json
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from models.values import Json, Value
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 Lifecycle = Literal["service", "batch", "interactive"]
 
 
@@ -27,6 +28,8 @@ class Target(Value):
     generation: int | None = None
     spec_digest: str | None = None
     """Tells a changed spec from a generation that an annotation or an undo raised."""
+    replicas: int | None = Field(default=None, exclude_if=lambda count: count is None)
+    """`spec.replicas`, so that scaling can be told from any other edit."""
     in_template: bool = True
     """False for a container that is injected into the pods, which no patch of the owner can reach."""
 

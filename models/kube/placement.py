@@ -1,12 +1,19 @@
-"""Which nodes a pod may run on."""
+"""What in a pod decides where it may run: selectors, affinity and tolerations."""
+
+from collections.abc import Iterable, Mapping
 
 from pydantic import Field
 
-from models.values import Json, Value
+from models.devices.nvidia import WHOLE_GPU, without_slice_labels
+from models.values import Json, Value, dig
+
+HOSTNAME = "kubernetes.io/hostname"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 class Placement(Value):
-    """What decides where a workload's pods may run."""
+    """What decides where a workload's pods may run, and which quotas count them."""
 
     replicas: int | None = None
     """The number of pods that the owner asks for now; 0 if it is suspended, finished or deleted."""
@@ -17,3 +24,89 @@ class Placement(Value):
     node_selector: dict[str, str] = Field(default_factory=dict)
     affinity: Json = Field(default_factory=dict)
     tolerations: tuple[Json, ...] = ()
+    priority_class: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    has_deadline: bool = Field(default=False, exclude_if=lambda stated: not stated)
+    """Whether its pods set `activeDeadlineSeconds`."""
+
+    def for_any_slice(self) -> "Placement":
+        """Without the selector that picks a MIG slice, which a resize rewrites."""
+        return self.model_copy(update={"node_selector": without_slice_labels(self.node_selector)})
+
+    def node_terms(self) -> list[Json]:
+        """The terms of its required node affinity, of which a node must match one."""
+        return dig(self.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms") or []
+
+
+def placement_of(pod: Json, owner: Json | None = None, replicas: int | None = None) -> Placement:
+    """`pod` is a pod or a pod template."""
+    labels = dig(pod, "metadata", "labels") or {}
+    return Placement(
+        replicas=replicas,
+        scheduler=dig(pod, "spec", "schedulerName"),
+        queue=dig(owner, "metadata", "labels", QUEUE_LABEL) or labels.get(QUEUE_LABEL),
+        labels={key: str(value) for key, value in labels.items()},
+        node_selector={key: str(value) for key, value in (dig(pod, "spec", "nodeSelector") or {}).items()},
+        affinity=dig(pod, "spec", "affinity") or {},
+        tolerations=tuple(dig(pod, "spec", "tolerations") or ()),
+        priority_class=dig(pod, "spec", "priorityClassName") or None,
+        has_deadline=dig(pod, "spec", "activeDeadlineSeconds") is not None,
+    )
+
+
+def label_keys(placement: Placement) -> frozenset[str]:
+    """The node labels that a placement looks at. A match on the node's name counts as the hostname."""
+    keys = set(placement.node_selector)
+    for term in placement.node_terms():
+        keys.update(rule.get("key") for rule in term.get("matchExpressions") or ())
+        keys.update([HOSTNAME] if term.get("matchFields") else [])
+    return frozenset(keys)
+
+
+def anti_affinity_terms(affinity: Json | None) -> list[Json]:
+    return dig(affinity, "podAntiAffinity", REQUIRED) or []
+
+
+def term_selects(term: Json, own_namespace: str, namespace: str, labels: Mapping[str, str]) -> bool:
+    """Whether a pod affinity term, stated in `own_namespace`, selects a pod in `namespace`.
+
+    The labels of namespaces are not read, so a selector on them is taken to match every one.
+    """
+    in_scope = term.get("namespaceSelector") is not None or namespace in (
+        term.get("namespaces") or [own_namespace]
+    )
+    return in_scope and term.get("labelSelector") is not None and selects(term["labelSelector"], labels)
+
+
+def selects(selector: Json, labels: Mapping[str, str]) -> bool:
+    """Whether a Kubernetes label selector, or a node selector term, matches these labels."""
+    return (selector.get("matchLabels") or {}).items() <= labels.items() and all(
+        _holds(rule, labels.get(rule.get("key"))) for rule in selector.get("matchExpressions") or ()
+    )
+
+
+def _holds(rule: Json, value: str | None) -> bool:
+    values = rule.get("values") or []
+    match rule.get("operator"):
+        case "In":
+            return value in values
+        case "NotIn":
+            return value not in values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+        case "Gt" | "Lt" as operator if value and value.isdecimal() and values and values[0].isdecimal():
+            return int(value) > int(values[0]) if operator == "Gt" else int(value) < int(values[0])
+    return False
+
+
+def is_tolerated(taint: Json, tolerations: Iterable[Json]) -> bool:
+    # Admission adds a toleration for the GPU taint to pods that ask for a GPU; templates lack it.
+    if taint.get("effect") == "PreferNoSchedule" or taint.get("key") == WHOLE_GPU:
+        return True
+    return any(
+        toleration.get("effect") in (None, "", taint.get("effect"))
+        and toleration.get("key") in (None, "", taint.get("key"))
+        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+        for toleration in tolerations
+    )

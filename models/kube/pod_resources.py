@@ -1,12 +1,14 @@
-"""Requests and limits as admission counts them: integers by resource name, CPU in millicores."""
+"""Requests and limits as Kubernetes counts them: integers by resource name, CPU in millicores."""
 
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from models.devices.nvidia import is_gpu_resource
 from models.quantities import describe_bytes, format_cores, parse_quantity
-from models.sizes import Resource, Size, is_gpu_resource
+from models.sizes import Resource, Size
+from models.values import Json, dig
 
 Amounts = dict[str, int]
 
@@ -14,15 +16,6 @@ Amounts = dict[str, int]
 class Resources(NamedTuple):
     requests: Amounts
     limits: Amounts
-
-
-class Obstacle(NamedTuple):
-    """Why a size is not admitted today, or, as `unknown`, why that could not be checked."""
-
-    availability: Literal["repartition", "blocked", "unknown"]
-    resource: Resource
-    text: str = ""
-    container: str | None = None
 
 
 def resources_of(size: Size) -> Resources:
@@ -39,17 +32,59 @@ def _amounts(cores: float | None, size_bytes: int | None) -> Amounts:
     return amounts if size_bytes is None else {**amounts, "memory": size_bytes}
 
 
-def pod_total(containers: Iterable[tuple[Amounts, bool]]) -> Amounts:
-    """The sum of the containers, or the largest init container (True) where that is more."""
-    total: Amounts = {}
-    largest: Amounts = {}
-    for amounts, init in containers:
-        for name, amount in amounts.items():
-            if init:
-                largest[name] = max(largest.get(name, 0), amount)
-            else:
-                total[name] = total.get(name, 0) + amount
-    return total | {name: max(amount, total.get(name, 0)) for name, amount in largest.items()}
+def container_resources(container: Json) -> Resources:
+    """A limit stands in for a missing request, before any default does."""
+    limits = read_amounts(dig(container, "resources", "limits"))
+    return Resources(limits | read_amounts(dig(container, "resources", "requests")), limits)
+
+
+def runs_to_completion(init_container: Json) -> bool:
+    """False for a sidecar, which starts among the init containers and stays."""
+    return init_container.get("restartPolicy") != "Always"
+
+
+def pod_total(containers: Iterable[tuple[Resources, bool]], overhead: Amounts | None = None) -> Resources:
+    """The containers come in the order in which they start, each with whether it runs to completion.
+
+    A pod needs the larger of all that stays running, and of any init container with the sidecars before it.
+    """
+    staying, starting = Resources({}, {}), Resources({}, {})
+    for resources, completes in containers:
+        for amounts, stays, starts in zip(resources, staying, starting, strict=True):
+            for name, amount in amounts.items():
+                if completes:
+                    starts[name] = max(starts.get(name, 0), stays.get(name, 0) + amount)
+                else:
+                    stays[name] = stays.get(name, 0) + amount
+    for stays, starts in zip(staying, starting, strict=True):
+        stays |= {name: max(amount, stays.get(name, 0)) for name, amount in starts.items()}
+    for name, amount in (overhead or {}).items():
+        staying.requests[name] = staying.requests.get(name, 0) + amount
+        if name in staying.limits:
+            staying.limits[name] += amount
+    return staying
+
+
+def pod_resources(pod: Json) -> Resources:
+    """Of a pod or a pod template."""
+    spec = pod.get("spec") or {}
+    inits = [
+        (container_resources(each), runs_to_completion(each)) for each in spec.get("initContainers") or ()
+    ]
+    others = [(container_resources(each), False) for each in spec.get("containers") or ()]
+    return pod_total([*inits, *others], read_amounts(spec.get("overhead")))
+
+
+def pod_requests(pod: Json) -> Amounts:
+    return pod_resources(pod).requests
+
+
+def only_gpus(amounts: Amounts) -> Amounts:
+    return {name: amount for name, amount in amounts.items() if amount and is_gpu_resource(name)}
+
+
+def gpus_of(pod: Json) -> Amounts:
+    return only_gpus(pod_requests(pod))
 
 
 def scaled_sum(parts: Iterable[tuple[Amounts, int]]) -> Amounts:
@@ -61,8 +96,8 @@ def scaled_sum(parts: Iterable[tuple[Amounts, int]]) -> Amounts:
 
 
 def read_amounts(quantities: Mapping[str, object] | None) -> Amounts:
-    """The CPU, memory and GPU entries of a resource list."""
-    read = {name: read_amount(name, str(text)) for name, text in (quantities or {}).items() if kind_of(name)}
+    """The entries of a resource list that are quantities."""
+    read = {name: read_amount(name, str(text)) for name, text in (quantities or {}).items()}
     return {name: amount for name, amount in read.items() if amount is not None}
 
 

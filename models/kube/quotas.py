@@ -1,73 +1,116 @@
-"""A namespace's ResourceQuotas, against what one top owner would ask for."""
+"""A namespace's ResourceQuotas: which pods each one counts, and whether it has room for them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from models.kube.pod_resources import Obstacle, Resources, kind_of, read_amount, spell
+from models.kube.obstacles import Obstacle, blocked_by
+from models.kube.placement import Placement
+from models.kube.pod_resources import Resources, kind_of, read_amount, spell
 from models.values import Json, dig
-
-# Other scopes turn on a pod's priority class or deadline, which a report does not hold.
-_USUAL_SCOPES = {"NotBestEffort", "NotTerminating"}
 
 
 @dataclass(frozen=True)
-class _Cap:
+class HardLimit:
+    """One entry of a quota's `spec.hard`."""
+
     quota: str
     key: str
-    on_limits: bool
     resource: str
     hard: int
     used: int
+    scopes: tuple[Json, ...]
 
-    def of(self, resources: Resources) -> int | None:
-        return (resources.limits if self.on_limits else resources.requests).get(self.resource)
+    def counts(self, placement: Placement) -> bool:
+        """Whether a pod that states sizes is in scope. Under a scope that is not known, it is not."""
+        return all(_in_scope(scope, placement) for scope in self.scopes)
 
-
-class Quotas:
-    def __init__(self, objects: Iterable[Json]) -> None:
-        self._caps = [cap for each in objects if _applies(each) for cap in _caps(each)]
-
-    def __bool__(self) -> bool:
-        return bool(self._caps)
-
-    def check_container(self, name: str, before: Resources, after: Resources) -> Iterator[Obstacle]:
-        """Under a quota on CPU or memory, every container must state that amount."""
-        for cap in self._caps:
-            kind = kind_of(cap.resource)
-            if kind and kind != "gpu" and cap.of(after) is None and cap.of(before) is not None:
-                text = f"ResourceQuota {cap.quota} counts {cap.key}, so each container must set it"
-                yield Obstacle("blocked", kind, text, name)
-
-    def check_owner(self, running: Resources, before: Resources, after: Resources) -> Iterator[Obstacle]:
-        """`running` is its part of the quota's use now; the other two are for all of its pods."""
-        for cap in self._caps:
-            wanted = cap.of(after) or 0
-            others = max(cap.used - (cap.of(running) or 0), 0)
-            grows = wanted > (cap.of(before) or 0)
-            if wanted > cap.hard or (grows and others + wanted > cap.hard):
-                taken = f", of which others use {spell(cap.resource, others)}" if others else ""
-                text = (
-                    f"ResourceQuota {cap.quota} allows {spell(cap.resource, cap.hard)} of {cap.key}{taken}, "
-                    f"and the advice needs {spell(cap.resource, wanted)}"
-                )
-                yield Obstacle("blocked", kind_of(cap.resource) or "gpu", text)
+    def charge(self, pod: Resources) -> int | None:
+        """None where the pod does not state the resource."""
+        if self.resource == "pods":
+            return 1
+        return (pod.limits if self.key.startswith("limits.") else pod.requests).get(self.resource)
 
 
-def _applies(quota: Json) -> bool:
-    rules = dig(quota, "spec", "scopeSelector", "matchExpressions") or ()
-    return {
-        *(dig(quota, "spec", "scopes") or ()),
-        *(rule.get("scopeName") for rule in rules),
-    } <= _USUAL_SCOPES
+class PodsResized(NamedTuple):
+    """The pods of one role. The amounts are for one pod."""
+
+    placement: Placement
+    before: Resources
+    after: Resources
+    running: int = 1  # these are a part of the quota's use now
+    replicas: int = 1
 
 
-def _caps(quota: Json) -> Iterator[_Cap]:
-    for key, quantity in (dig(quota, "spec", "hard") or {}).items():
-        resource = key.removeprefix("requests.").removeprefix("limits.")
-        kind = kind_of(resource)
-        # Kubernetes enforces a quota on an extended resource only under the prefix `requests.`.
-        if kind is None or (kind == "gpu" and not key.startswith("requests.")):
-            continue
-        if (hard := read_amount(resource, str(quantity))) is not None:
-            used = read_amount(resource, str(dig(quota, "status", "used", key))) or 0
-            yield _Cap(dig(quota, "metadata", "name"), key, key.startswith("limits."), resource, hard, used)
+def hard_limits(quotas: Iterable[Json]) -> list[HardLimit]:
+    limits = []
+    for quota in quotas:
+        named = ({"scopeName": name} for name in dig(quota, "spec", "scopes") or ())
+        scopes = (*named, *(dig(quota, "spec", "scopeSelector", "matchExpressions") or ()))
+        for key, quantity in (dig(quota, "spec", "hard") or {}).items():
+            resource = key.removeprefix("requests.").removeprefix("limits.").replace("count/pods", "pods")
+            # Kubernetes enforces a quota on an extended resource only under the prefix `requests.`.
+            enforced = "/" not in resource or key.startswith("requests.")
+            if enforced and (hard := read_amount(resource, str(quantity))) is not None:
+                used = read_amount(resource, str(dig(quota, "status", "used", key))) or 0
+                limits.append(HardLimit(dig(quota, "metadata", "name"), key, resource, hard, used, scopes))
+    return limits
+
+
+def check_container(
+    limits: Iterable[HardLimit], placement: Placement, name: str, before: Resources | None, after: Resources
+) -> Iterator[Obstacle]:
+    """Under a quota on CPU or memory, every container must state that amount.
+
+    A container that did not state it `before` either is passed: admission must have filled it in.
+    """
+    for limit in limits:
+        dropped = limit.charge(after) is None and (before is None or limit.charge(before) is not None)
+        if dropped and limit.resource in ("cpu", "memory") and limit.counts(placement):
+            text = f"ResourceQuota {limit.quota} counts {limit.key}, so each container must set it"
+            yield blocked_by("ResourceQuota", limit.resource, text, name)
+
+
+def check_owner(limits: Iterable[HardLimit], roles: Sequence[PodsResized]) -> Iterator[Obstacle]:
+    """Whether all of an owner's pods fit once they have been replaced."""
+    for limit in (each for each in limits if kind_of(each.resource)):
+        counted = [role for role in roles if limit.counts(role.placement)]
+        wanted = sum((limit.charge(role.after) or 0) * role.replicas for role in counted)
+        earlier = sum((limit.charge(role.before) or 0) * role.replicas for role in counted)
+        own = sum((limit.charge(role.before) or 0) * role.running for role in counted)
+        others = max(limit.used - own, 0)
+        if wanted > limit.hard or (wanted > earlier and others + wanted > limit.hard):
+            taken = f", of which others use {spell(limit.resource, others)}" if others else ""
+            hard = spell(limit.resource, limit.hard)
+            text = (
+                f"ResourceQuota {limit.quota} allows {hard} of {limit.key}{taken}, "
+                f"and the advice needs {spell(limit.resource, wanted)}"
+            )
+            yield blocked_by("ResourceQuota", limit.resource, text)
+
+
+def exceeded_by_rollout(
+    limits: Iterable[HardLimit], pods: Sequence[PodsResized], *, surges: bool, all_at_once: bool
+) -> HardLimit | None:
+    """The first limit that would forbid a new pod, when these are replaced one by one or all at once."""
+    for limit in limits:
+        counted = [pod for pod in pods if limit.counts(pod.placement)]
+        charges = [(limit.charge(pod.before) or 0, limit.charge(pod.after) or 0) for pod in counted]
+        used = limit.used - sum(old for old, _ in charges if all_at_once)
+        for old, new in charges:
+            freed = 0 if all_at_once else old
+            if new and used + new - (0 if surges else freed) > limit.hard:
+                return limit
+            used += new - freed
+    return None
+
+
+def _in_scope(scope: Json, placement: Placement) -> bool:
+    if scope.get("scopeName") != "PriorityClass":
+        ends = placement.has_deadline
+        usual = {"NotBestEffort": True, "Terminating": ends, "NotTerminating": not ends}
+        return usual.get(scope.get("scopeName", ""), False)
+    listed, stated = placement.priority_class in (scope.get("values") or ()), bool(placement.priority_class)
+    return {"In": listed, "NotIn": not listed, "DoesNotExist": not stated}.get(
+        scope.get("operator", ""), stated
+    )

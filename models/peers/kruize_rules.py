@@ -5,9 +5,10 @@ import re
 
 import numpy as np
 
+from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.peers.intervals import Intervals
 from models.quantities import MIB
-from models.sizes import WHOLE_GPU, Gpu, ModelName, Size, mig_resource
+from models.sizes import Gpu, ModelName, Size
 from models.usage.buckets import Array
 
 PERCENTILES: dict[ModelName, int] = {"cost": 60, "performance": 98}

@@ -4,19 +4,20 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from models.kube.nodes import GKE_PARTITION_LABEL, HOSTNAME, PRODUCT_LABEL, REQUIRED, Node, selects
-from models.kube.placement import Placement
+from models.devices.nvidia import PRODUCT_LABEL, product_for
+from models.kube.placement import (
+    HOSTNAME,
+    Placement,
+    anti_affinity_terms,
+    label_keys,
+    term_selects,
+)
 from models.planning.census import PodSet
 from models.planning.hosts import Host
-from models.planning.selectors import label_keys, product_for
-from models.values import Json, dig
+from models.values import Json
 
 Rivals = frozenset[tuple[str, int]]
 """Topology keys, each with a pod set that must not share a value of it."""
-
-
-def domain(node: Node, key: str) -> str | None:
-    return node.labels.get(key, node.name if key == HOSTNAME else None)
 
 
 def placement_key(placement: Placement) -> str:
@@ -42,8 +43,7 @@ class Admission:
         """
         keys = label_keys(placement)
         selector = placement.node_selector
-        loose = {key: selector[key] for key in selector.keys() - {PRODUCT_LABEL, GKE_PARTITION_LABEL}}
-        moved = placement.model_copy(update={"node_selector": loose}) if moving else placement
+        moved = placement.for_any_slice() if moving else placement
         admitted: set[int] = set()
         pinned = [[each] for each in self._by_hostname[selector[HOSTNAME]]] if HOSTNAME in selector else None
         for sort in self._sorted_by(keys) if pinned is None else pinned:
@@ -77,11 +77,11 @@ def find_rivals(pod_sets: Sequence[PodSet]) -> dict[int, Rivals]:
             by_label[label].append(number)
     rivals: dict[int, set[tuple[str, int]]] = defaultdict(set)
     for number, (namespace, placement) in enumerate(placements):
-        for term in dig(placement.affinity, "podAntiAffinity", REQUIRED) or ():
+        for term in anti_affinity_terms(placement.affinity):
             selector, key = term.get("labelSelector"), term.get("topologyKey") or HOSTNAME
             for other in _candidates(selector, by_label, len(placements)):
                 theirs, labels = placements[other][0], placements[other][1].labels
-                if _covers(term, namespace, theirs) and selects(selector, labels):
+                if term_selects(term, namespace, theirs, labels):
                     rivals[number].add((key, other))
                     rivals[other].add((key, number))
     return {number: frozenset(each) for number, each in rivals.items()}
@@ -101,8 +101,3 @@ def _candidates(
                 yield from by_label.get((rule.get("key"), value), ())
             return
     yield from range(count)
-
-
-def _covers(term: Json, own: str, other: str) -> bool:
-    # A report has no labels of namespaces, so a selector on them is taken to match: the careful side.
-    return term.get("namespaceSelector") is not None or other in (term.get("namespaces") or [own])

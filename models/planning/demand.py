@@ -6,14 +6,15 @@ from functools import cache
 from typing import NamedTuple
 
 from models.devices.catalog import Catalog
+from models.devices.nvidia import WHOLE_GPU
 from models.planning.census import Census, PodSet
-from models.planning.constraints import Admission, domain, find_rivals, placement_key
+from models.planning.constraints import Admission, find_rivals, placement_key
 from models.planning.hosts import Host
 from models.planning.layouts import WHOLE, Layout, layout_of, total
 from models.planning.seats import KEPT, PINNED, RESIZED, Seat, Want, seats_for
 from models.quantities import GIB
 from models.report import Recommendation
-from models.sizes import WHOLE_GPU, Gpu, ModelName, Size
+from models.sizes import Gpu, ModelName, Size
 
 
 class Shape(NamedTuple):
@@ -153,8 +154,8 @@ class Demand:
         hosts, barred = self.census.hosts, set[int]()
         for key, other in rivals:
             spans = self.census.bystanders[other - len(self.present)].spans
-            taken = {domain(hosts[home].node, key) for _, _, home in spans if home is not None} - {None}
-            barred.update(number for number, host in enumerate(hosts) if domain(host.node, key) in taken)
+            taken = {hosts[home].node.domain(key) for _, _, home in spans if home is not None} - {None}
+            barred.update(number for number, host in enumerate(hosts) if host.node.domain(key) in taken)
         return barred
 
 

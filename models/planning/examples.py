@@ -4,13 +4,14 @@ import re
 from collections import Counter
 
 from models.devices.catalog import Catalog
+from models.devices.nvidia import PRODUCT_LABEL, WHOLE_GPU
 from models.findings import Finding, FindingCode
-from models.kube.nodes import PRODUCT_LABEL, Node
+from models.kube.nodes import Node
 from models.plan import Plan
 from models.planning.census import take_census
 from models.planning.demand import Demand
 from models.report import Recommendation, Report
-from models.sizes import WHOLE_GPU, ModelName
+from models.sizes import ModelName
 
 CARDS = 8
 UNKNOWN = "unknown"

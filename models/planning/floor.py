@@ -12,7 +12,6 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from models.planning.constraints import domain
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fewest_cards, most_per_card, total
 from models.planning.problem import Arrangement, Menu, Problem
 from models.planning.seats import PINNED, Seat
@@ -193,7 +192,7 @@ class Floor:
             numbers: dict[str | None, int] = {None: 0}
             self._domains[key] = np.zeros(self._size, dtype=np.int64)
             for number, host in self.problem.hosts.items():
-                self._domains[key][number] = numbers.setdefault(domain(host.node, key), len(numbers))
+                self._domains[key][number] = numbers.setdefault(host.node.domain(key), len(numbers))
         return self._domains[key]
 
     def recut(self, host: int, menu: Menu | None) -> None:

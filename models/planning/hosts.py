@@ -7,12 +7,22 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from models.devices.catalog import Catalog, GpuModel
+from models.devices.nvidia import (
+    CONFIG_LABEL,
+    COUNT_LABEL,
+    GKE_ACCELERATOR_LABEL,
+    GKE_PARTITION_LABEL,
+    PRODUCT_LABEL,
+    SHARED_SUFFIX,
+    STATE_LABEL,
+    WHOLE_GPU,
+    product_for,
+)
 from models.errors import UsageError
-from models.kube.nodes import CONFIG_LABEL, GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.nodes import Node
+from models.kube.placement import label_keys
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
-from models.planning.selectors import label_keys, product_for
 from models.report import Report
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, profile_of
 
 MAX_CARDS = 128  # on one node; a label that says more is not believed
 UNLIMITED = 1e9
@@ -43,7 +53,7 @@ class Host:
 
     def profile_held(self, resource: str) -> str:
         """What a request for this resource gets here today."""
-        return profile_of(resource) or self.node.single_profile or WHOLE
+        return self.node.profile_given(resource) or WHOLE
 
 
 def read_hosts(
@@ -67,7 +77,7 @@ def read_hosts(
 
 def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> Host:
     model = node.model(catalog)
-    product = node.labels.get(PRODUCT_LABEL) or node.labels.get(GKE_ACCELERATOR_LABEL, "")
+    product = node.product
     replicas = _replicas(node)
     cards, doubt = _cards(node, model, replicas)
     shared = replicas > 1 or node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in node.gpus)
@@ -87,7 +97,7 @@ def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
     labels = node.labels
     if model is None:
         return "has a card that is not in the catalogue"
-    if not model.profiles or labels.get("nvidia.com/mig.capable") == "false":
+    if not model.profiles or not node.mig_capable:
         return "has cards without MIG"
     if GKE_PARTITION_LABEL in labels or (GKE_ACCELERATOR_LABEL in labels and PRODUCT_LABEL not in labels):
         return "is on GKE, where a node pool's partition size is fixed when the pool is made"
@@ -95,13 +105,13 @@ def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
         return "has the MIG strategy `none`"
     if node.unschedulable:
         return "is cordoned"
-    if labels.get(f"{CONFIG_LABEL}.state", "success") != "success":
+    if labels.get(STATE_LABEL, "success") != "success":
         return "has a MIG change that has failed or is not finished"
     return None
 
 
 def _stated_count(node: Node) -> int:
-    text = node.labels.get("nvidia.com/gpu.count", "")
+    text = node.labels.get(COUNT_LABEL, "")
     return int(text) if text.isdecimal() and len(text) < 5 else 0
 
 
@@ -118,7 +128,7 @@ def _cards(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[Lay
     renamed = any(resource.endswith(SHARED_SUFFIX) for resource in node.gpus)
     for resource, count in node.gpus.items():
         times = replicas if resource.endswith(SHARED_SUFFIX) or not renamed else 1
-        offered[profile_of(resource) or node.single_profile or WHOLE] += max(count, 0) // times
+        offered[node.profile_given(resource) or WHOLE] += max(count, 0) // times
     whole = min(offered.pop(WHOLE, 0), MAX_CARDS)
     slices = layout_of(offered)
     stated = 0 if node.single_profile else _stated_count(node)

@@ -5,12 +5,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from models.kube.nodes import GKE_ACCELERATOR_LABEL, GKE_PARTITION_LABEL
+from models.devices.nvidia import (
+    GKE_ACCELERATOR_LABEL,
+    GKE_PARTITION_LABEL,
+    WHOLE_GPU,
+    mig_resource,
+    node_selector,
+)
 from models.plan import NodePlan
 from models.planning.hosts import Host
-from models.planning.selectors import node_selector
 from models.quantities import GIB
-from models.sizes import WHOLE_GPU, mig_resource
 from models.values import Json
 
 QUEUE_NAME = "gpu-rightsizer"
@@ -45,7 +49,7 @@ def kueue_objects(hosts: Sequence[Host], nodes: Sequence[NodePlan], version: str
 
 def _labels(host: Host, node: NodePlan) -> dict[str, str]:
     profile = next(iter(node.gpus[0].profiles), None) if host.strategy == "single" else None
-    labels = node_selector(host.node, profile)
+    labels = node_selector(host.node.labels, profile)
     if GKE_PARTITION_LABEL in labels and GKE_ACCELERATOR_LABEL in host.node.labels:
         labels[GKE_ACCELERATOR_LABEL] = host.node.labels[GKE_ACCELERATOR_LABEL]
     return labels

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from models.devices.nvidia import WHOLE_GPU, mig_resource, node_selector
 from models.plan import Move, NodePlan
 from models.planning.demand import Demand, planned_gpu
 from models.planning.fitting import Fit
 from models.planning.hosts import Host
-from models.planning.selectors import node_selector
 from models.report import Recommendation
-from models.sizes import WHOLE_GPU, Gpu, mig_resource
+from models.sizes import Gpu
 
 # A pod that takes turns with others could use any of their nodes; naming them all would say nothing.
 _MAX_BORROWED_NODES = 8
@@ -54,7 +54,9 @@ def _move(demand: Demand, entry: Recommendation, gpu: Gpu, hosts: Sequence[Host]
     planned = gpu if resource == gpu.resource else gpu.model_copy(update={"resource": resource})
     size = entry.size(demand.model)
     selectors = [
-        node_selector(host.node, gpu.profile if single else None) for host in hosts if single or ambiguous
+        node_selector(host.node.labels, gpu.profile if single else None)
+        for host in hosts
+        if single or ambiguous
     ]
     agreed = all(selector == selectors[0] for selector in selectors)
     return Move(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from models.kube.nodes import HOSTNAME
+from models.kube.placement import HOSTNAME
 from models.planning.hosts import Host
 from models.planning.problem import Arrangement, Problem
 from models.planning.seating import seat_all

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from models.devices.catalog import Catalog
+from models.devices.nvidia import CONFIG_LABEL
 from models.findings import Finding
-from models.kube.nodes import CONFIG_LABEL
 from models.plan import Card, NodePlan, Plan
 from models.planning import remarks
 from models.planning.census import take_census

@@ -3,15 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL
 from models.findings import Finding, FindingCode
-from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, REQUIRED
+from models.kube.placement import REQUIRED, label_keys
 from models.plan import Plan
 from models.planning.demand import Demand
 from models.planning.fitting import Fit
 from models.planning.hosts import Host
 from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.seats import SPARE, Seat
-from models.planning.selectors import label_keys
 from models.sizing.wording import listed
 from models.values import dig
 

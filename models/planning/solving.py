@@ -11,8 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from models.kube.nodes import HOSTNAME
-from models.planning.constraints import domain
+from models.kube.placement import HOSTNAME
 from models.planning.layouts import Layout, fewest_cards, layout_of, total
 from models.planning.problem import Menu, Problem
 from models.planning.program import Program, Terms, minus
@@ -209,7 +208,7 @@ class _Model:
             for index, variable in bin_.seats.items():
                 seat = self._first[index]
                 for key in sorted({key for key, _ in seat.rivals}):
-                    if (value := domain(node, key)) is not None and seat.owner is not None:
+                    if (value := node.domain(key)) is not None and seat.owner is not None:
                         there[key, value, seat.owner].append((variable, 1))
         present = {place: self._program.variable(1) for place in there}
         pods = Counter(seat.owner for seat in self._problem.seats)

@@ -4,7 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from models.kube.nodes import CONFIG_LABEL
+from models.devices.nvidia import CONFIG_LABEL
 from models.plan import Move, NodePlan
 from models.planning.fitting import Fit
 from models.planning.hosts import Host

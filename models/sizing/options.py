@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from models.devices.catalog import Catalog, load_catalog
+from models.kube.kinds import Kind, load_kinds
 from models.sizes import ModelName
 
 
 @dataclass(frozen=True)
 class Options:
     catalog: Catalog = field(default_factory=load_catalog)
+    kinds: Mapping[str, Kind] = field(default_factory=load_kinds)
     policy: Literal["default", "kruize"] = "default"
     max_slowdown: float = 0.10  # of the performance model: 0.10 is a tenth longer
     sharing: Literal["kai", "runai", "hami"] | None = None  # advise fractions for this scheduler

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from models.findings import Finding
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
+from models.kube.pod_resources import Amounts
 from models.sizes import Resource, Size
 from models.usage.buckets import Usage
 from models.usage.readings import Reading
@@ -79,6 +80,8 @@ class Workload:
     distributed: bool = False  # its kind makes GPU pods work together, and there are several
     whole_cores: bool = False  # its kind counts CPUs in whole cores, as Ray does
     init: bool = False  # an init container that runs to completion; sidecars are not
+    start_order: int | None = None  # its place among the pod's init containers and sidecars
+    pod_overhead: Amounts = field(default_factory=dict)  # what its RuntimeClass adds to each pod
     ignored: bool = False
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
     changes: tuple[Change, ...] = ()  # oldest first

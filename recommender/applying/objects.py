@@ -8,19 +8,9 @@ from typing import Any
 from collectors.kube.client import KubeClient
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
-from models.kube.nodes import selects
+from models.kube.objects import controller_of, is_terminating, labels_of
+from models.kube.placement import selects
 from models.values import Json, dig
-
-_SHORT_NAMES = {
-    "CronJob": "cj",
-    "DaemonSet": "ds",
-    "Deployment": "deploy",
-    "InferenceService": "isvc",
-    "LeaderWorkerSet": "lws",
-    "Pod": "po",
-    "ReplicaSet": "rs",
-    "StatefulSet": "sts",
-}
 
 
 @dataclass(frozen=True)
@@ -65,13 +55,8 @@ class Owner:
     @property
     def rolling(self) -> bool:
         """Whether it is still replacing its pods."""
-        if self.kind.group != "apps" or not self.rolls:
-            return False
-        held_back = self.spec("updateStrategy", "rollingUpdate", "partition") or 0
-        unseen = (self.status("observedGeneration") or 0) < self.document["metadata"]["generation"]
-        return bool(
-            unseen or (self.status("updatedReplicas") or 0) + held_back < (self.status("replicas") or 0)
-        )
+        rules = self.kind.rollout
+        return bool(rules.updated) and self.rolls and rules.is_replacing_pods(self.document)
 
     def reread(self, client: KubeClient) -> "Owner":
         return Owner(self.kind, client.get(self.path))
@@ -100,55 +85,8 @@ class Owner:
         return self.kind.role_values.get(value) or self.kind.role_values.get("*") or value
 
 
-def spells(text: str, kind: Kind) -> bool:
-    """Whether kubectl would take the text for this kind: `deploy`, `deployments` or `deployment.v1.apps`."""
-    name, _, group = text.lower().partition(".")
-    singular = kind.kind.lower()
-    groups = ("", kind.group, *(f"{version}.{kind.group}" for version in kind.versions))
-    return name in (singular, kind.resource, _SHORT_NAMES.get(kind.kind)) and group in groups
-
-
 def require_names(*names: str) -> None:
     """Names from a file or a command line become parts of a URL."""
     for name in names:
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,252}", name, re.ASCII):
             raise RightsizerError(f"{name[:80]!r} is not a Kubernetes name.", "Check the name, or the file.")
-
-
-def labels_of(document: Json) -> dict[str, str]:
-    return dig(document, "metadata", "labels") or {}
-
-
-def annotations_of(document: Json) -> dict[str, str]:
-    return dig(document, "metadata", "annotations") or {}
-
-
-def has_annotation(document: Json, annotation: str) -> bool:
-    return annotations_of(document).get(annotation, "").strip().lower() == "true"
-
-
-def controller_of(document: Json) -> Json | None:
-    references = dig(document, "metadata", "ownerReferences") or ()
-    return next((reference for reference in references if reference.get("controller")), None)
-
-
-def pod_name(pod: Json) -> str:
-    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
-
-
-def is_terminating(document: Json) -> bool:
-    return "deletionTimestamp" in document["metadata"]
-
-
-def finished(pod: Json) -> bool:
-    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
-
-
-def condition(document: Json, name: str) -> Json:
-    return next(
-        (each for each in dig(document, "status", "conditions") or () if each.get("type") == name), {}
-    )
-
-
-def ready(document: Json) -> bool:
-    return condition(document, "Ready").get("status") == "True"

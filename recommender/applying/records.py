@@ -15,8 +15,8 @@ from pydantic import AwareDatetime, ValidationError
 
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
+from models.resize.edits import Edit, holds, prune, revert
 from models.values import Json, Value, dig, put
-from recommender.applying.edits import Edit, holds, prune, revert
 
 ANNOTATION = "gpu-rightsizer/undo"
 _PATH = ("metadata", "annotations", ANNOTATION)

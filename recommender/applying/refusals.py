@@ -5,23 +5,16 @@ from collections.abc import Iterable, Sequence
 from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from models.kube.kinds import Kind
-from models.kube.opt_outs import IGNORE_ANNOTATION
-from models.kube.owners import QUEUE_LABEL
+from models.kube.objects import annotations_of, condition, controller_of, has_ended, is_terminating, labels_of
+from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out
+from models.kube.placement import QUEUE_LABEL
+from models.resize.edits import Edit, holds
+from models.resize.guards import Refusal
 from models.values import Json, dig
 from recommender.applying.changes import Change
-from recommender.applying.edits import Edit, holds
-from recommender.applying.objects import (
-    Owner,
-    annotations_of,
-    condition,
-    controller_of,
-    finished,
-    has_annotation,
-    is_terminating,
-    labels_of,
-)
+from recommender.applying.objects import Owner
 from recommender.applying.records import Step, read_steps, template_edits
-from recommender.applying.session import Refusal, Session
+from recommender.applying.session import Session
 
 USE_PATCH = "Change its manifest instead: recommend patch --report REPORT -f MANIFEST."
 
@@ -60,7 +53,7 @@ def is_notebook(pod: Json) -> bool:
 
 def ignored(client: KubeClient, document: Json) -> str | None:
     """What carries the ignore annotation, if anything does. A namespace that cannot be read does not."""
-    if has_annotation(document, IGNORE_ANNOTATION):
+    if is_opted_out([document]):
         return "It"
     try:
         namespace = client.get(f"/api/v1/namespaces/{document['metadata']['namespace']}")
@@ -68,14 +61,12 @@ def ignored(client: KubeClient, document: Json) -> str | None:
         if error.status != 403:
             raise
         return None
-    return "Its namespace" if has_annotation(namespace, IGNORE_ANNOTATION) else None
+    return "Its namespace" if is_opted_out([namespace]) else None
 
 
 def refuse_ignored(client: KubeClient, owner: Owner) -> None:
-    templates = (slot.pod for slot in owner.kind.containers(owner.document))
-    in_template = (
-        "Its pod template" if any(has_annotation(pod, IGNORE_ANNOTATION) for pod in templates) else None
-    )
+    templates = (container.pod for container in owner.kind.containers(owner.document))
+    in_template = "Its pod template" if is_opted_out(templates) else None
     if what := ignored(client, owner.document) or in_template:
         raise Refusal(f'{what} is annotated {IGNORE_ANNOTATION}: "true".', "Remove the annotation first.")
 
@@ -130,7 +121,7 @@ def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> Non
 def refuse_unless_allowed(session: Session, change: Change) -> None:
     """These come last, so that no one is told of a flag that will not do."""
     owner = change.owner
-    if low := [wish.container for wish in change.wishes if wish.confidence == "low"]:
+    if low := [advice.container for advice in change.containers if advice.confidence == "low"]:
         cause = f"The advice for {', '.join(low)} has low confidence."
         session.refuse_unless("low-confidence", cause, "Wait for more history.")
     if not session.in_place and (tool := managed_by(owner.document)):
@@ -139,15 +130,15 @@ def refuse_unless_allowed(session: Session, change: Change) -> None:
 
 def refuse_interruption(client: KubeClient, owner: Owner, pods: Sequence[Json]) -> None:
     """Work that a restart would lose. A CronJob's change reaches only later runs."""
-    running = [pod for pod in pods if not finished(pod)]
-    if owner.kind.kind == "CronJob":
+    running = [pod for pod in pods if not has_ended(pod)]
+    if owner.kind.runs_as:
         return
     if _admitted(client, owner, running):
         raise Refusal("Kueue has admitted it, and stops a workload whose sizes change.", USE_PATCH)
     if owner.kind.lifecycle == "interactive" or any(map(is_notebook, running)):
-        if running or "kubeflow-resource-stopped" not in annotations_of(owner.document):
+        if running or not owner.kind.is_stopped(owner.document):
             raise Refusal("It is a running notebook; a restart would lose its kernels.", "Stop it first.")
-    elif owner.kind.lifecycle == "batch" and (running or not _suspended(owner)):
+    elif owner.kind.lifecycle == "batch" and (running or not owner.kind.is_stopped(owner.document)):
         over = any(
             condition(owner.document, name).get("status") == "True" for name in ("Succeeded", "Failed")
         )
@@ -156,10 +147,6 @@ def refuse_interruption(client: KubeClient, owner: Owner, pods: Sequence[Json]) 
         raise Refusal(
             "Its upgrade strategy would stop all its pods, and the jobs that run on them.", USE_PATCH
         )
-
-
-def _suspended(owner: Owner) -> bool:
-    return bool(owner.spec("suspend") or owner.spec("runPolicy", "suspend"))
 
 
 def _admitted(client: KubeClient, owner: Owner, running: Sequence[Json]) -> bool:

@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from collectors.kube.client import ApiError
+from models.kube.lifecycle import has_seen_spec
+from models.kube.objects import (
+    condition,
+    container_statuses,
+    has_ended,
+    is_ready,
+    labels_of,
+    node_of,
+    pod_name,
+)
+from models.resize.edits import Edit, applies, holds
 from models.values import Json, dig
 from recommender.applying.capacity import edits_of
-from recommender.applying.edits import Edit, applies, holds
-from recommender.applying.objects import Owner, condition, finished, labels_of, pod_name, ready
+from recommender.applying.in_place import granted, infeasible
+from recommender.applying.objects import Owner
 from recommender.applying.refusals import reverted
-from recommender.applying.resizing import container_statuses, granted, infeasible
-from recommender.applying.room import node_of
 from recommender.applying.session import Halt, Session, polls
 
 _LOG = logging.getLogger(__name__)
@@ -48,7 +57,7 @@ class Watch:
                         return None
                 else:
                     since, waiting = None, _why_waiting(owner, new)
-                if (count := sum(map(ready, new))) > most_ready:
+                if (count := sum(map(is_ready, new))) > most_ready:
                     most_ready = count
                     _LOG.info("%s: %d of its new pods ready.", owner.title, count)
                     break
@@ -88,7 +97,7 @@ class Watch:
 
     def _is_new(self, pod: Json) -> bool:
         """A webhook may rewrite the sizes, so a pod of a revision that was not there counts too."""
-        if (before := self._before(pod)) and finished(before):
+        if (before := self._before(pod)) and has_ended(before):
             return False
         known = self._earlier_revisions
         return self._has_edits(pod) or (not self.in_place and bool(known) and _revision(pod) not in known)
@@ -118,17 +127,13 @@ class Watch:
         return None
 
     def _complete(self, owner: Owner, pods: Sequence[Json]) -> bool:
-        running = [pod for pod in pods if not finished(pod)]
+        running = [pod for pod in pods if not has_ended(pod)]
         if self.in_place:
             return all(granted(pod, self.edits) for pod in running if self._before(pod))
-        generation, observed = (
-            owner.document["metadata"].get("generation", 0),
-            owner.status("observedGeneration"),
-        )
-        if owner.kind.group == "apps":
-            return (observed or 0) >= generation and _rolled_out(owner)
-        had_pods = any(not finished(pod) and edits_of(owner, pod, self.edits) for pod in self.earlier)
-        return all(self._is_new(pod) and ready(pod) for pod in running) and (bool(running) or not had_pods)
+        if owner.kind.rollout.updated:
+            return owner.kind.rollout.is_complete(owner.document)
+        had_pods = any(not has_ended(pod) and edits_of(owner, pod, self.edits) for pod in self.earlier)
+        return all(self._is_new(pod) and is_ready(pod) for pod in running) and (bool(running) or not had_pods)
 
 
 def await_rollout(session: Session, owner: Owner) -> Owner:
@@ -146,26 +151,9 @@ def _revision(pod: Json) -> str | None:
     return labels_of(pod).get("pod-template-hash") or labels_of(pod).get("controller-revision-hash")
 
 
-def _rolled_out(owner: Owner) -> bool:
-    """What `kubectl rollout status` waits for."""
-
-    def count(name: str) -> int:
-        return int(owner.status(name) or 0)
-
-    wanted = owner.spec("replicas") or 0
-    if owner.kind.kind == "DaemonSet":
-        return min(count("updatedNumberScheduled"), count("numberAvailable")) >= count(
-            "desiredNumberScheduled"
-        )
-    if owner.kind.kind == "StatefulSet":
-        held_back = owner.spec("updateStrategy", "rollingUpdate", "partition") or 0
-        return bool(count("availableReplicas") >= wanted and count("updatedReplicas") >= wanted - held_back)
-    return bool(count("availableReplicas") >= count("updatedReplicas") == count("replicas") >= wanted)
-
-
 def _why_waiting(owner: Owner, new: Sequence[Json]) -> str:
     problems = [condition(owner.document, "ReplicaFailure").get("message")]
-    for pod in (pod for pod in new if not ready(pod)):
+    for pod in (pod for pod in new if not is_ready(pod)):
         problems.append(
             f"pod {pod_name(pod)}: {condition(pod, 'PodScheduled').get('message') or 'not ready'}"
         )
@@ -178,19 +166,22 @@ def release_stuck_pods(session: Session, owner: Owner, *, only_failing: bool = F
     Its controller waits for such a pod for ever, even after the template is put back. `only_failing` is
     for when no record shows that the sizes were ours: then a pod that may just be slow to start is left.
     """
-    if owner.kind.kind != "StatefulSet" or not owner.rolls:
+    if not owner.kind.rollout.waits_for_broken_pods or not owner.rolls:
         return []
     for _ in polls(min(session.timeout_seconds, 30)):
         owner = owner.reread(session.client)
-        if (owner.status("observedGeneration") or 0) >= owner.document["metadata"]["generation"]:
+        if has_seen_spec(owner.document):
             break
-    sizes = {slot.name: slot.size() for slot in owner.kind.containers(owner.document)}
+    sizes = {container.name: container.size() for container in owner.kind.containers(owner.document)}
     notes = []
     for pod in owner.pods(session.client):
-        resized = any(sizes.get(slot.name) != slot.size() for slot in session.kinds["Pod"].containers(pod))
-        if ready(pod) or not resized or _revision(pod) in (None, owner.status("updateRevision")):
+        resized = any(
+            sizes.get(container.name) != container.size()
+            for container in session.kinds["Pod"].containers(pod)
+        )
+        if is_ready(pod) or not resized or _revision(pod) in (None, owner.status("updateRevision")):
             continue
-        held_back = owner.spec("updateStrategy", "rollingUpdate", "partition") or 0
+        held_back = owner.kind.rollout.partition(owner.document)
         ordinal = pod["metadata"]["name"].rpartition("-")[2]
         crashed = any(status.get("restartCount") for status in container_statuses(pod))
         if (ordinal.isdecimal() and int(ordinal) < held_back) or (

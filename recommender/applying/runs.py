@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 from models.errors import RightsizerError
 from models.kube.opt_outs import APPLY_ANNOTATION
+from models.resize.advice import WorkloadRef, WorkloadResize
+from models.resize.edits import diff_lines
+from models.resize.guards import Refusal
 from recommender.applying import workloads
-from recommender.applying.capacity import Cluster, Rollout, refuse_without_room
+from recommender.applying.capacity import Rollout, refuse_without_room
 from recommender.applying.changes import Change
-from recommender.applying.edits import diff_lines
+from recommender.applying.cluster import Cluster
 from recommender.applying.objects import Owner
 from recommender.applying.rollouts import Reverted
-from recommender.applying.session import Halt, Refusal, Session, say
-from recommender.applying.wishes import Name, Request
+from recommender.applying.session import Halt, Session, say
 from recommender.applying.workloads import Applied
 
 _LOG = logging.getLogger(__name__)
@@ -73,18 +75,20 @@ class Run:
     cluster: Cluster
     max_changes: int | None
     account: Account = field(default_factory=Account)
-    would_change: set[Name] = field(default_factory=set)
+    would_change: set[WorkloadRef] = field(default_factory=set)
 
     @property
     def full(self) -> bool:
         made = self.account.counts[_CHANGED] + self.account.counts[WOULD]
         return self.max_changes is not None and made >= self.max_changes
 
-    def apply_all(self, requests: Iterable[Request]) -> None:
+    def apply_all(self, requests: Iterable[WorkloadResize]) -> None:
         for request in requests:
             self.apply(request)
 
-    def apply(self, request: Request, *, check_room: bool = True, settle: bool = True) -> Applied | None:
+    def apply(
+        self, request: WorkloadResize, *, check_room: bool = True, settle: bool = True
+    ) -> Applied | None:
         """The change, if one was made or taken up, and watched."""
         watched: list[Applied] = []
 
@@ -94,12 +98,12 @@ class Run:
             except RightsizerError:
                 say(str(request.workload), 0)
                 raise
-            consents = workloads.consents(request, owner)
-            if not consents:
+            wanted = workloads.is_wanted(request, owner)
+            if not wanted:
                 self.account.counts[_UNASKED] += 1
-            if consents or self.session.client.dry_run:
+            if wanted or self.session.client.dry_run:
                 say(str(request.workload), 0)
-                if applied := self._change(request, owner, consents, check_room):
+                if applied := self._change(request, owner, wanted, check_room):
                     workloads.wait_for_rollout(
                         self.session, applied, self.session.settle_seconds if settle else 0
                     )
@@ -110,7 +114,7 @@ class Run:
         return next(iter(watched), None)
 
     def _change(
-        self, request: Request, owner: Owner | None, consents: bool, check_room: bool
+        self, request: WorkloadResize, owner: Owner | None, wanted: bool, check_room: bool
     ) -> Applied | None:
         """Says and does all but the watching, and returns what is to be watched."""
         session = self.session
@@ -119,7 +123,7 @@ class Run:
             for line in (*diff_lines(change.edits), *(f"Note: {note}" for note in change.notes)):
                 say(line)
             if not change.edits:
-                return self._unchanged(change, workloads.interrupted(change, pods), consents)
+                return self._unchanged(change, workloads.interrupted(change, pods), wanted)
             if check_room and not session.in_place:
                 for note in refuse_without_room(session, self.cluster, change, pods):
                     say(f"Note: {note}")
@@ -127,11 +131,11 @@ class Run:
                 Rollout.of(session, change.owner, change.edits, pods).refuse_over_quota(session.client)
             workloads.write(session, session.client.rehearsal, change, pods)
         except RightsizerError as error:
-            if consents:
+            if wanted:
                 raise
             say(f"Would be refused: {error}")
             return None
-        if not consents:
+        if not wanted:
             say(f"The server-side dry run passed. It is {_UNASKED}, so --yes would leave it.")
         elif self.full:
             say(f"Left for the next run: --max-changes is {self.max_changes}.")
@@ -158,10 +162,10 @@ class Run:
         workloads.announce(self.session, applied)
         return applied if applied.step.watched else None
 
-    def _unchanged(self, change: Change, earlier: Applied | None, consents: bool) -> Applied | None:
-        advised = any(wish.advised for wish in change.request.wishes)
+    def _unchanged(self, change: Change, earlier: Applied | None, wanted: bool) -> Applied | None:
+        advised = any(advice.advised for advice in change.request.containers)
         say("No change: " + ("there is nothing left to set." if advised else "the report keeps its sizes."))
-        if not consents:
+        if not wanted:
             return None
         self.account.counts["with no change"] += 1
         if earlier is None or self.session.client.dry_run:

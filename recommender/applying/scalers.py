@@ -6,11 +6,13 @@ from collectors.attribution.autoscalers import Autoscalers
 from collectors.attribution.owners import Owners
 from collectors.kube.inventory import AUTOSCALERS, Inventory
 from models.kube.kinds import Ref
+from models.kube.objects import controller_of
+from models.resize.guards import Refusal
 from models.sizes import Resource, Size
 from models.values import Json, dig
 from recommender.applying.changes import Change
-from recommender.applying.objects import Owner, controller_of
-from recommender.applying.session import Refusal, Session
+from recommender.applying.objects import Owner
+from recommender.applying.session import Session
 
 _KINDS = {
     "horizontalpodautoscalers": "HorizontalPodAutoscaler",
@@ -47,12 +49,12 @@ class Scalers:
     def refuse_steered(self, change: Change) -> None:
         """A report keeps such a request too, and raises only the limit after an OOM kill or throttling."""
         edited = {edit.group for edit in change.edits}
-        for wish in change.wishes:
-            for resource, scaler in self._steering.of(self._ref, wish.container).items():
-                moves = _request(wish.wanted, resource) != _request(wish.current, resource)
-                if moves and (wish.role, wish.container, resource) in edited:
+        for advice in change.containers:
+            for resource, scaler in self._steering.of(self._ref, advice.container).items():
+                moves = _request(advice.wanted, resource) != _request(advice.current, resource)
+                if moves and (advice.role, advice.container, resource) in edited:
                     effect = (
-                        f"sets the {resource} of {wish.container}, and would override the new size"
+                        f"sets the {resource} of {advice.container}, and would override the new size"
                         if scaler.startswith("Vertical")
                         else f"scales it on {resource}, so a new size would change the number of pods"
                     )

@@ -8,14 +8,11 @@ from datetime import datetime
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
+from models.resize.guards import Refusal
 from recommender.applying.writer import Writer
 from recommender.formats.terminal import printable
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
-
-
-class Refusal(RightsizerError):
-    """One workload or node is left alone, for a reason. The run goes on to the next."""
 
 
 class Halt(RightsizerError):

@@ -5,17 +5,20 @@ from typing import Literal
 
 from collectors.kube.client import ApiError
 from models.errors import RightsizerError, UsageError
+from models.kube.objects import is_ready
+from models.resize.edits import Edit, applies, diff_lines, holds, revert, value_of
+from models.resize.guards import Refusal
 from models.values import Json
 from recommender.applying.admission import Rules
-from recommender.applying.capacity import Cluster, Rollout
-from recommender.applying.edits import Edit, applies, diff_lines, holds, revert, value_of
+from recommender.applying.capacity import Rollout
+from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
-from recommender.applying.objects import Owner, ready, require_names, spells
+from recommender.applying.in_place import resize_back
+from recommender.applying.objects import Owner, require_names
 from recommender.applying.records import Step, net_edits, read_steps, template_edits, write_steps
 from recommender.applying.refusals import refuse_interruption
-from recommender.applying.resizing import resize_back
 from recommender.applying.rollouts import Watch, release_stuck_pods
-from recommender.applying.session import Halt, Refusal, Session, say
+from recommender.applying.session import Halt, Session, say
 from recommender.applying.writer import Writer
 
 OnConflict = Literal["stop", "keep", "overwrite"]
@@ -27,7 +30,7 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
     kinds = [
         kind
         for kind in session.kinds.values()
-        if (not kind_name or spells(kind_name, kind)) and (kind.live_patch != "never" or kind.kind == "Pod")
+        if (not kind_name or kind.is_called(kind_name)) and (kind.live_patch != "never" or kind.kind == "Pod")
     ]
     if not kinds:
         raise UsageError(f"{text} is not a workload that apply changes.", "Give NAME or KIND/NAME, with -n.")
@@ -144,7 +147,7 @@ def _refuse_harm(
     if unpinned and any(node.single_profile and not node.unschedulable for node in cluster.nodes or ()):
         say("Note: Without its selector, a pod can land on any MIG slice called nvidia.com/gpu.")
     # Pods that are down have nothing to lose, and those that wait for their successors lose nothing.
-    rollout = Rollout.of(session, owner, edits, [pod for pod in pods if ready(pod)])
+    rollout = Rollout.of(session, owner, edits, [pod for pod in pods if is_ready(pod)])
     if why := Rules(session.client, owner.namespace).against_edits(session, owner, edits, pods):
         cause = f"Pods with its old sizes would be forbidden: {why}."
         if rollout.swaps and not rollout.surges:

@@ -7,30 +7,30 @@ from datetime import UTC, datetime, timedelta
 
 from collectors.kube.client import ApiError
 from models.errors import RightsizerError
-from models.kube.opt_outs import APPLY_ANNOTATION, IGNORE_ANNOTATION
+from models.kube.opt_outs import is_opted_in, is_opted_out
+from models.resize.advice import WorkloadResize
+from models.resize.edits import make
+from models.resize.guards import Refusal
 from models.values import Json
 from recommender.applying import refusals
 from recommender.applying.admission import refuse_inadmissible
-from recommender.applying.capacity import Cluster
 from recommender.applying.changes import (
     Change,
     Changed,
     require_same_object,
     require_same_sizes,
     require_unchanged,
-    target_of,
     template_change,
 )
-from recommender.applying.edits import make
+from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
-from recommender.applying.objects import Owner, has_annotation, require_names
+from recommender.applying.in_place import in_place_change, resize
+from recommender.applying.objects import Owner, require_names
 from recommender.applying.records import Step, net_edits, read_steps, still_ours, write_steps
-from recommender.applying.resizing import in_place_change, resize
 from recommender.applying.rollouts import Reverted, Watch
 from recommender.applying.scalers import Scalers
-from recommender.applying.session import Halt, Refusal, Session
+from recommender.applying.session import Halt, Session
 from recommender.applying.undoing import roll_back, summary
-from recommender.applying.wishes import Request
 from recommender.applying.writer import Writer
 
 _EVENT_LIFETIME = timedelta(hours=1)
@@ -45,9 +45,9 @@ class Applied:
     pods: Sequence[Json]
 
 
-def read_owner(session: Session, request: Request) -> Owner | None:
+def read_owner(session: Session, request: WorkloadResize) -> Owner | None:
     """None if it is gone, or is of a kind that is never changed and cannot be read."""
-    kind, target = session.kinds.get(request.workload.kind), target_of(request)
+    kind, target = session.kinds.get(request.workload.kind), request.target
     if kind is None:
         return None
     require_names(request.workload.namespace, request.workload.name)
@@ -65,19 +65,19 @@ def read_owner(session: Session, request: Request) -> Owner | None:
     return None if document is None else Owner(kind, document)
 
 
-def consents(request: Request, owner: Owner | None) -> bool:
-    return request.named or (owner is not None and has_annotation(owner.document, APPLY_ANNOTATION))
+def is_wanted(request: WorkloadResize, owner: Owner | None) -> bool:
+    return request.named or (owner is not None and is_opted_in(owner.document))
 
 
 def prepare(
-    session: Session, cluster: Cluster, request: Request, owner: Owner | None
+    session: Session, cluster: Cluster, request: WorkloadResize, owner: Owner | None
 ) -> tuple[Change, list[Json]]:
     """The change and the pods that it concerns, or the reason against it. Room is checked apart."""
     refusals.refuse_kind(session.kinds.get(request.workload.kind), request.workload.kind, session.in_place)
     if owner is None:
         raise Changed("it no longer exists") if request.named else Refusal("It no longer exists.")
     refusals.refuse_ignored(session.client, owner)
-    if target_of(request) is None and not all(wish.trimmed for wish in request.wishes):
+    if request.target is None and not all(advice.trimmed for advice in request.containers):
         raise Refusal(
             "The report did not read it from the API server, so cannot tell whether it has changed.",
             "Make a new report, without --prometheus-only.",
@@ -95,10 +95,12 @@ def _checked(session: Session, change: Change, pods: Sequence[Json]) -> Change:
     """The change, with a note on each check that this account could not make."""
     refusals.refuse_reverted(change.owner)
     scalers = Scalers(session, change.owner, pods)
-    if target_of(change.request):
+    if change.request.target:
         require_unchanged(change, autoscaled=scalers.set_replicas)
     else:
-        require_same_sizes(change, [slot for pod in pods for slot in session.kinds["Pod"].containers(pod)])
+        require_same_sizes(
+            change, [container for pod in pods for container in session.kinds["Pod"].containers(pod)]
+        )
     refusals.refuse_change(session, change, pods)
     scalers.refuse_steered(change)
     # A resize is a write to the pod, so there the server's own dry run applies the namespace's rules.
@@ -108,11 +110,11 @@ def _checked(session: Session, change: Change, pods: Sequence[Json]) -> Change:
 
 
 def _change_for(
-    session: Session, cluster: Cluster, request: Request, owner: Owner, pods: Sequence[Json]
+    session: Session, cluster: Cluster, request: WorkloadResize, owner: Owner, pods: Sequence[Json]
 ) -> Change:
     if session.in_place:
         return in_place_change(session, owner, request, pods)
-    new_gpu = any(wish.wanted.gpu != wish.current.gpu for wish in request.wishes)
+    new_gpu = any(advice.wanted.gpu != advice.current.gpu for advice in request.containers)
     return template_change(owner, request, cluster.nodes if new_gpu else None, session.catalog)
 
 
@@ -152,7 +154,7 @@ def _continues(step: Step, last: Step) -> bool:
 
 def _judged(document: Json) -> tuple[object, ...]:
     """All that the decision rested on. Status, and what controllers annotate, may change freely."""
-    marks = (has_annotation(document, annotation) for annotation in (APPLY_ANNOTATION, IGNORE_ANNOTATION))
+    marks = is_opted_in(document), is_opted_out([document])
     metadata = document["metadata"]
     ownership = (metadata["uid"], metadata.get("ownerReferences"), refusals.managed_by(document))
     return (*ownership, document.get("spec"), read_steps(document), *marks)

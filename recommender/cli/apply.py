@@ -60,9 +60,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.kube.kinds import load_kinds
     from models.plan import Plan
     from models.report import Report
-    from recommender.applying import wishes
-    from recommender.applying.capacity import Cluster
+    from models.resize import advice
+    from recommender.applying.cluster import Cluster
     from recommender.applying.runs import Run
+    from recommender.applying.selection import choose
     from recommender.applying.trust import require_trusted, require_whole
 
     _check_usage(arguments)
@@ -79,9 +80,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if plan and "model" in settings.model_fields_set & plan.model_fields_set and settings.model != plan.model:
         again = f"recommend plan --model {settings.model}"
         _LOG.warning("The plan was made for the %s model, whose sizes are used. See `%s`.", plan.model, again)
-    requests = wishes.from_report(report, settings.model) if report and not plan else []
-    requests = wishes.from_plan(plan, report) if plan else requests
-    chosen = wishes.choose(requests, arguments.names, settings.namespaces, load_kinds(settings.kinds))
+    requests = advice.from_report(report, settings.model) if report and not plan else []
+    requests = advice.from_plan(plan, report) if plan else requests
+    chosen = choose(requests, arguments.names, settings.namespaces, load_kinds(settings.kinds))
 
     session = flags.open_session(arguments, settings)
     cluster = Cluster(session.client, report.nodes if report else None)

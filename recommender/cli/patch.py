@@ -13,7 +13,7 @@ from models.errors import RightsizerError, UsageError
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
-    from recommender.patching.manifests import Outcome
+    from recommender.patching.manifests import PatchedManifest
 
 GROUPS = ("model",)
 OUTPUTS = ()
@@ -92,14 +92,14 @@ def _check(paths: list[Path], arguments: argparse.Namespace) -> None:
         raise UsageError(f"{folder} is a folder.", f"Name its files, as in -f {folder}/*.yaml --in-place.")
 
 
-def _tell(outcome: "Outcome", prefix: str) -> None:
-    for line in (*outcome.changed, *outcome.remarks):
+def _tell(outcome: "PatchedManifest", prefix: str) -> None:
+    for line in (*outcome.changed, *outcome.notes):
         _log.info("%s%s", prefix, line)
     for line in outcome.warnings:
         _log.warning("%s%s", prefix, line)
 
 
-def _component(outcomes: list["Outcome"]) -> str:
+def _component(outcomes: list["PatchedManifest"]) -> str:
     from models.values import dig
     from recommender.patching.kustomize import component
 

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 def _undo_named(
     session: "Session", account: "Account", arguments: argparse.Namespace, settings: Settings
 ) -> None:
-    from recommender.applying.capacity import Cluster
+    from recommender.applying.cluster import Cluster
     from recommender.applying.objects import Owner
     from recommender.applying.runs import WOULD
     from recommender.applying.session import say

@@ -8,25 +8,27 @@ from typing import Any
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
-from models.kube.kinds import ContainerRef, Kind, Path
-from models.kube.opt_outs import IGNORE_ANNOTATION
+from models.kube.kinds import ContainerRef, Kind
+from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out
 from models.report import Recommendation, Report
+from models.resize.advice import from_entry
+from models.resize.edits import Edit, block_path
+from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
-from recommender.patching.changes import changes_for
 from recommender.patching.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from recommender.patching.splicing import rewrite
-from recommender.patching.trees import UnreadableError, parse, unshared
+from recommender.patching.trees import UnreadableError, manifest_value, parse, unshared
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 @dataclass
-class Outcome:
+class PatchedManifest:
     data: bytes = b""
     objects: list[tuple[Json, Json]] = field(default_factory=list)  # each changed one, before and after
     changed: list[str] = field(default_factory=list)  # a line for each container
-    remarks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -39,13 +41,14 @@ class Patcher:
         catalog: Catalog,
         namespace: str | None = None,
     ) -> None:
-        self._report, self._model, self._kinds, self._catalog = report, model, kinds, catalog
+        self._model, self._kinds = model, kinds
+        self._resizer = Resizer(catalog, report.nodes, FOR_MANIFESTS)
         self._matcher = Matcher(report, kinds, namespace)
 
-    def patch(self, data: bytes, name: str, edit: bool = True) -> Outcome:
+    def patch(self, data: bytes, name: str, edit: bool = True) -> PatchedManifest:
         """`name` is the file's, for messages. With `edit`, the result has the text, encoded as it came."""
         mark, encoding = _encoding(data)
-        outcome = Outcome()
+        outcome = PatchedManifest()
         try:
             text = data[len(mark) :].decode(encoding)
             trees = parse(text)
@@ -60,7 +63,7 @@ class Patcher:
             outcome.warnings.append(f"{name} has a document with containers but no kind; it is left as it is")
         elif not objects:
             outcome.warnings.append(f"{name} holds no Kubernetes object")
-        ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and _ignored(each)}
+        ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and is_opted_out([each])}
         for each in objects:
             self._patch_object(each, ignored, outcome)
         try:
@@ -75,7 +78,7 @@ class Patcher:
         outcome.data = mark + result.encode(encoding)
         return outcome
 
-    def _patch_object(self, document: Json, ignored: set[str], outcome: Outcome) -> None:
+    def _patch_object(self, document: Json, ignored: set[str], outcome: PatchedManifest) -> None:
         label = f"{document['kind']} {name_of(document)}"
         kind = kind_of(document, self._kinds)
         if kind is None:
@@ -84,23 +87,24 @@ class Patcher:
                     f"{label}: this kind is not known; add it under [[kinds]] in --config"
                 )
             return
-        before, slots = unshared(document), kind.containers(document)
+        before, containers = unshared(document), kind.containers(document)
         try:
-            entries = self._matcher.entries(document, kind, slots)
+            entries = self._matcher.entries(document, kind, containers)
         except UnmatchedError as reason:
             outcome.warnings.append(f"{label}: left as it is, since {reason}")
             return
-        if _ignored(document) or entries[0].namespace in ignored or entries[0].has(FindingCode.IGNORED):
-            outcome.remarks.append(f"{label}: left as it is, because of {IGNORE_ANNOTATION}")
+        opted_out = is_opted_out([document, *(container.pod for container in containers)])
+        if opted_out or entries[0].namespace in ignored or entries[0].has(FindingCode.IGNORED):
+            outcome.notes.append(f"{label}: left as it is, because of {IGNORE_ANNOTATION}")
             return
         unused = {entry.key: entry for entry in entries if entry.size(self._model) != entry.current}
-        for slot in slots:
-            where = ", ".join(filter(None, (label, slot.role, slot.name)))
+        for container in containers:
+            where = ", ".join(filter(None, (label, container.role, container.name)))
             try:
-                if entry := entry_for(slot, slots, entries, kind):
+                if entry := entry_for(container, containers, entries, kind):
                     unused.pop(entry.key, None)
-                    self._patch_container(document, slot, entry, where, outcome)
-                elif not slot.init:
+                    self._patch_container(document, container, entry, where, outcome)
+                elif not container.init:
                     raise UnmatchedError("the report does not have this container")
             except UnmatchedError as reason:
                 outcome.warnings.append(f"{where}: left as it is, since {reason}")
@@ -111,22 +115,27 @@ class Patcher:
             outcome.objects.append((before, document))
 
     def _patch_container(
-        self, document: Json, slot: ContainerRef, entry: Recommendation, where: str, outcome: Outcome
+        self,
+        document: Json,
+        container: ContainerRef,
+        entry: Recommendation,
+        where: str,
+        outcome: PatchedManifest,
     ) -> None:
-        if problem := _misshapen(document, slot):
+        if problem := _misshapen(document, container):
             raise UnmatchedError(f"its {problem} is not a map")
         try:
-            changes = changes_for(document, slot, entry, self._model, self._report.nodes, self._catalog)
+            resize = self._resizer.resize(document, container, from_entry(entry, self._model))
         except ValueError as error:
             raise UnmatchedError(f"its size cannot be read: {str(error).splitlines()[0]}") from error
-        said = [_say(path, dig(document, *path), value) for path, value in changes.values.items()]
-        for path, value in changes.values.items():
-            put(document, path, value)
+        for edit in resize.edits:
+            put(document, (*block_path(container, edit.area), edit.key), manifest_value(edit))
+        said = [_say(edit) for edit in resize.edits]
         if said:
             outcome.changed.append(f"{where}: {', '.join(said)} ({entry.confidence} confidence)")
         else:
-            outcome.remarks.append(f"{where}: nothing to change")
-        outcome.warnings += (f"{where}: {caution}" for caution in changes.cautions)
+            outcome.notes.append(f"{where}: nothing to change")
+        outcome.warnings += (f"{where}: {warning}" for warning in (*resize.refusals, *resize.warnings))
 
 
 def _encoding(data: bytes) -> tuple[bytes, str]:
@@ -147,24 +156,26 @@ def _objects(document: Any) -> Iterator[Json]:
             yield document
 
 
-def _ignored(document: Json) -> bool:
-    return str(dig(document, "metadata", "annotations", IGNORE_ANNOTATION)).lower() == "true"
-
-
 def _has_containers(value: Any) -> bool:
     if isinstance(value, dict):
         return isinstance(value.get("containers"), list) or any(map(_has_containers, value.values()))
     return isinstance(value, list) and any(map(_has_containers, value))
 
 
-def _misshapen(document: Json, slot: ContainerRef) -> str | None:
+def _misshapen(document: Json, container: ContainerRef) -> str | None:
     """The first of the places that may be written to which holds something other than a map."""
-    paths = [slot.resources_path, (*slot.resources_path, "requests"), (*slot.resources_path, "limits")]
-    paths += [slot.annotations_path[:-1], slot.annotations_path] if slot.annotations_path else []
-    paths.append((*(slot.pod_spec_path or slot.resources_path[:-2]), "nodeSelector"))
+    paths = [
+        container.resources_path,
+        (*container.resources_path, "requests"),
+        (*container.resources_path, "limits"),
+    ]
+    paths += (
+        [container.annotations_path[:-1], container.annotations_path] if container.annotations_path else []
+    )
+    paths.append((*container.pod_fields_path, "nodeSelector"))
     return next((str(path[-1]) for path in paths if not isinstance(dig(document, *path), dict | None)), None)
 
 
-def _say(path: Path, old: object, new: str | None) -> str:
-    name = f"{path[-2]}.{path[-1]}"
-    return f"{name} removed" if new is None else f"{name} {'unset' if old is None else old} -> {new}"
+def _say(edit: Edit) -> str:
+    before = "unset" if edit.before is None else edit.before
+    return f"{edit.area}.{edit.key} " + ("removed" if edit.after is None else f"{before} -> {edit.after}")

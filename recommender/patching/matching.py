@@ -9,8 +9,6 @@ from models.kube.kinds import ContainerRef, Kind
 from models.report import Recommendation, Report
 from models.values import Json, dig
 
-# Argo runs a Workflow from one of these, whose spec has the same form.
-_TEMPLATES = {"WorkflowTemplate": "Workflow", "ClusterWorkflowTemplate": "Workflow"}
 _LONGEST_NAME = 253
 
 
@@ -21,7 +19,7 @@ class UnmatchedError(Exception):
 def kind_of(document: Json, kinds: Mapping[str, Kind]) -> Kind | None:
     """Volcano's Job is not the built-in one, so the group must agree too."""
     name = str(document.get("kind"))
-    kind = kinds.get(name) or kinds.get(_TEMPLATES.get(name, ""))
+    kind = kinds.get(name) or next((each for each in kinds.values() if name in each.aliases), None)
     group = str(document.get("apiVersion") or "").rpartition("/")[0]
     return kind if kind and (group == kind.group or not document.get("apiVersion")) else None
 
@@ -43,7 +41,7 @@ class Matcher:
             if entry.pool:
                 self._pools[entry.kind].append(entry)
 
-    def entries(self, document: Json, kind: Kind, slots: Sequence[ContainerRef]) -> list[Recommendation]:
+    def entries(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> list[Recommendation]:
         namespace = dig(document, "metadata", "namespace") or self._namespace
         name = name_of(document).rstrip("-.")
         pools = self._pools[kind.kind]
@@ -51,7 +49,7 @@ class Matcher:
         candidates = (
             self._named.get((kind.kind, name), []),
             [entry for entry in pools if entry.pool and name in entry.pool.members],
-            [entry for entry in pools if _has_label(entry, document, slots)],
+            [entry for entry in pools if _has_label(entry, document, containers)],
             [entry for entry in pools if entry.pool and not entry.pool.label and entry.name == stem],
             self._named.get((None, name), []),
         )
@@ -70,31 +68,31 @@ def _may_be_in(entry: Recommendation, namespace: str | None, kind: Kind) -> bool
     return unstated or namespace in (None, entry.namespace)
 
 
-def _has_label(entry: Recommendation, document: Json, slots: Sequence[ContainerRef]) -> bool:
+def _has_label(entry: Recommendation, document: Json, containers: Sequence[ContainerRef]) -> bool:
     label = entry.pool.label if entry.pool else None
-    holders = (document, *(slot.pod for slot in slots))
+    holders = (document, *(container.pod for container in containers))
     return bool(label) and any(dig(each, "metadata", "labels", label or "") == entry.name for each in holders)
 
 
 def entry_for(
-    slot: ContainerRef, slots: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
+    container: ContainerRef, containers: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
 ) -> Recommendation | None:
-    same_role = [entry for entry in entries if (entry.role or "").lower() == (slot.role or "").lower()]
-    if found := next((entry for entry in same_role if entry.container == slot.name), None):
-        _refuse_shared_template(found, slots, entries, kind)
+    same_role = [entry for entry in entries if (entry.role or "").lower() == (container.role or "").lower()]
+    if found := next((entry for entry in same_role if entry.container == container.name), None):
+        _refuse_shared_template(found, containers, entries, kind)
         return found
     # A usage file need not name the container. That is beyond doubt only if there is one of each.
-    only = [each for each in slots if not each.init] == [slot] and len(entries) == 1
+    only = [each for each in containers if not each.init] == [container] and len(entries) == 1
     return entries[0] if only and entries[0].kind != kind.kind else None
 
 
 def _refuse_shared_template(
-    entry: Recommendation, slots: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
+    entry: Recommendation, containers: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
 ) -> None:
     """Without a leaderTemplate, a LeaderWorkerSet makes its leader from the workers' template."""
-    if kind.kind != "LeaderWorkerSet" or any(slot.role == "leader" for slot in slots):
-        return
+    borrowing = {role for role, lender in kind.role_fallbacks.items() if lender == entry.role}
+    borrowing -= {container.role for container in containers}
     for other in entries:
         differs = (other.cost, other.performance) != (entry.cost, entry.performance)
-        if other.role == "leader" and other.container == entry.container and differs:
-            raise UnmatchedError("its leader is made from the same template and needs another size")
+        if other.role in borrowing and other.container == entry.container and differs:
+            raise UnmatchedError(f"its {other.role} is made from the same template and needs another size")

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from models.devices.catalog import Catalog, load_catalog
-from models.devices.requests import annotation_changes, resource_changes
 from models.kube.kinds import ContainerRef, Kind, Path, Template
 from models.kube.nodes import Node
 from models.report import Recommendation
+from models.resize.advice import from_entry
+from models.resize.edits import block_path, edits_for, make
+from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.formats.terminal import printable
 from recommender.patching import spelling
-from recommender.patching.changes import changes_for
+from recommender.patching.trees import manifest_value
 
 _ANY_CONTAINER = Kind(kind="Container", templates=(Template(path="", shape="container"),))
 
@@ -32,22 +34,17 @@ def patch_snippet(
         return ""
     kind, template = _template_for(entry, kinds)
     present = _skeleton(template, entry)
-    slot = _slot(kind, present, entry)
-    for section, amounts in resource_changes({}, entry.current).items():
-        for key, amount in amounts.items():
-            put(present, (*slot.resources_path, section, key), amount)
-    for key, value in annotation_changes(slot.name, slot.pod, entry.current).items():
-        if slot.annotations_path:
-            put(present, (*slot.annotations_path, key), value)
-    slot = _slot(kind, present, entry)
-    for key, value in entry.placement.node_selector.items() if slot.pod_spec_path else ():
-        put(present, (*(slot.pod_spec_path or ()), "nodeSelector", key), value)
-    changes = changes_for(present, slot, entry, model, nodes, catalog or load_catalog())
+    selector = entry.placement.node_selector
+    make(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
+    container = _container(kind, present, entry)
+    resizer = Resizer(catalog or load_catalog(), nodes, FOR_MANIFESTS)
+    resize = resizer.resize(present, container, from_entry(entry, model))
+    values = {(*block_path(container, edit.area), edit.key): manifest_value(edit) for edit in resize.edits}
     patch = _skeleton(template, entry)
-    for path, value in _with_requests(changes.values, slot).items():
+    for path, value in _with_requests(values, container).items():
         put(patch, path, "")
         dig(patch, *path[:-1])[path[-1]] = value
-    comments = [*_advice(entry, kind), *(f"Note: {caution}." for caution in changes.cautions)]
+    comments = [*_advice(entry, kind), *(f"Note: {each}" for each in (*resize.refusals, *resize.warnings))]
     if kind is not _ANY_CONTAINER:
         version = entry.target.api_version if entry.target else kind.api_version()
         metadata = {"name": entry.name, "namespace": entry.namespace, **patch.pop("metadata", {})}
@@ -88,13 +85,13 @@ def _skeleton(template: Template, entry: Recommendation) -> Json:
     return dict(node)
 
 
-def _slot(kind: Kind, document: Json, entry: Recommendation) -> ContainerRef:
-    return next(slot for slot in kind.containers(document) if slot.name == entry.container)
+def _container(kind: Kind, document: Json, entry: Recommendation) -> ContainerRef:
+    return next(container for container in kind.containers(document) if container.name == entry.container)
 
 
-def _with_requests(values: dict[Path, str | None], slot: ContainerRef) -> dict[Path, str | None]:
+def _with_requests(values: dict[Path, str | None], container: ContainerRef) -> dict[Path, str | None]:
     """The object may name its GPU under `requests` too, where a stale value would be refused."""
-    limits = (*slot.resources_path, "limits")
+    limits = (*container.resources_path, "limits")
     gpus = [path[-1] for path in values if path[:-1] == limits and path[-1] not in ("cpu", "memory")]
-    held = dig(slot.resources, "limits") or {}
-    return values | {(*slot.resources_path, "requests", key): None for key in gpus if key in held}
+    held = dig(container.resources, "limits") or {}
+    return values | {(*container.resources_path, "requests", key): None for key in gpus if key in held}

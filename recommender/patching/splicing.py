@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from models.devices.nvidia import is_gpu_key
 from recommender.patching import spelling
 from recommender.patching.trees import Plain, Tree, inherited, is_merge, parse
 
@@ -249,7 +250,7 @@ def _match_end(pattern: re.Pattern[str], text: str, position: int) -> int:
 
 def _heir(name: Any, added: list[Any]) -> str | None:
     """A new GPU key takes the place, and the comment, of the old one."""
-    gpu_keys = (each for each in (name, *added) if str(each).startswith(("nvidia.com/", "gpu-")))
+    gpu_keys = (each for each in (name, *added) if is_gpu_key(str(each)))
     return next(gpu_keys, None) if next(gpu_keys, None) is name else None
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import yaml
 
+from models.resize.edits import Edit
+
 MAX_MIB = 8
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
@@ -177,3 +179,10 @@ def unshared(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: unshared(each) for key, each in value.items()}
     return [unshared(each) for each in value] if isinstance(value, list) else value
+
+
+def manifest_value(edit: Edit) -> str | None:
+    """A quantity is written without quotes; an annotation or a label must stay text."""
+    if edit.after is None:
+        return None
+    return Plain(edit.after) if edit.area in ("requests", "limits") else str(edit.after)

@@ -10,8 +10,8 @@ from collectors.attribution.changes import changes_of
 from collectors.attribution.owners import Owners
 from collectors.attribution.pooling import stems
 from collectors.kube.inventory import Inventory
-from collectors.prometheus.kube_state import resource_name
 from collectors.prometheus.promql import matcher, one_of
+from models.devices.nvidia import resource_of_metric_label
 from models.kube.kinds import load_kinds
 from models.usage.buckets import Metric, Usage
 
@@ -85,7 +85,7 @@ def test_the_top_owner_of_a_pod_that_is_gone(remembered, top):
     ],
 )
 def test_resource_names_are_recovered(name):
-    assert resource_name(re.sub(r"\W", "_", name)) == name
+    assert resource_of_metric_label(re.sub(r"\W", "_", name)) == name
 
 
 def test_only_a_succession_is_a_change():

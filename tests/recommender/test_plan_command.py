@@ -4,7 +4,8 @@ import sys
 import pytest
 import yaml
 
-from collectors.kube.nodes import UNFINISHED_PODS, bound_pod_of, read_node
+from collectors.kube.nodes import UNFINISHED_PODS
+from models.kube.nodes import bound_pod_of, read_node
 from models.plan import Plan
 from models.planning.planner import make_plan
 from models.report import Observed, Run
@@ -152,9 +153,7 @@ def test_the_real_scheduler_places_every_resized_pod(
             return sum("nodeName" in pod["spec"] for pod in pods) == entry.placement.replicas and pods
 
         pods = wait_for(placed, f"a node for every pod of {entry.name}")
-        offering = {
-            each["metadata"]["name"] for each in nodes if read_node(each).offers(entry.cost.gpu.profile)
-        }
+        offering = {each["metadata"]["name"] for each in nodes if read_node(each).offers(entry.cost.gpu)}
         assert {pod["spec"]["nodeName"] for pod in pods} <= offering
         runs = [
             Run(start=at(0), end=at(HOURS), pod=pod["metadata"]["name"], node=pod["spec"]["nodeName"])

@@ -4,10 +4,11 @@ import math
 from typing import Literal
 
 from models.devices.catalog import GpuModel
-from models.devices.requests import FRACTION_RESOURCE
+from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU
+from models.devices.requests import FRACTION_RESOURCE, gpu_limits
 from models.findings import FindingCode
 from models.report import Alternative, GpuNeed, Outcome
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, ModelName, Share
+from models.sizes import Gpu, ModelName, Share
 from models.sizing.case import Case
 from models.sizing.gpu.demand import Demand
 from models.sizing.gpu.slowdown import UNCHANGED, slowdown_of_share, too_slow
@@ -175,9 +176,5 @@ def _spelt(gpu: Gpu) -> str:
         return (
             f'gpu-fraction: "{share.fraction:g}"' if share.fraction else f'gpu-memory: "{share.memory_mib}"'
         )
-    parts = {
-        "gpumem": share.memory_mib,
-        "gpumem-percentage": share.fraction and round(share.fraction * 100),
-        "gpucores": share.compute_percent,
-    }
-    return " and ".join(f"nvidia.com/{name}: {value}" for name, value in parts.items() if value)
+    limits = gpu_limits(Gpu(resource=WHOLE_GPU, count=1, share=share))
+    return " and ".join(f"{name}: {value}" for name, value in limits.items() if value and name != WHOLE_GPU)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from models.devices.catalog import Catalog, GpuModel, MigProfile
-from models.kube.nodes import GKE_ACCELERATOR_LABEL, Node
-from models.sizes import WHOLE_GPU, Gpu, mig_resource, profile_of
+from models.devices.nvidia import GKE_ACCELERATOR_LABEL, WHOLE_GPU, mig_resource, profile_of
+from models.kube.nodes import Node
+from models.sizes import Gpu
 from models.sizing.case import Case
 
 

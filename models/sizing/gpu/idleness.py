@@ -1,11 +1,13 @@
 """A GPU that is held and does nothing. The remedy is to stop the workload, never a smaller slice."""
 
 import shlex
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import numpy as np
 
 from models.findings import FindingCode
+from models.kube.kinds import Kind
 from models.sizes import Gpu
 from models.sizing.case import Case
 from models.sizing.gpu.demand import ACTIVE, BURST, FLICKER
@@ -22,17 +24,6 @@ _LATELY = IDLE_SECONDS // BUCKET_SECONDS + 1  # buckets, of which the last is un
 _UNBROKEN = 0.85  # of the last six hours on the clock
 _OFTEN = 0.25  # of those buckets
 _LEAST_COVERAGE = 0.75
-_SCALED = ("Deployment", "StatefulSet", "ReplicaSet", "LeaderWorkerSet")
-_SUSPEND = '{"spec":{"suspend":true}}'
-_SUSPEND_RUN = '{"spec":{"runPolicy":{"suspend":true}}}'
-_PATCHES = {
-    **dict.fromkeys(("Job", "JobSet", "TrainJob", "RayCluster", "RayJob"), _SUSPEND),
-    **dict.fromkeys(("PyTorchJob", "TFJob", "MPIJob"), _SUSPEND_RUN),
-    "Framework": '{"spec":{"executionType":"Stop"}}',
-    "Workflow": '{"spec":{"shutdown":"Stop"}}',
-}
-# Other operators use these names too, so the group is spelt out.
-_RESOURCES = {"Notebook": "notebooks.kubeflow.org", "Workflow": "workflows.argoproj.io"}
 
 
 def find_idleness(case: Case, held: Gpu) -> None:
@@ -44,7 +35,7 @@ def find_idleness(case: Case, held: Gpu) -> None:
     hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(case.idle_hours, 1):g} hours"
     memory = highest(timeline.gpu.get(Metric.GPU_MEMORY_PEAK)[-2:])
     holding = f", with {memory:,.0f} MiB still loaded" if memory and memory >= 100 else ""
-    command = stop_command(case.workload, timeline)
+    command = stop_command(case.workload, timeline, case.options.kinds)
     lost = " Unsaved state is lost." if case.workload.lifecycle != "service" else ""
     advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
     case.find(
@@ -54,30 +45,19 @@ def find_idleness(case: Case, held: Gpu) -> None:
     )
 
 
-def stop_command(workload: Workload, timeline: Timeline) -> str | None:
+def stop_command(workload: Workload, timeline: Timeline, kinds: Mapping[str, Kind]) -> str | None:
     """The gentlest command that frees the GPU; None where the kind has none that is known."""
-    namespace, kind, name = workload.key[:3]
-    resource, names = _RESOURCES.get(kind, kind.lower()), [name]
-    if workload.pool or kind == "CronJob":  # the entry's name is not that of what runs
-        kind = "Job" if kind == "CronJob" else kind
-        resource = _RESOURCES.get(kind, kind.lower())
-        names = sorted({pod.run or (pod.pod if kind == "Pod" else "") for pod in timeline.running_pods})
-    if not all(names) or any(each.startswith("-") for each in names):
+    kind, names = kinds.get(workload.key.kind), [workload.key.name]
+    if kind and (workload.pool or kind.runs_as):  # the entry's name is not that of what runs
+        names = sorted({pod.run or (pod.pod if kind.kind == "Pod" else "") for pod in timeline.running_pods})
+        kind = kinds.get(kind.runs_as or kind.kind)
+    if kind is None or not all(names) or any(name.startswith("-") for name in names):
         return None
-    if kind == "Notebook":
-        stamp = f"{datetime.fromtimestamp(timeline.window.end, UTC):%Y-%m-%dT%H:%M:%SZ}"
-        words = ["annotate", resource, *names, f"kubeflow-resource-stopped={stamp}", "--overwrite"]
-    elif kind == "InferenceService":
-        words = ["annotate", resource, *names, "serving.kserve.io/stop=true", "--overwrite"]
-    elif kind in _SCALED:
-        words = ["scale", resource, *names, "--replicas=0"]
-    elif kind == "Pod" or (kind in _PATCHES and workload.placement.queue):  # Kueue would resume it
-        words = ["delete", resource, *names]
-    elif kind in _PATCHES:
-        words = ["patch", resource, *names, "--type=merge", "-p", _PATCHES[kind]]
-    else:
-        return None
-    return shlex.join(["kubectl", "-n", namespace, *words])
+    objects = [f"{kind.resource}.{kind.group}" if kind.ambiguous_name else kind.kind.lower(), *names]
+    words = kind.stop.kubectl(objects, datetime.fromtimestamp(timeline.window.end, UTC)) if kind.stop else []
+    if kind.kind == "Pod" or (words[:1] == ["patch"] and workload.placement.queue):  # Kueue would resume it
+        words = ["delete", *objects]
+    return shlex.join(["kubectl", "-n", workload.key.namespace, *words]) if words else None
 
 
 def _idle_seconds(timeline: Timeline) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.devices.catalog import GpuModel
+from models.devices.nvidia import MIG_DEVICE_CLASS
 from models.findings import FindingCode
 from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
@@ -166,7 +167,9 @@ def _fit(
         fitting = next(
             (each.name for each in card.profiles[:-1] if not slices.shortfall(fleet, each, need)), None
         )
-        hint = f"a new claim for {fitting} from mig.nvidia.com would do" if fitting else "no slice would do"
+        hint = (
+            f"a new claim for {fitting} from {MIG_DEVICE_CLASS} would do" if fitting else "no slice would do"
+        )
         case.find(
             FindingCode.GPU_CLAIM,
             f"Its GPU comes from a DRA claim, which cannot be edited; {hint}.",

@@ -6,34 +6,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from collectors.kube.nodes import read_node
+from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
 from models.errors import RightsizerError
-from models.kube.nodes import CONFIG_LABEL
+from models.kube.nodes import read_node
+from models.kube.objects import condition, pod_name
 from models.plan import NodePlan, Plan
+from models.resize.advice import WorkloadResize
+from models.resize.guards import Refusal
 from models.values import Json
 from recommender.applying import workloads
 from recommender.applying.capacity import refuse_without_room
-from recommender.applying.changes import target_of
-from recommender.applying.mig.draining import Evictee, NoRoom, evictees, require_room
+from recommender.applying.mig.draining import Evictee, NoRoom, evictees, require_cluster_state
 from recommender.applying.mig.operator import Installation, find_operator, parse_layouts
 from recommender.applying.mig.repartition_node import cordon, node_path, switch, work_on
-from recommender.applying.mig.states import STATE_LABEL, WHOLE, Layout, layout_of, offers_in, offers_of
+from recommender.applying.mig.states import WHOLE, Layout, layout_of, offers_in, offers_of
 from recommender.applying.mig.trimmed import completed
-from recommender.applying.objects import condition, pod_name
 from recommender.applying.runs import Run
-from recommender.applying.session import Halt, Refusal, Session, say
-from recommender.applying.wishes import Request
+from recommender.applying.session import Halt, Session, say
 from recommender.formats import words
 
 _LOG = logging.getLogger(__name__)
 
 
 def apply_plan(
-    run: Run, plan: Plan, moves: Sequence[Request], operator_namespace: str | None, max_nodes: int | None
+    run: Run,
+    plan: Plan,
+    moves: Sequence[WorkloadResize],
+    operator_namespace: str | None,
+    max_nodes: int | None,
 ) -> None:
     session = run.session
     _require_same_cluster(session, plan, moves)
-    room = require_room(session)
+    room = require_cluster_state(session)
     nodes, plan = list(room.nodes.values()), completed(plan, room)
     rank = {name: index for index, name in enumerate(plan.order)}
     changed = sorted((node for node in plan.nodes if node.changed), key=lambda n: rank.get(n.name, len(rank)))
@@ -56,11 +60,11 @@ def apply_plan(
         conversion.carry_out()
 
 
-def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[Request]) -> None:
+def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
     """One cluster has many addresses, and two can have the same node names. A uid settles it."""
     if plan.cluster in (None, session.client.server):
         return
-    known = [(move, target.uid) for move in moves if (target := target_of(move)) and target.uid]
+    known = [(move, target.uid) for move in moves if (target := move.target) and target.uid]
     for move, uid in known:
         if (owner := workloads.read_owner(session, move)) and owner.document["metadata"]["uid"] == uid:
             return
@@ -70,13 +74,13 @@ def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[Request]
     session.refuse_unless("other-address", cause, "Check --context.")
 
 
-def _warn_of_stranding(session: Session, plan: Plan, moves: Sequence[Request]) -> None:
+def _warn_of_stranding(session: Session, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
     """Running pods keep their node from changing. A CronJob between runs has no pod to speak for it."""
     offered = offers_in(card for node in plan.nodes for card in node.gpus)
     for move in moves:
-        held = (wish.current.gpu for wish in move.wishes)
+        held = (advice.current.gpu for advice in move.containers)
         lost = next((gpu for gpu in held if gpu and (gpu.profile or WHOLE) not in offered), None)
-        if lost and not workloads.consents(move, workloads.read_owner(session, move)):
+        if lost and not workloads.is_wanted(move, workloads.read_owner(session, move)):
             _LOG.warning(
                 "%s asks for %s, which no node offers after this plan. Opt it in, or use `recommend patch`.",
                 move.workload,
@@ -112,7 +116,7 @@ class _Conversion:
     run: Run
     installation: Installation
     pending: list[NodePlan]
-    moves: list[Request]
+    moves: list[WorkloadResize]
     max_nodes: int | None
     waiting: dict[str, NoRoom] = field(default_factory=dict)
     switched: int = 0
@@ -249,18 +253,20 @@ class _Conversion:
                 watch = partial(workloads.wait_for_rollout, self.session, applied, 0)
                 run.account.attempt(applied.owner.title, watch, required=True)
 
-    def _can_move(self, move: Request) -> bool:
+    def _can_move(self, move: WorkloadResize) -> bool:
         """Quietly: whatever still stands in a move's way is said at the end."""
         cluster, session = self.run.cluster, replace(self.session, allowed=self.session.allowed - {"no-room"})
         nodes = [node for node in cluster.nodes or () if node.name not in cluster.closed]
         gpus = [
-            wish.wanted.gpu for wish in move.wishes if wish.wanted.gpu and wish.wanted.gpu != wish.current.gpu
+            advice.wanted.gpu
+            for advice in move.containers
+            if advice.wanted.gpu and advice.wanted.gpu != advice.current.gpu
         ]
         if not all(any((gpu.profile or WHOLE) in offers_of(node) for node in nodes) for gpu in gpus):
             return False
         try:
             owner = workloads.read_owner(session, move)
-            if not workloads.consents(move, owner):
+            if not workloads.is_wanted(move, owner):
                 return False
             change, pods = workloads.prepare(session, cluster, move, owner)
             if change.edits:

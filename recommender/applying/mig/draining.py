@@ -5,37 +5,31 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from models.devices.nvidia import OPERATOR_APP_PREFIX, WHOLE_GPU
 from models.errors import RightsizerError
-from models.kube.nodes import REQUIRED, Node
-from models.kube.opt_outs import IGNORE_ANNOTATION
-from models.kube.owners import QUEUE_LABEL
-from models.kube.placement import Placement
-from models.sizes import WHOLE_GPU
-from models.values import Json, dig, put
-from recommender.applying.admission import Rules
-from recommender.applying.edits import find_container
-from recommender.applying.objects import (
-    Owner,
+from models.kube.nodes import Node
+from models.kube.objects import (
     controller_of,
-    finished,
-    has_annotation,
+    has_ended,
+    is_ready,
     is_terminating,
     labels_of,
+    node_of,
     pod_name,
-    ready,
 )
+from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out
+from models.kube.placement import QUEUE_LABEL, REQUIRED, Placement, placement_of
+from models.kube.pod_resources import gpus_of, pod_requests
+from models.kube.scheduling import ClusterState
+from models.resize.edits import find_container
+from models.resize.guards import Refusal
+from models.values import Json, dig, put
+from recommender.applying.admission import Rules
+from recommender.applying.cluster import await_departures, read_cluster_state
+from recommender.applying.objects import Owner
 from recommender.applying.refusals import ignored, is_notebook
 from recommender.applying.rollouts import await_rollout
-from recommender.applying.room import (
-    Room,
-    await_departures,
-    demand,
-    gpus_of,
-    node_of,
-    placement_of,
-    read_room,
-)
-from recommender.applying.session import Refusal, Session, polls
+from recommender.applying.session import Session, polls
 
 _LOG = logging.getLogger(__name__)
 _CORDONED = Node(name="", taints=({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"},))
@@ -55,8 +49,8 @@ class Evictee:
     volume_nodes: frozenset[str] | None  # where its volumes can be reached; None is anywhere
 
 
-def require_room(session: Session) -> Room:
-    room = read_room(session.client)
+def require_cluster_state(session: Session) -> ClusterState:
+    room = read_cluster_state(session.client)
     if room is None:
         raise RightsizerError(
             "MIG layouts are changed only by an account that may list nodes and all pods (403).",
@@ -67,27 +61,29 @@ def require_room(session: Session) -> Room:
 
 def evictees(session: Session, node: str) -> list[Evictee]:
     """The node's pods that hold a GPU, largest first. Raises Refusal unless all can move now."""
-    room = require_room(session)
+    room = require_cluster_state(session)
     found = _gpu_pods(session, room, node)
     if not session.client.dry_run and _await_rollouts(session, found):
-        found = _gpu_pods(session, room := require_room(session), node)
+        found = _gpu_pods(session, room := require_cluster_state(session), node)
     try:
         _seat_elsewhere(room, node, found)
     except NoRoom:
         if not await_departures(session, room):
             raise
-        found = _gpu_pods(session, room := require_room(session), node)
+        found = _gpu_pods(session, room := require_cluster_state(session), node)
         _seat_elsewhere(room, node, found)
     return found
 
 
-def _gpu_pods(session: Session, room: Room, node: str) -> list[Evictee]:
+def _gpu_pods(session: Session, room: ClusterState, node: str) -> list[Evictee]:
     pods = [pod for pod in room.pods_on(node) if not is_terminating(pod)]
     for pod in pods:
         if what := _precious(session, pod):
             raise Refusal(f"It runs {what} (pod {pod_name(pod)}), so it is skipped.", _LATER)
     holders = [pod for pod in pods if _holds_gpu(session, pod)]
-    holders.sort(key=lambda pod: (-sum(gpus_of(pod).values()), -demand(pod)["cpu"], pod_name(pod)))
+    holders.sort(
+        key=lambda pod: (-sum(gpus_of(pod).values()), -pod_requests(pod).get("cpu", 0), pod_name(pod))
+    )
     return [_evictee(session, room, pod) for pod in holders]
 
 
@@ -100,7 +96,7 @@ def _await_rollouts(session: Session, found: list[Evictee]) -> bool:
     return bool(rolling)
 
 
-def _seat_elsewhere(room: Room, node: str, found: list[Evictee]) -> None:
+def _seat_elsewhere(room: ClusterState, node: str, found: list[Evictee]) -> None:
     sketch = room.copy(closed=[node])
     for each in found:
         profile = room.profile_held(each.pod)
@@ -121,9 +117,13 @@ def _seat_elsewhere(room: Room, node: str, found: list[Evictee]) -> None:
 
 def _holds_gpu(session: Session, pod: Json) -> bool:
     """The operator's own pods do not count: the MIG manager stops those itself."""
-    operators = labels_of(pod).get("app", "").startswith("nvidia-") and _controller_kind(pod) == "DaemonSet"
+    operators = (
+        labels_of(pod).get("app", "").startswith(OPERATOR_APP_PREFIX) and _controller_kind(pod) == "DaemonSet"
+    )
     try:
-        return not operators and any(slot.size().gpu for slot in session.kinds["Pod"].containers(pod))
+        return not operators and any(
+            container.size().gpu for container in session.kinds["Pod"].containers(pod)
+        )
     except ValueError:  # a fraction that is not a number; the server does not check annotations
         return True
 
@@ -163,15 +163,15 @@ def _owners(session: Session, pod: Json) -> Iterator[Owner]:
             yield Owner(kind, document)
 
 
-def _evictee(session: Session, room: Room, pod: Json) -> Evictee:
+def _evictee(session: Session, room: ClusterState, pod: Json) -> Evictee:
     owners = list(_owners(session, pod))
     if why := _immovable(session, pod, owners):
         raise Refusal(f"Pod {pod_name(pod)} holds a GPU and {why}, so the node is skipped.", _LATER)
     successor = copy.deepcopy(pod)
-    for slot in session.kinds["Pod"].containers(pod):
+    for container in session.kinds["Pod"].containers(pod):
         # A pod that was resized in place comes back with the sizes of its template.
-        if template := find_container(owners[0].kind, owners[0].document, None, slot.name):
-            put(successor, slot.resources_path, template.resources or slot.resources)
+        if template := find_container(owners[0].kind, owners[0].document, None, container.name):
+            put(successor, container.resources_path, template.resources or container.resources)
     rules = Rules(session.client, pod["metadata"]["namespace"])
     if why := next(rules.against(session.kinds["Pod"].containers(successor)), None):
         cause = f"The successor of pod {pod_name(pod)} would be forbidden, so the node is skipped: {why}."
@@ -184,20 +184,20 @@ def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
         return "has no known controller to start it again"
     if interactive := next((each for each in owners if each.kind.lifecycle != "service"), None):
         return f"belongs to a {interactive.kind.kind}, whose work would be lost"
-    if has_annotation(pod, IGNORE_ANNOTATION) or ignored(session.client, owners[-1].document):
+    if is_opted_out([pod]) or ignored(session.client, owners[-1].document):
         return f"its workload or namespace is annotated {IGNORE_ANNOTATION}"
     if QUEUE_LABEL in labels_of(pod):
         return "Kueue might not admit it again"
     if not gpus_of(pod):
         return "has it through a fraction or a claim, for which room cannot be checked"
-    pinned = any(node_of(slot.pod) for slot in owners[0].kind.containers(owners[0].document))
+    pinned = any(node_of(container.pod) for container in owners[0].kind.containers(owners[0].document))
     tolerant = _CORDONED.admits(Placement(tolerations=placement_of(pod).tolerations))
     if pinned or tolerant or owners[0].kind.kind == "DaemonSet":
         return "would come back to this node in spite of the cordon"
     return None
 
 
-def _volume_nodes(session: Session, room: Room, pod: Json) -> frozenset[str] | None:
+def _volume_nodes(session: Session, room: ClusterState, pod: Json) -> frozenset[str] | None:
     reachable = None
     claims = (
         dig(volume, "persistentVolumeClaim", "claimName") for volume in dig(pod, "spec", "volumes") or ()
@@ -220,7 +220,7 @@ def drain(session: Session, node: str) -> None:
         _evict(session, node, pending[0])
     for _ in polls(session.timeout_seconds):
         pods = session.client.list("/api/v1/pods", fieldSelector=f"spec.nodeName={node}")
-        if not (left := [pod for pod in pods if not finished(pod) and _holds_gpu(session, pod)]):
+        if not (left := [pod for pod in pods if not has_ended(pod) and _holds_gpu(session, pod)]):
             return
     raise RightsizerError(f"Timed out waiting for pod {pod_name(left[0])} to stop.")
 
@@ -254,8 +254,8 @@ def _siblings(session: Session, pod: Json, without: bool = False) -> int:
     return sum(
         bool(node_of(each))
         and not is_terminating(each)
-        and not finished(each)
-        and (ready(each) or not ready(pod))
+        and not has_ended(each)
+        and (is_ready(each) or not is_ready(pod))
         for each in pods
         if dig(controller_of(each), "uid") == dig(controller_of(pod), "uid")
         and not (without and each["metadata"]["uid"] == pod["metadata"]["uid"])

@@ -15,28 +15,33 @@ from functools import cached_property
 import yaml
 
 from collectors.kube.client import ApiError, KubeClient
+from models.devices.nvidia import (
+    CLUSTER_POLICIES_PATH,
+    CONFIG_LABEL,
+    MIG_MANAGER_SELECTOR,
+    OPERATOR_NAMESPACES,
+)
 from models.errors import RightsizerError
-from models.kube.nodes import CONFIG_LABEL, Node
+from models.kube.nodes import Node
+from models.kube.objects import is_ready, is_terminating
 from models.quantities import MIB
+from models.resize.edits import prune
+from models.resize.guards import Refusal
 from models.values import Json, dig, put
-from recommender.applying.edits import prune
 from recommender.applying.events import record_event
 from recommender.applying.mig.states import UNPARTITIONED, PolicyRecord
-from recommender.applying.objects import is_terminating, ready, require_names
+from recommender.applying.objects import require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.refusals import managed_by
-from recommender.applying.session import Halt, Refusal, Session, polls
+from recommender.applying.session import Halt, Session, polls
 from recommender.applying.writer import Writer
 
 _LOG = logging.getLogger(__name__)
 
 PREFIX = "gpu-rightsizer-mig-"
-_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 _NAME = ("spec", "migManager", "config", "name")
 _STOCK, _KEY = "default-mig-parted-config", "config.yaml"
-_USUAL_NAMESPACES = ("gpu-operator", "nvidia-gpu-operator")
 _OURS = {"app.kubernetes.io/managed-by": "gpu-rightsizer", "app.kubernetes.io/component": "mig-layouts"}
-_MANAGER = "app=nvidia-mig-manager"
 
 Layouts = dict[str, list[Json]]
 
@@ -64,7 +69,7 @@ class Operator:
 
     @property
     def path(self) -> str:
-        return f"{_POLICIES}/{self.policy['metadata']['name']}"
+        return f"{CLUSTER_POLICIES_PATH}/{self.policy['metadata']['name']}"
 
     @property
     def title(self) -> str:
@@ -116,7 +121,7 @@ def _layouts_in(config_map: Json | None) -> Layouts:
 
 def find_operator(client: KubeClient, namespace: str | None) -> Operator:
     try:
-        policies = list(client.list(_POLICIES))
+        policies = list(client.list(CLUSTER_POLICIES_PATH))
     except ApiError as error:
         if error.status != 404:
             raise
@@ -133,9 +138,9 @@ def find_operator(client: KubeClient, namespace: str | None) -> Operator:
 
 
 def _namespace_of(client: KubeClient, policy: Json) -> str:
-    for pod in client.try_list("/api/v1/pods", labelSelector=_MANAGER) or ():
+    for pod in client.try_list("/api/v1/pods", labelSelector=MIG_MANAGER_SELECTOR) or ():
         return str(pod["metadata"]["namespace"])
-    for name in _USUAL_NAMESPACES:
+    for name in OPERATOR_NAMESPACES:
         maps = client.try_list(f"/api/v1/namespaces/{name}/configmaps") or ()
         if any(each["metadata"]["name"] in (dig(policy, *_NAME), _STOCK) for each in maps):
             return name
@@ -209,9 +214,9 @@ class Installation:
         path = f"/api/v1/namespaces/{self.operator.namespace}/pods"
         for _ in polls(session.timeout_seconds):
             pods = session.client.try_list(
-                path, labelSelector=_MANAGER, fieldSelector=f"spec.nodeName={node}"
+                path, labelSelector=MIG_MANAGER_SELECTOR, fieldSelector=f"spec.nodeName={node}"
             )
-            if all(self._mounted_by(pod) and ready(pod) and not is_terminating(pod) for pod in pods or ()):
+            if all(self._mounted_by(pod) and is_ready(pod) and not is_terminating(pod) for pod in pods or ()):
                 return
         raise Halt(
             f"Its MIG manager did not restart with the ConfigMap {self.name}.",

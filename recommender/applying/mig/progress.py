@@ -4,45 +4,50 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, profile_of
 from models.errors import RightsizerError
+from models.kube.objects import has_ended, is_terminating
+from models.kube.pod_resources import gpus_of
+from models.kube.scheduling import ClusterState
 from models.plan import Card, Plan
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, Gpu, profile_of
+from models.resize.advice import WorkloadResize
+from models.resize.edits import find_container
+from models.sizes import Gpu
 from models.values import Json, dig
 from recommender.applying import workloads
-from recommender.applying.edits import find_container
 from recommender.applying.mig.states import WHOLE
-from recommender.applying.objects import Owner, finished, is_terminating
-from recommender.applying.room import Room, gpus_of
+from recommender.applying.objects import Owner
 from recommender.applying.runs import Run
 from recommender.applying.session import say
-from recommender.applying.wishes import Request
 
 _LAGGING = "Its template is changed, but its pods keep the old GPU until they are replaced."
 
 
 @dataclass(frozen=True)
 class _Standing:
-    move: Request
+    move: WorkloadResize
     pods: Sequence[Json] = ()
     obstacle: str | None = None
     """None if it has moved or, in a dry run, would."""
 
 
-def say_tally(run: Run, plan: Plan, moves: Sequence[Request]) -> None:
+def say_tally(run: Run, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
     """`moves` are all of the plan's, whether this run chose them or not."""
     run.cluster.forget()
-    room, dry_run = run.cluster.sketch(), run.session.client.dry_run
+    room, dry_run = run.cluster.snapshot(), run.session.client.dry_run
     standings = [_standing(run, move) for move in moves]
     left = [each for each in standings if each.obstacle]
     planned = plan.gpus_before - plan.gpus_after
     if room and planned > 0:
         coming = [each for each in standings if each.move.workload in run.would_change]
         # A workload between runs has no pod, and takes its old GPU again with the next.
-        idle = [wish.current.gpu for each in left if not each.pods for wish in each.move.wishes]
+        idle = [advice.current.gpu for each in left if not each.pods for advice in each.move.containers]
         demand = _held(room, plan, {pod["metadata"]["uid"] for each in coming for pod in each.pods})
         demand += _devices(idle)
         for each in coming:
-            demand += _devices([wish.wanted.gpu for wish in each.move.wishes] * max(len(each.pods), 1))
+            demand += _devices(
+                [advice.wanted.gpu for advice in each.move.containers] * max(len(each.pods), 1)
+            )
         cards = [card for node in plan.nodes for card in (*node.gpus, *node.gpus_before * node.changed)]
         in_use = _cards_for(demand, cards)
         freed = min(max(plan.gpus_before - in_use, 0), planned)
@@ -62,22 +67,22 @@ def say_tally(run: Run, plan: Plan, moves: Sequence[Request]) -> None:
         say(f"{each.move.workload}: {each.obstacle}")
 
 
-def _standing(run: Run, move: Request) -> _Standing:
+def _standing(run: Run, move: WorkloadResize) -> _Standing:
     session, pods, opt_in = run.session, [], ""
     try:
         owner = workloads.read_owner(session, move)
         kind = session.kinds.get(move.workload.kind)
         if owner is None and kind and kind.live_patch != "never":
             return _Standing(move)  # it is gone
-        pods = [pod for pod in owner.pods(session.client) if not finished(pod)] if owner else []
+        pods = [pod for pod in owner.pods(session.client) if not has_ended(pod)] if owner else []
         if move.workload in run.would_change:
             return _Standing(move, pods)
         if owner and _has_moved(owner, move):
-            old = {wish.current.gpu.resource for wish in move.wishes if wish.current.gpu}
-            old -= {wish.wanted.gpu.resource for wish in move.wishes if wish.wanted.gpu}
+            old = {advice.current.gpu.resource for advice in move.containers if advice.current.gpu}
+            old -= {advice.wanted.gpu.resource for advice in move.containers if advice.wanted.gpu}
             lags = any(old & gpus_of(pod).keys() for pod in pods)
             return _Standing(move, pods, _LAGGING if lags else None)
-        if not workloads.consents(move, owner):
+        if not workloads.is_wanted(move, owner):
             opt_in = "Name it or opt it in, and run this again; or use `recommend patch`."
         workloads.prepare(session, run.cluster, move, owner)
     except RightsizerError as error:
@@ -87,19 +92,22 @@ def _standing(run: Run, move: Request) -> _Standing:
     )
 
 
-def _has_moved(owner: Owner, move: Request) -> bool:
+def _has_moved(owner: Owner, move: WorkloadResize) -> bool:
     """By this command or any other way, such as through Git."""
-    for wish in move.wishes:
-        slot, gpu = find_container(owner.kind, owner.document, wish.role, wish.container), wish.wanted.gpu
-        if slot and gpu and gpu != wish.current.gpu:
-            selector = dig(slot.pod, "spec", "nodeSelector") or {}
-            asked = gpus_of({"spec": {"containers": [slot.container]}})
-            if asked != {gpu.resource: gpu.count} or not wish.selector.items() <= selector.items():
+    for advice in move.containers:
+        container, gpu = (
+            find_container(owner.kind, owner.document, advice.role, advice.container),
+            advice.wanted.gpu,
+        )
+        if container and gpu and gpu != advice.current.gpu:
+            selector = dig(container.pod, "spec", "nodeSelector") or {}
+            asked = gpus_of({"spec": {"containers": [container.spec]}})
+            if asked != {gpu.resource: gpu.count} or not advice.selector.items() <= selector.items():
                 return False
     return True
 
 
-def _held(room: Room, plan: Plan, without: Container[str]) -> Counter[str]:
+def _held(room: ClusterState, plan: Plan, without: Container[str]) -> Counter[str]:
     """The devices, by profile, that pods hold on the plan's nodes."""
     held: Counter[str] = Counter()
     for node in plan.nodes:

@@ -7,16 +7,18 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from collectors.kube.nodes import read_node
+from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
 from models.errors import RightsizerError
-from models.kube.nodes import CONFIG_LABEL
+from models.kube.nodes import read_node
+from models.kube.objects import labels_of
+from models.resize.guards import Refusal
 from models.values import Json, put
 from recommender.applying.events import record_event
 from recommender.applying.mig.draining import drain
-from recommender.applying.mig.states import STATE_LABEL, Layout, NodeRecord, Work, layout_of
-from recommender.applying.objects import labels_of, require_names
+from recommender.applying.mig.states import Layout, NodeRecord, Work, layout_of
+from recommender.applying.objects import require_names
 from recommender.applying.records import read_record, write_record
-from recommender.applying.session import Halt, Refusal, Session, polls
+from recommender.applying.session import Halt, Session, polls
 from recommender.applying.writer import Writer
 
 _LOG = logging.getLogger(__name__)

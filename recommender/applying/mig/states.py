@@ -9,13 +9,12 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from models.kube.nodes import CONFIG_LABEL, Node
+from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX, WHOLE_GPU, profile_of
+from models.kube.nodes import Node
 from models.plan import Card
-from models.sizes import SHARED_SUFFIX, WHOLE_GPU, profile_of
 from models.values import Value
 from recommender.applying.records import Record
 
-STATE_LABEL = "nvidia.com/mig.config.state"
 UNPARTITIONED = "all-disabled"
 WHOLE = "whole"
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from models.kube.nodes import CONFIG_LABEL
+from models.devices.nvidia import CONFIG_LABEL
+from models.kube.pod_resources import gpus_of
+from models.kube.scheduling import ClusterState
 from models.plan import Card, NodePlan, Plan
 from models.values import Json
 from recommender.applying.mig.operator import parse_layouts
 from recommender.applying.mig.states import Layout, offers_in
-from recommender.applying.room import Room, gpus_of
 
 
-def completed(plan: Plan, room: Room) -> Plan:
+def completed(plan: Plan, room: ClusterState) -> Plan:
     """A node changes if it offers other devices now, and gets the layout that cuts its cards as planned."""
     if all("changed" in node.model_fields_set for node in plan.nodes):
         return plan

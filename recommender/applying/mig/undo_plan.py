@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from collectors.kube.nodes import read_node
+from models.devices.nvidia import CONFIG_LABEL
 from models.errors import RightsizerError
-from models.kube.nodes import CONFIG_LABEL
+from models.kube.nodes import read_node
 from models.plan import Plan
+from models.resize.guards import Refusal
 from models.values import Json
-from recommender.applying.capacity import Cluster, Rollout
+from recommender.applying.capacity import Rollout
+from recommender.applying.cluster import Cluster
 from recommender.applying.mig.apply_plan import rehearse_switch, require_node_ready
-from recommender.applying.mig.draining import NoRoom, evictees, require_room
+from recommender.applying.mig.draining import NoRoom, evictees, require_cluster_state
 from recommender.applying.mig.operator import find_operator, uninstall
 from recommender.applying.mig.repartition_node import abandon, cordon, node_path, switch
 from recommender.applying.mig.states import NodeRecord
@@ -21,7 +23,7 @@ from recommender.applying.records import read_record, read_steps, template_edits
 from recommender.applying.refusals import refuse_ignored
 from recommender.applying.rollouts import await_rollout
 from recommender.applying.runs import WOULD, Account
-from recommender.applying.session import Refusal, Session, say
+from recommender.applying.session import Session, say
 from recommender.applying.undoing import OnConflict, undo
 
 _LOG = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ def undo_plan(
     on_conflict: OnConflict,
 ) -> None:
     """With a plan, only its nodes and moves. All that is needed is in the cluster."""
-    require_room(session)
+    require_cluster_state(session)
     operator = find_operator(session.client, operator_namespace)
     records = {raw["metadata"]["name"]: read_record(raw, NodeRecord) for raw in _nodes(session)}
     changed = sorted(((record.at, name) for name, record in records.items() if record), reverse=True)

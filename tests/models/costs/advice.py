@@ -8,13 +8,14 @@ import numpy as np
 from models.costs.evaluation import CostEvaluator
 from models.costs.prices import PriceList, built_in_prices
 from models.costs.totals import add_totals
+from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.admission import Constraints
 from models.kube.nodes import BoundPod, Node
 from models.kube.placement import Placement
 from models.quantities import GIB
 from models.report import Observed, Period, Recommendation, Report, Run
 from models.reporting.ordering import biggest_saving_first
-from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
+from models.sizes import Gpu, Size
 from models.sizing.options import Options
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.snapshot import Snapshot

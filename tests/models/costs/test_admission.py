@@ -1,7 +1,8 @@
 import pytest
 
+from models.devices.nvidia import WHOLE_GPU
 from models.quantities import GIB
-from models.sizes import WHOLE_GPU, Gpu, Share
+from models.sizes import Gpu, Share
 from tests.models.costs.advice import A100, WHOLE, entry, evaluated, mig, node, one, size
 
 SMALL = "nvidia.com/mig-1g.5gb"

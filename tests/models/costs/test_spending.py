@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.costs.totals import add_totals
+from models.devices.nvidia import WHOLE_GPU
 from models.devices.shares import cards_held
 from models.findings import Finding
 from models.kube.owners import Target
 from models.report import Outcome, Run, Slowdown, Spend, Totals
-from models.sizes import WHOLE_GPU, Gpu, Share
+from models.sizes import Gpu, Share
 from models.usage.buckets import Usage
 from models.usage.workloads import Device, DeviceUsage
 from tests.models.costs.advice import (

@@ -2,10 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.costs.prices import built_in_prices
+from models.devices.nvidia import WHOLE_GPU
 from models.findings import Finding
 from models.quantities import GIB
 from models.report import GpuNeed, Outcome
-from models.sizes import WHOLE_GPU
 from tests.models.costs.advice import OPTIONS, WHOLE, entry, evaluated, mig, node, one, ran, size
 
 CARD = OPTIONS.catalog.find("A100-40GB")

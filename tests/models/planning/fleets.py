@@ -10,9 +10,8 @@ from functools import cache
 
 import yaml
 
-from collectors.kube.nodes import read_node
 from models.devices.catalog import load_catalog
-from models.kube.nodes import BoundPod
+from models.kube.nodes import BoundPod, read_node
 from models.kube.owners import Target
 from models.kube.placement import Placement
 from models.planning.planner import make_plan

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from models.devices.catalog import load_catalog
+from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.owners import WorkloadKey
 from models.quantities import GIB
-from models.sizes import WHOLE_GPU, Gpu, Size, mig_resource
+from models.sizes import Gpu, Size
 from models.sizing.options import Options
 from models.sizing.workload import size_workload
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Metric, Usage, Window

@@ -93,15 +93,15 @@ class Rig:
     def entry(self, workload, index=0, confidence="high", start_seen=True, held=None, **advice):
         """Advice for one container of the live object; SMALLER if none is given."""
         live = self.api.get(workload)
-        slot, metadata = KINDS[live["kind"]].containers(live)[index], live["metadata"]
-        current = slot.size().model_copy(update={"gpu": held} if held else {})
+        container, metadata = KINDS[live["kind"]].containers(live)[index], live["metadata"]
+        current = container.size().model_copy(update={"gpu": held} if held else {})
         wanted = current.model_copy(update=advice or SMALLER)
         return Recommendation(
             namespace=self.namespace,
             kind=live["kind"],
             name=metadata["name"],
-            role=slot.role,
-            container=slot.name,
+            role=container.role,
+            container=container.name,
             confidence=confidence,
             current=current,
             cost=wanted.model_copy(update={"cpu_request_cores": 0.25}),

@@ -1,4 +1,4 @@
-"""Edits can always be taken back, and the sketch of the scheduler errs on the side of caution."""
+"""Edits can always be taken back, and the model of the scheduler errs on the side of caution."""
 
 import copy
 import json
@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from models.kube.pod_resources import pod_requests
+from models.kube.scheduling import ClusterState
 from models.quantities import GIB
+from models.resize.advice import ContainerResize
+from models.resize.edits import edits_for, make, revert
+from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
-from recommender.applying.changes import size_to_set
-from recommender.applying.edits import edits_for, make, revert
 from recommender.applying.records import MAX_STEPS, Step, read_steps, template_edits, write_steps
-from recommender.applying.room import Room, demand
-from recommender.applying.wishes import Wish
 from recommender.applying.writer import json_patch
 from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
 from tests.scenarios import manifests
@@ -84,11 +85,13 @@ def test_a_json_patch_turns_one_document_into_the_other(before, after):
 @given(sizes, st.sampled_from([GIB, 2 * GIB, 3 * GIB]), st.sampled_from([0, GIB]))
 def test_without_an_observed_start_or_a_name_memory_never_falls(current, request_bytes, headroom):
     advice = {"memory_request_bytes": request_bytes, "memory_limit_bytes": request_bytes + headroom}
-    wish = Wish(None, "app", current, current.model_copy(update=advice), "high", None)
-    size, _ = size_to_set(current, wish, named=False)
+    advice = ContainerResize(
+        role=None, container="app", current=current, wanted=current.model_copy(update=advice)
+    )
+    size, _ = size_to_set(current, advice, ResizeOptions())
     assert size.reserved_bytes >= (current.reserved_bytes or 0)
     assert (size.memory_limit_bytes or 9 * GIB) >= (current.memory_limit_bytes or 9 * GIB)
-    assert size_to_set(current, wish, named=True)[0] == wish.wanted
+    assert size_to_set(current, advice, FOR_MANIFESTS)[0] == advice.wanted
 
 
 def pod(name, node=None, **options):
@@ -118,21 +121,21 @@ def pod(name, node=None, **options):
     ],
 )
 def test_a_pod_goes_only_where_its_neighbours_allow(options, allowed):
-    room = Room([nodes.gpu_node(name, gpus=2) for name in "ab"], [pod("there", "a", **options)])
+    room = ClusterState([nodes.gpu_node(name, gpus=2) for name in "ab"], [pod("there", "a", **options)])
     assert list(room.candidates(pod("new", **options))) == allowed
 
 
 def test_a_pod_that_already_waits_takes_the_last_gpu():
     cluster = [nodes.gpu_node("a", gpus=1)]
-    assert Room(cluster, []).place(pod("new"), None)
-    assert not Room(cluster, [pod("waiting")]).place(pod("new"), None)
+    assert ClusterState(cluster, []).place(pod("new"), None)
+    assert not ClusterState(cluster, [pod("waiting")]).place(pod("new"), None)
 
 
 def test_sidecars_add_up_and_init_containers_take_turns():
     sidecar = manifests.container("side", requests={"cpu": 1}, restartPolicy="Always")
     init = manifests.container("init", requests={"cpu": 4}, limits={"memory": "1Gi"})
-    counted = demand(pod("p", requests={"cpu": 2}, pod_spec={"initContainers": [sidecar, init]}))
-    assert (counted["cpu"], counted["memory"], counted["nvidia.com/gpu"]) == (5, GIB, 1)
+    counted = pod_requests(pod("p", requests={"cpu": 2}, pod_spec={"initContainers": [sidecar, init]}))
+    assert (counted["cpu"], counted["memory"], counted["nvidia.com/gpu"]) == (5000, GIB, 1)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from collectors.kube.nodes import read_node
+from models.kube.nodes import read_node
 from models.report import Period
 from models.sizes import Gpu
 from tests.recommender.applying.rig import OPT_IN, SLICE, WHOLE, fails, ok

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from models.costs.admission import Verdict
-from models.costs.evaluation import _not_schedulable
 from models.findings import Finding
+from models.kube.obstacles import blocked_by
 from models.report import Outcome
 from tests.recommender.applying.rig import fails, ok
 from tests.recommender.applying.test_apply_refusals import STOPS_FIRST, refused
@@ -52,15 +51,28 @@ def test_a_limit_range_is_held_against_the_model_in_use_and_said_once(rig):
     assert (result.stdout + result.stderr).count("LimitRange rule") == 1
 
 
-def test_what_the_report_found_counts_only_where_the_rules_cannot_be_read(rig):
-    verdicts = {
-        model: Verdict("blocked", (f"LimitRange old wants 1.5, not {cpu}",))
+AS_DATA = {
+    "outcomes": {
+        model: Outcome(
+            availability="blocked", obstacles=[blocked_by("LimitRange", "cpu", f"old wants 1.5, not {cpu}")]
+        )
         for model, cpu in (("cost", "250m"), ("performance", "500m"))
     }
-    found = {
-        "findings": (_not_schedulable(verdicts),),
-        "outcomes": {"performance": Outcome(availability="blocked")},
-    }
+}
+AS_A_SENTENCE = {
+    "outcomes": {"performance": Outcome(availability="blocked")},
+    "findings": (
+        Finding(
+            code="not-schedulable",
+            message="The cost size cannot run today: LimitRange old wants 1.5, not 250m. "
+            "The performance size cannot run today: LimitRange old wants 1.5, not 500m. Ask an admin.",
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("found", [AS_DATA, AS_A_SENTENCE])
+def test_what_the_report_found_counts_only_where_the_rules_cannot_be_read(rig, found):
     entry = rig.entry(rig.service(replicas=0))
     tenant = rig.api.service_account(
         rig.namespace, [rule("get patch", "deployments.apps"), rule("list", "pods")]
@@ -70,7 +82,7 @@ def test_what_the_report_found_counts_only_where_the_rules_cannot_be_read(rig):
     assert "VerticalPodAutoscalers, ScaledObjects cannot be listed" in notes
     report = rig.report(entry.model_copy(update=found))
     ok(rig.apply(report, "web"))
-    refused(rig, report, "LimitRange old wants 1.5, not 500m", account=tenant)
+    refused(rig, report, "old wants 1.5, not 500m", account=tenant)
     assert "250m" not in rig.apply(report, "web", account=tenant).stderr
 
 

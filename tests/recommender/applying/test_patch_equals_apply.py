@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from collectors.kube.nodes import read_node
+from models.kube.nodes import read_node
 from models.quantities import GIB
 from models.sizes import Gpu, Share
 from recommender.cli.main import main
@@ -72,7 +72,6 @@ def random_advice(chance, gpu):
     return advice
 
 
-@pytest.mark.xfail(reason="patch and apply each have their own rules", strict=True)
 @pytest.mark.parametrize("seed", range(2))
 def test_patch_and_apply_make_the_same_object(rig, seed):
     chance = random.Random(seed)

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from models.devices.nvidia import WHOLE_GPU
 from models.findings import Finding
 from models.report import Report
-from models.sizes import WHOLE_GPU, Gpu, Share
+from models.sizes import Gpu, Share
 from models.usage.readings import Reading
 from recommender.formats import words
 from recommender.formats.render import render

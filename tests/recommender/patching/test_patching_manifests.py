@@ -6,7 +6,7 @@ import yaml
 
 from models.kube.kinds import load_kinds
 from models.kube.owners import Pool
-from models.report import Report
+from models.report import Observed, Report
 from models.sizes import Gpu, Share, Size
 from recommender.patching import snippets
 from recommender.patching.manifests import Patcher
@@ -49,8 +49,10 @@ def advice(name="web", advised=ADVISED, **fields):
     return service(name, None, []).model_copy(update=sizes | fields)
 
 
-def patch(text, *entries, model="performance", namespace=None, **fields):
-    report = Report(recommendations=entries or (advice(),), **fields)
+def patch(text, *entries, model="performance", namespace=None, start_seen=True, **fields):
+    observed = {"observed": Observed(start_seen=start_seen)}
+    entries = [entry.model_copy(update=observed) for entry in entries or (advice(),)]
+    report = Report(recommendations=entries, **fields)
     data = (
         text
         if isinstance(text, bytes)
@@ -68,6 +70,11 @@ def test_a_container_that_now_has_more_gpus_is_left_alone():
     outcome = patch(grown)
     assert outcome.data.decode() == grown
     assert "asks for 4 GPUs, and the report measured 1" in outcome.warnings[0]
+
+
+def test_memory_that_is_lowered_without_an_observed_start_is_named():
+    outcome = patch(WEB, start_seen=False)
+    assert outcome.data.decode() == PATCHED and "start was not observed" in outcome.warnings[0]
 
 
 def test_a_size_raised_since_the_report_is_named():
@@ -115,10 +122,11 @@ def test_every_known_kind_gets_a_resources_block_that_it_lacked(kind, template, 
     entry = advice(kind=kind.kind, role=role, container=container)
     body = snippets._skeleton(template, entry)
     manifest = {"apiVersion": kind.api_version(), "kind": kind.kind, "metadata": {"name": "web"}, **body}
-    (slot,) = kind.containers(yaml.safe_load(patch(dump(manifest), entry).data))
-    assert slot.size() == ADVISED
-    (slot,) = kind.containers(yaml.safe_load(snippets.patch_snippet(entry, "cost", KINDS)))
-    assert slot.size() == ADVISED and slot.resources["limits"]["nvidia.com/gpu"] is None
+    (container,) = kind.containers(yaml.safe_load(patch(dump(manifest), entry).data))
+    # Its GPU comes from somewhere else, so a slice here would be asked for beside the card.
+    assert container.size() == ADVISED.model_copy(update={"gpu": None})
+    (container,) = kind.containers(yaml.safe_load(snippets.patch_snippet(entry, "cost", KINDS)))
+    assert container.size() == ADVISED and container.resources["limits"]["nvidia.com/gpu"] is None
 
 
 def test_roles_that_share_an_anchor_each_get_their_own_size():
@@ -142,7 +150,7 @@ spec:
 """
     entries = advice(kind="PyTorchJob", role="Master"), advice(kind="PyTorchJob", role="Worker", advised=NOW)
     result = yaml.safe_load(patch(text, *entries).data)
-    assert [slot.size() for slot in KINDS["PyTorchJob"].containers(result)] == [ADVISED, NOW]
+    assert [container.size() for container in KINDS["PyTorchJob"].containers(result)] == [ADVISED, NOW]
     assert (
         result["spec"]["pytorchReplicaSpecs"]["Worker"]
         == yaml.safe_load(text)["spec"]["pytorchReplicaSpecs"]["Worker"]
@@ -227,7 +235,7 @@ def test_a_slice_whose_label_is_unknown_is_not_guessed():
     ],
 )
 def test_one_off_jobs_are_matched_to_their_pool(metadata, label, matches):
-    job = manifests.job("ml0", "x") | {"metadata": metadata}
+    job = manifests.job("ml0", "x", limits={"nvidia.com/gpu": 1}) | {"metadata": metadata}
     outcome = patch(job, advice("train", kind="Job", pool=Pool(label=label, members=("first-run",))))
     assert bool(outcome.changed) == matches != bool(outcome.warnings)
 
@@ -260,7 +268,7 @@ IGNORE = "annotations: {gpu-rightsizer/ignore: 'true'}"
 )
 def test_what_is_left_alone_comes_back_byte_for_byte_with_the_reason(text, why):
     outcome = patch(text)
-    assert outcome.data.decode() == text and why in " ".join(outcome.warnings + outcome.remarks)
+    assert outcome.data.decode() == text and why in " ".join(outcome.warnings + outcome.notes)
 
 
 def test_an_entry_from_a_usage_file_matches_by_name():
@@ -347,8 +355,8 @@ def test_the_api_server_accepts_the_patched_manifest_and_the_snippet(control_pla
         "PATCH", control_plane.path(live), snippet, "application/strategic-merge-patch+json"
     )
     for each in (control_plane.create(patched), merged):
-        (slot,) = KINDS["Deployment"].containers(each)
-        assert slot.size() == ADVISED and "nvidia.com/gpu" not in json.dumps(slot.resources)
+        (container,) = KINDS["Deployment"].containers(each)
+        assert container.size() == ADVISED and "nvidia.com/gpu" not in json.dumps(container.resources)
 
 
 def test_a_snippet_is_empty_without_advice_and_generic_for_an_unknown_kind():

@@ -5,17 +5,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from models.costs.fleet import Fleet, Mask
-from models.costs.pods import Pod
+from models.devices.nvidia import WHOLE_GPU
+from models.kube import quotas
 from models.kube.admission import Constraints
 from models.kube.kueue import Queues
 from models.kube.limit_ranges import LimitRanges
+from models.kube.node_index import Mask, NodeIndex
+from models.kube.obstacles import Obstacle, not_checked
 from models.kube.owners import WorkloadKey
 from models.kube.placement import Placement
-from models.kube.pod_resources import Obstacle, Resources, kind_of, pod_total, resources_of, scaled_sum
-from models.kube.quotas import Quotas
+from models.kube.pod_resources import Resources, kind_of, resources_of, scaled_sum
 from models.report import Recommendation
-from models.sizes import WHOLE_GPU, Gpu, ModelName, Resource, Size
+from models.reporting.pods import Pod
+from models.sizes import Gpu, ModelName, Resource, Size
 from models.values import Json
 
 Availability = Literal["now", "repartition", "blocked", "unknown"]
@@ -24,7 +26,7 @@ _WORST_FIRST: tuple[Availability, ...] = ("blocked", "repartition", "unknown")
 
 class Verdict(NamedTuple):
     availability: Availability = "now"
-    reasons: tuple[str, ...] = ()
+    obstacles: tuple[Obstacle, ...] = ()
 
 
 class _Asked(NamedTuple):
@@ -32,16 +34,16 @@ class _Asked(NamedTuple):
     total: Resources
 
 
-class Gate:
+class AdmissionCheck:
     """One namespace's rules, and the nodes if they could be read."""
 
-    def __init__(self, constraints: Constraints, fleet: Fleet | None) -> None:
-        self._fleet = fleet
+    def __init__(self, constraints: Constraints, nodes: NodeIndex | None) -> None:
+        self._nodes = nodes
         self._limits = LimitRanges(constraints.limit_ranges or ())
-        self._quotas = Quotas(constraints.resource_quotas or ())
+        self._quotas = quotas.hard_limits(constraints.resource_quotas or ())
         self._queues = Queues(constraints)
 
-    def judge(self, owner: Sequence[Pod], model: ModelName) -> dict[WorkloadKey, Verdict]:
+    def verdicts(self, owner: Sequence[Pod], model: ModelName) -> dict[WorkloadKey, Verdict]:
         """A verdict for each entry that this model changes."""
         changed = [[entry for entry in pod.entries if entry.size(model) != entry.current] for pod in owner]
         if not any(changed):
@@ -66,32 +68,30 @@ class Gate:
     def _asked(self, pod: Pod, model: ModelName | None) -> _Asked:
         sizes = (entry.size(model) if model else entry.current for entry in pod.entries)
         containers = [self._limits.with_defaults(resources_of(size)) for size in sizes]
-        if len(containers) == 1:
-            return _Asked(containers, containers[0])
-        inits = [entry.init for entry in pod.entries]
-        sides = (pod_total(zip(side, inits, strict=True)) for side in zip(*containers, strict=True))
-        return _Asked(containers, Resources(*sides))
+        return _Asked(containers, pod.total(containers))
 
     def _check_owner(
         self, owner: Sequence[Pod], before: Sequence[_Asked], after: Sequence[_Asked]
     ) -> tuple[list[Obstacle], list[Json]]:
+        roles = [
+            quotas.PodsResized(pod.placement, old.total, new.total, pod.running, pod.replicas)
+            for pod, old, new in zip(owner, before, after, strict=True)
+        ]
+        obstacles = list(quotas.check_owner(self._quotas, roles))
         placement = next((pod.placement for pod in owner if pod.placement.queue), None)
-        if placement is None and not self._quotas:
-            return [], []
-        replicas = [pod.replicas for pod in owner]
-        old, new = _all_pods(before, replicas), _all_pods(after, replicas)
-        obstacles = list(
-            self._quotas.check_owner(_all_pods(before, [pod.running for pod in owner]), old, new)
-        )
         if placement is None:
             return obstacles, []
-        admission = self._queues.admit(placement, old.requests, new.requests)
+        admission = self._queues.admit(
+            placement,
+            scaled_sum((role.before.requests, role.replicas) for role in roles),
+            scaled_sum((role.after.requests, role.replicas) for role in roles),
+        )
         return obstacles + admission.obstacles, admission.flavors
 
     def _check_rules(self, pod: Pod, before: _Asked, after: _Asked) -> Iterator[Obstacle]:
         for entry, old, new in zip(pod.entries, before.containers, after.containers, strict=True):
             yield from self._limits.check_container(entry.container, new)
-            yield from self._quotas.check_container(entry.container, old, new)
+            yield from quotas.check_container(self._quotas, pod.placement, entry.container, old, new)
         yield from self._limits.check_pod(after.total)
 
     def _check_nodes(
@@ -107,16 +107,20 @@ class Gate:
             grown.add("gpu")
         if not grown:
             return
-        if self._fleet is None:
-            yield from (Obstacle("unknown", resource) for resource in grown if resource)
+        if self._nodes is None:
+            yield from (not_checked("Node", resource) for resource in grown if resource)
             return
         found = (
-            [] if holders else [self._fleet.check_host(_nodes(self._fleet, pod.placement, flavors), requests)]
+            []
+            if holders
+            else [self._nodes.check_host(_allowed_nodes(self._nodes, pod.placement, flavors), requests)]
         )
         for entry, gpu in holders:
             moved = moves(entry.current.gpu, gpu)
-            among = _nodes(self._fleet, pod.placement, flavors, any_slice=moved and gpu.resource == WHOLE_GPU)
-            found.append(self._fleet.check_gpu(among, requests, gpu, entry.gpu_model, pod.replicas * moved))
+            among = _allowed_nodes(
+                self._nodes, pod.placement, flavors, any_slice=moved and gpu.resource == WHOLE_GPU
+            )
+            found.append(self._nodes.check_gpu(among, requests, gpu, entry.gpu_model, pod.replicas * moved))
         yield from filter(None, found)
 
 
@@ -125,14 +129,9 @@ def moves(held: Gpu | None, advised: Gpu) -> bool:
     return held is None or (held.resource, held.profile) != (advised.resource, advised.profile)
 
 
-def _all_pods(pods: Sequence[_Asked], counts: Sequence[int]) -> Resources:
-    if counts == [1]:
-        return pods[0].total
-    sides = zip(*(pod.total for pod in pods), strict=True)
-    return Resources(*(scaled_sum(zip(side, counts, strict=True)) for side in sides))
-
-
-def _nodes(fleet: Fleet, placement: Placement, flavors: Sequence[Json], any_slice: bool = False) -> Mask:
+def _allowed_nodes(
+    nodes: NodeIndex, placement: Placement, flavors: Sequence[Json], any_slice: bool = False
+) -> Mask:
     """Kueue adds its flavour's node labels and tolerations to the pods that it admits."""
     placements = [
         placement.model_copy(
@@ -143,7 +142,7 @@ def _nodes(fleet: Fleet, placement: Placement, flavors: Sequence[Json], any_slic
         )
         for flavor in flavors
     ]
-    masks = [fleet.admitted(each, any_slice=any_slice) for each in placements or [placement]]
+    masks = [nodes.admitted(each, any_slice=any_slice) for each in placements or [placement]]
     return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
 
 
@@ -171,5 +170,5 @@ def _blame(
 
 def _verdict(obstacles: Sequence[Obstacle]) -> Verdict:
     met = {obstacle.availability for obstacle in obstacles}
-    reasons = tuple(dict.fromkeys(obstacle.text for obstacle in obstacles if obstacle.text))
-    return Verdict(next((each for each in _WORST_FIRST if each in met), "now"), reasons)
+    found = tuple(dict.fromkeys(obstacle for obstacle in obstacles if obstacle.availability != "unknown"))
+    return Verdict(next((each for each in _WORST_FIRST if each in met), "now"), found)

@@ -1,9 +1,11 @@
 """Entries put back together as pods and owners: bills, nodes and quotas all count whole pods."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from models.kube.placement import Placement
+from models.kube.pod_resources import Resources, pod_total
 from models.report import Recommendation
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
@@ -20,6 +22,15 @@ class Pod:
     def placement(self) -> Placement:
         return self.entries[0].placement
 
+    def total(self, containers: Sequence[Resources]) -> Resources:
+        """What the pod asks for, given what the container of each entry does."""
+        known = [workload for workload in self.workloads if workload]
+        overhead = known[0].pod_overhead if known else {}
+        if len(containers) == 1 and not overhead:
+            return containers[0]
+        ordered = sorted(zip(self.entries, self.workloads, containers, strict=True), key=_start_order)
+        return pod_total(((resources, entry.init) for entry, _, resources in ordered), overhead)
+
     @property
     def replicas(self) -> int:
         """How many must fit: at least one, for the next run of what is not running now."""
@@ -28,6 +39,13 @@ class Pod:
     @property
     def running(self) -> int:
         return 1 if self.placement.replicas is None else self.placement.replicas
+
+
+def _start_order(container: tuple[Recommendation, Workload | None, Resources]) -> float:
+    entry, workload, _ = container
+    if workload and workload.start_order is not None:
+        return workload.start_order
+    return -1 if entry.init else math.inf
 
 
 def owners_of(snapshot: Snapshot, entries: Iterable[Recommendation]) -> list[Sequence[Pod]]:

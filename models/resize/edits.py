@@ -49,47 +49,43 @@ class Edit(Value):
             return False
 
 
-def find_container(kind: Kind, document: Json, role: str | None, container: str) -> ContainerRef | None:
-    slots = [slot for slot in kind.containers(document) if slot.name == container]
-    if kind.kind == "Pod":  # a pod has no roles, and stands for whichever it plays
-        return next(iter(slots), None)
-    return next((slot for slot in slots if slot.role == role), None)
+def find_container(kind: Kind, document: Json, role: str | None, name: str) -> ContainerRef | None:
+    """A pod has no roles, and stands for whichever it plays."""
+    named = (each for each in kind.containers(document) if each.name == name)
+    return next((each for each in named if each.role == role or kind.kind == "Pod"), None)
 
 
 def edits_for(
-    document: Json, slot: ContainerRef, wanted: Size, selector: Mapping[str, str | None]
+    document: Json, container: ContainerRef, wanted: Size, selector: Mapping[str, str | None]
 ) -> list[Edit]:
     """What it takes to give one container a size. Values that already mean the same are left out."""
-    resources = resource_changes(slot.resources, wanted)
+    resources = resource_changes(container.resources, wanted)
     changes: dict[Area, Mapping[str, str | None]] = {
         "requests": resources.get("requests", {}),
         "limits": resources.get("limits", {}),
-        "annotations": annotation_changes(slot.name, slot.pod, wanted),
+        "annotations": annotation_changes(container.name, container.pod, wanted),
         "nodeSelector": selector,
     }
     edits = []
     for area, values in changes.items():
         for key, after in values.items():
-            block = _block(slot, area)
+            block = block_path(container, area)
             if (before := dig(document, *block, key)) != after:
                 absent = sum(dig(document, *block[: depth + 1]) is None for depth in range(len(block)))
-                where = {"role": slot.role, "container": slot.name, "area": area, "key": key}
+                where = {"role": container.role, "container": container.name, "area": area, "key": key}
                 edits.append(Edit(**where, before=before, after=after, new_blocks=absent))
     return edits
 
 
-def _block(slot: ContainerRef, area: Area) -> Path:
+def block_path(container: ContainerRef, area: Area) -> Path:
     if area in ("requests", "limits"):
-        return (*slot.resources_path, area)
-    if area == "annotations" and slot.annotations_path is not None:
-        return slot.annotations_path
-    # Without a pod template, the pod's settings stand beside the container, as on a KServe predictor.
-    return (*(slot.resources_path[:-2] if slot.pod_spec_path is None else slot.pod_spec_path), area)
+        return (*container.resources_path, area)
+    return (area == "annotations" and container.annotations_path) or (*container.pod_fields_path, area)
 
 
 def _locate(kind: Kind, document: Json, edit: Edit) -> Path | None:
-    slot = find_container(kind, document, edit.role, edit.container)
-    return None if slot is None else _block(slot, edit.area)
+    container = find_container(kind, document, edit.role, edit.container)
+    return None if container is None else block_path(container, edit.area)
 
 
 def applies(kind: Kind, document: Json, edit: Edit) -> bool:

@@ -1,4 +1,4 @@
-"""The nodes, laid out so that thousands of pods can be checked against thousands of them."""
+"""The nodes, indexed so that thousands of pods can be checked against thousands of them."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.devices.catalog import Catalog
+from models.devices.nvidia import WHOLE_GPU
 from models.devices.requests import CLAIM_RESOURCE, FRACTION_RESOURCE
-from models.kube.nodes import GKE_PARTITION_LABEL, PRODUCT_LABEL, Node
+from models.kube.nodes import Node
+from models.kube.obstacles import Obstacle, blocked_by
 from models.kube.placement import Placement
-from models.kube.pod_resources import Amounts, Obstacle, spell
-from models.sizes import WHOLE_GPU, Gpu
+from models.kube.pod_resources import Amounts, spell
+from models.sizes import Gpu
 
 Mask = NDArray[np.bool_]
 Counts = NDArray[np.int64]
@@ -18,12 +20,12 @@ Counts = NDArray[np.int64]
 _NOT_READY = "node.kubernetes.io/not-ready"
 
 
-class Fleet:
+class NodeIndex:
     def __init__(self, nodes: Sequence[Node], catalog: Catalog) -> None:
         self.nodes = nodes
         self._cards = [node.model(catalog) for node in nodes]
         self.card_ids = {card.id for card in self._cards if card}
-        self._room = {
+        self._allocatable = {
             "cpu": np.array([np.inf if node.cpu_cores is None else node.cpu_cores * 1000 for node in nodes]),
             "memory": np.array(
                 [np.inf if node.memory_bytes is None else node.memory_bytes for node in nodes]
@@ -38,14 +40,11 @@ class Fleet:
                 self._labelled.setdefault(label, []).append(index)
         self._admitted: dict[str, Mask] = {}
         self._offers: dict[tuple[object, ...], tuple[Counts, Counts]] = {}
-        self._cuttable: dict[tuple[str | None, str | None], Mask] = {}
+        self._repartitionable: dict[tuple[str | None, str | None], Mask] = {}
 
     def admitted(self, placement: Placement, *, any_slice: bool = False) -> Mask:
         """`any_slice` sets aside a selector that picks a slice: a patch for the new slice rewrites it."""
-        selector = placement.node_selector
-        if any_slice:
-            picks = (PRODUCT_LABEL, GKE_PARTITION_LABEL)
-            selector = {key: value for key, value in selector.items() if key not in picks}
+        selector = (placement.for_any_slice() if any_slice else placement).node_selector
         key = repr((selector, placement.affinity.get("nodeAffinity"), placement.tolerations))
         if key not in self._admitted:
             tolerations = (*placement.tolerations, *self._tolerated)
@@ -64,7 +63,7 @@ class Fleet:
             resource = WHOLE_GPU if gpu.resource == FRACTION_RESOURCE else gpu.resource
             counts = np.zeros((2, len(self.nodes)), dtype=np.int64)
             for index, node in enumerate(self.nodes):
-                if node.gpus.get(resource) and self._has_card(index, card_id) and _gives(node, gpu):
+                if self._has_card(index, card_id) and node.offers(gpu):
                     held = sum(each.gpus.get(resource, 0) for each in node.occupants or ())
                     counts[:, index] = node.gpus[resource], max(node.gpus[resource] - held, 0)
             self._offers[key] = counts[0], counts[1]
@@ -73,17 +72,17 @@ class Fleet:
     def check_host(self, among: Mask, requests: Amounts, nodes: str = "node") -> Obstacle | None:
         """Against allocatable, not against what is free: CPU and memory come and go."""
         if not among.any():
-            return Obstacle(
-                "blocked", "gpu", "no schedulable node matches its selector, affinity and tolerations"
+            return blocked_by(
+                "Node", "gpu", "no schedulable node matches its selector, affinity and tolerations"
             )
         for name in ("memory", "cpu"):
-            wanted, room = requests.get(name, 0), self._room[name]
-            if not (fitting := among & (room >= wanted)).any():
+            wanted, allocatable = requests.get(name, 0), self._allocatable[name]
+            if not (fitting := among & (allocatable >= wanted)).any():
                 text = (
                     f"the pod needs {spell(name, wanted)} of {name}, and the largest {nodes} that it may use "
-                    f"has {spell(name, room[among].max())}"
+                    f"has {spell(name, allocatable[among].max())}"
                 )
-                return Obstacle("blocked", name, text)
+                return blocked_by("Node", name, text)
             among = fitting
         return None
 
@@ -104,26 +103,28 @@ class Fleet:
         elif obstacle := self.check_host(offering, requests, f"node with {device}"):
             return obstacle
         else:
-            roomy = (self._room["cpu"] >= requests.get("cpu", 0)) & (
-                self._room["memory"] >= requests.get("memory", 0)
+            large_enough = (self._allocatable["cpu"] >= requests.get("cpu", 0)) & (
+                self._allocatable["memory"] >= requests.get("memory", 0)
             )
-            seats = int((free[offering & roomy] // count).sum())
-            if seats >= new_pods or gpu.share is not None:
+            pods_that_fit = int((free[offering & large_enough] // count).sum())
+            if pods_that_fit >= new_pods or gpu.share is not None:
                 return None
-            text = f"it needs {new_pods * count} x {device}, and its nodes have {seats * count} free"
-        cuttable = among & self._can_cut(gpu.profile, card_id)
-        if not cuttable.any():
-            return Obstacle("blocked", "gpu", text)
-        return self.check_host(cuttable, requests, "GPU node") or Obstacle("repartition", "gpu", text)
+            text = f"it needs {new_pods * count} x {device}, and its nodes have {pods_that_fit * count} free"
+        repartitionable = among & self._could_offer(gpu.profile, card_id)
+        if not repartitionable.any():
+            return blocked_by("Node", "gpu", text)
+        return self.check_host(repartitionable, requests, "GPU node") or Obstacle(
+            source="Node", availability="repartition", resource="gpu", message=text
+        )
 
     def _has_card(self, index: int, card_id: str | None) -> bool:
         """A node that does not name its card gets the benefit of the doubt."""
         card = self._cards[index]
         return card is None or card_id is None or card.id == card_id
 
-    def _can_cut(self, profile: str | None, card_id: str | None) -> Mask:
+    def _could_offer(self, profile: str | None, card_id: str | None) -> Mask:
         """The nodes where a new MIG layout could yield this slice, or for None one more whole card."""
-        if (profile, card_id) not in self._cuttable:
+        if (profile, card_id) not in self._repartitionable:
             mask = np.zeros(len(self.nodes), dtype=bool)
             for index, (node, card) in enumerate(zip(self.nodes, self._cards, strict=True)):
                 if not self._has_card(index, card_id) or not node.gpus:
@@ -132,15 +133,7 @@ class Fleet:
                     mask[index] = bool(node.single_profile) or any(
                         count for name, count in node.gpus.items() if not name.startswith(WHOLE_GPU)
                     )
-                elif node.labels.get("nvidia.com/mig.capable") != "false":
+                elif node.mig_capable:
                     mask[index] = card is None or card.profile(profile) is not None
-            self._cuttable[profile, card_id] = mask
-        return self._cuttable[profile, card_id]
-
-
-def _gives(node: Node, gpu: Gpu) -> bool:
-    """Whether asking for the resource here yields this device, and not another slice or a shared one."""
-    if gpu.resource == FRACTION_RESOURCE:
-        return node.single_profile is None
-    got = node.resolve(gpu)
-    return got.profile == gpu.profile and (got.share is None) == (gpu.share is None)
+            self._repartitionable[profile, card_id] = mask
+        return self._repartitionable[profile, card_id]

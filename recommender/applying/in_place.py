@@ -4,40 +4,50 @@ from collections.abc import Sequence
 
 from collectors.kube.client import ApiError
 from models.kube.kinds import Kind
+from models.kube.objects import condition, container_statuses, has_ended, pod_name
+from models.resize.advice import WorkloadResize
+from models.resize.edits import Edit, edits_for, find_container, holds, make
+from models.resize.guards import Refusal
+from models.resize.resizer import size_to_set
 from models.values import Json, dig
-from recommender.applying.changes import Change, size_to_set
-from recommender.applying.edits import Edit, edits_for, find_container, holds, make
-from recommender.applying.objects import Owner, condition, finished, pod_name
-from recommender.applying.session import Refusal, Session
-from recommender.applying.wishes import Request
+from recommender.applying.changes import Change, resize_options
+from recommender.applying.objects import Owner
+from recommender.applying.session import Session
 from recommender.applying.writer import Writer
 
 
-def in_place_change(session: Session, owner: Owner, request: Request, pods: Sequence[Json]) -> Change:
-    running = [pod for pod in pods if not finished(pod)]
+def in_place_change(session: Session, owner: Owner, request: WorkloadResize, pods: Sequence[Json]) -> Change:
+    running = [pod for pod in pods if not has_ended(pod)]
     if not running:
         raise Refusal("It has no running pods to resize.", "Leave out --in-place.")
     edits: dict[tuple[str, ...], Edit] = {}
     notes = []
-    for wish in request.wishes:
-        if not wish.advised or find_container(owner.kind, owner.document, wish.role, wish.container) is None:
+    for advice in request.containers:
+        if (
+            not advice.advised
+            or find_container(owner.kind, owner.document, advice.role, advice.container) is None
+        ):
             continue
         for pod in running:
-            slot = find_container(session.kinds["Pod"], pod, None, wish.container)
-            if slot is None or slot.init:
+            container = find_container(session.kinds["Pod"], pod, None, advice.container)
+            if container is None or container.init:
                 continue
-            wanted, note = size_to_set(slot.size(), wish, request.named)
+            wanted, note = size_to_set(container.size(), advice, resize_options(request))
             notes += note
-            for edit in edits_for(pod, slot, wanted.model_copy(update={"gpu": None}), {}):
+            for edit in edits_for(pod, container, wanted.model_copy(update={"gpu": None}), {}):
                 if edit.area == "limits" and edit.before is None:
-                    notes.append(f"{slot.name} gets no {edit.key} limit, which could not be undone in place.")
+                    notes.append(
+                        f"{container.name} gets no {edit.key} limit, which could not be undone in place."
+                    )
                     continue
                 edits.setdefault((edit.container, edit.area, edit.key), edit)
                 restarts = {"resourceName": edit.key, "restartPolicy": "RestartContainer"}
-                if restarts in (slot.container.get("resizePolicy") or ()):
-                    notes.append(f"The resizePolicy of {slot.name} restarts it when its {edit.key} changes.")
-        if wish.wanted.gpu != wish.current.gpu:
-            notes.append(f"The GPU of {wish.container} stays: it cannot change in place.")
+                if restarts in (container.spec.get("resizePolicy") or ()):
+                    notes.append(
+                        f"The resizePolicy of {container.name} restarts it when its {edit.key} changes."
+                    )
+        if advice.wanted.gpu != advice.current.gpu:
+            notes.append(f"The GPU of {advice.container} stays: it cannot change in place.")
     if odd := next((edit for edit in edits.values() if None in (edit.before, edit.after)), None):
         raise Refusal(
             f"It would add or remove {odd.area}.{odd.key}, which cannot be done and undone in place.",
@@ -51,7 +61,7 @@ def in_place_change(session: Session, owner: Owner, request: Request, pods: Sequ
 def resize(client: Writer, pod_kind: Kind, pods: Sequence[Json], edits: Sequence[Edit]) -> None:
     """Gives every running pod the values of the edits."""
     for pod in pods:
-        if not finished(pod):
+        if not has_ended(pod):
             _resize(client, pod_kind, pod, edits)
 
 
@@ -100,8 +110,3 @@ def infeasible(pod: Json) -> str | None:
     return (
         f"the node of pod {pod_name(pod)} cannot give it that size ({pending.get('message', 'Infeasible')})"
     )
-
-
-def container_statuses(pod: Json) -> list[Json]:
-    sections = ("containerStatuses", "initContainerStatuses")
-    return [status for section in sections for status in dig(pod, "status", section) or ()]

@@ -1,0 +1,47 @@
+"""The fields that every Kubernetes object, and every pod, has in the same place."""
+
+from models.values import Json, dig
+
+
+def labels_of(document: Json) -> dict[str, str]:
+    return dig(document, "metadata", "labels") or {}
+
+
+def annotations_of(document: Json) -> dict[str, str]:
+    return dig(document, "metadata", "annotations") or {}
+
+
+def controller_of(document: Json) -> Json | None:
+    references = dig(document, "metadata", "ownerReferences") or ()
+    return next((reference for reference in references if reference.get("controller")), None)
+
+
+def pod_name(pod: Json) -> str:
+    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+
+
+def is_terminating(document: Json) -> bool:
+    return "deletionTimestamp" in document["metadata"]
+
+
+def has_ended(pod: Json) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def condition(document: Json, name: str) -> Json:
+    return next(
+        (each for each in dig(document, "status", "conditions") or () if each.get("type") == name), {}
+    )
+
+
+def is_ready(document: Json) -> bool:
+    return condition(document, "Ready").get("status") == "True"
+
+
+def node_of(pod: Json) -> str:
+    return str(dig(pod, "spec", "nodeName") or "")
+
+
+def container_statuses(pod: Json) -> list[Json]:
+    sections = ("containerStatuses", "initContainerStatuses")
+    return [status for section in sections for status in dig(pod, "status", section) or ()]

@@ -1,0 +1,124 @@
+"""What a report or a plan asks of each workload."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import NamedTuple
+
+from models.kube.obstacles import Obstacle
+from models.kube.owners import Target
+from models.plan import Plan
+from models.report import Confidence, Recommendation, Report
+from models.reporting.obstacles import blocking_obstacles
+from models.sizes import ModelName, Size
+
+
+class WorkloadRef(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContainerResize:
+    """For one container. Only the resources in which `wanted` differs from `current` are advice."""
+
+    role: str | None
+    container: str
+    current: Size
+    wanted: Size
+    other_model: Size | None = None  # what the model that was not chosen advises
+    confidence: Confidence = "low"
+    target: Target | None = None
+    start_seen: bool = False
+    gpu_model: str | None = None
+    needs_repartition: bool = False
+    obstacles: tuple[Obstacle, ...] = ()  # what the report says stands in the way of this size
+    replicas: int | None = None
+    trimmed: bool = False  # `target` was cut from the file, which is not the same as null
+    selector: Mapping[str, str] = field(default_factory=dict)  # from a plan
+
+    @property
+    def advised(self) -> bool:
+        return self.wanted != self.current
+
+
+@dataclass(frozen=True)
+class WorkloadResize:
+    workload: WorkloadRef
+    containers: tuple[ContainerResize, ...]
+    made_at: datetime | None
+    named: bool = False
+    by_plan: bool = False
+
+    @property
+    def target(self) -> Target | None:
+        return next((each.target for each in self.containers if each.target), None)
+
+
+def from_report(report: Report, model: ModelName) -> list[WorkloadResize]:
+    """In the report's order, which has the biggest saving first."""
+    containers = [(WorkloadRef(*entry.key[:3]), from_entry(entry, model)) for entry in report.recommendations]
+    return _grouped(containers, report.generated_at)
+
+
+def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
+    """The plan's moves. With its report, the other containers of those workloads change too."""
+    containers = {
+        (WorkloadRef(move.namespace, move.kind, move.name), move.role, move.container): ContainerResize(
+            role=move.role,
+            container=move.container,
+            current=Size(gpu=move.current),
+            wanted=move.size or Size(gpu=move.planned),
+            confidence=move.confidence,
+            target=move.target,
+            start_seen=move.start_seen,
+            trimmed="target" not in move.model_fields_set,
+            selector=move.node_selector,
+        )
+        for move in plan.moves
+    }
+    moved = {workload for workload, _, _ in containers}
+    for entry in report.recommendations if report else ():
+        if (workload := WorkloadRef(*entry.key[:3])) in moved:
+            move, whole = (
+                containers.get((workload, entry.role, entry.container)),
+                from_entry(entry, plan.model),
+            )
+            wanted = whole.wanted.model_copy(update={"gpu": move.wanted.gpu if move else whole.current.gpu})
+            selector = move.selector if move else {}
+            containers[workload, entry.role, entry.container] = replace(
+                whole, wanted=wanted, obstacles=(), selector=selector
+            )
+    requests = _grouped([(key[0], advice) for key, advice in containers.items()], plan.generated_at)
+    return [replace(request, by_plan=True) for request in requests]
+
+
+def from_entry(entry: Recommendation, model: ModelName) -> ContainerResize:
+    return ContainerResize(
+        role=entry.role,
+        container=entry.container,
+        current=entry.current,
+        wanted=entry.size(model),
+        other_model=entry.size("cost" if model == "performance" else "performance"),
+        confidence=entry.confidence,
+        target=entry.target,
+        start_seen=entry.observed.start_seen,
+        gpu_model=entry.gpu_model,
+        needs_repartition=entry.outcome(model).availability == "repartition",
+        obstacles=blocking_obstacles(entry, model),
+        replicas=entry.placement.replicas,
+        trimmed="target" not in entry.model_fields_set,
+    )
+
+
+def _grouped(
+    containers: Iterable[tuple[WorkloadRef, ContainerResize]], made_at: datetime | None
+) -> list[WorkloadResize]:
+    groups: dict[WorkloadRef, list[ContainerResize]] = {}
+    for workload, advice in containers:
+        groups.setdefault(workload, []).append(advice)
+    return [WorkloadResize(workload, tuple(group), made_at) for workload, group in groups.items()]

@@ -1,0 +1,64 @@
+"""Reasons against a resize that the advice and the object show by themselves."""
+
+import math
+from collections.abc import Iterator
+
+from models.errors import RightsizerError
+from models.kube.kinds import ContainerRef
+from models.kube.obstacles import describe
+from models.quantities import format_bytes, format_cores
+from models.resize.advice import ContainerResize
+from models.sizes import Size
+from models.values import dig
+
+
+class Refusal(RightsizerError):
+    """One workload or node is left alone, for a reason. The run goes on to the next."""
+
+
+def refuse_more_gpus(held: Size, advice: ContainerResize) -> None:
+    asked, measured = (size.gpu.count if size.gpu else 0 for size in (held, advice.current))
+    if asked > max(measured, 1):
+        raise Refusal(f"It asks for {asked} GPUs, and the report measured {measured}.", "Make a new report.")
+
+
+def refuse_inherited_gpu(held: Size, advice: ContainerResize) -> None:
+    if advice.current.gpu and held.gpu is None:
+        raise Refusal(
+            f"The GPU of {advice.container} is not in its template, so a patch could not take it away.",
+            "Change it where it comes from, such as its serving runtime.",
+        )
+
+
+def memory_lowered(held: Size, wanted: Size, advice: ContainerResize) -> list[str]:
+    """The fields of `wanted` that give less memory. Without a limit, setting one lowers it."""
+    now = {
+        "memory_request_bytes": held.reserved_bytes or advice.current.reserved_bytes or 0,
+        "memory_limit_bytes": held.memory_limit_bytes or advice.current.memory_limit_bytes or math.inf,
+    }
+    return [name for name, amount in now.items() if (getattr(wanted, name) or amount) < amount]
+
+
+def raised_since(held: Size, wanted: Size, advice: ContainerResize) -> Iterator[str]:
+    """Someone may have raised a size since the report, for a reason that it cannot know."""
+    sizes = (held, advice.current, wanted, advice.other_model or wanted)
+    for name, field, spell in (
+        ("CPU", "reserved_cores", format_cores),
+        ("memory", "reserved_bytes", format_bytes),
+    ):
+        own, seen, new, other = (getattr(size, field) for size in sizes)
+        if own and seen and new and own > max(seen, new, other or 0):
+            yield f"Its {name} is {spell(own)} here but was {spell(seen)} in the report; check why it rose."
+
+
+def unavailable(advice: ContainerResize, wanted: Size) -> Iterator[str]:
+    if advice.needs_repartition and wanted.gpu and wanted.gpu == advice.wanted.gpu:
+        yield f"No node offers {wanted.gpu.profile or 'that GPU'} yet; see `recommend plan`."
+    if advice.obstacles:
+        yield f"The advice cannot run today: {describe(advice.obstacles)}."
+
+
+def missing_scheduler(container: ContainerRef, wanted: Size) -> Iterator[str]:
+    share = wanted.gpu.share if wanted.gpu else None
+    if share and share.by in ("kai", "runai") and not dig(container.pod, "spec", "schedulerName"):
+        yield f"A fraction also needs `schedulerName: {share.by}-scheduler` and a queue label."

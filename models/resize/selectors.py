@@ -1,0 +1,77 @@
+"""The node selector for a new GPU. Under `single` and on GKE, only the node says which slice a pod gets."""
+
+from collections.abc import Mapping, Sequence
+
+from models.devices import nvidia
+from models.devices.catalog import Catalog, GpuModel
+from models.kube.nodes import Node
+from models.kube.placement import Placement
+from models.resize.advice import ContainerResize
+from models.resize.guards import Refusal
+from models.sizes import Gpu
+
+
+def selector_changes(
+    placement: Placement,
+    advice: ContainerResize,
+    nodes: Sequence[Node] | None,
+    catalog: Catalog,
+    *,
+    allow_unavailable: bool,
+) -> dict[str, str | None]:
+    """The labels to set; None removes one. Raises Refusal where the right label cannot be known."""
+    old, new, held = advice.current.gpu, advice.wanted.gpu, placement.node_selector
+    if advice.selector or new is None or old is None or old.profile == new.profile:
+        return dict(advice.selector)
+    stale: dict[str, str | None] = {key: None for key in held if nvidia.single_profile({key: held[key]})}
+    if new.resource != nvidia.WHOLE_GPU or (new.profile is None and old.resource != nvidia.WHOLE_GPU):
+        return stale
+    # The advice holds for one model of card: the same profile is another size on another.
+    model = catalog.find(advice.gpu_model)
+    allowed = [
+        node
+        for node in nodes or ()
+        if (model is None or node.model(catalog) is model) and _may_run_on(node, placement)
+    ]
+    labels: Sequence[Mapping[str, str]] = [node.labels for node in allowed if node.offers(new)]
+    if not labels and allow_unavailable:
+        labels = [node.labels for node in allowed if model] or _expected_labels(held, model)
+    if not labels:
+        raise _nodes_unread(new) if nodes is None else not_offered(new)
+    selectors = (nvidia.node_selector(each, new.profile) for each in labels)
+    # One that the template already has comes first, so that a rerun changes nothing.
+    return stale | max(selectors, key=lambda selector: selector.items() <= held.items())
+
+
+def _may_run_on(node: Node, placement: Placement) -> bool:
+    """However the node is partitioned. A pod that selects a product stays with that card."""
+    pinned = placement.node_selector.get(nvidia.PRODUCT_LABEL)
+    same = pinned is None or nvidia.product_for(pinned, None) == nvidia.product_for(node.product, None)
+    return same and node.admits(placement.for_any_slice())
+
+
+def _expected_labels(held: Mapping[str, str], model: GpuModel | None) -> list[Mapping[str, str]]:
+    """Where no node tells: the pod's own selector, or the catalogue."""
+    if any(key in held for key in nvidia.SLICE_LABELS):
+        return [held]
+    names = [name.replace(" ", "-") for name in model.names if " " in name] if model else []
+    # With several names for one model, a guess would leave the pod pending for ever.
+    return [{nvidia.PRODUCT_LABEL: names[0]}] if len(names) == 1 else []
+
+
+def _name(gpu: Gpu) -> str:
+    return gpu.profile or "a whole card"
+
+
+def _nodes_unread(gpu: Gpu) -> Refusal:
+    return Refusal(
+        f"Only a node selector can ask for {_name(gpu)} here, and the nodes cannot be read.",
+        "Use a report that an admin made, or ask for the permission to list nodes.",
+    )
+
+
+def not_offered(gpu: Gpu) -> Refusal:
+    return Refusal(
+        f"No node that it may run on offers {_name(gpu)} ({gpu.resource}).",
+        "An admin can make the slices with `recommend plan` and `recommend apply --plan`.",
+    )
