@@ -13,8 +13,8 @@ from models.kube.node_index import NodeIndex
 from models.kube.obstacles import describe
 from models.kube.owners import WorkloadKey
 from models.report import NamespaceSummary, Outcome, Recommendation
-from models.reporting.pods import owners_of
 from models.resize.availability import AdmissionCheck, Verdict
+from models.resize.pods import owners_of
 from models.sizes import MODEL_NAMES, ModelName
 from models.sizing.options import Options
 from models.usage.snapshot import Snapshot

@@ -10,7 +10,7 @@ from models.kube.kinds import Kind
 from models.kube.pod_resources import Amounts, Resources, kind_of, resources_of, scaled_sum
 from models.quantities import GIB, MIB, format_bytes, format_cores
 from models.report import Recommendation
-from models.reporting.pods import Pod
+from models.resize.pods import Pod
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports

@@ -12,7 +12,7 @@ from models.devices.shares import cards_held
 from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Recommendation
-from models.reporting.pods import Pod
+from models.resize.pods import Pod
 from models.sizes import Gpu, Size
 
 _MOST_SIZES = 4

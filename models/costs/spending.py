@@ -12,7 +12,7 @@ from models.devices.shares import cards_held
 from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Recommendation, Spend
-from models.reporting.pods import Pod
+from models.resize.pods import Pod
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
 from models.sizing.statistics import total
 from models.usage.buckets import HOUR_SECONDS, Metric, Window

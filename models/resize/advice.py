@@ -9,7 +9,7 @@ from models.kube.obstacles import Obstacle
 from models.kube.owners import Target
 from models.plan import Plan
 from models.report import Confidence, Recommendation, Report
-from models.reporting.obstacles import blocking_obstacles
+from models.resize.reported_obstacles import blocking_obstacles
 from models.sizes import ModelName, Size
 
 

@@ -16,7 +16,7 @@ from models.kube.owners import WorkloadKey
 from models.kube.placement import Placement
 from models.kube.pod_resources import Resources, kind_of, resources_of, scaled_sum
 from models.report import Recommendation
-from models.reporting.pods import Pod
+from models.resize.pods import Pod
 from models.sizes import Gpu, ModelName, Resource, Size
 from models.values import Json
 

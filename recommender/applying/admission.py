@@ -17,14 +17,14 @@ from models.kube.pod_resources import container_resources, pod_total
 from models.resize.edits import Edit, make
 from models.resize.guards import Refusal
 from models.values import Json
-from recommender.applying.changes import Change
+from recommender.applying.changes import WorkloadChange
 from recommender.applying.objects import Owner
 from recommender.applying.session import Session
 
 RULE_KINDS = ("LimitRange", "ResourceQuota")
 
 
-class Rules:
+class NamespaceRules:
     """One namespace's, as they are now. None is what this account may not list."""
 
     def __init__(self, client: KubeClient, namespace: str) -> None:
@@ -74,9 +74,9 @@ class Rules:
         return "; ".join(dict.fromkeys(reasons)) or None
 
 
-def refuse_inadmissible(session: Session, change: Change, pods: Sequence[Json]) -> list[str]:
+def refuse_inadmissible(session: Session, change: WorkloadChange, pods: Sequence[Json]) -> list[str]:
     """Has no override: unlike nodes, a rule does not give way to waiting pods. Notes what was not read."""
-    rules = Rules(session.client, change.owner.namespace)
+    rules = NamespaceRules(session.client, change.owner.namespace)
     if why := rules.against_edits(session, change.owner, change.edits, pods):
         raise Refusal(f"Its new pods would be forbidden: {why}.", "Ask an admin to change that rule.")
     for kind in rules.unread:

@@ -25,7 +25,7 @@ from models.resize.selectors import not_offered
 from models.sizes import Gpu
 from models.values import Json, dig
 from recommender.applying.admission import RULE_KINDS
-from recommender.applying.changes import Change
+from recommender.applying.changes import WorkloadChange
 from recommender.applying.cluster import Cluster, await_departures
 from recommender.applying.objects import Owner
 from recommender.applying.session import Session
@@ -33,7 +33,7 @@ from recommender.applying.session import Session
 _UNREAD = "Nodes, or the pods on them, cannot be read with this account"
 
 
-class Swap(NamedTuple):
+class Replacement(NamedTuple):
     old: Json
     new: Json
 
@@ -43,18 +43,22 @@ class Rollout:
     """The pods that some edits would replace, each with its successor."""
 
     owner: Owner
-    swaps: tuple[Swap, ...]
+    replacements: tuple[Replacement, ...]
 
     @classmethod
     def of(cls, session: Session, owner: Owner, edits: Sequence[Edit], pods: Sequence[Json]) -> "Rollout":
-        swaps = (Swap(pod, edited_pod(session.kinds["Pod"], owner, pod, edits)) for pod in pods)
-        changing = [swap for swap in swaps if swap.old != swap.new and not has_ended(swap.old)]
+        replacements = (Replacement(pod, edited_pod(session.kinds["Pod"], owner, pod, edits)) for pod in pods)
+        changing = [
+            replacement
+            for replacement in replacements
+            if replacement.old != replacement.new and not has_ended(replacement.old)
+        ]
         return cls(owner, tuple(changing) if owner.rolls else ())
 
     @property
     def surges(self) -> bool:
         """Whether each old pod stays until its successor is ready."""
-        return self.owner.kind.rollout.surges(self.owner.document, len(self.swaps))
+        return self.owner.kind.rollout.surges(self.owner.document, len(self.replacements))
 
     @property
     def grows(self) -> bool:
@@ -62,15 +66,15 @@ class Rollout:
         return any(
             dig(new, "spec", "nodeSelector") != dig(old, "spec", "nodeSelector")
             or any(amount > pod_requests(old).get(name, 0) for name, amount in pod_requests(new).items())
-            for old, new in self.swaps
+            for old, new in self.replacements
         )
 
     def shortage(self, session: Session, cluster: Cluster) -> str | None:
         """Why the nodes could not take it, as far as this account can see."""
-        if not self.swaps:
+        if not self.replacements:
             return None
         # Pods without a GPU that surge harm nothing by waiting, and a cluster autoscaler often serves them.
-        matters = any(gpus_of(new) for _, new in self.swaps) or (self.grows and not self.surges)
+        matters = any(gpus_of(new) for _, new in self.replacements) or (self.grows and not self.surges)
         state = cluster.snapshot() if matters else None
         lack = state and self._lacks_room(state.copy())
         if state and lack and await_departures(session, state):
@@ -82,7 +86,7 @@ class Rollout:
         pinned = {node_of(container.pod) for container in self.owner.kind.containers(self.owner.document)} - {
             ""
         }
-        for done, (old, new) in enumerate(self.swaps):
+        for done, (old, new) in enumerate(self.replacements):
             if not self.surges or not node_of(old):
                 state.remove(old)
             if not state.place(new, _profile(state, old, new), pinned or None):
@@ -92,14 +96,16 @@ class Rollout:
                         f"Its rollout starts a new pod before it stops an old one, and no node has a spare "
                         f"GPU ({what}) to surge onto, with the CPU and memory to go with it."
                     )
-                return f"The nodes have room for only {done} of its {len(self.swaps)} new pods ({what} each)."
+                wanted = len(self.replacements)
+                return f"The nodes have room for only {done} of its {wanted} new pods ({what} each)."
             state.remove(old)
         return None
 
     def over_quota(self, client: KubeClient) -> str | None:
         listed = client.try_list(f"/api/v1/namespaces/{self.owner.namespace}/resourcequotas")
         pods = [
-            PodsResized(placement_of(new), pod_resources(old), pod_resources(new)) for old, new in self.swaps
+            PodsResized(placement_of(new), pod_resources(old), pod_resources(new))
+            for old, new in self.replacements
         ]
         all_at_once = self.owner.spec("strategy", "type") == "Recreate"
         limit = exceeded_by_rollout(
@@ -141,7 +147,7 @@ def _profile(state: ClusterState, old: Json, new: Json) -> str | None:
 
 
 def refuse_without_room(
-    session: Session, cluster: Cluster, change: Change, pods: Sequence[Json]
+    session: Session, cluster: Cluster, change: WorkloadChange, pods: Sequence[Json]
 ) -> list[str]:
     """Notes on what could not be checked."""
     rollout = Rollout.of(session, change.owner, change.edits, pods)
@@ -158,20 +164,20 @@ def refuse_without_room(
     if blocked := [obstacle for obstacle in change.obstacles if obstacle.source not in RULE_KINDS]:
         cause = f"The report found that it could not run: {describe(blocked)}."
         session.refuse_unless("no-room", cause, "Make room.")
-    if not (new_gpus or rollout.grows or any(gpus_of(new) for _, new in rollout.swaps)):
+    if not (new_gpus or rollout.grows or any(gpus_of(new) for _, new in rollout.replacements)):
         return []
-    if cluster.snapshot() is not None or not (rollout.swaps or cluster.nodes is None):
+    if cluster.snapshot() is not None or not (rollout.replacements or cluster.nodes is None):
         return []
     # Unchecked, a change is still safe if the old pods keep running and a failure is rolled back.
     if (new_gpus or rollout.grows) and not (
-        rollout.swaps and rollout.surges and (session.wait or not new_gpus)
+        rollout.replacements and rollout.surges and (session.wait or not new_gpus)
     ):
         cause = f"{_UNREAD}, so its new pods might have nowhere to run, with no old ones to fall back on."
         session.refuse_unless("unchecked", cause, "Ask an admin, or for the permission to list both.")
     return [f"{_UNREAD}, so room for its new pods was not checked."]
 
 
-def _new_gpus(change: Change) -> Iterator[tuple[Gpu, Json]]:
+def _new_gpus(change: WorkloadChange) -> Iterator[tuple[Gpu, Json]]:
     """Each GPU that a container newly asks for, with its pod template after the change."""
     owner, after = change.owner, copy.deepcopy(change.owner.document)
     make(owner.kind, after, change.edits)

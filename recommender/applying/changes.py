@@ -31,7 +31,7 @@ class Changed(RightsizerError):
 
 
 @dataclass(frozen=True)
-class Change:
+class WorkloadChange:
     owner: Owner
     request: WorkloadResize
     edits: tuple[Edit, ...]
@@ -55,7 +55,7 @@ def resize_options(request: WorkloadResize) -> ResizeOptions:
 
 def template_change(
     owner: Owner, request: WorkloadResize, nodes: Sequence[Node] | None, catalog: Catalog
-) -> Change:
+) -> WorkloadChange:
     """The edits that the template still needs; none if it has the advised sizes."""
     resizer = Resizer(catalog, nodes, resize_options(request))
     basis = reported_version(owner, request) or owner.document
@@ -76,7 +76,7 @@ def template_change(
             edits.setdefault(
                 (edit.role, edit.area != "nodeSelector" and edit.container, edit.area, edit.key), edit
             )
-    return Change(owner, request, tuple(edits.values()), tuple(notes))
+    return WorkloadChange(owner, request, tuple(edits.values()), tuple(notes))
 
 
 def reported_version(owner: Owner, request: WorkloadResize) -> Json | None:
@@ -122,7 +122,7 @@ def require_same_object(owner: Owner, request: WorkloadResize) -> None:
         raise Changed("it was made anew, or the report is of another cluster")
 
 
-def require_unchanged(change: Change, *, autoscaled: bool) -> None:
+def require_unchanged(change: WorkloadChange, *, autoscaled: bool) -> None:
     """`autoscaled` is whether an autoscaler sets its replicas, which are then no one's edit."""
     owner, request = change.owner, change.request
     basis = reported_version(owner, request)
@@ -137,7 +137,7 @@ def require_unchanged(change: Change, *, autoscaled: bool) -> None:
         raise Changed(f"its replicas went from {before} to {now}, and no autoscaler was found that sets them")
 
 
-def require_same_sizes(change: Change, running: Sequence[ContainerRef]) -> None:
+def require_same_sizes(change: WorkloadChange, running: Sequence[ContainerRef]) -> None:
     """All that a report without `target` can show. What a template leaves to defaults must be on a pod."""
     owner = change.owner
     for advice in change.request.containers:

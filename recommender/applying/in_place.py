@@ -10,13 +10,15 @@ from models.resize.edits import Edit, edits_for, find_container, holds, make
 from models.resize.guards import Refusal
 from models.resize.resizer import size_to_set
 from models.values import Json, dig
-from recommender.applying.changes import Change, resize_options
+from recommender.applying.changes import WorkloadChange, resize_options
 from recommender.applying.objects import Owner
 from recommender.applying.session import Session
 from recommender.applying.writer import Writer
 
 
-def in_place_change(session: Session, owner: Owner, request: WorkloadResize, pods: Sequence[Json]) -> Change:
+def in_place_change(
+    session: Session, owner: Owner, request: WorkloadResize, pods: Sequence[Json]
+) -> WorkloadChange:
     running = [pod for pod in pods if not has_ended(pod)]
     if not running:
         raise Refusal("It has no running pods to resize.", "Leave out --in-place.")
@@ -55,7 +57,7 @@ def in_place_change(session: Session, owner: Owner, request: WorkloadResize, pod
         )
     if edits and owner.kind.kind != "Pod":
         notes.append("The template stays, so pods that start later get the old sizes.")
-    return Change(owner, request, tuple(edits.values()), tuple(dict.fromkeys(notes)))
+    return WorkloadChange(owner, request, tuple(edits.values()), tuple(dict.fromkeys(notes)))
 
 
 def resize(client: Writer, pod_kind: Kind, pods: Sequence[Json], edits: Sequence[Edit]) -> None:

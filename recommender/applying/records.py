@@ -31,7 +31,7 @@ class Record(Value):
     """`Kind/name`. Controllers copy annotations to their children, where the record means nothing."""
 
 
-class Step(Value):
+class UndoStep(Value):
     """One `apply`."""
 
     at: AwareDatetime
@@ -48,7 +48,7 @@ class Step(Value):
 
 
 class WorkloadRecord(Record):
-    steps: tuple[Step, ...] = ()
+    steps: tuple[UndoStep, ...] = ()
 
 
 Shape = TypeVar("Shape", bound=Record)
@@ -84,12 +84,12 @@ def write_record(document: Json, record: Record | None) -> None:
         put(document, _PATH, orjson.dumps({"version": 1, "of": _identity(document), **content}).decode())
 
 
-def read_steps(document: Json) -> tuple[Step, ...]:
+def read_steps(document: Json) -> tuple[UndoStep, ...]:
     record = read_record(document, WorkloadRecord)
     return record.steps if record else ()
 
 
-def write_steps(document: Json, steps: Sequence[Step]) -> None:
+def write_steps(document: Json, steps: Sequence[UndoStep]) -> None:
     kept = [step for step in steps if step.edits]
     while len(kept) > MAX_STEPS:
         first = kept.pop(0)
@@ -101,12 +101,12 @@ def write_steps(document: Json, steps: Sequence[Step]) -> None:
     write_record(document, WorkloadRecord(steps=tuple(kept)) if kept else None)
 
 
-def _merged(first: Step, second: Step) -> Step:
+def _merged(first: UndoStep, second: UndoStep) -> UndoStep:
     edits = net_edits([first, second])
     return second.model_copy(update={"edits": tuple(edits), "generation": first.generation})
 
 
-def net_edits(steps: Sequence[Step]) -> list[Edit]:
+def net_edits(steps: Sequence[UndoStep]) -> list[Edit]:
     """One edit for each value: from what it was before the first step to what the last one made it."""
     net: dict[tuple[object, ...], Edit] = {}
     for edit in (edit for step in steps for edit in step.edits):
@@ -115,11 +115,11 @@ def net_edits(steps: Sequence[Step]) -> list[Edit]:
     return list(net.values())
 
 
-def template_edits(steps: Sequence[Step]) -> list[Edit]:
+def template_edits(steps: Sequence[UndoStep]) -> list[Edit]:
     return net_edits([step for step in steps if not step.in_place])
 
 
-def still_ours(kind: Kind, document: Json, steps: Sequence[Step]) -> list[Step]:
+def still_ours(kind: Kind, document: Json, steps: Sequence[UndoStep]) -> list[UndoStep]:
     """The steps without the values that someone has set since. Theirs is what a later undo returns to."""
     taken = {edit.group for edit in template_edits(steps) if not holds(kind, document, edit)}
     return [
@@ -130,7 +130,7 @@ def still_ours(kind: Kind, document: Json, steps: Sequence[Step]) -> list[Step]:
     ]
 
 
-def without(kind: Kind, document: Json, step: Step) -> Json:
+def without(kind: Kind, document: Json, step: UndoStep) -> Json:
     """The object as it would be had the step not been taken."""
     earlier = copy.deepcopy(document)
     revert(kind, earlier, template_edits([step]))

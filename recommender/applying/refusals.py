@@ -11,9 +11,9 @@ from models.kube.placement import QUEUE_LABEL
 from models.resize.edits import Edit, holds
 from models.resize.guards import Refusal
 from models.values import Json, dig
-from recommender.applying.changes import Change
+from recommender.applying.changes import WorkloadChange
 from recommender.applying.objects import Owner
-from recommender.applying.records import Step, read_steps, template_edits
+from recommender.applying.records import UndoStep, read_steps, template_edits
 from recommender.applying.session import Session
 
 USE_PATCH = "Change its manifest instead: recommend patch --report REPORT -f MANIFEST."
@@ -89,7 +89,7 @@ def refuse_kind(kind: Kind | None, name: str, in_place: bool) -> Kind:
 
 def refuse_reverted(owner: Owner) -> None:
     """The record outlives a revert by GitOps, which only resets what its repository names."""
-    last: Sequence[Step] = [step for step in read_steps(owner.document) if not step.in_place][-1:]
+    last: Sequence[UndoStep] = [step for step in read_steps(owner.document) if not step.in_place][-1:]
     if reverted(owner, template_edits(last)):
         forget = owner.undo_command
         raise Refusal(
@@ -106,7 +106,7 @@ def reverted(owner: Owner, edits: Iterable[Edit]) -> bool:
     return any(edit.after is not None for edit in back) or (bool(back) and back == replaced)
 
 
-def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> None:
+def refuse_change(session: Session, change: WorkloadChange, pods: Sequence[Json]) -> None:
     owner = change.owner
     if is_terminating(owner.document):
         raise Refusal("It is being deleted.")
@@ -118,7 +118,7 @@ def refuse_change(session: Session, change: Change, pods: Sequence[Json]) -> Non
     refuse_interruption(session.client, owner, pods)
 
 
-def refuse_unless_allowed(session: Session, change: Change) -> None:
+def refuse_unless_allowed(session: Session, change: WorkloadChange) -> None:
     """These come last, so that no one is told of a flag that will not do."""
     owner = change.owner
     if low := [advice.container for advice in change.containers if advice.confidence == "low"]:

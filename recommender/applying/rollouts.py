@@ -23,17 +23,17 @@ from recommender.applying.capacity import edits_of
 from recommender.applying.in_place import granted, infeasible
 from recommender.applying.objects import Owner
 from recommender.applying.refusals import reverted
-from recommender.applying.session import Halt, Session, polls
+from recommender.applying.session import Session, StopRun, polls
 
 _LOG = logging.getLogger(__name__)
 
 
-class Reverted(Halt):
+class Reverted(StopRun):
     """Something put the old values back. Rolling back would only add a restart."""
 
 
 @dataclass(frozen=True)
-class Watch:
+class RolloutWatch:
     """`owner` and `earlier` are the object and its pods before the change."""
 
     session: Session

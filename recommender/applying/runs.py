@@ -1,4 +1,4 @@
-"""Takes the chosen workloads in turn, within the limit on changes, and gives an account of each."""
+"""Takes the chosen workloads in turn, within the limit on changes, and says what became of each."""
 
 import logging
 from collections import Counter
@@ -12,11 +12,11 @@ from models.resize.edits import diff_lines
 from models.resize.guards import Refusal
 from recommender.applying import workloads
 from recommender.applying.capacity import Rollout, refuse_without_room
-from recommender.applying.changes import Change
+from recommender.applying.changes import WorkloadChange
 from recommender.applying.cluster import Cluster
 from recommender.applying.objects import Owner
 from recommender.applying.rollouts import Reverted
-from recommender.applying.session import Halt, Session, say
+from recommender.applying.session import Session, StopRun, say
 from recommender.applying.workloads import Applied
 
 _LOG = logging.getLogger(__name__)
@@ -25,18 +25,18 @@ _UNASKED = "neither named nor opted in"
 
 
 @dataclass
-class Account:
+class RunSummary:
     """What became of each workload and node, and whether the command did what was asked."""
 
     counts: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # the title of each
 
     def attempt(self, title: str, action: Callable[[], None], *, required: bool) -> None:
-        """A refusal fails the command only if the thing was `required`. Only Halt ends the run."""
+        """A refusal fails the command only if the thing was `required`. Only StopRun ends the run."""
         try:
             action()
-        except Halt as error:
-            raise Halt(f"{title}: {error.cause}", error.fix) from error
+        except StopRun as error:
+            raise StopRun(f"{title}: {error.cause}", error.fix) from error
         except RightsizerError as error:
             self.note(title, error, required=required)
 
@@ -70,16 +70,16 @@ class Account:
 
 
 @dataclass
-class Run:
+class ApplyRun:
     session: Session
     cluster: Cluster
     max_changes: int | None
-    account: Account = field(default_factory=Account)
+    summary: RunSummary = field(default_factory=RunSummary)
     would_change: set[WorkloadRef] = field(default_factory=set)
 
     @property
     def full(self) -> bool:
-        made = self.account.counts[_CHANGED] + self.account.counts[WOULD]
+        made = self.summary.counts[_CHANGED] + self.summary.counts[WOULD]
         return self.max_changes is not None and made >= self.max_changes
 
     def apply_all(self, requests: Iterable[WorkloadResize]) -> None:
@@ -100,7 +100,7 @@ class Run:
                 raise
             wanted = workloads.is_wanted(request, owner)
             if not wanted:
-                self.account.counts[_UNASKED] += 1
+                self.summary.counts[_UNASKED] += 1
             if wanted or self.session.client.dry_run:
                 say(str(request.workload), 0)
                 if applied := self._change(request, owner, wanted, check_room):
@@ -110,7 +110,7 @@ class Run:
                     say("Its new pods are ready.")
                     watched.append(applied)
 
-        self.account.attempt(str(request.workload), action, required=request.named)
+        self.summary.attempt(str(request.workload), action, required=request.named)
         return next(iter(watched), None)
 
     def _change(
@@ -129,7 +129,7 @@ class Run:
                     say(f"Note: {note}")
             elif not session.in_place:
                 Rollout.of(session, change.owner, change.edits, pods).refuse_over_quota(session.client)
-            workloads.write(session, session.client.rehearsal, change, pods)
+            workloads.write(session, session.client.server_dry_run, change, pods)
         except RightsizerError as error:
             if wanted:
                 raise
@@ -139,12 +139,12 @@ class Run:
             say(f"The server-side dry run passed. It is {_UNASKED}, so --yes would leave it.")
         elif self.full:
             say(f"Left for the next run: --max-changes is {self.max_changes}.")
-            self.account.counts[_WAITING] += 1
+            self.summary.counts[_WAITING] += 1
             if request.named:
-                self.account.fail(str(request.workload), "over the limit. Raise --max-changes.")
+                self.summary.fail(str(request.workload), "over the limit. Raise --max-changes.")
         elif session.client.dry_run:
             say("The server-side dry run passed.")
-            self.account.counts[WOULD] += 1
+            self.summary.counts[WOULD] += 1
             self.would_change.add(request.workload)
         else:
             return self._made(workloads.write(session, session.client, change, pods))
@@ -152,7 +152,7 @@ class Run:
 
     def _made(self, applied: Applied) -> Applied | None:
         self.cluster.forget()
-        self.account.counts[_CHANGED] += 1
+        self.summary.counts[_CHANGED] += 1
         later = (
             ""
             if applied.owner.rolls or applied.step.in_place
@@ -162,12 +162,12 @@ class Run:
         workloads.announce(self.session, applied)
         return applied if applied.step.watched else None
 
-    def _unchanged(self, change: Change, earlier: Applied | None, wanted: bool) -> Applied | None:
+    def _unchanged(self, change: WorkloadChange, earlier: Applied | None, wanted: bool) -> Applied | None:
         advised = any(advice.advised for advice in change.request.containers)
         say("No change: " + ("there is nothing left to set." if advised else "the report keeps its sizes."))
         if not wanted:
             return None
-        self.account.counts["with no change"] += 1
+        self.summary.counts["with no change"] += 1
         if earlier is None or self.session.client.dry_run:
             return None
         workloads.announce(self.session, earlier)

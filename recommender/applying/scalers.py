@@ -10,7 +10,7 @@ from models.kube.objects import controller_of
 from models.resize.guards import Refusal
 from models.sizes import Resource, Size
 from models.values import Json, dig
-from recommender.applying.changes import Change
+from recommender.applying.changes import WorkloadChange
 from recommender.applying.objects import Owner
 from recommender.applying.session import Session
 
@@ -46,7 +46,7 @@ class Scalers:
         unread = ", ".join(self._unread)
         return [f"{unread} cannot be listed with this account, so they were not checked."] if unread else []
 
-    def refuse_steered(self, change: Change) -> None:
+    def refuse_steered(self, change: WorkloadChange) -> None:
         """A report keeps such a request too, and raises only the limit after an OOM kill or throttling."""
         edited = {edit.group for edit in change.edits}
         for advice in change.containers:

@@ -15,7 +15,7 @@ from recommender.formats.terminal import printable
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
 
 
-class Halt(RightsizerError):
+class StopRun(RightsizerError):
     """A change went wrong. Nothing more is tried in this run."""
 
 
@@ -48,5 +48,5 @@ def polls(seconds: float) -> Iterator[None]:
 
 
 def say(text: str, indent: int = 1) -> None:
-    """One line of the account on stdout, flushed so that it survives a kill."""
+    """One line on stdout, flushed so that it survives a kill."""
     print("  " * indent + printable(text), flush=True)

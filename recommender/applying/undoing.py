@@ -9,16 +9,16 @@ from models.kube.objects import is_ready
 from models.resize.edits import Edit, applies, diff_lines, holds, revert, value_of
 from models.resize.guards import Refusal
 from models.values import Json
-from recommender.applying.admission import Rules
+from recommender.applying.admission import NamespaceRules
 from recommender.applying.capacity import Rollout
 from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
 from recommender.applying.in_place import resize_back
 from recommender.applying.objects import Owner, require_names
-from recommender.applying.records import Step, net_edits, read_steps, template_edits, write_steps
+from recommender.applying.records import UndoStep, net_edits, read_steps, template_edits, write_steps
 from recommender.applying.refusals import refuse_interruption
-from recommender.applying.rollouts import Watch, release_stuck_pods
-from recommender.applying.session import Halt, Session, say
+from recommender.applying.rollouts import RolloutWatch, release_stuck_pods
+from recommender.applying.session import Session, StopRun, say
 from recommender.applying.writer import Writer
 
 OnConflict = Literal["stop", "keep", "overwrite"]
@@ -72,7 +72,7 @@ def undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConfli
         say(line)
     if edits:
         _refuse_harm(session, cluster, owner, edits, pods)
-    _put_back(session, session.client.rehearsal, owner, first, on_conflict)
+    _put_back(session, session.client.server_dry_run, owner, first, on_conflict)
     if session.client.dry_run:
         say("The server-side dry run passed.")
         return True
@@ -83,20 +83,20 @@ def undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConfli
     notes = release_stuck_pods(session, owner)
     failure = None
     if session.wait and watched:
-        failure = Watch(session, owner, watched, pods, in_place=watched is in_place).failure(0)
+        failure = RolloutWatch(session, owner, watched, pods, in_place=watched is in_place).failure(0)
     for note in ("Undone.", *notes):
         say(note)
     if failure:
-        raise Halt(f"It has its old sizes again, but {failure}.", "See `kubectl describe` for its pods.")
+        raise StopRun(f"It has its old sizes again, but {failure}.", "See `kubectl describe` for its pods.")
     return True
 
 
-def roll_back(session: Session, owner: Owner, step: Step, why: str) -> Halt:
+def roll_back(session: Session, owner: Owner, step: UndoStep, why: str) -> StopRun:
     """Takes back the last step, waits for the old pods, and gives the error to end the run with."""
     owner = owner.reread(session.client)
     steps, pods = read_steps(owner.document), owner.pods(session.client)
     if not steps or steps[-1].at != step.at:
-        return Halt(
+        return StopRun(
             f"The change failed: {why}.", "It has been changed again since, so it was not rolled back."
         )
     _put_back(session, session.client, owner, len(steps) - 1, "keep")
@@ -105,9 +105,9 @@ def roll_back(session: Session, owner: Owner, step: Step, why: str) -> Halt:
     edits = [
         edit.reversed() for edit in step.edits if step.in_place or holds(owner.kind, owner.document, edit)
     ]
-    if failure := Watch(session, owner, edits, pods, step.in_place).failure(0):
+    if failure := RolloutWatch(session, owner, edits, pods, step.in_place).failure(0):
         notes.append(f"It is not healthy with its old sizes either: {failure}.")
-    return Halt(f"Rolled back: {why}.", " ".join(notes) or "It runs with its old sizes again.")
+    return StopRun(f"Rolled back: {why}.", " ".join(notes) or "It runs with its old sizes again.")
 
 
 def summary(edits: Sequence[Edit]) -> str:
@@ -117,7 +117,7 @@ def summary(edits: Sequence[Edit]) -> str:
     )
 
 
-def _to_revert(owner: Owner, steps: Sequence[Step], on_conflict: OnConflict) -> list[Edit]:
+def _to_revert(owner: Owner, steps: Sequence[UndoStep], on_conflict: OnConflict) -> list[Edit]:
     """The template's edits that are not back already, each with the value that is there now."""
     kind, document = owner.kind, owner.document
     edits = [edit for edit in template_edits(steps) if applies(kind, document, edit)]
@@ -148,9 +148,9 @@ def _refuse_harm(
         say("Note: Without its selector, a pod can land on any MIG slice called nvidia.com/gpu.")
     # Pods that are down have nothing to lose, and those that wait for their successors lose nothing.
     rollout = Rollout.of(session, owner, edits, [pod for pod in pods if is_ready(pod)])
-    if why := Rules(session.client, owner.namespace).against_edits(session, owner, edits, pods):
+    if why := NamespaceRules(session.client, owner.namespace).against_edits(session, owner, edits, pods):
         cause = f"Pods with its old sizes would be forbidden: {why}."
-        if rollout.swaps and not rollout.surges:
+        if rollout.replacements and not rollout.surges:
             raise Refusal(cause, "Ask an admin to change that rule first.")
         say(f"Note: {cause}")
     if shortage := rollout.shortage(session, cluster) or rollout.over_quota(session.client):

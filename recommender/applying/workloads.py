@@ -1,4 +1,4 @@
-"""Applies advice to one workload: check, show, rehearse, change, watch, and roll back if need be."""
+"""Applies advice to one workload: check, show, dry-run, change, watch, and roll back if need be."""
 
 import re
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from models.values import Json
 from recommender.applying import refusals
 from recommender.applying.admission import refuse_inadmissible
 from recommender.applying.changes import (
-    Change,
     Changed,
+    WorkloadChange,
     require_same_object,
     require_same_sizes,
     require_unchanged,
@@ -26,10 +26,10 @@ from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
 from recommender.applying.in_place import in_place_change, resize
 from recommender.applying.objects import Owner, require_names
-from recommender.applying.records import Step, net_edits, read_steps, still_ours, write_steps
-from recommender.applying.rollouts import Reverted, Watch
+from recommender.applying.records import UndoStep, net_edits, read_steps, still_ours, write_steps
+from recommender.applying.rollouts import Reverted, RolloutWatch
 from recommender.applying.scalers import Scalers
-from recommender.applying.session import Halt, Session
+from recommender.applying.session import Session, StopRun
 from recommender.applying.undoing import roll_back, summary
 from recommender.applying.writer import Writer
 
@@ -41,7 +41,7 @@ class Applied:
     """A change that has been written. `owner` and `pods` are as they were before it."""
 
     owner: Owner
-    step: Step
+    step: UndoStep
     pods: Sequence[Json]
 
 
@@ -71,7 +71,7 @@ def is_wanted(request: WorkloadResize, owner: Owner | None) -> bool:
 
 def prepare(
     session: Session, cluster: Cluster, request: WorkloadResize, owner: Owner | None
-) -> tuple[Change, list[Json]]:
+) -> tuple[WorkloadChange, list[Json]]:
     """The change and the pods that it concerns, or the reason against it. Room is checked apart."""
     refusals.refuse_kind(session.kinds.get(request.workload.kind), request.workload.kind, session.in_place)
     if owner is None:
@@ -91,7 +91,7 @@ def prepare(
     return (_checked(session, change, pods) if change.edits else change), pods
 
 
-def _checked(session: Session, change: Change, pods: Sequence[Json]) -> Change:
+def _checked(session: Session, change: WorkloadChange, pods: Sequence[Json]) -> WorkloadChange:
     """The change, with a note on each check that this account could not make."""
     refusals.refuse_reverted(change.owner)
     scalers = Scalers(session, change.owner, pods)
@@ -111,17 +111,17 @@ def _checked(session: Session, change: Change, pods: Sequence[Json]) -> Change:
 
 def _change_for(
     session: Session, cluster: Cluster, request: WorkloadResize, owner: Owner, pods: Sequence[Json]
-) -> Change:
+) -> WorkloadChange:
     if session.in_place:
         return in_place_change(session, owner, request, pods)
     new_gpu = any(advice.wanted.gpu != advice.current.gpu for advice in request.containers)
     return template_change(owner, request, cluster.nodes if new_gpu else None, session.catalog)
 
 
-def write(session: Session, client: Writer, change: Change, pods: Sequence[Json]) -> Applied:
+def write(session: Session, client: Writer, change: WorkloadChange, pods: Sequence[Json]) -> Applied:
     """The change and its undo record go in one request. In place, the record goes first."""
     owner, earlier = change.owner, read_steps(change.owner.document)
-    step = Step(
+    step = UndoStep(
         at=datetime.now(UTC),
         report=change.request.made_at,
         edits=change.edits,
@@ -146,7 +146,7 @@ def write(session: Session, client: Writer, change: Change, pods: Sequence[Json]
     return Applied(owner, step, pods)
 
 
-def _continues(step: Step, last: Step) -> bool:
+def _continues(step: UndoStep, last: UndoStep) -> bool:
     """Whether an interrupted resize had already recorded these edits."""
     recorded = {edit.model_copy(update={"before": None}) for edit in net_edits([last])}
     return last.in_place and all(edit.model_copy(update={"before": None}) in recorded for edit in step.edits)
@@ -160,7 +160,7 @@ def _judged(document: Json) -> tuple[object, ...]:
     return (*ownership, document.get("spec"), read_steps(document), *marks)
 
 
-def interrupted(change: Change, pods: Sequence[Json]) -> Applied | None:
+def interrupted(change: WorkloadChange, pods: Sequence[Json]) -> Applied | None:
     """The change that an earlier run made from this same report, and may not have seen through."""
     steps = read_steps(change.owner.document)
     if steps and steps[-1].report == change.request.made_at:
@@ -175,12 +175,12 @@ def announce(session: Session, applied: Applied) -> None:
         record_event(session.client, applied.owner.document, "Rightsized", message, step.at)
 
 
-def watch_of(session: Session, applied: Applied) -> Watch:
-    return Watch(session, applied.owner, applied.step.edits, applied.pods, applied.step.in_place)
+def watch_of(session: Session, applied: Applied) -> RolloutWatch:
+    return RolloutWatch(session, applied.owner, applied.step.edits, applied.pods, applied.step.in_place)
 
 
 def wait_for_rollout(session: Session, applied: Applied, settle_seconds: float) -> None:
-    """Returns once the new pods are well. Otherwise rolls back and raises Halt."""
+    """Returns once the new pods are well. Otherwise rolls back and raises StopRun."""
     owner = applied.owner
     try:
         if failure := watch_of(session, applied).failure(settle_seconds):
@@ -189,9 +189,9 @@ def wait_for_rollout(session: Session, applied: Applied, settle_seconds: float) 
         tool = refusals.managed_by(owner.reread(session.client).document) or "Something"
         cause = f"{tool} reverted the change while it rolled out."
         record_event(session.client, owner.document, "Reverted", cause, applied.step.at)
-        raise Halt(cause, refusals.USE_PATCH) from error
-    except Halt:
+        raise StopRun(cause, refusals.USE_PATCH) from error
+    except StopRun:
         raise
     except RightsizerError as error:
         fix = f"Run the command again to take up the watch, or: {owner.undo_command}"
-        raise Halt(f"It was changed, but its rollout was not seen through. {error.cause}", fix) from error
+        raise StopRun(f"It was changed, but its rollout was not seen through. {error.cause}", fix) from error

@@ -18,7 +18,7 @@ class Writer(KubeClient):
         self.dry_run = dry_run
 
     @property
-    def rehearsal(self) -> "Writer":
+    def server_dry_run(self) -> "Writer":
         """The same connection, on which the server validates each write and stores none."""
         return Writer(self, dry_run=True)
 

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.report import Report
     from models.resize import advice
     from recommender.applying.cluster import Cluster
-    from recommender.applying.runs import Run
+    from recommender.applying.runs import ApplyRun
     from recommender.applying.selection import choose
     from recommender.applying.trust import require_trusted, require_whole
 
@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     session = flags.open_session(arguments, settings)
     cluster = Cluster(session.client, report.nodes if report else None)
-    this_run = Run(session, cluster, arguments.max_changes or (None if plan else _MAX_CHANGES))
+    this_run = ApplyRun(session, cluster, arguments.max_changes or (None if plan else _MAX_CHANGES))
     try:
         if plan:
             from recommender.applying.mig.apply_plan import apply_plan
@@ -101,7 +101,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise RightsizerError(
             "Interrupted.", "Run the same command again to finish, or `recommend undo`."
         ) from None
-    this_run.account.close(session.client.dry_run)
+    this_run.summary.close(session.client.dry_run)
     return 0
 
 

@@ -10,7 +10,7 @@ from recommender.applying import flags
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
-    from recommender.applying.runs import Account
+    from recommender.applying.runs import RunSummary
     from recommender.applying.session import Session
 
 GROUPS = ("scope", "kubernetes")
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
     from models.plan import Plan
-    from recommender.applying.runs import Account
+    from recommender.applying.runs import RunSummary
 
     if bool(arguments.names) == (arguments.plan is not None):
         raise UsageError(
@@ -48,22 +48,22 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.names and (settings.all_namespaces or len(settings.namespaces) > 1):
         raise UsageError("undo works in one namespace at a time.", "Give one with -n.")
     plan = read_document(Path(arguments.plan), Plan) if arguments.plan else None
-    session, account = flags.open_session(arguments, settings), Account()
+    session, summary = flags.open_session(arguments, settings), RunSummary()
     try:
         if arguments.names:
-            _undo_named(session, account, arguments, settings)
+            _undo_named(session, summary, arguments, settings)
         else:
             from recommender.applying.mig.undo_plan import undo_plan
 
-            undo_plan(session, account, plan, arguments.operator_namespace, arguments.on_conflict)
+            undo_plan(session, summary, plan, arguments.operator_namespace, arguments.on_conflict)
     except KeyboardInterrupt:
         raise RightsizerError("Interrupted.", "Run the same command again to finish.") from None
-    account.close(session.client.dry_run)
+    summary.close(session.client.dry_run)
     return 0
 
 
 def _undo_named(
-    session: "Session", account: "Account", arguments: argparse.Namespace, settings: Settings
+    session: "Session", summary: "RunSummary", arguments: argparse.Namespace, settings: Settings
 ) -> None:
     from recommender.applying.cluster import Cluster
     from recommender.applying.objects import Owner
@@ -78,8 +78,8 @@ def _undo_named(
 
     def undo_one(owner: Owner) -> None:
         if undo(session, cluster, owner.reread(session.client), arguments.on_conflict):
-            account.counts[WOULD if session.client.dry_run else "undone"] += 1
+            summary.counts[WOULD if session.client.dry_run else "undone"] += 1
 
     for owner in [find_owner(session, namespace, name) for name in arguments.names]:
         say(owner.title, 0)
-        account.attempt(owner.title, partial(undo_one, owner), required=True)
+        summary.attempt(owner.title, partial(undo_one, owner), required=True)

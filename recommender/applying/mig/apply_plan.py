@@ -21,15 +21,15 @@ from recommender.applying.mig.operator import Installation, find_operator, parse
 from recommender.applying.mig.repartition_node import cordon, node_path, switch, work_on
 from recommender.applying.mig.states import WHOLE, Layout, layout_of, offers_in, offers_of
 from recommender.applying.mig.trimmed import completed
-from recommender.applying.runs import Run
-from recommender.applying.session import Halt, Session, say
+from recommender.applying.runs import ApplyRun
+from recommender.applying.session import Session, StopRun, say
 from recommender.formats import words
 
 _LOG = logging.getLogger(__name__)
 
 
 def apply_plan(
-    run: Run,
+    run: ApplyRun,
     plan: Plan,
     moves: Sequence[WorkloadResize],
     operator_namespace: str | None,
@@ -98,9 +98,11 @@ def rehearse_switch(session: Session, name: str, goal: Layout, leaving: Sequence
     now = layout_of(node, goal.labels)
     say(f"-   {CONFIG_LABEL}: {now.name} ({now.describe()})")
     say(f"+   {CONFIG_LABEL}: {goal.name} ({goal.describe()})")
-    cordon(session.client.rehearsal, name, goal)
+    cordon(session.client.server_dry_run, name, goal)
     for each in leaving:
-        budget = "" if session.client.rehearsal.evict(each.pod) else ", once its disruption budget allows"
+        budget = (
+            "" if session.client.server_dry_run.evict(each.pod) else ", once its disruption budget allows"
+        )
         say(f"Evicts pod {pod_name(each.pod)}{budget}.")
 
 
@@ -113,7 +115,7 @@ def require_node_ready(raw: Json) -> None:
 
 @dataclass
 class _Conversion:
-    run: Run
+    run: ApplyRun
     installation: Installation
     pending: list[NodePlan]
     moves: list[WorkloadResize]
@@ -136,9 +138,9 @@ class _Conversion:
         say(f"+   spec.migManager.config.name: {installation.name}")
         try:
             installation.refuse_policy(self.session)
-            installation.write(self.session.client.rehearsal, self.session.now)
+            installation.write(self.session.client.server_dry_run, self.session.now)
         except RightsizerError as error:
-            raise Halt(f"{operator.title}: {error.cause}", error.fix) from error
+            raise StopRun(f"{operator.title}: {error.cause}", error.fix) from error
         say("The server-side dry run passed.")
 
     def rehearse(self) -> None:
@@ -162,7 +164,7 @@ class _Conversion:
             if self.switched == self.max_nodes:
                 say(f"Left for the next run: --max-nodes is {self.max_nodes}.")
             else:
-                self.run.account.note(f"Node {node.name}", self.waiting[node.name], required=True)
+                self.run.summary.note(f"Node {node.name}", self.waiting[node.name], required=True)
         if not self.pending or self.switched != self.max_nodes:
             self.run.cluster.closed = set()
             self.run.apply_all(self.moves)
@@ -175,13 +177,13 @@ class _Conversion:
         """Whether the node is dealt with, one way or another. It is not while it waits for room."""
         self.waiting.pop(node.name, None)
         required = not self.session.client.dry_run
-        self.run.account.attempt(f"Node {node.name}", lambda: self._convert(node), required=required)
+        self.run.summary.attempt(f"Node {node.name}", lambda: self._convert(node), required=required)
         if node.name not in self.waiting:
             self.pending.remove(node)
         return node.name not in self.waiting
 
     def _convert(self, node: NodePlan) -> None:
-        session, goal, counts = self.session, goal_of(node), self.run.account.counts
+        session, goal, counts = self.session, goal_of(node), self.run.summary.counts
         try:
             leaving = self._leaving(node, goal)
         except NoRoom as error:
@@ -251,7 +253,7 @@ class _Conversion:
             time.sleep(self.session.settle_seconds)
             for applied in watched:
                 watch = partial(workloads.wait_for_rollout, self.session, applied, 0)
-                run.account.attempt(applied.owner.title, watch, required=True)
+                run.summary.attempt(applied.owner.title, watch, required=True)
 
     def _can_move(self, move: WorkloadResize) -> bool:
         """Quietly: whatever still stands in a move's way is said at the end."""

@@ -24,7 +24,7 @@ from models.kube.scheduling import ClusterState
 from models.resize.edits import find_container
 from models.resize.guards import Refusal
 from models.values import Json, dig, put
-from recommender.applying.admission import Rules
+from recommender.applying.admission import NamespaceRules
 from recommender.applying.cluster import await_departures, read_cluster_state
 from recommender.applying.objects import Owner
 from recommender.applying.refusals import ignored, is_notebook
@@ -172,7 +172,7 @@ def _evictee(session: Session, room: ClusterState, pod: Json) -> Evictee:
         # A pod that was resized in place comes back with the sizes of its template.
         if template := find_container(owners[0].kind, owners[0].document, None, container.name):
             put(successor, container.resources_path, template.resources or container.resources)
-    rules = Rules(session.client, pod["metadata"]["namespace"])
+    rules = NamespaceRules(session.client, pod["metadata"]["namespace"])
     if why := next(rules.against(session.kinds["Pod"].containers(successor)), None):
         cause = f"The successor of pod {pod_name(pod)} would be forbidden, so the node is skipped: {why}."
         raise Refusal(cause, _LATER)

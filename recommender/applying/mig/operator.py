@@ -33,7 +33,7 @@ from recommender.applying.mig.states import UNPARTITIONED, PolicyRecord
 from recommender.applying.objects import require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.refusals import managed_by
-from recommender.applying.session import Halt, Session, polls
+from recommender.applying.session import Session, StopRun, polls
 from recommender.applying.writer import Writer
 
 _LOG = logging.getLogger(__name__)
@@ -218,7 +218,7 @@ class Installation:
             )
             if all(self._mounted_by(pod) and is_ready(pod) and not is_terminating(pod) for pod in pods or ()):
                 return
-        raise Halt(
+        raise StopRun(
             f"Its MIG manager did not restart with the ConfigMap {self.name}.",
             f"The node was not touched. See the pods in {self.operator.namespace}, and try again.",
         )

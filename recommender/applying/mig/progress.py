@@ -17,7 +17,7 @@ from models.values import Json, dig
 from recommender.applying import workloads
 from recommender.applying.mig.states import WHOLE
 from recommender.applying.objects import Owner
-from recommender.applying.runs import Run
+from recommender.applying.runs import ApplyRun
 from recommender.applying.session import say
 
 _LAGGING = "Its template is changed, but its pods keep the old GPU until they are replaced."
@@ -31,7 +31,7 @@ class _Standing:
     """None if it has moved or, in a dry run, would."""
 
 
-def say_tally(run: Run, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
+def say_tally(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
     """`moves` are all of the plan's, whether this run chose them or not."""
     run.cluster.forget()
     room, dry_run = run.cluster.snapshot(), run.session.client.dry_run
@@ -67,7 +67,7 @@ def say_tally(run: Run, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
         say(f"{each.move.workload}: {each.obstacle}")
 
 
-def _standing(run: Run, move: WorkloadResize) -> _Standing:
+def _standing(run: ApplyRun, move: WorkloadResize) -> _Standing:
     session, pods, opt_in = run.session, [], ""
     try:
         owner = workloads.read_owner(session, move)

@@ -18,7 +18,7 @@ from recommender.applying.mig.draining import drain
 from recommender.applying.mig.states import Layout, NodeRecord, Work, layout_of
 from recommender.applying.objects import require_names
 from recommender.applying.records import read_record, write_record
-from recommender.applying.session import Halt, Session, polls
+from recommender.applying.session import Session, StopRun, polls
 from recommender.applying.writer import Writer
 
 _LOG = logging.getLogger(__name__)
@@ -56,8 +56,10 @@ def switch(session: Session, name: str, goal: Layout) -> None:
             outcome = (
                 f"The node could not be restored, and stays cordoned. {second} Then run the command again."
             )
-            raise Halt(error.cause, outcome) from second
-        raise (error if isinstance(error, Refusal) else Halt(error.cause, f"{outcome} {error.fix}")) from None
+            raise StopRun(error.cause, outcome) from second
+        raise (
+            error if isinstance(error, Refusal) else StopRun(error.cause, f"{outcome} {error.fix}")
+        ) from None
     _advance(client, name, lambda live, record, work: _finish(live, record, work, work.goal))
     record_event(client, node, "LayoutChanged", f"MIG layout {goal.name}: {goal.describe()}.", session.now)
 

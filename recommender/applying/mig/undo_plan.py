@@ -22,7 +22,7 @@ from recommender.applying.objects import Owner
 from recommender.applying.records import read_record, read_steps, template_edits, write_record
 from recommender.applying.refusals import refuse_ignored
 from recommender.applying.rollouts import await_rollout
-from recommender.applying.runs import WOULD, Account
+from recommender.applying.runs import WOULD, RunSummary
 from recommender.applying.session import Session, say
 from recommender.applying.undoing import OnConflict, undo
 
@@ -31,7 +31,7 @@ _LOG = logging.getLogger(__name__)
 
 def undo_plan(
     session: Session,
-    account: Account,
+    summary: RunSummary,
     plan: Plan | None,
     operator_namespace: str | None,
     on_conflict: OnConflict,
@@ -44,7 +44,7 @@ def undo_plan(
     nodes = [name for _, name in changed if plan is None or any(node.name == name for node in plan.nodes)]
     moves = plan and {(move.namespace, move.kind, move.name) for move in plan.moves}
     moved = [o for o in _moved(session) if moves is None or (o.namespace, o.kind.kind, o.name) in moves]
-    _Restoration(session, Cluster(session.client), account, on_conflict, list(nodes), moved).carry_out()
+    _Restoration(session, Cluster(session.client), summary, on_conflict, list(nodes), moved).carry_out()
 
     def restore_policy() -> None:
         # A dry run has restored no node, and shows what would follow if it had.
@@ -56,7 +56,7 @@ def undo_plan(
     if len(nodes) < len(changed):
         say("It stays as it is, for the nodes of other plans.")
     else:
-        account.attempt(operator.title, restore_policy, required=True)
+        summary.attempt(operator.title, restore_policy, required=True)
 
 
 def _nodes(session: Session) -> list[Json]:
@@ -68,7 +68,7 @@ def _moved(session: Session) -> Iterator[Owner]:
         for version in kind.versions if kind.live_patch != "never" else ():
             path = kind.path("", api_version=kind.api_version(version)).replace("/namespaces//", "/")
             if (documents := session.client.try_list(path)) is None:
-                _LOG.warning("Any %s that was moved stays so: this account may not list them.", kind.kind)
+                _LOG.warning("Any %s that was moved stays so: this summary may not list them.", kind.kind)
             for document in documents or ():
                 try:
                     if any(step.by_plan for step in read_steps(document)):
@@ -88,7 +88,7 @@ def _first_moved(owner: Owner) -> int:
 class _Restoration:
     session: Session
     cluster: Cluster
-    account: Account
+    summary: RunSummary
     on_conflict: OnConflict
     nodes: list[str]
     moved: list[Owner]
@@ -175,16 +175,16 @@ class _Restoration:
                     return
                 session.refuse_unless("no-room", shortage, "Make room first.")
             undo(session, self.cluster, owner, self.on_conflict, _first_moved(owner))
-            self.account.counts[WOULD if session.client.dry_run else "moved back"] += 1
+            self.summary.counts[WOULD if session.client.dry_run else "moved back"] += 1
 
         self.moved.remove(listed)
         say(listed.title, 0)
-        self.account.attempt(listed.title, action, required=True)
+        self.summary.attempt(listed.title, action, required=True)
 
     def _do_node(self, name: str) -> None:
         self.nodes.remove(name)
         say(f"Node {name}", 0)
-        self.account.attempt(
+        self.summary.attempt(
             f"Node {name}", partial(self._restore, name), required=not self.session.client.dry_run
         )
         self.cluster.forget()
@@ -218,7 +218,7 @@ class _Restoration:
             # After an overwrite the layout that was overwritten would otherwise be the next to return to.
             session.client.update(node_path(name), lambda live: write_record(live, None))
             say("Restored.")
-        self.account.counts["would be restored" if session.client.dry_run else "restored"] += 1
+        self.summary.counts["would be restored" if session.client.dry_run else "restored"] += 1
 
     def _overwrites(self, raw: Json) -> bool:
         """For a node that someone has given another layout since."""

@@ -15,7 +15,7 @@ from models.resize.advice import ContainerResize
 from models.resize.edits import edits_for, make, revert
 from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
-from recommender.applying.records import MAX_STEPS, Step, read_steps, template_edits, write_steps
+from recommender.applying.records import MAX_STEPS, UndoStep, read_steps, template_edits, write_steps
 from recommender.applying.writer import json_patch
 from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
 from tests.scenarios import manifests
@@ -56,7 +56,7 @@ def test_any_run_of_changes_is_taken_back_to_the_letter(container, wanted):
         edits = edits_for(document, kind.containers(document)[0], size, {"pool": "ab"[number % 2]})
         make(kind, document, edits)
         assert kind.containers(document)[0].size() == size
-        write_steps(document, [*read_steps(document), Step(at=NOW, edits=edits)])
+        write_steps(document, [*read_steps(document), UndoStep(at=NOW, edits=edits)])
     assert len(read_steps(document)) <= MAX_STEPS
     revert(kind, document, template_edits(read_steps(document)))
     write_steps(document, [])
