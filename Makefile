@@ -1,14 +1,22 @@
 # Needs only Python 3.11 or later, and make. Everything else goes into .venv/ and .servers/.
 PYTHON ?= python3
 BIN := .venv/bin
+LOCK := requirements.lock
+# The resolver has an environment of its own, so `make lock` works while .venv cannot be installed.
+UV := .venv/uv/bin/uv
 BENCH ?= cluster stored files planning dashboard
+IMAGE ?= gpu-rightsizer:0.1.0
+ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(if $(shell command -v $(engine)),$(engine))))
 
-.PHONY: install demo test lint bench
+.PHONY: install demo quick test lint bench lock image
 
 install: .venv/installed
 
 demo: install
 	$(BIN)/recommend --demo --namespace ml0
+
+quick: .venv/installed-dev
+	$(BIN)/pytest --quick -n 2 --dist loadfile
 
 test: .venv/installed-dev
 	$(BIN)/python -m tests.servers.binaries
@@ -23,13 +31,26 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	for part in $(BENCH); do $(BIN)/python -m benchmarks.$$part || exit; done
 
+# Keeps each pin that still fits. LOCK_FLAGS=--upgrade, or --upgrade-package=NAME, moves them.
+lock: $(UV)
+	$(UV) pip compile pyproject.toml --all-extras --universal --python-version 3.11 --quiet \
+		--custom-compile-command 'make lock' --annotation-style line --output-file $(LOCK) $(LOCK_FLAGS)
+
+image:
+	$(if $(ENGINE),,$(error Install Docker, Podman or Buildah, or name one with ENGINE=))
+	$(ENGINE) build --file deploy/Dockerfile --tag $(IMAGE) $(IMAGE_FLAGS) .
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv
+
+.venv/installed: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint $(LOCK) --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+.venv/installed-dev: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint $(LOCK) --editable '.[dev]'
 	touch $@ .venv/installed

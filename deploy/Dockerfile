@@ -1,11 +1,14 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t REGISTRY/gpu-rightsizer:0.1.0 .
+# From the repository's root: make image IMAGE=REGISTRY/gpu-rightsizer:0.1.0
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
+# Optional parts to include, with commas between them: the extras of pyproject.toml.
+ARG EXTRAS=""
 COPY . /src
 # tzdata gives `serve --time-zone` its zones on a base image that has none.
 RUN python -m venv /opt/gpu-rightsizer \
-    && /opt/gpu-rightsizer/bin/pip install --no-cache-dir /src tzdata \
+    && /opt/gpu-rightsizer/bin/pip install --no-cache-dir --constraint /src/requirements.lock \
+        "/src${EXTRAS:+[$EXTRAS]}" tzdata \
     && chmod -R a+rX /opt/gpu-rightsizer
 
 FROM ${BASE}
