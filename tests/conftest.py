@@ -1,12 +1,14 @@
 """Fixtures for every test. Servers start on first use; each module in tests/servers shows its use."""
 
 import contextlib
+import os
 import secrets
 from pathlib import Path
 
 import hypothesis
 import pytest
 
+from tests.servers import binaries
 from tests.servers.command import Command
 from tests.servers.control_plane import ControlPlane
 from tests.servers.metrics_api import MetricsApi
@@ -22,6 +24,39 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+DATA_VARIABLE = "TEST_DATA_DIR"
+# `--quick` leaves out each test that uses one of these, itself or through another fixture.
+SLOW_FIXTURES = {
+    *("prometheus", "start_prometheus", "victoria_metrics", "control_plane", "own_control_plane", "plane"),
+    *("recommend", "module_recommend", "installed"),  # a process for each call, or a new environment
+    *("demo_store", "browser"),  # the dashboard's server
+    "shared_data",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out servers, subprocesses and public data")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    config.hook.pytest_deselected(items=[test for test in items if _is_slow(test)])
+    items[:] = [test for test in items if not _is_slow(test)]
+
+
+def _is_slow(test):
+    return not SLOW_FIXTURES.isdisjoint(test.fixturenames)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_servers_when_quick(request):
+    """Under `--quick`, skips a test that reaches for a server by any other way, and downloads nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("quick"):
+            patch.setattr(binaries, "fetch", lambda: pytest.skip("it needs a server or a downloaded tool"))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -85,11 +120,16 @@ def namespace(request):
 
 
 @pytest.fixture(scope="session")
-def shared_data():
-    """The folder of public data sets beside the repository, or a skip."""
+def shared_data(request):
+    """The folder of public data sets: TEST_DATA_DIR, or else the one beside the repository, or a skip."""
+    if named := os.environ.get(DATA_VARIABLE):
+        folder = (request.config.invocation_params.dir / named).resolve()
+        if not folder.is_dir():
+            pytest.fail(f"{DATA_VARIABLE} names {named}, which is not a folder", pytrace=False)
+        return folder
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip("the public data sets are not in ../shared/data")
+        pytest.skip(f"the public data sets are not in ../shared/data; set {DATA_VARIABLE} (docs/testing.md)")
     return folder
 
 

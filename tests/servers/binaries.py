@@ -1,14 +1,18 @@
 """Fetches the servers' binaries from conda-forge into `.servers/`, so that tests need only Python.
 
 `python -m tests.servers.binaries` fetches them ahead of time; `binary()` does it on first use.
+TEST_PROMETHEUS_BINARY names another Prometheus to test against.
 """
 
 import asyncio
 import fcntl
+import os
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2] / ".servers"
 PREFIX = ROOT / "env"
+PROMETHEUS_VARIABLE = "TEST_PROMETHEUS_BINARY"
+_STARTED_IN = Path.cwd()  # Tests change the working folder, and the variable may hold a relative path.
 # Kubernetes is held to one minor release because what it allows (a Job's mutable fields) moves with it.
 PACKAGES = (
     "prometheus",
@@ -23,6 +27,11 @@ PACKAGES = (
 def binary(name):
     """The path of `prometheus`, `etcd`, `kube-apiserver`, `kubectl`, `helm` and so on."""
     fetch()
+    if name == "prometheus" and (named := os.environ.get(PROMETHEUS_VARIABLE)):
+        program = _STARTED_IN / named
+        if not (program.is_file() and os.access(program, os.X_OK)):
+            raise RuntimeError(f"{PROMETHEUS_VARIABLE} names {named}, which is not an executable file")
+        return program
     return PREFIX / "bin" / name
 
 
