@@ -1,10 +1,8 @@
 """A namespace's history and its live objects, put together as the Snapshot that sizing takes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-
-import numpy as np
 
 from collectors.attribution.autoscalers import Autoscalers
 from collectors.attribution.cluster_view import ClusterView
@@ -12,14 +10,15 @@ from collectors.attribution.owners import Owners
 from collectors.attribution.pods import mark_shared, pod_usage
 from collectors.attribution.pooling import pool_runs
 from collectors.attribution.records import records_of
-from collectors.attribution.specs import is_finished
-from collectors.attribution.workloads import Group, Member, workload_of
-from collectors.kube.inventory import owner_reference
+from collectors.attribution.workloads import ContainerHistory, WorkloadParts, workload_of
 from collectors.prometheus.kube_state import Facts
 from models.kube.kinds import Ref
 from models.kube.nodes import Node
+from models.kube.objects import (
+    owner_reference,
+)
 from models.kube.owners import WorkloadKey
-from models.usage.buckets import BUCKET_SECONDS, Metric, Window
+from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window, summed
 from models.usage.history import History, PodRecord, Track
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
@@ -48,8 +47,8 @@ def assemble(
             for key, record in records.items()
         }
     )
-    members = [Member(record, pods[key], tracks[key]) for key, record in records.items()]
-    groups = _groups(namespace, members, view, group_by_label)
+    histories = [ContainerHistory(record, pods[key], tracks[key]) for key, record in records.items()]
+    groups = _groups(namespace, histories, view, group_by_label)
     workloads = [workload_of(group, view, by_name, window) for group in groups]
     autoscalers = Autoscalers(view.inventory.autoscalers, Owners(view.kinds, view.inventory, {}))
     distributed = _distributed(workloads, view)
@@ -58,11 +57,12 @@ def assemble(
         window=window,
         workloads=tuple(
             replace(
-                each,
-                autoscalers=autoscalers.of((each.key.kind, each.key.name), each.key.container),
-                distributed=each.current.gpu is not None and (each.key.kind, each.key.name) in distributed,
+                workload,
+                autoscalers=autoscalers.of((workload.key.kind, workload.key.name), workload.key.container),
+                distributed=workload.current.gpu is not None
+                and (workload.key.kind, workload.key.name) in distributed,
             )
-            for each in workloads
+            for workload in workloads
         ),
         nodes=nodes,
         constraints=view.inventory.constraints,
@@ -76,47 +76,45 @@ def _records(
 ) -> dict[tuple[str, str], PodRecord]:
     wanted = set(tracked)
     pods = {pod for pod, _ in wanted}
-    for ref, document in view.inventory.objects.items():
-        if ref[0] == "Pod" and (ref[1] in pods or not is_finished(document)):
-            wanted.update((ref[1], slot.name) for slot in view.containers(ref))
+    for ref in view.inventory.objects:
+        if ref[0] == "Pod" and (ref[1] in pods or view.is_active(ref)):
+            wanted.update((ref[1], container.name) for container in view.containers(ref))
     known = {(record.pod, record.container): record for record in history.records}
     fresh = records_of(sorted(wanted - known.keys()), view, Facts())
     known |= {(record.pod, record.container): record for record in fresh}
     return {key: known[key] for key in sorted(wanted)}
 
 
-def _groups(namespace: str, members: list[Member], view: ClusterView, label: str | None) -> list[Group]:
+def _groups(
+    namespace: str, histories: list[ContainerHistory], view: ClusterView, label: str | None
+) -> list[WorkloadParts]:
+    """Sorts the histories, and the containers of owners that could run now, into the report's entries."""
     objects = view.inventory.objects
     labels: dict[Ref, dict[str, str]] = defaultdict(dict)
-    for member in members:
-        labels[member.record.kind, member.record.name].update(member.record.labels)
-    for ref in _able_to_run(view):
-        labels[ref].update(view.labels(ref))
+    for history in histories:
+        labels[history.record.kind, history.record.name].update(history.record.labels)
+    for ref, document in objects.items():
+        if ref[0] != "Pod" and not owner_reference(document) and view.is_active(ref):
+            labels[ref].update(view.labels(ref))
     prefixes = {ref: dig(objects.get(ref), "metadata", "generateName") or "" for ref in labels}
     pools = pool_runs(labels, view.kinds, label, prefixes)
-    groups: dict[WorkloadKey, Group] = {}
+    groups: dict[WorkloadKey, WorkloadParts] = {}
 
-    def group_of(owner: Ref, role: str | None, container: str) -> Group:
+    def group_of(owner: Ref, role: str | None, container: str) -> WorkloadParts:
         name, pool = pools.get(owner, (owner[1], None))
         key = WorkloadKey(namespace, owner[0], name, role, container)
-        group = groups.setdefault(key, Group(key, pool))
+        group = groups.setdefault(key, WorkloadParts(key, pool))
         group.owners[owner] = None
         return group
 
-    for member in members:
-        record = member.record
-        group_of((record.kind, record.name), record.role, record.container).members.append(member)
+    for history in histories:
+        record = history.record
+        group_of((record.kind, record.name), record.role, record.container).histories.append(history)
     for ref in labels:
-        if ref[0] != "Pod" and ref in objects and not is_finished(objects[ref]):
-            for slot in view.containers(ref):
-                group_of(ref, slot.role, slot.name)
+        if ref[0] != "Pod" and view.is_active(ref):
+            for container in view.containers(ref):
+                group_of(ref, container.role, container.name)
     return [groups[key] for key in sorted(groups, key=lambda key: tuple(part or "" for part in key))]
-
-
-def _able_to_run(view: ClusterView) -> Iterator[Ref]:
-    for ref, document in view.inventory.objects.items():
-        if ref[0] != "Pod" and not owner_reference(document) and not is_finished(document):
-            yield ref
 
 
 def _distributed(workloads: list[Workload], view: ClusterView) -> set[Ref]:
@@ -134,23 +132,20 @@ def _distributed(workloads: list[Workload], view: ClusterView) -> set[Ref]:
 
 
 def _asks_for_several(owner: Ref, parts: list[Workload], view: ClusterView) -> bool:
-    if dig(view.inventory.objects.get(owner), "spec", "leaderWorkerTemplate", "size") not in (None, 1):
+    if view.kinds[owner[0]].has_pod_groups(view.inventory.objects.get(owner, {})):
         return True
-    slots = [slot for slot in view.containers(owner) if slot.size().gpu and not slot.init]
-    return len({part.key.role for part in parts}) > 1 or sum(slot.replicas or 1 for slot in slots) > 1
+    holders = [
+        container for container in view.containers(owner) if container.size().gpu and not container.init
+    ]
+    return len({part.key.role for part in parts}) > 1 or sum(holder.replicas or 1 for holder in holders) > 1
 
 
 def _ran_together(parts: list[Workload]) -> bool:
-    by_run: dict[str | None, list[np.ndarray]] = defaultdict(list)
+    """Whether the pods of one run overlapped by more than a handover from one pod to the next."""
+    by_run: dict[str | None, list[Usage]] = defaultdict(list)
     for pod in (pod for part in parts for pod in part.pods):
-        seconds = pod.usage.get(Metric.RUNNING_SECONDS)
-        ran = np.flatnonzero(seconds > 0) + pod.usage.first_bucket
-        by_run[pod.run].append(np.stack([ran, seconds[ran - pod.usage.first_bucket]]))
-    for rows in by_run.values():
-        buckets, seconds = np.concatenate(rows, axis=1)
-        if (
-            len(buckets)
-            and np.bincount((buckets - buckets.min()).astype(int), seconds).max() > 1.2 * BUCKET_SECONDS
-        ):
-            return True
-    return False
+        by_run[pod.run].append(pod.usage)
+    running = (
+        summed(usages, Metric.RUNNING_SECONDS).get(Metric.RUNNING_SECONDS) for usages in by_run.values()
+    )
+    return any((seconds > 1.2 * BUCKET_SECONDS).any() for seconds in running)

@@ -1,4 +1,4 @@
-"""Which resources an autoscaler steers by. Changing those would change the number of replicas."""
+"""Which resources an autoscaler scales on. Changing those would change the number of replicas."""
 
 import json
 import re
@@ -27,19 +27,19 @@ class Autoscalers:
         return {
             resource: f"{document['kind']} {document['metadata']['name']}"
             for document in self._by_owner.get(owner, ())
-            for resource in _steered(document, container)
+            for resource in _scaled_on(document, container)
         }
 
 
-def _steered(document: Json, container: str) -> Iterator[Resource]:
+def _scaled_on(document: Json, container: str) -> Iterator[Resource]:
     spec = document["spec"]
     if document["kind"] == "VerticalPodAutoscaler":
         policies = {
-            each.get("containerName"): each for each in dig(spec, "resourcePolicy", "containerPolicies") or ()
+            item.get("containerName"): item for item in dig(spec, "resourcePolicy", "containerPolicies") or ()
         }
         policy = policies.get(container) or policies.get("*") or {}
         if "Off" not in (dig(spec, "updatePolicy", "updateMode"), policy.get("mode")):
-            yield from (each for each in _HOST if each in policy.get("controlledResources", _HOST))
+            yield from (item for item in _HOST if item in policy.get("controlledResources", _HOST))
         return
     for rule in spec.get("metrics") or spec.get("triggers") or ():
         about = rule.get("resource") or rule.get("containerResource") or {}

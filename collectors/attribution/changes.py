@@ -13,7 +13,7 @@ def changes_of(
     arguments: Iterable[tuple[str, Usage]],
     cards: Iterable[tuple[str, Usage]],
 ) -> tuple[Change, ...]:
-    """Each argument has a value, or "" for unknown, with some usage that was seen under it."""
+    """The changes, oldest first, from pairs of a value ("" if unknown) and the usage seen under it."""
     found = [
         *(Change(last, f"the image changed from {old} to {new}") for last, old, new in _successions(images)),
         *(Change(last, "the arguments changed") for last, _, _ in _successions(arguments)),

@@ -3,12 +3,21 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from collectors.attribution.specs import program_of
+from collectors.attribution.specs import command_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
 from models.kube.kinds import ContainerRef, Kind, Ref
-from models.values import dig
+from models.kube.objects import (
+    is_finished,
+    labels_of,
+)
+from models.values import Json
+
+
+def metric_labels(document: Json) -> dict[str, str]:
+    """An object's labels, with keys as kube-state-metrics spells them."""
+    return {label_name(key): value for key, value in labels_of(document).items()}
 
 
 @dataclass
@@ -18,38 +27,39 @@ class ClusterView:
     kinds: Mapping[str, Kind]
     inventory: Inventory = field(default_factory=Inventory)
     findings: dict[Ref, Finding] = field(default_factory=dict)
-    _slots: dict[Ref, list[ContainerRef]] = field(default_factory=dict)
+    _containers: dict[Ref, list[ContainerRef]] = field(default_factory=dict)
 
     def containers(self, ref: Ref) -> list[ContainerRef]:
-        if ref not in self._slots:
-            self._slots[ref] = list(self._readable_slots(ref))
-        return self._slots[ref]
+        if ref not in self._containers:
+            self._containers[ref] = list(self._readable_containers(ref))
+        return self._containers[ref]
 
-    def slot(self, ref: Ref, container: str, role: str | None = None) -> ContainerRef | None:
-        named = [slot for slot in self.containers(ref) if slot.name == container]
-        if exact := next((slot for slot in named if slot.role == role), None):
-            return exact
-        # A LeaderWorkerSet without a leader's template makes its leaders from the workers'.
-        fallback = self.kinds[ref[0]].role_fallbacks.get(role or "") if named else None
-        return next((slot for slot in named if fallback and slot.role == fallback), None)
+    def container(self, ref: Ref, name: str, role: str | None = None) -> ContainerRef | None:
+        """The container of that name and role, or else of the role that its kind falls back on."""
+        by_role = {found.role: found for found in reversed(self.containers(ref)) if found.name == name}
+        if role in by_role or not by_role:
+            return by_role.get(role)
+        return by_role.get(self.kinds[ref[0]].role_fallbacks.get(role or "", ""))
 
     def labels(self, ref: Ref) -> dict[str, str]:
-        """With keys as kube-state-metrics spells them."""
-        labels = dig(self.inventory.objects.get(ref), "metadata", "labels") or {}
-        return {label_name(key): value for key, value in labels.items()}
+        return metric_labels(self.inventory.objects.get(ref, {}))
 
-    def _readable_slots(self, ref: Ref) -> Iterator[ContainerRef]:
+    def is_active(self, ref: Ref) -> bool:
+        """Whether the object exists and has not finished."""
+        return ref in self.inventory.objects and not is_finished(self.inventory.objects[ref])
+
+    def _readable_containers(self, ref: Ref) -> Iterator[ContainerRef]:
         """A custom resource's schema may let anything through. One bad object must not fail the report."""
         kind, document = self.kinds.get(ref[0]), self.inventory.objects.get(ref)
-        for slot in kind.containers(document) if kind and document else ():
+        for container in kind.containers(document) if kind and document else ():
             try:
-                slot.size(), program_of(slot)
+                container.size(), command_of(container)
             except (ValueError, TypeError, AttributeError) as error:
                 what = str(error).splitlines()[0] if type(error) is ValueError else "a value is out of range"
                 self.findings[ref] = Finding(
                     code=FindingCode.NOT_CHECKED,
-                    message=f"{ref[0]} {ref[1]}: the spec of container {slot.name} cannot be read ({what}). "
-                    "Correct the object.",
+                    message=f"{ref[0]} {ref[1]}: the spec of container {container.name} cannot be read "
+                    f"({what}). Correct the object.",
                 )
             else:
-                yield slot
+                yield container

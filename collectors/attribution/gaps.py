@@ -24,8 +24,8 @@ HIDDEN_GPU_METRICS_FIX = (
 
 
 def blind_spots(snapshot: Snapshot, history: History, view: ClusterView) -> Iterator[Finding]:
-    ran = [each for each in snapshot.workloads if any(pod.usage.length for pod in each.pods)]
-    if any(each.current.gpu for each in ran) and not any(track.device for track in history.tracks):
+    ran = [workload for workload in snapshot.workloads if any(pod.usage.length for pod in workload.pods)]
+    if any(workload.current.gpu for workload in ran) and not any(track.device for track in history.tracks):
         yield Finding(
             code=FindingCode.GPU_METRICS_MISSING,
             message="Pods here hold GPUs, but GPU metrics are not visible with this access. "
@@ -62,7 +62,7 @@ def has_evidence(snapshot: Snapshot) -> bool:
 
 
 def missing_samples(
-    kind: str, pods: Sequence[PodUsage], view: ClusterView, window: Window
+    interactive: bool, pods: Sequence[PodUsage], view: ClusterView, window: Window
 ) -> Iterator[Finding]:
     """The worst stretch without container samples in a pod that was running, as far as can be told."""
     gaps = []
@@ -71,11 +71,11 @@ def missing_samples(
         if not len(seen := np.flatnonzero(sampled)):
             continue
         expected = pod.usage.get(Metric.RUNNING_SECONDS) > 0
-        expected[seen[0] : seen[-1]] |= kind != "Notebook"  # which is stopped and started under one name
+        expected[seen[0] : seen[-1]] |= not interactive  # a notebook is stopped and started under one name
         missing = int((expected & ~sampled).sum())
         if (
-            dig(view.inventory.objects.get(("Pod", pod.pod)), "status", "phase") == "Running"
-            and kind != "Notebook"
+            not interactive
+            and dig(view.inventory.objects.get(("Pod", pod.pod)), "status", "phase") == "Running"
         ):
             missing += max(window.last_bucket - pod.usage.last_bucket - 1, 0)
         if missing >= _GAP_BUCKETS and missing > _GAP_SHARE * (len(seen) + missing):
@@ -90,9 +90,13 @@ def missing_samples(
         )
 
 
-def milli_bytes(slot: ContainerRef | None) -> Iterator[Finding]:
-    amounts = {str(dig(slot.resources, side, "memory")) for side in ("requests", "limits")} if slot else set()
-    for amount in sorted(each for each in amounts if each.endswith("m")):
+def milli_bytes(container: ContainerRef | None) -> Iterator[Finding]:
+    amounts = (
+        {str(dig(container.resources, side, "memory")) for side in ("requests", "limits")}
+        if container
+        else set()
+    )
+    for amount in sorted(amount for amount in amounts if amount.endswith("m")):
         yield Finding(
             code=FindingCode.MILLI_BYTES,
             message=f"Memory is written as {amount}, and `m` means thousandths of a byte. Use Mi or Gi.",

@@ -3,33 +3,19 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from collectors.kube.inventory import Inventory, owner_reference
+from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.kube.kinds import Kind, Ref
+from models.kube.objects import (
+    owner_reference,
+)
 
-RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
-"""The characters of the suffixes that Kubernetes generates."""
+SUFFIX_CHARACTERS = "bcdfghjklmnpqrstvwxz2456789"
+"""Those of the suffixes that Kubernetes generates."""
+RANDOM = f"[{SUFFIX_CHARACTERS}]"
 
 _HASH = f"{RANDOM}{{8,10}}"
 _RUN = re.compile(rf"((.+)-([0-9a-f]{{6,}}|\d{{4,}}|{RANDOM}{{5}}))-{RANDOM}{{5}}")
-
-# How each controller names what it makes: the kind made, the name with its maker's in a group, the maker.
-_NAMING = (
-    ("Pod", r"(.+)-\w{5}", ("ReplicaSet", "DaemonSet", "Job")),
-    ("Pod", r"(.+)-\d+", ("StatefulSet",)),
-    ("Pod", r"(.+)-\d+-\w{5}", ("Job",)),
-    ("Pod", r"(.+)-\w{6,10}-\w{5}", ("Deployment", "CronJob")),
-    ("Pod", r"(.+)-(?:master|worker|chief|ps|launcher)-\d+", ("PyTorchJob", "TFJob", "MPIJob")),
-    ("ReplicaSet", r"(.+)-\w+", ("Deployment",)),
-    ("Job", r"(.+)-\d{8,10}", ("CronJob",)),
-)
-# Names so distinctive that they are believed without the maker being there.
-_TELLING = (
-    ("Pod", rf"(.+-{_HASH})-{RANDOM}{{5}}", "ReplicaSet"),
-    ("ReplicaSet", rf"(.+)-{RANDOM}{{5,10}}", "Deployment"),
-    ("Job", r"(.+)-2\d{7}(?<!20\d{6})", "CronJob"),  # minutes since 1970, not a date
-    ("ConfigMap", r"(.+)-attempt", "Framework"),
-)
 
 
 class Owners:
@@ -57,7 +43,7 @@ class Owners:
             return chain
         for kind in self._kinds.values():
             name = (labels or {}).get(label_name(kind.owner_label)) if kind.owner_label else None
-            if name and all(kind.kind != each for each, _ in chain):
+            if name and kind.kind not in dict(chain):
                 return self._climb([*chain, (kind.kind, name)])
         return chain
 
@@ -69,18 +55,15 @@ class Owners:
     def _parent(self, ref: Ref) -> Ref | None:
         if ref in self._parents:
             return self._parents[ref]
-        kind, name = ref
-        for made, pattern, makers in _NAMING:
-            if made == kind and (found := re.fullmatch(pattern, name)):
-                for maker in makers:
-                    if (maker, found[1]) in self._objects:
-                        return maker, found[1]
-        if ref in self._guessed:
-            return self._guessed[ref]
-        for made, pattern, maker in _TELLING:
-            if made == kind and (found := re.fullmatch(pattern, name)):
-                return maker, found[1]
-        return None
+        named = [owner for kind in self._kinds.values() for owner in kind.owners_named_in(ref)]
+        if existing := [owner for owner in named if owner in self._objects]:
+            return max(
+                existing, key=lambda owner: len(owner[1])
+            )  # the nearest: a ReplicaSet, not its Deployment
+        certain = (
+            owner for kind in self._kinds.values() for owner in kind.owners_named_in(ref, distinctive=True)
+        )
+        return self._guessed.get(ref) or next(certain, None)
 
 
 def owners_by_siblings(pods: Iterable[str]) -> dict[Ref, Ref]:
@@ -114,4 +97,4 @@ def role_of(
                 break
     if role is None:
         return next(iter(roles)) if len(roles) == 1 else None
-    return next((each for each in sorted(roles) if each.lower() == role.lower()), role)
+    return next((known for known in sorted(roles) if known.lower() == role.lower()), role)

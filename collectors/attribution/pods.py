@@ -8,11 +8,14 @@ from datetime import datetime
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.attribution.specs import container_status, last_termination
 from models.devices.nvidia import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU
 from models.kube.nodes import Node
+from models.kube.objects import (
+    container_status,
+    last_termination,
+)
 from models.sizes import Size
-from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge, summed
 from models.usage.history import PodRecord, Track
 from models.usage.workloads import DeviceUsage, PodUsage
 from models.values import Json, dig
@@ -30,12 +33,15 @@ def pod_usage(
     window: Window,
     metrics_begin: int,
 ) -> PodUsage:
-    """`document` is the pod, if the API server still has it. All metrics begin at `metrics_begin`."""
+    """Merges a container's tracks, and adds what its pod's status says.
+
+    `document` is the pod, if the API server still has it. All metrics begin at `metrics_begin`.
+    """
     usage = merge(track.usage for track in tracks if track.device is None)
     devices = _devices(tracks)
     running = _running(usage, devices, dig(document, "status", "phase") == "Running", window)
-    clipped = (replace(each, usage=_clipped(each.usage, running, window)) for each in devices)
-    devices = [each for each in clipped if each.usage.length]
+    clipped = (replace(held, usage=_clipped(held.usage, running, window)) for held in devices)
+    devices = [held for held in clipped if held.usage.length]
     status = container_status(document, record.container)
     measured = Usage(
         usage.first_bucket, {name: row for name, row in usage.series.items() if name != _SECONDS}
@@ -50,14 +56,14 @@ def pod_usage(
         limits = usage.series[Metric.OOM_LIMIT]
         known = np.where(limits == 0, float(record.size.memory_limit_bytes), limits)
         usage = Usage(usage.first_bucket, {**usage.series, Metric.OOM_LIMIT: known})
-    node = record.node or next((each.device.node for each in devices if each.device.node in nodes), None)
+    node = record.node or next((held.device.node for held in devices if held.device.node in nodes), None)
     return PodUsage(
         pod=record.pod,
         usage=usage,
         devices=tuple(devices),
         node=node,
         run=record.run,
-        size=record.size and really_held(record.size, nodes.get(node or ""), devices),
+        size=record.size and resolve_gpu(record.size, nodes.get(node or ""), devices),
         restarts=max(status.get("restartCount", 0), record.restarts),
         waiting_reason=dig(status, "state", "waiting", "reason") or record.waiting_reason,
         exit_code=last_termination(status).get("exitCode", record.exit_code),
@@ -66,14 +72,14 @@ def pod_usage(
     )
 
 
-def really_held(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:
+def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:
     """`nvidia.com/gpu` can be a slice or a time-sliced share. DCGM knows best, since nodes get relabelled."""
     gpu = size.gpu
     if gpu is None or gpu.resource.startswith(MIG_PREFIX):
         return size
     gpu = node.resolve(gpu) if node else gpu
     if devices and gpu.resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU:
-        newest = max(devices, key=lambda each: each.usage.last_bucket).device
+        newest = max(devices, key=lambda held: held.usage.last_bucket).device
         gpu = gpu.model_copy(update={"profile": newest.profile or gpu.profile})
     return size if gpu == size.gpu else size.model_copy(update={"gpu": gpu})
 
@@ -82,38 +88,29 @@ def mark_shared(pods: Mapping[tuple[str, str], PodUsage]) -> dict[tuple[str, str
     """Flags the devices whose figures are a whole card's, though the pod has only a share of it."""
     users: dict[tuple[str, str], list[Usage]] = defaultdict(list)
     for pod in pods.values():
-        for each in pod.devices:
+        for held in pod.devices:
             if pod.usage.series.keys() & {Metric.MEMORY_PEAK, Metric.CPU_MEAN}:  # else it may only linger
-                users[each.device.uuid, each.device.instance].append(_held_throughout(pod, each))
-    crowded = {device: _crowded(usages) for device, usages in users.items() if len(usages) > 1}
+                users[held.device.uuid, held.device.instance].append(_held_throughout(pod, held))
+    pod_counts = {device: summed(usages, _SECONDS) for device, usages in users.items() if len(usages) > 1}
 
-    def shared(pod: PodUsage, each: DeviceUsage) -> bool:
+    def shared(pod: PodUsage, held: DeviceUsage) -> bool:
         share = pod.size.gpu.share if pod.size and pod.size.gpu else None
-        together = crowded.get((each.device.uuid, each.device.instance), Usage())
-        overlap = together.between(each.usage.first_bucket, each.usage.last_bucket).get(_SECONDS) > 1
+        together = pod_counts.get((held.device.uuid, held.device.instance), Usage())
+        overlap = together.between(held.usage.first_bucket, held.usage.last_bucket).get(_SECONDS) > 1
         return bool(
-            each.device.vgpu or (share and share.by != "dra") or overlap.sum() >= _SHARED_FROM_BUCKETS
+            held.device.vgpu or (share and share.by != "dra") or overlap.sum() >= _SHARED_FROM_BUCKETS
         )
 
     return {
-        key: replace(pod, devices=tuple(replace(each, shared=shared(pod, each)) for each in pod.devices))
+        key: replace(pod, devices=tuple(replace(held, shared=shared(pod, held)) for held in pod.devices))
         for key, pod in pods.items()
     }
 
 
-def _held_throughout(pod: PodUsage, each: DeviceUsage) -> Usage:
-    span = each.usage.first_bucket, each.usage.last_bucket
+def _held_throughout(pod: PodUsage, held: DeviceUsage) -> Usage:
+    span = held.usage.first_bucket, held.usage.last_bucket
     full = pod.usage.over(_SECONDS, *span) >= BUCKET_SECONDS
-    return Usage(span[0], {_SECONDS: (full & _seen(each.usage)).astype(float)})
-
-
-def _crowded(usages: list[Usage]) -> Usage:
-    """The number of pods on a device in each bucket."""
-    first = min(usage.first_bucket for usage in usages)
-    count = np.zeros(max(usage.last_bucket for usage in usages) - first + 1)
-    for usage in usages:
-        count[usage.first_bucket - first :][: usage.length] += usage.series[_SECONDS]
-    return Usage(first, {_SECONDS: count})
+    return Usage(span[0], {_SECONDS: (full & _seen(held.usage)).astype(float)})
 
 
 def _devices(tracks: Iterable[Track]) -> list[DeviceUsage]:
@@ -124,8 +121,8 @@ def _devices(tracks: Iterable[Track]) -> list[DeviceUsage]:
             parts[device.uuid, device.instance, device.profile or ""].append(DeviceUsage(device, track.usage))
     return [
         DeviceUsage(
-            max(same, key=lambda each: (each.usage.last_bucket, repr(each.device))).device,
-            merge(each.usage for each in same),
+            max(same, key=lambda held: (held.usage.last_bucket, repr(held.device))).device,
+            merge(held.usage for held in same),
         )
         for _, same in sorted(parts.items())
     ]
@@ -139,11 +136,11 @@ def _running(usage: Usage, devices: list[DeviceUsage], runs_now: bool, window: W
     """Running seconds inside the window. A GPU in use fills a gap; any GPU stands in for no other sign."""
     known = _SECONDS in usage.series
     parts = [Usage(usage.first_bucket, {_SECONDS: usage.series[_SECONDS].copy()})] if known else []
-    for each in devices:
-        fills = _in_use_unsampled(each.usage, usage, runs_now) if known else _seen(each.usage)
+    for held in devices:
+        fills = _in_use_unsampled(held.usage, usage, runs_now) if known else _seen(held.usage)
         if fills.any():
             seconds = np.where(fills, float(BUCKET_SECONDS), np.nan)
-            parts.append(Usage(each.usage.first_bucket, {_SECONDS: seconds}).trimmed())
+            parts.append(Usage(held.usage.first_bucket, {_SECONDS: seconds}).trimmed())
     running = merge(parts)
     if running.length:
         seconds = running.series[_SECONDS]

@@ -32,7 +32,7 @@ def pool_runs(
     unlabelled: dict[str, list[str]] = defaultdict(list)
     for (kind_name, name), labels in runs.items():
         kind = kinds.get(kind_name)
-        one_off = kind is None or kind_name == "Pod" or (kind.lifecycle == "batch" and not kind.runs_as)
+        one_off = kind is None or kind_name == "Pod" or kind.is_one_run
         if label and one_off and (value := labels.get(label_name(label))):
             groups[kind_name, value, label].append(name)
         elif kind and kind.pooled:

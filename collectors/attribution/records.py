@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.cluster_view import ClusterView, metric_labels
 from collectors.attribution.owners import Owners, owners_by_siblings, role_of
-from collectors.attribution.specs import arguments_digest, container_status, last_termination, program_of
-from collectors.prometheus.kube_state import ContainerFacts, Facts, label_name
+from collectors.attribution.specs import arguments_digest, command_of
+from collectors.prometheus.kube_state import ContainerFacts, Facts
 from collectors.prometheus.namespace import Measurements
 from collectors.prometheus.reader import Key
 from models.findings import Finding, FindingCode
 from models.kube.kinds import Ref
+from models.kube.objects import (
+    container_status,
+    last_termination,
+)
 from models.usage.history import History, PodRecord, Track
 from models.values import dig
 
@@ -45,9 +49,9 @@ def records_of(containers: Sequence[tuple[str, str]], view: ClusterView, facts: 
 
 def _with_container(track: Track, view: ClusterView) -> Track:
     """A GPU's series that names none of its pod's containers is about the one that holds a GPU."""
-    slots = view.containers(("Pod", track.pod)) if track.device or not track.container else []
-    holders = [each.name for each in slots if each.size().gpu]
-    known = any(each.name == track.container for each in slots)
+    containers = view.containers(("Pod", track.pod)) if track.device or not track.container else []
+    holders = [container.name for container in containers if container.size().gpu]
+    known = any(container.name == track.container for container in containers)
     return replace(track, container=holders[0]) if holders and not known else track
 
 
@@ -56,33 +60,28 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
     labels = facts.labels.get(ref, {}) | view.labels(ref)
     chain = owners.chain(ref, labels)
     top, kind = chain[-1], view.kinds.get(chain[-1][0])
-    slot = next(
-        filter(None, (view.slot(each, container) for each in chain[:2] if each[0] in _FIXED_TEMPLATES)), None
-    )
-    if slot:
-        labels = {
-            label_name(key): value for key, value in (dig(slot.pod, "metadata", "labels") or {}).items()
-        } | labels
-    roles = {each.role for each in view.containers(top) if each.role and each.name == container}
-    job = next((name for each, name in chain if each == "Job"), None)
-    one_off = kind.lifecycle == "batch" and kind.kind != "CronJob" if kind else False
+    specs = (view.container(link, container) for link in chain[:2] if link[0] in _FIXED_TEMPLATES)
+    if spec := next(filter(None, specs), None):
+        labels = metric_labels(spec.pod) | labels
+    roles = {found.role for found in view.containers(top) if found.role and found.name == container}
+    job = next((link[1] for link in chain if link[0] == "Job"), None)
     remembered = facts.containers.get(Key(pod, container), ContainerFacts())
     document = view.inventory.objects.get(ref)
     status = container_status(document, container)
-    program = program_of(slot) if slot else None
+    command = command_of(spec) if spec else None
     return PodRecord(
         pod=pod,
         container=container,
         kind=top[0],
         name=top[1],
         role=role_of(kind, top[1], pod, labels, roles),
-        run=top[1] if one_off else job or (pod if top[0] == "CronJob" else None),
+        run=top[1] if kind and kind.is_one_run else job or (pod if kind and kind.runs_as else None),
         labels=facts.labels.get(top, {}) | view.labels(top) | labels,
         node=dig(document, "spec", "nodeName") or facts.nodes.get(pod),
-        image=program.image if program else remembered.image,
-        arguments_digest=arguments_digest(program) if program else "",
-        size=slot.size() if slot and (document or not remembered.size) else remembered.size,
-        init=slot.init if slot else remembered.init,
+        image=command.image if command else remembered.image,
+        arguments_digest=arguments_digest(command) if command else "",
+        size=spec.size() if spec and (document or not remembered.size) else remembered.size,
+        init=spec.init if spec else remembered.init,
         restarts=max(status.get("restartCount", 0), remembered.restarts),
         exit_code=last_termination(status).get("exitCode", remembered.exit_code),
         waiting_reason=dig(status, "state", "waiting", "reason") if status else remembered.waiting_reason,

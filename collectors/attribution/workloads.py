@@ -6,11 +6,14 @@ from dataclasses import dataclass, field, replace
 from collectors.attribution.changes import changes_of
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
-from collectors.attribution.pods import really_held
-from collectors.attribution.specs import is_finished, program_of
+from collectors.attribution.pods import resolve_gpu
+from collectors.attribution.specs import command_of
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.kinds import ContainerRef, Ref
 from models.kube.nodes import Node
+from models.kube.objects import (
+    is_finished,
+)
 from models.kube.opt_outs import is_opted_out
 from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
@@ -24,117 +27,127 @@ from models.values import Json, dig
 
 
 @dataclass(frozen=True)
-class Member:
+class ContainerHistory:
+    """All that is known of one container in one pod."""
+
     record: PodRecord
     pod: PodUsage
     tracks: Sequence[Track]
 
 
 @dataclass
-class Group:
+class WorkloadParts:
     """All that belongs to one entry of the report."""
 
     key: WorkloadKey
     pool: Pool | None
     owners: dict[Ref, None] = field(default_factory=dict)  # several in a pool
-    members: list[Member] = field(default_factory=list)
+    histories: list[ContainerHistory] = field(default_factory=list)
 
 
-def workload_of(group: Group, view: ClusterView, nodes: Mapping[str, Node], window: Window) -> Workload:
+def workload_of(
+    group: WorkloadParts, view: ClusterView, nodes: Mapping[str, Node], window: Window
+) -> Workload:
     key, objects = group.key, view.inventory.objects
-    members = sorted(group.members, key=lambda each: _age(each, view))
-    live = [ref for each in members if (ref := ("Pod", each.record.pod)) in objects]
-    owner = _newest_owner(group, members, view)
+    histories = sorted(group.histories, key=lambda history: _age(history, view))
+    live = [ref for history in histories if (ref := ("Pod", history.record.pod)) in objects]
+    owner = _newest_owner(group, histories, view)
     document = objects.get(owner)
-    template = view.slot(owner, key.container, key.role)
-    running = view.slot(live[-1], key.container) if live else None
+    template = view.container(owner, key.container, key.role)
+    running = view.container(live[-1], key.container) if live else None
     # Where a kind has no pod template, its operator adds the rest, so the pod says more.
-    whole = template if template and (template.pod_spec_path is not None or not running) else running
-    placement = placement_of(whole.pod if whole else {}, document, _replicas(group, template, live, view))
-    current = _current(template, members, placement, nodes)
+    described = template if template and (template.pod_spec_path is not None or not running) else running
+    placement = placement_of(
+        described.pod if described else {}, document, _replicas(group, template, live, view)
+    )
+    current = _current(template, histories, placement, nodes)
     kind = view.kinds.get(key.kind)
-    batch = any(each.record.run for each in members) or group.pool is not None
-    readings = [
-        each for one in members if (each := view.inventory.readings.get((one.record.pod, key.container)))
-    ]
-    pods = tuple(each.pod if current.gpu else replace(each.pod, devices=()) for each in members)
-    init = whole.init if whole else any(each.record.init for each in members)
+    batch = any(history.record.run for history in histories) or group.pool is not None
+    readings = (view.inventory.readings.get((history.record.pod, key.container)) for history in histories)
+    pods = tuple(history.pod if current.gpu else replace(history.pod, devices=()) for history in histories)
+    interactive = kind is not None and kind.lifecycle == "interactive"
+    init = described.init if described else any(history.record.init for history in histories)
     return Workload(
         key=key,
         current=current,
         pods=pods,
         lifecycle=kind.lifecycle if kind and not group.pool else "batch" if batch else "service",
-        program=_program(template, running, members),
+        program=_command(template, running, histories),
         target=_target(document, template is not None) if document and not group.pool else None,
         pool=group.pool,
         placement=placement,
         whole_cores=bool(kind and kind.whole_cores),
         init=init,
-        start_order=next((each.start_order for each in (running, template) if each), None),
+        start_order=next((spec.start_order for spec in (running, template) if spec), None),
         pod_overhead=read_amounts(dig(running.pod, "spec", "overhead")) if running else {},
-        ignored=_is_ignored([*group.owners, *live], whole, view),
-        changes=() if group.pool else _changes(members),  # a pool's runs differ, and any may come again
-        reading=_busiest(readings),
-        findings=(*missing_samples(key.kind, () if init else pods, view, window), *milli_bytes(whole)),
+        ignored=_is_ignored([*group.owners, *live], described, view),
+        changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
+        reading=_busiest(list(filter(None, readings))),
+        findings=(*missing_samples(interactive, () if init else pods, view, window), *milli_bytes(described)),
     )
 
 
-def _age(member: Member, view: ClusterView) -> tuple[object, ...]:
+def _age(history: ContainerHistory, view: ClusterView) -> tuple[object, ...]:
     """Oldest first. A pod that exists and has no usage yet is the newest of all."""
-    document = view.inventory.objects.get(("Pod", member.record.pod))
-    usage, created = member.pod.usage, dig(document, "metadata", "creationTimestamp") or ""
+    document = view.inventory.objects.get(("Pod", history.record.pod))
+    usage, created = history.pod.usage, dig(document, "metadata", "creationTimestamp") or ""
     active = document is not None and not is_finished(document)
-    return active, created if active else "", usage.last_bucket, usage.first_bucket, member.record.pod
+    return active, created if active else "", usage.last_bucket, usage.first_bucket, history.record.pod
 
 
-def _newest_owner(group: Group, members: list[Member], view: ClusterView) -> Ref:
+def _newest_owner(group: WorkloadParts, histories: list[ContainerHistory], view: ClusterView) -> Ref:
     objects = view.inventory.objects
-    if waiting := [ref for ref in group.owners if ref in objects and not is_finished(objects[ref])]:
+    if waiting := [ref for ref in group.owners if view.is_active(ref)]:
         return max(waiting, key=lambda ref: (objects[ref]["metadata"].get("creationTimestamp", ""), ref))
-    return (members[-1].record.kind, members[-1].record.name) if members else max(group.owners)
+    return (histories[-1].record.kind, histories[-1].record.name) if histories else max(group.owners)
 
 
 def _current(
-    template: ContainerRef | None, members: list[Member], placement: Placement, nodes: Mapping[str, Node]
+    template: ContainerRef | None,
+    histories: list[ContainerHistory],
+    placement: Placement,
+    nodes: Mapping[str, Node],
 ) -> Size:
-    sizes = [each.record.size for each in members if each.record.size]
+    """What the next pod will ask for: by the owner's template, or else as its newest pod did."""
+    sizes = [history.record.size for history in histories if history.record.size]
     stated = template is not None and (
         template.pod_spec_path is not None or bool(template.resources) or not sizes
     )
     size = template.size() if template and stated else sizes[-1] if sizes else Size()
-    holder = next((each for each in reversed(members) if each.pod.devices), None)
+    holder = next((history for history in reversed(histories) if history.pod.devices), None)
     if size.gpu is None:
         # Metrics do not show a claim or a fraction, so only the API server can say that there is no GPU.
-        certain = stated or (members and members[-1].record.confirmed)
+        certain = stated or (histories and histories[-1].record.confirmed)
         return size if certain or holder is None else size.model_copy(update={"gpu": _gpu_seen(holder.pod)})
     allowed = [node for node in nodes.values() if node.gpus and node.admits(placement)]
-    for member in reversed(members):
-        asked = member.record.size.gpu if member.record.size else None
-        node = nodes.get(member.pod.node or "")
+    for history in reversed(histories):
+        asked = history.record.size.gpu if history.record.size else None
+        node = nodes.get(history.pod.node or "")
         same = asked is None or asked.resource == size.gpu.resource
-        if same and (node or member.pod.devices) and (node is None or node in allowed or not allowed):
-            return really_held(size, node, member.pod.devices)
+        if same and (node or history.pod.devices) and (node is None or node in allowed or not allowed):
+            return resolve_gpu(size, node, history.pod.devices)
     meanings = {node.resolve(size.gpu) for node in allowed if node.gpus.get(size.gpu.resource)}
     return size.model_copy(update={"gpu": meanings.pop()}) if len(meanings) == 1 else size
 
 
 def _gpu_seen(pod: PodUsage) -> Gpu:
-    last = max(each.usage.last_bucket for each in pod.devices)
-    held = [each.device for each in pod.devices if each.usage.last_bucket == last]
+    last = max(used.usage.last_bucket for used in pod.devices)
+    held = [used.device for used in pod.devices if used.usage.last_bucket == last]
     profile = held[0].profile
     return Gpu(resource=mig_resource(profile) if profile else WHOLE_GPU, count=len(held), profile=profile)
 
 
-def _replicas(group: Group, template: ContainerRef | None, live: list[Ref], view: ClusterView) -> int | None:
+def _replicas(
+    group: WorkloadParts, template: ContainerRef | None, live: list[Ref], view: ClusterView
+) -> int | None:
+    """How many pods are wanted now; None if that cannot be told."""
     objects = view.inventory.objects
-    active = sum(not is_finished(objects[ref]) for ref in live)
+    active = sum(map(view.is_active, live))
     if group.key.kind not in view.inventory.listed_kinds:
         return active if "Pod" in view.inventory.listed_kinds else None
     kind = view.kinds.get(group.key.kind)
     wanting = [
-        ref
-        for ref in group.owners
-        if ref in objects and not is_finished(objects[ref]) and not (kind and kind.is_stopped(objects[ref]))
+        ref for ref in group.owners if view.is_active(ref) and not (kind and kind.is_stopped(objects[ref]))
     ]
     if not wanting:
         return 0
@@ -143,22 +156,21 @@ def _replicas(group: Group, template: ContainerRef | None, live: list[Ref], view
     return template.replicas * len(wanting)
 
 
-def _program(
-    template: ContainerRef | None, running: ContainerRef | None, members: list[Member]
+def _command(
+    template: ContainerRef | None, running: ContainerRef | None, histories: list[ContainerHistory]
 ) -> ContainerCommand:
     if template and running and template.pod_spec_path is None:
-        actual = program_of(running)
-        return replace(actual, arguments=(*actual.arguments, *program_of(template).arguments))
-    if slot := template or running:
-        return program_of(slot)
-    images = (each.record.image or _newest_image(each.tracks) for each in reversed(members))
+        actual = command_of(running)
+        return replace(actual, arguments=(*actual.arguments, *command_of(template).arguments))
+    if container := template or running:
+        return command_of(container)
+    images = (history.record.image or _newest_image(history.tracks) for history in reversed(histories))
     return ContainerCommand(image=next(filter(None, images), ""))
 
 
 def _newest_image(tracks: Sequence[Track]) -> str:
-    return max(((track.usage.last_bucket, track.image) for track in tracks if track.image), default=(0, ""))[
-        1
-    ]
+    seen = [(track.usage.last_bucket, track.image) for track in tracks if track.image]
+    return max(seen)[1] if seen else ""
 
 
 def _target(document: Json, in_template: bool) -> Target:
@@ -174,18 +186,18 @@ def _target(document: Json, in_template: bool) -> Target:
     )
 
 
-def _is_ignored(refs: list[Ref], slot: ContainerRef | None, view: ClusterView) -> bool:
-    documents = [*map(view.inventory.objects.get, refs), slot.pod if slot else None]
+def _is_ignored(refs: list[Ref], container: ContainerRef | None, view: ClusterView) -> bool:
+    documents = [*map(view.inventory.objects.get, refs), container.pod if container else None]
     return is_opted_out([*documents, {"metadata": {"annotations": view.inventory.annotations}}])
 
 
-def _changes(members: list[Member]) -> tuple[Change, ...]:
+def _changes(histories: list[ContainerHistory]) -> tuple[Change, ...]:
     # cAdvisor and the API server spell one image differently, so the two are never compared.
-    images = [(track.image, track.usage) for each in members for track in each.tracks if track.image]
+    images = [(track.image, track.usage) for history in histories for track in history.tracks if track.image]
     return changes_of(
-        images or [(each.record.image, each.pod.usage) for each in members],
-        [(each.record.arguments_digest, each.pod.usage) for each in members],
-        [(held.device.model_name, held.usage) for each in members for held in each.pod.devices],
+        images or [(history.record.image, history.pod.usage) for history in histories],
+        [(history.record.arguments_digest, history.pod.usage) for history in histories],
+        [(held.device.model_name, held.usage) for history in histories for held in history.pod.devices],
     )
 
 
@@ -193,6 +205,6 @@ def _busiest(readings: list[Reading]) -> Reading | None:
     if not readings:
         return None
     return Reading(
-        cpu_cores=max(each.cpu_cores for each in readings),
-        memory_bytes=max(each.memory_bytes for each in readings),
+        cpu_cores=max(reading.cpu_cores for reading in readings),
+        memory_bytes=max(reading.memory_bytes for reading in readings),
     )

@@ -14,13 +14,10 @@ class Groups:
         try:
             listed = client.get("/apis").get("groups") or ()
         except ApiError as error:
-            if error.status not in (
-                403,
-                404,
-            ):  # discovery is open to every account, unless an admin closed it
+            if error.status not in (403, 404):  # discovery is open to all, unless an admin closed it
                 raise
         else:
-            self._served = {each["name"]: {one["version"] for one in each["versions"]} for each in listed}
+            self._served = {api["name"]: {item["version"] for item in api["versions"]} for api in listed}
 
     def versions(self, group: str, wanted: Sequence[str]) -> list[str]:
         if not group or self._served is None:

@@ -1,12 +1,17 @@
 """What the API server shows of one namespace. Each part is optional, since a tenant may be refused any."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind, Ref
+from models.kube.objects import (
+    annotations_of,
+    owner_reference,
+)
 from models.quantities import parse_bytes, parse_cores
 from models.usage.readings import Reading
 from models.values import Json, dig
@@ -56,22 +61,15 @@ def read_inventory(
     for kind in kinds.values():
         _add(inventory, kind.kind, items(kind.group, kind.versions, kind.resource))
     _read_unknown_owners(groups, namespace, inventory, set(kinds))
-    inventory.autoscalers = [each for resource in AUTOSCALERS for each in items(*resource) or ()]
+    inventory.autoscalers = [scaler for resource in AUTOSCALERS for scaler in items(*resource) or ()]
     inventory.readings = _readings(items(*METRICS) or ())
-    inventory.constraints = Constraints(
+    inventory.constraints = replace(
+        queues,
         resource_quotas=items("", ("v1",), "resourcequotas"),
         limit_ranges=items("", ("v1",), "limitranges"),
         local_queues=items(KUEUE, KUEUE_VERSIONS, "localqueues"),
-        cluster_queues=queues.cluster_queues,
-        resource_flavors=queues.resource_flavors,
     )
     return inventory
-
-
-def owner_reference(document: Json) -> Json | None:
-    """The controller, or else the first owner. A static pod's Node is not a workload."""
-    owners = [each for each in dig(document, "metadata", "ownerReferences") or () if each["kind"] != "Node"]
-    return next((each for each in owners if each.get("controller")), next(iter(owners), None))
 
 
 def _read_namespace(groups: Groups, namespace: str, inventory: Inventory) -> None:
@@ -83,7 +81,7 @@ def _read_namespace(groups: Groups, namespace: str, inventory: Inventory) -> Non
         inventory.unreadable.append("the namespace's annotations")
         return
     inventory.exists = found is not None
-    inventory.annotations = dig(found, "metadata", "annotations") or {}
+    inventory.annotations = annotations_of(found or {})
 
 
 def _add(inventory: Inventory, kind: str, found: tuple[Json, ...] | None) -> None:
@@ -98,7 +96,7 @@ def _read_unknown_owners(groups: Groups, namespace: str, inventory: Inventory, t
     """Custom kinds that we have no description of can still have owners and an opt-out annotation."""
     for _ in range(_MAX_OWNER_DEPTH):
         owners = filter(None, map(owner_reference, inventory.objects.values()))
-        unknown = {each["kind"]: each["apiVersion"] for each in owners if each["kind"] not in tried}
+        unknown = {owner["kind"]: owner["apiVersion"] for owner in owners if owner["kind"] not in tried}
         tried |= unknown.keys()
         for kind, api_version in unknown.items():
             group, _, version = api_version.rpartition("/")
@@ -110,12 +108,9 @@ def _readings(pods: tuple[Json, ...]) -> dict[tuple[str, str], Reading]:
     readings = {}
     for pod in pods:
         for container in pod.get("containers") or ():
-            try:
-                cores, size = (
-                    parse_cores(dig(container, "usage", "cpu")),
-                    parse_bytes(dig(container, "usage", "memory")),
+            with suppress(ValueError):  # a reading that is missing or garbled is no reading
+                readings[pod["metadata"]["name"], container["name"]] = Reading(
+                    cpu_cores=parse_cores(dig(container, "usage", "cpu")),
+                    memory_bytes=parse_bytes(dig(container, "usage", "memory")),
                 )
-            except ValueError:  # a reading that is missing or garbled is no reading
-                continue
-            readings[pod["metadata"]["name"], container["name"]] = Reading(cpu_cores=cores, memory_bytes=size)
     return readings

@@ -59,11 +59,19 @@ class Kind(Value):
     role_label: str | None = None
     role_values: dict[str, str] = Field(default_factory=dict)
     role_patterns: tuple[tuple[re.Pattern[str], str], ...] = ()
+    child_names: tuple[tuple[str, re.Pattern[str]], ...] = ()
+    distinctive_child_names: tuple[tuple[str, re.Pattern[str]], ...] = ()
+    pod_group_size: str | None = None
     templates: tuple[Template, ...] = ()
 
     @property
     def resource(self) -> str:
         return self.plural or f"{self.kind.lower()}s"
+
+    @property
+    def is_one_run(self) -> bool:
+        """Whether each object is a single run, as a Job is and a CronJob is not."""
+        return self.lifecycle == "batch" and not self.runs_as
 
     def api_version(self, version: str | None = None) -> str:
         return f"{self.group}/{version or self.versions[0]}".lstrip("/")
@@ -81,6 +89,16 @@ class Kind(Value):
 
     def is_stopped(self, document: Json) -> bool:
         return bool(dig(document, "spec", "suspend") or (self.stop and self.stop.holds(document)))
+
+    def has_pod_groups(self, document: Json) -> bool:
+        """Whether each replica is several pods."""
+        return bool(self.pod_group_size and dig(document, *self.pod_group_size.split(".")) not in (None, 1))
+
+    def owners_named_in(self, child: Ref, *, distinctive: bool = False) -> Iterator[Ref]:
+        """The objects of this kind that would give one of their own this name."""
+        for kind, pattern in self.distinctive_child_names if distinctive else self.child_names:
+            if kind == child[0] and (found := pattern.fullmatch(child[1])):
+                yield self.kind, found[1]
 
     def containers(self, document: Json) -> list["ContainerRef"]:
         """Every container that an object of this kind describes."""
@@ -184,6 +202,7 @@ def _pod_containers(
 
 # A user's description of a built-in kind need not repeat these.
 _INHERITED = {"short_name", "ambiguous_name", "aliases", "runs_as", "stop", "rollout", "role_fallbacks"}
+_INHERITED |= {"child_names", "distinctive_child_names", "pod_group_size"}
 
 
 @cache

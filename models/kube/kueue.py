@@ -22,7 +22,7 @@ def _by_name(objects: tuple[Json, ...] | None) -> dict[str, Json] | None:
     return (
         None
         if objects is None
-        else {dig(each, "metadata", "name"): each.get("spec") or {} for each in objects}
+        else {dig(item, "metadata", "name"): item.get("spec") or {} for item in objects}
     )
 
 
@@ -91,9 +91,12 @@ class Queues:
             if not wanted:
                 continue
             tried = [
-                (each, self._refusal(queue, each, wanted, placement)) for each in group.get("flavors") or ()
+                (flavor, self._refusal(queue, flavor, wanted, placement))
+                for flavor in group.get("flavors") or ()
             ]
-            fitting = [self._flavors.get(each.get("name"), {}) for each, refusal in tried if refusal is None]
+            fitting = [
+                self._flavors.get(flavor.get("name"), {}) for flavor, refusal in tried if refusal is None
+            ]
             if not fitting:
                 refusals = [refusal for _, refusal in tried if refusal]
                 text = f"ClusterQueue {name}: " + "; ".join(refusal.message for refusal in refusals[:3])

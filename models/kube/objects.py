@@ -16,6 +16,12 @@ def controller_of(document: Json) -> Json | None:
     return next((reference for reference in references if reference.get("controller")), None)
 
 
+def owner_reference(document: Json) -> Json | None:
+    """The controller, or else the first owner. A static pod's Node is not a workload."""
+    owners = (controller_of(document), *(dig(document, "metadata", "ownerReferences") or ()))
+    return next((owner for owner in owners if owner and owner["kind"] != "Node"), None)
+
+
 def pod_name(pod: Json) -> str:
     return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
 
@@ -26,6 +32,14 @@ def is_terminating(document: Json) -> bool:
 
 def has_ended(pod: Json) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def is_finished(document: Json) -> bool:
+    """Whether a pod, or a job of any kind, has run to its end."""
+    status = document.get("status")
+    states = [dig(item, "type") for item in dig(status, "conditions") or () if dig(item, "status") == "True"]
+    states += [dig(status, key) for key in ("phase", "state", "jobDeploymentStatus")]
+    return any(state in ("Complete", "Completed", "Succeeded", "Failed", "Error") for state in states)
 
 
 def condition(document: Json, name: str) -> Json:
@@ -45,3 +59,11 @@ def node_of(pod: Json) -> str:
 def container_statuses(pod: Json) -> list[Json]:
     sections = ("containerStatuses", "initContainerStatuses")
     return [status for section in sections for status in dig(pod, "status", section) or ()]
+
+
+def container_status(pod: Json | None, container: str) -> Json:
+    return next((status for status in container_statuses(pod or {}) if status["name"] == container), {})
+
+
+def last_termination(status: Json) -> Json:
+    return dig(status, "state", "terminated") or dig(status, "lastState", "terminated") or {}

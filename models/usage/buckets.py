@@ -139,3 +139,13 @@ def merge(parts: Iterable[Usage]) -> Usage:
             target = series[name][offset : offset + len(row)]
             np.fmax(target, row, out=target)
     return Usage(first, series)
+
+
+def summed(parts: Iterable[Usage], metric: Metric) -> Usage:
+    """One metric, added up in each bucket. A gap adds nothing."""
+    filled = [part for part in parts if part.length]
+    first = min((part.first_bucket for part in filled), default=0)
+    total = np.zeros(max((part.last_bucket - first + 1 for part in filled), default=0))
+    for part in filled:
+        total[part.first_bucket - first :][: part.length] += np.fmax(part.get(metric), 0)
+    return Usage(first, {metric: total})
