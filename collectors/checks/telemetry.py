@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Literal
 
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import HIDDEN_GPU_METRICS_FIX
 from collectors.prometheus import names
-from collectors.prometheus.client import Prometheus, Sweep
+from collectors.prometheus.client import Prometheus, RangeQuery
 from collectors.prometheus.dcgm import device_of
-from collectors.prometheus.discovery import holder_of
+from collectors.prometheus.discovery import pod_and_container
 from collectors.prometheus.kube_state import read_facts
 from collectors.prometheus.reader import Reader
 from models.reporting.diagnosis import Check
@@ -45,47 +44,44 @@ class TelemetryChecks:
         yield self._gpus_seen(view)
         yield from self._sampling()
 
-    def _check(
-        self,
-        name: str,
-        status: Literal["ok", "warning", "failed", "skipped"],
-        detail: str,
-        fix: str | None = None,
-    ) -> Check:
-        return Check(name=name, status=status, detail=detail, fix=fix, namespace=self._namespace)
+    def _ok(self, name: str, detail: str) -> Check:
+        return Check(name=name, status="ok", detail=detail, namespace=self._namespace)
+
+    def _warning(self, name: str, detail: str, fix: str) -> Check:
+        return Check(name=name, status="warning", detail=detail, fix=fix, namespace=self._namespace)
 
     def _containers(self) -> Check:
         needed = (*names.CPU_SECONDS, *names.WORKING_SET)
         if missing := [name for name in needed if not self._index.sources([name])]:
             query = self._prometheus.selector(missing[0], f'namespace="{self._namespace}"', 'container!=""')
-            return self._check(
-                "container metrics",
-                "failed",
-                f"No {' or '.join(missing)} in the window: {query} is empty.",
-                "Scrape the kubelet's /metrics/cadvisor with its namespace, pod and container labels. "
+            return Check(
+                name="container metrics",
+                status="failed",
+                namespace=self._namespace,
+                detail=f"No {' or '.join(missing)} in the window: {query} is empty.",
+                fix="Scrape the kubelet's /metrics/cadvisor with its namespace, pod and container labels. "
                 "Check the namespace's name, --end and --cluster-label.",
             )
-        pods = {holder_of(labels)[0] for labels in self._index.series(names.WORKING_SET)}
-        return self._check("container metrics", "ok", f"cAdvisor has CPU and memory for {_pods(len(pods))}.")
+        pods = {pod_and_container(labels)[0] for labels in self._index.series(names.WORKING_SET)}
+        return self._ok("container metrics", f"cAdvisor has CPU and memory for {_pods(len(pods))}.")
 
     def _kube_state(self) -> Check:
         needed = {names.POD_OWNER: [names.POD_OWNER], next(iter(names.RESTARTS)): list(names.RESTARTS)}
         if missing := [name for name, spellings in needed.items() if not self._index.sources(spellings)]:
-            return self._check(
+            return self._warning(
                 "kube-state-metrics",
-                "warning",
                 f"No {' or '.join(missing)}, so owners, requests and OOM kills of pods that are gone may be "
                 "unknown.",
                 "Install kube-state-metrics and scrape it.",
             )
         detail = "Owners, requests and restarts are there."
         if not any(
-            key.startswith("label_") for each in self._index.series([names.POD_LABELS]) for key in each
+            key.startswith("label_") for labels in self._index.series([names.POD_LABELS]) for key in labels
         ):
             detail += (
                 " Pod labels are not: to pool deleted Jobs by label, add it to --metric-labels-allowlist."
             )
-        return self._check("kube-state-metrics", "ok", detail)
+        return self._ok("kube-state-metrics", detail)
 
     def _gpu_metrics(self) -> Iterator[Check]:
         sources = self._index.sources(chain(*names.DCGM))
@@ -93,55 +89,58 @@ class TelemetryChecks:
             return
         found = {source.name for source in sources}
         generations = {list(family).index(name) for family in names.DCGM for name in family if name in found}
-        detail = f"DCGM names of {' and '.join(_GENERATIONS[each] for each in sorted(generations))}."
-        yield self._check("metric generation", "ok", detail)
-        styles = sorted({_STYLES[source.spelling.pod] for source in sources})
-        yield self._check("label style", "ok", f"DCGM labels are {' and '.join(styles)}.")
+        detail = f"DCGM names of {' and '.join(_GENERATIONS[number] for number in sorted(generations))}."
+        yield self._ok("metric generation", detail)
+        styles = sorted({_STYLES[source.style.pod] for source in sources})
+        yield self._ok("label style", f"DCGM labels are {' and '.join(styles)}.")
         sliced = any(labels.get("GPU_I_PROFILE") for source in sources for labels in source.series)
         activity = (*names.ENGINE_ACTIVE, *names.SM_ACTIVE, *(() if sliced else names.GPU_UTIL))
         missing = [next(iter(family)) for family in (names.FRAMEBUFFER, activity) if found.isdisjoint(family)]
         if missing:
             fix = "Add it to dcgm-exporter's list of counters."
-            yield self._check(
-                "GPU signals", "warning", f"No {' or '.join(missing)}: GPUs cannot be sized.", fix
-            )
+            yield self._warning("GPU signals", f"No {' or '.join(missing)}: GPUs cannot be sized.", fix)
         else:
             optional = (names.DRAM_ACTIVE, names.SM_ACTIVE)
             absent = " and ".join(next(iter(family)) for family in optional if found.isdisjoint(family))
             more = f" {absent} would sharpen the advice." if absent else ""
-            yield self._check("GPU signals", "ok", f"Activity and framebuffer use are there.{more}")
+            yield self._ok("GPU signals", f"Activity and framebuffer use are there.{more}")
 
     def _gpus_seen(self, view: ClusterView) -> Check:
         """Over the pods that ran in the window, and those that run now."""
-        ran = {holder_of(labels)[0] for labels in self._index.series(names.WORKING_SET)}
+        ran = {pod_and_container(labels)[0] for labels in self._index.series(names.WORKING_SET)}
         requested: dict[str, int] = defaultdict(int)
         for key, container in read_facts(self._reader).containers.items():
             if key.pod in ran and container.size and container.size.gpu and not container.init:
                 requested[key.pod] += container.size.gpu.count
         for ref, document in view.inventory.objects.items():
             if ref[0] == "Pod" and (ref[1] in ran or dig(document, "status", "phase") == "Running"):
-                gpus = (slot.size().gpu for slot in view.containers(ref) if not slot.init)
+                gpus = (container.size().gpu for container in view.containers(ref) if not container.init)
                 requested[ref[1]] = sum(gpu.count for gpu in gpus if gpu)
         seen: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for labels in self._index.series(chain(*names.DCGM)):
             device = device_of(labels)
-            seen[holder_of(labels)[0]].add((device.uuid, device.instance))
+            seen[pod_and_container(labels)[0]].add((device.uuid, device.instance))
         wanted = sum(requested.values())
         if not wanted:
             detail = f"DCGM names {_pods(len(seen))}; no pod is known to request a GPU."
-            return self._check("GPUs seen", "ok" if seen else "skipped", detail)
-        blind = sorted(pod for pod, count in requested.items() if len(seen[pod]) < count)
+            return Check(
+                name="GPUs seen", status="ok" if seen else "skipped", detail=detail, namespace=self._namespace
+            )
+        unseen = sorted(pod for pod, count in requested.items() if len(seen[pod]) < count)
         covered = sum(min(len(seen[pod]), count) for pod, count in requested.items())
         detail = f"DCGM shows {covered} of the {wanted} GPUs requested by pods that ran."
-        if not blind:
-            return self._check("GPUs seen", "ok", detail)
-        detail += f" Not seen: {', '.join(blind[:5])}{' and more' if len(blind) > 5 else ''}."
+        if not unseen:
+            return self._ok("GPUs seen", detail)
+        detail += f" Not seen: {', '.join(unseen[:5])}{' and more' if len(unseen) > 5 else ''}."
         fix = "Check dcgm-exporter on those pods' nodes. It misses brief pods, and most pods on a shared GPU."
-        return self._check(
-            "GPUs seen",
-            "warning" if covered else "failed",
-            detail,
-            fix if covered else HIDDEN_GPU_METRICS_FIX,
+        if covered:
+            return self._warning("GPUs seen", detail, fix)
+        return Check(
+            name="GPUs seen",
+            status="failed",
+            detail=detail,
+            fix=HIDDEN_GPU_METRICS_FIX,
+            namespace=self._namespace,
         )
 
     def _sampling(self) -> Iterator[Check]:
@@ -155,39 +154,32 @@ class TelemetryChecks:
         if intervals:
             detail = ", ".join(f"{label} every {seconds:g} s" for label, seconds in intervals.items()) + "."
             if max(intervals.values()) > _MAX_INTERVAL_SECONDS:
-                yield self._check(
-                    "scrape interval",
-                    "warning",
-                    f"{detail} Peaks may be missed.",
-                    "Scrape every 60 s or less.",
+                yield self._warning(
+                    "scrape interval", f"{detail} Peaks may be missed.", "Scrape every 60 s or less."
                 )
             else:
-                yield self._check("scrape interval", "ok", detail)
+                yield self._ok("scrape interval", detail)
         if spans:
             yield self._retention(
                 max(first for first, _ in spans.values()), min(last for _, last in spans.values())
             )
 
-    def _span(self, family: names.Names) -> tuple[int, int] | None:
+    def _span(self, family: names.MetricNames) -> tuple[int, int] | None:
         """The first and last bucket with samples, from a look at each hour and at the window's end."""
         end = int(self._window.end)
-        hours = int(max(self._window.seconds, _LOOK_BACK_DAYS * DAY_SECONDS)) // HOUR_SECONDS
-        sweeps = [
-            Sweep(
-                f"count({self._prometheus.selector(source.name, *source.matchers(self._namespace))})",
-                end - hours * HOUR_SECONDS,
-                end,
-                1,
-                HOUR_SECONDS,
-            )
+        start = (
+            end - int(max(self._window.seconds, _LOOK_BACK_DAYS * DAY_SECONDS)) // HOUR_SECONDS * HOUR_SECONDS
+        )
+        counts = [
+            RangeQuery(f"count({self._reader.selector(source)})", start, end, 1, HOUR_SECONDS)
             for source in self._index.sources(family)
         ]
-        rows = list(chain(*self._prometheus.sweep(sweeps, self._namespace)))
-        if not rows:
-            return None
-        return min(row.first_bucket for row in rows), max(
-            row.first_bucket + len(row.values) - 1 for row in rows
-        )
+        seen = [
+            bucket
+            for row in chain(*self._prometheus.query_ranges(counts, self._namespace))
+            for bucket in (row.first_bucket, row.first_bucket + len(row.values) - 1)
+        ]
+        return (min(seen), max(seen)) if seen else None
 
     def _retention(self, first_bucket: int, last_bucket: int) -> Check:
         first, window = (first_bucket - 1) * BUCKET_SECONDS, self._window
@@ -196,14 +188,12 @@ class TelemetryChecks:
         if last_bucket < window.last_bucket - 4:
             last = datetime.fromtimestamp(last_bucket * BUCKET_SECONDS, UTC)
             detail += f" Some stop at about {last:%Y-%m-%d %H:%M} UTC."
-            return self._check(
-                "retention", "warning", detail, "If pods still run here, check the scrape targets."
-            )
+            return self._warning("retention", detail, "If pods still run here, check the scrape targets.")
         if first > window.start + 0.1 * window.seconds:
             detail += f" The window is {window.seconds / DAY_SECONDS:g} days."
             fix = "Reports use what there is. For more, run daily with --store, or raise the retention."
-            return self._check("retention", "warning", detail, fix)
-        return self._check("retention", "ok", detail)
+            return self._warning("retention", detail, fix)
+        return self._ok("retention", detail)
 
 
 def _pods(count: int) -> str:

@@ -1,13 +1,14 @@
-"""Asks Prometheus in pieces that it can bear, a few at a time, and turns each reply into arrays at once."""
+"""Splits range queries into chunks, sends a few at a time, and turns each reply into arrays at once."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from prometheus_api_client import PrometheusConnect
@@ -25,7 +26,6 @@ from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Array, Window, bu
 from models.values import Json
 
 Labels = dict[str, str]
-T = TypeVar("T")
 
 _MAX_STEPS = 10_000  # Prometheus refuses more than 11,000
 # Each server ignores the others' parameters.
@@ -38,7 +38,7 @@ _WHOLE_ANSWERS = {
 }
 
 
-class Row(NamedTuple):
+class SeriesValues(NamedTuple):
     """One series of a reply, from a bucket on. A step without a value is NaN."""
 
     labels: Labels
@@ -47,7 +47,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class RangeQuery:
     """An expression to evaluate at `start`, and every `step` seconds up to and including `end`."""
 
     expression: str
@@ -55,6 +55,10 @@ class Sweep:
     end: int
     series: int  # about how many it gives
     step: int = BUCKET_SECONDS
+
+    @property
+    def steps(self) -> int:
+        return (self.end - self.start) // self.step + 1
 
 
 class Prometheus:
@@ -123,8 +127,10 @@ class Prometheus:
             if error.status not in (400, 403, 404, 405, 414, 501):
                 raise
         # Some gateways pass only queries.
-        queries = (f"last_over_time({each}[{duration(window.seconds)}])" for each in selectors)
-        return [each["metric"] for query in queries for each in self.instant(query, window.end, namespace)]
+        queries = (f"last_over_time({selector}[{duration(window.seconds)}])" for selector in selectors)
+        return [
+            series["metric"] for query in queries for series in self.instant(query, window.end, namespace)
+        ]
 
     def label_values(self, label: str, selector: str, window: Window) -> list[str]:
         params = self._params(None) | {"match[]": selector, "start": window.start, "end": window.end}
@@ -133,70 +139,62 @@ class Prometheus:
     def instant(self, expression: str, at: float, namespace: str | None) -> list[Json]:
         return list(self._api.custom_query(expression, self._params(namespace) | {"time": at}))
 
-    def sweep(self, sweeps: Sequence[Sweep], namespace: str) -> list[list[Row]]:
-        """The rows of each. A series may come in several rows, one for each piece of time."""
-        pieces = [(index, piece) for index, sweep in enumerate(sweeps) for piece in self._pieces(sweep)]
-        answers = self._together(lambda piece: self._rows(piece, namespace), [piece for _, piece in pieces])
-        rows: list[list[Row]] = [[] for _ in sweeps]
-        for (index, _), answer in zip(pieces, answers, strict=True):
-            rows[index] += answer
-        return rows
-
-    def _together(self, work: Callable[[Sweep], T], pieces: Sequence[Sweep]) -> list[T]:
+    def query_ranges(self, queries: Sequence[RangeQuery], namespace: str) -> list[list[SeriesValues]]:
+        """The reply to each. A series may come several times, once for each chunk of time."""
         pool = ThreadPoolExecutor(self._concurrency)
         try:
-            futures = [pool.submit(work, piece) for piece in pieces]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-            return [future.result() for future in futures]
+            pending = [
+                [pool.submit(self._fetch, chunk, namespace) for chunk in self._chunks(query)]
+                for query in queries
+            ]
+            for future in as_completed(chain(*pending)):
+                future.result()  # the first failure ends them all
+            return [[series for future in futures for series in future.result()] for futures in pending]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _pieces(self, sweep: Sweep) -> Iterator[Sweep]:
-        total = _steps(sweep)
-        most = min(max(self._max_points // max(sweep.series, 1), 1), self._max_steps)
-        length = math.ceil(total / math.ceil(total / most)) * sweep.step
-        for start in range(sweep.start, sweep.end + 1, length):
-            end = min(start + length - sweep.step, sweep.end)
-            yield Sweep(sweep.expression, start, end, sweep.series, sweep.step)
+    def _chunks(self, query: RangeQuery) -> Iterator[RangeQuery]:
+        total = query.steps
+        most = min(max(self._max_points // max(query.series, 1), 1), self._max_steps)
+        length = math.ceil(total / math.ceil(total / most)) * query.step
+        for start in range(query.start, query.end + 1, length):
+            yield replace(query, start=start, end=min(start + length - query.step, query.end))
 
-    def _rows(self, sweep: Sweep, namespace: str) -> list[Row]:
-        """Halves a sweep that is too large, first half first, so a server that is down fails early."""
-        if sweep.start == sweep.end:  # query frontends move a range's steps, but not an instant
-            result = self.instant(sweep.expression, sweep.end, namespace)
-            return [_row(each["metric"], [each["value"]]) for each in result]
-        if _steps(sweep) <= self._max_steps:
+    def _fetch(self, query: RangeQuery, namespace: str) -> list[SeriesValues]:
+        """Halves a query that is too large, first half first, so a server that is down fails early."""
+        if query.start == query.end:  # query frontends move a range's steps, but not an instant
+            result = self.instant(query.expression, query.end, namespace)
+            return [_bucketed(series["metric"], [series["value"]]) for series in result]
+        if query.steps <= self._max_steps:
             try:
-                times = _time(sweep.start), _time(sweep.end)
+                times = _time(query.start), _time(query.end)
                 result = self._api.custom_query_range(
-                    sweep.expression, *times, str(sweep.step), self._params(namespace)
+                    query.expression, *times, str(query.step), self._params(namespace)
                 )
-                return [_row(each["metric"], each["values"]) for each in result if each.get("values")]
+                return [
+                    _bucketed(series["metric"], series["values"]) for series in result if series.get("values")
+                ]
             except OverloadedError:
-                self._max_steps = min(self._max_steps, math.ceil(_steps(sweep) / 2))
-        return [row for piece in self._pieces(sweep) for row in self._rows(piece, namespace)]
+                self._max_steps = min(self._max_steps, math.ceil(query.steps / 2))
+        return [series for chunk in self._chunks(query) for series in self._fetch(chunk, namespace)]
 
     def _params(self, namespace: str | None) -> Json:
         return _WHOLE_ANSWERS | {"timeout": self._timeout, "namespace": namespace}
-
-
-def _steps(sweep: Sweep) -> int:
-    return (sweep.end - sweep.start) // sweep.step + 1
 
 
 def _time(epoch_seconds: float) -> datetime:
     return datetime.fromtimestamp(epoch_seconds, UTC)
 
 
-def _row(labels: Labels, points: list[list[Any]]) -> Row:
+def _bucketed(labels: Labels, points: list[list[Any]]) -> SeriesValues:
     values = np.fromiter(map(float, map(itemgetter(1), points)), np.float64, len(points))
     first, last = bucket_of(round(points[0][0])), bucket_of(round(points[-1][0]))
     if last - first + 1 == len(points):
-        return Row(labels, first, values)
+        return SeriesValues(labels, first, values)
     times = np.fromiter(map(itemgetter(0), points), np.float64, len(points))
     spread = np.full(last - first + 1, np.nan)
     spread[np.ceil(np.rint(times) / BUCKET_SECONDS).astype(int) - first] = values
-    return Row(labels, first, spread)
+    return SeriesValues(labels, first, spread)
 
 
 def _cluster_matcher(cluster_label: str | None) -> tuple[str, ...]:

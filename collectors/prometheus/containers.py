@@ -2,15 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.promql import duration, half_open
-from collectors.prometheus.reader import Ask, Found, Key, Over, Reader, buckets_where, joined, merged
+from collectors.prometheus.queries import (
+    MetricQuery,
+    RangeSelector,
+    SeriesByContainer,
+    SeriesKey,
+    buckets_where,
+    joined,
+    merged,
+)
+from collectors.prometheus.reader import Reader
 from models.quantities import GIB
 from models.usage.buckets import Metric, Usage
 
@@ -23,13 +30,13 @@ _RSS_FROM_BYTES = 16 * GIB
 
 
 @dataclass(frozen=True)
-class Containers:
-    usage: Found
-    instances: Found  # the working set alone, by image and by start of the container
+class ContainerUsage:
+    usage: SeriesByContainer
+    instances: SeriesByContainer  # the working set alone, by image and by start of the container
     interval_seconds: float  # between samples
 
 
-def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -> Containers:
+def read_containers(reader: Reader, memory_limits: Mapping[SeriesKey, float] | None) -> ContainerUsage:
     """`memory_limits` is None where kube-state-metrics does not give them."""
     instances, cache, queue = read_gauges(
         reader,
@@ -37,54 +44,50 @@ def read_containers(reader: Reader, memory_limits: Mapping[Key, float] | None) -
         Gauge(names.KV_CACHE, lambda _: 1.01, Metric.KV_CACHE_PEAK),
         Gauge(names.QUEUE, lambda _: 1e9, Metric.QUEUE_PEAK),
     )
-    memory = merged((Key(key.pod, key.container), usage) for key, usage in instances.items())
+    memory = merged((key.of_container, usage) for key, usage in instances.items())
     interval = reader.usual_interval(names.WORKING_SET, memory)
-    large = {
-        key: buckets
-        for key, usage in memory.items()
-        for buckets in buckets_where({key: usage}, partial(_is_large, memory_limits, key)).values()
-    }
+    large = {}
+    for key, usage in memory.items():
+        limit = 0 if memory_limits is None else memory_limits.get(key, np.inf)
+        near_limit = usage.get(Metric.MEMORY_PEAK) >= min(limit * _RSS_FROM_LIMIT_SHARE, _RSS_FROM_BYTES)
+        if near_limit.any():
+            large[key] = np.flatnonzero(near_limit) + usage.first_bucket
     (rss,) = read_gauges(reader, Gauge(names.RSS, lambda _: _MAX_BYTES, Metric.RSS_PEAK, wanted=large))
     cpu = {key: _possible(usage, memory.get(key)) for key, usage in _read_cpu(reader, interval).items()}
-    return Containers(joined(memory, cpu, rss, cache, queue), instances, interval)
+    return ContainerUsage(joined(memory, cpu, rss, cache, queue), instances, interval)
 
 
-def counter_range(over: Over, reach_seconds: float) -> str:
+def counter_range(selected: RangeSelector, reach_seconds: float) -> str:
     """A bucket and the sample before it, or what was used between two buckets would count in neither."""
-    return f"{over.selector}[{half_open(max(over.seconds, _BURST_SECONDS) + reach_seconds)}]"
+    return f"{selected.selector}[{half_open(max(selected.seconds, _BURST_SECONDS) + reach_seconds)}]"
 
 
-def _read_cpu(reader: Reader, interval_seconds: float) -> Found:
+def _read_cpu(reader: Reader, interval_seconds: float) -> SeriesByContainer:
     if not reader.index.sources(names.CPU_SECONDS):
         return {}
-    reach = 0 if reader.rate_looks_back() else interval_seconds
+    reach = 0 if reader.prometheus.rate_looks_back(reader.window.end, reader.namespace) else interval_seconds
 
-    def rate(over: Over) -> str:
-        return f"rate({counter_range(over, reach)})"
+    def rate(selected: RangeSelector) -> str:
+        return f"rate({counter_range(selected, reach)})"
 
-    def positive_rate(over: Over) -> str:
-        return f"{rate(over)} > 0"
+    def positive_rate(selected: RangeSelector) -> str:
+        return f"{rate(selected)} > 0"
 
-    def burst(over: Over) -> str:
-        brief = rate(over._replace(seconds=_BURST_SECONDS))
-        if over.seconds <= _BURST_SECONDS:
+    def burst(selected: RangeSelector) -> str:
+        brief = rate(selected._replace(seconds=_BURST_SECONDS))
+        if selected.seconds <= _BURST_SECONDS:
             return brief
-        return f"max_over_time({brief}[{half_open(over.seconds)}:{duration(_BURST_SECONDS)}])"
+        return f"max_over_time({brief}[{half_open(selected.seconds)}:{duration(_BURST_SECONDS)}])"
 
-    ever_throttled = reader.risen(names.THROTTLED_PERIODS, "id")
+    ever_throttled = reader.nonzero_counters(names.THROTTLED_PERIODS, "id")
     mean, peak, throttled = reader.read(
-        Ask(Metric.CPU_MEAN, names.CPU_SECONDS, rate),
-        Ask(Metric.CPU_PEAK, names.CPU_SECONDS, burst),
-        Ask(Metric.CPU_THROTTLED, names.THROTTLED_PERIODS, positive_rate, wanted=ever_throttled),
+        MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, rate),
+        MetricQuery(Metric.CPU_PEAK, names.CPU_SECONDS, burst),
+        MetricQuery(Metric.CPU_THROTTLED, names.THROTTLED_PERIODS, positive_rate, wanted=ever_throttled),
     )
     seen = buckets_where(throttled, lambda usage: usage.get(Metric.CPU_THROTTLED) > 0)
-    (periods,) = reader.read(Ask(Metric.CPU_THROTTLED, names.PERIODS, positive_rate, wanted=seen))
+    (periods,) = reader.read(MetricQuery(Metric.CPU_THROTTLED, names.PERIODS, positive_rate, wanted=seen))
     return joined(mean, peak, {key: _share(throttled[key], usage) for key, usage in periods.items()})
-
-
-def _is_large(limits: Mapping[Key, float] | None, key: Key, usage: Usage) -> NDArray[np.bool_]:
-    least = 0 if limits is None else min(limits.get(key, np.inf) * _RSS_FROM_LIMIT_SHARE, _RSS_FROM_BYTES)
-    return usage.get(Metric.MEMORY_PEAK) >= least
 
 
 def _share(throttled: Usage, periods: Usage) -> Usage:
@@ -96,12 +99,12 @@ def _share(throttled: Usage, periods: Usage) -> Usage:
 def _possible(cpu: Usage, memory: Usage | None) -> Usage:
     """Without impossible rates, and without the rates that a server gives just after a container's end."""
     series = dict(cpu.series)
-    spoilt = np.logical_or.reduce([(row < 0) | (row > _MAX_CORES) for row in series.values()])
+    impossible = np.logical_or.reduce([(row < 0) | (row > _MAX_CORES) for row in series.values()])
     gone = np.zeros(cpu.length, dtype=bool)
     if memory is not None:
         gone = np.isnan(memory.over(Metric.MEMORY_PEAK, cpu.first_bucket, cpu.last_bucket))
     for row in series.values():
-        row[spoilt | gone] = np.nan
-    if spoilt.any():
-        series[Metric.DROPPED_SAMPLES] = np.where(spoilt, 1.0, np.nan)
+        row[impossible | gone] = np.nan
+    if impossible.any():
+        series[Metric.DROPPED_SAMPLES] = np.where(impossible, 1.0, np.nan)
     return Usage(cpu.first_bucket, series)

@@ -8,16 +8,23 @@ from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus
-from collectors.prometheus.discovery import holder_of
+from collectors.prometheus.discovery import pod_and_container
 from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.promql import matcher
-from collectors.prometheus.reader import Found, Key, Reader, buckets_where, joined, merged
+from collectors.prometheus.queries import (
+    SeriesByContainer,
+    SeriesKey,
+    buckets_where,
+    joined,
+    merged,
+)
+from collectors.prometheus.reader import Reader
 from models.devices.catalog import Catalog
-from models.usage.buckets import Metric, Usage
+from models.usage.buckets import Metric, Usage, merge
 from models.usage.workloads import Device
 
 _LABELS = ("UUID", "uuid", "GPU_I_ID", "GPU_I_PROFILE", "modelName", "Hostname", "hostname", "gpu", "vgpu")
-_WHOLE, _SLICE = (("GPU_I_PROFILE", True, ""),), (("GPU_I_PROFILE", False, ""),)
+_WHOLE, _SLICE = (("GPU_I_PROFILE", "=", ""),), (("GPU_I_PROFILE", "!=", ""),)
 _SHARES = (Metric.GPU_MEAN, Metric.GPU_PEAK, Metric.ENGINE_PEAK, Metric.SM_PEAK, Metric.DRAM_PEAK)
 
 _MAX_SHARE = 1.5  # saturated slices have been seen to read 1.29; that is full, not junk
@@ -33,17 +40,17 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
     found = joined(
         *read_gauges(
             reader,
-            activity(names.GPU_UTIL, where=_WHOLE),  # on a slice it is absent or always zero
-            activity(names.ENGINE_ACTIVE, where=_SLICE),
-            share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, where=_WHOLE),
+            activity(names.GPU_UTIL, filters=_WHOLE),  # on a slice it is absent or always zero
+            activity(names.ENGINE_ACTIVE, filters=_SLICE),
+            share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, filters=_WHOLE),
             share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
             share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
             Gauge(names.FRAMEBUFFER, partial(_most_mib, catalog), Metric.GPU_MEMORY_PEAK, labels=_LABELS),
         )
     )
-    for stand_in, evidence in ((names.ENGINE_ACTIVE, Metric.ENGINE_PEAK), (names.SM_ACTIVE, Metric.SM_PEAK)):
+    for fallback, evidence in ((names.ENGINE_ACTIVE, Metric.ENGINE_PEAK), (names.SM_ACTIVE, Metric.SM_PEAK)):
         wanted = buckets_where(found, partial(_lacks, Metric.GPU_PEAK, evidence))
-        found = _with(found, read_gauges(reader, activity(stand_in, wanted=wanted)))
+        found |= _with(found, read_gauges(reader, activity(fallback, wanted=wanted)))
     no_bandwidth = buckets_where(found, partial(_lacks, Metric.DRAM_PEAK, Metric.GPU_PEAK))
     # Power tells an idle card from a stuck counter, and a busy one from a hung one.
     pinned = buckets_where(
@@ -51,10 +58,10 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
     )
     extras = read_gauges(
         reader,
-        share(names.MEMORY_ACTIVE, peak=Metric.DRAM_PEAK, where=_WHOLE, wanted=no_bandwidth),
+        share(names.MEMORY_ACTIVE, peak=Metric.DRAM_PEAK, filters=_WHOLE, wanted=no_bandwidth),
         Gauge(names.POWER, lambda _: _MAX_WATTS, None, Metric.POWER_MEAN, _LABELS, _WHOLE, pinned),
     )
-    found = _with(found, extras)
+    found |= _with(found, extras)
     for usage in found.values():
         for metric in _SHARES:
             if metric in usage.series:
@@ -64,13 +71,13 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
 
 def busy_without_pod(prometheus: Prometheus, at: float) -> list[Device]:
     """Devices at work in the hour before `at` that no pod is named for, across the cluster."""
-    unheld = matcher("exported_pod", "=", ""), matcher("pod_name", "=", "")
+    no_pod = matcher("exported_pod", "=", ""), matcher("pod_name", "=", "")
     busy = " or ".join(
-        f"avg_over_time({prometheus.selector(name, *unheld)}[1h]) > {_BUSY_SHARE * unit:g} <= {unit:g}"
+        f"avg_over_time({prometheus.selector(name, *no_pod)}[1h]) > {_BUSY_SHARE * unit:g} <= {unit:g}"
         for name, unit in {**names.GPU_UTIL, **names.ENGINE_ACTIVE}.items()
     )
-    series = [each["metric"] for each in prometheus.instant(busy, at, None)]
-    devices = {device_of(labels) for labels in series if not holder_of(labels)[0]}
+    series = [result["metric"] for result in prometheus.instant(busy, at, None)]
+    devices = {device_of(labels) for labels in series if not pod_and_container(labels)[0]}
     return sorted(devices, key=lambda device: (device.node, device.index, device.instance))
 
 
@@ -87,18 +94,19 @@ def device_of(labels: Mapping[str, str]) -> Device:
     )
 
 
-def _device_of_key(key: Key) -> Device:
+def _device_of_key(key: SeriesKey) -> Device:
     return device_of(dict(zip(_LABELS, key.extra, strict=True)))
 
 
-def _with(found: Found, more: list[Found]) -> Found:
-    return joined(found, *more) if any(more) else found
+def _with(found: SeriesByContainer, more: list[SeriesByContainer]) -> SeriesByContainer:
+    """The devices that `more` adds to, with all that is known of them."""
+    return {key: merge([found.get(key, Usage()), usage]) for key, usage in joined(*more).items()}
 
 
 def _lacks(metric: Metric, evidence: Metric, usage: Usage) -> NDArray[np.bool_]:
     return np.isnan(usage.get(metric)) & ~np.isnan(usage.get(evidence))
 
 
-def _most_mib(catalog: Catalog, key: Key) -> float:
+def _most_mib(catalog: Catalog, key: SeriesKey) -> float:
     model = catalog.find(key.extra[_LABELS.index("modelName")])
     return round(model.memory_mib * 1.1) if model else _MAX_UNKNOWN_CARD_MIB

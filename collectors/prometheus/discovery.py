@@ -25,7 +25,7 @@ _DCGM = frozenset(chain(*names.DCGM))
 _EXPORTER = re.compile("dcgm[-_]?exporter|^nvidia-dcgm(-|$)")
 
 
-class Spelling(NamedTuple):
+class LabelStyle(NamedTuple):
     """The labels that hold a series' namespace, pod and container; empty where it has none."""
 
     namespace: str
@@ -34,31 +34,37 @@ class Spelling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
-    """One metric under one spelling."""
+class MetricSource:
+    """One metric under one style of labels."""
 
     name: str
-    spelling: Spelling
+    style: LabelStyle
     series: list[Labels]
 
     def matchers(self, namespace: str) -> list[str]:
-        found = [matcher(self.spelling.namespace, "=", namespace)]
-        if self.spelling.namespace == "namespace":  # in the exporter's namespace these are other tenants'
+        found = [matcher(self.style.namespace, "=", namespace)]
+        if self.style.namespace == "namespace":  # in the exporter's namespace these are other tenants'
             found += [matcher(label, "=", "") for label in NAMESPACE_LABELS[:2] if self.name in _DCGM]
         if self.name in _CADVISOR:  # not the pod's total, nor its sandbox
-            found += [matcher(self.spelling.container, "!=", value) for value in ("", "POD")]
+            found += [matcher(self.style.container, "!=", value) for value in ("", "POD")]
         return found
 
+    def identity(self, extra: tuple[str, ...]) -> str:
+        """The labels to group by, so that only copies of one series fall together."""
+        present = {label for labels in self.series for label in labels}
+        naming = {"exported_namespace", "exported_pod", "exported_container", *self.style, *extra}
+        return ", ".join(sorted(naming & present))
 
-def spelling_of(labels: Labels) -> Spelling:
-    return Spelling(
+
+def label_style_of(labels: Labels) -> LabelStyle:
+    return LabelStyle(
         _first(NAMESPACE_LABELS, labels), _first(POD_LABELS, labels), _first(CONTAINER_LABELS, labels)
     )
 
 
-def holder_of(labels: Labels) -> tuple[str, str]:
+def pod_and_container(labels: Labels) -> tuple[str, str]:
     """The pod and container that a series is about; empty where it names none, or only the exporter."""
-    _, pod_label, container_label = spelling_of(labels)
+    _, pod_label, container_label = label_style_of(labels)
     pod, container = labels.get(pod_label, ""), labels.get(container_label, "")
     if not ("UUID" in labels or "uuid" in labels or "gpu" in labels):
         return pod, container
@@ -75,30 +81,30 @@ def _first(choices: tuple[str, ...], labels: Labels) -> str:
     return ""
 
 
-class Index:
+class SeriesIndex:
     """The series of one namespace in a window."""
 
     def __init__(self, series: Iterable[Labels]) -> None:
-        grouped: dict[str, dict[Spelling, list[Labels]]] = defaultdict(lambda: defaultdict(list))
+        grouped: dict[str, dict[LabelStyle, list[Labels]]] = defaultdict(lambda: defaultdict(list))
         for labels in series:
-            name, spelling = labels.get("__name__", ""), spelling_of(labels)
-            if name in _CADVISOR and not (spelling.pod and labels.get(spelling.container, "POD") != "POD"):
+            name, style = labels.get("__name__", ""), label_style_of(labels)
+            if name in _CADVISOR and not (style.pod and labels.get(style.container, "POD") != "POD"):
                 continue
-            if name not in _DCGM or holder_of(labels)[0]:
-                grouped[name][spelling].append(labels)
+            if name not in _DCGM or pod_and_container(labels)[0]:
+                grouped[name][style].append(labels)
         self._sources = {
-            name: [Source(name, spelling, found) for spelling, found in sorted(spellings.items())]
-            for name, spellings in grouped.items()
+            name: [MetricSource(name, style, found) for style, found in sorted(styles.items())]
+            for name, styles in grouped.items()
         }
 
-    def sources(self, metric_names: Iterable[str]) -> list[Source]:
+    def sources(self, metric_names: Iterable[str]) -> list[MetricSource]:
         return [source for name in metric_names for source in self._sources.get(name, ())]
 
     def series(self, metric_names: Iterable[str]) -> Iterator[Labels]:
         return (labels for source in self.sources(metric_names) for labels in source.series)
 
 
-def discover(prometheus: Prometheus, namespace: str, window: Window) -> Index:
+def discover(prometheus: Prometheus, namespace: str, window: Window) -> SeriesIndex:
     """In calls whose URLs stay short, since the series API is read with GET."""
     families = ((*names.DCGM, *names.CADVISOR, names.KV_CACHE, names.QUEUE), names.KUBE_STATE)
     found: list[Labels] = []
@@ -111,7 +117,9 @@ def discover(prometheus: Prometheus, namespace: str, window: Window) -> Index:
             for label in NAMESPACE_LABELS
         ]
         found += prometheus.series(selectors, window, namespace)
-    return Index(labels for labels in found if labels.get(_first(NAMESPACE_LABELS, labels)) == namespace)
+    return SeriesIndex(
+        labels for labels in found if labels.get(_first(NAMESPACE_LABELS, labels)) == namespace
+    )
 
 
 def namespaces_with_metrics(prometheus: Prometheus, window: Window) -> list[str]:

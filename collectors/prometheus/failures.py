@@ -5,38 +5,43 @@ from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.promql import duration
-from collectors.prometheus.reader import Ask, Found, Over, Reader, buckets_where, highest, joined
-from models.usage.buckets import Metric, Usage
+from collectors.prometheus.queries import (
+    MetricQuery,
+    RangeSelector,
+    SeriesByContainer,
+    buckets_where,
+    joined,
+    over_time,
+)
+from collectors.prometheus.reader import Reader
+from models.usage.buckets import Metric, Usage, merge
 
-_OOM = (("reason", True, "OOMKilled"),)
+_OOM = (("reason", "=", "OOMKilled"),)
 
 
-def read_failures(reader: Reader) -> Found:
+def read_failures(reader: Reader) -> SeriesByContainer:
     """A kill is recorded once, in its own bucket, with the limit that was in force then."""
     restarts, last_reason, end_reason = reader.read(
-        Ask(Metric.RESTARTS, names.RESTARTS, _rise, wanted=reader.risen(names.RESTARTS, "uid")),
-        Ask(Metric.OOM_LIMIT, names.LAST_REASON, _holds, where=_OOM),
-        Ask(Metric.OOM_LIMIT, names.END_REASON, _holds, where=_OOM),
+        MetricQuery(
+            Metric.RESTARTS, names.RESTARTS, _rise, wanted=reader.nonzero_counters(names.RESTARTS, "uid")
+        ),
+        MetricQuery(Metric.OOM_LIMIT, names.LAST_REASON, over_time("max", " > 0"), filters=_OOM),
+        MetricQuery(Metric.OOM_LIMIT, names.END_REASON, over_time("max", " > 0"), filters=_OOM),
     )
     kills = buckets_where(joined(restarts, last_reason, end_reason), _killed)
     (limits,) = reader.read(
-        Ask(Metric.OOM_LIMIT, names.LIMITS, where=(("resource", True, "memory"),), wanted=kills)
+        MetricQuery(Metric.OOM_LIMIT, names.LIMITS, filters=(("resource", "=", "memory"),), wanted=kills)
     )
-    unlimited: Found = {}
-    for key, buckets in kills.items():
-        row = np.full(buckets[-1] - buckets[0] + 1, np.nan)
-        row[buckets - buckets[0]] = 0
-        unlimited[key] = Usage(int(buckets[0]), {Metric.OOM_LIMIT: row})
+    unlimited = {
+        key: merge(Usage(int(bucket), {Metric.OOM_LIMIT: np.zeros(1)}) for bucket in buckets)
+        for key, buckets in kills.items()
+    }
     return joined(restarts, unlimited, limits)
 
 
-def _rise(over: Over) -> str:
-    before = f"{over.selector} offset {duration(over.seconds)} or min_over_time({over.range})"
-    return f"{highest(over)} - ({before}) > 0"
-
-
-def _holds(over: Over) -> str:
-    return f"{highest(over)} > 0"
+def _rise(selected: RangeSelector) -> str:
+    before = f"{selected.selector} offset {duration(selected.seconds)} or min_over_time({selected.range})"
+    return f"max_over_time({selected.range}) - ({before}) > 0"
 
 
 def _killed(usage: Usage) -> NDArray[np.bool_]:

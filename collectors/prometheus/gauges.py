@@ -12,88 +12,84 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.prometheus.names import Names
+from collectors.prometheus.names import MetricNames
 from collectors.prometheus.promql import duration, half_open
-from collectors.prometheus.reader import (
-    USUAL_INTERVAL_SECONDS,
-    Ask,
+from collectors.prometheus.queries import (
     Buckets,
-    Found,
-    Key,
-    Over,
-    Reader,
-    Where,
+    LabelFilters,
+    MetricQuery,
+    RangeSelector,
+    SeriesByContainer,
+    SeriesKey,
     joined,
+    over_time,
 )
+from collectors.prometheus.reader import USUAL_INTERVAL_SECONDS, Reader
 from models.usage.buckets import Metric, Usage
 
 
 @dataclass(frozen=True)
 class Gauge:
-    names: Names
-    ceiling: Callable[[Key], float]  # the most that is possible, in our unit
+    names: MetricNames
+    ceiling: Callable[[SeriesKey], float]  # the most that is possible, in our unit
     peak: Metric | None = None
     mean: Metric | None = None
     labels: tuple[str, ...] = ()
-    where: Where = ()
-    wanted: Mapping[Key, Buckets] | None = None
+    filters: LabelFilters = ()
+    wanted: Mapping[SeriesKey, Buckets] | None = None
 
-    def asks(self) -> list[Ask]:
+    def queries(self) -> list[MetricQuery]:
         return [
-            Ask(metric, self.names, partial(_plain, function), self.labels, self.where, self.wanted)
+            MetricQuery(metric, self.names, over_time(function), self.labels, self.filters, self.wanted)
             for function, metric in self.reductions
         ]
 
     @property
     def reductions(self) -> list[tuple[str, Metric]]:
-        named = (("max_over_time", self.peak), ("avg_over_time", self.mean))
+        named = (("max", self.peak), ("avg", self.mean))
         return [(function, metric) for function, metric in named if metric]
 
 
-def read_gauges(reader: Reader, *gauges: Gauge) -> list[Found]:
-    answers = iter(reader.read(*(ask for gauge in gauges for ask in gauge.asks())))
+def read_gauges(reader: Reader, *gauges: Gauge) -> list[SeriesByContainer]:
+    answers = iter(reader.read(*(query for gauge in gauges for query in gauge.queries())))
     return [_repaired(reader, gauge, joined(*(next(answers) for _ in gauge.reductions))) for gauge in gauges]
 
 
-def _plain(function: str, over: Over) -> str:
-    return f"{function}({over.range})"
-
-
-def _impossible(gauge: Gauge, key: Key, usage: Usage) -> NDArray[np.bool_]:
+def _impossible(gauge: Gauge, key: SeriesKey, usage: Usage) -> NDArray[np.bool_]:
     rows = [usage.get(metric) for _, metric in gauge.reductions]
     outside = np.logical_or.reduce([(row < 0) | (row > gauge.ceiling(key)) for row in rows])
     # A NaN sample spoils the mean and leaves the peak.
     return np.asarray(outside | (np.isnan(rows[0]) != np.isnan(rows[-1])))
 
 
-def _repaired(reader: Reader, gauge: Gauge, found: Found) -> Found:
-    by_ceiling: dict[float, dict[Key, Buckets]] = defaultdict(dict)
+def _repaired(reader: Reader, gauge: Gauge, found: SeriesByContainer) -> SeriesByContainer:
+    """Reads again, filtered on the server, the buckets that hold an impossible sample."""
+    by_ceiling: dict[float, dict[SeriesKey, Buckets]] = defaultdict(dict)
     for key, usage in found.items():
-        if (spoilt := _impossible(gauge, key, usage)).any():
-            by_ceiling[gauge.ceiling(key)][key] = np.flatnonzero(spoilt) + usage.first_bucket
+        if (impossible := _impossible(gauge, key, usage)).any():
+            by_ceiling[gauge.ceiling(key)][key] = np.flatnonzero(impossible) + usage.first_bucket
             for row in usage.series.values():
-                row[spoilt] = np.nan
+                row[impossible] = np.nan
     for ceiling, wanted in by_ceiling.items():
         key, buckets = next(iter(wanted.items()))
         interval = reader.interval_seconds(gauge.names, key.pod, int(buckets[0])) or USUAL_INTERVAL_SECONDS
-        step = max(interval // 2, 1)  # two looks at each sample, so that jitter hides none
-        asks = [
-            replace(ask, expression=partial(_filtered, function, "{}", ceiling, step), wanted=wanted)
-            for ask, (function, _) in zip(gauge.asks(), gauge.reductions, strict=True)
+        step = max(interval // 2, 1)  # two steps to each sample, so that jitter hides none
+        queries = [
+            replace(query, expression=partial(_filtered, function, "{}", ceiling, step), wanted=wanted)
+            for query, (function, _) in zip(gauge.queries(), gauge.reductions, strict=True)
         ]
-        count = partial(_filtered, "count_over_time", "{1} unless {0}", ceiling, step)
-        *clean, looks = reader.read(
-            *asks, replace(asks[0], metric=Metric.DROPPED_SAMPLES, expression=count, counts=True)
+        count = partial(_filtered, "count", "{1} unless {0}", ceiling, step)
+        *clean, dropped = reader.read(
+            *queries, replace(queries[0], metric=Metric.DROPPED_SAMPLES, expression=count, counts=True)
         )
-        for usage in looks.values():
+        for usage in dropped.values():
             row = usage.series[Metric.DROPPED_SAMPLES]
             row[:] = np.maximum(np.rint(row * step / interval), 1)
-        found = joined(found, *clean, looks)
+        found = joined(found, *clean, dropped)
     return found
 
 
-def _filtered(function: str, shape: str, ceiling: float, step: float, over: Over) -> str:
-    possible = f"({over.selector} >= 0 <= {ceiling * over.unit:.15g})"
-    return (
-        f"{function}(({shape.format(possible, over.selector)})[{half_open(over.seconds)}:{duration(step)}])"
-    )
+def _filtered(function: str, shape: str, ceiling: float, step: float, selected: RangeSelector) -> str:
+    possible = f"({selected.selector} >= 0 <= {ceiling * selected.unit:.15g})"
+    samples = shape.format(possible, selected.selector)
+    return f"{function}_over_time(({samples})[{half_open(selected.seconds)}:{duration(step)}])"

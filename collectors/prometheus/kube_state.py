@@ -8,9 +8,15 @@ from itertools import chain
 
 from collectors.prometheus import names
 from collectors.prometheus.client import Labels
-from collectors.prometheus.discovery import holder_of
-from collectors.prometheus.names import Names
-from collectors.prometheus.reader import Ask, Key, Reader, Where, key_of
+from collectors.prometheus.discovery import pod_and_container
+from collectors.prometheus.names import MetricNames
+from collectors.prometheus.queries import (
+    LabelFilters,
+    MetricQuery,
+    SeriesKey,
+    key_of,
+)
+from collectors.prometheus.reader import Reader
 from models.devices.nvidia import resource_of_metric_label
 from models.devices.requests import read_size
 from models.kube.kinds import Ref
@@ -18,6 +24,7 @@ from models.sizes import Size
 from models.usage.buckets import Metric
 
 _STEP_BUCKETS = 8  # a request hardly changes, so a look every two hours is plenty
+_ANY_METRIC = Metric.RUNNING_SECONDS  # under which to read values that are not usage
 _RESOURCE = ("resource",)
 _FAILURES = ("Error", "ContainerCannotRun", "StartError")
 
@@ -38,12 +45,18 @@ class Facts:
     owners: dict[Ref, Ref | None] = field(default_factory=dict)  # None: known to have no owner
     labels: dict[Ref, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
     nodes: dict[str, str] = field(default_factory=dict)
-    containers: dict[Key, ContainerFacts] = field(default_factory=lambda: defaultdict(ContainerFacts))
+    containers: dict[SeriesKey, ContainerFacts] = field(default_factory=lambda: defaultdict(ContainerFacts))
 
 
 def read_facts(reader: Reader) -> Facts:
     facts = Facts()
     _read_owners(reader, facts)
+    _read_sizes(reader, facts)
+    _read_statuses(reader, facts)
+    return facts
+
+
+def _read_sizes(reader: Reader, facts: Facts) -> None:
     for labels in reader.index.series(
         chain(names.CONTAINER_INFO, names.RESTARTS, names.REQUESTS, names.LIMITS)
     ):
@@ -51,33 +64,33 @@ def read_facts(reader: Reader) -> Facts:
         container.image = labels.get("image_spec") or labels.get("image") or container.image
         container.init = labels["__name__"].startswith("kube_pod_init_")
         if node := labels.get("exported_node") or labels.get("node"):
-            facts.nodes.setdefault(holder_of(labels)[0], node)
+            facts.nodes.setdefault(pod_and_container(labels)[0], node)
     for labels in reader.index.series(names.CONTAINER_INFO):
         if labels.get("restart_policy") == "Always":  # a sidecar
             facts.containers[key_of(labels)].init = False
-    amounts: dict[Key, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    amounts: dict[SeriesKey, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for side, metric_names in (("requests", names.REQUESTS), ("limits", names.LIMITS)):
         for key, amount in _last_values(reader, metric_names, _RESOURCE).items():
             if 0 <= amount < 2**63:
-                amounts[Key(key.pod, key.container)][side][resource_of_metric_label(key.extra[0])] = (
-                    f"{amount:.6f}"
-                )
+                amounts[key.of_container][side][resource_of_metric_label(key.extra[0])] = f"{amount:.6f}"
     if amounts:
         for key, container in facts.containers.items():
             container.size = read_size(amounts.get(key))
+
+
+def _read_statuses(reader: Reader, facts: Facts) -> None:
     for key, count in reader.latest(names.RESTARTS).items():
         facts.containers[key].restarts = int(count)
     for key, code in _last_values(reader, names.EXIT_CODE).items():
         facts.containers[key].exit_code = int(code)
     for key, waits in reader.latest(names.WAITING_REASON, ("reason",)).items():
         if waits:
-            facts.containers[Key(key.pod, key.container)].waiting_reason = key.extra[0]
+            facts.containers[key.of_container].waiting_reason = key.extra[0]
     for key, ended in _last_values(
-        reader, names.END_REASON, ("reason",), (("reason", False, "Completed"),)
+        reader, names.END_REASON, ("reason",), (("reason", "!=", "Completed"),)
     ).items():
         if ended and key.extra[0] in _FAILURES:
-            facts.containers[Key(key.pod, key.container)].failed = True
-    return facts
+            facts.containers[key.of_container].failed = True
 
 
 @lru_cache(maxsize=4096)  # every pod repeats the same few keys
@@ -88,7 +101,7 @@ def label_name(key: str) -> str:
 
 def _read_owners(reader: Reader, facts: Facts) -> None:
     for labels in reader.index.series([names.POD_INFO]):
-        pod = holder_of(labels)[0]
+        pod = pod_and_container(labels)[0]
         if node := labels.get("exported_node") or labels.get("node"):
             facts.nodes[pod] = node
         if owner := _ref(labels, "created_by"):
@@ -96,24 +109,24 @@ def _read_owners(reader: Reader, facts: Facts) -> None:
     for metric in (names.POD_OWNER, names.REPLICA_SET_OWNER, names.JOB_OWNER):
         # An object can have several owners; its controller comes last, and stands.
         for labels in sorted(
-            reader.index.series([metric]), key=lambda each: each.get("owner_is_controller") == "true"
+            reader.index.series([metric]), key=lambda owner: owner.get("owner_is_controller") == "true"
         ):
-            subject = _subject(labels)
-            facts.owners[subject] = _ref(labels, "owner") or facts.owners.get(subject)
+            owned = _described_object(labels)
+            facts.owners[owned] = _ref(labels, "owner") or facts.owners.get(owned)
     for labels in reader.index.series([names.POD_LABELS, names.JOB_LABELS]):
-        facts.labels[_subject(labels)].update(
+        facts.labels[_described_object(labels)].update(
             (key.removeprefix("label_").lower(), value)
             for key, value in labels.items()
             if key.startswith("label_")
         )
 
 
-def _subject(labels: Labels) -> Ref:
+def _described_object(labels: Labels) -> Ref:
     if labels["__name__"].startswith("kube_job_"):
         return "Job", labels.get("job_name", "")
     if labels["__name__"] == names.REPLICA_SET_OWNER:
         return "ReplicaSet", labels.get("replicaset", "")
-    return "Pod", holder_of(labels)[0]
+    return "Pod", pod_and_container(labels)[0]
 
 
 def _ref(labels: Labels, prefix: str) -> Ref | None:
@@ -122,19 +135,22 @@ def _ref(labels: Labels, prefix: str) -> Ref | None:
 
 
 def _last_values(
-    reader: Reader, metric_names: Names, extra: tuple[str, ...] = (), where: Where = ()
-) -> dict[Key, float]:
+    reader: Reader, metric_names: MetricNames, extra: tuple[str, ...] = (), filters: LabelFilters = ()
+) -> dict[SeriesKey, float]:
     values = reader.latest(metric_names, extra)
     alive = {key[:2] for key in values}
     keys = (key_of(labels, extra) for labels in reader.index.series(metric_names))
     gone = {key: None for key in keys if key[:2] not in alive}
-    slot = Metric.RUNNING_SECONDS  # any name will do
     (found,) = reader.read(
-        Ask(slot, metric_names, labels=extra, where=where, wanted=gone, every=_STEP_BUCKETS)
+        MetricQuery(
+            _ANY_METRIC, metric_names, labels=extra, filters=filters, wanted=gone, step_buckets=_STEP_BUCKETS
+        )
     )
     # A pod made anew under one name may ask for other things: only what was there last counts.
     ends: dict[tuple[str, str], int] = defaultdict(int)
     for key, usage in found.items():
         ends[key[:2]] = max(ends[key[:2]], usage.last_bucket)
-    last = {key: usage.get(slot)[-1] for key, usage in found.items() if usage.last_bucket == ends[key[:2]]}
+    last = {
+        key: usage.get(_ANY_METRIC)[-1] for key, usage in found.items() if usage.last_bucket == ends[key[:2]]
+    }
     return values | {key: float(value) for key, value in last.items() if abs(value) < 2**63}

@@ -13,7 +13,13 @@ from collectors.prometheus.containers import read_containers
 from collectors.prometheus.dcgm import read_devices
 from collectors.prometheus.failures import read_failures
 from collectors.prometheus.kube_state import Facts, read_facts
-from collectors.prometheus.reader import Found, Key, Reader, joined, merged
+from collectors.prometheus.queries import (
+    SeriesByContainer,
+    SeriesKey,
+    joined,
+    merged,
+)
+from collectors.prometheus.reader import Reader
 from collectors.prometheus.running import with_running_time
 from models.devices.catalog import Catalog
 from models.usage.buckets import Metric, Usage, Window
@@ -39,7 +45,7 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
         if container.size and container.size.memory_limit_bytes
     }
     knows_limits = bool(limits or reader.index.sources(names.REQUESTS))
-    with ThreadPoolExecutor(1) as pool:  # each fills the turns that the other leaves between its passes
+    with ThreadPoolExecutor(1) as pool:  # keeps the server busy while the other thread works on a reply
         pending = pool.submit(read_devices, reader, catalog)
         measured = read_containers(reader, limits if knows_limits else None)
         devices = pending.result()
@@ -47,21 +53,23 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
     containers = _containers(facts, instances)
     holders = _GpuHolders(facts, containers)
     devices = merged(
-        ((pod, holders.resolve(pod, name), device), each) for (pod, name, device), each in devices.items()
+        ((pod, holders.resolve(pod, name), device), held) for (pod, name, device), held in devices.items()
     )
     for pod, name, _ in devices:
         holders.seen.setdefault(pod, name)
     usage = merged(
-        (Key(key.pod, holders.resolve(key.pod, key.container)), each) for key, each in usage.items()
+        (SeriesKey(key.pod, holders.resolve(key.pod, key.container)), part) for key, part in usage.items()
     )
-    lasting = {
-        pod: [name for name in named if not facts.containers[Key(pod, name)].init]
+    long_running = {
+        pod: [name for name in named if not facts.containers[SeriesKey(pod, name)].init]
         for pod, named in containers.items()
     }
-    usage = joined(with_running_time(reader, replace(measured, usage=usage), lasting), read_failures(reader))
+    usage = joined(
+        with_running_time(reader, replace(measured, usage=usage), long_running), read_failures(reader)
+    )
     tracks = [
         *_by_image(usage, instances),
-        *(Track(pod, name, "", device, each) for (pod, name, device), each in devices.items()),
+        *(Track(pod, name, "", device, held) for (pod, name, device), held in devices.items()),
     ]
     cut = (Track(*track.key, track.usage.within(window).trimmed()) for track in tracks)
     return Measurements(
@@ -72,7 +80,7 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
     )
 
 
-def _containers(facts: Facts, instances: Found) -> dict[str, list[str]]:
+def _containers(facts: Facts, instances: SeriesByContainer) -> dict[str, list[str]]:
     found: dict[str, list[str]] = defaultdict(list)
     for pod, container in sorted({key[:2] for key in (*facts.containers, *instances)}):
         found[pod].append(container)
@@ -91,19 +99,17 @@ class _GpuHolders:
         if container in known:
             return container
         holders = [
-            name for name in known if (size := self._facts.containers[Key(pod, name)].size) and size.gpu
+            name for name in known if (size := self._facts.containers[SeriesKey(pod, name)].size) and size.gpu
         ]
         if holders:
             return holders[0]
         return container or self.seen.get(pod) or (known[0] if len(known) == 1 else "")
 
 
-def _by_image(usage: Found, instances: Found) -> Iterator[Track]:
+def _by_image(usage: SeriesByContainer, instances: SeriesByContainer) -> Iterator[Track]:
     """Each bucket goes to the image that ran in it, so that a change of image shows."""
-    images: dict[Key, dict[str, Usage]] = defaultdict(dict)
-    named = (
-        ((Key(key.pod, key.container), key.extra[0]), seen) for key, seen in instances.items() if key.extra[0]
-    )
+    images: dict[SeriesKey, dict[str, Usage]] = defaultdict(dict)
+    named = (((key.of_container, key.extra[0]), seen) for key, seen in instances.items() if key.extra[0])
     for (key, image), seen in merged(named).items():
         images[key][image] = seen
     for key, whole in usage.items():

@@ -11,67 +11,75 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.prometheus import names
-from collectors.prometheus.containers import Containers, counter_range
-from collectors.prometheus.reader import Ask, Buckets, Found, Key, Reader, buckets_where, joined, key_of
-from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage
+from collectors.prometheus.containers import ContainerUsage, counter_range
+from collectors.prometheus.queries import (
+    Buckets,
+    MetricQuery,
+    RangeSelector,
+    SeriesByContainer,
+    SeriesKey,
+    buckets_where,
+    key_of,
+    over_time,
+)
+from collectors.prometheus.reader import Reader
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, merge
 
 _SECONDS = Metric.RUNNING_SECONDS
+_RUNNING = (("phase", "=", "Running"),)
 
 
-def with_running_time(reader: Reader, measured: Containers, containers: Mapping[str, list[str]]) -> Found:
-    """`containers` names each pod's long-running ones, which ran whenever an unsampled pod was Running."""
+def with_running_time(
+    reader: Reader, measured: ContainerUsage, containers: Mapping[str, list[str]]
+) -> SeriesByContainer:
+    """Adds running time. `containers` names those that ran whenever their unsampled pod was Running."""
     found, interval = measured.usage, measured.interval_seconds
     edges = buckets_where(found, _edges)
-    starts: dict[Key, list[int]] = defaultdict(list)
+    starts: dict[SeriesKey, list[int]] = defaultdict(list)
     for key, usage in measured.instances.items():
-        starts[Key(key.pod, key.container)].append(usage.first_bucket)
-    uneven = {
-        key: np.union1d(buckets, [*starts[key], min(buckets[0] + 1, buckets[-1])]).astype(np.intp)
+        starts[key.of_container].append(usage.first_bucket)
+    partly_run = {
+        key: np.array(sorted({*buckets.tolist(), *starts[key], min(buckets[0] + 1, buckets[-1])}))
         for key, buckets in edges.items()
     }
+
+    def slope(selected: RangeSelector) -> str:
+        return f"deriv({counter_range(selected, interval)})"
+
+    in_phase = over_time("sum", " > 0")
     counts, slopes, phases = reader.read(
-        Ask(_SECONDS, names.WORKING_SET, lambda over: f"count_over_time({over.range})", wanted=edges),
-        # rate() spreads a short life over the whole bucket; the slope does not.
-        Ask(
-            Metric.CPU_MEAN,
-            names.CPU_SECONDS,
-            lambda over: f"deriv({counter_range(over, interval)})",
-            wanted=uneven,
-        ),
-        Ask(
-            _SECONDS,
-            names.PHASE,
-            lambda over: f"sum_over_time({over.range}) > 0",
-            where=(("phase", True, "Running"),),
-            wanted=_unsampled(reader, found),
-        ),
+        MetricQuery(_SECONDS, names.WORKING_SET, over_time("count"), wanted=edges),
+        MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, slope, wanted=partly_run),
+        MetricQuery(_SECONDS, names.PHASE, in_phase, filters=_RUNNING, wanted=_unsampled(reader, found)),
     )
-    running: Found = {}
+    running: SeriesByContainer = {}
     for key, usage in found.items():
-        span = usage.first_bucket, usage.last_bucket
-        counted = counts.get(key, Usage()).over(_SECONDS, *span) * interval
+        counted = counts.get(key, Usage()).over(_SECONDS, usage.first_bucket, usage.last_bucket) * interval
         seconds = np.where(_sampled(usage), np.fmin(counted, BUCKET_SECONDS), np.nan)
-        series = {**usage.series, _SECONDS: _capped(reader, span[1], seconds)}
+        series = {**usage.series, _SECONDS: _capped(reader, usage.last_bucket, seconds)}
         if key in slopes and Metric.CPU_MEAN in series:
-            slope, rate = slopes[key].over(Metric.CPU_MEAN, *span), series[Metric.CPU_MEAN]
-            partial = np.isin(np.arange(span[0], span[1] + 1), starts[key]) | (
-                series[_SECONDS] < BUCKET_SECONDS
-            )
-            partial[1:2] |= (
-                counted[0] <= interval
-            )  # then the next bucket's range begins with the first sample
-            better = partial & ~np.isnan(rate) & np.isfinite(slope) & (slope >= 0)
-            series[Metric.CPU_MEAN] = np.where(better, slope, rate)
+            partly = series[_SECONDS] < BUCKET_SECONDS
+            partly[[start - usage.first_bucket for start in starts[key]]] = True
+            # After a lone first sample, the next bucket's range begins with that sample.
+            partly[1:2] |= counted[0] <= interval
+            series[Metric.CPU_MEAN] = _cpu_while_running(usage, slopes[key], partly)
         running[key] = Usage(usage.first_bucket, series)
-    interval = reader.usual_interval(names.PHASE, phases)
-    unsampled = {
-        Key(key.pod, container): Usage(
-            usage.first_bucket, {_SECONDS: _capped(reader, usage.last_bucket, usage.get(_SECONDS) * interval)}
-        )
-        for key, usage in phases.items()
-        for container in containers.get(key.pod, ())
-    }
-    return joined(running, unsampled)
+    phase_interval = reader.usual_interval(names.PHASE, phases)
+    for key, usage in phases.items():
+        seconds = _capped(reader, usage.last_bucket, usage.get(_SECONDS) * phase_interval)
+        for container in containers.get(key.pod, ()):
+            held = SeriesKey(key.pod, container)
+            running[held] = merge(
+                [running.get(held, Usage()), Usage(usage.first_bucket, {_SECONDS: seconds})]
+            )
+    return running
+
+
+def _cpu_while_running(usage: Usage, slopes: Usage, partly: NDArray[np.bool_]) -> Array:
+    """rate() spreads a short life over the whole bucket; the counter's slope does not."""
+    rate = usage.get(Metric.CPU_MEAN)
+    slope = slopes.over(Metric.CPU_MEAN, usage.first_bucket, usage.last_bucket)
+    return np.where(partly & ~np.isnan(rate) & np.isfinite(slope) & (slope >= 0), slope, rate)
 
 
 def _sampled(usage: Usage) -> NDArray[np.bool_]:
@@ -83,7 +91,7 @@ def _edges(usage: Usage) -> NDArray[np.bool_]:
     return np.asarray(padded[1:-1] & ~(padded[:-2] & padded[2:]))
 
 
-def _unsampled(reader: Reader, found: Found) -> dict[Key, Buckets]:
+def _unsampled(reader: Reader, found: SeriesByContainer) -> dict[SeriesKey, Buckets]:
     """For each pod with a phase, the buckets in which cAdvisor saw none of its containers."""
     by_pod: dict[str, list[Usage]] = defaultdict(list)
     for key, usage in found.items():
@@ -94,7 +102,8 @@ def _unsampled(reader: Reader, found: Found) -> dict[Key, Buckets]:
         for usage in by_pod[key.pod]:
             seen = np.flatnonzero(_sampled(usage)) + usage.first_bucket - reader.first
             missing[seen[seen < len(missing)]] = False
-        wanted[key] = (np.flatnonzero(missing) + reader.first).astype(np.int32)
+        if missing.any():
+            wanted[key] = (np.flatnonzero(missing) + reader.first).astype(np.int32)
     return wanted  # type: ignore[return-value]
 
 

@@ -13,7 +13,7 @@ def traces_of(workload: Workload) -> tuple[Trace, ...]:
     if isinstance(workload, SampledWorkload):
         return workload.traces
     return tuple(
-        Trace(pod.pod, _container(pod.usage), {each.device: _device(each, pod) for each in pod.devices})
+        Trace(pod.pod, _container(pod.usage), {held.device: _device(held, pod) for held in pod.devices})
         for pod in workload.pods
     )
 

@@ -1,0 +1,89 @@
+"""What to read of a metric, and the buckets by container that come back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectors.prometheus.client import Labels
+from collectors.prometheus.discovery import pod_and_container
+from collectors.prometheus.names import MetricNames
+from collectors.prometheus.promql import half_open
+from models.usage.buckets import Metric, Usage, merge
+
+Buckets = NDArray[np.intp]
+LabelFilters = tuple[tuple[str, str, str], ...]
+"""Each is a label, `=` or `!=`, and a value."""
+K = TypeVar("K", bound=Hashable)
+
+
+class SeriesKey(NamedTuple):
+    pod: str
+    container: str
+    extra: tuple[str, ...] = ()  # the values of a query's `labels`
+
+    @property
+    def of_container(self) -> "SeriesKey":
+        return SeriesKey(self.pod, self.container)
+
+
+SeriesByContainer = dict[SeriesKey, Usage]
+
+
+class RangeSelector(NamedTuple):
+    """A metric's selector and the time that one step covers, from which an expression is built."""
+
+    selector: str
+    seconds: float  # less than a whole step at the window's end
+    unit: float
+
+    @property
+    def range(self) -> str:
+        return f"{self.selector}[{half_open(self.seconds)}]"
+
+
+def over_time(function: str, condition: str = "") -> Callable[[RangeSelector], str]:
+    """Builds `<function>_over_time(...)`, followed by a condition such as ` > 0`."""
+    return lambda selected: f"{function}_over_time({selected.range}){condition}"
+
+
+@dataclass(frozen=True)
+class MetricQuery:
+    metric: Metric  # the name under which the values come back
+    names: MetricNames
+    expression: Callable[[RangeSelector], str] = over_time("max")  # noqa: RUF009
+    labels: tuple[str, ...] = ()  # that tell series of one container apart
+    filters: LabelFilters = ()
+    wanted: Mapping[SeriesKey, Buckets | None] | None = None  # None is all keys, or all buckets
+    step_buckets: int = 1
+    counts: bool = False  # the values are numbers of samples, so they have no unit
+
+    def passes_filters(self, labels: Labels) -> bool:
+        return all((labels.get(label, "") == value) == (sign == "=") for label, sign, value in self.filters)
+
+
+def key_of(labels: Labels, extra: tuple[str, ...] = ()) -> SeriesKey:
+    return SeriesKey(*pod_and_container(labels), tuple([labels.get(label, "") for label in extra]))
+
+
+def merged(parts: Iterable[tuple[K, Usage]]) -> dict[K, Usage]:
+    """One Usage for each key. Copies of a series, as from two scrapers, count once: the higher stands."""
+    grouped: dict[K, list[Usage]] = defaultdict(list)
+    for key, usage in parts:
+        grouped[key].append(usage)
+    return {key: merge(usages) for key, usages in grouped.items()}
+
+
+def joined(*results: Mapping[K, Usage]) -> dict[K, Usage]:
+    return merged(item for result in results for item in result.items())
+
+
+def buckets_where(
+    found: SeriesByContainer, test: Callable[[Usage], NDArray[np.bool_]]
+) -> dict[SeriesKey, Buckets]:
+    """For each key that has any, the buckets that pass."""
+    passed = {key: test(usage).nonzero()[0] + usage.first_bucket for key, usage in found.items()}
+    return {key: buckets for key, buckets in passed.items() if len(buckets)}
