@@ -39,6 +39,8 @@ class Metric(StrEnum):
     ENGINE_PEAK = "engine_peak_share"  # GR_ENGINE_ACTIVE, where it is a second opinion on GPU_UTIL
     SM_PEAK = "sm_peak_share"  # SM_ACTIVE, which exporters leave off by default
     DRAM_PEAK = "dram_peak_share"  # memory-bandwidth activity
+    GPU_ENCODER_PEAK = "gpu_encoder_peak_share"  # NVENC; NaN where it was unused or is unknown
+    GPU_DECODER_PEAK = "gpu_decoder_peak_share"  # NVDEC; the same
     GPU_MEMORY_PEAK = "gpu_memory_peak_mib"  # framebuffer in use
     POWER_MEAN = "power_mean_watts"  # whole cards only, and only where activity is pinned at 0 or 1
     # Of either.
