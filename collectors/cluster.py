@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
+from typing import Protocol
 
 from collectors.attribution.assembly import assemble
 from collectors.attribution.cluster_view import ClusterView
@@ -31,9 +33,13 @@ from models.usage.buckets import Window
 from models.usage.history import History
 from models.usage.snapshot import Snapshot
 
-Fetch = Callable[[Window], History]
-Keeper = Callable[[str, Window, Fetch | None], History]
-"""Gives a namespace's history from a store, fetching what that lacks."""
+
+class HistoryCache(Protocol):
+    def history(
+        self, namespace: str, window: Window, now: datetime, fetch: Callable[[Window], History] | None
+    ) -> History:
+        """A namespace's history from a store, fetching what that lacks."""
+
 
 _LOG = logging.getLogger(__name__)
 
@@ -55,10 +61,10 @@ _NO_PROMETHEUS = Finding(
 
 
 def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: Window) -> set[str]:
-    """Those that exist, or else those that have metrics."""
+    """The namespaces that exist, or else those that have metrics."""
     listed = api.client.try_list("/api/v1/namespaces") if api else None
     if listed is not None:
-        return {each["metadata"]["name"] for each in listed}
+        return {namespace["metadata"]["name"] for namespace in listed}
     if prometheus:
         return set(namespaces_with_metrics(prometheus, window))
     if api:
@@ -66,17 +72,27 @@ def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: W
     return set()
 
 
+def read_view(
+    api: Groups | None, namespace: str, kinds: Mapping[str, Kind], queues: Constraints
+) -> ClusterView:
+    """What the API server shows of a namespace; nothing if there is no API server."""
+    return ClusterView(kinds, read_inventory(api, namespace, kinds, queues)) if api else ClusterView(kinds)
+
+
 @dataclass(frozen=True)
-class Cluster:
+class ClusterReader:
     prometheus: Prometheus | None
     api: Groups | None
-    keeper: Keeper | None
+    cache: HistoryCache | None
+    now: datetime
     kinds: Mapping[str, Kind]
     catalog: Catalog
     group_by_label: str | None = None
 
-    def collect(self, scope: Sequence[str], mine: Sequence[str], window: Window, named: bool) -> Collection:
-        """`mine` is this shard's part of `scope`. `named` says that the user typed the namespaces."""
+    def collect(
+        self, scope: Sequence[str], in_shard: Sequence[str], window: Window, named: bool
+    ) -> Collection:
+        """Reads this shard's part of `scope`. `named` says that the user typed the namespaces."""
         nodes = read_nodes(self.api.client, set(scope)) if self.api else None
         findings = [] if self.prometheus else [_NO_PROMETHEUS]
         if nodes is None:
@@ -87,7 +103,7 @@ class Cluster:
         return Collection(
             source="cluster",
             window=window,
-            snapshots=self._snapshots(mine, window, nodes, named, whole=len(mine) == len(scope)),
+            snapshots=self._snapshots(in_shard, window, nodes, named, whole=len(in_shard) == len(scope)),
             nodes=nodes,
             cluster=self.api.client.server if self.api else None,
             kueue_version=next(iter(kueue), None),
@@ -121,25 +137,20 @@ class Cluster:
             raise self._no_metrics(namespaces if named else ())
 
     def _read(self, namespace: str, window: Window, queues: Constraints) -> tuple[ClusterView, History]:
-        """The API server is read while Prometheus works."""
+        """Reads the namespace's history, and meanwhile its objects from the API server."""
         with ThreadPoolExecutor(1) as pool:
-            pending: Future[ClusterView] = pool.submit(self._view, namespace, queues)
-            fetch = partial(self._fetch, self.prometheus, namespace, pending) if self.prometheus else None
-            if self.keeper:
-                history = self.keeper(namespace, window, fetch)
+            view = pool.submit(read_view, self.api, namespace, self.kinds, queues)
+            fetch = partial(self._fetch, self.prometheus, namespace, view) if self.prometheus else None
+            if self.cache:
+                history = self.cache.history(namespace, window, self.now, fetch)
             else:
                 history = fetch(window) if fetch else History()
-            return pending.result(), history
+            return view.result(), history
 
     def _fetch(
         self, prometheus: Prometheus, namespace: str, view: Future[ClusterView], part: Window
     ) -> History:
         return history_of(measure(prometheus, namespace, part, self.catalog), view.result())
-
-    def _view(self, namespace: str, queues: Constraints) -> ClusterView:
-        if self.api is None:
-            return ClusterView(self.kinds)
-        return ClusterView(self.kinds, read_inventory(self.api, namespace, self.kinds, queues))
 
     def _check_scope(self, namespace: str, inventory: Inventory, history: History, window: Window) -> None:
         if self.api and not inventory.objects and "Pod" not in inventory.listed_kinds:
@@ -149,9 +160,9 @@ class Cluster:
             )
         if history.tracks or inventory.exists or inventory.objects:
             return
-        others = self._others(window)
-        if inventory.exists is False or (others and not self.api):
-            close = difflib.get_close_matches(namespace, others, n=1)
+        known = self._known_namespaces(window)
+        if inventory.exists is False or (known and not self.api):
+            close = difflib.get_close_matches(namespace, known, n=1)
             cause = (
                 "does not exist" if self.api else "is unknown to Prometheus in this window: it has no metrics"
             )
@@ -160,7 +171,7 @@ class Cluster:
                 f"Did you mean {close[0]}?" if close else "Check the name, or use -A for every namespace.",
             )
 
-    def _others(self, window: Window) -> list[str]:
+    def _known_namespaces(self, window: Window) -> list[str]:
         try:
             return sorted(list_namespaces(self.prometheus, self.api, window))
         except RightsizerError:
@@ -184,13 +195,13 @@ class Cluster:
         )
 
     def _unattributed(self, nodes: tuple[Node, ...], window: Window) -> list[Finding]:
-        """Only for those who may see nodes."""
+        """Names the GPUs that were busy with no pod attributed. Only for those who may see nodes."""
         with_gpus = any(node.gpus for node in nodes)
         try:
             busy = busy_without_pod(self.prometheus, window.end) if self.prometheus and with_gpus else []
         except RefusedError:  # a tenant's view of Prometheus
             return []
-        named = list(dict.fromkeys(f"{each.node} GPU {each.index}" for each in busy))
+        named = list(dict.fromkeys(f"{gpu.node} GPU {gpu.index}" for gpu in busy))
         if not named:
             return []
         message = (

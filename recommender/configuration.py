@@ -17,7 +17,7 @@ VARIABLE_PREFIX = "GPU_RIGHTSIZER_"
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
 
 # Settings that answer one question. A layer that sets either side hides the other side in lower layers.
-_RIVALS = (
+_EXCLUSIVE = (
     ("namespaces", "all_namespaces"),
     ("term", "window"),
     ("demo", "files"),
@@ -47,8 +47,8 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], conf
     layers.append({name: (value, declared(name)["flags"][-1]) for name, value in flags.items()})
     chosen: dict[str, tuple[Any, str]] = {}
     for layer in layers:
-        for rivals in _RIVALS:
-            _settle(rivals, layer, chosen)
+        for pair in _EXCLUSIVE:
+            _override_exclusive(pair, layer, chosen)
         chosen |= layer
     try:
         return Settings.model_validate({name: value for name, (value, _) in chosen.items()})
@@ -58,12 +58,15 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], conf
         raise UsageError(f"Bad value for {chosen[name][1]}: {problem}.") from None
 
 
-def _settle(rivals: tuple[str, str], layer: dict[str, tuple[Any, str]], lower: dict[str, Any]) -> None:
-    given = [name for name in rivals if name in layer and layer[name][0] not in (False, "false", "0", [])]
+def _override_exclusive(
+    pair: tuple[str, str], layer: dict[str, tuple[Any, str]], lower: dict[str, Any]
+) -> None:
+    """Drops both settings of the pair from the lower layers if this layer sets one. Refuses both at once."""
+    given = [name for name in pair if name in layer and layer[name][0] not in (False, "false", "0", [])]
     if len(given) == 2 and "kubeconfig" not in given:  # a shell often has KUBECONFIG set as well
         raise UsageError(f"{layer[given[0]][1]} and {layer[given[1]][1]} exclude each other.", "Drop one.")
     if given:
-        for name in rivals:
+        for name in pair:
             lower.pop(name, None)
 
 

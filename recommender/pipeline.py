@@ -30,9 +30,9 @@ def run(settings: Settings, now: datetime) -> Report:
         as_part["shard_settings"] = settings_digest(settings)
     report = build_report(collect(settings, now), settings, now).model_copy(update=as_part)
     if settings.store:
-        from recommender.store.persistence import keep_report
+        from recommender.store.persistence import save_report
 
-        keep_report(report, settings, now)
+        save_report(report, settings, now)
     return report
 
 
@@ -91,7 +91,9 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         evaluated, summary = evaluator.evaluate(snapshot, size_snapshot(snapshot, options))
         recommendations += evaluated
         namespaces.append(summary.model_copy(update={"covered": span_of(evaluated)}))
-        findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
+        findings += (
+            finding.model_copy(update={"namespace": snapshot.namespace}) for finding in snapshot.findings
+        )
     return Report(
         generated_at=now.replace(microsecond=0),
         source=collection.source,

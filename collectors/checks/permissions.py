@@ -1,6 +1,7 @@
 """What the API server lets this account read. It makes the report's own calls, so the two cannot differ."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
@@ -10,13 +11,13 @@ from models.reporting.diagnosis import Check
 
 
 def check_cluster_rights(api: Groups, queues: Constraints) -> Iterator[Check]:
-    lost = {
-        "nodes": not _may_list(api, "/api/v1/nodes"),
-        "pods of all namespaces": not _may_list(api, "/api/v1/pods"),
-        "clusterqueues": queues.cluster_queues is None,
-        "resourceflavors": queues.resource_flavors is None,
+    readable = {
+        "nodes": _may_list(api, "/api/v1/nodes"),
+        "pods of all namespaces": _may_list(api, "/api/v1/pods"),
+        "clusterqueues": queues.cluster_queues is not None,
+        "resourceflavors": queues.resource_flavors is not None,
     }
-    if refused := [what for what, is_lost in lost.items() if is_lost]:
+    if refused := [what for what, allowed in readable.items() if not allowed]:
         yield Check(
             name="cluster permissions",
             status="warning",
@@ -36,18 +37,15 @@ def check_cluster_rights(api: Groups, queues: Constraints) -> Iterator[Check]:
 
 
 def check_namespace_rights(namespace: str, inventory: Inventory) -> Check:
-    def check(status: str, detail: str, fix: str | None = None) -> Check:
-        fields = {"name": "permissions", "status": status, "detail": detail, "fix": fix}
-        return Check.model_validate(fields | {"namespace": namespace})
-
+    check = partial(Check, name="permissions", namespace=namespace)
     if inventory.exists is False:
-        return check("failed", f"Namespace {namespace} does not exist.", "Check the name.")
+        return check(status="failed", detail=f"Namespace {namespace} does not exist.", fix="Check the name.")
     if not inventory.unreadable:
-        return check("ok", "Workloads, autoscalers and quota can be read.")
+        return check(status="ok", detail="Workloads, autoscalers and quota can be read.")
     return check(
-        "warning" if "Pod" in inventory.listed_kinds else "failed",
-        f"Cannot read {', '.join(inventory.unreadable)}.",
-        f"Ask an admin for a Role in {namespace} with `list` on them, and `get` on namespaces. "
+        status="warning" if "Pod" in inventory.listed_kinds else "failed",
+        detail=f"Cannot read {', '.join(inventory.unreadable)}.",
+        fix=f"Ask an admin for a Role in {namespace} with `list` on them, and `get` on namespaces. "
         "docs/deploy.md has the rules.",
     )
 

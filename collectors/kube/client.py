@@ -51,12 +51,8 @@ class KubeClient:
         query["limit"] = PAGE_SIZE
         while True:
             page = self.get(path, **query)
-            identity = {
-                "kind": page.get("kind", "").removesuffix("List"),
-                "apiVersion": page.get("apiVersion"),
-            }
-            for item in page.get("items") or ():
-                yield identity | item
+            kind, version = page.get("kind", "").removesuffix("List"), page.get("apiVersion")
+            yield from ({"kind": kind, "apiVersion": version} | item for item in page.get("items") or ())
             if not (token := dig(page, "metadata", "continue")):
                 return
             query["continue"] = token
@@ -95,7 +91,7 @@ class KubeClient:
         except orjson.JSONDecodeError:
             content = None
         if response.status >= 400:
-            raise self._refusal(response.status, path, content if isinstance(content, dict) else {})
+            raise self._api_error(response.status, path, content if isinstance(content, dict) else {})
         if not isinstance(content, dict):
             raise RightsizerError(
                 f"{self.server} answered with a login page or other text, not the Kubernetes API.",
@@ -121,7 +117,7 @@ class KubeClient:
             "Check --kubeconfig and --context. A report can do without it: add --prometheus-only.",
         )
 
-    def _refusal(self, status: int, path: str, body: Json) -> ApiError:
+    def _api_error(self, status: int, path: str, body: Json) -> ApiError:
         if status == 401:
             return ApiError(
                 status,

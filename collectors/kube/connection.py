@@ -7,6 +7,7 @@ import os
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,14 @@ class KubeAccess:
 
 def connect(access: KubeAccess, environment: Mapping[str, str]) -> KubeClient | None:
     """In order: a named kubeconfig or context, a server URL, the in-cluster account, ~/.kube/config."""
-    default_kubeconfig = Path("~/.kube/config").expanduser()
-    load: Callable[[KubeAccess, Mapping[str, str], Any], str | None]
+    load: Callable[[KubeAccess, Any], str | None]  # fills in the configuration, and returns the namespace
     if access.kubeconfig or access.context:
         load = _from_kubeconfig
     elif access.server:
         load = _from_url
     elif environment.get("KUBERNETES_SERVICE_HOST") and (access.service_account_dir / "token").exists():
-        load = _from_service_account
-    elif os.access(default_kubeconfig, os.R_OK):
+        load = partial(_from_service_account, environment)
+    elif os.access(Path("~/.kube/config").expanduser(), os.R_OK):
         load = _from_kubeconfig
     else:
         return None
@@ -49,7 +49,7 @@ def connect(access: KubeAccess, environment: Mapping[str, str]) -> KubeClient | 
     from kubernetes.client.configuration import Configuration
 
     configuration = Configuration()
-    namespace = load(access, environment, configuration)
+    namespace = load(access, configuration)
     # A timeout is not retried, so that the wait is the one that was set. Writes are never repeated.
     configuration.retries = urllib3.Retry(
         total=2,
@@ -67,7 +67,7 @@ def connect(access: KubeAccess, environment: Mapping[str, str]) -> KubeClient | 
     return KubeClient(ApiClient(configuration), access.timeout_seconds, namespace)
 
 
-def _from_kubeconfig(access: KubeAccess, _: Mapping[str, str], configuration: Any) -> str:
+def _from_kubeconfig(access: KubeAccess, configuration: Any) -> str:
     import yaml
     from kubernetes.config import ConfigException, kube_config
 
@@ -87,7 +87,7 @@ def _from_kubeconfig(access: KubeAccess, _: Mapping[str, str], configuration: An
     return str(loader.current_context["context"].get("namespace") or "default")
 
 
-def _from_url(access: KubeAccess, _: Mapping[str, str], configuration: Any) -> None:
+def _from_url(access: KubeAccess, configuration: Any) -> None:
     if not (access.server or "").startswith("https://"):
         raise UsageError("KUBE_SERVER is not an https:// address.", "Give the API server's full URL.")
     if not access.token:
@@ -106,7 +106,7 @@ def _from_url(access: KubeAccess, _: Mapping[str, str], configuration: Any) -> N
 
 
 def _from_service_account(
-    access: KubeAccess, environment: Mapping[str, str], configuration: Any
+    environment: Mapping[str, str], access: KubeAccess, configuration: Any
 ) -> str | None:
     from kubernetes.config import ConfigException, incluster_config
 

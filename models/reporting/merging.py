@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
+from operator import attrgetter
 
 from models.costs.totals import add_totals
 from models.errors import RightsizerError
@@ -18,6 +19,7 @@ _SHARED = {
     "window": "Give every shard the same --store, or the same --end and --window.",
     "prices": "Give every shard the same --prices.",
 }
+_NAMESPACE = attrgetter("namespace")
 _WHOLE = {"shard": None, "shard_settings": None}
 _SAME_SETTINGS = "the same N, namespaces (-A or -n), window and sizing settings"
 # Findings on the whole report that name nothing of any namespace. Others may, so tenants do not get them.
@@ -28,17 +30,17 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     """The report of one run over all their namespaces, whatever the order of the parts."""
     parts = sorted(reports, key=lambda part: (part.shard or (0, 0), sorted(_namespaces(part))))
     _check_agreement(parts)
-    _check_shares(parts)
+    _check_each_shard_once(parts)
     if parts[0].shard and not any(part.recommendations for part in parts):
         raise RightsizerError("No shard found any metrics.", "`recommend doctor` tells why.")
     if len(parts) == 1:
         return parts[0].model_copy(update=_WHOLE)
-    summaries = sorted((each for part in parts for each in part.namespaces), key=lambda each: each.namespace)
+    summaries = sorted((summary for part in parts for summary in part.namespaces), key=_NAMESPACE)
     merged = {
         "generated_at": max((part.generated_at for part in parts if part.generated_at), default=None),
         "totals": add_totals(summary.totals for summary in summaries),
         "findings": _findings(parts),
-        "recommendations": biggest_saving_first(each for part in parts for each in part.recommendations),
+        "recommendations": biggest_saving_first(entry for part in parts for entry in part.recommendations),
         "namespaces": tuple(summaries),
         "nodes": _nodes(parts),
         "kueue_version": next((part.kueue_version for part in parts if part.kueue_version), None),
@@ -47,11 +49,15 @@ def merge_reports(reports: Iterable[Report]) -> Report:
 
 
 def restrict(report: Report, namespaces: Container[str]) -> Report:
-    """Those namespaces alone, and no nodes: their occupants, labels and taints tell of other tenants.
+    """Those namespaces' report, with no nodes: their pods, labels and taints tell of other tenants.
 
     Fields are copied one by one, so that a new one stays out until someone has thought about it.
     """
-    summaries = tuple(each for each in report.namespaces if each.namespace in namespaces)
+
+    def may_see(finding: Finding) -> bool:
+        return finding.code in _PUBLIC_CODES if finding.namespace is None else finding.namespace in namespaces
+
+    summaries = tuple(summary for summary in report.namespaces if summary.namespace in namespaces)
     return Report(
         generated_at=report.generated_at,
         source=report.source,
@@ -61,33 +67,24 @@ def restrict(report: Report, namespaces: Container[str]) -> Report:
         shard=report.shard,
         prices=report.prices,
         totals=add_totals(summary.totals for summary in summaries),
-        findings=tuple(
-            each
-            for each in report.findings
-            if (each.code in _PUBLIC_CODES if each.namespace is None else each.namespace in namespaces)
-        ),
-        recommendations=tuple(each for each in report.recommendations if each.namespace in namespaces),
+        findings=tuple(filter(may_see, report.findings)),
+        recommendations=tuple(entry for entry in report.recommendations if entry.namespace in namespaces),
         namespaces=summaries,
         kueue_version=report.kueue_version,
     )
 
 
 def _namespaces(report: Report) -> set[str]:
-    return {each.namespace for each in report.namespaces} | {
-        each.namespace for each in report.recommendations
-    }
+    return set(map(_NAMESPACE, (*report.namespaces, *report.recommendations)))
 
 
 def _check_agreement(parts: Sequence[Report]) -> None:
     if not parts:
         raise RightsizerError("There is no report to merge.", "Name the shards' reports.")
     for name, fix in _SHARED.items():
-        first = getattr(parts[0], name)
-        for other in (getattr(part, name) for part in parts):
-            if other != first:
-                raise RightsizerError(
-                    f"The reports differ in {name}: {_spelt(first)} and {_spelt(other)}.", fix
-                )
+        first, *others = (getattr(part, name) for part in parts)
+        if different := [_spelt(other) for other in others if other != first]:
+            raise RightsizerError(f"The reports differ in {name}: {_spelt(first)} and {different[0]}.", fix)
 
 
 def _spelt(value: object) -> str:
@@ -96,7 +93,7 @@ def _spelt(value: object) -> str:
     return "none" if value is None else str(value)
 
 
-def _check_shares(parts: Sequence[Report]) -> None:
+def _check_each_shard_once(parts: Sequence[Report]) -> None:
     counts = {part.shard and part.shard[1] for part in parts}
     if len(counts) > 1:
         raise RightsizerError("The reports are not shards of one run.", "Give every shard the same N in I/N.")
@@ -125,15 +122,15 @@ def _check_shares(parts: Sequence[Report]) -> None:
 
 
 def _findings(parts: Sequence[Report]) -> tuple[Finding, ...]:
-    """Those on the whole cluster once, since every shard makes them, and then each namespace's."""
-    findings = [each for part in parts for each in part.findings]
-    general = dict.fromkeys(each for each in findings if each.namespace is None)
-    own = (each for each in findings if each.namespace is not None)
-    return (*general, *sorted(own, key=lambda each: each.namespace or ""))
+    """The findings on the whole cluster once, since every shard makes them, and then each namespace's."""
+    findings = [finding for part in parts for finding in part.findings]
+    general = dict.fromkeys(finding for finding in findings if finding.namespace is None)
+    own = (finding for finding in findings if finding.namespace is not None)
+    return (*general, *sorted(own, key=_NAMESPACE))
 
 
 def _nodes(parts: Sequence[Report]) -> tuple[Node, ...] | None:
-    """As the last shard saw them, with the names that only another shard knew."""
+    """The nodes as the last shard saw them, with the pod names that only another shard knew."""
     seeing = [part for part in parts if part.nodes is not None]
     if not seeing:
         return None
@@ -141,10 +138,10 @@ def _nodes(parts: Sequence[Report]) -> tuple[Node, ...] | None:
     views = defaultdict(list)
     for node in (node for part in seeing[:-1] for node in part.nodes or ()):
         views[node.name].append(node.occupants or ())
-    return tuple(_named(node, views[node.name]) for node in seeing[-1].nodes or ())
+    return tuple(_with_pod_names(node, views[node.name]) for node in seeing[-1].nodes or ())
 
 
-def _named(node: Node, views: Iterable[Sequence[BoundPod]]) -> Node:
+def _with_pod_names(node: Node, views: Iterable[Sequence[BoundPod]]) -> Node:
     if node.occupants is None:
         return node
     occupants = list(node.occupants)
@@ -155,7 +152,7 @@ def _named(node: Node, views: Iterable[Sequence[BoundPod]]) -> Node:
             # Its own place, unless pods came or went between the two shards; then the nearest like it.
             nameless = occupant.model_copy(update={"namespace": None, "pod": None})
             if alike := [
-                (abs(index - place), index) for index, each in enumerate(occupants) if each == nameless
+                (abs(index - place), index) for index, pod in enumerate(occupants) if pod == nameless
             ]:
                 occupants[min(alike)[1]] = occupant
     return node.model_copy(update={"occupants": tuple(occupants)})

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from collectors.attribution.cluster_view import ClusterView
 from collectors.checks.permissions import check_cluster_rights, check_namespace_rights
 from collectors.checks.telemetry import TelemetryChecks
-from collectors.cluster import list_namespaces
+from collectors.cluster import list_namespaces, read_view
 from collectors.kube.groups import Groups
-from collectors.kube.inventory import read_inventory, read_queues
+from collectors.kube.inventory import read_queues
 from collectors.prometheus.client import Prometheus
 from models.errors import RightsizerError, UsageError
 from models.kube.admission import Constraints
@@ -39,11 +38,7 @@ def _checks(settings: Settings, window: Window) -> Iterator[Check]:
     kinds, found = load_kinds(settings.kinds), bool(named)
     for namespace in namespaces:
         try:
-            view = (
-                ClusterView(kinds, read_inventory(api, namespace, kinds, queues))
-                if api
-                else ClusterView(kinds)
-            )
+            view = read_view(api, namespace, kinds, queues)
             telemetry = TelemetryChecks(prometheus, namespace, window) if prometheus else None
             if not named and not view.inventory.objects and (telemetry is None or telemetry.is_empty):
                 continue
@@ -62,6 +57,7 @@ def _checks(settings: Settings, window: Window) -> Iterator[Check]:
 def _reach_prometheus(
     settings: Settings, window: Window, namespace: str | None
 ) -> tuple[Prometheus | None, Check]:
+    name = "Prometheus access"
     try:
         prometheus = open_prometheus(settings)
         if prometheus is None:
@@ -70,10 +66,8 @@ def _reach_prometheus(
     except UsageError:
         raise
     except RightsizerError as error:
-        return None, _failed("Prometheus access", error)
-    return prometheus, Check(
-        name="Prometheus access", status="ok", detail=f"{prometheus.url} answers queries."
-    )
+        return None, _failed(name, error)
+    return prometheus, Check(name=name, status="ok", detail=f"{prometheus.url} answers queries.")
 
 
 def _reach_api(settings: Settings) -> tuple[Groups | None, Constraints, list[Check]]:

@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             "Each needs an hour to size on and some history after it. Check the window and the split.",
         )
     if settings.store:
-        from recommender.store.persistence import keep
+        from recommender.store.persistence import save_result
 
-        keep(result, settings, now)
+        save_result(result, settings, now)
     sys.stdout.write(render_backtest(result, settings.output))
     return 0

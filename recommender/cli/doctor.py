@@ -27,9 +27,9 @@ def run(_: argparse.Namespace, settings: Settings) -> int:
         _table(diagnosis) if settings.output == "table" else render_value(diagnosis, settings.output)
     )
     if settings.store:
-        from recommender.store.persistence import keep
+        from recommender.store.persistence import save_result
 
-        keep(diagnosis, settings, now)
+        save_result(diagnosis, settings, now)
     return int(any(check.status == "failed" for check in diagnosis.checks))
 
 
@@ -40,9 +40,7 @@ def _table(diagnosis: Diagnosis) -> str:
     for namespace, checks in groupby(diagnosis.checks, lambda check: check.namespace):
         lines.append(page.safe(f"Namespace {namespace}" if namespace else "Cluster"))
         for check in checks:
-            head = (
-                f"  {check.status.upper() if check.status == 'failed' else check.status:<9}{check.name:<21}"
-            )
+            head = f"  {check.status.replace('failed', 'FAILED'):<9}{check.name:<21}"
             lines += page.wrap(check.detail, head)
             if check.fix and check.status != "ok":
                 lines += page.wrap(f"Fix: {check.fix}", " " * len(head))

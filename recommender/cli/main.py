@@ -123,7 +123,7 @@ def _add_settings(parser: argparse.ArgumentParser, group: str) -> None:
             section.add_argument(*about["flags"], action="store_true", **common)  # type: ignore[arg-type]
             continue
         types = (field.annotation, *get_args(field.annotation))
-        choices = next((get_args(each) for each in types if get_origin(each) is Literal), None)
+        choices = next((get_args(member) for member in types if get_origin(member) is Literal), None)
         metavar = None if choices else about.get("metavar", "FILE" if Path in types else "VALUE")
         action = "append" if field.default == () else "store"
         section.add_argument(*about["flags"], action=action, choices=choices, metavar=metavar, **common)  # type: ignore[arg-type]

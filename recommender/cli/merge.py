@@ -23,18 +23,19 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.report import Report
     from models.reporting.merging import merge_reports
     from recommender.formats.render import render
-    from recommender.store.persistence import keep, stored_parts
+    from recommender.store.persistence import save_result
+    from recommender.store.shard_runs import ShardRuns
 
     if arguments.reports:
         parts = [read_document(path, Report) for path in arguments.reports]
     elif not settings.store:
         raise UsageError("There is nothing to merge.", "Name the shards' reports, or their --store.")
-    elif not (parts := stored_parts(settings.store)):
+    elif not (parts := ShardRuns(settings.store).newest_parts()):
         raise RightsizerError(
             f"{settings.store} holds no shard's part; parts are kept for two days.",
             "Run each shard with --shard I/N and this --store.",
         )
     report = merge_reports(parts)
-    keep(report, settings, datetime.now(UTC), report.generated_at)
+    save_result(report, settings, datetime.now(UTC), report.generated_at)
     sys.stdout.write(render(report, settings.output))
     return 0

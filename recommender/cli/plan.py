@@ -67,7 +67,7 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
     from recommender.formats import plan_text
     from recommender.formats.render import render_value
     from recommender.store.lean_reports import read_lean_report
-    from recommender.store.persistence import keep
+    from recommender.store.persistence import save_result
 
     spares = [_spare(text) for text in arguments.spare]
     report = read_lean_report(arguments.report)
@@ -89,7 +89,7 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
         _log.info("%s", plan_text.headline(plan))
         if unfit := sum(finding.code == FindingCode.DOES_NOT_FIT for finding in plan.findings):
             _log.warning("Not everything fits: see the plan's does-not-fit findings (%d).", unfit)
-    keep(plan, settings, datetime.now(UTC))
+    save_result(plan, settings, datetime.now(UTC))
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pydantic import SecretStr
@@ -37,10 +36,9 @@ def open_kube(settings: Settings) -> KubeClient | None:
         server=settings.kube_server,
         token=_reveal(settings.kube_token),
         ca_data=settings.kube_ca_data,
+        service_account_dir=settings.service_account_dir or KubeAccess.service_account_dir,
         timeout_seconds=settings.timeout,
     )
-    if settings.service_account_dir:
-        access = replace(access, service_account_dir=settings.service_account_dir)
     return connect(access, os.environ)
 
 

@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collectors.arrow import strings
-from recommender.store.days import SLOTS, Day, Remark, SeriesKey
-from recommender.store.folders import Damaged, newer_format, read_file
+from recommender.store.days import BUCKETS_PER_DAY, Day, SeriesKey
+from recommender.store.folders import DamagedFile, newer_format, read_file
 from recommender.store.layout import day_path, digest, namespace_folder
 from recommender.store.manifest import FORMAT_VERSION
-from recommender.store.records import Account
+from recommender.store.records import StoredRecord
 
 MAX_DAY_MIB = 2048
 
@@ -42,7 +42,7 @@ KnownKeys = dict[str, Sequence[SeriesKey]]
 
 def encode(namespace: str, day: Day) -> bytes:
     columns = {name: strings([key[part] for key in day.keys]) for part, name in enumerate(_KEY_COLUMNS)}
-    offsets = np.arange(len(day.keys) + 1, dtype=np.int32) * SLOTS
+    offsets = np.arange(len(day.keys) + 1, dtype=np.int32) * BUCKETS_PER_DAY
     values = pa.Array.from_buffers(pa.float64(), day.values.size, [None, pa.py_buffer(day.values.ravel())])
     columns["values"] = pa.Array.from_buffers(
         pa.list_(pa.field("element", pa.float64(), nullable=False)),
@@ -59,9 +59,12 @@ def encode(namespace: str, day: Day) -> bytes:
         "source": day.source,
         "series": digest(orjson.dumps(day.keys), 32),
         "queries": day.queries,
-        "findings": [remark._asdict() for remark in day.remarks],
+        "findings": [
+            {"finding": finding, "slots": np.flatnonzero(buckets).tolist()}
+            for finding, buckets in day.findings.items()
+        ],
     }
-    records = orjson.dumps([[*key, *account] for key, account in sorted(day.accounts.items())])
+    records = orjson.dumps([[*key, *record] for key, record in sorted(day.records.items())])
     schema = pa.schema([pa.field(name, column.type, nullable=False) for name, column in columns.items()])
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, schema, **_WRITING) as writer:
@@ -76,13 +79,13 @@ def encode(namespace: str, day: Day) -> bytes:
 
 
 def read_day(folder: Path, number: int, known: KnownKeys | None = None) -> tuple[str, Day] | None:
-    """The namespace and its day; None if there is no such file. Raises Damaged."""
+    """Reads a file's namespace and day; None if there is no such file. Raises DamagedFile."""
     path = day_path(folder, number)
     data = read_file(path, MAX_DAY_MIB)
     if data is None:
         return None
     if not is_intact(data):
-        raise Damaged("its checksum is wrong")
+        raise DamagedFile("its checksum is wrong")
     try:
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
         metadata = file.metadata.metadata
@@ -90,10 +93,10 @@ def read_day(folder: Path, number: int, known: KnownKeys | None = None) -> tuple
         if header["format"] > FORMAT_VERSION:
             raise newer_format(path, header["format"])
         if header["day"] != number or namespace_folder(folder, header["namespace"]).name != folder.name:
-            raise Damaged("it belongs to another day or namespace")
+            raise DamagedFile("it belongs to another day or namespace")
         return header["namespace"], _day(file, header, metadata[_RECORDS], {} if known is None else known)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, zlib.error) as error:
-        raise Damaged("it is not a day of history") from error
+        raise DamagedFile("it is not a day of history") from error
 
 
 def is_intact(data: bytes) -> bool:
@@ -107,22 +110,24 @@ def _checksum_place(data: bytes | bytearray) -> slice:
     return slice(start, start + len(_UNSET))
 
 
-def _day(file: Any, header: dict[str, Any], records: bytes, known: KnownKeys) -> Day:
+def _day(file: Any, header: dict[str, Any], packed_records: bytes, known: KnownKeys) -> Day:
     if header["series"] not in known:
         columns = file.read(_KEY_COLUMNS, use_threads=False).columns
         known[header["series"]] = list(zip(*(column.to_pylist() for column in columns), strict=True))
     keys, table = known[header["series"]], file.read(["values"], use_threads=False)
     rows: list[Any] = [np.from_dlpack(chunk.values) for chunk in table["values"].chunks if len(chunk)]
     values = rows[0] if len(rows) == 1 else np.concatenate([np.empty(0), *rows])
-    accounts = orjson.loads(zlib.decompress(base64.b64decode(records)))
+    records = orjson.loads(zlib.decompress(base64.b64decode(packed_records)))
     return Day(
         header["day"],
-        states=np.array(list(header["states"])).reshape(SLOTS),
-        seconds=np.array(header["seconds"], dtype=float).reshape(SLOTS),
+        states=np.array(list(header["states"])).reshape(BUCKETS_PER_DAY),
+        seconds=np.array(header["seconds"], dtype=float).reshape(BUCKETS_PER_DAY),
         keys=keys,
-        values=values.reshape(len(keys), SLOTS),
-        accounts={(row[0], row[1]): Account(row[2], row[3], row[4]) for row in accounts},
-        remarks=tuple(Remark(each["finding"], tuple(each["slots"])) for each in header["findings"]),
+        values=values.reshape(len(keys), BUCKETS_PER_DAY),
+        records={(row[0], row[1]): StoredRecord(row[2], row[3], row[4]) for row in records},
+        findings={
+            item["finding"]: np.isin(range(BUCKETS_PER_DAY), item["slots"]) for item in header["findings"]
+        },
         queries=tuple(header["queries"]),
         source=header["source"],
     )

@@ -1,9 +1,4 @@
-"""The reports, plans, back-tests and diagnoses in a store. Only `save` writes.
-
-store = DocumentStore(path)
-report = store.latest(Report)
-trend = store.totals(source=report.source)
-"""
+"""The reports, plans, back-tests and diagnoses in a store. Only `save` writes."""
 
 import logging
 from dataclasses import dataclass
@@ -14,7 +9,7 @@ from pydantic import BaseModel
 
 from models.report import NamespaceSummary, Report
 from recommender.store import layout
-from recommender.store.folders import Damaged, Folder, names_in
+from recommender.store.folders import DamagedFile, Folder, names_in
 from recommender.store.manifest import read_manifest, update_manifest
 from recommender.store.packed import Document, pack, unpack, unzip
 
@@ -38,24 +33,24 @@ class DocumentStore:
         self.damaged: dict[Path, str] = {}
 
     def save(self, document: BaseModel, now: datetime) -> Saved:
-        """Saving the same document with the same time again changes nothing."""
+        """Stores the document. Saving it with the same time again changes nothing."""
         if getattr(document, "shard", None):
             raise ValueError("one shard's part is not a report: merge the parts first")
         update_manifest(self._folder, lambda manifest: manifest)
         for previous in self.saved(type(document))[-1:]:  # the one that readers have been stumbling on
-            self._set_aside_if_damaged(previous)
+            self._quarantine_if_damaged(previous)
         data, source = pack(document), getattr(document, "source", None) or "cluster"
         name = f"{layout.stamp(now)}-{source}-{layout.digest(data)}.json.gz"
-        path = self._shelf(type(document)) / name
+        path = self._folder_of(type(document)) / name
         self._folder.write(path, data)
         if isinstance(document, Report):
             self._folder.write(_totals_path(path), pack(_totals_of(document)))
         return Saved(path, now, source)
 
     def saved(self, shape: type[BaseModel], source: str | None = None) -> list[Saved]:
-        """Oldest first, from the names of the files alone."""
+        """Lists the documents of one type, oldest first, from the names of the files alone."""
         read_manifest(self._folder.root)  # refuses a newer format
-        folder, found = self._shelf(shape), []
+        folder, found = self._folder_of(shape), []
         for name in names_in(folder):
             match, moment = layout.DOCUMENT_NAME.fullmatch(name), layout.stamped(layout.DOCUMENT_NAME, name)
             if match and moment and not match[3] and source in (None, match[2]):
@@ -63,10 +58,10 @@ class DocumentStore:
         return found
 
     def load(self, saved: Saved, shape: type[Document]) -> Document | None:
-        """None if it is damaged, or has expired since it was listed."""
+        """Reads a document; None if it is damaged, or has expired since it was listed."""
         try:
             return unpack(saved.path, shape)
-        except Damaged as damage:
+        except DamagedFile as damage:
             if saved.path not in self.damaged:
                 self.damaged[saved.path] = f"{saved.path} is damaged: {damage}."
                 log.warning("%s It was skipped.", self.damaged[saved.path])
@@ -87,24 +82,24 @@ class DocumentStore:
             saved = [saved[(index + 1) * len(saved) // limit - 1] for index in range(limit)]
         return [report for report in map(self.load_totals, saved) if report is not None]
 
-    def _set_aside_if_damaged(self, saved: Saved) -> None:
+    def _quarantine_if_damaged(self, saved: Saved) -> None:
         try:
             unzip(saved.path)
-        except Damaged as damage:
+        except DamagedFile as damage:
             with self._folder.locked(self._folder.root):
                 if saved.path.exists():
-                    place = self._folder.set_aside(saved.path)
+                    place = self._folder.quarantine(saved.path)
                     log.warning("%s is damaged: %s. It was moved to %s.", saved.path, damage, place)
 
     def load_totals(self, saved: Saved) -> Report | None:
         try:
             totals = unpack(_totals_path(saved.path), Report)
-        except Damaged:
+        except DamagedFile:
             totals = None
         whole = totals or self.load(saved, Report)
         return whole and _totals_of(whole)
 
-    def _shelf(self, shape: type[BaseModel]) -> Path:
+    def _folder_of(self, shape: type[BaseModel]) -> Path:
         return self._folder.root / layout.DOCUMENT_FOLDERS[shape.__name__]
 
 
@@ -114,8 +109,8 @@ def _totals_path(path: Path) -> Path:
 
 def _totals_of(report: Report) -> Report:
     namespaces = tuple(
-        NamespaceSummary(namespace=each.namespace, totals=each.totals, covered=each.covered)
-        for each in report.namespaces
+        NamespaceSummary(namespace=summary.namespace, totals=summary.totals, covered=summary.covered)
+        for summary in report.namespaces
     )
     return report.model_copy(
         update={"recommendations": (), "findings": (), "nodes": None, "namespaces": namespaces}

@@ -21,7 +21,7 @@ DAMAGED_FOLDER = "damaged"
 TEMPORARY_NAME = re.compile(r"\.writing-[0-9a-f]{16}")
 
 
-class Damaged(Exception):
+class DamagedFile(Exception):
     """A stored file is not as it was written. The argument says how."""
 
 
@@ -37,20 +37,14 @@ def newer_format(path: Path, version: int) -> RightsizerError:
 
 
 def read_file(path: Path, limit_mib: int) -> bytes | None:
-    """None if there is no such file."""
+    """The file's bytes; None if there is no such file."""
     try:
-        # Without O_NONBLOCK, a named pipe in a file's place would hang the run.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise Damaged("it is not a plain file")
-            if status.st_size > limit_mib << 20:
-                raise Damaged(f"it is over the limit of {limit_mib} MiB")
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read()
-        finally:
-            os.close(descriptor)
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # reading a named pipe would hang the run
+            raise DamagedFile("it is not a plain file")
+        if status.st_size > limit_mib << 20:
+            raise DamagedFile(f"it is over the limit of {limit_mib} MiB")
+        return path.read_bytes()
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -58,7 +52,7 @@ def read_file(path: Path, limit_mib: int) -> bytes | None:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Sorted; empty if there is no such folder."""
+    """The folder's entries, sorted; empty if there is no such folder."""
     try:
         return sorted(path.name for path in folder.iterdir())
     except FileNotFoundError:
@@ -80,11 +74,11 @@ class Folder:
 
     def write(self, path: Path, data: bytes) -> None:
         temporary = path.with_name(f".writing-{os.urandom(8).hex()}")
-        with self._explaining(path):
+        with self._explaining_errors(path):
             self.make(path.parent)
             try:
                 with temporary.open("xb") as file:
-                    self._share(temporary)
+                    self._share_with_group(temporary)
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
@@ -98,37 +92,37 @@ class Folder:
     @contextlib.contextmanager
     def locked(self, folder: Path) -> Iterator[None]:
         path = folder / ".lock"
-        with self._explaining(folder):
+        with self._explaining_errors(folder):
             self.make(folder)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            with self._explaining(folder):
-                self._share(path)
+            with self._explaining_errors(folder):
+                self._share_with_group(path)
                 _acquire(descriptor, folder)
             yield
         finally:
             os.close(descriptor)
 
-    def set_aside(self, path: Path) -> Path:
+    def quarantine(self, path: Path) -> Path:
         """Moves a damaged file to where nothing reads or removes it, and returns that place."""
         name = "-".join(path.relative_to(self.root).parts)
         target = self.root / DAMAGED_FOLDER / f"{name}.{os.urandom(4).hex()}"
-        with self._explaining(target):
+        with self._explaining_errors(target):
             self.make(target.parent)
             path.rename(target)
         return target
 
     def make(self, folder: Path) -> None:
-        with self._explaining(folder):
+        with self._explaining_errors(folder):
             if folder.is_dir():
                 return
             if folder != self.root:
                 self.make(folder.parent)
             folder.mkdir(parents=True, exist_ok=True)
-            self._share(folder)
+            self._share_with_group(folder)
             _sync(folder.parent)
 
-    def _share(self, path: Path) -> None:
+    def _share_with_group(self, path: Path) -> None:
         """Whatever the umask, the store's group may read it, and write it if it may write the store."""
         root, own = self.root.stat(), path.stat()
         search = stat.S_IXGRP if stat.S_ISDIR(own.st_mode) else 0
@@ -141,7 +135,7 @@ class Folder:
                 path.chmod(stat.S_IMODE(mode))
 
     @contextlib.contextmanager
-    def _explaining(self, path: Path) -> Iterator[None]:
+    def _explaining_errors(self, path: Path) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -158,17 +152,12 @@ class Folder:
 def _acquire(descriptor: int, folder: Path) -> None:
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
     while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise RightsizerError(
-                    f"Another run has been writing to {folder} for {LOCK_WAIT_SECONDS} seconds.",
-                    "Wait for it or stop it, and rerun.",
-                ) from None
-            time.sleep(0.02)
-        else:
-            return
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() > deadline:
+            cause = f"Another run has been writing to {folder} for {LOCK_WAIT_SECONDS} seconds."
+            raise RightsizerError(cause, "Wait for it or stop it, and rerun.")
+        time.sleep(0.02)
 
 
 def _sync(folder: Path) -> None:

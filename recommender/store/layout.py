@@ -1,5 +1,6 @@
 """The names of a store's files. Text from outside never becomes a path."""
 
+import contextlib
 import hashlib
 import re
 from datetime import UTC, date, datetime, timedelta
@@ -13,7 +14,7 @@ MERGED_NAME = "merged"
 DOCUMENT_FOLDERS = {"Report": "reports", "Plan": "plans", "Backtest": "backtests", "Diagnosis": "diagnoses"}
 
 DOCUMENT_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-(cluster|files|demo)-[0-9a-f]{12}(\.totals)?\.json\.gz")
-ROUND_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-[0-9a-f]{12}")
+SHARD_RUN_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-[0-9a-f]{12}")
 PART_NAME = re.compile(r"\d+-of-\d+\.json\.gz")
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -44,10 +45,8 @@ def days_in(folder: Path) -> list[int]:
     """The days since the epoch that have a file, oldest first."""
     numbers = []
     for match in filter(None, map(_DAY_NAME.fullmatch, names_in(folder))):
-        try:
+        with contextlib.suppress(ValueError):
             numbers.append((date.fromisoformat(match[1]) - _EPOCH).days)
-        except ValueError:
-            continue
     return numbers
 
 

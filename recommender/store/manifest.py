@@ -17,19 +17,21 @@ from collectors.text_files import encoding_of
 from models.errors import RightsizerError
 from models.usage.buckets import DAY_SECONDS
 from models.values import Value
-from recommender.store.folders import Damaged, Folder, names_in, newer_format, read_file
+from recommender.store.folders import DamagedFile, Folder, names_in, newer_format, read_file
 from recommender.store.layout import days_in, namespace_folders
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "store.json"
 
 _LONGEST_RETENTION_SECONDS = 1100.0 * DAY_SECONDS  # the most that --retention takes
-_ADOPT = "If it is the same cluster, run the report once with --same-cluster. If not, pass another --store."
+_SAME_CLUSTER_FIX = (
+    "If it is the same cluster, run the report once with --same-cluster. If not, pass another --store."
+)
 
 log = logging.getLogger(__name__)
 
 
-class Source(Value):
+class MetricsSource(Value):
     """One way in which the cluster's metrics were read."""
 
     prometheus: str
@@ -46,7 +48,7 @@ class Manifest(Value):
 
     gpu_rightsizer_store: int = Field(ge=1)
     """The version of the format."""
-    sources: tuple[Source, ...] = ()
+    sources: tuple[MetricsSource, ...] = ()
     api_servers: tuple[str, ...] = ()
     retention_seconds: float | None = Field(default=None, gt=0)
 
@@ -62,16 +64,16 @@ def address(url: str) -> str:
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}" if host else url.rpartition("@")[2]
 
 
-def source_of(identity: Mapping[str, str]) -> Source | None:
+def source_of(identity: Mapping[str, str]) -> MetricsSource | None:
     if not identity.get("prometheus"):
         return None
     label, tenant = identity.get("cluster_label") or None, identity.get("tenant") or None
-    return Source(prometheus=address(identity["prometheus"]), cluster_label=label, tenant=tenant)
+    return MetricsSource(prometheus=address(identity["prometheus"]), cluster_label=label, tenant=tenant)
 
 
 def read_manifest(root: Path) -> Manifest:
-    """If it is lost, the history there is no known cluster's, and is kept for as long as any could be."""
-    with contextlib.suppress(Damaged):
+    """Reads store.json. If it is lost, the history is no known cluster's, and gets the longest retention."""
+    with contextlib.suppress(DamagedFile):
         if manifest := _parse(root / MANIFEST_NAME):
             return manifest
     retention_seconds = _LONGEST_RETENTION_SECONDS if _holds_history(root) else None
@@ -88,63 +90,58 @@ def update_manifest(folder: Folder, change: Callable[[Manifest], Manifest]) -> N
         changed = change(read_manifest(folder.root))
         try:
             _parse(path)
-        except Damaged as damage:
-            log.warning("%s is damaged: %s. It was moved to %s.", path, damage, folder.set_aside(path))
+        except DamagedFile as damage:
+            log.warning("%s is damaged: %s. It was moved to %s.", path, damage, folder.quarantine(path))
         folder.write(path, changed.model_dump_json(indent=2, exclude_none=True).encode() + b"\n")
 
 
-def admit(manifest: Manifest, root: Path, identity: Mapping[str, str], same_cluster: bool) -> Manifest:
+def register_cluster(
+    manifest: Manifest, root: Path, identity: Mapping[str, str], same_cluster: bool
+) -> Manifest:
     """The manifest with the identity's addresses in it. Raises if they may be another cluster's."""
     source = source_of(identity)
     server = address(identity["api_server"]) if identity.get("api_server") else None
     label = identity.get("cluster_label")
-    _refuse_other_label(manifest, root, label)
-    _refuse_dropped_label(manifest, root, source)
+    _refuse_other_label(manifest, root, label, source)
     if not same_cluster:
-        labels = {_parts(each.cluster_label or "") for each in manifest.sources}
-        if label and not source and labels and _parts(label) not in labels:
-            known = " or ".join(map(str, manifest.sources))
+        known = " or ".join(map(str, manifest.sources))
+        labels = {_label_parts(stored.cluster_label or "") for stored in manifest.sources}
+        if label and not source and labels and _label_parts(label) not in labels:
             fix = "Leave out --cluster-label to read it as it is, or pass another --store."
             raise RightsizerError(f"{root} holds history from {known}, not that of {label}.", fix)
-        if source and not manifest.sources and _holds_history(root):
-            manifest_path = root / MANIFEST_NAME
-            if not read_manifest(root).sources:  # else another run has just created the store
-                cause = f"{manifest_path} is missing or damaged, so it is not known whose history is there."
-                raise RightsizerError(cause, _ADOPT)
-        if source and manifest.sources and source not in manifest.sources:
-            known = " or ".join(map(str, manifest.sources))
-            raise RightsizerError(f"{root} holds history from {known}, not from {source}.", _ADOPT)
+        # It is read again, since another run may have just created the store.
+        if source and not known and _holds_history(root) and not read_manifest(root).sources:
+            cause = (
+                f"{root / MANIFEST_NAME} is missing or damaged, so it is not known whose history is there."
+            )
+            raise RightsizerError(cause, _SAME_CLUSTER_FIX)
+        if source and known and source not in manifest.sources:
+            raise RightsizerError(f"{root} holds history from {known}, not from {source}.", _SAME_CLUSTER_FIX)
         if server and manifest.api_servers and server not in manifest.api_servers:
-            known = " or ".join(manifest.api_servers)
-            raise RightsizerError(f"{root} belongs to the cluster at {known}, not at {server}.", _ADOPT)
+            cause = f"{root} belongs to the cluster at {' or '.join(manifest.api_servers)}, not at {server}."
+            raise RightsizerError(cause, _SAME_CLUSTER_FIX)
     sources = dict.fromkeys(filter(None, (*manifest.sources, source)))
     servers = dict.fromkeys(filter(None, (*manifest.api_servers, server)))
     return manifest.model_copy(update={"sources": tuple(sources), "api_servers": tuple(servers)})
 
 
-def _refuse_other_label(manifest: Manifest, root: Path, label: str | None) -> None:
-    """Another value of the same label is another cluster, whatever the operator says."""
-    for known in filter(None, (source.cluster_label for source in manifest.sources)):
-        if label and _parts(known) != _parts(label) and _parts(known)[0] == _parts(label)[0]:
+def _refuse_other_label(
+    manifest: Manifest, root: Path, label: str | None, source: MetricsSource | None
+) -> None:
+    """Refuses another value of the stored label, or its omission, even with --same-cluster."""
+    for known in (stored for stored in manifest.sources if stored.cluster_label):
+        holds = f"{root} holds the history of {known.cluster_label}"
+        (name, value), (known_name, known_value) = map(_label_parts, (label or "", known.cluster_label or ""))
+        if label and name == known_name and value != known_value:
+            raise RightsizerError(f"{holds}, not of {label}.", "Give each cluster its own --store.")
+        if not label and source and source.prometheus == known.prometheus:
             raise RightsizerError(
-                f"{root} holds the history of {known}, not of {label}.", "Give each cluster its own --store."
-            )
-
-
-def _refuse_dropped_label(manifest: Manifest, root: Path, source: Source | None) -> None:
-    """A server that needed a label holds other clusters too, and without it shows them all."""
-    if source is None or source.cluster_label:
-        return
-    for known in manifest.sources:
-        if known.prometheus == source.prometheus and known.cluster_label:
-            raise RightsizerError(
-                f"{root} holds the history of {known.cluster_label}. Without that label, "
-                f"{source.prometheus} may show other clusters too.",
+                f"{holds}. Without that label, {source.prometheus} may show other clusters too.",
                 "Give the same --cluster-label, or pass another --store.",
             )
 
 
-def _parts(label: str) -> tuple[str, str]:
+def _label_parts(label: str) -> tuple[str, str]:
     """The name and the value, whether it is spelt as on the command line or as in PromQL."""
     name, _, value = label.partition("=")
     return name.strip(), value.strip().strip('"')
@@ -161,7 +158,7 @@ def _parse(path: Path) -> Manifest | None:
     try:
         content = orjson.loads(data.decode(encoding_of(data)))
     except ValueError as error:
-        raise Damaged("it is not JSON") from error
+        raise DamagedFile("it is not JSON") from error
     version = content.get("gpu_rightsizer_store") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise newer_format(path, version)
@@ -170,4 +167,4 @@ def _parse(path: Path) -> Manifest | None:
     try:
         return Manifest.model_validate(content)
     except ValidationError as error:
-        raise Damaged(first_problem(error)) from error
+        raise DamagedFile(first_problem(error)) from error

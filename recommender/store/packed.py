@@ -1,7 +1,6 @@
 """A versioned document as gzipped JSON: what `-o json` prints, with gzip's checksum."""
 
 import gzip
-import io
 import zlib
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from collectors.documents import MAX_DOCUMENT_MIB, first_problem
 from models.quantities import MIB
-from recommender.store.folders import Damaged, newer_format, read_file
+from recommender.store.folders import DamagedFile, newer_format, read_file
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -20,26 +19,24 @@ def pack(document: BaseModel) -> bytes:
 
 
 def unzip(path: Path) -> bytes | None:
-    """None if there is no such file. Raises Damaged."""
+    """The file's JSON; None if there is no such file. Raises DamagedFile."""
     data = read_file(path, MAX_DOCUMENT_MIB)
     if data is None:
         return None
-    chunks = []
+    stream = zlib.decompressobj(wbits=31)  # gzip
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-            while chunk := file.read(MIB):
-                chunks.append(chunk)
-                if len(chunks) > MAX_DOCUMENT_MIB:
-                    raise Damaged(f"it unpacks to more than {MAX_DOCUMENT_MIB} MiB")
-    except (OSError, EOFError, zlib.error) as error:
-        raise Damaged("it is not a whole gzip file") from error
-    if not chunks:
-        raise Damaged("it is empty")
-    return b"".join(chunks)
+        text = stream.decompress(data, MAX_DOCUMENT_MIB * MIB + 1)
+    except zlib.error as error:
+        raise DamagedFile("it is not a whole gzip file") from error
+    if len(text) > MAX_DOCUMENT_MIB * MIB:
+        raise DamagedFile(f"it unpacks to more than {MAX_DOCUMENT_MIB} MiB")
+    if not text or not stream.eof or stream.unused_data:
+        raise DamagedFile("it is not a whole gzip file" if data else "it is empty")
+    return text
 
 
 def unpack(path: Path, shape: type[Document]) -> Document | None:
-    """None if there is no such file. Raises Damaged."""
+    """The file's document; None if there is no such file. Raises DamagedFile."""
     text = unzip(path)
     if text is None:
         return None
@@ -50,4 +47,4 @@ def unpack(path: Path, shape: type[Document]) -> Document | None:
             version = problem["input"] if problem["loc"] == ("schema_version",) else None
             if isinstance(version, int) and version > shape.model_fields["schema_version"].default:
                 raise newer_format(path, version) from None
-        raise Damaged(first_problem(error)) from error
+        raise DamagedFile(first_problem(error)) from error

@@ -1,10 +1,7 @@
 """What a run leaves in --store, and how shards that share a store become one report."""
 
 import logging
-from collections.abc import Mapping
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
@@ -17,12 +14,9 @@ from recommender.sources.windows import window_length
 from recommender.store.documents import DocumentStore
 from recommender.store.folders import Folder, ReadOnlyStore
 from recommender.store.layout import digest
-from recommender.store.manifest import admit, update_manifest
+from recommender.store.manifest import register_cluster, update_manifest
 from recommender.store.retention import apply_retention
-from recommender.store.rounds import Rounds
-
-if TYPE_CHECKING:
-    from recommender.store.histories import HistoryStore
+from recommender.store.shard_runs import ShardRuns
 
 # Shards that differ in any of these would not give a single run's report, so they never meet.
 _SHARED_SETTINGS = {
@@ -34,28 +28,24 @@ _SHARED_SETTINGS = {
 log = logging.getLogger(__name__)
 
 
-def open_history(settings: Settings, identity: Mapping[str, str]) -> "HistoryStore":
-    from recommender.store.histories import HistoryStore
-
-    assert settings.store
-    return HistoryStore(settings.store, identity, _retention(settings), same_cluster=settings.same_cluster)
-
-
-def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime | None = None) -> None:
+def save_result(document: BaseModel, settings: Settings, now: datetime, made: datetime | None = None) -> None:
     """Stores a report, plan, back-test or diagnosis, as of `made` or now. Does nothing without --store."""
     if not settings.store:
         return
     root, store = settings.store, DocumentStore(settings.store)
-    window = _cluster_window_seconds(document)
-    retention = _retention(settings, window) if window else None
+    # Only a report on the cluster may set or apply a store's retention.
+    period = (
+        document.window if isinstance(document, Report) and document.source not in ("demo", "files") else None
+    )
+    window = period and (period.end - period.start).total_seconds()
+    retention = asked_retention(settings, window) if window else None
     if (settings.demo or settings.files) and "retention" in settings.model_fields_set:
         log.warning("--retention was ignored: a run with --demo or --from removes nothing from a store.")
     try:
         if cluster := getattr(document, "cluster", None):
             identity = {"api_server": cluster}
             update_manifest(
-                Folder(root),
-                lambda known: admit(known, root, identity, settings.same_cluster),
+                Folder(root), lambda known: register_cluster(known, root, identity, settings.same_cluster)
             )
         if window:
             apply_retention(Folder(root), retention, now.timestamp(), history=False)
@@ -66,18 +56,18 @@ def keep(document: BaseModel, settings: Settings, now: datetime, made: datetime 
         log.warning("The %s was not stored. %s", type(document).__name__.lower(), error.cause)
 
 
-def keep_report(report: Report, settings: Settings, now: datetime) -> None:
-    """A shard's part waits apart from the reports, until the last shard stores the merged one."""
+def save_report(report: Report, settings: Settings, now: datetime) -> None:
+    """Stores a report. A shard's part is kept apart, until the last shard stores the merged one."""
     if not settings.store:
         return
     if not (report.shard and report.window):
-        keep(report, settings, now)
+        save_result(report, settings, now)
         return
-    rounds, key, end = Rounds(settings.store), _round_key(settings), report.window.end
-    if parts := rounds.hand_in(key, end, report.shard, report):
+    runs, key, end = ShardRuns(settings.store), _shard_run_key(settings), report.window.end
+    if parts := runs.save_part(key, end, report.shard, report):
         merged = merge_reports(parts)
-        keep(merged, settings, max(now, merged.generated_at or now), merged.generated_at)
-        rounds.close(key, end)
+        save_result(merged, settings, max(now, merged.generated_at or now), merged.generated_at)
+        runs.mark_merged(key, end)
         log.info("This was the last of %d shards: their merged report is in %s.", len(parts), settings.store)
 
 
@@ -88,39 +78,27 @@ def shard_end(settings: Settings, now: datetime) -> datetime:
     shards that start on both sides of one disagree on; `merge` then says so.
     """
     if settings.store and not (settings.demo or settings.files):
-        _retention(settings)  # a bad one is refused before the round is joined
+        asked_retention(settings)  # a bad one is refused before the run is joined
     if settings.end or not settings.shard:
         return settings.end or now
     if not settings.store:
         return datetime.fromtimestamp(now.timestamp() // BUCKET_SECONDS * BUCKET_SECONDS, UTC)
     start, named = now.replace(microsecond=0), settings.shard_run is not None
-    return Rounds(settings.store).join(_round_key(settings), settings.shard, start, named=named)
-
-
-def stored_parts(store: Path) -> list[Report]:
-    """What the shards of the latest run have handed in so far."""
-    return Rounds(store).newest_parts()
+    return ShardRuns(settings.store).join(_shard_run_key(settings), settings.shard, start, named=named)
 
 
 def settings_digest(settings: Settings) -> str:
-    """Goes with each part, so that files from shards with other settings are not merged either."""
+    """A digest that goes with each part, so that files from shards with other settings are not merged."""
     return digest(settings.model_dump_json(include=_SHARED_SETTINGS - {"shard_run"}).encode())
 
 
-def _round_key(settings: Settings) -> str:
+def _shard_run_key(settings: Settings) -> str:
     count = settings.shard[1] if settings.shard else 1
     return digest(f"{count} {settings.model_dump_json(include=_SHARED_SETTINGS)}".encode())
 
 
-def _cluster_window_seconds(document: BaseModel) -> float | None:
-    """None unless it is a report on the cluster. Nothing else may set or apply a store's retention."""
-    if not isinstance(document, Report) or document.source in ("demo", "files") or not document.window:
-        return None
-    return (document.window.end - document.window.start).total_seconds()
-
-
-def _retention(settings: Settings, window_seconds: float | None = None) -> float | None:
-    """The one that was asked for, if any. Refuses one that would remove what the run itself needs."""
+def asked_retention(settings: Settings, window_seconds: float | None = None) -> float | None:
+    """The retention that was asked for, if any. Refuses one that would remove what the run itself needs."""
     if "retention" not in settings.model_fields_set:
         return None
     if settings.retention < DAY_SECONDS:

@@ -1,4 +1,4 @@
-"""Which of several stored accounts of one container stands."""
+"""Resolves conflicting pod records: several days, and this run, may each describe the same container."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -9,40 +9,41 @@ _OWNER_FIELDS = ("kind", "name", "role", "run")
 _DETAIL_FIELDS = ("labels", "node", "image", "size")
 
 
-class Account(NamedTuple):
-    """A PodRecord as JSON, so that only the one that stands needs parsing."""
+class StoredRecord(NamedTuple):
+    """A PodRecord as JSON, so that only the one that is chosen needs parsing."""
 
     confirmed: bool
     as_of: float  # epoch seconds
     text: str
 
 
-Accounts = Mapping[tuple[str, str], Account]  # by pod and container
+StoredRecords = Mapping[tuple[str, str], StoredRecord]  # by pod and container
 
 
-def accounts_of(records: Iterable[PodRecord], end: float, now: float) -> Accounts:
-    """Metrics describe a pod as it was at the end of what was fetched; the API server, as it is now."""
+def stored_records(records: Iterable[PodRecord], end: float, now: float) -> StoredRecords:
+    """Dates each record. Metrics describe a pod as of the query's `end`, and the API server as of now."""
     return {
-        (record.pod, record.container): Account(
+        (record.pod, record.container): StoredRecord(
             record.confirmed, now if record.confirmed else min(end, now), record.model_dump_json()
         )
         for record in records
     }
 
 
-def reconcile(groups: Iterable[Accounts]) -> dict[tuple[str, str], Account]:
-    """A confirmed account beats any other, then the later one does, then the one given later."""
-    standing: dict[tuple[str, str], Account] = {}
+def merge_records(groups: Iterable[StoredRecords]) -> dict[tuple[str, str], StoredRecord]:
+    """Picks one record for each container: a confirmed one, else the later one, else the one given later."""
+    chosen: dict[tuple[str, str], StoredRecord] = {}
     for group in groups:
-        for key, account in group.items():
-            known = standing.get(key, account)
-            older, newer = (account, known) if known[:2] > account[:2] else (known, account)
-            standing[key] = newer if newer.confirmed or newer.text == older.text else _filled(newer, older)
-    return standing
+        for key, record in group.items():
+            known = chosen.get(key, record)
+            known_wins = (known.confirmed, known.as_of) > (record.confirmed, record.as_of)
+            older, newer = (record, known) if known_wins else (known, record)
+            chosen[key] = newer if newer.confirmed or newer.text == older.text else _fill_blanks(newer, older)
+    return chosen
 
 
-def _filled(newer: Account, older: Account) -> Account:
-    """An hour in which kube-state-metrics was down must not cost a pod its owner or its size."""
+def _fill_blanks(newer: StoredRecord, older: StoredRecord) -> StoredRecord:
+    """Completes a record from an older one, so that a kube-state-metrics outage loses no owner or size."""
     new, old = PodRecord.model_validate_json(newer.text), PodRecord.model_validate_json(older.text)
     blanks = [name for name in _DETAIL_FIELDS if not getattr(new, name)]
     if new.kind == "Pod" or (new.size is None and old.size is not None):

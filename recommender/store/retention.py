@@ -10,7 +10,7 @@ from pathlib import Path
 
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
 from recommender.store import layout
-from recommender.store.folders import TEMPORARY_NAME, Damaged, Folder, names_in, read_file
+from recommender.store.folders import TEMPORARY_NAME, DamagedFile, Folder, names_in, read_file
 from recommender.store.manifest import read_manifest, update_manifest
 
 DEFAULT_RETENTION_SECONDS = 400.0 * DAY_SECONDS  # a year, and time to compare with the one before
@@ -71,7 +71,11 @@ def _old_documents(root: Path, now: float, seconds: float) -> Iterator[Path]:
                 yield folder / name
     for name in names_in(root / layout.SHARDS_FOLDER):
         folder = root / layout.SHARDS_FOLDER / name
-        if layout.ROUND_NAME.fullmatch(name) and _inside(root, folder) and _idle(folder, SHARD_PARTS_SECONDS):
+        if (
+            layout.SHARD_RUN_NAME.fullmatch(name)
+            and _inside(root, folder)
+            and _idle(folder, SHARD_PARTS_SECONDS)
+        ):
             yield from _abandoned(folder)
             yield from (folder / part for part in names_in(folder) if layout.PART_NAME.fullmatch(part))
             yield from (folder / layout.MERGED_NAME, folder)
@@ -101,5 +105,5 @@ def _is_our_day(path: Path) -> bool:
 
     try:
         return is_intact(read_file(path, MAX_DAY_MIB) or b"")
-    except Damaged:
+    except DamagedFile:
         return False

@@ -14,7 +14,7 @@ from recommender import pipeline
 from recommender.settings import Settings
 from recommender.store.documents import DocumentStore
 from recommender.store.folders import Folder, ReadOnlyStore
-from recommender.store.persistence import keep, keep_report, shard_end
+from recommender.store.persistence import save_report, save_result, shard_end
 from tests.recommender.store.fake_source import DAY, IDENTITY, Source, at, contents, run, span
 
 NOW = datetime.now(UTC).replace(minute=1, second=0, microsecond=0) - timedelta(days=2)
@@ -33,7 +33,7 @@ def begin(store, index, now, **more):
     end = shard_end(settings, now)
     window = Period(start=end - timedelta(1), end=end)
     part = demo(index).model_copy(update={"shard": settings.shard, "window": window, "generated_at": now})
-    return lambda: keep_report(part, settings, now) or part
+    return lambda: save_report(part, settings, now) or part
 
 
 def ends(store):
@@ -85,7 +85,7 @@ def test_old_parts_are_cleared_away(tmp_path):
         begin(tmp_path, index, NOW)()
     (folder,) = (tmp_path / "shards").glob("2*")
     os.utime(folder, (0, 0))
-    keep(demo().model_copy(update={"source": "cluster"}), Settings(store=tmp_path), NOW)
+    save_result(demo().model_copy(update={"source": "cluster"}), Settings(store=tmp_path), NOW)
     assert not folder.exists()
     assert len(ends(tmp_path)) == 2
 
@@ -94,9 +94,9 @@ def test_another_clusters_report_is_not_stored(tmp_path):
     east, west = (
         demo().model_copy(update={"cluster": f"https://{name}.example"}) for name in ("east", "west")
     )
-    keep(east, Settings(store=tmp_path), NOW)
+    save_result(east, Settings(store=tmp_path), NOW)
     with pytest.raises(RightsizerError, match="belongs to the cluster at https://east"):
-        keep(west, Settings(store=tmp_path), NOW + MINUTE)
+        save_result(west, Settings(store=tmp_path), NOW + MINUTE)
     assert DocumentStore(tmp_path).latest(Report) == east
 
 
@@ -105,9 +105,9 @@ def test_a_store_that_cannot_be_written_fails_only_a_run_that_read_prometheus(tm
         raise ReadOnlyStore("Cannot write.")
 
     monkeypatch.setattr(Folder, "write", refuse)
-    keep(demo(), Settings(store=tmp_path), NOW)
+    save_result(demo(), Settings(store=tmp_path), NOW)
     with pytest.raises(ReadOnlyStore):
-        keep(demo(), Settings(store=tmp_path, prometheus_url="http://prometheus.example"), NOW)
+        save_result(demo(), Settings(store=tmp_path, prometheus_url="http://prometheus.example"), NOW)
 
 
 def test_merge_joins_the_parts_in_a_store_once_all_are_there(tmp_path, recommend):
@@ -130,7 +130,7 @@ def test_merge_joins_files_however_they_were_saved(tmp_path, recommend):
 
 
 def test_a_report_dated_far_ahead_does_not_expire_the_others(tmp_path, recommend):
-    keep(demo(), Settings(store=tmp_path), NOW)
+    save_result(demo(), Settings(store=tmp_path), NOW)
     ahead = demo().model_copy(update={"generated_at": NOW + timedelta(9000)})
     assert recommend("merge", "-", "--store", tmp_path, stdin=ahead.model_dump_json()).code == 0
     first, second = DocumentStore(tmp_path).saved(Report)
@@ -166,7 +166,7 @@ def test_wrong_usage_is_refused_before_the_store_is_touched(filled, recommend, w
 
 
 def test_a_short_retention_with_a_window_to_match_frees_space(filled):
-    keep(demo().model_copy(update={"source": "cluster"}), Settings(store=filled, retention="1d"), NOW)
+    save_result(demo().model_copy(update={"source": "cluster"}), Settings(store=filled, retention="1d"), NOW)
     assert len(DocumentStore(filled).saved(Report)) == 1
 
 
@@ -174,7 +174,7 @@ def test_a_short_retention_with_a_window_to_match_frees_space(filled):
 @pytest.mark.parametrize("asked", [{}, {"retention": "1d"}])
 def test_the_demo_and_files_neither_set_nor_apply_a_retention(filled, source, asked):
     before = contents(filled)
-    keep(demo().model_copy(update={"source": source}), Settings(store=filled, **asked), NOW)
+    save_result(demo().model_copy(update={"source": source}), Settings(store=filled, **asked), NOW)
     assert contents(filled).items() > before.items()
 
 

@@ -262,5 +262,5 @@ def test_a_metric_from_a_later_release_is_passed_over_and_not_lost(store):
     changed = Source(now=4 * DAY, record={"confirmed": True})
     assert plain(run(store, changed, WINDOW, HOME)) == plain(changed(WINDOW))
     _, rewritten = day_files.read_day(store / "history/ml0", number)
-    assert rewritten.accounts != day.accounts
+    assert rewritten.records != day.records
     assert extra in rewritten.keys

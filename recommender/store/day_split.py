@@ -1,4 +1,4 @@
-"""Cuts a fetched History into days, and joins days into the History of a window."""
+"""Splits a fetched History into days, and joins days into the History of a window."""
 
 import dataclasses
 import itertools
@@ -11,18 +11,17 @@ from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, b
 from models.usage.history import History, Track
 from models.usage.workloads import Device
 from recommender.store.days import (
+    BUCKETS_PER_DAY,
     FINAL,
     MISSING,
-    OPEN,
     PARTIAL,
-    SLOTS,
+    PROVISIONAL,
     Day,
-    Remark,
     SeriesKey,
     day_of,
     days_of,
 )
-from recommender.store.records import accounts_of
+from recommender.store.records import stored_records
 
 PROVISIONAL_BUCKETS = 2  # the one that holds now and the one before: scrapes and remote writes arrive late
 
@@ -30,26 +29,23 @@ _METRICS = {metric.value: metric for metric in Metric}
 _DEVICE_FIELDS = [field.name for field in dataclasses.fields(Device)]
 
 
-def cut(history: History, window: Window, now: float, source: str) -> dict[int, Day]:
+def split_into_days(history: History, window: Window, now: float, source: str) -> dict[int, Day]:
     """A Day for each that the fetched window touches, with data or without."""
-    rows = _rows_by_day(history.tracks, window)
-    accounts = accounts_of(history.records, window.end, now)
+    records = stored_records(history.records, window.end, now)
     days = {}
-    for number, series in rows.items():
-        blank = Day(number)
-        inside = blank.inside(window)
-        seconds = np.clip(min(window.end, now) - (blank.buckets - 1) * BUCKET_SECONDS, 0, BUCKET_SECONDS)
-        final = (seconds == BUCKET_SECONDS) & (blank.buckets <= bucket_of(now) - PROVISIONAL_BUCKETS)
-        states = np.where(final, FINAL, OPEN) if history.complete else np.full(SLOTS, PARTIAL)
-        slots = tuple(np.flatnonzero(inside).tolist())
+    for number, series in _rows_by_day(history.tracks, window).items():
+        buckets, inside = Day(number).buckets, Day(number).inside(window)
+        seconds = np.clip(min(window.end, now) - (buckets - 1) * BUCKET_SECONDS, 0, BUCKET_SECONDS)
+        final = (seconds == BUCKET_SECONDS) & (buckets <= bucket_of(now) - PROVISIONAL_BUCKETS)
+        states = np.where(final, FINAL, PROVISIONAL) if history.complete else PARTIAL
         days[number] = Day(
             number,
             states=np.where(inside, states, MISSING),
             seconds=np.where(inside, seconds, 0.0),
             keys=list(series),
-            values=np.array(list(series.values())).reshape(-1, SLOTS),
-            accounts=accounts,
-            remarks=tuple(Remark(finding.model_dump_json(), slots) for finding in history.findings),
+            values=np.array(list(series.values())).reshape(-1, BUCKETS_PER_DAY),
+            records=records,
+            findings={finding.model_dump_json(): inside for finding in history.findings},
             queries=history.queries,
             source=source,
         )
@@ -64,38 +60,36 @@ def _rows_by_day(tracks: Sequence[Track], window: Window) -> dict[int, dict[Seri
             continue
         device = orjson.dumps(track.device).decode() if track.device else ""
         first, last = day_of(usage.first_bucket), day_of(usage.last_bucket)
-        offset = usage.first_bucket - 1 - first * SLOTS
+        offset = usage.first_bucket - 1 - first * BUCKETS_PER_DAY
         keys = [(track.pod, track.container, track.image, device, str(metric)) for metric in usage.series]
-        rows = np.full((len(keys), last - first + 1, SLOTS), np.nan)
+        rows = np.full((len(keys), last - first + 1, BUCKETS_PER_DAY), np.nan)
         rows.reshape(len(keys), -1)[:, offset : offset + usage.length] = list(usage.series.values())
-        for which, index in np.argwhere(~np.isnan(rows).all(axis=2)).tolist():
-            series, key, row = days[first + index], keys[which], rows[which, index]
+        for metric_index, day_index in np.argwhere(~np.isnan(rows).all(axis=2)).tolist():
+            series, key, row = days[first + day_index], keys[metric_index], rows[metric_index, day_index]
             series[key] = np.fmax(series[key], row) if key in series else row
     return days
 
 
-def join(days: Sequence[Day], window: Window, pods: Container[str] | None = None) -> tuple[Track, ...]:
-    """The tracks of the days: trimmed, and sorted by pod, container, image and device."""
-    layouts = {id(day.keys): day.keys for day in days}  # days with the same series share one list
-    keys = sorted(set().union(*layouts.values()))
-    numbers = {key: number for number, key in enumerate(keys)}
-    rows_of = {name: np.array([numbers[key] for key in own], dtype=np.intp) for name, own in layouts.items()}
+def join_days(days: Sequence[Day], window: Window, pods: Container[str] | None = None) -> tuple[Track, ...]:
+    """Joins days, given oldest first, into trimmed tracks sorted by pod, container, image and device."""
+    key_lists = {id(day.keys): day.keys for day in days}  # days with the same series share one list
+    keys = sorted(set().union(*key_lists.values()))
+    series_of = {key: series for series, key in enumerate(keys)}
+    series_in = {name: np.array([series_of[key] for key in own], np.intp) for name, own in key_lists.items()}
     tracks = [(name, [key[4] for key in own]) for name, own in itertools.groupby(keys, lambda key: key[:4])]
     track_of = np.repeat(np.arange(len(tracks)), [len(metrics) for _, metrics in tracks])
+    first, last = np.zeros((2, len(tracks)), np.intp)  # each track's first and last day
+    for day, mirrored in zip(days, reversed(days), strict=True):
+        last[track_of[series_in[id(day.keys)]]] = day.number
+        first[track_of[series_in[id(mirrored.keys)]]] = mirrored.number
 
-    # One buffer holds every series over its own track's days, so a short run takes little room.
-    first, last = np.full(len(tracks), np.iinfo(np.intp).max), np.zeros(len(tracks), dtype=np.intp)
-    for day in days:
-        present = track_of[rows_of[id(day.keys)]]
-        first[present], last[present] = (
-            np.minimum(first[present], day.number),
-            np.maximum(last[present], day.number),
-        )
+    # One buffer has a row for each series and each day of its own track, so a short run takes little room.
+    # A series' values for day n are in row origins[series] + n.
     lengths = (last - first + 1)[track_of]
     origins = np.cumsum(lengths) - lengths - first[track_of]
-    buffer = np.full((int(lengths.sum()), SLOTS), np.nan)
+    buffer = np.full((int(lengths.sum()), BUCKETS_PER_DAY), np.nan)
     for day in days:
-        buffer[origins[rows_of[id(day.keys)]] + day.number] = day.values
+        buffer[origins[series_in[id(day.keys)]] + day.number] = day.values
 
     joined, stop = [], 0
     for (name, metrics), first_day, last_day in zip(tracks, first.tolist(), last.tolist(), strict=True):
@@ -103,7 +97,7 @@ def join(days: Sequence[Day], window: Window, pods: Container[str] | None = None
         pod, container, image, device = name
         if pods is None or pod in pods:
             block = buffer[start:stop].reshape(len(metrics), -1)
-            if usage := _trimmed(metrics, block, first_day * SLOTS + 1, window):
+            if usage := _trimmed(metrics, block, first_day * BUCKETS_PER_DAY + 1, window):
                 joined.append(Track(pod, container, image, _device(device) if device else None, usage))
     return tuple(joined)
 

@@ -1,6 +1,6 @@
-"""Where the shards of one run meet. They agree on the window's end, and leave their parts until all have.
+"""How the shards of one run agree on the window's end, and collect their parts of the report.
 
-A *round* is a folder named after that end, and after a `key` that stands for the run's settings.
+Each run has a folder named after that end, and after a `key` that stands for the run's settings.
 """
 
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 from models.report import Report
 from models.usage.buckets import DAY_SECONDS
 from recommender.store import layout
-from recommender.store.folders import Damaged, Folder, names_in
+from recommender.store.folders import DamagedFile, Folder, names_in
 from recommender.store.manifest import read_manifest, update_manifest
 from recommender.store.packed import pack, unpack
 
@@ -21,15 +21,15 @@ NAMED_SECONDS = DAY_SECONDS  # only so that a name used twice by mistake cannot 
 log = logging.getLogger(__name__)
 
 
-class Rounds:
+class ShardRuns:
     def __init__(self, path: Path) -> None:
         self._folder, self._parent = Folder(path), path / layout.SHARDS_FOLDER
 
     def join(self, key: str, shard: tuple[int, int], now: datetime, *, named: bool) -> datetime:
-        """The end of the round that this shard belongs to; `now` if it starts one."""
+        """The window's end for the run that this shard belongs to; `now` if it starts one."""
         update_manifest(self._folder, lambda manifest: manifest)
         with self._folder.locked(self._parent):
-            for folder, end in reversed(self._rounds()):
+            for folder, end in reversed(self._runs()):
                 age = abs((now - end).total_seconds())
                 if folder.name.endswith(key) and age <= (NAMED_SECONDS if named else UNNAMED_SECONDS):
                     if (layout.MERGED_NAME if named else _part_name(*shard)) not in names_in(folder):
@@ -38,8 +38,8 @@ class Rounds:
             self._folder.make(self._path(key, now))
         return now
 
-    def hand_in(self, key: str, end: datetime, shard: tuple[int, int], part: Report) -> list[Report]:
-        """Stores a part. Returns every part of the round if none is missing, and otherwise none."""
+    def save_part(self, key: str, end: datetime, shard: tuple[int, int], part: Report) -> list[Report]:
+        """Stores a part. Returns every part of the run if none is missing, and otherwise none."""
         update_manifest(self._folder, lambda manifest: manifest)
         folder, count, data = self._path(key, end), shard[1], pack(part)
         with self._folder.locked(self._parent):
@@ -48,17 +48,17 @@ class Rounds:
                 return []
         return _parts(folder)
 
-    def close(self, key: str, end: datetime) -> None:
+    def mark_merged(self, key: str, end: datetime) -> None:
         """Notes that the merged report is stored."""
         self._folder.write(self._path(key, end) / layout.MERGED_NAME, b"")
 
     def newest_parts(self) -> list[Report]:
-        """Those of the round with the latest end, among the rounds that have any."""
+        """The parts of the run with the latest end, among the runs that have any."""
         read_manifest(self._folder.root)  # refuses a newer format
-        return next(filter(None, (_parts(folder) for folder, _ in reversed(self._rounds()))), [])
+        return next(filter(None, (_parts(folder) for folder, _ in reversed(self._runs()))), [])
 
-    def _rounds(self) -> list[tuple[Path, datetime]]:
-        ends = ((name, layout.stamped(layout.ROUND_NAME, name)) for name in names_in(self._parent))
+    def _runs(self) -> list[tuple[Path, datetime]]:
+        ends = ((name, layout.stamped(layout.SHARD_RUN_NAME, name)) for name in names_in(self._parent))
         return [(self._parent / name, end) for name, end in ends if end]
 
     def _path(self, key: str, end: datetime) -> Path:
@@ -70,7 +70,7 @@ def _parts(folder: Path) -> list[Report]:
     for name in filter(layout.PART_NAME.fullmatch, names_in(folder)):
         try:
             parts.append(unpack(folder / name, Report))
-        except Damaged as damage:
+        except DamagedFile as damage:
             log.warning("%s is damaged: %s.", folder / name, damage)
     return [part for part in parts if part is not None]
 
