@@ -3,6 +3,8 @@
 Its JSON form is a stored format. Add fields with defaults; never rename, remove or redefine one.
 """
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from pydantic import AwareDatetime, Field
@@ -13,12 +15,24 @@ from models.report import Period
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json, Value
 
+WHOLE = "whole"
+"""Stands in for a profile where the card is not partitioned."""
+
 
 class Card(Value):
     index: int
     profiles: dict[str, int] = Field(default_factory=dict)
     """Instances by profile; empty on an unpartitioned card."""
     in_use: bool = False
+
+
+def devices_of(cards: Iterable[Card]) -> Counter[str]:
+    """What the cards offer, by profile."""
+    return sum((Counter(card.profiles or {WHOLE: 1}) for card in cards), Counter())
+
+
+def describe_devices(devices: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} x {profile}" for profile, count in sorted(devices.items())) or "no GPUs"
 
 
 class NodePlan(Value):

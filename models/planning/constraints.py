@@ -12,11 +12,11 @@ from models.kube.placement import (
     label_keys,
     term_selects,
 )
-from models.planning.census import PodSet
-from models.planning.hosts import Host
+from models.planning.hosts import GpuNode
+from models.planning.inventory import PodSet
 from models.values import Json
 
-Rivals = frozenset[tuple[str, int]]
+AntiAffinity = frozenset[tuple[str, int]]
 """Topology keys, each with a pod set that must not share a value of it."""
 
 
@@ -26,12 +26,12 @@ def placement_key(placement: Placement) -> str:
     return json.dumps(parts, sort_keys=True) if any(parts) else ""
 
 
-class Admission:
-    """Asks one node of each sort, so that the cost grows with the sorts of node and not their number."""
+class NodeFilter:
+    """Asks one node of each group of like nodes, so that the cost does not grow with their number."""
 
-    def __init__(self, hosts: Sequence[Host]) -> None:
+    def __init__(self, hosts: Sequence[GpuNode]) -> None:
         self._hosts = hosts
-        self._sorts: dict[frozenset[str], list[list[int]]] = {}
+        self._groups: dict[frozenset[str], list[list[int]]] = {}
         self._by_hostname: dict[str | None, list[int]] = defaultdict(list)
         for number, host in enumerate(hosts):
             self._by_hostname[host.node.labels.get(HOSTNAME)].append(number)
@@ -45,46 +45,48 @@ class Admission:
         selector = placement.node_selector
         moved = placement.for_any_slice() if moving else placement
         admitted: set[int] = set()
-        pinned = [[each] for each in self._by_hostname[selector[HOSTNAME]]] if HOSTNAME in selector else None
-        for sort in self._sorted_by(keys) if pinned is None else pinned:
-            host = self._hosts[sort[0]]
+        pinned = (
+            [[number] for number in self._by_hostname[selector[HOSTNAME]]] if HOSTNAME in selector else None
+        )
+        for group in self._grouped_by(keys) if pinned is None else pinned:
+            host = self._hosts[group[0]]
             node, single = host.node, host.strategy == "single"
             if single and not host.fixed and PRODUCT_LABEL in keys and PRODUCT_LABEL in node.labels:
                 product = {PRODUCT_LABEL: product_for(node.labels[PRODUCT_LABEL], profile)}
                 node = node.model_copy(update={"labels": node.labels | product})
             if not node.unschedulable and node.admits(moved if single else placement):
-                admitted.update(sort)
+                admitted.update(group)
         return frozenset(admitted)
 
-    def _sorted_by(self, keys: frozenset[str]) -> list[list[int]]:
-        if keys not in self._sorts:
-            sorts = defaultdict(list)
+    def _grouped_by(self, keys: frozenset[str]) -> list[list[int]]:
+        if keys not in self._groups:
+            groups = defaultdict(list)
             for number, host in enumerate(self._hosts):
                 node = host.node
                 name = node.name if HOSTNAME in keys else None
                 state = (host.strategy, bool(host.fixed), node.unschedulable, str(node.taints), name)
-                sorts[(*state, *map(node.labels.get, keys))].append(number)
-            self._sorts[keys] = list(sorts.values())
-        return self._sorts[keys]
+                groups[(*state, *map(node.labels.get, keys))].append(number)
+            self._groups[keys] = list(groups.values())
+        return self._groups[keys]
 
 
-def find_rivals(pod_sets: Sequence[PodSet]) -> dict[int, Rivals]:
+def find_anti_affinity(pod_sets: Sequence[PodSet]) -> dict[int, AntiAffinity]:
     """Required anti-affinity, by index into `pod_sets`. It binds both sides, whichever one states it."""
-    placements = [(each.lead.namespace, each.lead.placement) for each in pod_sets]
+    placements = [(pod_set.lead.namespace, pod_set.lead.placement) for pod_set in pod_sets]
     by_label: dict[tuple[str, str], list[int]] = defaultdict(list)
     for number, (_, placement) in enumerate(placements):
         for label in placement.labels.items():
             by_label[label].append(number)
-    rivals: dict[int, set[tuple[str, int]]] = defaultdict(set)
+    anti_affinity: dict[int, set[tuple[str, int]]] = defaultdict(set)
     for number, (namespace, placement) in enumerate(placements):
         for term in anti_affinity_terms(placement.affinity):
             selector, key = term.get("labelSelector"), term.get("topologyKey") or HOSTNAME
             for other in _candidates(selector, by_label, len(placements)):
                 theirs, labels = placements[other][0], placements[other][1].labels
                 if term_selects(term, namespace, theirs, labels):
-                    rivals[number].add((key, other))
-                    rivals[other].add((key, number))
-    return {number: frozenset(each) for number, each in rivals.items()}
+                    anti_affinity[number].add((key, other))
+                    anti_affinity[other].add((key, number))
+    return {number: frozenset(rules) for number, rules in anti_affinity.items()}
 
 
 def _candidates(

@@ -1,4 +1,4 @@
-"""Packs the advised sizes. A workload whose new size has no place keeps its old one, and a place for it."""
+"""Packs the advised sizes. A workload whose new size does not fit keeps its old one, and room for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from models.devices.catalog import Catalog
 from models.errors import UsageError
 from models.kube.placement import Placement
-from models.planning.constraints import Admission
-from models.planning.demand import Demand
-from models.planning.layouts import WHOLE
+from models.plan import WHOLE
+from models.planning.constraints import NodeFilter
+from models.planning.demand import ClusterDemand
 from models.planning.packing import pack
-from models.planning.problem import Arrangement
-from models.planning.seats import SPARE, Seat
+from models.planning.pod_demands import SPARE, PodDemand
+from models.planning.problem import Packing
 
 # Holding one workload back can push out another. After this many tries, all that share its nodes go too.
-_PATIENT_ROUNDS = 6
+_SINGLE_TRIES = 6
 
 
 @dataclass(frozen=True)
@@ -27,56 +27,58 @@ class Spare:
 
 
 @dataclass(frozen=True)
-class Fit:
-    arrangement: Arrangement
-    seated: list[tuple[Seat, int | None]]  # each seat with its host
-    held_back: dict[int, Seat]  # the pod sets that keep their size, each with a seat that found no place
+class FittedPlan:
+    packing: Packing
+    assigned: list[tuple[PodDemand, int | None]]  # each pod with its host
+    held_back: dict[int, PodDemand]  # the pod sets that keep their size, each with a pod that did not fit
 
 
-def fit(demand: Demand, spares: Sequence[Spare], catalog: Catalog) -> Fit:
-    spare = [seat for each in spares for seat in _spare_seats(demand, each, catalog)]
+def fit(demand: ClusterDemand, spares: Sequence[Spare], catalog: Catalog) -> FittedPlan:
+    spare = [pod for request in spares for pod in _spare_pods(demand, request, catalog)]
     wanted = {
-        owner: want.seat
+        owner: resized.pod
         for owner, shape in enumerate(demand.advised)
-        if shape != demand.present[owner] and (want := demand.want(owner, shape)[0])
+        if shape != demand.present[owner] and (resized := demand.pod_set_demand(owner, shape)[0])
     }
-    held_back = {owner: seat for owner, seat in wanted.items() if not seat.hosts}
-    rounds = 0
+    held_back = {owner: pod for owner, pod in wanted.items() if not pod.hosts}
+    tries = 0
     while True:
-        rounds += 1
-        seats = demand.seats(held_back) + spare
-        arrangement = pack(demand.census.hosts, seats)
-        seated = list(zip(seats, arrangement.where, strict=True))
-        left = [seat for seat, host in seated if host is None and seat.rank != SPARE]
-        candidates = {owner: seat for owner, seat in wanted.items() if owner not in held_back}
-        failed = _to_hold_back(candidates, left, impatient=rounds > _PATIENT_ROUNDS)
+        tries += 1
+        pods = demand.pods(held_back) + spare
+        packing = pack(demand.inventory.hosts, pods)
+        assigned = list(zip(pods, packing.hosts, strict=True))
+        left = [pod for pod, host in assigned if host is None and pod.priority != SPARE]
+        candidates = {owner: pod for owner, pod in wanted.items() if owner not in held_back}
+        failed = _to_hold_back(candidates, left, all_sharing_nodes=tries > _SINGLE_TRIES)
         if not failed:
-            return Fit(arrangement, seated, held_back)
+            return FittedPlan(packing, assigned, held_back)
         held_back |= failed
 
 
-def _to_hold_back(candidates: dict[int, Seat], left: list[Seat], impatient: bool) -> dict[int, Seat]:
-    if impatient:
-        reach = frozenset[int]().union(*{seat.hosts for seat in left})
-        return {owner: seat for owner, seat in candidates.items() if not reach.isdisjoint(seat.hosts)}
-    if owners := [seat.owner for seat in left if seat.owner in candidates]:
+def _to_hold_back(
+    candidates: dict[int, PodDemand], left: list[PodDemand], all_sharing_nodes: bool
+) -> dict[int, PodDemand]:
+    if all_sharing_nodes:
+        host_set = frozenset[int]().union(*{pod.hosts for pod in left})
+        return {owner: pod for owner, pod in candidates.items() if not host_set.isdisjoint(pod.hosts)}
+    if owners := [pod.owner for pod in left if pod.owner in candidates]:
         return {owner: candidates[owner] for owner in owners if owner is not None}
-    # A seat that pods take turns in can be missed by one that is being resized, and not only by its owner.
-    missed = {seat.turn_key for seat in left}
-    return {owner: seat for owner, seat in candidates.items() if seat.turn_key in missed}
+    # A demand that pods share over time can be missed by one that is being resized, not only by its owner.
+    missed = {pod.sharing_key for pod in left}
+    return {owner: pod for owner, pod in candidates.items() if pod.sharing_key in missed}
 
 
-def _spare_seats(demand: Demand, spare: Spare, catalog: Catalog) -> list[Seat]:
+def _spare_pods(demand: ClusterDemand, spare: Spare, catalog: Catalog) -> list[PodDemand]:
     card = catalog.find(spare.gpu_model)
     if spare.gpu_model and card is None:
         raise UsageError(f"--spare names the unknown card {spare.gpu_model}.", "Use an id such as A100-40GB.")
-    models = [card] if card else [host.model for host in demand.census.hosts if host.model]
-    known = dict.fromkeys([WHOLE, *(profile.name for each in models for profile in each.profiles)])
+    models = [card] if card else [host.model for host in demand.inventory.hosts if host.model]
+    known = dict.fromkeys([WHOLE, *(profile.name for model in models for profile in model.profiles)])
     if spare.profile not in known:
         raise UsageError(
             f"--spare names {spare.profile}, which no card here has.", f"Use {', '.join(known)}."
         )
     anyone = Placement(tolerations=({"operator": "Exists"},))
-    hosts = demand.able(card.id if card else None, [spare.profile])
-    hosts &= Admission(demand.census.hosts).admitting(anyone, None, moving=False)
-    return [Seat(((spare.profile, 1),), hosts, SPARE)] * spare.count
+    hosts = demand.capable(card.id if card else None, [spare.profile])
+    hosts &= NodeFilter(demand.inventory.hosts).admitting(anyone, None, moving=False)
+    return [PodDemand(((spare.profile, 1),), hosts, SPARE)] * spare.count

@@ -1,4 +1,4 @@
-"""A node as the planner sees it: its cards as they are cut today, and whether they may be cut anew."""
+"""A node as the planner sees it: its cards as they are partitioned today, and whether that may change."""
 
 import fnmatch
 from collections import Counter
@@ -21,7 +21,8 @@ from models.devices.nvidia import (
 from models.errors import UsageError
 from models.kube.nodes import Node
 from models.kube.placement import label_keys
-from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, layout_of, split_over_cards
+from models.plan import WHOLE
+from models.planning.layouts import WHOLE_CARD, Layout, layout_of, split_over_cards
 from models.report import Report
 
 MAX_CARDS = 128  # on one node; a label that says more is not believed
@@ -31,7 +32,7 @@ Strategy = Literal["single", "mixed"]
 
 
 @dataclass(frozen=True)
-class Host:
+class GpuNode:
     node: Node
     model: GpuModel | None
     model_name: str
@@ -43,22 +44,20 @@ class Host:
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now
     stateful_pods: int = 0  # those of them that are training runs or notebooks
-    vacant: Counter[str] = field(default_factory=Counter)  # the slices and whole cards that nobody holds now
+    free_devices: Counter[str] = field(
+        default_factory=Counter
+    )  # the slices and whole cards that nobody holds now
     shared_cards: int = 0  # in use on a shared node
 
     @property
-    def disturbance(self) -> int:
+    def drain_cost(self) -> int:
         """What draining it costs. A pod that would lose its work counts as ten."""
         return self.pods + 9 * self.stateful_pods
 
-    def profile_held(self, resource: str) -> str:
-        """What a request for this resource gets here today."""
-        return self.node.profile_given(resource) or WHOLE
 
-
-def read_hosts(
+def read_gpu_nodes(
     report: Report, catalog: Catalog, leave: Sequence[str], strategy: Strategy | None
-) -> list[Host]:
+) -> list[GpuNode]:
     """By name. `strategy` holds for nodes that do not state one."""
     nodes = sorted({node.name: node for node in report.nodes or ()}.values(), key=lambda node: node.name)
     names = [node.name for node in nodes]
@@ -75,14 +74,14 @@ def read_hosts(
     return [_host(node, catalog, assumed, reasons.get(node.name)) for node in nodes]
 
 
-def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> Host:
+def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> GpuNode:
     model = node.model(catalog)
     product = node.product
     replicas = _replicas(node)
     cards, doubt = _cards(node, model, replicas)
     shared = replicas > 1 or node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in node.gpus)
     fixed = "shares its cards among pods" if shared else _why_fixed(node, model) or doubt
-    return Host(
+    return GpuNode(
         node=node,
         model=model,
         model_name=model.id if model else product_for(product, None) or "unknown",
@@ -132,13 +131,13 @@ def _cards(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[Lay
     whole = min(offered.pop(WHOLE, 0), MAX_CARDS)
     slices = layout_of(offered)
     stated = 0 if node.single_profile else _stated_count(node)
-    cut = min(max(stated - whole, 0), MAX_CARDS)
+    partitioned = min(max(stated - whole, 0), MAX_CARDS)
     if not slices:
-        doubt = "offers fewer cards than it has" if cut or not whole else None
+        doubt = "offers fewer cards than it has" if partitioned or not whole else None
         return (WHOLE_CARD,) * whole, doubt
-    for count in [cut] if cut else range(1, MAX_CARDS + 1):
+    for count in [partitioned] if partitioned else range(1, MAX_CARDS + 1):
         if model and (layouts := split_over_cards(model, slices, count)):
             return (*layouts, *(WHOLE_CARD,) * whole), None
-    count = cut or min(-(-offered.total() // 7), MAX_CARDS)
+    count = partitioned or min(-(-offered.total() // 7), MAX_CARDS)
     dealt = (layout_of({name: (n + card) // count for name, n in slices}) for card in range(count))
     return (*filter(None, dealt), *(WHOLE_CARD,) * whole), "has slices that the catalogue cannot lay out"

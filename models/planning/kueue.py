@@ -13,14 +13,16 @@ from models.devices.nvidia import (
     node_selector,
 )
 from models.plan import NodePlan
-from models.planning.hosts import Host
+from models.planning.hosts import GpuNode
 from models.quantities import GIB
 from models.values import Json
 
 QUEUE_NAME = "gpu-rightsizer"
 
 
-def kueue_objects(hosts: Sequence[Host], nodes: Sequence[NodePlan], version: str | None) -> tuple[Json, ...]:
+def kueue_objects(
+    hosts: Sequence[GpuNode], nodes: Sequence[NodePlan], version: str | None
+) -> tuple[Json, ...]:
     """One flavour for each set of nodes that a label tells apart, and one queue over them all."""
     quotas: dict[tuple[tuple[str, str], ...], Counter[str]] = defaultdict(Counter)
     for host, node in zip(hosts, nodes, strict=True):
@@ -35,7 +37,7 @@ def kueue_objects(hosts: Sequence[Host], nodes: Sequence[NodePlan], version: str
         {**head, "kind": "ResourceFlavor", "metadata": {"name": name}, "spec": {"nodeLabels": dict(labels)}}
         for labels, name in names.items()
     ]
-    # Kueue wants every flavour of a group to list every covered resource, in the same order.
+    # Kueue demands every flavour of a group to list every covered resource, in the same order.
     group = {
         "coveredResources": covered,
         "flavors": [
@@ -47,7 +49,7 @@ def kueue_objects(hosts: Sequence[Host], nodes: Sequence[NodePlan], version: str
     return (*flavours, {**head, "kind": "ClusterQueue", "metadata": {"name": QUEUE_NAME}, "spec": spec})
 
 
-def _labels(host: Host, node: NodePlan) -> dict[str, str]:
+def _labels(host: GpuNode, node: NodePlan) -> dict[str, str]:
     profile = next(iter(node.gpus[0].profiles), None) if host.strategy == "single" else None
     labels = node_selector(host.node.labels, profile)
     if GKE_PARTITION_LABEL in labels and GKE_ACCELERATOR_LABEL in host.node.labels:
@@ -55,7 +57,7 @@ def _labels(host: Host, node: NodePlan) -> dict[str, str]:
     return labels
 
 
-def _offered(host: Host, node: NodePlan) -> Counter[str]:
+def _offered(host: GpuNode, node: NodePlan) -> Counter[str]:
     offered: Counter[str] = Counter()
     for card in node.gpus:
         offered[WHOLE_GPU] += not card.profiles

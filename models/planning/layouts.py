@@ -1,18 +1,17 @@
-"""The ways in which one card can be cut. A layout is a count for each profile, as in mig-parted."""
+"""The ways in which one card can be partitioned. A layout is a count for each profile, as in mig-parted."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from models.devices.catalog import GpuModel, MigProfile
+from models.plan import WHOLE
 
 Layout = tuple[tuple[str, int], ...]
 
-WHOLE = "whole"
-"""Stands in for a profile where the card is not cut."""
 WHOLE_CARD: Layout = ((WHOLE, 1),)
 
-# Real nodes are settled in a few dozen steps; labels that add up to no legal layouts could take millions.
+# Real nodes are with_usage in a few dozen steps; labels that add up to no legal layouts could take millions.
 _SEARCH_STEPS = 2000
 
 
@@ -40,7 +39,9 @@ def most_per_card(layouts: tuple[Layout, ...]) -> Counter[str]:
 def fullest_layouts(model: GpuModel, names: Iterable[str]) -> tuple[Layout, ...]:
     """Every legal layout of these profiles to which none of them can be added."""
     wanted = set(names)
-    return _fullest(tuple(each for each in model.profiles if each.name in wanted), model.compute_slices)
+    return _fullest(
+        tuple(profile for profile in model.profiles if profile.name in wanted), model.compute_slices
+    )
 
 
 @lru_cache(maxsize=256)
@@ -62,7 +63,7 @@ def _fullest(profiles: tuple[MigProfile, ...], compute_slices: int) -> tuple[Lay
                     seen.add(state)
                     frontier.append(state)
     legal = {counts for _, _, counts in seen if any(counts)}
-    fullest = (each for each in legal if not any(_more(each, index) in legal for index in range(len(each))))
+    fullest = (counts for counts in legal if not any(_more(counts, n) in legal for n in range(len(counts))))
     names = [profile.name for profile in profiles]
     return tuple(sorted(layout_of(dict(zip(names, counts, strict=True))) for counts in fullest))
 
@@ -92,12 +93,12 @@ def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layou
     profiles = [profile for profile in reversed(model.profiles) if profile.name in dict(slices)]
     if len(profiles) < len(slices) or not 0 < cards <= sum(count for _, count in slices):
         return None
-    menu = [Counter(dict(layout)) for layout in fullest_layouts(model, dict(slices))]
+    layouts = [Counter(dict(layout)) for layout in fullest_layouts(model, dict(slices))]
     even = Counter({name: count // cards for name, count in slices if count % cards == 0})
-    if len(even) == len(slices) and any(even <= layout for layout in menu):
+    if len(even) == len(slices) and any(even <= layout for layout in layouts):
         return (layout_of(even),) * cards
     # People and plans fill their cards, so a split into full ones is the likeliest.
-    searches = (_Search(model, profiles, menu, full) for full in (True, False))
+    searches = (_Search(model, profiles, layouts, full) for full in (True, False))
     found = next(filter(None, (search.cover(Counter(dict(slices)), cards) for search in searches)), None)
     if found is None:
         return None
@@ -113,9 +114,9 @@ class _Search:
     """Depth first, the largest slice and the fullest card first."""
 
     def __init__(
-        self, model: GpuModel, profiles: list[MigProfile], menu: list[Counter[str]], full: bool
+        self, model: GpuModel, profiles: list[MigProfile], layouts: list[Counter[str]], full: bool
     ) -> None:
-        self._model, self._profiles, self._menu, self._full = model, profiles, menu, full
+        self._model, self._profiles, self._layouts, self._full = model, profiles, layouts, full
         self._failed: set[tuple[Layout, int]] = set()
 
     def cover(self, left: Counter[str], cards: int) -> list[Counter[str]] | None:
@@ -126,7 +127,9 @@ class _Search:
             return None
         largest = next(profile.name for profile in self._profiles if left[profile.name])
         choices = [
-            layout & left for layout in self._menu if layout[largest] and (layout <= left or not self._full)
+            layout & left
+            for layout in self._layouts
+            if layout[largest] and (layout <= left or not self._full)
         ]
         for card in sorted(choices, key=self._fill, reverse=True):
             if (rest := self.cover(left - card, cards - 1)) is not None:
@@ -135,6 +138,6 @@ class _Search:
         return None
 
     def _fill(self, counts: Counter[str]) -> float:
-        compute = sum(counts[each.name] * each.compute_slices for each in self._profiles)
-        memory = sum(counts[each.name] * each.memory_slices for each in self._profiles)
+        compute = sum(counts[profile.name] * profile.compute_slices for profile in self._profiles)
+        memory = sum(counts[profile.name] * profile.memory_slices for profile in self._profiles)
         return max(compute / self._model.compute_slices, memory / self._model.memory_slices)

@@ -5,48 +5,52 @@ from collections.abc import Sequence
 
 from models.devices.nvidia import WHOLE_GPU, mig_resource, node_selector
 from models.plan import Move, NodePlan
-from models.planning.demand import Demand, planned_gpu
-from models.planning.fitting import Fit
-from models.planning.hosts import Host
+from models.planning.demand import ClusterDemand, planned_gpu
+from models.planning.fitting import FittedPlan
+from models.planning.hosts import GpuNode
 from models.report import Recommendation
 from models.sizes import Gpu
 
-# A pod that takes turns with others could use any of their nodes; naming them all would say nothing.
-_MAX_BORROWED_NODES = 8
+# A pod that shares devices over time could use any of the others' nodes; naming them all would say nothing.
+_MAX_SHARED_NODES = 8
 
 
-def list_moves(demand: Demand, after: Fit, nodes: Sequence[NodePlan]) -> list[Move]:
-    hosts, now = demand.census.hosts, demand.census.now
+def list_moves(demand: ClusterDemand, after: FittedPlan, nodes: Sequence[NodePlan]) -> list[Move]:
+    hosts, now = demand.inventory.hosts, demand.inventory.now
     own, shared = defaultdict(set), defaultdict(set)
-    for seat, host in after.seated:
+    for pod, host in after.assigned:
         if host is not None:
-            own[seat.owner].add(host)
-            shared[seat.turn_key].add(host)
+            own[pod.owner].add(host)
+            shared[pod.sharing_key].add(host)
     models = defaultdict(set)  # by profile, the models that will offer it
     for node in nodes:
         for profile in {profile for card in node.gpus for profile in card.profiles}:
             models[profile].add(node.gpu_model)
-    owners = (
-        each for each in range(len(demand.advised)) if demand.moves(each) and each not in after.held_back
-    )
-    wants = [(owner, want) for owner in owners if (want := demand.want(owner, demand.advised[owner])[0])]
+    owners = (n for n in range(len(demand.advised)) if demand.moves(n) and n not in after.held_back)
+    demands = [
+        (owner, needed)
+        for owner in owners
+        if (needed := demand.pod_set_demand(owner, demand.advised[owner])[0])
+    ]
     # The scheduler takes pods as they come, so those with the fewest places to go should come first.
-    wants.sort(key=lambda each: (len(each[1].seat.hosts), not each[1].seat.rivals, -each[1].seat.cores))
+    demands.sort(key=lambda pair: (len(pair[1].pod.hosts), not pair[1].pod.anti_affinity, -pair[1].pod.cores))
     moves = []
-    for owner, want in wants:
-        pod_set = demand.census.pod_sets[owner]
+    for owner, needed in demands:
+        pod_set = demand.inventory.pod_sets[owner]
         places = sorted(own[owner])
-        if len(places) < len(want.spans) and any(first > 1 or last < now for first, last in want.spans):
-            places += sorted(shared[want.seat.turn_key] - own[owner])[:_MAX_BORROWED_NODES]
+        if len(places) < len(needed.spans) and any(first > 1 or last < now for first, last in needed.spans):
+            places += sorted(shared[needed.pod.sharing_key] - own[owner])[:_MAX_SHARED_NODES]
         for entry in pod_set.entries if places else ():
             gpu = planned_gpu(entry, entry.size(demand.model))
             if gpu and entry.current.gpu and gpu != entry.current.gpu:
                 ambiguous = len(models[gpu.profile or ""]) > 1
-                moves.append(_move(demand, entry, gpu, [hosts[each] for each in places], ambiguous))
+                moves.append(_move(demand, entry, gpu, [hosts[number] for number in places], ambiguous))
     return moves
 
 
-def _move(demand: Demand, entry: Recommendation, gpu: Gpu, hosts: Sequence[Host], ambiguous: bool) -> Move:
+def _move(
+    demand: ClusterDemand, entry: Recommendation, gpu: Gpu, hosts: Sequence[GpuNode], ambiguous: bool
+) -> Move:
     """`ambiguous`: another model offers a slice of the same name, which the size does not hold for."""
     assert entry.current.gpu is not None
     single = hosts[0].strategy == "single"

@@ -1,4 +1,4 @@
-"""A report in, a plan out: count who runs when, pack them onto cards, and describe the result."""
+"""A report in, a plan out: list which pods run when, pack them onto cards, and describe the result."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,21 +7,21 @@ from functools import lru_cache
 from models.devices.catalog import Catalog
 from models.devices.nvidia import CONFIG_LABEL
 from models.findings import Finding
-from models.plan import Card, NodePlan, Plan
-from models.planning import remarks
-from models.planning.census import take_census
-from models.planning.demand import Demand
-from models.planning.examples import as_example, with_example_nodes
-from models.planning.fitting import Fit, Spare, fit
-from models.planning.hosts import Host, Strategy, read_hosts
+from models.plan import WHOLE, Card, NodePlan, Plan
+from models.planning import findings
+from models.planning.assignment import assign_pods
+from models.planning.demand import ClusterDemand
+from models.planning.example_nodes import as_example, with_example_nodes
+from models.planning.fitting import FittedPlan, Spare, fit
+from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
+from models.planning.inventory import take_inventory
 from models.planning.kueue import kueue_objects
-from models.planning.layouts import WHOLE, WHOLE_CARD, Layout
+from models.planning.layouts import WHOLE_CARD, Layout
 from models.planning.mig_parted import config_file, describe_cards
 from models.planning.moves import list_moves
 from models.planning.packing import pack
-from models.planning.problem import Arrangement, Problem
-from models.planning.seating import seat_all
-from models.planning.seats import SPARE
+from models.planning.pod_demands import SPARE
+from models.planning.problem import Packing, PackingProblem
 from models.planning.steps import list_steps
 from models.report import Report
 from models.sizes import ModelName
@@ -40,18 +40,21 @@ def make_plan(
     real = bool(report.nodes)
     if not real:
         report = with_example_nodes(report, model, catalog, sum(spare.count for spare in spares))
-    census = take_census(report, read_hosts(report, catalog, leave, strategy))
-    demand, hosts = Demand(census, model, catalog, constrained=real), census.hosts
-    present = demand.seats(held_back=range(len(census.pod_sets)))
-    before = seat_all(Problem(dict(enumerate(hosts)), present), frozen=True) if real else pack(hosts, present)
+    inventory = take_inventory(report, read_gpu_nodes(report, catalog, leave, strategy))
+    demand, hosts = ClusterDemand(inventory, model, catalog, constrained=real), inventory.hosts
+    present = demand.pods(held_back=range(len(inventory.pod_sets)))
+    before = (
+        assign_pods(PackingProblem(dict(enumerate(hosts)), present), frozen=True)
+        if real
+        else pack(hosts, present)
+    )
     after = fit(demand, spares, catalog)
     needed = _slices_needed(after)
     nodes = [
-        _node_plan(host, number, before, after.arrangement, needed[number])
-        for number, host in enumerate(hosts)
+        _node_plan(host, number, before, after.packing, needed[number]) for number, host in enumerate(hosts)
     ]
     moves = list_moves(demand, after, nodes)
-    order = sorted(after.arrangement.recut, key=lambda number: (hosts[number].disturbance, number))
+    order = sorted(after.packing.repartitioned, key=lambda number: (hosts[number].drain_cost, number))
     changed = [nodes[number] for number in order]
     plan = Plan(
         generated_at=report.generated_at,
@@ -73,29 +76,27 @@ def make_plan(
     return plan if real else as_example(plan)
 
 
-def _findings(plan: Plan, demand: Demand, after: Fit, real: bool) -> tuple[Finding, ...]:
-    hosts = demand.census.hosts
+def _findings(plan: Plan, demand: ClusterDemand, after: FittedPlan, real: bool) -> tuple[Finding, ...]:
+    hosts = demand.inventory.hosts
     return (
-        *remarks.on_fit(demand, after),
-        *remarks.on_single(demand, after),
-        *(remarks.on_draining(hosts, plan) if real else ()),
-        *(remarks.on_nodes(hosts, plan) if real else ()),
-        *remarks.on_limits(demand, after, plan),
+        *findings.on_fit(demand, after),
+        *findings.on_single(demand, after),
+        *(findings.on_draining(hosts, plan) if real else ()),
+        *(findings.on_nodes(hosts, plan) if real else ()),
+        *findings.on_limits(demand, after, plan),
     )
 
 
-def _slices_needed(after: Fit) -> defaultdict[int | None, Counter[str]]:
+def _slices_needed(after: FittedPlan) -> defaultdict[int | None, Counter[str]]:
     needed: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
-    for seat, host in after.seated:
-        if seat.rank != SPARE:
-            needed[host].update({profile: count for profile, count in seat.needs if profile != WHOLE})
+    for pod, host in after.assigned:
+        if pod.priority != SPARE:
+            needed[host].update({profile: count for profile, count in pod.needs if profile != WHOLE})
     return needed
 
 
-def _node_plan(
-    host: Host, number: int, before: Arrangement, after: Arrangement, needed: Counter[str]
-) -> NodePlan:
-    cards, changed = _cards_of(host, number, after), number in after.recut
+def _node_plan(host: GpuNode, number: int, before: Packing, after: Packing, needed: Counter[str]) -> NodePlan:
+    cards, changed = _cards_of(host, number, after), number in after.repartitioned
     return NodePlan(
         name=host.node.name,
         gpu_model=host.model_name,
@@ -108,11 +109,11 @@ def _node_plan(
     )
 
 
-def _cards_of(host: Host, number: int, arrangement: Arrangement) -> tuple[Card, ...]:
-    used, layouts = list(host.cards[: host.shared_cards]) or arrangement.used.get(number, []), host.cards
-    if number in arrangement.recut:
-        cut = used + [arrangement.recut[number]] * (len(layouts) - len(used))
-        layouts = tuple(sorted(cut, key=lambda layout: (layout == WHOLE_CARD, layout)))
+def _cards_of(host: GpuNode, number: int, packing: Packing) -> tuple[Card, ...]:
+    used, layouts = list(host.cards[: host.shared_cards]) or packing.used.get(number, []), host.cards
+    if number in packing.repartitioned:
+        planned = used + [packing.repartitioned[number]] * (len(layouts) - len(used))
+        layouts = tuple(sorted(planned, key=lambda layout: (layout == WHOLE_CARD, layout)))
     return _cards(layouts, tuple(used))
 
 

@@ -5,19 +5,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from models.devices.nvidia import CONFIG_LABEL
-from models.plan import Move, NodePlan
-from models.planning.fitting import Fit
-from models.planning.hosts import Host
-from models.planning.layouts import WHOLE, Layout
-from models.planning.remarks import counted, some
+from models.plan import WHOLE, Move, NodePlan
+from models.planning.findings import some
+from models.planning.fitting import FittedPlan
+from models.planning.hosts import GpuNode
+from models.planning.layouts import Layout
+from models.sizing.wording import counted
 
 
 def list_steps(
-    hosts: Sequence[Host], changed: Sequence[NodePlan], moves: Sequence[Move], after: Fit, kueue: bool
+    hosts: Sequence[GpuNode],
+    changed: Sequence[NodePlan],
+    moves: Sequence[Move],
+    after: FittedPlan,
+    kueue: bool,
 ) -> Iterator[str]:
     """`changed` is in order."""
     position = {node.name: number for number, node in enumerate(changed)}
-    ready = defaultdict(list)  # a workload moves once the last of its nodes is cut
+    ready = defaultdict(list)  # a workload moves once the last of its nodes is repartitioned
     for move in moves:
         ready[max((position.get(name, -1) for name in move.nodes), default=-1)].append(move)
     if changed:
@@ -50,14 +55,14 @@ def list_steps(
         )
 
 
-def _displaced(hosts: Sequence[Host], after: Fit) -> Counter[str]:
-    """By unchanged node, the pods on slices for which the plan has no seat of their sort there."""
+def _displaced(hosts: Sequence[GpuNode], after: FittedPlan) -> Counter[str]:
+    """By unchanged node, the pods on slices for which the plan has no room there."""
     balance: Counter[tuple[int, Layout]] = Counter()
-    for seat, host in after.seated:
-        if host is not None and seat.needs[0][0] != WHOLE:
-            balance[host, seat.needs] -= 1
-            if seat.home is not None and seat.home not in after.arrangement.recut:
-                balance[seat.home, seat.needs] += 1
+    for pod, host in after.assigned:
+        if host is not None and pod.needs[0][0] != WHOLE:
+            balance[host, pod.needs] -= 1
+            if pod.current_host is not None and pod.current_host not in after.packing.repartitioned:
+                balance[pod.current_host, pod.needs] += 1
     displaced: Counter[str] = Counter()
     for (host, _), count in sorted((+balance).items()):
         displaced[hosts[host].node.name] += count

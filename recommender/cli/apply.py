@@ -90,11 +90,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     try:
         if plan:
             from recommender.applying.mig.apply_plan import apply_plan
-            from recommender.applying.mig.progress import say_tally
+            from recommender.applying.mig.progress import say_progress
 
             apply_plan(this_run, plan, chosen, arguments.operator_namespace, arguments.max_nodes)
             named = {each.workload: each for each in chosen}
-            say_tally(this_run, plan, [named.get(each.workload, each) for each in requests])
+            say_progress(this_run, plan, [named.get(each.workload, each) for each in requests])
         else:
             this_run.apply_all(chosen)
     except KeyboardInterrupt:

@@ -3,13 +3,13 @@
 import itertools
 import re
 import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import yaml
 
 from models.devices.catalog import Catalog
-from models.plan import Card, Move, NodePlan, Plan
+from models.plan import Card, Move, NodePlan, Plan, describe_devices, devices_of
 from recommender.formats import words
 from recommender.formats.terminal import printable
 
@@ -28,7 +28,9 @@ def render_plan(plan: Plan, catalog: Catalog, with_kueue: bool) -> str:
             _nodes([node for node in plan.nodes if not node.changed], catalog)
         ),
         "Workloads to resize": list(_moves(plan.moves)),
-        "Findings": [line for each in plan.findings for line in _wrap(f"{each.code}: {each.message}", "- ")],
+        "Findings": [
+            line for finding in plan.findings for line in _wrap(f"{finding.code}: {finding.message}", "- ")
+        ],
         "Steps (or save the plan with -o json and use `recommend apply --plan`)": list(
             itertools.chain(*steps)
         ),
@@ -74,7 +76,10 @@ def _nodes(nodes: Iterable[NodePlan], catalog: Catalog) -> Iterator[str]:
     for node in nodes:
         facts = [node.gpu_model or "unknown card", *filter(None, [node.strategy])]
         facts.append(f"in use {_in_use(node.gpus_before)} -> {_in_use(node.gpus)} of {len(node.gpus)}")
-        notes = [f"now {_offers(node.gpus_before)}", *(f"label {k}={v}" for k, v in node.labels.items())]
+        notes = [
+            f"now {describe_devices(devices_of(node.gpus_before))}",
+            *(f"label {k}={v}" for k, v in node.labels.items()),
+        ]
         model = catalog.find(node.gpu_model)
         drawn = _cards(node.gpus, model.compute_slices if model else 7)
         alike[", ".join(facts), "; ".join(notes) * node.changed, *drawn].append(node.name)
@@ -86,13 +91,6 @@ def _nodes(nodes: Iterable[NodePlan], catalog: Catalog) -> Iterator[str]:
 
 def _in_use(cards: Iterable[Card]) -> int:
     return sum(card.in_use for card in cards)
-
-
-def _offers(cards: Sequence[Card]) -> str:
-    counts: Counter[str] = Counter()
-    for card in cards:
-        counts.update(card.profiles or {"whole": 1})
-    return ", ".join(f"{count} x {profile}" for profile, count in sorted(counts.items()))
 
 
 def _cards(cards: Iterable[Card], compute_slices: int) -> Iterator[str]:

@@ -10,16 +10,16 @@ from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
 from models.errors import RightsizerError
 from models.kube.nodes import read_node
 from models.kube.objects import condition, pod_name
-from models.plan import NodePlan, Plan
+from models.plan import WHOLE, NodePlan, Plan, devices_of
 from models.resize.advice import WorkloadResize
 from models.resize.guards import Refusal
 from models.values import Json
 from recommender.applying import workloads
 from recommender.applying.capacity import refuse_without_room
-from recommender.applying.mig.draining import Evictee, NoRoom, evictees, require_cluster_state
+from recommender.applying.mig.draining import NoRoom, PodToEvict, pods_to_evict, require_cluster_state
 from recommender.applying.mig.operator import Installation, find_operator, parse_layouts
-from recommender.applying.mig.repartition_node import cordon, node_path, switch, work_on
-from recommender.applying.mig.states import WHOLE, Layout, layout_of, offers_in, offers_of
+from recommender.applying.mig.repartition_node import cordon, node_path, repartition, repartition_in_progress
+from recommender.applying.mig.states import NodeLayout, layout_of, offers_of
 from recommender.applying.mig.trimmed import completed
 from recommender.applying.runs import ApplyRun
 from recommender.applying.session import Session, StopRun, say
@@ -37,8 +37,8 @@ def apply_plan(
 ) -> None:
     session = run.session
     _require_same_cluster(session, plan, moves)
-    room = require_cluster_state(session)
-    nodes, plan = list(room.nodes.values()), completed(plan, room)
+    state = require_cluster_state(session)
+    nodes, plan = list(state.nodes.values()), completed(plan, state)
     rank = {name: index for index, name in enumerate(plan.order)}
     changed = sorted((node for node in plan.nodes if node.changed), key=lambda n: rank.get(n.name, len(rank)))
     if not changed:
@@ -52,12 +52,12 @@ def apply_plan(
     if undefined := sorted(in_use - installation.layouts.keys()):
         _LOG.warning("Nodes are labelled with layouts that no ConfigMap defines: %s.", ", ".join(undefined))
     _warn_of_stranding(session, plan, moves)
-    conversion = _Conversion(run, installation, changed, list(moves), max_nodes)
-    conversion.show_policy()
+    rollout = _PlanRollout(run, installation, changed, list(moves), max_nodes)
+    rollout.show_policy()
     if session.client.dry_run:
-        conversion.rehearse()
+        rollout.dry_run()
     else:
-        conversion.carry_out()
+        rollout.carry_out()
 
 
 def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
@@ -76,7 +76,7 @@ def _require_same_cluster(session: Session, plan: Plan, moves: Sequence[Workload
 
 def _warn_of_stranding(session: Session, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
     """Running pods keep their node from changing. A CronJob between runs has no pod to speak for it."""
-    offered = offers_in(card for node in plan.nodes for card in node.gpus)
+    offered = devices_of(card for node in plan.nodes for card in node.gpus)
     for move in moves:
         held = (advice.current.gpu for advice in move.containers)
         lost = next((gpu for gpu in held if gpu and (gpu.profile or WHOLE) not in offered), None)
@@ -88,22 +88,22 @@ def _warn_of_stranding(session: Session, plan: Plan, moves: Sequence[WorkloadRes
             )
 
 
-def goal_of(node: NodePlan) -> Layout:
-    return Layout(labels=dict(node.labels), offers=offers_in(node.gpus))
+def goal_of(node: NodePlan) -> NodeLayout:
+    return NodeLayout(labels=dict(node.labels), offers=devices_of(node.gpus))
 
 
-def rehearse_switch(session: Session, name: str, goal: Layout, leaving: Sequence[Evictee]) -> None:
+def dry_run_repartition(session: Session, name: str, goal: NodeLayout, leaving: Sequence[PodToEvict]) -> None:
     """Shows what a node's change involves, and has the server check its writes."""
     node = read_node(session.client.get(node_path(name)))
     now = layout_of(node, goal.labels)
     say(f"-   {CONFIG_LABEL}: {now.name} ({now.describe()})")
     say(f"+   {CONFIG_LABEL}: {goal.name} ({goal.describe()})")
     cordon(session.client.server_dry_run, name, goal)
-    for each in leaving:
+    for evicted in leaving:
         budget = (
-            "" if session.client.server_dry_run.evict(each.pod) else ", once its disruption budget allows"
+            "" if session.client.server_dry_run.evict(evicted.pod) else ", once its disruption budget allows"
         )
-        say(f"Evicts pod {pod_name(each.pod)}{budget}.")
+        say(f"Evicts pod {pod_name(evicted.pod)}{budget}.")
 
 
 def require_node_ready(raw: Json) -> None:
@@ -114,14 +114,14 @@ def require_node_ready(raw: Json) -> None:
 
 
 @dataclass
-class _Conversion:
+class _PlanRollout:
     run: ApplyRun
     installation: Installation
     pending: list[NodePlan]
     moves: list[WorkloadResize]
     max_nodes: int | None
     waiting: dict[str, NoRoom] = field(default_factory=dict)
-    switched: int = 0
+    repartitioned: int = 0
 
     @property
     def session(self) -> Session:
@@ -143,7 +143,7 @@ class _Conversion:
             raise StopRun(f"{operator.title}: {error.cause}", error.fix) from error
         say("The server-side dry run passed.")
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         for node in list(self.pending):
             self._attempt(node)
             if problem := self.waiting.get(node.name):
@@ -154,35 +154,37 @@ class _Conversion:
 
     def carry_out(self) -> None:
         # A node that an interrupted run left cordoned comes first.
-        self.pending.sort(key=lambda node: not self._begun(node))
-        if not self._begun(self.pending[0]):
+        self.pending.sort(key=lambda node: not self._was_interrupted(node))
+        if not self._was_interrupted(self.pending[0]):
             self._move()
-        while self.switched != self.max_nodes and any(self._attempt(node) for node in list(self.pending)):
+        while self.repartitioned != self.max_nodes and any(
+            self._attempt(node) for node in list(self.pending)
+        ):
             self._move()
         for node in self.pending:
             say(f"Node {node.name}", 0)
-            if self.switched == self.max_nodes:
+            if self.repartitioned == self.max_nodes:
                 say(f"Left for the next run: --max-nodes is {self.max_nodes}.")
             else:
                 self.run.summary.note(f"Node {node.name}", self.waiting[node.name], required=True)
-        if not self.pending or self.switched != self.max_nodes:
+        if not self.pending or self.repartitioned != self.max_nodes:
             self.run.cluster.closed = set()
             self.run.apply_all(self.moves)
 
-    def _begun(self, node: NodePlan) -> bool:
+    def _was_interrupted(self, node: NodePlan) -> bool:
         raw = self.session.client.find(node_path(node.name))
-        return raw is not None and work_on(raw) is not None
+        return raw is not None and repartition_in_progress(raw) is not None
 
     def _attempt(self, node: NodePlan) -> bool:
         """Whether the node is dealt with, one way or another. It is not while it waits for room."""
         self.waiting.pop(node.name, None)
         required = not self.session.client.dry_run
-        self.run.summary.attempt(f"Node {node.name}", lambda: self._convert(node), required=required)
+        self.run.summary.attempt(f"Node {node.name}", lambda: self._repartition(node), required=required)
         if node.name not in self.waiting:
             self.pending.remove(node)
         return node.name not in self.waiting
 
-    def _convert(self, node: NodePlan) -> None:
+    def _repartition(self, node: NodePlan) -> None:
         session, goal, counts = self.session, goal_of(node), self.run.summary.counts
         try:
             leaving = self._leaving(node, goal)
@@ -197,28 +199,28 @@ class _Conversion:
             say(f"No change: it has the layout {goal.name}.")
             counts["with no change"] += 1
             return
-        rehearse_switch(session, node.name, goal, leaving)
+        dry_run_repartition(session, node.name, goal, leaving)
         if session.client.dry_run:
             say("The server-side dry run passed.")
             counts["would be repartitioned"] += 1
             return
-        if not self.switched:
+        if not self.repartitioned:
             self.installation.write(session.client, session.now)
         self.installation.await_manager(session, node.name)
         try:
-            switch(session, node.name, goal)
+            repartition(session, node.name, goal)
         finally:
             self.run.cluster.forget()
-        self.switched += 1
+        self.repartitioned += 1
         counts["repartitioned"] += 1
         say("Repartitioned. To undo: recommend undo --plan --yes")
 
-    def _leaving(self, planned: NodePlan, goal: Layout) -> list[Evictee] | None:
+    def _leaving(self, planned: NodePlan, goal: NodeLayout) -> list[PodToEvict] | None:
         """The pods that the node's change evicts; None if it needs no change."""
         raw = self.session.client.find(node_path(planned.name))
         if raw is None:
             raise Refusal("It no longer exists.", "Make a new report and plan.")
-        if work_on(raw):
+        if repartition_in_progress(raw):
             return []  # the drain checks again, and gives the node back if it must
         node = read_node(raw)
         now = layout_of(node, goal.labels)
@@ -227,7 +229,7 @@ class _Conversion:
         if goal.labels_match(node) and goal.offered_by(node):
             return None
         require_node_ready(raw)
-        before = Layout(labels={}, offers=offers_in(planned.gpus_before))
+        before = NodeLayout(labels={}, offers=devices_of(planned.gpus_before))
         if goal.name == now.name or (planned.gpus_before and not before.offered_by(node)):
             cause = f"It changed since the plan: it is labelled {now.name} and offers {now.describe()}."
             raise Refusal(cause, "Make a new report and plan.")
@@ -237,7 +239,7 @@ class _Conversion:
                 f"No ConfigMap defines its present layout ({now.describe()}), so it could not be restored.",
                 f"Define that layout in the operator's ConfigMap, and name it in the label {CONFIG_LABEL}.",
             )
-        return evictees(self.session, planned.name)
+        return pods_to_evict(self.session, planned.name)
 
     def _move(self) -> None:
         """Moves each opted-in workload that has room on the nodes that are finished."""

@@ -42,7 +42,7 @@ class NoRoom(Refusal):
 
 
 @dataclass(frozen=True)
-class Evictee:
+class PodToEvict:
     pod: Json
     owners: list[Owner]  # from its controller upwards
     successor: Json  # as its controller would make it
@@ -50,67 +50,68 @@ class Evictee:
 
 
 def require_cluster_state(session: Session) -> ClusterState:
-    room = read_cluster_state(session.client)
-    if room is None:
+    state = read_cluster_state(session.client)
+    if state is None:
         raise RightsizerError(
             "MIG layouts are changed only by an account that may list nodes and all pods (403).",
             "Ask an admin; docs/applying.md lists the permissions.",
         )
-    return room
+    return state
 
 
-def evictees(session: Session, node: str) -> list[Evictee]:
+def pods_to_evict(session: Session, node: str) -> list[PodToEvict]:
     """The node's pods that hold a GPU, largest first. Raises Refusal unless all can move now."""
-    room = require_cluster_state(session)
-    found = _gpu_pods(session, room, node)
+    state = require_cluster_state(session)
+    found = _gpu_pods(session, state, node)
     if not session.client.dry_run and _await_rollouts(session, found):
-        found = _gpu_pods(session, room := require_cluster_state(session), node)
+        found = _gpu_pods(session, state := require_cluster_state(session), node)
     try:
-        _seat_elsewhere(room, node, found)
+        _require_room_elsewhere(state, node, found)
     except NoRoom:
-        if not await_departures(session, room):
+        if not await_departures(session, state):
             raise
-        found = _gpu_pods(session, room := require_cluster_state(session), node)
-        _seat_elsewhere(room, node, found)
+        found = _gpu_pods(session, state := require_cluster_state(session), node)
+        _require_room_elsewhere(state, node, found)
     return found
 
 
-def _gpu_pods(session: Session, room: ClusterState, node: str) -> list[Evictee]:
-    pods = [pod for pod in room.pods_on(node) if not is_terminating(pod)]
+def _gpu_pods(session: Session, state: ClusterState, node: str) -> list[PodToEvict]:
+    pods = [pod for pod in state.pods_on(node) if not is_terminating(pod)]
     for pod in pods:
-        if what := _precious(session, pod):
+        if what := _irreplaceable_work(session, pod):
             raise Refusal(f"It runs {what} (pod {pod_name(pod)}), so it is skipped.", _LATER)
     holders = [pod for pod in pods if _holds_gpu(session, pod)]
     holders.sort(
         key=lambda pod: (-sum(gpus_of(pod).values()), -pod_requests(pod).get("cpu", 0), pod_name(pod))
     )
-    return [_evictee(session, room, pod) for pod in holders]
+    return [_pod_to_evict(session, state, pod) for pod in holders]
 
 
-def _await_rollouts(session: Session, found: list[Evictee]) -> bool:
+def _await_rollouts(session: Session, found: list[PodToEvict]) -> bool:
     """True if there were any. A move that was not watched may be taking these very pods off the node."""
-    rolling = {owner.path: owner for each in found for owner in each.owners if owner.rolling}
+    rolling = {owner.path: owner for leaving in found for owner in leaving.owners if owner.rolling}
     for owner in rolling.values():
         if await_rollout(session, owner).rolling:
             raise Refusal(f"The rollout of {owner.title} has not finished, so the node is skipped.", _LATER)
     return bool(rolling)
 
 
-def _seat_elsewhere(room: ClusterState, node: str, found: list[Evictee]) -> None:
-    sketch = room.copy(closed=[node])
-    for each in found:
-        profile = room.profile_held(each.pod)
-        sketch.remove(each.pod)
+def _require_room_elsewhere(state: ClusterState, node: str, found: list[PodToEvict]) -> None:
+    trial = state.copy(closed=[node])
+    for leaving in found:
+        profile = state.profile_held(leaving.pod)
+        trial.remove(leaving.pod)
         # The scheduler takes any `nvidia.com/gpu` for any other, even a slice for a whole card.
-        others = sketch.candidates(each.successor) if WHOLE_GPU in gpus_of(each.pod) else ()
-        if wrong := next((n for n in others if room.nodes[n].single_profile not in (None, profile)), None):
+        others = trial.candidates(leaving.successor) if WHOLE_GPU in gpus_of(leaving.pod) else ()
+        if wrong := next((n for n in others if state.nodes[n].single_profile not in (None, profile)), None):
             raise NoRoom(
-                f"Pod {pod_name(each.pod)} could land on a MIG slice of {wrong}, which is not what it has.",
+                f"Pod {pod_name(leaving.pod)} could land on a MIG slice of {wrong}, "
+                "which is not what it has.",
                 "Give its workload a node selector for the GPU that it needs, or opt it in.",
             )
-        if not sketch.place(each.successor, profile, each.volume_nodes):
+        if not trial.place(leaving.successor, profile, leaving.volume_nodes):
             raise NoRoom(
-                f"Pod {pod_name(each.pod)} would have nowhere to run.",
+                f"Pod {pod_name(leaving.pod)} would have nowhere to run.",
                 "Make room on another node, or opt its workload in so that it moves to a slice first.",
             )
 
@@ -132,7 +133,7 @@ def _controller_kind(pod: Json) -> str | None:
     return (controller_of(pod) or {}).get("kind")
 
 
-def _precious(session: Session, pod: Json) -> str | None:
+def _irreplaceable_work(session: Session, pod: Json) -> str | None:
     """Also without a GPU, since a change of layout can reboot the node."""
     if is_notebook(pod):
         return "a notebook"
@@ -163,7 +164,7 @@ def _owners(session: Session, pod: Json) -> Iterator[Owner]:
             yield Owner(kind, document)
 
 
-def _evictee(session: Session, room: ClusterState, pod: Json) -> Evictee:
+def _pod_to_evict(session: Session, state: ClusterState, pod: Json) -> PodToEvict:
     owners = list(_owners(session, pod))
     if why := _immovable(session, pod, owners):
         raise Refusal(f"Pod {pod_name(pod)} holds a GPU and {why}, so the node is skipped.", _LATER)
@@ -176,13 +177,13 @@ def _evictee(session: Session, room: ClusterState, pod: Json) -> Evictee:
     if why := next(rules.against(session.kinds["Pod"].containers(successor)), None):
         cause = f"The successor of pod {pod_name(pod)} would be forbidden, so the node is skipped: {why}."
         raise Refusal(cause, _LATER)
-    return Evictee(pod, owners, successor, _volume_nodes(session, room, pod))
+    return PodToEvict(pod, owners, successor, _volume_nodes(session, state, pod))
 
 
 def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
     if not owners:
         return "has no known controller to start it again"
-    if interactive := next((each for each in owners if each.kind.lifecycle != "service"), None):
+    if interactive := next((owner for owner in owners if owner.kind.lifecycle != "service"), None):
         return f"belongs to a {interactive.kind.kind}, whose work would be lost"
     if is_opted_out([pod]) or ignored(session.client, owners[-1].document):
         return f"its workload or namespace is annotated {IGNORE_ANNOTATION}"
@@ -197,7 +198,7 @@ def _immovable(session: Session, pod: Json, owners: list[Owner]) -> str | None:
     return None
 
 
-def _volume_nodes(session: Session, room: ClusterState, pod: Json) -> frozenset[str] | None:
+def _volume_nodes(session: Session, state: ClusterState, pod: Json) -> frozenset[str] | None:
     reachable = None
     claims = (
         dig(volume, "persistentVolumeClaim", "claimName") for volume in dig(pod, "spec", "volumes") or ()
@@ -209,14 +210,14 @@ def _volume_nodes(session: Session, room: ClusterState, pod: Json) -> frozenset[
         if required := dig(volume, "spec", "nodeAffinity", "required"):
             rule = {"nodeAffinity": {REQUIRED: required}}
             placement = Placement(affinity=rule, tolerations=({"operator": "Exists"},))
-            nodes = frozenset(node.name for node in room.nodes.values() if node.admits(placement))
+            nodes = frozenset(node.name for node in state.nodes.values() if node.admits(placement))
             reachable = nodes if reachable is None else reachable & nodes
     return reachable
 
 
 def drain(session: Session, node: str) -> None:
     """One pod at a time, with room checked anew for each: the scheduler may not choose as we did."""
-    while pending := evictees(session, node):
+    while pending := pods_to_evict(session, node):
         _evict(session, node, pending[0])
     for _ in polls(session.timeout_seconds):
         pods = session.client.list("/api/v1/pods", fieldSelector=f"spec.nodeName={node}")
@@ -225,10 +226,10 @@ def drain(session: Session, node: str) -> None:
     raise RightsizerError(f"Timed out waiting for pod {pod_name(left[0])} to stop.")
 
 
-def _evict(session: Session, node: str, evictee: Evictee) -> None:
-    pod = evictee.pod
+def _evict(session: Session, node: str, leaving: PodToEvict) -> None:
+    pod = leaving.pod
     _LOG.info("Evicting pod %s.", pod_name(pod))
-    before = _siblings(session, pod)
+    before = _ready_replicas(session, pod)
     for attempt, _ in enumerate(polls(session.timeout_seconds)):
         # Waiting for a budget takes time, in which the room can go, or the pod.
         if attempt and pod["metadata"]["uid"] not in _still_there(session, node):
@@ -238,25 +239,27 @@ def _evict(session: Session, node: str, evictee: Evictee) -> None:
     else:
         raise RightsizerError(f"Timed out: a disruption budget does not let pod {pod_name(pod)} be evicted.")
     for _ in polls(session.timeout_seconds):
-        wanted = dig(session.client.find(evictee.owners[0].path), "spec", "replicas") or 0
-        if _siblings(session, pod, without=True) >= min(before, wanted):  # it may be scaled down meanwhile
+        wanted = dig(session.client.find(leaving.owners[0].path), "spec", "replicas") or 0
+        if _ready_replicas(session, pod, without=True) >= min(
+            before, wanted
+        ):  # it may be scaled down meanwhile
             return
     raise RightsizerError(f"Timed out waiting for the successor of pod {pod_name(pod)} to be ready.")
 
 
 def _still_there(session: Session, node: str) -> set[str]:
-    return {each.pod["metadata"]["uid"] for each in evictees(session, node)}
+    return {leaving.pod["metadata"]["uid"] for leaving in pods_to_evict(session, node)}
 
 
-def _siblings(session: Session, pod: Json, without: bool = False) -> int:
+def _ready_replicas(session: Session, pod: Json, without: bool = False) -> int:
     """How many pods of the same controller are as far along as this one was: ready, or else placed."""
     pods = session.client.list(f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods")
     return sum(
-        bool(node_of(each))
-        and not is_terminating(each)
-        and not has_ended(each)
-        and (is_ready(each) or not is_ready(pod))
-        for each in pods
-        if dig(controller_of(each), "uid") == dig(controller_of(pod), "uid")
-        and not (without and each["metadata"]["uid"] == pod["metadata"]["uid"])
+        bool(node_of(other))
+        and not is_terminating(other)
+        and not has_ended(other)
+        and (is_ready(other) or not is_ready(pod))
+        for other in pods
+        if dig(controller_of(other), "uid") == dig(controller_of(pod), "uid")
+        and not (without and other["metadata"]["uid"] == pod["metadata"]["uid"])
     )

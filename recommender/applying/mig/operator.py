@@ -142,7 +142,7 @@ def _namespace_of(client: KubeClient, policy: Json) -> str:
         return str(pod["metadata"]["namespace"])
     for name in OPERATOR_NAMESPACES:
         maps = client.try_list(f"/api/v1/namespaces/{name}/configmaps") or ()
-        if any(each["metadata"]["name"] in (dig(policy, *_NAME), _STOCK) for each in maps):
+        if any(found["metadata"]["name"] in (dig(policy, *_NAME), _STOCK) for found in maps):
             return name
     raise RightsizerError("The GPU operator's namespace was not found.", "Give it with --operator-namespace.")
 
@@ -163,7 +163,7 @@ class Installation:
                     f"The plan's layout {name} is already in use, with another meaning.", "Make a new plan."
                 )
         layouts = present | {
-            name: each for name, each in planned.items() if name not in in_use & present.keys()
+            name: entries for name, entries in planned.items() if name not in in_use & present.keys()
         }
         return cls(operator, layouts, tuple(sorted(planned.keys() - present.keys())))
 

@@ -4,18 +4,17 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, profile_of
 from models.errors import RightsizerError
 from models.kube.objects import has_ended, is_terminating
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
-from models.plan import Card, Plan
+from models.plan import WHOLE, Card, Plan
+from models.planning.layouts import fewest_cards, layout_of, total
 from models.resize.advice import WorkloadResize
 from models.resize.edits import find_container
 from models.sizes import Gpu
 from models.values import Json, dig
 from recommender.applying import workloads
-from recommender.applying.mig.states import WHOLE
 from recommender.applying.objects import Owner
 from recommender.applying.runs import ApplyRun
 from recommender.applying.session import say
@@ -24,29 +23,29 @@ _LAGGING = "Its template is changed, but its pods keep the old GPU until they ar
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _MoveStatus:
     move: WorkloadResize
     pods: Sequence[Json] = ()
     obstacle: str | None = None
     """None if it has moved or, in a dry run, would."""
 
 
-def say_tally(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
+def say_progress(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize]) -> None:
     """`moves` are all of the plan's, whether this run chose them or not."""
     run.cluster.forget()
-    room, dry_run = run.cluster.snapshot(), run.session.client.dry_run
-    standings = [_standing(run, move) for move in moves]
-    left = [each for each in standings if each.obstacle]
+    state, dry_run = run.cluster.snapshot(), run.session.client.dry_run
+    statuses = [_move_status(run, move) for move in moves]
+    left = [status for status in statuses if status.obstacle]
     planned = plan.gpus_before - plan.gpus_after
-    if room and planned > 0:
-        coming = [each for each in standings if each.move.workload in run.would_change]
+    if state and planned > 0:
+        coming = [status for status in statuses if status.move.workload in run.would_change]
         # A workload between runs has no pod, and takes its old GPU again with the next.
-        idle = [advice.current.gpu for each in left if not each.pods for advice in each.move.containers]
-        demand = _held(room, plan, {pod["metadata"]["uid"] for each in coming for pod in each.pods})
+        idle = [advice.current.gpu for status in left if not status.pods for advice in status.move.containers]
+        demand = _held(state, plan, {pod["metadata"]["uid"] for status in coming for pod in status.pods})
         demand += _devices(idle)
-        for each in coming:
+        for status in coming:
             demand += _devices(
-                [advice.wanted.gpu for advice in each.move.containers] * max(len(each.pods), 1)
+                [advice.wanted.gpu for advice in status.move.containers] * max(len(status.pods), 1)
             )
         cards = [card for node in plan.nodes for card in (*node.gpus, *node.gpus_before * node.changed)]
         in_use = _cards_for(demand, cards)
@@ -63,31 +62,31 @@ def say_tally(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize]) -> Non
             say("The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`.", 0)
     if left:
         say(f"Still to move: {len(left)} of {len(moves)} workloads.", 0)
-    for each in left:
-        say(f"{each.move.workload}: {each.obstacle}")
+    for status in left:
+        say(f"{status.move.workload}: {status.obstacle}")
 
 
-def _standing(run: ApplyRun, move: WorkloadResize) -> _Standing:
+def _move_status(run: ApplyRun, move: WorkloadResize) -> _MoveStatus:
     session, pods, opt_in = run.session, [], ""
     try:
         owner = workloads.read_owner(session, move)
         kind = session.kinds.get(move.workload.kind)
         if owner is None and kind and kind.live_patch != "never":
-            return _Standing(move)  # it is gone
+            return _MoveStatus(move)  # it is gone
         pods = [pod for pod in owner.pods(session.client) if not has_ended(pod)] if owner else []
         if move.workload in run.would_change:
-            return _Standing(move, pods)
+            return _MoveStatus(move, pods)
         if owner and _has_moved(owner, move):
             old = {advice.current.gpu.resource for advice in move.containers if advice.current.gpu}
             old -= {advice.wanted.gpu.resource for advice in move.containers if advice.wanted.gpu}
             lags = any(old & gpus_of(pod).keys() for pod in pods)
-            return _Standing(move, pods, _LAGGING if lags else None)
+            return _MoveStatus(move, pods, _LAGGING if lags else None)
         if not workloads.is_wanted(move, owner):
             opt_in = "Name it or opt it in, and run this again; or use `recommend patch`."
         workloads.prepare(session, run.cluster, move, owner)
     except RightsizerError as error:
-        return _Standing(move, pods, str(error))
-    return _Standing(
+        return _MoveStatus(move, pods, str(error))
+    return _MoveStatus(
         move, pods, opt_in or "Run this again once it has room and no limit on the run holds it."
     )
 
@@ -107,17 +106,16 @@ def _has_moved(owner: Owner, move: WorkloadResize) -> bool:
     return True
 
 
-def _held(room: ClusterState, plan: Plan, without: Container[str]) -> Counter[str]:
+def _held(state: ClusterState, plan: Plan, without: Container[str]) -> Counter[str]:
     """The devices, by profile, that pods hold on the plan's nodes."""
     held: Counter[str] = Counter()
     for node in plan.nodes:
         here: Counter[str] = Counter()
-        for pod in room.pods_on(node.name):
+        for pod in state.pods_on(node.name):
             if is_terminating(pod) or pod["metadata"]["uid"] in without:
                 continue
             for resource, count in gpus_of(pod).items():
-                plain = resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU
-                here[(room.profile_held(pod) if plain else profile_of(resource)) or WHOLE] += count
+                here[state.nodes[node.name].profile_given(resource) or WHOLE] += count
         here[WHOLE] = min(here[WHOLE], len(node.gpus))  # time-slicing hands out one card many times
         held += here
     return held
@@ -129,12 +127,6 @@ def _devices(gpus: Iterable[Gpu | None]) -> Counter[str]:
 
 def _cards_for(demand: Counter[str], cards: Iterable[Card]) -> int:
     """Kubernetes does not say which card a slice is on, so slices are taken to fill the fewest."""
-    wanted = Counter({profile: count for profile, count in demand.items() if profile != WHOLE})
-    spare = Counter(tuple(sorted(card.profiles.items())) for card in cards if card.profiles)
-    used = demand[WHOLE]
-    while wanted and spare:
-        best = max(spare, key=lambda layout: (wanted & Counter(dict(layout))).total())
-        if not wanted & Counter(dict(best)):
-            break
-        wanted, spare, used = wanted - Counter(dict(best)), spare - Counter([best]), used + 1
-    return used + len(wanted)
+    layouts = [layout_of(card.profiles) for card in cards if card.profiles]
+    not_offered = (demand - total(layouts)).keys() - {WHOLE}
+    return demand[WHOLE] + len(fewest_cards(layouts, demand)) + len(not_offered)

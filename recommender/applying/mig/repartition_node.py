@@ -15,7 +15,7 @@ from models.resize.guards import Refusal
 from models.values import Json, put
 from recommender.applying.events import record_event
 from recommender.applying.mig.draining import drain
-from recommender.applying.mig.states import Layout, NodeRecord, Work, layout_of
+from recommender.applying.mig.states import NodeLayout, NodeRecord, Repartition, layout_of
 from recommender.applying.objects import require_names
 from recommender.applying.records import read_record, write_record
 from recommender.applying.session import Session, StopRun, polls
@@ -30,20 +30,20 @@ def node_path(name: str) -> str:
     return f"/api/v1/nodes/{name}"
 
 
-def work_on(node: Json) -> Work | None:
+def repartition_in_progress(node: Json) -> Repartition | None:
     record = read_record(node, NodeRecord)
     return record.work if record else None
 
 
-def switch(session: Session, name: str, goal: Layout) -> None:
+def repartition(session: Session, name: str, goal: NodeLayout) -> None:
     """On any failure the node gets its old layout back. Raises Refusal if no label had been set."""
     client = session.client
-    work = work_on(client.get(node_path(name)))
+    work = repartition_in_progress(client.get(node_path(name)))
     if work and (work.goal != goal or work.phase == "restoring"):
         abandon(session, name)
     node = cordon(client, name, goal)
     try:
-        if (work := work_on(node)) and work.phase == "draining":
+        if (work := repartition_in_progress(node)) and work.phase == "draining":
             drain(session, name)
             _advance(client, name, _label)
         _LOG.info("Waiting for the MIG manager on %s to make %s.", name, goal.name)
@@ -64,12 +64,12 @@ def switch(session: Session, name: str, goal: Layout) -> None:
     record_event(client, node, "LayoutChanged", f"MIG layout {goal.name}: {goal.describe()}.", session.now)
 
 
-def cordon(client: Writer, name: str, goal: Layout) -> Json:
+def cordon(client: Writer, name: str, goal: NodeLayout) -> Json:
     def edit(live: Json) -> None:
         node, record = read_node(live), read_record(live, NodeRecord)
         if record is None or record.work is None:
             origin = layout_of(node, goal.labels)
-            work = Work(
+            work = Repartition(
                 origin=origin,
                 goal=goal,
                 phase="draining",
@@ -90,7 +90,7 @@ def cordon(client: Writer, name: str, goal: Layout) -> Json:
 
 def abandon(session: Session, name: str) -> None:
     """Takes back a change that an earlier run began."""
-    work = work_on(session.client.get(node_path(name)))
+    work = repartition_in_progress(session.client.get(node_path(name)))
     if work and work.phase == "labelled":  # its answer to that label must not be taken for the next one's
         _await_layout(session, name, work.goal)
     if work:
@@ -101,7 +101,7 @@ def restore(session: Session, name: str, why: str) -> str:
     """Puts back the labels and the cordon as they were, and says how that went."""
     client = session.client
     node = _advance(client, name, _unlabel)
-    work, doubt = work_on(node), ""
+    work, doubt = repartition_in_progress(node), ""
     if work and work.phase == "restoring" and (failure := _await_layout(session, name, work.origin)):
         if not work.origin.offered_by(read_node(client.get(node_path(name)))):
             raise RightsizerError(f"With its old layout too: {failure}", "See the MIG manager's log.")
@@ -111,7 +111,7 @@ def restore(session: Session, name: str, why: str) -> str:
     return f"The node was restored.{doubt}"
 
 
-def _advance(client: Writer, name: str, step: Callable[[Json, NodeRecord, Work], None]) -> Json:
+def _advance(client: Writer, name: str, step: Callable[[Json, NodeRecord, Repartition], None]) -> Json:
     def edit(live: Json) -> None:
         record = read_record(live, NodeRecord)
         if record is None or record.work is None:
@@ -123,27 +123,27 @@ def _advance(client: Writer, name: str, step: Callable[[Json, NodeRecord, Work],
     return client.update(node_path(name), edit)
 
 
-def _label(live: Json, record: NodeRecord, work: Work) -> None:
+def _label(live: Json, record: NodeRecord, work: Repartition) -> None:
     if not read_node(live).unschedulable:
         raise RightsizerError("Someone uncordoned the node while it was being drained.")
     _relabel(live, work.goal, state=None)
     write_record(live, record.model_copy(update={"work": work.model_copy(update={"phase": "labelled"})}))
 
 
-def _unlabel(live: Json, record: NodeRecord, work: Work) -> None:
+def _unlabel(live: Json, record: NodeRecord, work: Repartition) -> None:
     if work.phase == "labelled":
         # A manager that never answered has changed nothing, and will not answer this either.
         _relabel(live, work.origin, state=None if STATE_LABEL in labels_of(live) else work.old_state)
         write_record(live, record.model_copy(update={"work": work.model_copy(update={"phase": "restoring"})}))
 
 
-def _relabel(live: Json, layout: Layout, state: str | None) -> None:
+def _relabel(live: Json, layout: NodeLayout, state: str | None) -> None:
     """The last `success` lingers after a new label. Removed in the same write, any later one is fresh."""
     for key, value in {**layout.labels, CONFIG_LABEL: layout.name, STATE_LABEL: state}.items():
         put(live, ("metadata", "labels", key), value)
 
 
-def _finish(live: Json, record: NodeRecord, work: Work, layout: Layout) -> None:
+def _finish(live: Json, record: NodeRecord, work: Repartition, layout: NodeLayout) -> None:
     for key, value in layout.labels.items() if work.phase != "draining" else ():
         put(live, ("metadata", "labels", key), value)
     if not work.was_cordoned:
@@ -152,7 +152,7 @@ def _finish(live: Json, record: NodeRecord, work: Work, layout: Layout) -> None:
     write_record(live, None if at_origin else record.model_copy(update={"current": layout, "work": None}))
 
 
-def _await_layout(session: Session, name: str, layout: Layout) -> str | None:
+def _await_layout(session: Session, name: str, layout: NodeLayout) -> str | None:
     """None once the manager reports success and the node offers the devices; else what went wrong."""
     for _ in polls(session.timeout_seconds):
         node = read_node(session.client.get(node_path(name)))

@@ -9,17 +9,16 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX, WHOLE_GPU, profile_of
+from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX
 from models.kube.nodes import Node
-from models.plan import Card
+from models.plan import WHOLE, describe_devices
 from models.values import Value
 from recommender.applying.records import Record
 
 UNPARTITIONED = "all-disabled"
-WHOLE = "whole"
 
 
-class Layout(Value):
+class NodeLayout(Value):
     labels: dict[str, str | None]
     """Null is absent."""
     offers: dict[str, int] = Field(default_factory=dict)
@@ -39,16 +38,14 @@ class Layout(Value):
         return live.keys() == self.offers.keys() if shared else live == self.offers
 
     def describe(self) -> str:
-        return (
-            ", ".join(f"{count} x {profile}" for profile, count in sorted(self.offers.items())) or "no GPUs"
-        )
+        return describe_devices(self.offers)
 
 
-class Work(Value):
+class Repartition(Value):
     """A change of layout that has begun. Each write to the node moves `phase` along with it."""
 
-    origin: Layout
-    goal: Layout
+    origin: NodeLayout
+    goal: NodeLayout
     phase: Literal["draining", "labelled", "restoring"]
     was_cordoned: bool = False
     old_state: str | None = None
@@ -56,11 +53,11 @@ class Work(Value):
 
 class NodeRecord(Record):
     at: AwareDatetime
-    original: Layout
+    original: NodeLayout
     """What undo returns to."""
-    current: Layout
+    current: NodeLayout
     """What the last finished change left."""
-    work: Work | None = None
+    work: Repartition | None = None
 
 
 class PolicyRecord(Record):
@@ -74,14 +71,9 @@ class PolicyRecord(Record):
 def offers_of(node: Node) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for resource, count in node.gpus.items():
-        plain = resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU
-        counts[(node.single_profile if plain else profile_of(resource)) or WHOLE] += count
+        counts[node.profile_given(resource) or WHOLE] += count
     return dict(+counts)
 
 
-def offers_in(cards: Iterable[Card]) -> dict[str, int]:
-    return dict(sum((Counter(card.profiles or {WHOLE: 1}) for card in cards), Counter()))
-
-
-def layout_of(node: Node, keys: Iterable[str]) -> Layout:
-    return Layout(labels={key: node.labels.get(key) for key in keys}, offers=offers_of(node))
+def layout_of(node: Node, keys: Iterable[str]) -> NodeLayout:
+    return NodeLayout(labels={key: node.labels.get(key) for key in keys}, offers=offers_of(node))

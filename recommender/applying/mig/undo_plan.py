@@ -13,10 +13,10 @@ from models.resize.guards import Refusal
 from models.values import Json
 from recommender.applying.capacity import Rollout
 from recommender.applying.cluster import Cluster
-from recommender.applying.mig.apply_plan import rehearse_switch, require_node_ready
-from recommender.applying.mig.draining import NoRoom, evictees, require_cluster_state
+from recommender.applying.mig.apply_plan import dry_run_repartition, require_node_ready
+from recommender.applying.mig.draining import NoRoom, pods_to_evict, require_cluster_state
 from recommender.applying.mig.operator import find_operator, uninstall
-from recommender.applying.mig.repartition_node import abandon, cordon, node_path, switch
+from recommender.applying.mig.repartition_node import abandon, cordon, node_path, repartition
 from recommender.applying.mig.states import NodeRecord
 from recommender.applying.objects import Owner
 from recommender.applying.records import read_record, read_steps, template_edits, write_record
@@ -44,7 +44,7 @@ def undo_plan(
     nodes = [name for _, name in changed if plan is None or any(node.name == name for node in plan.nodes)]
     moves = plan and {(move.namespace, move.kind, move.name) for move in plan.moves}
     moved = [o for o in _moved(session) if moves is None or (o.namespace, o.kind.kind, o.name) in moves]
-    _Restoration(session, Cluster(session.client), summary, on_conflict, list(nodes), moved).carry_out()
+    _PlanUndo(session, Cluster(session.client), summary, on_conflict, list(nodes), moved).carry_out()
 
     def restore_policy() -> None:
         # A dry run has restored no node, and shows what would follow if it had.
@@ -85,7 +85,7 @@ def _first_moved(owner: Owner) -> int:
 
 
 @dataclass
-class _Restoration:
+class _PlanUndo:
     session: Session
     cluster: Cluster
     summary: RunSummary
@@ -97,9 +97,9 @@ class _Restoration:
     def carry_out(self) -> None:
         if not self.session.client.dry_run:
             for name in list(self.nodes):  # what an interrupted run left cordoned holds GPUs back
-                if self._begun(name):
+                if self._was_interrupted(name):
                     self._do_node(name)
-            self._shield()
+            self._cordon_single_strategy_nodes()
             while self._next():
                 pass
         for owner in list(self.moved):
@@ -121,14 +121,14 @@ class _Restoration:
         raw = self.session.client.find(node_path(name))
         return read_record(raw, NodeRecord) if raw else None
 
-    def _begun(self, name: str) -> bool:
-        """Whether there is more to an interrupted change than the cordon of `_shield`."""
+    def _was_interrupted(self, name: str) -> bool:
+        """Whether there is more to an interrupted change than this command's own cordon."""
         record = self._record(name)
         if record is None or record.work is None:
             return False
         return record.work.phase != "draining" or record.work.goal != record.original
 
-    def _shield(self) -> None:
+    def _cordon_single_strategy_nodes(self) -> None:
         """Under `single`, a pod that asks for a whole card again would take any free slice for one."""
         for name in self.nodes if self.moved else ():
             raw = self.session.client.get(node_path(name))
@@ -160,7 +160,7 @@ class _Restoration:
 
     def _can_drain(self, name: str) -> bool:
         try:
-            evictees(self.session, name)
+            pods_to_evict(self.session, name)
         except Refusal:
             return False
         return True
@@ -207,14 +207,14 @@ class _Restoration:
         if not record.work:
             require_node_ready(raw)
             try:
-                leaving = evictees(session, name)
+                leaving = pods_to_evict(session, name)
             except NoRoom as error:
                 if not session.client.dry_run:
                     raise Refusal(error.cause, "Undo its workload, or make room on another node.") from error
                 say(f"Waits for the steps before it to make room. As things are now: {error.cause}")
-        rehearse_switch(session, name, record.original, leaving)
+        dry_run_repartition(session, name, record.original, leaving)
         if not session.client.dry_run:
-            switch(session, name, record.original)
+            repartition(session, name, record.original)
             # After an overwrite the layout that was overwritten would otherwise be the next to return to.
             session.client.update(node_path(name), lambda live: write_record(live, None))
             say("Restored.")

@@ -139,7 +139,7 @@ def test_pooled_plans_never_claim_what_trying_everything_cannot_do(monkeypatch):
 
 
 @pytest.mark.parametrize(("seed", "nodes"), [(1, 40), (2, 60), (3, 120)])
-def test_a_large_plan_seats_everything_and_a_second_changes_nothing(seed, nodes):
+def test_a_large_plan_schedules_everything_and_a_second_changes_nothing(seed, nodes):
     before = fleet(random.Random(seed), nodes)
     plan = make_plan(before, "cost", CATALOG)
     check_config(plan)

@@ -127,7 +127,7 @@ def test_under_single_each_node_takes_one_profile_and_pods_select_it():
     )
 
 
-def test_no_node_is_cut_if_that_would_leave_a_workload_without_its_old_size_or_its_new_one():
+def test_no_node_is_repartitioned_if_that_would_leave_a_workload_without_its_old_size_or_its_new_one():
     small, mid = (
         service("small", "1g.5gb", ["a"] * 5, single=True),
         service("mid", "3g.20gb", ["a"], single=True),
@@ -160,7 +160,7 @@ def test_gke_partitions_are_filled_but_never_changed():
         ({"resources": {"nvidia.com/gpu": 7}}, "fewer cards than it has"),
     ],
 )
-def test_a_node_that_cannot_be_cut_safely_stays_and_says_why(options, reason):
+def test_a_node_that_cannot_be_repartitioned_safely_stays_and_says_why(options, reason):
     plan = plan_of([node("a", **options)], service("web", "1g.5gb", ["a"] * 3))
     assert cards(plan) == (3, 3) and plan.order == plan.moves == ()
     assert reason in said(plan, "node-left-alone") and reason in said(plan, "does-not-fit")
@@ -193,7 +193,7 @@ def test_pods_on_fractions_hold_their_cards_and_their_node():
     assert cards(plan) == (10, 4) and plan.order == ("b",) and "ml0/shared" in said(plan, "gpu-shared")
 
 
-def test_selectors_and_taints_decide_which_node_is_cut():
+def test_selectors_and_taints_decide_which_node_is_repartitioned():
     taint = {"key": "team", "value": "x", "effect": "NoSchedule"}
     nodes = [node("a", labels={"pool": "x"}, taints=[taint]), node("b"), node("c", labels={"pool": "x"})]
     assert plan_of(nodes, service("web", "1g.5gb", ["c"], node_selector={"pool": "x"})).order == ("c",)
@@ -252,7 +252,7 @@ def test_spares_are_added_and_give_way_to_workloads():
     assert len(plan.moves) == 1 and "1 spare place" in said(plan, "does-not-fit")
 
 
-def test_nodes_to_leave_alone_and_cordoned_ones_are_not_cut():
+def test_nodes_to_leave_alone_and_cordoned_ones_are_not_repartitioned():
     nodes = [node("prod-0"), node("off").model_copy(update={"unschedulable": True}), node("dev")]
     plan = plan_of(
         nodes, service("web", "1g.5gb", ["dev"] * 8), service("old", None, ["off"]), leave=["prod-*"]

@@ -10,17 +10,17 @@ from scipy.sparse import csr_array
 Terms = list[tuple[int, float]]
 """A sum of variables, each with its factor."""
 
-# The limit on branching keeps an answer the same from run to run. The clock is only a last resort.
+# The limit on branching keeps an answer the same from run to run. The timeline is only a last resort.
 _BRANCHES = 200
 _SECONDS = 30
 _TOLERANCE = 1e-6
 
 
-def minus(terms: Iterable[tuple[int, float]], times: float = 1) -> Terms:
-    return [(variable, -factor * times) for variable, factor in terms]
+def minus(terms: Iterable[tuple[int, float]]) -> Terms:
+    return [(variable, -factor) for variable, factor in terms]
 
 
-class Program:
+class IntegerProgram:
     def __init__(self) -> None:
         self.proved = True  # whether each objective so far was solved to within its gap
         self._highest: list[float] = []
@@ -37,13 +37,15 @@ class Program:
     def exactly(self, terms: Terms, value: float) -> None:
         self._rows.append((terms, value, value))
 
-    def minimise(self, objectives: Sequence[tuple[Terms, float]], zero: Terms) -> list[int] | None:
+    def minimise(
+        self, objectives: Sequence[tuple[Terms, float]], zero: Iterable[int] = ()
+    ) -> list[int] | None:
         """Each objective in turn, to within its relative gap, with no earlier one getting worse.
 
         The variables in `zero` are held at 0. None if there is no solution, or none was found.
         """
         highest = np.array(self._highest, dtype=float)
-        highest[[variable for variable, _ in zero]] = 0
+        highest[list(zero)] = 0
         rows = list(self._rows)
         best = None
         for terms, gap in objectives:

@@ -6,22 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL
 from models.findings import Finding, FindingCode
 from models.kube.placement import REQUIRED, label_keys
-from models.plan import Plan
-from models.planning.demand import Demand
-from models.planning.fitting import Fit
-from models.planning.hosts import Host
-from models.planning.layouts import WHOLE, WHOLE_CARD, Layout, fullest_layouts, layout_of, total
-from models.planning.seats import SPARE, Seat
-from models.sizing.wording import listed
+from models.plan import WHOLE, Plan
+from models.planning.demand import ClusterDemand
+from models.planning.fitting import FittedPlan
+from models.planning.hosts import GpuNode
+from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
+from models.planning.pod_demands import SPARE, PodDemand
+from models.sizing.wording import counted, listed
 from models.values import dig
 
 
 def some(names: Iterable[str], most: int = 6) -> str:
     return listed(list(dict.fromkeys(names)), most)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def describe_needs(needs: Layout) -> str:
@@ -31,31 +27,31 @@ def describe_needs(needs: Layout) -> str:
     )
 
 
-def why_no_place(demand: Demand, seat: Seat) -> str:
-    """The first test that leaves the seat with no node."""
-    hosts = demand.census.hosts
-    card = None if seat.owner is None else demand.card_of(seat.owner)
+def why_unschedulable(demand: ClusterDemand, pod: PodDemand) -> str:
+    """The first test that leaves the pod with no node."""
+    hosts = demand.inventory.hosts
+    card = None if pod.owner is None else demand.card_of(pod.owner)
     alike = [host for host in hosts if card in (None, host.model_name)]
     if not alike:
         return f"no node has {card or 'a GPU'}"
-    if not demand.able(card, [profile for profile, _ in seat.needs]):
+    if not demand.capable(card, [profile for profile, _ in pod.needs]):
         reasons = some((f"{host.node.name} {host.fixed}" for host in alike if host.fixed), 2)
-        return "no node offers that or can be cut into it" + (f" ({reasons})" if reasons else "")
-    if not seat.hosts:
+        return "no node offers that or can be repartitioned into it" + (f" ({reasons})" if reasons else "")
+    if not pod.hosts:
         return "its node selector, affinity or tolerations rule out every node that could offer that"
-    left = [hosts[number] for number in seat.hosts if _could_hold(hosts[number], seat.needs)]
+    left = [hosts[number] for number in pod.hosts if _could_hold(hosts[number], pod.needs)]
     if not left:
         return "no single node that it may use has that many"
-    if not any(host.cores >= seat.cores and host.memory_gib >= seat.memory_gib for host in left):
-        return f"no node that it may use has {seat.cores:g} cores and {seat.memory_gib:.4g} GiB free"
-    if seat.rivals:
+    if not any(host.cores >= pod.cores and host.memory_gib >= pod.memory_gib for host in left):
+        return f"no node that it may use has {pod.cores:g} cores and {pod.memory_gib:.4g} GiB free"
+    if pod.anti_affinity:
         return "its anti-affinity needs more nodes than have room"
     if all(host.strategy == "single" and not host.fixed for host in left):
         return "under the `single` strategy a node offers one profile, and no node is left for this one"
     return "the nodes that it may use have no cards, CPU or memory left"
 
 
-def _could_hold(host: Host, needs: Layout) -> bool:
+def _could_hold(host: GpuNode, needs: Layout) -> bool:
     if host.fixed or host.model is None:
         return Counter(dict(needs)) <= total(host.cards)
     cards = 0.0
@@ -65,29 +61,29 @@ def _could_hold(host: Host, needs: Layout) -> bool:
     return cards <= len(host.cards)
 
 
-def on_fit(demand: Demand, after: Fit) -> Iterator[Finding]:
-    pod_sets = demand.census.pod_sets
-    for owner, seat in after.held_back.items():
-        pod_set, why = pod_sets[owner], why_no_place(demand, seat)
+def on_fit(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
+    pod_sets = demand.inventory.pod_sets
+    for owner, pod in after.held_back.items():
+        pod_set, why = pod_sets[owner], why_unschedulable(demand, pod)
         wanted = describe_needs(demand.advised[owner].needs)
         message = f"{pod_set.label} is planned at its present size, not at the advised {wanted}: {why}."
         yield Finding(code=FindingCode.DOES_NOT_FIT, message=message, namespace=pod_set.lead.namespace)
     groups = defaultdict(list)
-    for seat in (seat for seat, host in after.seated if host is None):
-        groups[seat.owner, seat.needs].append(seat)
-    for (number, needs), seats in groups.items():
-        why, what = why_no_place(demand, seats[0]), describe_needs(needs)
+    for pod in (pod for pod, host in after.assigned if host is None):
+        groups[pod.owner, pod.needs].append(pod)
+    for (number, needs), pods in groups.items():
+        why, what = why_unschedulable(demand, pods[0]), describe_needs(needs)
         if number is None:
-            noun = "spare place" if seats[0].rank == SPARE else "other pod"
-            message, namespace = f"No room for {counted(len(seats), noun)} of {what}: {why}.", None
+            noun = "spare place" if pods[0].priority == SPARE else "other pod"
+            message, namespace = f"No room for {counted(len(pods), noun)} of {what}: {why}.", None
         else:
-            pods = f"{counted(len(seats), 'pod')} of {pod_sets[number].label}"
-            message = f"No room at the peak for {pods}, each with {what}: {why}."
+            which = f"{counted(len(pods), 'pod')} of {pod_sets[number].label}"
+            message = f"No room at the peak for {which}, each with {what}: {why}."
             namespace = pod_sets[number].lead.namespace
         yield Finding(code=FindingCode.DOES_NOT_FIT, message=message, namespace=namespace)
 
 
-def on_draining(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
+def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
     by_name = {host.node.name: host for host in hosts}
     if busy := [name for name in plan.order if by_name[name].stateful_pods]:
         message = f"Training runs or notebooks are on {some(busy)}. Let them end before you drain there."
@@ -95,9 +91,9 @@ def on_draining(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
     # Later nodes empty into the slices of earlier ones; the first of each model has only today's room.
     first = {by_name[name].model_name: by_name[name] for name in reversed(plan.order)}
     for model, host in first.items():
-        others = (each for each in hosts if each.model_name == model and each is not host)
-        room = sum((each.vacant for each in others if not each.node.unschedulable), Counter[str]())
-        if stranded := total(host.cards) - host.vacant - room:
+        others = (other for other in hosts if other.model_name == model and other is not host)
+        free = sum((other.free_devices for other in others if not other.node.unschedulable), Counter[str]())
+        if stranded := total(host.cards) - host.free_devices - free:
             message = (
                 f"While {host.node.name} is drained, no other node has room for "
                 f"{describe_needs(layout_of(stranded))} of what runs there. Pick a quiet time, or stop "
@@ -106,7 +102,7 @@ def on_draining(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
             yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
 
 
-def on_nodes(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
+def on_nodes(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
     reasons = defaultdict(list)
     for host in hosts:
         if host.fixed:
@@ -121,32 +117,32 @@ def on_nodes(hosts: Sequence[Host], plan: Plan) -> Iterator[Finding]:
             "Make the report with an account that can list pods in every namespace."
         )
         yield Finding(code=FindingCode.NOT_CHECKED, message=message)
-    if unsaid := [host for host in changed if host.node.strategy is None]:
+    if unstated := [host for host in changed if host.node.strategy is None]:
         message = (
-            f"No MIG strategy is stated on {some(host.node.name for host in unsaid)}. The plan takes it to "
-            f"be `{unsaid[0].strategy}`; pass --mig-strategy if it is not."
+            f"No MIG strategy is stated on {some(host.node.name for host in unstated)}. The plan takes it to "
+            f"be `{unstated[0].strategy}`; pass --mig-strategy if it is not."
         )
         yield Finding(code=FindingCode.NOT_CHECKED, message=message)
 
 
-def on_single(demand: Demand, after: Fit) -> Iterator[Finding]:
-    """Under `single`, a node that is cut hands out slices under the name of whole cards."""
-    hosts = demand.census.hosts
-    recut = after.arrangement.recut
-    cut = [n for n, idle in recut.items() if hosts[n].strategy == "single" and idle != WHOLE_CARD]
-    if not cut:
+def on_single(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
+    """Under `single`, a partitioned node hands out slices under the name of whole cards."""
+    hosts = demand.inventory.hosts
+    repartitioned = after.packing.repartitioned
+    sliced = [n for n, idle in repartitioned.items() if hosts[n].strategy == "single" and idle != WHOLE_CARD]
+    if not sliced:
         return
     exposed = [
         pod_set.label
-        for owner, pod_set in enumerate(demand.census.pod_sets)
+        for owner, pod_set in enumerate(demand.inventory.pod_sets)
         if (owner in after.held_back or not demand.moves(owner))
         and demand.present[owner].needs
         and not label_keys(pod_set.lead.placement) & {PRODUCT_LABEL, GKE_PARTITION_LABEL}
     ]
     message = (
-        f"On {some(hosts[number].node.name for number in cut)}, nvidia.com/gpu will mean one slice. Before "
-        f"you start, give every GPU pod that is not being resized a node selector on {PRODUCT_LABEL}, or "
-        "it may land there and run out of GPU memory."
+        f"On {some(hosts[number].node.name for number in sliced)}, nvidia.com/gpu will mean one slice. "
+        f"Before you start, give every GPU pod that is not being resized a node selector on "
+        f"{PRODUCT_LABEL}, or it may land there and run out of GPU memory."
     )
     yield Finding(
         code=FindingCode.SELECTOR_NEEDED,
@@ -154,37 +150,39 @@ def on_single(demand: Demand, after: Fit) -> Iterator[Finding]:
     )
 
 
-def _cut_but_free(plan: Plan) -> Iterator[Finding]:
+def _partitioned_but_free(plan: Plan) -> Iterator[Finding]:
     if idle := [node.name for node in plan.nodes for card in node.gpus if card.profiles and not card.in_use]:
         single = any(node.changed and node.strategy == "single" for node in plan.nodes)
         message = f"The free cards include {len(idle)} on {some(idle)} that can serve only slices. " + (
-            "`single` cuts every card of a node; the `mixed` strategy would leave them whole."
+            "`single` partitions every card of a node; the `mixed` strategy would leave them whole."
             if single
             else "To have them whole, plan with --spare whole=N."
         )
         yield Finding(code=FindingCode.CUT_BUT_FREE, message=message)
 
 
-def on_limits(demand: Demand, after: Fit, plan: Plan) -> Iterator[Finding]:
-    yield from _cut_but_free(plan)
-    arrangement = after.arrangement
-    pod_sets = demand.census.pod_sets
+def on_limits(demand: ClusterDemand, after: FittedPlan, plan: Plan) -> Iterator[Finding]:
+    yield from _partitioned_but_free(plan)
+    packing = after.packing
+    pod_sets = demand.inventory.pod_sets
     if names := [
-        each.label for each in pod_sets if dig(each.lead.placement.affinity, "podAffinity", REQUIRED)
+        pod_set.label for pod_set in pod_sets if dig(pod_set.lead.placement.affinity, "podAffinity", REQUIRED)
     ]:
         yield Finding(
             code=FindingCode.NOT_CHECKED,
             message=f"The required pod affinity of {some(names)} is not planned.",
         )
-    if names := [each.label for each in pod_sets if (gpu := each.lead.size(demand.model).gpu) and gpu.share]:
+    if names := [
+        pod_set.label for pod_set in pod_sets if (gpu := pod_set.lead.size(demand.model).gpu) and gpu.share
+    ]:
         message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
         yield Finding(code=FindingCode.GPU_SHARED, message=message)
-    if arrangement.recut and plan.gpus_after >= plan.gpus_before:
+    if packing.repartitioned and plan.gpus_after >= plan.gpus_before:
         message = (
             "The advised sizes take no fewer cards than the present ones. Unless workloads need to grow, "
             "or you want the empty slices, leave the nodes as they are."
         )
         yield Finding(code=FindingCode.NOTHING_FREED, message=message)
-    if arrangement.target is not None and (over := arrangement.cards - arrangement.target) > 0:
+    if packing.target is not None and (over := packing.cards - packing.target) > 0:
         message = f"A tighter packing may exist, with up to {counted(over, 'card')} fewer."
         yield Finding(code=FindingCode.NOT_PROVED_BEST, message=message)

@@ -8,8 +8,8 @@ from models.devices.nvidia import PRODUCT_LABEL, WHOLE_GPU
 from models.findings import Finding, FindingCode
 from models.kube.nodes import Node
 from models.plan import Plan
-from models.planning.census import take_census
-from models.planning.demand import Demand
+from models.planning.demand import ClusterDemand
+from models.planning.inventory import take_inventory
 from models.report import Recommendation, Report
 from models.sizes import ModelName
 
@@ -24,7 +24,7 @@ _NO_NODES = Finding(
 
 
 def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spares: int) -> Report:
-    """Enough empty nodes of each model for every seat to have a card of its own."""
+    """Enough empty nodes of each model for every pod to have a card of its own."""
     entries = tuple(
         entry.model_copy(update={"gpu_model": _card_by_profile(entry, catalog)})
         if entry.gpu_model is None
@@ -32,13 +32,13 @@ def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spare
         for entry in report.recommendations
     )
     report = report.model_copy(update={"recommendations": entries})
-    demand = Demand(take_census(report, ()), model, catalog, constrained=False)
+    demand = ClusterDemand(take_inventory(report, ()), model, catalog, constrained=False)
     cards: Counter[str] = Counter()
     size = CARDS
-    for seat in (*demand.seats(()), *demand.seats(range(len(demand.present)))):
-        assert seat.owner is not None
-        cards[demand.card_of(seat.owner) or UNKNOWN] += seat.size
-        size = max(size, seat.size)
+    for pod in (*demand.pods(()), *demand.pods(range(len(demand.present)))):
+        assert pod.owner is not None
+        cards[demand.card_of(pod.owner) or UNKNOWN] += pod.size
+        size = max(size, pod.size)
     nodes = []
     for name, count in sorted(cards.items()):
         known = catalog.find(name)

@@ -1,4 +1,4 @@
-"""Who runs when, and where: the report's pods over the window, and everything else that is on a node.
+"""Which pods run when, and where: the report's pods over the window, and everything else that is on a node.
 
 Runs are known to 15 minutes, so time is a row of instants: the middle of each bucket, the edge between
 two buckets, and last of all now. A run counts from the first edge that it crosses to the last. Two pods
@@ -11,9 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from models.devices.shares import cards_held
 from models.kube.nodes import BoundPod
-from models.planning.hosts import UNLIMITED, Host
-from models.planning.layouts import WHOLE, total
+from models.plan import WHOLE
+from models.planning.hosts import UNLIMITED, GpuNode
+from models.planning.layouts import total
 from models.quantities import GIB
 from models.report import Recommendation, Report, Run
 from models.usage.buckets import BUCKET_SECONDS
@@ -29,7 +31,7 @@ class PodSet:
     entries: list[Recommendation]
     spans: list[tuple[int, int, int | None]] = field(default_factory=list)
     """The first and last instant of each run, and its host if it is running now."""
-    occupants: list[tuple[int, BoundPod]] = field(default_factory=list)
+    bound_pods: list[tuple[int, BoundPod]] = field(default_factory=list)
 
     @cached_property
     def lead(self) -> Recommendation:
@@ -43,42 +45,42 @@ class PodSet:
 
 
 @dataclass(frozen=True)
-class Census:
-    hosts: tuple[Host, ...]
+class PodInventory:
+    hosts: tuple[GpuNode, ...]
     pod_sets: tuple[PodSet, ...]  # those that hold a GPU
-    bystanders: tuple[PodSet, ...]  # those that do not
-    outsiders: dict[int, Counter[str]]  # by host, the slices and cards of pods that cannot be planned
+    cpu_only_pod_sets: tuple[PodSet, ...]  # those that do not
+    unmanaged_devices: dict[int, Counter[str]]  # by host, the slices and cards of pods that cannot be planned
     now: int  # the last instant
 
 
-def take_census(report: Report, hosts: Sequence[Host]) -> Census:
+def take_inventory(report: Report, hosts: Sequence[GpuNode]) -> PodInventory:
     grouped: dict[tuple[object, ...], PodSet] = {}
     for entry in sorted(report.recommendations, key=lambda entry: (entry.init, entry.container)):
         key = (entry.namespace, entry.kind, entry.name, entry.role)
         grouped.setdefault(key, PodSet([])).entries.append(entry)
     pod_sets = [grouped[key] for key in sorted(grouped, key=str)]
-    holders = [each for each in pod_sets if each.lead.current.gpu]
-    others = _claim_occupants(holders, hosts)
-    clock = _Clock(report)
+    holders = [pod_set for pod_set in pod_sets if pod_set.lead.current.gpu]
+    others = _match_bound_pods(holders, hosts)
+    timeline = _Timeline(report)
     index = {host.node.name: number for number, host in enumerate(hosts)}
     for pod_set in pod_sets:
-        _lay_out_runs(pod_set, clock, hosts, index)
-    residents: dict[int, list[PodSet]] = defaultdict(list)
+        _add_spans(pod_set, timeline, hosts, index)
+    running: dict[int, list[PodSet]] = defaultdict(list)
     for pod_set in holders:
-        for _, _, home in pod_set.spans:
-            if home is not None:
-                residents[home].append(pod_set)
-    settled = [_settle(host, others[number], residents[number]) for number, host in enumerate(hosts)]
-    return Census(
-        hosts=tuple(host for host, _ in settled),
+        for _, _, current_host in pod_set.spans:
+            if current_host is not None:
+                running[current_host].append(pod_set)
+    with_usage = [_with_usage(host, others[number], running[number]) for number, host in enumerate(hosts)]
+    return PodInventory(
+        hosts=tuple(host for host, _ in with_usage),
         pod_sets=tuple(holders),
-        bystanders=tuple(each for each in pod_sets if not each.lead.current.gpu),
-        outsiders={number: held for number, (_, held) in enumerate(settled) if held},
-        now=clock.now,
+        cpu_only_pod_sets=tuple(pod_set for pod_set in pod_sets if not pod_set.lead.current.gpu),
+        unmanaged_devices={number: held for number, (_, held) in enumerate(with_usage) if held},
+        now=timeline.now,
     )
 
 
-class _Clock:
+class _Timeline:
     def __init__(self, report: Report) -> None:
         periods = [report.window] if report.window else [r for e in report.recommendations for r in e.runs]
         self.end = max((period.end.timestamp() for period in periods), default=0)
@@ -95,8 +97,8 @@ class _Clock:
         return (2 * first + 1, 2 * last - 1) if last > first else (2 * first, 2 * first)
 
 
-def _claim_occupants(pod_sets: Iterable[PodSet], hosts: Sequence[Host]) -> dict[int, list[BoundPod]]:
-    """Hands each pod on a node to its set, and returns the rest by host."""
+def _match_bound_pods(pod_sets: Iterable[PodSet], hosts: Sequence[GpuNode]) -> dict[int, list[BoundPod]]:
+    """Gives each pod on a node to its set, and returns the rest by host."""
     by_pod: dict[tuple[str | None, str | None], PodSet] = {}
     by_owner: dict[tuple[str | None, str], PodSet] = {}
     for pod_set in pod_sets:
@@ -106,50 +108,54 @@ def _claim_occupants(pod_sets: Iterable[PodSet], hosts: Sequence[Host]) -> dict[
             by_owner[lead.namespace, lead.name] = pod_set
     others: dict[int, list[BoundPod]] = defaultdict(list)
     for number, host in enumerate(hosts):
-        for occupant in host.node.occupants or ():
-            owner = by_pod.get((occupant.namespace, occupant.pod))
-            if owner is None and occupant.pod and occupant.gpus:
+        for bound_pod in host.node.occupants or ():
+            owner = by_pod.get((bound_pod.namespace, bound_pod.pod))
+            if owner is None and bound_pod.pod and bound_pod.gpus:
                 # Too new to have a run. A controller adds one or two parts to its own name.
-                stems = ((occupant.namespace, occupant.pod.rsplit("-", parts)[0]) for parts in (0, 1, 2))
+                stems = ((bound_pod.namespace, bound_pod.pod.rsplit("-", parts)[0]) for parts in (0, 1, 2))
                 owner = next((by_owner[stem] for stem in stems if stem in by_owner), None)
             if owner is None:
-                others[number].append(occupant)
+                others[number].append(bound_pod)
             else:
-                owner.occupants.append((number, occupant))
+                owner.bound_pods.append((number, bound_pod))
     return others
 
 
-def _lay_out_runs(pod_set: PodSet, clock: _Clock, hosts: Sequence[Host], index: dict[str, int]) -> None:
+def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], index: dict[str, int]) -> None:
     lead = pod_set.lead
     asked = lead.placement.replicas
-    seen = {occupant.pod: number for number, occupant in pod_set.occupants}
+    seen = {bound_pod.pod: number for number, bound_pod in pod_set.bound_pods}
     live = len(seen)
     for run in sorted(lead.runs, key=lambda run: (run.end, run.start), reverse=True):
-        home = index.get(run.node or "")
+        current_host = index.get(run.node or "")
         if run.pod in seen:
-            home, running = seen.pop(run.pod), True
+            current_host, running = seen.pop(run.pod), True
         else:
-            listed = home is not None and hosts[home].node.occupants is not None and bool(lead.current.gpu)
-            room = asked is None or live < asked or (lead.lifecycle == "batch" and asked > 0)
-            running = not listed and room and run.end.timestamp() >= clock.end
+            listed = (
+                current_host is not None
+                and hosts[current_host].node.occupants is not None
+                and bool(lead.current.gpu)
+            )
+            wanted = asked is None or live < asked or (lead.lifecycle == "batch" and asked > 0)
+            running = not listed and wanted and run.end.timestamp() >= timeline.end
             live += running
-        pod_set.spans.append((*clock.span(run, running), home if running else None))
-    since = clock.now if lead.runs else 1  # with no history at all, assume that it always runs
-    pod_set.spans += [(since, clock.now, home) for home in seen.values()]
+        pod_set.spans.append((*timeline.span(run, running), current_host if running else None))
+    since = timeline.now if lead.runs else 1  # with no history at all, assume that it always runs
+    pod_set.spans += [(since, timeline.now, current_host) for current_host in seen.values()]
     if lead.lifecycle != "batch" or not lead.runs:
         missing = min(int(not lead.runs) if asked is None else asked, MAX_PODS) - live
-        pod_set.spans += [(since, clock.now, None)] * missing
+        pod_set.spans += [(since, timeline.now, None)] * missing
 
 
-def _settle(host: Host, others: list[BoundPod], residents: list[PodSet]) -> tuple[Host, Counter[str]]:
-    """The host with the room that others leave on it, and the slices and cards that they hold."""
+def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) -> tuple[GpuNode, Counter[str]]:
+    """The host with the CPU and memory that other pods leave on it, and the devices that they hold."""
     held: Counter[str] = Counter()
-    for occupant in others:
-        for resource, count in occupant.gpus.items():
-            held[host.profile_held(resource)] += count
-    gpus = [gpu for each in residents if (gpu := each.lead.current.gpu)]
+    for bound_pod in others:
+        for resource, count in bound_pod.gpus.items():
+            held[host.node.profile_given(resource) or WHOLE] += count
+    gpus = [gpu for pod_set in running if (gpu := pod_set.lead.current.gpu)]
     fixed = host.fixed
-    if shares := [_card_share(host, each.lead) for each in residents if _shares(each.lead)]:
+    if shares := [cards_held(gpu, host.model) or gpu.count for gpu in gpus if gpu.share]:
         # KAI's own reservation pods hold these same cards, where they can be seen.
         held[WHOLE] = max(held[WHOLE], math.ceil(round(sum(shares), 6)))
         fixed = fixed or "runs pods on fractions of a card"
@@ -157,30 +163,17 @@ def _settle(host: Host, others: list[BoundPod], residents: list[PodSet]) -> tupl
     cores = UNLIMITED if node.cpu_cores is None else node.cpu_cores
     memory = UNLIMITED if node.memory_bytes is None else node.memory_bytes / GIB
     # The device plugin deals the replicas of shared cards out in turn, so each holder takes a new card.
-    holders = sum(gpu.count for gpu in gpus) + sum(sum(each.gpus.values()) for each in others)
+    holders = sum(gpu.count for gpu in gpus) + sum(sum(pod.gpus.values()) for pod in others)
     offers = Counter[str]() if host.shared else total(host.cards)
     taken = total(((gpu.profile or WHOLE, gpu.count),) for gpu in gpus if not gpu.share)
-    settled = replace(
+    with_usage = replace(
         host,
         fixed=fixed,
-        cores=max(cores - sum(occupant.cpu_cores for occupant in others), 0),
-        memory_gib=max(memory - sum(occupant.memory_bytes for occupant in others) / GIB, 0),
-        pods=len(residents) + sum(bool(occupant.gpus) for occupant in others),
-        stateful_pods=sum(each.lead.lifecycle != "service" for each in residents),
-        vacant=offers - held - taken,
+        cores=max(cores - sum(bound_pod.cpu_cores for bound_pod in others), 0),
+        memory_gib=max(memory - sum(bound_pod.memory_bytes for bound_pod in others) / GIB, 0),
+        pods=len(running) + sum(bool(bound_pod.gpus) for bound_pod in others),
+        stateful_pods=sum(pod_set.lead.lifecycle != "service" for pod_set in running),
+        free_devices=offers - held - taken,
         shared_cards=min(holders, len(host.cards)) if host.shared else 0,
     )
-    return settled, held & offers
-
-
-def _shares(entry: Recommendation) -> bool:
-    return bool(entry.current.gpu and entry.current.gpu.share)
-
-
-def _card_share(host: Host, entry: Recommendation) -> float:
-    gpu = entry.current.gpu
-    if gpu is None or gpu.share is None:
-        return 0
-    if gpu.share.memory_mib and host.model:
-        return gpu.count * min(gpu.share.memory_mib / host.model.memory_mib, 1)
-    return gpu.count * (gpu.share.fraction or 1)
+    return with_usage, held & offers
