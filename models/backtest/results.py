@@ -57,7 +57,7 @@ class Score(Value):
 
     @property
     def overrun(self) -> bool:
-        return any(each.overruns for each in (self.memory, self.gpu) if each)
+        return any(part.overruns for part in (self.memory, self.gpu) if part)
 
 
 class Peaks(Value):

@@ -1,7 +1,7 @@
 """How one size fared against later use, and the sums over many workloads."""
 
 from collections.abc import Container, Sequence
-from typing import get_args
+from typing import TypeVar, get_args
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from models.sizes import MODEL_NAMES, Gpu, Size
 from models.usage.buckets import HOUR_SECONDS, Array
 
 _SYNTHETIC = FindingCode.SYNTHETIC_DATA
+_Part = TypeVar("_Part", CpuScore, MemoryScore, GpuScore)
 
 
 def peaks_of(traces: Sequence[Trace]) -> Peaks:
@@ -44,7 +45,7 @@ def _highest(parts: Sequence[Samples], signal: Signal) -> float | None:
 def score_cpu(size: Size, seconds: Array, cores: Array) -> CpuScore:
     """With no request nothing is set aside, so all demand is unmet."""
     request = size.reserved_cores or 0.0
-    demand, unmet = (float((each * seconds).sum()) for each in (cores, np.maximum(cores - request, 0)))
+    demand, unmet = (float((row * seconds).sum()) for row in (cores, np.maximum(cores - request, 0)))
     return _cpu(1, request, demand / HOUR_SECONDS, unmet / HOUR_SECONDS)
 
 
@@ -83,7 +84,7 @@ def with_trials(result: Backtest, trials: Sequence[Trial]) -> Backtest:
 def restrict(result: Backtest, namespaces: Container[str]) -> Backtest:
     """What a viewer of those namespaces may see. The counts of workloads left out span them all."""
     findings = tuple(
-        each for each in result.findings if (each.namespace or "") in namespaces or each.code == _SYNTHETIC
+        item for item in result.findings if (item.namespace or "") in namespaces or item.code == _SYNTHETIC
     )
     visible = result.model_copy(update={"findings": findings, "left_out": {}})
     return with_trials(visible, [trial for trial in result.workloads if trial.namespace in namespaces])
@@ -91,7 +92,8 @@ def restrict(result: Backtest, namespaces: Container[str]) -> Backtest:
 
 def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
     scored = [trial for trial in trials if trial.scores["cost"].memory or trial.scores["cost"].gpu]
-    groups = {level: [each for each in scored if each.confidence == level] for level in get_args(Confidence)}
+    levels = get_args(Confidence)
+    groups = {level: [trial for trial in scored if trial.confidence == level] for level in levels}
     return tuple(
         ConfidenceScore(
             confidence=level,
@@ -104,29 +106,21 @@ def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
 
 
 def _add_scores(scores: Sequence[Score]) -> Score:
-    cpu = [score.cpu for score in scores if score.cpu]
-    memory = [score.memory for score in scores if score.memory]
-    gpu = [score.gpu for score in scores if score.gpu]
-    cpu_sum = _cpu(
-        len(cpu),
-        sum(each.cores for each in cpu),
-        sum(each.demand_core_hours for each in cpu),
-        sum(each.unmet_core_hours for each in cpu),
-    )
-    memory_sum = MemoryScore(
-        workloads=len(memory),
-        gib=sum(each.gib for each in memory),
-        overruns=sum(each.overruns for each in memory),
-    )
-    gpu_sum = GpuScore(
-        workloads=len(gpu),
-        cards=sum(each.cards for each in gpu),
-        below_seen_peak=sum(each.below_seen_peak for each in gpu),
-        overruns=sum(each.overruns for each in gpu),
-    )
+    cpu = _add([score.cpu for score in scores])
     return Score(
-        cpu=cpu_sum if cpu else None, memory=memory_sum if memory else None, gpu=gpu_sum if gpu else None
+        cpu=cpu and _cpu(cpu.workloads, cpu.cores, cpu.demand_core_hours, cpu.unmet_core_hours),
+        memory=_add([score.memory for score in scores]),
+        gpu=_add([score.gpu for score in scores]),
     )
+
+
+def _add(parts: Sequence[_Part | None]) -> _Part | None:
+    """Field by field, over the workloads that were scored."""
+    scored = [part for part in parts if part]
+    if not scored:
+        return None
+    sums = {name: sum(getattr(part, name) for part in scored) for name in type(scored[0]).model_fields}
+    return scored[0].model_copy(update=sums)
 
 
 def _cpu(workloads: int, cores: float, demand: float, unmet: float) -> CpuScore:

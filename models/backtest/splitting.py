@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from models.samples.bucketing import pods_of
 from models.samples.series import SampledWorkload, Trace, traces_within
+from models.sizing.timeline import pod_within
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
-from models.usage.workloads import PodUsage, Workload
+from models.usage.workloads import Workload
 
 # Two weeks show a weekly cycle twice, and one week tests every day of it.
 _SIZED_SECONDS, _SCORED_SECONDS = 14 * DAY_SECONDS, 7 * DAY_SECONDS
@@ -69,12 +70,6 @@ def as_of(workload: Workload, earlier: Window) -> Workload:
     past = replace(workload, changes=changes, reading=None)
     if isinstance(past, SampledWorkload):
         return replace(past, pods=pods_of(past.traces, earlier), traces=traces_within(past.traces, earlier))
-    pods = (_pod_as_of(pod, earlier) for pod in workload.pods)
+    cut = (pod_within(pod, earlier) for pod in workload.pods)
+    pods = (replace(pod, restarts=0, waiting_reason=None, exit_code=None) for pod in cut)
     return replace(past, pods=tuple(pod for pod in pods if pod.usage.length))
-
-
-def _pod_as_of(pod: PodUsage, earlier: Window) -> PodUsage:
-    cut = (replace(each, usage=each.usage.within(earlier)) for each in pod.devices)
-    devices = tuple(each for each in cut if each.usage.length)
-    usage = pod.usage.within(earlier)
-    return replace(pod, usage=usage, devices=devices, restarts=0, waiting_reason=None, exit_code=None)

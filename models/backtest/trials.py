@@ -34,9 +34,9 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
     left_out: Counter[str] = Counter()
     findings: list[Finding] = []
     for snapshot in snapshots:
-        findings += (each.model_copy(update={"namespace": snapshot.namespace}) for each in snapshot.findings)
+        findings += (item.model_copy(update={"namespace": snapshot.namespace}) for item in snapshot.findings)
         for workload in snapshot.workloads:
-            outcome = _try(workload, snapshot, options, split)
+            outcome = _run_trial(workload, snapshot, options, split)
             if isinstance(outcome, str):
                 left_out[outcome] += 1
             else:
@@ -45,7 +45,7 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
     return scoring.with_trials(result, trials)
 
 
-def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
+def _run_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
     """The trial, or the reason that there is none."""
     if workload.ignored:
         return "the ignore annotation"
@@ -59,11 +59,8 @@ def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split)
         return _TOO_SHORT
     if not after:
         return "nothing later to score on"
-    if (
-        split.least_coverage
-        and min(_coverage(before, earlier), _coverage(after, later)) < split.least_coverage
-    ):
-        return f"under {split.least_coverage:.0%} of a part covered"
+    if (least := split.least_coverage) and min(_coverage(before, earlier), _coverage(after, later)) < least:
+        return f"under {least:.0%} of a part covered"
 
     past = as_of(workload, earlier)
     entry = size_workload(past, replace(snapshot, window=earlier, workloads=(past,)), options)
@@ -76,8 +73,8 @@ def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split)
         "krr": krr.size_of(before, workload.current),
         "vpa": vpa.size_of(before, workload.current, earlier.end),
     }
-    seen, met = scoring.peaks_of(before), scoring.peaks_of(after)
-    scores = _scores(sizes, options.catalog.find(entry.gpu_model), seen, met, after)
+    peaks, later_peaks = scoring.peaks_of(before), scoring.peaks_of(after)
+    scores = _scores(sizes, options.catalog.find(entry.gpu_model), peaks, later_peaks, after)
     if scores["cost"] == Score():
         return "no resource measured in both parts"
     return Trial(
@@ -85,8 +82,8 @@ def _try(workload: Workload, snapshot: Snapshot, options: Options, split: Split)
         confidence=entry.confidence,
         sized_on=Period.model_validate({"start": earlier.start, "end": earlier.end}),
         scored_on=Period.model_validate({"start": later.start, "end": later.end}),
-        earlier=seen,
-        later=met,
+        earlier=peaks,
+        later=later_peaks,
         sizes=sizes,
         scores=scores,
     )
@@ -107,22 +104,21 @@ def _coverage(traces: Sequence[Trace], part: Window) -> float:
 
 
 def _scores(
-    sizes: dict[Rule, Size], card: GpuModel | None, seen: Peaks, met: Peaks, after: Sequence[Trace]
+    sizes: dict[Rule, Size], card: GpuModel | None, peaks: Peaks, later_peaks: Peaks, after: Sequence[Trace]
 ) -> dict[Rule, Score]:
     """A resource is scored for every rule or for none, so that the totals are over the same workloads."""
     _, seconds, cores = pooled(containers(after), Signal.CPU)
-    memory = {rule: scoring.score_memory(size, met) for rule, size in sizes.items()}
+    has_cpu = len(cores) > 0 and peaks.cpu_cores is not None
+    memory = {rule: scoring.score_memory(size, later_peaks) for rule, size in sizes.items()}
     gpu = {
-        rule: scoring.score_gpu(size.gpu, card, seen, met)
+        rule: scoring.score_gpu(size.gpu, card, peaks, later_peaks)
         for rule, size in sizes.items()
         if rule not in _WITHOUT_GPU_RULE
     }
     return {
         rule: Score(
-            cpu=scoring.score_cpu(size, seconds, cores)
-            if len(cores) and seen.cpu_cores is not None
-            else None,
-            memory=memory[rule] if all(memory.values()) and seen.memory_bytes is not None else None,
+            cpu=scoring.score_cpu(size, seconds, cores) if has_cpu else None,
+            memory=memory[rule] if all(memory.values()) and peaks.memory_bytes is not None else None,
             gpu=gpu.get(rule) if all(gpu.values()) else None,
         )
         for rule, size in sizes.items()

@@ -51,11 +51,17 @@ class GpuModel(Value):
     def sm_share(self, profile: MigProfile | None) -> float:
         return 1.0 if profile is None else profile.sms / self.sms
 
+    def bandwidth_share(self, profile: MigProfile | None) -> float:
+        return 1.0 if profile is None else profile.memory_slices / self.memory_slices
+
+    def usable_mib(self, profile: MigProfile | None) -> int:
+        return self.memory_mib if profile is None else profile.usable_mib
+
     def card_share(self, profile: MigProfile | None) -> float:
         """How much of the card a slice takes from others: the larger of its two shares."""
         if profile is None:
             return 1.0
-        return max(profile.compute_slices / self.compute_slices, profile.memory_slices / self.memory_slices)
+        return max(profile.compute_slices / self.compute_slices, self.bandwidth_share(profile))
 
 
 class Catalog:

@@ -9,9 +9,10 @@ from models.report import TERM_DAYS, Recommendation, Step, TermSizes
 from models.samples.series import SampledWorkload, traces_within
 from models.samples.unbucketing import traces_of
 from models.sizes import MODEL_NAMES, Resource, Size
-from models.sizing.case import EVERYTHING
-from models.sizing.entries import bare_entry
+from models.sizing.context import ALL_RESOURCES
+from models.sizing.entries import describe
 from models.sizing.options import Options
+from models.sizing.timeline import timeline_of
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
@@ -19,23 +20,22 @@ from models.usage.workloads import Workload
 # By a term's days, the intervals that Kruize asks for: 30 minutes, 2 days and 8 days.
 _LEAST_INTERVALS = {1: 2, 7: 192, 15: 768}
 _IGNORED = Finding(
-    code=FindingCode.IGNORED, message="Annotated to be ignored, so it is not sized.", keeps=EVERYTHING
+    code=FindingCode.IGNORED, message="Annotated to be ignored, so it is not sized.", keeps=ALL_RESOURCES
 )
 
 
 def size_like_kruize(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
-    entry, window = bare_entry(workload, snapshot, options), snapshot.window
+    window = snapshot.window
+    entry = describe(workload, timeline_of(workload, window), snapshot, options)
     if workload.ignored:
         return entry.model_copy(update={"findings": (*entry.findings, _IGNORED)})
-    traces = traces_of(workload)
+    traces, sampled = traces_of(workload), isinstance(workload, SampledWorkload)
+    end = window.end if sampled else window.last_bucket * BUCKET_SECONDS
 
     def last(seconds: float) -> Intervals:
         # Kruize's window includes both of its ends, so that a day is 97 intervals.
-        closed = Window(window.end - seconds - 0.001, window.end)
-        if isinstance(workload, SampledWorkload):
-            return intervals_of(traces_within(traces, closed), slice_activity=True)
-        closed = Window(closed.start, window.last_bucket * BUCKET_SECONDS)
-        return intervals_of(traces_within(traces, closed), slice_activity=False)
+        closed = Window(window.end - seconds - 0.001, end)
+        return intervals_of(traces_within(traces, closed), slice_activity=sampled)
 
     intervals, least = last(window.seconds), _least(window.seconds)
     sizes, enough = _sizes(intervals, window.seconds, workload.current), intervals.count >= least
@@ -73,7 +73,7 @@ def _too_little(count: int, least: int) -> Finding:
         code=FindingCode.TOO_LITTLE_DATA,
         message=f"Has {count} intervals of 15 minutes, and Kruize needs {least} for this window. "
         "It needs 2 with --term short and 192 with --term medium.",
-        keeps=EVERYTHING,
+        keeps=ALL_RESOURCES,
     )
 
 
@@ -98,11 +98,8 @@ def _unanswered(intervals: Intervals, current: Size) -> Iterator[Finding]:
 def _steps(intervals: Intervals) -> Iterator[Step]:
     for model, percentile in rules.PERCENTILES.items():
         if (cores := rules.cpu_cores(intervals, model)) is not None:
-            pick = (
-                "all are under one core, so the highest"
-                if intervals.cpu_cores.max() < 1
-                else f"p{percentile}"
-            )
+            small = intervals.cpu_cores.max() < 1
+            pick = "all are under one core, so the highest" if small else f"p{percentile}"
             text = f"Kruize adds use and throttling in {len(intervals.cpu_cores)} intervals; {pick}"
             yield Step(resource="cpu", model=model, text=f"{text} is {cores:.6g} cores.")
         if need := rules.gpu_need(intervals, model):

@@ -15,8 +15,8 @@ PERCENTILES: dict[ModelName, int] = {"cost": 60, "performance": 98}
 
 _IDLE_CORES = 0.001
 _LEAST_GPU_MEMORY_MIB = 100
-# The compute slices, of seven, and the share of memory of each rung. The last is the whole card.
-_RUNGS = ((1, 1 / 8), (1, 1 / 4), (2, 1 / 4), (3, 1 / 2), (4, 1 / 2))
+# The compute slices, of seven, and the share of memory of each profile. The last is the whole card.
+_PROFILES = ((1, 1 / 8), (1, 1 / 4), (2, 1 / 4), (3, 1 / 2), (4, 1 / 2))
 # By a card's nominal GB: the GB in the names of its eighth, quarter and half.
 _NAMED_GB = {40: (5, 10, 20), 80: (10, 20, 40), 94: (12, 24, 47), 96: (12, 24, 48), 141: (18, 35, 71)}
 
@@ -63,12 +63,12 @@ def gpu_need(intervals: Intervals, model: ModelName) -> tuple[float, float] | No
 
 
 def gpu(intervals: Intervals, model: ModelName) -> Gpu | None:
-    """The first rung that covers the need, with no headroom. Kruize always asks for one device."""
+    """The first profile that covers the need, with no headroom. Kruize always asks for one device."""
     need, nominal_gb = gpu_need(intervals, model), _nominal_gb(intervals)
     if need is None or nominal_gb is None:
         return None
     named_gb = dict(zip((1 / 8, 1 / 4, 1 / 2), _NAMED_GB[nominal_gb], strict=True))
-    for slices, memory_share in _RUNGS:
+    for slices, memory_share in _PROFILES:
         if slices / 7 >= need[0] and memory_share >= need[1]:
             profile = f"{slices}g.{named_gb[memory_share]}gb"
             return Gpu(resource=mig_resource(profile), count=1, profile=profile)

@@ -3,21 +3,21 @@
 Each aspect is judged alone, so that a new image that only uses more CPU keeps last week's memory peak.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from models.devices.catalog import Catalog
 from models.findings import FindingCode
 from models.quantities import describe_bytes
-from models.sizing.case import EVERYTHING, Case
+from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.evidence import ENOUGH_SECONDS
-from models.sizing.gpu.demand import card_use
+from models.sizing.gpu.load import card_use
 from models.sizing.statistics import percentile, ranked
 from models.sizing.timeline import Timeline, bucket_end, timeline_of
 from models.sizing.wording import duration
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Window
 
-_MATERIAL = 1.25  # less than this is within the headroom
+_SIGNIFICANT_RATIO = 1.25  # less than this is within the headroom
 _FEWEST_BUCKETS = 4
 _ROLLOUT_BUCKETS = 9  # old and new pods may run side by side for two hours
 _FEWEST_RUNS = 3  # one-off runs differ anyway: one small run is not a new normal
@@ -30,54 +30,47 @@ _ASPECTS: dict[str, tuple[Metric, float, Callable[[float], str]]] = {
 }
 
 
-def restart_histories(case: Case) -> None:
-    timeline = case.timeline
-    if not case.workload.changes:
+def restart_histories(context: SizingContext) -> None:
+    timeline = context.timeline
+    if not context.workload.changes:
         return
-    _hold_if_just_changed(case)
-    usages = dict(_usages(timeline, case.options.catalog))
-    for change in reversed(case.workload.changes):
+    _hold_if_just_changed(context)
+    usages = _usages(timeline, context.options.catalog)
+    for change in reversed(context.workload.changes):
         last_old = change.last_old_bucket
-        shifts = {
-            each: _shift(each, usage, last_old)
-            for each, usage in usages.items()
-            if each not in case.restarted
-        }
-        moved = {aspect: text for aspect, text in shifts.items() if text}
+        unchanged = (aspect for aspect in usages if aspect not in context.restarted)
+        moved = {aspect: text for aspect in unchanged if (text := _shift(aspect, usages[aspect], last_old))}
         if not moved:
             continue
-        after = _after(case, last_old)
-        if case.workload.pool and after.runs < _FEWEST_RUNS:
+        after = _after(context, last_old)
+        if context.workload.pool and after.runs < _FEWEST_RUNS:
             continue
-        case.restarted.update(dict.fromkeys(moved, after))
+        context.restarted.update(dict.fromkeys(moved, after))
         age = duration(timeline.window.end - bucket_end(last_old))
-        case.find(
+        context.add_finding(
             FindingCode.WORKLOAD_CHANGED,
             f"{age} before the window's end {change.what}, and typical use changed too: "
             f"{'; '.join(moved.values())}. What changed is sized on the time since then.",
         )
 
 
-def _hold_if_just_changed(case: Case) -> None:
+def _hold_if_just_changed(context: SizingContext) -> None:
     """Until what runs now can be compared with its past, that past is no reason to shrink it."""
-    change, timeline = case.workload.changes[-1], case.timeline
+    change, timeline = context.workload.changes[-1], context.timeline
     wait = bucket_end(change.last_old_bucket + 1 + _FEWEST_BUCKETS) - timeline.window.end
-    if (
-        wait >= BUCKET_SECONDS
-        and case.workload.lifecycle != "batch"
-        and timeline.running_seconds >= ENOUGH_SECONDS
-    ):
-        case.find(
+    has_past = context.workload.lifecycle != "batch" and timeline.running_seconds >= ENOUGH_SECONDS
+    if has_past and wait >= BUCKET_SECONDS:
+        context.add_finding(
             FindingCode.TOO_LITTLE_DATA,
             f"Within the last hour {change.what}. What runs now needs 1 h of history, so nothing shrinks; "
             f"advice is due in about {duration(wait)}.",
-            EVERYTHING,
+            *ALL_RESOURCES,
         )
 
 
-def _after(case: Case, last_old: int) -> Timeline:
+def _after(context: SizingContext, last_old: int) -> Timeline:
     """In a rollout new pods start before the old ones end, and their start may hold their peak."""
-    timeline = case.timeline
+    timeline = context.timeline
     cut = timeline.since(bucket_end(last_old))
     early = {
         pod.pod: pod
@@ -88,17 +81,15 @@ def _after(case: Case, last_old: int) -> Timeline:
         return cut
     start = bucket_end(min(pod.usage.first_bucket for pod in early.values()) - 1)
     pods = tuple(early.get(pod.pod, pod) for pod in cut.pods)
-    return timeline_of(replace(case.workload, pods=pods), Window(start, timeline.window.end))
+    return timeline_of(replace(context.workload, pods=pods), Window(start, timeline.window.end))
 
 
-def _usages(timeline: Timeline, catalog: Catalog) -> Iterator[tuple[str, Usage]]:
-    yield from (("cpu", timeline.container), ("memory", timeline.container))
+def _usages(timeline: Timeline, catalog: Catalog) -> dict[str, Usage]:
+    usages = {"cpu": timeline.container, "memory": timeline.container}
     if timeline.devices:
-        yield (
-            "gpu",
-            Usage(timeline.container.first_bucket, {Metric.GPU_MEAN: card_use(timeline, catalog).busy}),
-        )
-        yield "gpu memory", timeline.gpu
+        busy = Usage(timeline.container.first_bucket, {Metric.GPU_MEAN: card_use(timeline, catalog).busy})
+        usages |= {"gpu": busy, "gpu memory": timeline.gpu}
+    return usages
 
 
 def _shift(aspect: str, usage: Usage, last_old: int) -> str | None:
@@ -117,5 +108,5 @@ def _shift(aspect: str, usage: Usage, last_old: int) -> str | None:
 def _is_below(lower: Array, higher: Array) -> bool:
     """Less than a day may be just the night, so it must lie outside the other's whole range."""
     if min(len(lower), len(higher)) * BUCKET_SECONDS < DAY_SECONDS:
-        return percentile(lower, 95) * _MATERIAL < percentile(higher, 10)
-    return all(percentile(lower, rank) * _MATERIAL < percentile(higher, rank) for rank in (50, 95))
+        return percentile(lower, 95) * _SIGNIFICANT_RATIO < percentile(higher, 10)
+    return all(percentile(lower, rank) * _SIGNIFICANT_RATIO < percentile(higher, rank) for rank in (50, 95))

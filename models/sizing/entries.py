@@ -8,18 +8,14 @@ import numpy as np
 from models.report import Observed, Recommendation, Run
 from models.sizing.options import Options
 from models.sizing.statistics import highest, weighted_sum
-from models.sizing.timeline import Timeline, activity, bucket_end, card_of, timeline_of
+from models.sizing.timeline import Timeline, activity, bucket_end, card_of
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import PodUsage, Workload
 
 
-def bare_entry(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
-    """An entry without advice: both sizes repeat the current one."""
-    return describe(workload, timeline_of(workload, snapshot.window), snapshot, options)
-
-
 def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options: Options) -> Recommendation:
+    """An entry without advice: both sizes repeat the current one."""
     return Recommendation(
         **workload.key._asdict(),
         confidence="low",
@@ -89,7 +85,7 @@ def _observed(workload: Workload, timeline: Timeline) -> Observed:
 
 def _gpu_sums(timeline: Timeline) -> Iterator[tuple[float, float]]:
     for pod in timeline.pods:
-        for usage in (each.usage for each in pod.devices):
+        for usage in (gpu.usage for gpu in pod.devices):
             seconds = pod.usage.over(Metric.RUNNING_SECONDS, usage.first_bucket, usage.last_bucket)
             yield weighted_sum(usage.get(Metric.GPU_MEAN), seconds)
 
@@ -108,8 +104,8 @@ def _runs(pod: PodUsage, window: Window) -> Iterator[Run]:
     running = np.zeros(pod.usage.length + 2, dtype=bool)
     running[1:-1] = pod.usage.get(Metric.RUNNING_SECONDS) > 0
     edges = (np.flatnonzero(running[1:] != running[:-1]) + pod.usage.first_bucket).tolist()
-    gpus = tuple(sorted({each.device.index for each in pod.devices if each.device.index}))
-    node = pod.node or next((each.device.node for each in pod.devices if each.device.node), None)
+    gpus = tuple(sorted({gpu.device.index for gpu in pod.devices if gpu.device.index}))
+    node = pod.node or next((gpu.device.node for gpu in pod.devices if gpu.device.node), None)
     for first, after in zip(edges[::2], edges[1::2], strict=True):
         start = max(bucket_end(first) - BUCKET_SECONDS, window.start)
         end = min(bucket_end(after - 1), window.end)

@@ -9,8 +9,8 @@ from models.findings import FindingCode
 from models.quantities import MIB
 from models.report import Confidence
 from models.sizes import Resource
-from models.sizing.case import EVERYTHING, Case
-from models.sizing.gpu.demand import CONTEXT_MIB
+from models.sizing.context import ALL_RESOURCES, SizingContext
+from models.sizing.gpu.load import CONTEXT_MIB
 from models.sizing.policy import Policy
 from models.sizing.statistics import block_peaks, highest, percentile, ranked
 from models.sizing.timeline import Timeline
@@ -27,120 +27,110 @@ _SHORT_RUN_SECONDS = 120  # four collections by an exporter
 _HIGH_SECONDS = 7 * DAY_SECONDS * 0.97  # a week holds the weekly cycle; the slack is for restarts and edges
 _HIGH_RUNS, _MEDIUM_RUNS = 20, 5  # the next run tops the peak of n like runs about once in n + 1
 _STEADY, _ERRATIC = 0.5, 2.5  # multiples of headroom by which memory peaks differ
+_FAILURES = (FindingCode.CRASH_LOOPING, FindingCode.OOM_KILLED, FindingCode.SIGNALS_DISAGREE)
+_WEAK_EVIDENCE = (FindingCode.SHORT_RUNS, FindingCode.TOO_LITTLE_DATA, FindingCode.SNAPSHOT_ONLY)
 _USAGE = (Metric.CPU_MEAN, Metric.CPU_PEAK, Metric.MEMORY_PEAK, Metric.GPU_MEAN, Metric.GPU_PEAK)
 
 
-def has_enough(case: Case) -> bool:
-    """Says why not, if not."""
-    timeline = case.timeline
-    if case.workload.reading and all(timeline.peak(metric) is None for metric in _USAGE):
-        case.find(
+def has_enough(context: SizingContext) -> bool:
+    """Whether it ran for long enough to be sized. If not, adds a finding that keeps everything."""
+    timeline = context.timeline
+    if context.workload.reading and all(timeline.peak(metric) is None for metric in _USAGE):
+        context.add_finding(
             FindingCode.SNAPSHOT_ONLY,
             "Only the current reading from metrics.k8s.io exists, and one moment says nothing about "
             "peaks. Point the tool at a Prometheus that scrapes this container.",
-            EVERYTHING,
+            *ALL_RESOURCES,
         )
         return False
     if round(timeline.running_seconds) < ENOUGH_SECONDS:
-        case.find(FindingCode.TOO_LITTLE_DATA, _shortfall(case, timeline), EVERYTHING)
+        context.add_finding(FindingCode.TOO_LITTLE_DATA, _shortfall(context, timeline), *ALL_RESOURCES)
         return False
     return True
 
 
-def is_measured(case: Case, resource: Resource, values: Array) -> bool:
+def is_measured(context: SizingContext, resource: Resource, values: Array) -> bool:
     """Whether enough of CPU's or memory's own history has samples. Says why not, if not."""
-    workload, name = case.workload, "CPU" if resource == "cpu" else resource
-    if case.distrusts(resource):
+    workload, name = context.workload, "CPU" if resource == "cpu" else resource
+    if context.has_bad_samples(resource):
         return False
-    timeline, current = case.history(resource), workload.current
+    timeline, current = context.history(resource), workload.current
     seconds = timeline.seconds_with(values)
-    if len(timeline.pods) == 1:
-        coverage = seconds / max(timeline.running_seconds, 1)
-    else:
-        coverage = timeline.cpu_coverage if resource == "cpu" else timeline.memory_coverage
+    coverage = timeline.cpu_coverage if resource == "cpu" else timeline.memory_coverage
     if seconds and resource == "memory" and not (values[-1] > 0 or highest(values)):
         message = "Its working set reads zero throughout, which is no measurement, so memory is kept."
-        case.find(FindingCode.METRICS_MISSING, f"{message} Check what records it.", (resource,))
+        context.add_finding(FindingCode.METRICS_MISSING, f"{message} Check what records it.", resource)
     elif seconds and coverage < LEAST_COVERAGE and timeline.running_seconds >= ENOUGH_SECONDS:
         message = f"Only {coverage:.1%} of its running time has {name} samples, so {name} is kept."
-        case.find(FindingCode.METRICS_MISSING, f"{message} Record it for every pod, throughout.", (resource,))
+        context.add_finding(
+            FindingCode.METRICS_MISSING, f"{message} Record it for every pod, throughout.", resource
+        )
     elif seconds >= ENOUGH_MEASURED_SECONDS:
-        if resource == "memory" and coverage < WELL_COVERED and not case.has(FindingCode.PARTIAL_DATA):
-            message = (
-                f"Memory samples cover {coverage:.0%} of its running time; a peak in the rest is unseen."
-            )
-            case.find(FindingCode.PARTIAL_DATA, message)
+        if resource == "memory" and coverage < WELL_COVERED and not context.has(FindingCode.PARTIAL_DATA):
+            note_gaps(context, "Memory samples", coverage)
         return True
-    elif seconds or resource in case.restarted:
+    elif seconds or resource in context.restarted:
         message = f"Has {duration(seconds)} of {name} samples for what runs now, and needs 1 h."
-        case.find(FindingCode.TOO_LITTLE_DATA, message, (resource,))
+        context.add_finding(FindingCode.TOO_LITTLE_DATA, message, resource)
     elif workload.target or current.reserved_cores or current.reserved_bytes:
         message = f"No {name} samples were found. Record them; on a cluster, by scraping cAdvisor."
-        case.find(FindingCode.METRICS_MISSING, message, (resource,))
+        context.add_finding(FindingCode.METRICS_MISSING, message, resource)
     else:  # a file without that column: there is nothing to keep and nothing to mend
-        case.step(resource, f"The source has no {name} figures.")
+        context.add_step(resource, f"The source has no {name} figures.")
     return False
 
 
-def note_short_runs(case: Case) -> None:
-    timeline = case.timeline
-    if timeline.running_seconds >= ENOUGH_SECONDS and _runs_are_short(timeline):
-        case.find(
+def note_gaps(context: SizingContext, what: str, coverage: float) -> None:
+    message = f"{what} cover {coverage:.0%} of its running time; a peak in the rest is unseen."
+    context.add_finding(FindingCode.PARTIAL_DATA, message)
+
+
+def note_short_runs(context: SizingContext) -> None:
+    timeline = context.timeline
+    mean_run = timeline.running_seconds / max(len(timeline.pods), 1)
+    if timeline.running_seconds >= ENOUGH_SECONDS and mean_run < _SHORT_RUN_SECONDS:
+        context.add_finding(
             FindingCode.SHORT_RUNS,
-            f"A pod runs for {duration(timeline.running_seconds / len(timeline.pods))} on average, so "
+            f"A pod runs for {duration(mean_run)} on average, so "
             "scrapes can miss its peaks. Try the new size on one run first.",
         )
 
 
-def confidence_of(case: Case) -> Confidence:
-    doubts = (
-        FindingCode.CRASH_LOOPING,
-        FindingCode.OOM_KILLED,
-        FindingCode.SHORT_RUNS,
-        FindingCode.SIGNALS_DISAGREE,
-    )
-    if case.has(*doubts, FindingCode.TOO_LITTLE_DATA, FindingCode.SNAPSHOT_ONLY) or any(
-        map(case.distrusts, EVERYTHING)
-    ):
+def confidence_of(context: SizingContext) -> Confidence:
+    """How far the advice can be trusted, from the history's length, coverage and steadiness."""
+    if context.has(*_FAILURES, *_WEAK_EVIDENCE) or any(map(context.has_bad_samples, ALL_RESOURCES)):
         return "low"
-    timeline = min((case.timeline, *case.restarted.values()), key=lambda each: each.window.seconds)
+    timeline = min(
+        (context.timeline, *context.restarted.values()), key=lambda history: history.window.seconds
+    )
     # Time on the clock, not pooled time: a hundred replicas for an hour have not seen a night.
     seconds = BUCKET_SECONDS * np.count_nonzero(timeline.running > 0)
-    by_runs = case.workload.lifecycle == "batch" or case.workload.pool is not None
+    by_runs = context.workload.lifecycle == "batch" or context.workload.pool is not None
     runs = timeline.runs if by_runs else 0
-    coverage, swing = (
-        _coverage(timeline),
-        _swing(timeline, case.policies["cost"], by_runs=runs >= _MEDIUM_RUNS),
-    )
-    if (seconds < DAY_SECONDS * 0.97 and runs < _MEDIUM_RUNS) or coverage < 0.5 or swing > _ERRATIC:
+    coverage = _coverage(timeline)
+    variation = _peak_variation(timeline, context.policies["cost"], by_runs=runs >= _MEDIUM_RUNS)
+    if (seconds < DAY_SECONDS * 0.97 and runs < _MEDIUM_RUNS) or coverage < 0.5 or variation > _ERRATIC:
         return "low"
-    partial = any(
-        finding.code == FindingCode.PARTIAL_DATA for finding in (*case.findings, *case.snapshot.findings)
-    )
+    codes = {finding.code for finding in (*context.findings, *context.snapshot.findings)}
     long_enough = seconds >= _HIGH_SECONDS or runs >= _HIGH_RUNS
-    return (
-        "high" if long_enough and coverage >= WELL_COVERED and swing <= _STEADY and not partial else "medium"
-    )
+    complete = coverage >= WELL_COVERED and FindingCode.PARTIAL_DATA not in codes
+    return "high" if long_enough and complete and variation <= _STEADY else "medium"
 
 
-def _shortfall(case: Case, timeline: Timeline) -> str:
+def _shortfall(context: SizingContext, timeline: Timeline) -> str:
     have, missing = timeline.running_seconds, ENOUGH_SECONDS - timeline.running_seconds
     text = f"Has {duration(have)} of running history and needs 1 h."
     if not have:
         return f"{text} No pod was seen running in the window; queued or suspended time does not count."
-    if case.workload.init:
+    if context.workload.init:
         return f"{text} An init container seldom runs for long enough: size it by hand."
     running = len(timeline.running_pods)
-    if not running or (case.workload.pool and timeline.runs > 1):
+    if not running or (context.workload.pool and timeline.runs > 1):
         runs = math.ceil(missing / (have / timeline.runs))
         return f"{text} Advice is due after about {counted(runs, 'more run')} of that length."
     wait = max(missing / running, 60)
     due = datetime.fromtimestamp(timeline.window.end + wait, UTC)
     return f"{text} If it keeps running, advice is due in {duration(wait)}, at {due:%Y-%m-%d %H:%M} UTC."
-
-
-def _runs_are_short(timeline: Timeline) -> bool:
-    return timeline.running_seconds < _SHORT_RUN_SECONDS * len(timeline.pods)
 
 
 def _coverage(timeline: Timeline) -> float:
@@ -154,9 +144,9 @@ def _coverage(timeline: Timeline) -> float:
     return min(shares, default=0.0)
 
 
-def _swing(timeline: Timeline, policy: Policy, by_runs: bool) -> float:
+def _peak_variation(timeline: Timeline, policy: Policy, by_runs: bool) -> float:
     """How far the highest memory peak is above that of the median day or run, in multiples of headroom."""
-    swings = [0.0]
+    variations = [0.0]
     for metric, usage, share, amount in (
         (Metric.MEMORY_PEAK, timeline.container, policy.memory_headroom, policy.memory_cushion_mib * MIB),
         (Metric.GPU_MEMORY_PEAK, timeline.gpu, policy.gpu_memory_headroom, CONTEXT_MIB),
@@ -165,9 +155,9 @@ def _swing(timeline: Timeline, policy: Policy, by_runs: bool) -> float:
             continue
         if by_runs:
             parts = timeline.pods if usage is timeline.container else timeline.devices
-            peaks = ranked(np.array([highest(each.usage.series.get(metric)) for each in parts], dtype=float))
+            peaks = ranked(np.array([highest(part.usage.series.get(metric)) for part in parts], dtype=float))
         else:
             peaks = block_peaks(usage.series[metric], DAY_SECONDS // BUCKET_SECONDS)
         if len(peaks):
-            swings.append((peaks[-1] - percentile(peaks, 50)) / max(peaks[-1] * share + amount, 1))
-    return float(max(swings))
+            variations.append((peaks[-1] - percentile(peaks, 50)) / max(peaks[-1] * share + amount, 1))
+    return float(max(variations))

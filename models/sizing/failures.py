@@ -6,7 +6,7 @@ import numpy as np
 
 from models.findings import FindingCode
 from models.quantities import describe_bytes
-from models.sizing.case import EVERYTHING, Case
+from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.statistics import highest, total
 from models.sizing.wording import counted
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric
@@ -28,11 +28,11 @@ class OomKill:
     limited: bool
 
 
-def find_crash_loop(case: Case) -> None:
+def find_crash_loop(context: SizingContext) -> None:
     # A pod that dies at once may have no sample, and so no place on the timeline.
-    pods = (*case.timeline.pods, *(pod for pod in case.workload.pods if not pod.usage.length))
+    pods = (*context.timeline.pods, *(pod for pod in context.workload.pods if not pod.usage.length))
     # A bad release that was replaced more than a day ago is over.
-    since = case.timeline.container.last_bucket - _DAY_BUCKETS
+    since = context.timeline.container.last_bucket - _DAY_BUCKETS
     recent = (pod for pod in pods if not pod.usage.length or pod.usage.last_bucket > since)
     looping = [pod for pod in recent if _is_looping(pod, since)]
     if looping:
@@ -47,55 +47,57 @@ def find_crash_loop(case: Case) -> None:
         meaning = _EXIT_MEANINGS.get(worst.exit_code)
         seen += f", with exit code {worst.exit_code}" + (f": {meaning}" if meaning else "")
     advice = "Low use here is not low need, so nothing shrinks. Read the container's last log and fix it."
-    case.find(FindingCode.CRASH_LOOPING, f"{seen}. {advice}", EVERYTHING)
+    context.add_finding(FindingCode.CRASH_LOOPING, f"{seen}. {advice}", *ALL_RESOURCES)
 
 
-def find_oom_kill(case: Case) -> OomKill | None:
+def find_oom_kill(context: SizingContext) -> OomKill | None:
     """Works from the limit then in force, never from today's, so that one kill gives one increase."""
-    timeline = case.history("memory")
+    timeline = context.history("memory")
     limit = timeline.peak(Metric.OOM_LIMIT)
     if limit is None:
-        return _find_probable_kill(case)
+        return _find_probable_kill(context)
     kills = sum(map(_kills, timeline.pods))
     where = f"at a limit of {describe_bytes(limit)}" if limit else "with no known limit"
-    case.find(
+    context.add_finding(
         FindingCode.OOM_KILLED,
         f"Killed for lack of memory {'once' if kills == 1 else f'{kills} times'}, {where}. What it needs is "
         "unknown, so memory above that is only a lower bound, and nothing shrinks.",
-        EVERYTHING,
+        *ALL_RESOURCES,
     )
     return OomKill(limit or timeline.peak(Metric.MEMORY_PEAK), limited=limit > 0)
 
 
-def _find_probable_kill(case: Case) -> OomKill | None:
+def _find_probable_kill(context: SizingContext) -> OomKill | None:
     """When the kernel kills a child process, or under some runtimes, the reason given is only `Error`."""
     limits = []
-    for pod in case.history("memory").pods:
+    for pod in context.history("memory").pods:
         # A service's pod that ended with 137 and never restarted was too slow to stop in a rollout.
-        if pod.exit_code == _KILLED and (_restarts(pod) or case.workload.lifecycle == "batch"):
-            limit = (pod.size or case.workload.current).memory_limit_bytes
+        if pod.exit_code == _KILLED and (_restarts(pod) or context.workload.lifecycle == "batch"):
+            limit = (pod.size or context.workload.current).memory_limit_bytes
             if limit and (highest(pod.usage.series.get(Metric.MEMORY_PEAK)) or 0) >= limit * _AT_LIMIT:
                 limits.append(limit)
     if not limits:
-        _find_unexplained_kill(case)
+        _find_unexplained_kill(context)
         return None
-    case.find(
+    context.add_finding(
         FindingCode.OOM_KILLED,
         f"Probably killed for lack of memory: it ended with exit code {_KILLED}, and its working set reached "
         f"the limit of {describe_bytes(max(limits))}. Memory above that is a lower bound; nothing shrinks.",
-        EVERYTHING,
+        *ALL_RESOURCES,
     )
     return OomKill(max(limits), limited=True)
 
 
-def _find_unexplained_kill(case: Case) -> None:
+def _find_unexplained_kill(context: SizingContext) -> None:
     """A failed probe ends a container with 137, but so does a rise in memory too quick for any scrape."""
-    if killed := [pod for pod in case.history("memory").pods if pod.exit_code == _KILLED and _restarts(pod)]:
-        case.find(
+    if killed := [
+        pod for pod in context.history("memory").pods if pod.exit_code == _KILLED and _restarts(pod)
+    ]:
+        context.add_finding(
             FindingCode.KILLED,
             f"Pod {killed[-1].pod} restarted after exit code {_KILLED}. That may be a failed probe, or a "
             "peak in memory between two scrapes, so memory does not shrink. Its events say which.",
-            ("memory",),
+            "memory",
         )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from models.findings import FindingCode
 from models.quantities import format_cores
-from models.sizing.case import Case
+from models.sizing.context import SizingContext
 from models.sizing.statistics import highest, known
 from models.usage.buckets import Metric
 
@@ -14,13 +14,13 @@ _OFTEN = 0.25  # of running time; less is a start-up or a nightly task
 _BUSY_GPU = 0.7  # a GPU as active as this is being fed
 
 
-def find_throttling(case: Case) -> float | None:
+def find_throttling(context: SizingContext) -> float | None:
     """The limit that was hit, in cores: the one in force then, so that raising it settles the matter."""
-    timeline = case.history("cpu")
+    timeline = context.history("cpu")
     usage = timeline.container
-    hit, ceiling = np.zeros(usage.length, dtype=bool), 0.0
+    hit, hit_limit = np.zeros(usage.length, dtype=bool), 0.0
     for pod in timeline.pods:
-        limit = (pod.size or case.workload.current).cpu_limit_cores
+        limit = (pod.size or context.workload.current).cpu_limit_cores
         if not limit and Metric.CPU_THROTTLED not in pod.usage.series:
             continue
         cores = pod.usage.get(Metric.CPU_MEAN)
@@ -30,21 +30,20 @@ def find_throttling(case: Case) -> float | None:
         if held.any():
             offset = pod.usage.first_bucket - usage.first_bucket
             hit[offset : offset + len(held)] |= held
-            ceiling = max(ceiling, limit or highest(cores[held]) or 0)
-    if not ceiling:
+            hit_limit = max(hit_limit, limit or highest(cores[held]) or 0)
+    if not hit_limit:
         return None
     share = int(hit.sum()) / max(int((timeline.running > 0).sum()), 1)
     if share < _OFTEN:
         return None
-    seen = f"A CPU limit of {format_cores(ceiling)} held it back for {min(share, 1):.0%} of its running time"
+    seen = (
+        f"A CPU limit of {format_cores(hit_limit)} held it back for {min(share, 1):.0%} of its running time"
+    )
     gpu = known(timeline.busy[hit])
-    if case.workload.current.gpu and len(gpu) and gpu.mean() < _BUSY_GPU:
+    if context.workload.current.gpu and len(gpu) and gpu.mean() < _BUSY_GPU:
         advice = "Give it more CPU first, then measure the GPU again."
-        case.find(
-            FindingCode.CPU_STARVED,
-            f"{seen}, while the GPU was {gpu.mean():.0%} active. {advice}",
-            ("gpu", "cpu"),
-        )
+        message = f"{seen}, while the GPU was {gpu.mean():.0%} active. {advice}"
+        context.add_finding(FindingCode.CPU_STARVED, message, "gpu", "cpu")
     else:
-        case.find(FindingCode.CPU_THROTTLED, f"{seen}, so it wants more than was measured.", ("cpu",))
-    return ceiling
+        context.add_finding(FindingCode.CPU_THROTTLED, f"{seen}, so it wants more than was measured.", "cpu")
+    return hit_limit

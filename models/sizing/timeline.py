@@ -52,12 +52,12 @@ class Timeline:
     @cached_property
     def busy(self) -> Array:
         """The mean activity of the busiest GPU, in each of the container's buckets."""
-        return self._placed(mean_activity(self.gpu))
+        return on_grid(mean_activity(self.gpu), self.gpu, self.container)
 
     @cached_property
     def bursts(self) -> Array:
         """The highest reading of any GPU, in each of the container's buckets."""
-        return self._placed(activity(self.gpu))
+        return on_grid(activity(self.gpu), self.gpu, self.container)
 
     @cached_property
     def runs(self) -> int:
@@ -66,20 +66,12 @@ class Timeline:
     @cached_property
     def gpu_coverage(self) -> float | None:
         """The share of running time for which a device reported its activity."""
-        if not self.running_seconds or not self.devices:
-            return None
-        if len(self.pods) == 1:
-            return self.seconds_with(self.busy) / self.running_seconds
-        return self._share_known(_beside(pod, activity) for pod in self.pods)
+        return self._device_coverage(activity)
 
     @cached_property
     def gpu_memory_coverage(self) -> float | None:
         """The share of running time for which a device reported its memory."""
-        if not self.running_seconds or not self.devices:
-            return None
-        if len(self.pods) == 1:
-            return self.seconds_with(self._placed(_framebuffer(self.gpu))) / self.running_seconds
-        return self._share_known(_beside(pod, _framebuffer) for pod in self.pods)
+        return self._device_coverage(lambda usage: usage.get(Metric.GPU_MEMORY_PEAK))
 
     @cached_property
     def cpu_coverage(self) -> float:
@@ -104,9 +96,10 @@ class Timeline:
         pods = _pods_within(self.pods, window)
         return Timeline(window, pods, self.container.within(window), self.gpu.within(window))
 
-    def _placed(self, values: Array) -> Array:
-        """A series of the GPU's, on the container's buckets."""
-        return on_grid(values, self.gpu, self.container)
+    def _device_coverage(self, read: Callable[[Usage], Array]) -> float | None:
+        if not self.running_seconds or not self.devices:
+            return None
+        return self._share_known(_device_peaks(pod, read) for pod in self.pods)
 
     def _share_known(self, rows: Iterable[Array]) -> float:
         """Of running time, given a row for each pod: one replica does not speak for another."""
@@ -127,19 +120,14 @@ def timeline_of(workload: Workload, window: Window) -> Timeline:
 
 def activity(usage: Usage) -> Array:
     """A device's peak activity in each bucket, or its mean where the source has no peak."""
-    peak, mean = usage.series.get(Metric.GPU_PEAK), usage.series.get(Metric.GPU_MEAN)
-    if peak is None or mean is None:
-        return usage.get(Metric.GPU_MEAN if peak is None else Metric.GPU_PEAK)
-    return np.fmax(peak, mean)
+    return np.fmax(usage.get(Metric.GPU_PEAK), usage.get(Metric.GPU_MEAN))
 
 
 def mean_activity(usage: Usage) -> Array:
     """A device's mean activity in each bucket, or its peak where the source has no mean."""
-    peak, mean = usage.series.get(Metric.GPU_PEAK), usage.series.get(Metric.GPU_MEAN)
-    if peak is None or mean is None:
-        return activity(usage)
+    mean = usage.get(Metric.GPU_MEAN)
     gaps = np.isnan(mean)
-    return np.where(gaps, peak, mean) if gaps.any() else mean
+    return np.where(gaps, usage.get(Metric.GPU_PEAK), mean) if gaps.any() else mean
 
 
 def bucket_end(bucket: int) -> float:
@@ -148,29 +136,32 @@ def bucket_end(bucket: int) -> float:
 
 def card_of(timeline: Timeline, catalog: Catalog) -> tuple[str | None, GpuModel | None]:
     """The name of the card that the workload used last, and its entry in the catalogue."""
-    named = [each for each in timeline.devices if each.device.model_name]
+    named = [gpu for gpu in timeline.devices if gpu.device.model_name]
     if not named:
         return None, None
-    name = max(named, key=lambda each: (each.usage.last_bucket, each.device.model_name)).device.model_name
+    name = max(named, key=lambda gpu: (gpu.usage.last_bucket, gpu.device.model_name)).device.model_name
     model = catalog.find(name)
     return (model.id if model else name), model
 
 
-def _framebuffer(usage: Usage) -> Array:
-    return usage.get(Metric.GPU_MEMORY_PEAK)
-
-
-def _beside(pod: PodUsage, read: Callable[[Usage], Array]) -> Array:
+def _device_peaks(pod: PodUsage, read: Callable[[Usage], Array]) -> Array:
     """The highest value of a pod's devices, on the pod's own buckets."""
-    rows = [on_grid(read(each.usage), each.usage, pod.usage) for each in pod.devices]
+    rows = [on_grid(read(gpu.usage), gpu.usage, pod.usage) for gpu in pod.devices]
     return reduce(np.fmax, rows) if rows else np.full(pod.usage.length, np.nan)
 
 
 def on_grid(values: Array, source: Usage, grid: Usage) -> Array:
+    """Values on the buckets of `source`, moved to those of `grid`."""
     if (source.first_bucket, len(values)) == (grid.first_bucket, grid.length):
         return values
     moved = Usage(source.first_bucket, {Metric.GPU_MEAN: values})
     return moved.over(Metric.GPU_MEAN, grid.first_bucket, grid.last_bucket)
+
+
+def pod_within(pod: PodUsage, window: Window) -> PodUsage:
+    """The pod with only the use, and the devices, that it had in the window."""
+    cut = (DeviceUsage(gpu.device, gpu.usage.within(window), gpu.shared) for gpu in pod.devices)
+    return replace(pod, usage=pod.usage.within(window), devices=tuple(gpu for gpu in cut if gpu.usage.length))
 
 
 def _pods_within(pods: tuple[PodUsage, ...], window: Window) -> tuple[PodUsage, ...]:
@@ -181,12 +172,8 @@ def _pods_within(pods: tuple[PodUsage, ...], window: Window) -> tuple[PodUsage, 
 
     kept = []
     for pod in pods:
-        if not (inside(pod.usage) and all(inside(each.usage) for each in pod.devices)):
-            cut = (
-                DeviceUsage(each.device, each.usage.between(first, last), each.shared) for each in pod.devices
-            )
-            devices = tuple(each for each in cut if each.usage.length)
-            pod = replace(pod, usage=pod.usage.between(first, last), devices=devices)
+        if not (inside(pod.usage) and all(inside(gpu.usage) for gpu in pod.devices)):
+            pod = pod_within(pod, window)
         if pod.usage.length or pod.devices:
             kept.append(pod)
     return tuple(kept)

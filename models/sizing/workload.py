@@ -2,13 +2,13 @@
 
 from models.findings import FindingCode
 from models.kube.opt_outs import IGNORE_ANNOTATION
-from models.report import TERM_DAYS, Recommendation, Step, Term, TermSizes
+from models.report import TERM_DAYS, Recommendation, Term, TermSizes
 from models.sizes import MODEL_NAMES, Size
-from models.sizing import changes, dropped, evidence, failures, throttling
-from models.sizing.case import EVERYTHING, Case
+from models.sizing import bad_samples, changes, evidence, failures, throttling
+from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
-from models.sizing.gpu.verdict import size_gpu
+from models.sizing.gpu.advice import size_gpu
 from models.sizing.memory import size_memory
 from models.sizing.options import Options
 from models.sizing.policy import policies_of
@@ -21,55 +21,56 @@ from models.usage.workloads import Workload
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
     policies, window = policies_of(options.tuning), snapshot.window
 
-    def case_of(timeline: Timeline, sizes_only: bool = False) -> Case:
-        return Case(workload, snapshot, options, policies, timeline, list(workload.findings), sizes_only)
+    def context_of(timeline: Timeline, sizes_only: bool = False) -> SizingContext:
+        return SizingContext(
+            workload, snapshot, options, policies, timeline, list(workload.findings), sizes_only
+        )
 
     timeline = timeline_of(workload, window)
-    case = case_of(timeline)
-    sizes = _decide(case)
+    context = context_of(timeline)
+    sizes = _decide(context)
+    _explain_kept(context)
     # A term is what a report on that window alone would say.
     terms: dict[Term, TermSizes] = {}
     for term, days in TERM_DAYS.items():
         if (seconds := days * DAY_SECONDS) <= window.seconds:
             inside = window.last(seconds).first_bucket <= timeline.container.first_bucket
-            terms[term] = sizes if inside else _decide(case_of(timeline.since(window.end - seconds), True))
+            terms[term] = sizes if inside else _decide(context_of(timeline.since(window.end - seconds), True))
     entry = describe(workload, timeline, snapshot, options)
     return entry.model_copy(
         update={
             "cost": sizes.cost,
             "performance": sizes.performance,
             "terms": terms,
-            "confidence": evidence.confidence_of(case) if timeline.running_seconds else "low",
-            "observed": entry.observed.model_copy(update={"gpu_idle_hours": case.idle_hours}),
-            "findings": tuple(case.findings),
-            "outcomes": case.outcomes,
-            "alternatives": tuple(case.alternatives),
-            "steps": _steps(case),
+            "confidence": evidence.confidence_of(context) if timeline.running_seconds else "low",
+            "observed": entry.observed.model_copy(update={"gpu_idle_hours": context.idle_hours}),
+            "findings": tuple(context.findings),
+            "outcomes": context.outcomes,
+            "alternatives": tuple(context.alternatives),
+            "steps": tuple(context.steps),
         }
     )
 
 
-def _decide(case: Case) -> TermSizes:
+def _decide(context: SizingContext) -> TermSizes:
     """The order matters: a finding stops the rules after it from shrinking what it keeps."""
-    workload = case.workload
+    workload = context.workload
     if workload.ignored:
         message = f"Its owner opted out with the annotation {IGNORE_ANNOTATION}. Remove that to get advice."
-        case.find(FindingCode.IGNORED, message, EVERYTHING)
+        context.add_finding(FindingCode.IGNORED, message, *ALL_RESOURCES)
         return TermSizes(cost=workload.current, performance=workload.current)
-    changes.restart_histories(case)
-    failures.find_crash_loop(case)
-    kill = failures.find_oom_kill(case)
-    enough = evidence.has_enough(case)
-    dropped.find_dropped(case)
-    if not case.sizes_only:
-        evidence.note_short_runs(case)
-    _note_autoscalers(case)
-    ceiling = throttling.find_throttling(case) if enough else None
-    gpu, cpu, memory = (
-        size_gpu(case, enough),
-        size_cpu(case, enough, ceiling),
-        size_memory(case, enough, kill),
-    )
+    changes.restart_histories(context)
+    failures.find_crash_loop(context)
+    kill = failures.find_oom_kill(context)
+    enough = evidence.has_enough(context)
+    bad_samples.find_bad_samples(context)
+    if not context.sizes_only:
+        evidence.note_short_runs(context)
+    _note_autoscalers(context)
+    hit_limit = throttling.find_throttling(context) if enough else None
+    gpu = size_gpu(context, enough)
+    cpu = size_cpu(context, enough, hit_limit)
+    memory = size_memory(context, enough, kill)
     cost, performance = (
         Size(
             cpu_request_cores=cpu[model].request,
@@ -81,7 +82,7 @@ def _decide(case: Case) -> TermSizes:
         for model in MODEL_NAMES
     )
     if _is_guaranteed(workload.current) and not (_is_guaranteed(cost) and _is_guaranteed(performance)):
-        case.find(
+        context.add_finding(
             FindingCode.QOS_CHANGES,
             "A request will differ from its limit, so a Guaranteed pod becomes Burstable. If it relies on "
             "pinned CPUs, set the CPU limit and request to the same whole number instead.",
@@ -89,14 +90,14 @@ def _decide(case: Case) -> TermSizes:
     return TermSizes(cost=cost, performance=performance)
 
 
-def _note_autoscalers(case: Case) -> None:
-    for resource, scaler in case.workload.autoscalers.items():
+def _note_autoscalers(context: SizingContext) -> None:
+    for resource, scaler in context.workload.autoscalers.items():
         name = resource if resource == "memory" else resource.upper()
-        case.find(
+        context.add_finding(
             FindingCode.AUTOSCALED,
             f"{scaler} targets its {name}, so a new size would change how it scales. "
             "Resize it by hand, together with the autoscaler's target.",
-            (resource,),
+            resource,
         )
 
 
@@ -105,12 +106,10 @@ def _is_guaranteed(size: Size) -> bool:
     return None not in limits and limits == (size.reserved_cores, size.reserved_bytes)
 
 
-def _steps(case: Case) -> tuple[Step, ...]:
+def _explain_kept(context: SizingContext) -> None:
     """A resource that no rule reached still says why it was kept."""
-    steps = [Step(resource=resource, model=model, text=text) for resource, model, text in case.steps]
-    for resource in EVERYTHING:
-        code = case.held_by(resource)
-        explained = any(step.resource == resource for step in steps)
-        if code and not explained and (resource != "gpu" or case.workload.current.gpu):
-            steps.append(Step(resource=resource, text=f"It stays as it is, because of {code}."))
-    return tuple(steps)
+    explained = {step.resource for step in context.steps}
+    for resource in ALL_RESOURCES:
+        code = context.blocking_finding(resource)
+        if code and resource not in explained and (resource != "gpu" or context.workload.current.gpu):
+            context.add_step(resource, f"It stays as it is, because of {code}.")

@@ -1,7 +1,9 @@
 """All that sizing needs to know about one namespace. Every source returns these, one at a time."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from models.devices.nvidia import GKE_ACCELERATOR_LABEL
 from models.findings import Finding
 from models.kube.admission import Constraints
 from models.kube.nodes import Node
@@ -18,3 +20,16 @@ class Snapshot:
     constraints: Constraints = field(default_factory=Constraints)
     findings: tuple[Finding, ...] = ()
     queries: tuple[str, ...] = ()  # the PromQL behind the usage
+
+    @cached_property
+    def nodes_by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes or ()}
+
+    @cached_property
+    def node_types(self) -> tuple[Node, ...]:
+        """One node for each combination of card, MIG strategy and slice sizes, however many there are."""
+        types = {}
+        for node in self.nodes or ():
+            sizes = [(label, mib) for label, mib in node.labels.items() if label.endswith(".memory")]
+            types[node.product, node.strategy, GKE_ACCELERATOR_LABEL in node.labels, *sizes] = node
+        return tuple(types.values())

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 GROUPS = ("scope", "window", "source", "prometheus", "kubernetes", "sizing", "store")
 OUTPUTS = ("table", "json", "yaml")
 USAGE = "%(prog)s NAME [options]"
-
-_NAMES_LISTED = 8
+_SIZING_FLAGS = {"demo", "files", "window", "term", "end", "prices", "policy", "max_slowdown"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +49,7 @@ def _report(arguments: argparse.Namespace, settings: Settings) -> "Report":
         now = datetime.now(UTC)  # not `pipeline.run`: a look at one workload adds no report to the store
         return pipeline.build_report(pipeline.collect(settings, now), settings, now)
     # A setting from the environment or a file is a default; a flag that would do nothing is a mistake.
-    if {"demo", "files", "window", "term", "end", "prices", "policy", "max_slowdown"} & vars(
-        arguments
-    ).keys():
+    if _SIZING_FLAGS & vars(arguments).keys():
         raise UsageError(
             "--report explains a saved report as it stands.",
             "Leave out --report, or the options for a source, a window and sizing.",
@@ -65,9 +62,10 @@ def _report(arguments: argparse.Namespace, settings: Settings) -> "Report":
 
 def _named(entries: Sequence["Recommendation"], name: str) -> list["Recommendation"]:
     kind, _, bare = name.partition("/")
+    kinds = (kind.lower(), kind.lower().removesuffix("s"))
     found = (
         [entry for entry in entries if entry.name == name]
-        or [entry for entry in entries if entry.name == bare and kind.lower() in _spellings(entry.kind)]
+        or [entry for entry in entries if entry.name == bare and entry.kind.lower() in kinds]
         or [entry for entry in entries if (entry.namespace, entry.name) == (kind, bare)]
         or [entry for entry in entries if _ran_as(entry, bare or name)]
     )
@@ -78,25 +76,22 @@ def _named(entries: Sequence["Recommendation"], name: str) -> list["Recommendati
     return sorted(found, key=lambda entry: (entry.namespace, entry.kind, entry.name, entry.role or ""))
 
 
-def _spellings(kind: str) -> tuple[str, str]:
-    return kind.lower(), f"{kind.lower()}s"
-
-
 def _ran_as(entry: "Recommendation", name: str) -> bool:
     members = entry.pool.members if entry.pool else ()
     return name != entry.name and (name in members or any(run.pod == name for run in entry.runs))
 
 
 def _hint(entries: Sequence["Recommendation"], name: str) -> str:
+    from models.sizing.wording import listed
+
     spelt = {entry.name.lower(): f"{entry.kind}/{entry.name}" for entry in entries}
     wanted = name.lower()[:300]
-    close = difflib.get_close_matches(wanted, spelt) + [each for each in spelt if wanted and wanted in each]
+    close = difflib.get_close_matches(wanted, spelt) + [key for key in spelt if wanted and wanted in key]
     if close:
-        return f"Did you mean {', '.join([spelt[each] for each in dict.fromkeys(close)][:_NAMES_LISTED])}?"
+        return f"Did you mean {listed([spelt[match] for match in dict.fromkeys(close)])}?"
     if not spelt:
         return "It has none in that namespace: check --namespace."
-    more = f" and {len(spelt) - _NAMES_LISTED} more" if len(spelt) > _NAMES_LISTED else ""
-    return f"Check --namespace. It has {', '.join(list(spelt.values())[:_NAMES_LISTED])}{more}."
+    return f"Check --namespace. It has {listed(list(spelt.values()))}."
 
 
 def _in_container(entries: list["Recommendation"], container: str | None) -> list["Recommendation"]:
@@ -112,16 +107,13 @@ def _only(report: "Report", entries: list["Recommendation"]) -> "Report":
     from models.costs.totals import totals_of
     from models.report import NamespaceSummary
 
-    own = {entry.namespace for entry in entries}
+    names = {entry.namespace for entry in entries}
+    own = {name: totals_of([entry for entry in entries if entry.namespace == name]) for name in names}
     namespaces = tuple(
-        NamespaceSummary(
-            namespace=each.namespace,
-            totals=totals_of([entry for entry in entries if entry.namespace == each.namespace]),
-            queries=each.queries,
-        )
-        for each in report.namespaces
-        if each.namespace in own
+        NamespaceSummary(namespace=item.namespace, totals=own[item.namespace], queries=item.queries)
+        for item in report.namespaces
+        if item.namespace in own
     )
-    findings = tuple(each for each in report.findings if each.namespace is None or each.namespace in own)
+    findings = tuple(item for item in report.findings if item.namespace is None or item.namespace in own)
     update = {"recommendations": tuple(entries), "totals": totals_of(entries), "findings": findings}
     return report.model_copy(update={**update, "namespaces": namespaces})

@@ -1,6 +1,6 @@
 """How each number of an entry came about, from the report alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from models.quantities import MIB, describe_bytes
 from models.report import TERM_DAYS, Outcome, Recommendation, Report, Step
@@ -9,22 +9,24 @@ from recommender.formats import summaries, words
 from recommender.formats.entry_rows import LABELS, facts, resource_rows, used_bytes, used_cores
 from recommender.formats.layout import Page
 
+_LATEST = "latest {} (metrics.k8s.io)"
+
 
 def explain(report: Report, entry: Recommendation) -> str:
     return explain_all(report, [entry])
 
 
 def explain_all(report: Report, entries: Sequence[Recommendation], encoding: str = "utf-8") -> str:
-    """What they share, such as the window and the queries, is said once."""
+    """The explanation of each entry. What they share, such as the window and the queries, is said once."""
     page = Page(encoding)
     namespaces = dict.fromkeys(entry.namespace for entry in entries)
     heading = summaries.heading_lines(report.model_copy(update={"recommendations": tuple(entries)}))
     blocks = [[line for text in heading for line in page.wrap(text)]]
     for entry in entries:
         blocks += _blocks(report, entry, page)
-    general = (each for each in report.findings if each.namespace is None or each.namespace in namespaces)
+    general = (finding for finding in report.findings if finding.namespace in (None, *namespaces))
     findings = summaries.report_findings(report.model_copy(update={"findings": tuple(general)}))
-    blocks.append(_listed("About the report", [f"{each.code}: {each.message}" for each, _ in findings], page))
+    blocks.append(_listed("About the report", [f"{item.code}: {item.message}" for item, _ in findings], page))
     blocks += (_queries(report, namespace, page) for namespace in namespaces)
     return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
 
@@ -36,18 +38,15 @@ def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[
     yield ["Measured", *page.grid(list(_measured(entry)), 2)]
     for resource, label in LABELS.items():
         yield _steps(label, [step for step in entry.steps if step.resource == resource], page)
-    yield _listed("Findings", [f"{each.code}: {each.message}" for each in entry.findings], page)
+    yield _listed("Findings", [f"{item.code}: {item.message}" for item in entry.findings], page)
     yield _outcomes(report, entry, page)
-    yield _listed(
-        "Alternatives, never applied", [f"{each.type}: {each.message}" for each in entry.alternatives], page
-    )
+    yield _listed("Alternatives", [f"{other.type}: {other.message}" for other in entry.alternatives], page)
     terms = [
         (
             f"{term}, {words.counted(TERM_DAYS[term], 'day')}",
-            words.size(each.cost),
-            words.size(each.performance),
+            *map(words.size, (sizes.cost, sizes.performance)),
         )
-        for term, each in entry.terms.items()
+        for term, sizes in entry.terms.items()
     ]
     yield ["By term", *page.grid([("", "COST", "PERFORMANCE"), *terms], 2)] if terms else []
 
@@ -67,7 +66,8 @@ def _listed(title: str, items: Sequence[str], page: Page) -> list[str]:
     return [title, *(line for item in items for line in page.wrap(item, "  - "))] if items else []
 
 
-def _known(*parts: tuple[str, str]) -> str:
+def _known(templates: Sequence[str], values: Iterable[str]) -> str:
+    parts = zip(templates, values, strict=True)
     return ", ".join(template.format(value) for template, value in parts if value) or "not measured"
 
 
@@ -82,35 +82,18 @@ def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
             "" if share is None else words.percent(share)
             for share in (seen.gpu_mean_share, seen.gpu_peak_share, seen.gpu_coverage)
         )
-        memory = "" if seen.gpu_memory_peak_mib is None else f"{seen.gpu_memory_peak_mib:,.0f}"
-        parts = (("mean {}", mean), ("peak {}", peak), ("memory peak {} MiB", memory))
-        yield "GPU", _known(*parts, ("telemetry for {} of the time", coverage))
-    latest = "latest {} (metrics.k8s.io)"
-    yield (
-        "CPU",
-        _known(
-            ("mean {}", used_cores(seen.cpu_mean_cores)),
-            ("peak {}", used_cores(seen.cpu_peak_cores)),
-            (latest, used_cores(reading.cpu_cores) if reading else ""),
-        ),
-    )
-    yield (
-        "memory",
-        _known(
-            ("working-set peak {}", used_bytes(seen.memory_peak_bytes)),
-            ("RSS peak {}", used_bytes(seen.rss_peak_bytes)),
-            (latest, used_bytes(reading.memory_bytes) if reading else ""),
-        ),
-    )
+        mib = "" if seen.gpu_memory_peak_mib is None else f"{seen.gpu_memory_peak_mib:,.0f}"
+        labels = ("mean {}", "peak {}", "memory peak {} MiB", "telemetry for {} of the time")
+        yield "GPU", _known(labels, (mean, peak, mib, coverage))
+    cpu = (seen.cpu_mean_cores, seen.cpu_peak_cores, reading.cpu_cores if reading else None)
+    yield "CPU", _known(("mean {}", "peak {}", _LATEST), map(used_cores, cpu))
+    memory = (seen.memory_peak_bytes, seen.rss_peak_bytes, reading.memory_bytes if reading else None)
+    yield "memory", _known(("working-set peak {}", "RSS peak {}", _LATEST), map(used_bytes, memory))
 
 
 def _outcomes(report: Report, entry: Recommendation, page: Page) -> list[str]:
-    cells = [_outcome_cells(report, entry, model) for model in MODEL_NAMES]
-    rows = [
-        (label, *(each[label] or "-" for each in cells))
-        for label in cells[0]
-        if any(each[label] for each in cells)
-    ]
+    cost, performance = (_outcome_cells(report, entry, model) for model in MODEL_NAMES)
+    rows = [(row, cost[row] or "-", performance[row] or "-") for row in cost if cost[row] or performance[row]]
     lines = page.wrap(_spend(report, entry), "  ") if entry.observed.running_hours else []
     lines += page.grid([("", "COST", "PERFORMANCE"), *rows], 2) if rows else []
     return ["Cost and savings, over the hours that it ran", *lines] if lines else []
@@ -158,17 +141,14 @@ def _outcome_cells(report: Report, entry: Recommendation, model: ModelName) -> d
 
 
 def _need(outcome: Outcome) -> str:
-    need = outcome.gpu_need
-    return (
-        f"{describe_bytes(need.memory_mib * MIB)}, {words.percent(need.compute_share)} of a card"
-        if need
-        else ""
-    )
+    if (need := outcome.gpu_need) is None:
+        return ""
+    return f"{describe_bytes(need.memory_mib * MIB)}, {words.percent(need.compute_share)} of a card"
 
 
 def _queries(report: Report, namespace: str, page: Page) -> list[str]:
     """Never wrapped, so that each can be pasted into Prometheus or Grafana."""
-    queries = [query for each in report.namespaces if each.namespace == namespace for query in each.queries]
+    queries = [query for item in report.namespaces if item.namespace == namespace for query in item.queries]
     if queries:
         return [*page.wrap(f"Queries used for {namespace}"), *(f"  {page.safe(query)}" for query in queries)]
     origin = {"demo": "the demo needs no Prometheus", "files": "the usage is from files"}

@@ -48,7 +48,7 @@ def test_kruize_adds_the_lesser_of_a_fifth_and_the_spike(low, answer):
     assert kruize_rules.memory_mib(seen) == pytest.approx(answer)
 
 
-def test_kruize_climbs_its_ladder_and_ignores_idle_intervals():
+def test_kruize_takes_the_first_profile_that_fits_and_ignores_idle_intervals():
     assert gpu(CARD, gpu=[0, 0, 0, 0.2], gpu_memory=[5120] * 4).profile == "2g.10gb"
     assert gpu(CARD, gpu=[0.1], gpu_memory=[5121]).profile == "1g.10gb"
     assert gpu("NVIDIA H200", gpu=[0.1], gpu_bandwidth=[0.4]).profile == "3g.71gb"

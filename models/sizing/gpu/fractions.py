@@ -9,8 +9,8 @@ from models.devices.requests import FRACTION_RESOURCE, gpu_limits
 from models.findings import FindingCode
 from models.report import Alternative, GpuNeed, Outcome
 from models.sizes import Gpu, ModelName, Share
-from models.sizing.case import Case
-from models.sizing.gpu.demand import Demand
+from models.sizing.context import SizingContext
+from models.sizing.gpu.load import GpuLoad
 from models.sizing.gpu.slowdown import UNCHANGED, slowdown_of_share, too_slow
 
 Scheduler = Literal["kai", "runai", "hami"]
@@ -30,104 +30,107 @@ _NOT_ISOLATED: dict[Scheduler, str] = {
 }
 
 
-def scheduler_of(case: Case) -> Scheduler | None:
+def scheduler_of(context: SizingContext) -> Scheduler | None:
     """The scheduler that would share its card, if one is known."""
-    held = case.workload.current.gpu
+    held = context.workload.current.gpu
     if held and held.share and held.share.by in ("kai", "runai", "hami"):
         return held.share.by
-    return _SCHEDULERS.get(case.workload.placement.scheduler or "") or case.options.sharing
+    return _SCHEDULERS.get(context.workload.placement.scheduler or "") or context.options.sharing
 
 
-def takes_fractions(case: Case, held: Gpu) -> bool:
+def takes_fractions(context: SizingContext, held: Gpu) -> bool:
     """Whether a fraction can be what to set. Under another scheduler it would leave the pod with no GPU."""
     if held.share is not None:
         return True
-    wanted, workload = case.options.sharing, case.workload
-    if wanted is None or held.profile or wanted != scheduler_of(case):
+    wanted, workload = context.options.sharing, context.workload
+    if wanted is None or held.profile or wanted != scheduler_of(context):
         return False
     # HAMi's webhook assigns its scheduler itself.
     return wanted == "hami" or workload.placement.scheduler in _SCHEDULERS or workload.target is None
 
 
 def choose_fractions(
-    case: Case, card: GpuModel, held: Gpu, demand: Demand, needs: dict[ModelName, GpuNeed]
+    context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
 ) -> dict[ModelName, Gpu]:
-    scheduler = scheduler_of(case) or "kai"
+    scheduler = scheduler_of(context) or "kai"
     now = _held_share(card, held)
     chosen: dict[ModelName, Gpu] = {}
     least = 0.0  # performance may not go below the choice of cost
     for model, need in needs.items():
-        wanted, least = _fast_enough(case, model, card, held, demand, need, least)
+        wanted, least = _fast_enough(context, model, card, held, load, need, least)
         share = _held_share(card, wanted)
-        safe = now * card.memory_mib >= (demand.memory_peak_mib + need.memory_mib) / 2
+        safe = now * card.memory_mib >= (load.memory_peak_mib + need.memory_mib) / 2
         cap = held.share.compute_percent if held.share else None
         capped = bool(cap and cap < need.compute_share * 100)
-        if (
-            safe
-            and not capped
-            and (abs(now - share) <= _STEP + 1e-9 or (share < now and case.held_by("gpu")))
-        ):
+        blocked = share < now and context.blocking_finding("gpu")
+        if safe and not capped and (blocked or abs(now - share) <= _STEP + 1e-9):
             wanted = held
         chosen[model] = wanted
         before, after = _compute_share(card, held), _compute_share(card, wanted)
-        slowdown = UNCHANGED if before == after else slowdown_of_share(demand.busy, before, after)
-        case.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
-        case.step("gpu", f"{'It stays at' if wanted == held else 'That takes'} {_spelt(wanted)}.", model)
+        slowdown = UNCHANGED if before == after else slowdown_of_share(load.busy, before, after)
+        context.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
+        context.add_step(
+            "gpu", f"{'It stays at' if wanted == held else 'That takes'} {_describe(wanted)}.", model
+        )
     if any(gpu.share and gpu != held for gpu in chosen.values()):
         text = f"A fraction is not a partition: {_NOT_ISOLATED[scheduler]}."
-        if scheduler != "hami" and not held.share and case.workload.placement.scheduler not in _SCHEDULERS:
+        if scheduler != "hami" and not held.share and context.workload.placement.scheduler not in _SCHEDULERS:
             text += f" The pod must set schedulerName: {scheduler}-scheduler, or it gets no GPU at all."
-        case.find(FindingCode.GPU_FRACTION, text)
+        context.add_finding(FindingCode.GPU_FRACTION, text)
     return chosen
 
 
 def _fast_enough(
-    case: Case, model: ModelName, card: GpuModel, held: Gpu, demand: Demand, need: GpuNeed, least: float
+    context: SizingContext,
+    model: ModelName,
+    card: GpuModel,
+    held: Gpu,
+    load: GpuLoad,
+    need: GpuNeed,
+    least: float,
 ) -> tuple[Gpu, float]:
     """The smallest fraction that covers the need and is not too slow, and the compute that it stands for."""
-    scheduler, compute, refusal = scheduler_of(case) or "kai", max(need.compute_share, least), None
+    scheduler, compute, refusal = scheduler_of(context) or "kai", max(need.compute_share, least), None
     while True:
         gpu = _fraction(scheduler, card, need.model_copy(update={"compute_share": compute}), held.share)
         share = _compute_share(card, gpu)
         if share >= _compute_share(card, held):  # no slower than today
             break
-        fitted, paid = slowdown_of_share(demand.busy, 1, share), max(share, _held_share(card, gpu))
-        if not (reason := too_slow(case, model, demand, fitted, share, paid)):
+        fitted, paid = slowdown_of_share(load.busy, 1, share), max(share, _held_share(card, gpu))
+        if not (reason := too_slow(context, model, load, fitted, share, paid)):
             break
-        compute, refusal = _stepped(max(compute, share) + _STEP / 2), f"Not {_spelt(gpu)}: {reason}."
+        compute, refusal = _stepped(max(compute, share) + _STEP / 2), f"Not {_describe(gpu)}: {reason}."
     if refusal:
-        case.step("gpu", refusal, model)
+        context.add_step("gpu", refusal, model)
     return gpu, compute
 
 
-def offer_sharing(case: Case, card: GpuModel, demand: Demand, need: GpuNeed) -> None:
+def offer_sharing(context: SizingContext, card: GpuModel, load: GpuLoad, need: GpuNeed) -> None:
     """Alternatives for the performance model's need, where it leaves room for a neighbour."""
-    known = scheduler_of(case)
+    known = scheduler_of(context)
     gpu = _fraction(known or "kai", card, need, None)
     if gpu.share is None:
         return
     if known:
-        text = f"Ask for {_spelt(gpu)}. {_NOT_ISOLATED[known]}."
+        text = f"Ask for {_describe(gpu)}. {_NOT_ISOLATED[known]}."
     else:
-        hami = _spelt(_fraction("hami", card, need, None))
-        text = f"With Run:ai or KAI, ask for {_spelt(gpu)}; with HAMi, {hami}. "
+        hami = _describe(_fraction("hami", card, need, None))
+        text = f"With Run:ai or KAI, ask for {_describe(gpu)}; with HAMi, {hami}. "
         text += " ".join(f"{limits}." for limits in _NOT_ISOLATED.values())
     share = _compute_share(card, gpu)
-    if slow := too_slow(case, "performance", demand, slowdown_of_share(demand.busy, 1, share), share, 0):
+    if slow := too_slow(context, "performance", load, slowdown_of_share(load.busy, 1, share), share, 0):
         text += f" Held to that share, {slow}."
-    case.alternatives.append(Alternative(type="fraction", message=text, gpu=gpu))
+    context.alternatives.append(Alternative(type="fraction", message=text, gpu=gpu))
     replicas = min(math.floor(1 / _share_needed(card, need)), _MOST_REPLICAS)
     if replicas > 1 and not known:
         turn = Share(by="time-slicing", fraction=1 / replicas)
-        case.alternatives.append(
-            Alternative(
-                type="time-slicing",
-                message=f"{replicas} pods like this fit on one {card.id}: set replicas: {replicas} under the "
-                "device plugin's timeSlicing. That isolates neither memory, compute nor faults, and DCGM "
-                "then has no figures for each pod.",
-                gpu=Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=turn),
-            )
+        gpu = Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=turn)
+        text = (
+            f"{replicas} pods like this fit on one {card.id}: set replicas: {replicas} under the device "
+            "plugin's timeSlicing. That isolates neither memory, compute nor faults, and DCGM then has no "
+            "figures for each pod."
         )
+        context.alternatives.append(Alternative(type="time-slicing", message=text, gpu=gpu))
 
 
 def _share_needed(card: GpuModel, need: GpuNeed) -> float:
@@ -168,7 +171,7 @@ def _compute_share(card: GpuModel, gpu: Gpu) -> float:
     return min(_held_share(card, gpu), 1.0)
 
 
-def _spelt(gpu: Gpu) -> str:
+def _describe(gpu: Gpu) -> str:
     share = gpu.share
     if share is None:
         return "a whole card"

@@ -9,8 +9,8 @@ import numpy as np
 from models.findings import FindingCode
 from models.kube.kinds import Kind
 from models.sizes import Gpu
-from models.sizing.case import Case
-from models.sizing.gpu.demand import ACTIVE, BURST, FLICKER
+from models.sizing.context import SizingContext
+from models.sizing.gpu.load import ACTIVE, BURST, LOW_BURST
 from models.sizing.gpu.ranks import other_roles
 from models.sizing.statistics import highest
 from models.sizing.timeline import Timeline, activity, mean_activity
@@ -20,28 +20,28 @@ from models.usage.workloads import Workload
 IDLE_SECONDS = 6 * HOUR_SECONDS
 
 _LAG_SECONDS = 300  # the newest samples are not in yet
-_LATELY = IDLE_SECONDS // BUCKET_SECONDS + 1  # buckets, of which the last is unfinished
-_UNBROKEN = 0.85  # of the last six hours on the clock
+_RECENT_BUCKETS = IDLE_SECONDS // BUCKET_SECONDS + 1  # buckets, of which the last is unfinished
+_LEAST_QUIET_SHARE = 0.85  # of the last six hours on the clock
 _OFTEN = 0.25  # of those buckets
 _LEAST_COVERAGE = 0.75
 
 
-def find_idleness(case: Case, held: Gpu) -> None:
-    timeline = case.timeline
+def find_idleness(context: SizingContext, held: Gpu) -> None:
+    timeline = context.timeline
     seconds = _idle_seconds(timeline)
-    if not seconds or case.has(FindingCode.GPU_METRICS_MISSING) or not _is_held_and_watched(case, held):
+    if not seconds or context.has(FindingCode.GPU_METRICS_MISSING) or not _is_held_and_watched(context, held):
         return
-    case.idle_hours = round(max(seconds, IDLE_SECONDS) / HOUR_SECONDS, 2)
-    hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(case.idle_hours, 1):g} hours"
+    context.idle_hours = round(max(seconds, IDLE_SECONDS) / HOUR_SECONDS, 2)
+    hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(context.idle_hours, 1):g} hours"
     memory = highest(timeline.gpu.get(Metric.GPU_MEMORY_PEAK)[-2:])
     holding = f", with {memory:,.0f} MiB still loaded" if memory and memory >= 100 else ""
-    command = stop_command(case.workload, timeline, case.options.kinds)
-    lost = " Unsaved state is lost." if case.workload.lifecycle != "service" else ""
+    command = stop_command(context.workload, timeline, context.options.kinds)
+    lost = " Unsaved state is lost." if context.workload.lifecycle != "service" else ""
     advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
-    case.find(
+    context.add_finding(
         FindingCode.GPU_IDLE,
         f"The GPU has been held but under 1% active for {hours}{holding}. {advice}{lost}",
-        ("gpu",),
+        "gpu",
     )
 
 
@@ -70,26 +70,29 @@ def _idle_seconds(timeline: Timeline) -> float:
     quiet = np.where(busy[since:] < ACTIVE, np.minimum(timeline.running[since:], BUCKET_SECONDS), 0)
     # The last work may have been at the very start of its bucket.
     unseen = _LAG_SECONDS + (BUCKET_SECONDS if len(worked) else 0)
-    if quiet.sum() + unseen < IDLE_SECONDS or quiet[-_LATELY:].sum() < _UNBROKEN * IDLE_SECONDS:
+    if (
+        quiet.sum() + unseen < IDLE_SECONDS
+        or quiet[-_RECENT_BUCKETS:].sum() < _LEAST_QUIET_SHARE * IDLE_SECONDS
+    ):
         return 0.0
-    serving = np.count_nonzero(timeline.bursts[-_LATELY:] >= FLICKER) >= _OFTEN * _LATELY
+    serving = np.count_nonzero(timeline.bursts[-_RECENT_BUCKETS:] >= LOW_BURST) >= _OFTEN * _RECENT_BUCKETS
     return 0.0 if serving else float(quiet.sum())
 
 
-def _is_held_and_watched(case: Case, held: Gpu) -> bool:
+def _is_held_and_watched(context: SizingContext, held: Gpu) -> bool:
     """Every GPU that it holds now must be reporting, and no other role of the same job may be at work."""
-    timeline, workload = case.timeline, case.workload
-    lately = timeline.since(timeline.window.end - IDLE_SECONDS)
-    if not timeline.running_pods or workload.init or (lately.gpu_coverage or 0) < _LEAST_COVERAGE:
+    timeline, workload = context.timeline, context.workload
+    recent = timeline.since(timeline.window.end - IDLE_SECONDS)
+    if not timeline.running_pods or workload.init or (recent.gpu_coverage or 0) < _LEAST_COVERAGE:
         return False
     last = timeline.window.last_bucket
     for pod in timeline.running_pods:
-        fresh = (each for each in pod.devices if len(each.usage.between(last - 2, last).trimmed().series))
+        fresh = (gpu for gpu in pod.devices if len(gpu.usage.between(last - 2, last).trimmed().series))
         if sum(1 for _ in fresh) < held.count:
             return False
     # Not the first bucket, which may hold the whole job's last work.
-    first = lately.window.first_bucket + 1
-    peers = (each.usage.between(first, last) for pod in other_roles(case) for each in pod.devices)
+    first = recent.window.first_bucket + 1
+    peers = (gpu.usage.between(first, last) for pod in other_roles(context) for gpu in pod.devices)
     return not any(
         (highest(mean_activity(usage)) or 0) >= ACTIVE or (highest(activity(usage)) or 0) >= BURST
         for usage in peers

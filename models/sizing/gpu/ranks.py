@@ -7,8 +7,8 @@ from typing import NamedTuple
 from models.findings import FindingCode
 from models.report import Alternative
 from models.sizes import Gpu
-from models.sizing.case import Case
-from models.sizing.gpu.demand import ACTIVE
+from models.sizing.context import SizingContext
+from models.sizing.gpu.load import ACTIVE
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import mean_activity
 from models.sizing.wording import counted, listed
@@ -32,28 +32,27 @@ class _Rank(NamedTuple):
     used: bool
 
 
-def find_ranks(case: Case, held: Gpu, measured: bool) -> bool:
-    """`measured` says that the figures may be used to name a rank."""
+def find_ranks(context: SizingContext, held: Gpu, measured: bool) -> None:
+    """Keeps GPUs that work together. With `measured`, also names the ranks that lag or are unused."""
     if held.count > 1:
         cause = f"Each pod holds {held.count} GPUs"
-    elif case.workload.distributed or _spans_pods(case.workload.program):
+    elif context.workload.distributed or _spans_pods(context.workload.program):
         cause = "Its GPU works together with those of other pods"
     else:
-        return False
-    ranks = list(_ranks(case.history("gpu").pods, case.history("gpu").window)) if measured else []
-    remarks = list(_remarks(case, held, ranks))
-    reason = "so nothing is sliced: slices cannot exchange data directly"
-    case.find(FindingCode.DISTRIBUTED, " ".join((f"{cause}, {reason}.", *remarks)), ("gpu",))
-    _offer_fewer(case, held, ranks)
-    return True
-
-
-def other_roles(case: Case) -> Iterator[PodUsage]:
-    """The GPU pods of the same owner's other roles and containers, such as the workers of a master."""
-    key = case.workload.key
-    if key.role is None and not case.workload.distributed:
         return
-    for other in case.snapshot.workloads:
+    ranks = list(_ranks(context.history("gpu").pods, context.history("gpu").window)) if measured else []
+    details = list(_describe_ranks(context, held, ranks))
+    reason = "so nothing is sliced: slices cannot exchange data directly"
+    context.add_finding(FindingCode.DISTRIBUTED, " ".join((f"{cause}, {reason}.", *details)), "gpu")
+    _offer_fewer(context, held, ranks)
+
+
+def other_roles(context: SizingContext) -> Iterator[PodUsage]:
+    """The GPU pods of the same owner's other roles and containers, such as the workers of a master."""
+    key = context.workload.key
+    if key.role is None and not context.workload.distributed:
+        return
+    for other in context.snapshot.workloads:
         if other.key.name == key.name and other.key.kind == key.kind and other.key != key:
             yield from (pod for pod in other.pods if pod.devices)
 
@@ -66,19 +65,19 @@ def _spans_pods(program: ContainerCommand) -> bool:
 
 def _ranks(pods: Iterable[PodUsage], window: Window) -> Iterator[_Rank]:
     for pod in pods:
-        for each in pod.devices:
-            busy = known(mean_activity(each.usage.within(window)))
+        for gpu in pod.devices:
+            busy = known(mean_activity(gpu.usage.within(window)))
             if len(busy):
-                yield _Rank(pod, each, float(busy.mean()), bool(busy.max() >= ACTIVE))
+                yield _Rank(pod, gpu, float(busy.mean()), bool(busy.max() >= ACTIVE))
 
 
-def _remarks(case: Case, held: Gpu, ranks: list[_Rank]) -> Iterator[str]:
+def _describe_ranks(context: SizingContext, held: Gpu, ranks: list[_Rank]) -> Iterator[str]:
     if not ranks:
         return
     # Only ranks that ran at the same time compare: those at the end of the newest run.
     last = max(rank.device.usage.last_bucket for rank in ranks)
     newest = [rank for rank in ranks if rank.device.usage.last_bucket >= last - 1]
-    peers = [*newest, *_ranks(other_roles(case), case.history("gpu").window)]
+    peers = [*newest, *_ranks(other_roles(context), context.history("gpu").window)]
     if not any(rank.used for rank in peers):
         return
     busiest = max(rank.mean for rank in peers)
@@ -99,7 +98,7 @@ def _name(rank: _Rank, held: Gpu) -> str:
     return f"{card} of pod {rank.pod.pod}" if held.count > 1 else f"pod {rank.pod.pod} on {card}"
 
 
-def _offer_fewer(case: Case, held: Gpu, ranks: list[_Rank]) -> None:
+def _offer_fewer(context: SizingContext, held: Gpu, ranks: list[_Rank]) -> None:
     seen: dict[str, list[bool]] = {}
     for rank in ranks:
         seen.setdefault(rank.pod.pod, []).append(rank.used or _holds_data(rank.device.usage))
@@ -107,14 +106,12 @@ def _offer_fewer(case: Case, held: Gpu, ranks: list[_Rank]) -> None:
         return  # a card that did not report is not known to be unused
     needed = max(sum(cards) for cards in seen.values())
     if 0 < needed < held.count:
-        case.alternatives.append(
-            Alternative(
-                type="fewer-gpus",
-                message=f"No pod used more than {needed} of its {held.count} GPUs. Ask for "
-                f"{counted(needed, 'GPU')}, and change the process count or parallelism flags to match.",
-                gpu=held.model_copy(update={"count": needed}),
-            )
+        advice = (
+            f"Ask for {counted(needed, 'GPU')}, and change the process count or parallelism flags to match."
         )
+        message = f"No pod used more than {needed} of its {held.count} GPUs. {advice}"
+        fewer = held.model_copy(update={"count": needed})
+        context.alternatives.append(Alternative(type="fewer-gpus", message=message, gpu=fewer))
 
 
 def _holds_data(usage: Usage) -> bool:

@@ -5,12 +5,12 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from models.devices.catalog import MigProfile
+from models.devices.catalog import GpuModel, MigProfile
 from models.findings import FindingCode
 from models.report import Alternative, GpuNeed
 from models.sizes import Gpu
-from models.sizing.case import Case
-from models.sizing.gpu.hardware import Fleet, request_for
+from models.sizing.context import SizingContext
+from models.sizing.gpu.hardware import request_for
 from models.sizing.gpu.slices import shortfall
 from models.sizing.statistics import known, percentile, ranked
 from models.usage.buckets import Metric
@@ -76,30 +76,32 @@ _WIDE = re.compile(r"--dtype[= ]float(?:32)?(?!\w)")
 _PARAMETERS = re.compile(r"(?<![a-z0-9.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d{1,2})?)b(?![a-z0-9])")
 
 
-def find_reservation(case: Case, fleet: Fleet | None, held: Gpu, need: GpuNeed | None) -> None:
+def find_reservation(context: SizingContext, card: GpuModel | None, held: Gpu, need: GpuNeed | None) -> None:
     """`need` is the performance model's, where there is enough activity to have one."""
-    peak = case.history("gpu memory").peak(Metric.GPU_MEMORY_PEAK)
+    peak = context.history("gpu memory").peak(Metric.GPU_MEMORY_PEAK)
     if peak is None:
         return
-    share = peak / fleet.usable_mib(fleet.card.profile(held.profile)) if fleet else None
+    share = peak / card.usable_mib(card.profile(held.profile)) if card else None
     taken = f"{peak:,.0f} MiB" + (f" ({share:.0%} of the GPU)" if share else "")
-    if framework := _framework(case, share if held.share is None else None):
-        offer = fleet and need and framework is _VLLM and _lower_reservation(case, fleet, held, need, peak)
+    if framework := _framework(context, share if held.share is None else None):
+        offer = card and need and framework is _VLLM and _lower_reservation(context, card, held, need, peak)
         cause = f"{framework.name} reserves GPU memory at start, so its {taken} is a setting, not a need."
         remedy = offer.message if offer else framework.remedy
-        case.alternatives += [offer] if offer else []
-    elif share and _looks_reserved(case, held, share):
+        context.alternatives += [offer] if offer else []
+    elif share and _looks_reserved(context, held, share):
         cause = f"GPU memory stays at {taken} whatever the load, as when a framework reserves it at start."
         remedy = "If it runs vLLM, TensorFlow or JAX, lower or turn off the reservation and measure again."
     else:
         return
-    case.find(FindingCode.GPU_MEMORY_PREALLOCATED, f"{cause} {remedy}", ("gpu",))
+    context.add_finding(FindingCode.GPU_MEMORY_PREALLOCATED, f"{cause} {remedy}", "gpu")
 
 
-def _framework(case: Case, share: float | None) -> _Framework | None:
-    if case.timeline.peak(Metric.KV_CACHE_PEAK) is not None:
+def _framework(context: SizingContext, share: float | None) -> _Framework | None:
+    if context.timeline.peak(Metric.KV_CACHE_PEAK) is not None:
         return _VLLM
-    text, environment = _program_text(case), case.workload.program.environment
+    program, environment = context.workload.program, context.workload.program.environment
+    named = environment.keys() & {"XLA_PYTHON_CLIENT_MEM_FRACTION"}
+    text = " ".join((context.workload.key.kind, program.image, *program.arguments, *named)).lower()
     for framework in _named_in(text):
         switches = _TURNED_OFF.get(framework.name, ())
         if any(environment.get(name, "").lower() in values for name, values in switches):
@@ -115,67 +117,65 @@ def _named_in(text: str) -> tuple[_Framework, ...]:
     return tuple(framework for framework in _FRAMEWORKS if framework.pattern.search(text))
 
 
-def _program_text(case: Case) -> str:
-    program = case.workload.program
-    named = [name for name in program.environment if name == "XLA_PYTHON_CLIENT_MEM_FRACTION"]
-    return " ".join((case.workload.key.kind, program.image, *program.arguments, *named)).lower()
-
-
-def _looks_reserved(case: Case, held: Gpu, share: float) -> bool:
+def _looks_reserved(context: SizingContext, held: Gpu, share: float) -> bool:
     """Only on a whole card: a slice that was chosen to fit is meant to be nearly full."""
     if held.profile or held.share or not any(low <= share <= high for low, high in _DEFAULT_SHARES):
         return False
-    environment = case.workload.program.environment
+    environment = context.workload.program.environment
     if any(name in environment for switches in _TURNED_OFF.values() for name, _ in switches):
         return False
-    busy = known(case.history("gpu").busy)
-    memory = ranked(case.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
+    busy = known(context.history("gpu").busy)
+    memory = ranked(context.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
     return bool(len(busy) and busy.mean() < _BUSY and percentile(memory, 10) >= memory[-1] * _FLAT)
 
 
 def _lower_reservation(
-    case: Case, fleet: Fleet, held: Gpu, need: GpuNeed, reserved: float
+    context: SizingContext, card: GpuModel, held: Gpu, need: GpuNeed, reserved: float
 ) -> Alternative | None:
     """A reservation is the weights and a cache; only the cache's unused part can go."""
-    timeline = case.history("gpu memory")
+    timeline = context.history("gpu memory")
     used = timeline.peak(Metric.KV_CACHE_PEAK)
-    if used is None or held.count > 1 or held.share or case.has(FindingCode.DISTRIBUTED):
+    if used is None or held.count > 1 or held.share or context.has(FindingCode.DISTRIBUTED):
         return None
     kept = max(used * _KV_HEADROOM, 0.05)
     if kept > 0.9 or (used > 0.25 and timeline.peak(Metric.QUEUE_PEAK)):
         return None
-    now, named = fleet.card.profile(held.profile), _named_weights(case, reserved)
+    now, named = card.profile(held.profile), _named_weights(context, reserved)
     if named is None:
-        profile, text = None, _with_unknown_weights(fleet, now, need, reserved, kept)
+        profile, text = None, _with_unknown_weights(card, now, need, reserved, kept)
     else:
         weights, basis = named
         wanted = weights + kept * (reserved - weights)
         if wanted > reserved * 0.9:
             return None
-        setting = math.ceil(wanted / fleet.usable_mib(now) * 20) / 20
-        profile = _slice_for(fleet, now, need.model_copy(update={"memory_mib": wanted / _SLICE_RESERVATION}))
+        setting = math.ceil(wanted / card.usable_mib(now) * 20) / 20
+        profile = _slice_for(card, now, need.model_copy(update={"memory_mib": wanted / _SLICE_RESERVATION}))
         text = f"With {basis}, about {wanted:,.0f} MiB would do: --gpu-memory-utilization {setting:g} here"
-        text += f", or {_on_slice(fleet, profile, reserved, kept)}." if profile else "."
+        if profile:
+            most = _most_weights_gib(card, profile, reserved, kept)
+            text += f", or {_SLICE_RESERVATION:g} on a {profile.name} slice"
+            text += f" if {_LOG_LINE} is {most:g} GiB or less"
+        text += "."
     caution = "Load-test it first; the cache must still hold one request of --max-model-len."
     return Alternative(
         type="lower-reservation",
         message=f"Its KV cache peaked at {used:.0%}. {text} {caution}",
-        gpu=request_for(case, fleet, profile) if profile else None,
+        gpu=request_for(context, card, profile) if profile else None,
     )
 
 
 def _with_unknown_weights(
-    fleet: Fleet, now: MigProfile | None, need: GpuNeed, reserved: float, kept: float
+    card: GpuModel, now: MigProfile | None, need: GpuNeed, reserved: float, kept: float
 ) -> str:
-    """No size is guessed: the sum to do, and the roomiest slice with the condition on which it holds."""
+    """No size is guessed: the sum to do, and the largest slice with the condition on which it holds."""
     fixed = (_RUNTIME_MIB + kept * (reserved - _RUNTIME_MIB)) / 1024
     text = (
         f"The weights' size is unknown: read {_LOG_LINE}, add {math.ceil(fixed * 10) / 10:g} GiB, and divide "
-        f"by {fleet.usable_mib(now) / 1024:.1f} for --gpu-memory-utilization here."
+        f"by {card.usable_mib(now) / 1024:.1f} for --gpu-memory-utilization here."
     )
-    roomiest = max(map(fleet.usable_mib, _smaller(fleet, now)), default=0)
-    profile = _slice_for(fleet, now, need.model_copy(update={"memory_mib": roomiest * _SAME_MEMORY}))
-    if profile is None or (most := _most_weights_gib(fleet, profile, reserved, kept)) < 1:
+    most_mib = max(map(card.usable_mib, _smaller(card, now)), default=0)
+    profile = _slice_for(card, now, need.model_copy(update={"memory_mib": most_mib * _SAME_MEMORY}))
+    if profile is None or (most := _most_weights_gib(card, profile, reserved, kept)) < 1:
         return text
     billions = math.floor(most * 2**30 / 2e9 * 10) / 10
     return (
@@ -184,20 +184,15 @@ def _with_unknown_weights(
     )
 
 
-def _on_slice(fleet: Fleet, profile: MigProfile, reserved: float, kept: float) -> str:
-    most = _most_weights_gib(fleet, profile, reserved, kept)
-    return f"{_SLICE_RESERVATION:g} on a {profile.name} slice if {_LOG_LINE} is {most:g} GiB or less"
-
-
-def _most_weights_gib(fleet: Fleet, profile: MigProfile, reserved: float, kept: float) -> float:
-    room = (fleet.usable_mib(profile) * _SLICE_RESERVATION - kept * reserved) / (1 - kept)
+def _most_weights_gib(card: GpuModel, profile: MigProfile, reserved: float, kept: float) -> float:
+    room = (card.usable_mib(profile) * _SLICE_RESERVATION - kept * reserved) / (1 - kept)
     return math.floor((room - _RUNTIME_MIB) / 1024 * 10) / 10
 
 
-def _named_weights(case: Case, reserved: float) -> tuple[float, str] | None:
+def _named_weights(context: SizingContext, reserved: float) -> tuple[float, str] | None:
     """No metric has the size of the weights, but a model's name often has its parameter count."""
-    arguments = " ".join(case.workload.program.arguments).lower()
-    names = arguments if _PARAMETERS.search(arguments) else f"{arguments} {case.workload.key.name}"
+    arguments = " ".join(context.workload.program.arguments).lower()
+    names = arguments if _PARAMETERS.search(arguments) else f"{arguments} {context.workload.key.name}"
     # A draft model is loaded beside the main one.
     billions = sum({int(experts or 1) * float(count) for experts, count in _PARAMETERS.findall(names)})
     bits = 32 if _WIDE.search(arguments) else 16
@@ -207,10 +202,9 @@ def _named_weights(case: Case, reserved: float) -> tuple[float, str] | None:
     return weights, f"{bits}-bit weights for the {billions:g} billion parameters in the model's name"
 
 
-def _smaller(fleet: Fleet, now: MigProfile | None) -> list[MigProfile]:
-    card = fleet.card
-    return [each for each in card.profiles if card.card_share(each) < card.card_share(now)]
+def _smaller(card: GpuModel, now: MigProfile | None) -> list[MigProfile]:
+    return [profile for profile in card.profiles if card.card_share(profile) < card.card_share(now)]
 
 
-def _slice_for(fleet: Fleet, now: MigProfile | None, need: GpuNeed) -> MigProfile | None:
-    return next((each for each in _smaller(fleet, now) if not shortfall(fleet, each, need)), None)
+def _slice_for(card: GpuModel, now: MigProfile | None, need: GpuNeed) -> MigProfile | None:
+    return next((profile for profile in _smaller(card, now) if not shortfall(card, profile, need)), None)

@@ -12,8 +12,8 @@ import numpy as np
 from models.devices.catalog import GpuModel, MigProfile
 from models.report import Slowdown
 from models.sizes import ModelName
-from models.sizing.case import Case
-from models.sizing.gpu.demand import Demand
+from models.sizing.context import SizingContext
+from models.sizing.gpu.load import GpuLoad
 from models.sizing.statistics import average
 
 LEAST_ACTIVITY = 0.36  # nothing quieter was measured, and the fit is not stretched to it
@@ -64,18 +64,23 @@ def slowdown_of_share(busy: float, now: float, then: float) -> Slowdown | None:
 
 
 def too_slow(
-    case: Case, model: ModelName, demand: Demand, fitted: Slowdown | None, compute: float, paid: float
+    context: SizingContext,
+    model: ModelName,
+    load: GpuLoad,
+    fitted: Slowdown | None,
+    compute: float,
+    paid: float,
 ) -> str | None:
     """Why a part of a card is too slow. `compute` is its share of the SMs, and `paid` of the price."""
-    allowed = case.options.max_slowdown
-    if fitted and case.workload.lifecycle == "batch" and fitted.expected * paid >= 1:
+    allowed = context.options.max_slowdown
+    if fitted and context.workload.lifecycle == "batch" and fitted.expected * paid >= 1:
         return f"a run would take {fitted.expected:.1f} times as long, and so cost no less"
     if model == "cost":
         return None
     if fitted:
         slower, cause = fitted.high - 1, "work could take"
     else:  # a peak of twice the share takes twice as long; one inside the share, no longer
-        slower = average(np.maximum(demand.bursts, compute)) / compute - 1
+        slower = average(np.maximum(load.bursts, compute)) / compute - 1
         cause = "its bursts would on average take"
     return f"{cause} {slower:.0%} longer, and {allowed:.0%} is allowed" if slower > allowed + 1e-9 else None
 

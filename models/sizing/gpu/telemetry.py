@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from models.devices.catalog import GpuModel
 from models.findings import FindingCode
 from models.sizes import Gpu
-from models.sizing.case import Case
-from models.sizing.evidence import ENOUGH_SECONDS, LEAST_COVERAGE, WELL_COVERED
-from models.sizing.gpu.demand import ACTIVE, is_like
+from models.sizing.context import SizingContext
+from models.sizing.evidence import ENOUGH_SECONDS, LEAST_COVERAGE, WELL_COVERED, note_gaps
+from models.sizing.gpu.load import ACTIVE, has_same_profiles
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import Timeline, activity, mean_activity
 from models.sizing.wording import duration
@@ -23,30 +23,33 @@ _WORKING_WATTS_PER_SM, _RESTING_WATTS_PER_SM = 1.8, 1.1
 _USUAL_SMS = 132  # for an unknown card
 _PINNED = 0.99
 _PLATEAU_WIDTH = 0.02
-_NOT_ITS_OWN = (
-    "so the figures are the whole card's, not this pod's. To size it, run it once on a card of its own."
-)
+_SECOND_OPINIONS = {
+    Metric.ENGINE_PEAK: "graphics-engine activity",
+    Metric.SM_PEAK: "SM activity",
+    Metric.DRAM_PEAK: "memory traffic",
+}
 
 
-def find_sharing(case: Case, held: Gpu) -> bool:
+def find_sharing(context: SizingContext, held: Gpu) -> bool:
     by = held.share.by if held.share else None
-    devices = case.history("gpu").devices
+    devices = context.history("gpu").devices
     if by in ("time-slicing", "mps"):
         how = f"Its card is shared by {'MPS' if by == 'mps' else by}"
-    elif any(each.shared for each in devices) or (by not in (None, "dra") and not devices):
+    elif any(gpu.shared for gpu in devices) or (by not in (None, "dra") and not devices):
         how = "Its card is shared with other pods" if by is None else f"It holds a {by} fraction of a card"
     else:
         return False
-    busy = known(case.timeline.busy)
+    busy = known(context.timeline.busy)
     seen = f" The card was {busy.mean():.0%} active on average." if len(busy) else ""
-    case.find(FindingCode.GPU_SHARED, f"{how}, {_NOT_ITS_OWN}{seen}", ("gpu",))
+    why = "so the figures are the whole card's, not this pod's. To size it, run it once on a card of its own."
+    context.add_finding(FindingCode.GPU_SHARED, f"{how}, {why}{seen}", "gpu")
     return True
 
 
-def find_gaps(case: Case, held: Gpu) -> None:
-    timeline = case.history("gpu")
+def find_gaps(context: SizingContext, held: Gpu) -> None:
+    timeline = context.history("gpu")
     coverage = timeline.gpu_coverage or 0
-    of_memory = case.history("gpu memory").gpu_memory_coverage or 0
+    of_memory = context.history("gpu memory").gpu_memory_coverage or 0
     if not coverage and not timeline.devices:
         problem = "No GPU metrics were found for its pods"
     elif not coverage:
@@ -62,43 +65,42 @@ def find_gaps(case: Case, held: Gpu) -> None:
         problem = f"A GPU of pod {pod} reports activity but not framebuffer use"
     else:
         if (coverage := min(coverage, of_memory)) < WELL_COVERED:
-            message = f"GPU metrics cover {coverage:.0%} of its running time; a peak in the rest is unseen."
-            case.find(FindingCode.PARTIAL_DATA, message)
+            note_gaps(context, "GPU metrics", coverage)
         return
-    if not case.has(FindingCode.GPU_METRICS_MISSING):
+    if not context.has(FindingCode.GPU_METRICS_MISSING):
         advice = "Unknown is not idle, so the GPU is kept. On a cluster, `recommend doctor` shows why."
-        case.find(FindingCode.GPU_METRICS_MISSING, f"{problem}. {advice}", ("gpu",))
+        context.add_finding(FindingCode.GPU_METRICS_MISSING, f"{problem}. {advice}", "gpu")
 
 
-def find_conflict(case: Case, card: GpuModel | None) -> bool:
-    for each in case.history("gpu").devices:
-        if conflict := _over_full(case, each, card) or _conflict(each, card):
+def find_conflict(context: SizingContext, card: GpuModel | None) -> bool:
+    for gpu in context.history("gpu").devices:
+        if conflict := _over_full(context, gpu, card) or _conflict(gpu, card):
             advice = "One of the two is wrong, so the GPU is kept. Check what records them."
-            case.find(FindingCode.SIGNALS_DISAGREE, f"{conflict}. {advice}", ("gpu",))
+            context.add_finding(FindingCode.SIGNALS_DISAGREE, f"{conflict}. {advice}", "gpu")
             return True
     return False
 
 
-def find_mixed_cards(case: Case, card: GpuModel) -> None:
+def find_mixed_cards(context: SizingContext, card: GpuModel) -> None:
     """One template has one request, and a profile exists on one model of card."""
-    devices = case.timeline.devices
+    devices = context.timeline.devices
     if len(devices) == 1:
         return
-    newest = max(each.usage.last_bucket for each in devices)
-    names = {each.device.model_name for each in devices if each.usage.last_bucket == newest} - {""}
-    if not all(is_like(case.options.catalog.find(name), card) for name in names):
+    newest = max(gpu.usage.last_bucket for gpu in devices)
+    names = {gpu.device.model_name for gpu in devices if gpu.usage.last_bucket == newest} - {""}
+    if not all(has_same_profiles(context.options.catalog.find(name), card) for name in names):
         advice = "Pin it to one model with a node selector to get advice."
-        case.find(
-            FindingCode.MIXED_GPUS, f"Its pods run on {' and '.join(sorted(names))}. {advice}", ("gpu",)
+        context.add_finding(
+            FindingCode.MIXED_GPUS, f"Its pods run on {' and '.join(sorted(names))}. {advice}", "gpu"
         )
 
 
-def find_hang(case: Case, card: GpuModel | None) -> None:
+def find_hang(context: SizingContext, card: GpuModel | None) -> None:
     """A stuck collective spins at 100% while it moves no data and draws little power."""
-    if not (case.timeline.busy[-2:] >= _PINNED).any():
+    if not (context.timeline.busy[-2:] >= _PINNED).any():
         return
-    for each in (each for pod in case.timeline.running_pods for each in pod.devices):
-        usage = each.usage
+    for gpu in (gpu for pod in context.timeline.running_pods for gpu in pod.devices):
+        usage = gpu.usage
         if not mean_activity(usage.between(usage.last_bucket, usage.last_bucket))[0] >= _PINNED:
             continue
         power, dram = usage.get(Metric.POWER_MEAN), usage.get(Metric.DRAM_PEAK)
@@ -107,32 +109,32 @@ def find_hang(case: Case, card: GpuModel | None) -> None:
         buckets = len(stuck) if stuck.all() else int(np.argmin(stuck[::-1]))
         if buckets >= _LASTING_BUCKETS:
             sign = "moving no memory" if np.isnan(power[-1]) else f"drawing only {power[-1]:.0f} W"
-            case.find(
+            context.add_finding(
                 FindingCode.POSSIBLY_HUNG,
                 f"Its GPU has read 100% busy for {duration(buckets * BUCKET_SECONDS)} while {sign}, as a "
                 "stuck job does. Check that its log still advances.",
-                ("gpu",),
+                "gpu",
             )
             return
 
 
-def find_plateau(case: Case, timeline: Timeline, card: GpuModel, held: Gpu) -> None:
+def find_plateau(context: SizingContext, timeline: Timeline, card: GpuModel, held: Gpu) -> None:
     """Some DCGM versions read a saturated slice of g parts as 1/g."""
     profile = card.profile(held.profile) if held.profile else None
     if profile is None or profile.compute_slices == 1:
         return
     level = 1 / profile.compute_slices
-    for each in timeline.devices:
-        peaks = activity(each.usage)
+    for gpu in timeline.devices:
+        peaks = activity(gpu.usage)
         peaks = peaks[peaks >= ACTIVE]
-        if card.profile(each.device.profile) != profile or not len(peaks):
+        if card.profile(gpu.device.profile) != profile or not len(peaks):
             continue
         if peaks.max() <= level + _PLATEAU_WIDTH and np.mean(peaks >= level - _PLATEAU_WIDTH) >= 0.5:
-            case.find(
+            context.add_finding(
                 FindingCode.SLICE_PLATEAU,
                 f"Activity stops at {level:.0%}, which is how some DCGM versions show a saturated "
                 f"{profile.name}. It does not shrink; compare its throughput on a larger slice.",
-                ("gpu",),
+                "gpu",
             )
             return
 
@@ -141,7 +143,7 @@ def _pod_without_framebuffer(timeline: Timeline) -> str | None:
     """The device that says nothing may be the one that holds the most."""
     if len(timeline.devices) > 1:
         for pod in timeline.running_pods:
-            for usage in (each.usage for each in pod.devices):
+            for usage in (gpu.usage for gpu in pod.devices):
                 lasting = usage.length * BUCKET_SECONDS >= ENOUGH_SECONDS
                 current = usage.last_bucket >= pod.usage.last_bucket - 1
                 if lasting and current and highest(usage.series.get(Metric.GPU_MEMORY_PEAK)) is None:
@@ -149,41 +151,32 @@ def _pod_without_framebuffer(timeline: Timeline) -> str | None:
     return None
 
 
-def _over_full(case: Case, each: DeviceUsage, card: GpuModel | None) -> str | None:
-    peak = highest(each.usage.series.get(Metric.GPU_MEMORY_PEAK)) or 0
+def _over_full(context: SizingContext, gpu: DeviceUsage, card: GpuModel | None) -> str | None:
+    peak = highest(gpu.usage.series.get(Metric.GPU_MEMORY_PEAK)) or 0
     if card is None or peak <= card.memory_mib * _OVER_FULL:
         return None
-    own = case.options.catalog.find(each.device.model_name)  # it may have run on a larger card before
+    own = context.options.catalog.find(gpu.device.model_name)  # it may have run on a larger card before
     if own is None or peak <= own.memory_mib * _OVER_FULL:
         return None
     return f"GPU memory reads {peak:,.0f} MiB, but its card, {own.id}, has {own.memory_mib:,}"
 
 
-def _conflict(each: DeviceUsage, card: GpuModel | None) -> str | None:
-    usage = each.usage
+def _conflict(gpu: DeviceUsage, card: GpuModel | None) -> str | None:
+    usage = gpu.usage
     series, busy, peak = usage.series, mean_activity(usage), activity(usage)
     # A mean is compared with the other's peak, which no honest difference in sampling can put far below it.
-    for metric, name in ((Metric.ENGINE_PEAK, "graphics-engine activity"), (Metric.SM_PEAK, "SM activity")):
-        if metric in series:
-            # One small kernel keeps a card busy on few SMs, so only no SM activity at all is a conflict.
-            floor = busy / 4 if metric is Metric.ENGINE_PEAK else ACTIVE / 2
-            if _lasts(usage, (busy >= _CLEARLY_BUSY) & (series[metric] < floor)):
-                return f"Utilisation reaches {highest(busy):.0%} while {name} stays near zero"
-    for metric, name in (
-        (Metric.ENGINE_PEAK, "graphics-engine activity"),
-        (Metric.SM_PEAK, "SM activity"),
-        (Metric.DRAM_PEAK, "memory traffic"),
-    ):
+    # One small kernel keeps a card busy on few SMs, so only no SM activity at all is a conflict.
+    for metric, floor in ((Metric.ENGINE_PEAK, busy / 4), (Metric.SM_PEAK, ACTIVE / 2)):
+        if metric in series and _lasts(usage, (busy >= _CLEARLY_BUSY) & (series[metric] < floor)):
+            return f"Utilisation reaches {highest(busy):.0%} while {_SECOND_OPINIONS[metric]} stays near zero"
+    for metric, name in _SECOND_OPINIONS.items():
         if metric in series:
             floor = ACTIVE if metric is Metric.DRAM_PEAK else series[metric] / 4
             if _lasts(usage, (series[metric] >= _CLEARLY_BUSY) & (peak < floor)):
                 return f"Utilisation stays near zero while {name} reaches {highest(series[metric]):.0%}"
-    if Metric.POWER_MEAN in series:
-        working = series[Metric.POWER_MEAN] > _WORKING_WATTS_PER_SM * (card.sms if card else _USUAL_SMS)
-        if _lasts(usage, working & (peak < ACTIVE)):
-            return (
-                f"Activity reads zero while the card draws up to {highest(series[Metric.POWER_MEAN]):.0f} W"
-            )
+    power, working = series.get(Metric.POWER_MEAN), _WORKING_WATTS_PER_SM * (card.sms if card else _USUAL_SMS)
+    if power is not None and _lasts(usage, (power > working) & (peak < ACTIVE)):
+        return f"Activity reads zero while the card draws up to {highest(power):.0f} W"
     if highest(series.get(Metric.GPU_MEMORY_PEAK)) == 0 and _lasts(usage, busy >= ACTIVE):
         return "The GPU is active while its framebuffer use reads zero"
     return None

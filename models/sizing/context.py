@@ -1,9 +1,9 @@
-"""One workload over one window, with the notes that the rules make on the way to its sizes."""
+"""What the sizing rules read about one workload over one window, and where they record what they decide."""
 
 from dataclasses import dataclass, field
 
 from models.findings import Finding, FindingCode
-from models.report import Alternative, Outcome
+from models.report import Alternative, Outcome, Step
 from models.sizes import ModelName, Resource
 from models.sizing.options import Options
 from models.sizing.policy import Policies
@@ -11,11 +11,11 @@ from models.sizing.timeline import Timeline
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 
-EVERYTHING: tuple[Resource, ...] = ("gpu", "cpu", "memory")
+ALL_RESOURCES: tuple[Resource, ...] = ("gpu", "cpu", "memory")
 
 
 @dataclass
-class Case:
+class SizingContext:
     workload: Workload
     snapshot: Snapshot
     options: Options
@@ -23,7 +23,7 @@ class Case:
     timeline: Timeline
     findings: list[Finding]
     sizes_only: bool = False  # a term: whatever only informs may be skipped
-    steps: list[tuple[Resource, ModelName | None, str]] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     alternatives: list[Alternative] = field(default_factory=list)
     outcomes: dict[ModelName, Outcome] = field(default_factory=dict)
     restarted: dict[str, Timeline] = field(default_factory=dict)  # by aspect, where its history starts anew
@@ -33,19 +33,25 @@ class Case:
         """The history that still describes `cpu`, `memory`, `gpu` or `gpu memory`."""
         return self.restarted.get(aspect, self.timeline)
 
-    def find(self, code: str, message: str, keeps: tuple[Resource, ...] = ()) -> None:
+    def add_finding(self, code: str, message: str, *keeps: Resource) -> None:
+        """Records a finding, and forbids the rules that follow to shrink the resources in `keeps`."""
         self.findings.append(Finding(code=code, message=message, keeps=keeps))
 
-    def step(self, resource: Resource, text: str, model: ModelName | None = None) -> None:
-        self.steps.append((resource, model, text))
+    def add_step(self, resource: Resource, text: str, model: ModelName | None = None) -> None:
+        """Records a line for `explain`."""
+        if not self.sizes_only:
+            self.steps.append(Step(resource=resource, model=model, text=text))
 
     def has(self, *codes: str) -> bool:
         return any(finding.code in codes for finding in self.findings)
 
-    def distrusts(self, resource: Resource) -> bool:
-        """Whether so many of its samples were impossible that the rest say nothing."""
-        return any(each.code == FindingCode.BAD_SAMPLES and resource in each.keeps for each in self.findings)
+    def blocking_findings(self, resource: Resource) -> list[str]:
+        """The codes of the findings that forbid the resource to shrink, in the order they were found."""
+        return list(dict.fromkeys(finding.code for finding in self.findings if resource in finding.keeps))
 
-    def held_by(self, resource: Resource) -> str | None:
-        """The code of the first finding that forbids the resource to shrink."""
-        return next((finding.code for finding in self.findings if resource in finding.keeps), None)
+    def blocking_finding(self, resource: Resource) -> str | None:
+        return next(iter(self.blocking_findings(resource)), None)
+
+    def has_bad_samples(self, resource: Resource) -> bool:
+        """Whether so many of its samples were impossible that the rest say nothing."""
+        return FindingCode.BAD_SAMPLES in self.blocking_findings(resource)

@@ -4,7 +4,7 @@ import numpy as np
 
 from models.findings import FindingCode
 from models.sizes import Resource
-from models.sizing.case import Case
+from models.sizing.context import SizingContext
 from models.sizing.statistics import highest, total
 from models.sizing.timeline import Timeline
 from models.sizing.wording import counted
@@ -17,27 +17,27 @@ _MUCH_TIME, _SAMPLE_SECONDS = 0.05, 60
 _NAMES: dict[Resource, str] = {"gpu": "the GPU", "cpu": "CPU", "memory": "memory"}
 
 
-def find_dropped(case: Case) -> None:
-    timeline = case.timeline
+def find_bad_samples(context: SizingContext) -> None:
+    timeline = context.timeline
     if all(Metric.DROPPED_SAMPLES not in usage.series for usage in (timeline.container, timeline.gpu)):
         return
     usages = [timeline.container]
     if Metric.DROPPED_SAMPLES in timeline.gpu.series:
-        usages += [each.usage for each in timeline.devices]
+        usages += [gpu.usage for gpu in timeline.devices]
     count = sum(total(usage, Metric.DROPPED_SAMPLES) for usage in usages)
     if not count:
         return
-    spoilt = _suspects(timeline) if _lost_much(timeline.container, timeline) else set()
+    affected = _affected_resources(timeline) if _lost_much(timeline.container, timeline) else set()
     if _lost_much(timeline.gpu, timeline):
-        spoilt.add("gpu")
-    keeps = tuple(resource for resource in _NAMES if resource in spoilt)
+        affected.add("gpu")
+    keeps = tuple(resource for resource in _NAMES if resource in affected)
     seen = f"Left out {counted(count, 'impossible sample')}, such as activity far above 100%."
     if keeps:
         names = " or ".join(_NAMES[resource] for resource in keeps)
         advice = f"That is too many to size {names} on the rest. Check the units, and what records them."
-        case.find(FindingCode.BAD_SAMPLES, f"{seen} {advice}", keeps)
-    elif not case.has(FindingCode.BAD_SAMPLES):
-        case.find(FindingCode.BAD_SAMPLES, f"{seen} If this is frequent, check what records them.")
+        context.add_finding(FindingCode.BAD_SAMPLES, f"{seen} {advice}", *keeps)
+    elif not context.has(FindingCode.BAD_SAMPLES):
+        context.add_finding(FindingCode.BAD_SAMPLES, f"{seen} If this is frequent, check what records them.")
 
 
 def _lost_much(usage: Usage, timeline: Timeline) -> bool:
@@ -51,7 +51,7 @@ def _lost_much(usage: Usage, timeline: Timeline) -> bool:
     )
 
 
-def _suspects(timeline: Timeline) -> set[Resource]:
+def _affected_resources(timeline: Timeline) -> set[Resource]:
     """A container's count does not say of what. Gaps in the same buckets do; failing that, it may be any."""
     usage = timeline.container
     hit = usage.get(Metric.DROPPED_SAMPLES) > 0

@@ -186,7 +186,7 @@ def test_an_empty_kv_cache_gives_a_lower_reservation_to_load_test():
     ("cards", "share"),
     [([card(0, shared=True)], None), ([], "time-slicing"), ([card(0)], "mps"), ([], "kai"), ([], "hami")],
 )
-def test_a_shared_card_gives_no_verdict_on_one_pod(cards, share):
+def test_a_shared_card_gives_no_advice_for_one_pod(cards, share):
     entry = advise(pod(*cards), gpu=WHOLE.model_copy(update={"share": share and Share(by=share)}))
     assert gpu_is_kept(entry, "gpu-shared")
     assert not codes(entry) & {"gpu-idle", "gpu-metrics-missing"}

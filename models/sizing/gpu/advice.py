@@ -1,0 +1,160 @@
+"""Every reason to keep a GPU as it is, in order; and only then a slice or a fraction."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from models.devices.catalog import GpuModel
+from models.devices.nvidia import MIG_DEVICE_CLASS
+from models.findings import FindingCode
+from models.report import GpuNeed, Outcome
+from models.sizes import MODEL_NAMES, Gpu, ModelName
+from models.sizing.context import SizingContext
+from models.sizing.evidence import ENOUGH_MEASURED_SECONDS
+from models.sizing.gpu import fractions, idleness, ranks, reservations, slices, telemetry
+from models.sizing.gpu.hardware import as_on_nodes
+from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
+from models.sizing.statistics import highest
+from models.sizing.timeline import Timeline, card_of
+from models.sizing.wording import duration
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
+
+# With these a GPU may still grow; any other finding that keeps it leaves it exactly as it is.
+_MAY_GROW = (FindingCode.OOM_KILLED, FindingCode.SLICE_PLATEAU)
+_SERVING_SECONDS = 4 * HOUR_SECONDS  # of buckets with a burst, where no mean reaches 1%
+
+
+def size_gpu(context: SizingContext, enough: bool) -> dict[ModelName, Gpu | None]:
+    """Each model's GPU request: the present one, unless there is reason to change it."""
+    held = context.workload.current.gpu
+    advised = _advise(context, held, enough) if held else None
+    return dict(advised) if advised else dict.fromkeys(MODEL_NAMES, held)
+
+
+def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, Gpu] | None:
+    name, card = card_of(context.timeline, context.options.catalog)
+    if not _is_credible(context, held, card, enough):
+        ranks.find_ranks(context, held, measured=False)
+        return None
+    idleness.find_idleness(context, held)
+    telemetry.find_hang(context, card)
+    ranks.find_ranks(context, held, measured=True)
+    if held.profile and card and not card.profile(held.profile):
+        name, card = f"The profile {held.profile} of {name}", None
+    if card is None:
+        advice = "Use is reported, but no profile is guessed. Describe it under [[gpus]] in the settings file"
+        context.add_finding(
+            FindingCode.UNKNOWN_GPU, f"{name or 'Its card'} is not in the catalogue. {advice}.", "gpu"
+        )
+    load = _measure_load(context, card) if card and not context.has(FindingCode.GPU_METRICS_MISSING) else None
+    needs = load.needs(context.policies) if load else {}
+    reservations.find_reservation(
+        context, card and as_on_nodes(context, card), held, needs.get("performance")
+    )
+    if card:
+        telemetry.find_mixed_cards(context, card)
+        telemetry.find_plateau(context, context.history("gpu"), card, held)
+    reasons = _reasons_to_keep(context)
+    if reasons or not card or not load:
+        context.add_step("gpu", f"It stays as it is, because of {', '.join(reasons)}.")
+        return None
+    if not context.sizes_only:
+        _explain(context, load, needs)
+    return _fit(context, as_on_nodes(context, card), held, load, needs)
+
+
+def _reasons_to_keep(context: SizingContext) -> list[str]:
+    return [code for code in context.blocking_findings("gpu") if code not in _MAY_GROW]
+
+
+def _is_credible(context: SizingContext, held: Gpu, card: GpuModel | None, enough: bool) -> bool:
+    """Whether there are figures that are this workload's own, and that show it at its real work."""
+    if telemetry.find_sharing(context, held):
+        return False
+    timeline = context.timeline
+    if held.share and held.share.by == "dra" and not timeline.devices:
+        message = "It gets its devices through a DRA claim, and no GPU metrics name its pods."
+        context.add_finding(
+            FindingCode.GPU_CLAIM, f"{message} Turn on KUBERNETES_ENABLE_DRA in dcgm-exporter.", "gpu"
+        )
+        return False
+    if context.has(FindingCode.CRASH_LOOPING) or context.has_bad_samples("gpu"):
+        return False
+    if enough or (not timeline.devices and (timeline.running_seconds or context.workload.reading)):
+        telemetry.find_gaps(context, held)
+    return enough and bool(timeline.gpu_coverage) and not telemetry.find_conflict(context, card)
+
+
+def _measure_load(context: SizingContext, card: GpuModel) -> GpuLoad | None:
+    timeline = context.history("gpu")
+    use = card_use(timeline, context.options.catalog, card)
+    active = use.own >= ACTIVE
+    if timeline.running[active].sum() < ENOUGH_MEASURED_SECONDS:
+        active |= (timeline.bursts >= LOW_BURST) & (use.peak > 0)
+        if timeline.running[active].sum() < _SERVING_SECONDS:
+            if not _reasons_to_keep(context):
+                _find_little_work(context, timeline, active)
+            return None
+        context.add_step(
+            "gpu", "It works in bursts too short to lift a 15-minute mean to 1%, and is sized on those."
+        )
+        use = use._replace(own=np.where(active, ACTIVE, 0))
+    return load_of(use, context.history("gpu memory").gpu.get(Metric.GPU_MEMORY_PEAK))
+
+
+def _find_little_work(context: SizingContext, timeline: Timeline, active: NDArray[np.bool_]) -> None:
+    """Only a GPU that never did anything may be called unneeded."""
+    if not active.any():
+        seen = f"Its GPU was never 1% active in {duration(timeline.running_seconds)} of running."
+        advice = "It is kept, not sliced. If the workload has no use for a GPU, remove the request."
+        context.add_finding(FindingCode.GPU_UNUSED, f"{seen} {advice}", "gpu")
+        return
+    seen = (
+        f"Its GPU reached {highest(timeline.bursts[active]):.0%} but worked for at most "
+        f"{duration(timeline.running[active].sum())}, too little to show what it needs."
+    )
+    if timeline.running_pods and active[-HOUR_SECONDS // BUCKET_SECONDS :].any():
+        advice = "It worked within the last hour, so it is kept. Run again when it has done more."
+        context.add_finding(FindingCode.TOO_LITTLE_DATA, f"{seen} {advice}", "gpu")
+    else:
+        context.add_finding(FindingCode.GPU_UNUSED, f"{seen} It is kept, not sliced.", "gpu")
+
+
+def _explain(context: SizingContext, load: GpuLoad, needs: dict[ModelName, GpuNeed]) -> None:
+    metric = "SM activity" if load.by_sms else "time busy, since there is no SM activity metric"
+    unmeasured = "" if load.bandwidth else " Memory bandwidth was not measured."
+    context.add_step("gpu", f"The worst device counts. Compute is {metric}, in shares of a card.{unmeasured}")
+    for model, policy in context.policies.items():
+        context.add_step("gpu", f"Memory: {load.memory_need(policy)}.", model)
+        context.add_step("gpu", f"SMs, while active: {load.compute.need(policy)}.", model)
+        if load.bandwidth:
+            context.add_step("gpu", f"Bandwidth, while active: {load.bandwidth.need(policy)}.", model)
+        if needs[model] != load.need(policy):
+            context.add_step("gpu", "Where the cost model needs more, its figure stands.", model)
+
+
+def _fit(
+    context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
+) -> dict[ModelName, Gpu] | None:
+    need = needs["performance"]
+    if held.share and held.share.by == "dra":
+        fits = [profile.name for profile in card.profiles[:-1] if not slices.shortfall(card, profile, need)]
+        hint = f"a new claim for {fits[0]} from {MIG_DEVICE_CLASS}" if fits else "no slice"
+        message = f"Its GPU comes from a DRA claim, which cannot be edited; {hint} would do."
+        context.add_finding(FindingCode.GPU_CLAIM, message, "gpu")
+        return None
+    if fractions.takes_fractions(context, held):
+        return fractions.choose_fractions(context, card, held, load, needs)
+    if (
+        not held.profile
+        and not context.blocking_finding("gpu")
+        and (not card.profiles or fractions.scheduler_of(context))
+    ):
+        fractions.offer_sharing(context, card, load, need)
+    if card.profiles:
+        return slices.choose_slices(context, card, held, load, needs)
+    context.outcomes.update({model: Outcome(gpu_need=needs[model]) for model in needs})
+    context.add_step("gpu", f"{card.id} has no MIG, so the card is kept.")
+    if context.alternatives:
+        message = f"{card.id} has no MIG slices, but this load leaves room to share it."
+        context.add_finding(FindingCode.NO_MIG, f"{message} See the fraction among its alternatives.", "gpu")
+    return None
