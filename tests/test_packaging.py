@@ -11,6 +11,8 @@ import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from recommender.cli.main import COMMANDS
 from tests.deploy.browser import text_of
@@ -69,6 +71,22 @@ def elsewhere(tmp_path):
         (tmp_path / package).mkdir()
         (tmp_path / package / "__init__.py").write_text("raise SystemExit('a decoy was imported')")
     return {"cwd": tmp_path, "env": {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "LANG": "C.UTF-8"}}
+
+
+def test_the_lock_pins_every_dependency_within_its_range():
+    lines = (line.partition("#")[0].strip() for line in (ROOT / "requirements.lock").read_text().splitlines())
+    pins = [Requirement(line) for line in lines if line]  # An index option or a path would not parse.
+    assert [str(pin) for pin in pins if [bound.operator for bound in pin.specifier] != ["=="]] == []
+    versions = {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in pins}
+    project = PYPROJECT["project"]
+    versions[project["name"]] = project["version"]  # An extra may include others.
+    groups = (project["dependencies"], *project["optional-dependencies"].values())
+    stale = [
+        str(wanted)
+        for wanted in (Requirement(text) for group in groups for text in group)
+        if not (version := versions.get(canonicalize_name(wanted.name))) or version not in wanted.specifier
+    ]
+    assert stale == [], "run `make lock`"
 
 
 def test_every_file_of_the_product_is_installed(installed, source):

@@ -58,7 +58,7 @@ class Image:
             os.chown(path, self.uid, self.uid)
 
     def _can_enter(self, path):
-        return not self.user or all(each.stat().st_mode & stat.S_IXOTH for each in path.resolve().parents)
+        return not self.user or all(parent.stat().st_mode & stat.S_IXOTH for parent in path.resolve().parents)
 
     def _interpreter(self):
         home, python = Path(sys.base_prefix), Path(sys.executable).resolve()
