@@ -23,7 +23,7 @@ from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report
 from recommender.dashboard_process.demo_store import fill_demo_store
 from recommender.store.documents import DocumentStore
-from tests.dashboards.visiting import Dashboard, chromium
+from tests.dashboards.clients import Dashboard, chromium
 from tests.servers.command import Command
 
 # For each page: its address, and what is on the screen once it has appeared, charts included.

@@ -14,7 +14,7 @@ from recommender.dashboard_process.launch import Login
 
 _LOG = logging.getLogger(__name__)
 
-REMEMBER_SECONDS = 30  # so a right that is taken away is gone from the pages within this time
+CACHE_SECONDS = 30  # so a right that is taken away is gone from the pages within this time
 MAX_GROUPS = 2000
 _AT_A_TIME = 8
 _API = "/apis/authorization.k8s.io/v1"
@@ -57,7 +57,7 @@ def _decoded(value: str) -> str:
         return value
 
 
-class Reviewer(KubeClient):
+class AccessReviewer(KubeClient):
     """Asks whether a viewer may list pods. A review is a question: the API server stores nothing."""
 
     def __init__(self, client: KubeClient, clock: Callable[[], float] = time.monotonic) -> None:
@@ -68,7 +68,7 @@ class Reviewer(KubeClient):
 
     def visible(self, viewer: Viewer, namespaces: Collection[str]) -> frozenset[str] | None:
         """Those of the namespaces where the viewer may list pods; None if they may across the cluster."""
-        answers = self._remembered(viewer)
+        answers = self._cached(viewer)
         try:
             if _EVERYWHERE not in answers:
                 answers[_EVERYWHERE] = self._review(viewer, f"{_API}/subjectaccessreviews", _EVERYWHERE)
@@ -93,11 +93,11 @@ class Reviewer(KubeClient):
             ) from error
         return frozenset(name for name in namespaces if answers[name])
 
-    def _remembered(self, viewer: Viewer) -> dict[str, bool | None]:
+    def _cached(self, viewer: Viewer) -> dict[str, bool | None]:
         now = self._clock()
         with self._lock:
             self._answers = {key: kept for key, kept in self._answers.items() if kept[0] > now}
-            return self._answers.setdefault(viewer, (now + REMEMBER_SECONDS, {}))[1]
+            return self._answers.setdefault(viewer, (now + CACHE_SECONDS, {}))[1]
 
     def _review_in(self, viewer: Viewer, namespace: str, local: bool) -> bool | None:
         if not local:

@@ -2,8 +2,8 @@
 
 import sys
 
-from dashboards.frame import show_site
-from dashboards.sites import open_site
+from dashboards.dashboard_app import open_app
+from dashboards.frame import show_app
 
 if __name__ == "__main__":
-    show_site(open_site(sys.argv[1]))
+    show_app(open_app(sys.argv[1]))

@@ -9,12 +9,13 @@ import numpy as np
 from dashboards.series import Series
 from models.quantities import GIB, MIB
 from models.report import Report
+from models.reporting.coverage import covered_hours
 from models.sizes import ModelName
 from models.usage.buckets import DAY_SECONDS
 from models.values import Json
 from recommender.formats import words
-from recommender.formats.html_figures import Hours, covered_hours, gpus
-from recommender.formats.html_gauges import Gauge
+from recommender.formats.html_figures import GpuHours, gpus
+from recommender.formats.html_gauges import UsageGauge
 
 MOST_POINTS = 480  # about one for each pixel
 
@@ -30,7 +31,7 @@ _TIME = {
 }
 
 
-def usage_chart(gauge: Gauge, series: Series) -> Json:
+def usage_chart(gauge: UsageGauge, series: Series) -> Json:
     unit, y = _scale(gauge, series)
     thin, rows = series.thinned(MOST_POINTS), []
     known = ~np.isnan(thin.peak)
@@ -42,7 +43,7 @@ def usage_chart(gauge: Gauge, series: Series) -> Json:
             "peak": peak / unit,
             "mean": None if math.isnan(mean) else mean / unit,
         }
-        rows.append(row | {"tip": f"{_moment(time)}: {_spelt(gauge, peak, mean)}"})
+        rows.append(row | {"tip": f"{_moment(time)}: {_describe(gauge, peak, mean)}"})
         if not known[index + 1 : index + 2].any():  # close the last step, then break the line
             end = {"time": (time + thin.step) * 1000}
             rows += [row | end, {"time": end["time"] + 1, "peak": None, "mean": None}]
@@ -65,17 +66,21 @@ def usage_chart(gauge: Gauge, series: Series) -> Json:
         },
     ]
     marker = _layer([top], {"type": "circle", "size": 45, "color": _USED, "opacity": 1}, x=x, y=peak_y)
-    drawn = {"data": {"values": rows}, "encoding": {"x": x}, "layer": [_quiet(layer) for layer in use]}
+    drawn = {
+        "data": {"values": rows},
+        "encoding": {"x": x},
+        "layer": [_without_default_tooltip(layer) for layer in use],
+    }
     return _chart([*_levels(gauge, unit, y), marker, drawn], f"{gauge.title} over time")
 
 
-def daily_chart(gauge: Gauge, series: Series) -> Json:
+def daily_chart(gauge: UsageGauge, series: Series) -> Json:
     """A box for each day. The whiskers reach the extremes: a peak is never an outlier here."""
     unit, y = _scale(gauge, series)
     rows = []
     for day, values in series.days().items():
         names = ("least", "lower", "median", "upper", "peak")
-        spelt = ", ".join(f"{names[place]} {gauge.spell(values[place])}" for place in (0, 2, 4))
+        text = ", ".join(f"{names[place]} {gauge.format(values[place])}" for place in (0, 2, 4))
         times = {
             "time": day + DAY_SECONDS * 0.2,
             "middle": day + DAY_SECONDS / 2,
@@ -84,7 +89,7 @@ def daily_chart(gauge: Gauge, series: Series) -> Json:
         rows.append(
             {name: value / unit for name, value in zip(names, values, strict=True)}
             | {name: time * 1000 for name, time in times.items()}
-            | {"tip": f"{_moment(day)[:10]}: {spelt}"}
+            | {"tip": f"{_moment(day)[:10]}: {text}"}
         )
     x = _time_axis(
         series.start // DAY_SECONDS * DAY_SECONDS, math.ceil(series.end / DAY_SECONDS) * DAY_SECONDS
@@ -104,7 +109,7 @@ def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
     """In GPUs on average, which unlike GPU-hours does not depend on how long each report measured."""
     rows = []
     for report in past:
-        hours, span = Hours.of(report.totals, model), covered_hours(report)
+        hours, span = GpuHours.of(report.totals, model), covered_hours(report)
         for name, value in (("Held", hours.held), ("Used", hours.used), ("Recoverable", hours.recoverable)):
             if value is not None and span and report.window:
                 where = words.counted(len(report.namespaces), "namespace")
@@ -140,7 +145,7 @@ def _time_axis(start: float, end: float) -> Json:
     return _TIME | {"scale": {"type": "utc", "domain": domain}}
 
 
-def _scale(gauge: Gauge, series: Series) -> tuple[float, Json]:
+def _scale(gauge: UsageGauge, series: Series) -> tuple[float, Json]:
     """The unit that values are drawn in, and an axis with room for both the peak and every size."""
     top = max(gauge.top, float(np.nanmax(series.peak)))
     unit, suffix = {"gpu": (0.01, "%"), "cpu": (1, "")}.get(gauge.name) or (
@@ -156,7 +161,7 @@ def _scale(gauge: Gauge, series: Series) -> tuple[float, Json]:
     return unit, {"type": "quantitative", "title": None, "axis": axis, "scale": scale}
 
 
-def _levels(gauge: Gauge, unit: float, y: Json) -> list[Json]:
+def _levels(gauge: UsageGauge, unit: float, y: Json) -> list[Json]:
     return [
         _layer(
             [{"size": level.value / unit, "tip": f"{level.whose}: {level.text}"}],
@@ -174,10 +179,10 @@ def _levels(gauge: Gauge, unit: float, y: Json) -> list[Json]:
 
 
 def _layer(rows: Sequence[Json], mark: Json, **encoding: object) -> Json:
-    return _quiet({"data": {"values": rows}, "mark": mark, "encoding": encoding})
+    return _without_default_tooltip({"data": {"values": rows}, "mark": mark, "encoding": encoding})
 
 
-def _quiet(layer: Json) -> Json:
+def _without_default_tooltip(layer: Json) -> Json:
     """Without the tooltip of raw fields that Streamlit adds, and without a label on each of many marks."""
     return layer | {"mark": layer["mark"] | {"tooltip": None, "aria": False}}
 
@@ -186,8 +191,8 @@ def _chart(layers: Sequence[Json], description: str) -> Json:
     return {"description": description, "height": 200, "background": "transparent", "layer": layers}
 
 
-def _spelt(gauge: Gauge, peak: float, mean: float) -> str:
-    return f"peak {gauge.spell(peak)}" + ("" if math.isnan(mean) else f", mean {gauge.spell(mean)}")
+def _describe(gauge: UsageGauge, peak: float, mean: float) -> str:
+    return f"peak {gauge.format(peak)}" + ("" if math.isnan(mean) else f", mean {gauge.format(mean)}")
 
 
 def _moment(epoch_seconds: float) -> str:

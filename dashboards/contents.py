@@ -1,16 +1,23 @@
 """What the dashboard has to show, and the part of it that one viewer may see."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from dashboards.choosing import Omissions
-from dashboards.progress import Freed
+import pandas as pd
+
+from dashboards.freed import Freed
+from dashboards.selection import workload_table
 from models.backtest.results import Trial
 from models.errors import RightsizerError
 from models.plan import Move, Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
 from models.reporting.merging import restrict
+from models.sizes import MODEL_NAMES, ModelName
+from recommender.store.latest import Omissions, names_of
+
+_CACHED_PARTS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,22 +37,31 @@ class Contents:
     def namespaces(self) -> frozenset[str]:
         """Every one that a page could name."""
         checks = self.diagnosis.checks if self.diagnosis else ()
-        names = {each.namespace for each in checks} | {each.namespace for each in self.moves or ()}
+        names = {check.namespace for check in checks} | {move.namespace for move in self.moves or ()}
         return frozenset(filter(None, names)) | namespaces_of(self.report) | self.omissions.missing
 
-    def within(self, names: frozenset[str]) -> "Contents":
+    @cached_property
+    def workload_tables(self) -> dict[ModelName, pd.DataFrame]:
+        return {model: workload_table(self.report, model) for model in MODEL_NAMES} if self.report else {}
+
+    @cached_property
+    def within(self) -> Callable[[frozenset[str]], "Contents"]:
+        """Gives the part in some namespaces. While that is cached, it is the same object each time."""
+        return lru_cache(_CACHED_PARTS)(self._within)
+
+    def _within(self, names: frozenset[str]) -> "Contents":
         """Built field by field, so that a new one stays out until someone has thought about it."""
         diagnosis = self.diagnosis and Diagnosis(
             generated_at=self.diagnosis.generated_at,
-            checks=tuple(each for each in self.diagnosis.checks if each.namespace in names),
+            checks=tuple(check for check in self.diagnosis.checks if check.namespace in names),
         )
         return Contents(
             report=self.report and restrict(self.report, names),
             omissions=self.omissions.within(names),
             past=trend_of(self.past, names),
             freed=self.freed and self.freed.within(names),
-            moves=self.moves and tuple(each for each in self.moves if each.namespace in names),
-            trials=self.trials and tuple(each for each in self.trials if each.namespace in names),
+            moves=self.moves and tuple(move for move in self.moves if move.namespace in names),
+            trials=self.trials and tuple(trial for trial in self.trials if trial.namespace in names),
             diagnosis=diagnosis,
             problems=self.problems,
             only=names,
@@ -55,10 +71,12 @@ class Contents:
 def namespaces_of(report: Report | None) -> frozenset[str]:
     if report is None:
         return frozenset()
-    listed = {each.namespace for each in report.namespaces} | {each.namespace for each in report.findings}
-    return frozenset(filter(None, listed)) | {each.namespace for each in report.recommendations}
+    listed = {finding.namespace for finding in report.findings} | {
+        entry.namespace for entry in report.recommendations
+    }
+    return names_of(report).union(filter(None, listed))
 
 
 def trend_of(past: tuple[Report, ...], names: frozenset[str]) -> tuple[Report, ...]:
     """A report that covered none of the namespaces says nothing of them, which is not a zero."""
-    return tuple(part for part in (restrict(each, names) for each in past) if part.namespaces)
+    return tuple(part for part in (restrict(report, names) for report in past) if part.namespaces)

@@ -10,9 +10,9 @@ from importlib import resources
 import streamlit as st
 
 from dashboards.contents import Contents
-from dashboards.sites import Site
+from dashboards.dashboard_app import DashboardApp
+from dashboards.page_context import PageContext
 from dashboards.views import health, idle, overview, plan, workload, workloads
-from dashboards.visits import Visit
 from models.errors import RightsizerError
 from recommender.formats.html_markup import stylesheet
 from recommender.formats.terminal import printable
@@ -28,7 +28,7 @@ _SCRIPT = f"<script>{_FILES.joinpath('links.js').read_text('utf-8')}</script>"
 _ICON = _FILES.joinpath("icon.svg").read_text("utf-8")
 
 # By path: the title, the view, and whether it needs a report.
-_VIEWS: dict[str, tuple[str, Callable[[Visit], None], bool]] = {
+_VIEWS: dict[str, tuple[str, Callable[[PageContext], None], bool]] = {
     "": ("Overview", overview.show, True),
     "overview": ("Overview", overview.show, True),
     "workloads": ("Workloads", workloads.show, True),
@@ -39,15 +39,15 @@ _VIEWS: dict[str, tuple[str, Callable[[Visit], None], bool]] = {
 }
 
 
-def show_site(site: Site) -> None:
+def show_app(app: DashboardApp) -> None:
     pages = [
-        st.Page(partial(_show_page, site, path), title=title, url_path=path or "home", default=not path)
+        st.Page(partial(_show_page, app, path), title=title, url_path=path or "home", default=not path)
         for path, (title, _, _) in _VIEWS.items()
     ]
     st.navigation(pages, position="hidden").run()
 
 
-def _show_page(site: Site, path: str) -> None:
+def _show_page(app: DashboardApp, path: str) -> None:
     title, view, needs_report = _VIEWS[path]
     st.set_page_config(
         page_title=f"{title} · GPU right-sizer", page_icon=_ICON, layout="wide", menu_items={"About": _ABOUT}
@@ -57,23 +57,23 @@ def _show_page(site: Site, path: str) -> None:
         st.html(_SCRIPT, unsafe_allow_javascript=True)
     contents, refusal = Contents(), None
     try:
-        contents = site.contents_for(st.context.headers.get_all)
+        contents = app.contents_for(st.context.headers.get_all)
     except Exception as error:
         refusal = _for_viewer(error)
-    visit = _visit(site, path, contents)
-    _show_header(site, visit)
+    context = _context(app, path, contents)
+    _show_header(app, context)
     with st.container(key=f"page-{path}"):
         try:
             if refusal:
                 raise refusal
             if contents.only == frozenset():
-                visit.show("frame", "no-namespace")
+                context.show("frame", "no-namespace")
             elif needs_report and contents.report is None:
-                visit.show("frame", "no-report")
+                context.show("frame", "no-report")
             else:
-                view(visit)
+                view(context)
         except Exception as error:
-            visit.show("frame", "failure", failure=_for_viewer(error))
+            context.show("frame", "failure", failure=_for_viewer(error))
 
 
 def _for_viewer(error: Exception) -> RightsizerError:
@@ -88,21 +88,21 @@ def _for_viewer(error: Exception) -> RightsizerError:
     )
 
 
-def _visit(site: Site, path: str, contents: Contents) -> Visit:
-    return Visit(contents, site.launch, site.catalog, site.kinds, path, datetime.now(UTC))
+def _context(app: DashboardApp, path: str, contents: Contents) -> PageContext:
+    return PageContext(contents, app.launch, app.catalog, app.kinds, path, datetime.now(UTC))
 
 
 @st.fragment(run_every=_REFRESH_SECONDS)
-def _show_header(site: Site, drawn: Visit) -> None:
+def _show_header(app: DashboardApp, drawn: PageContext) -> None:
     """Keeps an open page true: the report's age moves on, and a new report or a lost right redraws it."""
-    visit = _visit(site, drawn.path, drawn.contents)
-    if visit.age_seconds(drawn.now) > _REFRESH_SECONDS / 2 and _outdated(site, drawn.contents):
+    context = _context(app, drawn.path, drawn.contents)
+    if context.age_seconds(drawn.now) > _REFRESH_SECONDS / 2 and _outdated(app, drawn.contents):
         st.rerun()
-    visit.show("frame", "header")
+    context.show("frame", "header")
 
 
-def _outdated(site: Site, contents: Contents) -> bool:
+def _outdated(app: DashboardApp, contents: Contents) -> bool:
     try:
-        return site.contents_for(st.context.headers.get_all) is not contents
+        return app.contents_for(st.context.headers.get_all) is not contents
     except RightsizerError:
         return True

@@ -1,12 +1,13 @@
 """Searching, filtering and sorting a report's entries."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+
+import pandas as pd
 
 from models.report import Recommendation, Report
 from models.sizes import ModelName
 from recommender.formats import words
-from recommender.formats.html_figures import gpu_type, money_recoverable, recoverable, verdict
+from recommender.formats.html_figures import advice_label, gpu_type, money_recoverable, recoverable
 
 ADVICE = {
     "stop": "Stop",
@@ -17,52 +18,47 @@ ADVICE = {
     "ended": "Ended",
 }
 
-
-def _falling(value: float | None) -> tuple[bool, float]:
-    """Unknown goes last: it is neither the most nor the least."""
-    return value is None, -(value or 0)
-
-
-def _rising(value: float | None) -> tuple[bool, float]:
-    return value is None, value or 0
-
-
-# Sorting is stable, so ties keep the report's order.
-ORDERS: dict[str, Callable[[Recommendation, ModelName], tuple[bool | float | str, ...]]] = {
-    "Most recoverable": lambda entry, model: (-max(recoverable(entry, model) or 0, 0),),
-    "Most money": lambda entry, model: _falling(money_recoverable(entry, model)),
-    "Most held": lambda entry, _: _falling(entry.spend.gpu_hours_held),
-    "Least GPU use": lambda entry, _: _rising(entry.observed.gpu_mean_share),
-    "Name": lambda entry, _: (entry.name.casefold(), entry.namespace),
-    "Namespace": lambda entry, _: (entry.namespace, entry.name.casefold()),
+# By title: the columns to sort by, and whether they rise. Ties keep the report's order, and unknown goes
+# last: it is neither the most nor the least.
+ORDERS = {
+    "Most recoverable": (["recoverable"], False),
+    "Most money": (["money"], False),
+    "Most held": (["held"], False),
+    "Least GPU use": (["gpu_use"], True),
+    "Name": (["name", "namespace"], True),
+    "Namespace": (["namespace", "name"], True),
 }
 
 
-@dataclass(frozen=True)
-class Selection:
-    search: str = ""
-    namespace: str | None = None
-    gpu: str | None = None
-    advice: str | None = None
-    finding: str | None = None
-    order: str = next(iter(ORDERS))
-
-    def of(self, report: Report, model: ModelName) -> list[Recommendation]:
-        terms = self.search.casefold().split()
-        chosen = (
-            entry
-            for entry in report.recommendations
-            if self.namespace in (None, entry.namespace)
-            and (self.gpu is None or self.gpu == gpu_type(entry))
-            and (self.finding is None or entry.has(self.finding))
-            and (self.advice is None or self.advice == ADVICE[verdict(entry, report, model).action])
-            and (not terms or all(term in _text(entry) for term in terms))
-        )
-        return sorted(chosen, key=lambda entry: ORDERS[self.order](entry, model))
+def workload_table(report: Report, model: ModelName) -> pd.DataFrame:
+    """A row for each entry, indexed by its place in the report."""
+    return pd.DataFrame([_row(entry, report, model) for entry in report.recommendations])
 
 
-def _text(entry: Recommendation) -> str:
-    codes = " ".join(finding.code for finding in entry.findings)
-    return (
-        f"{entry.namespace}/{entry.name} {words.workload(entry)} {entry.gpu_model or ''} {codes}".casefold()
-    )
+def select(table: pd.DataFrame, search: str, filters: Mapping[str, str | None], order: str) -> list[int]:
+    """The places of the entries that have every word of `search`, and each filter's value in its column."""
+    for word in search.casefold().split():
+        table = table[table["text"].str.contains(word, regex=False)]
+    for column, value in filters.items():
+        if value is not None:
+            cells = table[column].explode()  # an entry has several findings
+            table = table.loc[cells[cells == value].index]
+    columns, ascending = ORDERS[order]
+    return list(table.sort_values(columns, ascending=ascending, kind="stable").index)
+
+
+def _row(entry: Recommendation, report: Report, model: ModelName) -> dict[str, object]:
+    codes = list(dict.fromkeys(finding.code for finding in entry.findings))
+    text = [f"{entry.namespace}/{entry.name}", words.workload(entry), entry.gpu_model or "", *codes]
+    return {
+        "text": " ".join(text).casefold(),
+        "name": entry.name.casefold(),
+        "namespace": entry.namespace,
+        "gpu": gpu_type(entry),
+        "advice": ADVICE[advice_label(entry, report, model).action],
+        "finding": codes,
+        "recoverable": max(recoverable(entry, model) or 0, 0),
+        "money": money_recoverable(entry, model),
+        "held": entry.spend.gpu_hours_held,
+        "gpu_use": entry.observed.gpu_mean_share,
+    }

@@ -1,10 +1,12 @@
 """One entry's stored usage, ready to draw: in each bucket, its busiest pod or device."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from models.devices.catalog import Catalog
 from models.quantities import MIB
@@ -37,24 +39,18 @@ class Series:
 
     def thinned(self, most: int) -> "Series":
         """No more than `most` values. Each peak is the highest of those it stands for, so none is lost."""
-        size = -(-len(self.peak) // most)
-        edges = np.arange(0, len(self.peak), size)
-        mean = None
-        if self.mean is not None:
-            counts = np.add.reduceat(~np.isnan(self.mean), edges, dtype=float)
-            mean = np.add.reduceat(np.nan_to_num(self.mean), edges) / np.where(counts, counts, np.nan)
-        return Series(self.start, self.step * size, np.fmax.reduceat(self.peak, edges), mean)
+        size = math.ceil(len(self.peak) / most)
+        groups = np.arange(len(self.peak)) // size
+        mean = None if self.mean is None else pd.Series(self.mean).groupby(groups).mean().to_numpy(float)
+        return Series(
+            self.start, self.step * size, pd.Series(self.peak).groupby(groups).max().to_numpy(float), mean
+        )
 
     def days(self) -> dict[float, list[float]]:
         """By the start of each UTC day: the least, quartiles and greatest of its peaks."""
-        numbers = (self.start + np.arange(len(self.peak)) * self.step) // DAY_SECONDS
-        known = ~np.isnan(self.peak)
-        return {
-            float(day * DAY_SECONDS): np.percentile(
-                self.peak[known & (numbers == day)], range(0, 101, 25)
-            ).tolist()
-            for day in np.unique(numbers[known])
-        }
+        days = (self.start + np.arange(len(self.peak)) * self.step) // DAY_SECONDS * DAY_SECONDS
+        quartiles = pd.Series(self.peak).groupby(days).quantile(np.linspace(0, 1, 5)).unstack().dropna()
+        return dict(zip(quartiles.index, quartiles.to_numpy().tolist(), strict=True))
 
 
 def series_of(
@@ -71,7 +67,7 @@ def series_of(
         if track.pod in runs and track.container in (
             (entry.container, "") if track.device else (entry.container,)
         ):
-            _absorb(rows, first, track, runs[track.pod], _compute_scale(entry, track, catalog))
+            _keep_highest(rows, first, track, runs[track.pod], _compute_scale(entry, track, catalog))
     found = {}
     for name, (_, mean_metric, peak_metric, unit) in _SOURCES.items():
         mean = rows[mean_metric] if mean_metric and not np.isnan(rows[mean_metric]).all() else None
@@ -81,10 +77,13 @@ def series_of(
     return found
 
 
-def _absorb(
+def _keep_highest(
     rows: Mapping[Metric, Array], first: int, track: Track, runs: Iterable[Run], scale: float
 ) -> None:
-    """Only while the pod ran: an exporter goes on naming a pod for a while after it ends."""
+    """Raises `rows` to the track's values, but only while its pod ran.
+
+    An exporter goes on naming a pod for a while after it ends.
+    """
     for run in runs:
         span = Window(run.start.timestamp(), run.end.timestamp())
         part = track.usage.between(max(span.first_bucket, first), bucket_of(span.end))

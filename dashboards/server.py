@@ -13,8 +13,9 @@ import threading
 import time
 from pathlib import Path
 
-from dashboards.reading import Reader
-from dashboards.sites import open_site
+from dashboards.dashboard_app import open_app
+from dashboards.reading import ContentsReader
+from models.errors import RightsizerError
 from recommender.dashboard_process.launch import Launch
 
 _READ_AHEAD_SECONDS = 10
@@ -68,6 +69,24 @@ def streamlit_arguments(launch: Launch) -> list[str]:
     ]
 
 
+def disable_address_lookups() -> None:
+    """Keeps Streamlit from asking an outside service for this machine's address.
+
+    It does that for any request from an unknown origin, and has no option against it. If a release renames
+    the two functions, or stops calling them through their module, this refuses to go on.
+    """
+    from streamlit import __version__, net_util
+    from streamlit.web.server import server_util
+
+    for name in ("get_external_ip", "get_internal_ip"):
+        if not hasattr(net_util, name) or getattr(server_util, "net_util", None) is not net_util:
+            raise RightsizerError(
+                f"Streamlit {__version__} does not use net_util.{name}, so we cannot keep it offline.",
+                "Reinstall gpu-rightsizer, which asks for a version of Streamlit that it knows.",
+            )
+        setattr(net_util, name, lambda: None)
+
+
 def _stop_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # returns when the command that started us is gone
     signal.raise_signal(signal.SIGTERM)
@@ -75,7 +94,7 @@ def _stop_with_parent() -> None:
     os._exit(1)
 
 
-def _read_ahead(reader: Reader) -> None:
+def _read_ahead(reader: ContentsReader) -> None:
     known = None
     while True:
         with contextlib.suppress(Exception):  # the next page meets it too, and reports it
@@ -94,21 +113,19 @@ def main(launch_json: str) -> None:
         logging.getLogger(package).addHandler(handler)
 
     # What the first page would otherwise wait for.
-    import pandas  # noqa: F401
-    from streamlit import net_util
     from streamlit.web import cli
 
     import dashboards.frame  # noqa: F401
 
+    try:
+        disable_address_lookups()
+    except RightsizerError as error:
+        sys.exit(f"error: {error}")
     # A report is millions of objects without cycles; by default, collecting slows its reading.
     gc.set_threshold(100_000)
-    reader = open_site(launch_json).reader
+    reader = open_app(launch_json).reader
     reader.contents()
     threading.Thread(target=_read_ahead, args=(reader,), daemon=True).start()
-    # Streamlit answers a request from an unknown origin by asking an outside service for this
-    # machine's address, and has no option against it.
-    for lookup in ("get_external_ip", "get_internal_ip"):
-        setattr(net_util, lookup, lambda: None)
     cli.main([*streamlit_arguments(Launch.model_validate_json(launch_json)), "--", launch_json])
 
 

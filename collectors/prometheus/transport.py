@@ -1,4 +1,4 @@
-"""The HTTP session under prometheus-api-client: credentials, retries, warnings and plain-spoken errors.
+"""The HTTP session under prometheus-api-client: credentials, retries, warnings and errors that name the fix.
 
 The library puts every query in the URL, drops warnings, and parses replies slowly. It accepts a session
 of ours, so all of that is put right here.
@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 import orjson
 import requests
+from urllib3.exceptions import ProtocolError
 
 from collectors.text_files import read_text
 from models.errors import RightsizerError, UsageError
@@ -61,7 +62,7 @@ class Transport(requests.Session):
         self.warnings: list[str] = []
         self.can_post = True
         self._access = access
-        self._turns = threading.Semaphore(concurrency)
+        self._concurrency = threading.Semaphore(concurrency)
         self.auth = self._sign  # also keeps requests from looking in ~/.netrc
         # Compressing a reply costs Prometheus more time than sending it whole.
         self.headers.update({"Accept-Encoding": "identity", "User-Agent": "gpu-rightsizer"})
@@ -79,7 +80,7 @@ class Transport(requests.Session):
         divisible = url.endswith("_range") and params["end"] > params["start"]
         for pause in (*_PAUSES_SECONDS, None):
             try:
-                with self._turns:
+                with self._concurrency:
                     response = self._exchange(method, url, params)
             except (requests.RequestException, OSError) as error:
                 if pause is None or not _was_cut_off(error):
@@ -92,7 +93,7 @@ class Transport(requests.Session):
             asked = response.headers.get("Retry-After", "")
             time.sleep(min(int(asked), _MAX_RETRY_AFTER_SECONDS) if asked.isdecimal() else pause)
         content = self._content(response)
-        self.warnings.extend(self._without_secrets(str(each)) for each in content.get("warnings") or ())
+        self.warnings.extend(self._without_secrets(str(warning)) for warning in content.get("warnings") or ())
         if content.get("isPartial"):  # VictoriaMetrics
             self.warnings.append("some storage nodes did not answer")
         response.json = lambda **_: content  # type: ignore[method-assign]
@@ -145,11 +146,11 @@ class Transport(requests.Session):
         if response.status_code == 200 and content.get("status") == "success" and "data" in content:
             return content
         page = response.content[:200].lstrip().startswith(b"<")
-        said = str(content.get("error") or ("" if page else response.text[:2000]))
-        raise self._refusal(response.status_code, self._without_secrets(said).rstrip("."))
+        message = str(content.get("error") or ("" if page else response.text[:2000]))
+        raise self._refusal(response.status_code, self._without_secrets(message).rstrip("."))
 
-    def _refusal(self, status: int, said: str) -> RefusedError:
-        where, quoted = f"Prometheus at {self.url}", f"{status}: {said}" if said else str(status)
+    def _refusal(self, status: int, message: str) -> RefusedError:
+        where, quoted = f"Prometheus at {self.url}", f"{status}: {message}" if message else str(status)
         credentials = "Set PROMETHEUS_TOKEN or --prometheus-token-file"
         if status < 400:
             cause = f"{self.url} answered with a login page or a redirect, not the Prometheus API."
@@ -163,8 +164,8 @@ class Transport(requests.Session):
         if status == 404:
             fix = "Give the base URL, with any path prefix, such as /prometheus for Mimir."
             return RefusedError(status, f"There is no Prometheus API at {self.url} (404).", fix)
-        if status in (413, 503, 504) or (status in (400, 422, 500) and _TOO_LARGE.search(said)):
-            if "too many samples" in said:  # a limit on each query, which waiting does not lift
+        if status in (413, 503, 504) or (status in (400, 422, 500) and _TOO_LARGE.search(message)):
+            if "too many samples" in message:  # a limit on each query, which waiting does not lift
                 cause = f"{where} allows a query too few samples ({quoted})."
                 return OverloadedError(status, cause, "Ask its admin to raise --query.max-samples.")
             fix = "Retry later, lower --concurrency, or raise the server's query limits."
@@ -176,13 +177,13 @@ class Transport(requests.Session):
 
     def _unreachable(self, error: Exception) -> RightsizerError:
         where = f"Prometheus at {self.url}"
-        if isinstance(error, requests.exceptions.SSLError) or "SSL" in str(error):
+        if _caused_by(error, requests.exceptions.SSLError, ssl.SSLError):
             return RightsizerError(
                 f"The TLS connection to {where} failed, or its certificate could not be verified.",
                 "Give its CA with --prometheus-ca-file, and any client certificate with "
                 "--prometheus-cert-file.",
             )
-        if isinstance(error, requests.Timeout) or "timed out" in str(error):
+        if _caused_by(error, requests.Timeout, TimeoutError):
             return RightsizerError(
                 f"Timed out after {self._access.timeout_seconds:g} s waiting for {where}.",
                 "Retry, raise --timeout, or lower --max-query-points.",
@@ -200,7 +201,15 @@ def is_tenant(header: str) -> bool:
 
 
 def _was_cut_off(error: Exception) -> bool:
-    return isinstance(error, requests.exceptions.ChunkedEncodingError) or "Connection aborted" in str(error)
+    """Whether a connection was made, and broke before the whole reply had come."""
+    return _caused_by(error, ProtocolError)
+
+
+def _caused_by(error: BaseException | None, *types: type[Exception]) -> bool:
+    """Whether the error, or one that requests and urllib3 wrapped in it, is of one of the types."""
+    while error and not isinstance(error, (*types, RightsizerError)):
+        error = error.__cause__ or error.__context__
+    return isinstance(error, types)
 
 
 def _address(access: PrometheusAccess) -> tuple[str, str | None]:

@@ -2,24 +2,26 @@
 
 from collections import Counter
 
-from dashboards.visits import Visit
+from dashboards.page_context import PageContext
 from models.findings import FindingCode
 
 ROWS = 50
 _ORDER = ("failed", "warning", "skipped", "ok")
 
 
-def show(visit: Visit) -> None:
-    diagnosis, report = visit.contents.diagnosis, visit.contents.report
+def show(context: PageContext) -> None:
+    diagnosis, report = context.contents.diagnosis, context.contents.report
     checks = sorted(diagnosis.checks if diagnosis else (), key=lambda check: _ORDER.index(check.status))
     findings = [
-        each for each in (report.findings if report else ()) if each.code != FindingCode.SYNTHETIC_DATA
+        finding
+        for finding in (report.findings if report else ())
+        if finding.code != FindingCode.SYNTHETIC_DATA
     ]
-    visit.show(
+    context.show(
         "health",
         "checks",
         diagnosis=diagnosis,
         counts=Counter(check.status for check in checks),
-        leaf=visit.leaf(checks, ROWS),
-        remarks=visit.leaf(findings, ROWS, "findings"),
+        results=context.paginate(checks, ROWS),
+        data_findings=context.paginate(findings, ROWS, "findings"),
     )

@@ -3,20 +3,20 @@
 import streamlit as st
 
 from dashboards.charts import trend_chart
-from dashboards.visits import Visit
+from dashboards.page_context import PageContext
 
 
-def show(visit: Visit) -> None:
-    contents = visit.contents
-    if not visit.report.recommendations:
-        visit.show("frame", "no-workloads")
+def show(context: PageContext) -> None:
+    contents = context.contents
+    if not context.report.recommendations:
+        context.show("frame", "no-workloads")
         return
-    visit.show("overview", "now")
+    context.show("overview", "now")
     if len(contents.past) > 1:
         trend, freed = st.columns(2, border=True)
         with trend:
-            visit.show("overview", "trend")
-            st.vega_lite_chart(spec=trend_chart(contents.past, visit.model), width="stretch")
+            context.show("overview", "trend")
+            st.vega_lite_chart(spec=trend_chart(contents.past, context.model), width="stretch")
         with freed:
-            visit.show("overview", "freed", freed=contents.freed)
-    visit.show("overview", "end")
+            context.show("overview", "freed", freed=contents.freed)
+    context.show("overview", "end")

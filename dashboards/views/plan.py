@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from dashboards.visits import Visit
+from dashboards.page_context import PageContext
 from models.devices.catalog import GpuModel
 from models.plan import Card, NodePlan
 from models.report import Report
@@ -34,20 +34,25 @@ class Drawing(NamedTuple):
     spare: Mapping[str, int]  # slices that no pod needs, by profile
 
 
-def show(visit: Visit) -> None:
-    contents = visit.contents
+def show(context: PageContext) -> None:
+    contents = context.contents
     plan = contents.plan
     if plan:
         place = {name: number for number, name in enumerate(plan.order)}
         nodes = sorted(
             plan.nodes, key=lambda node: (place.get(node.name, len(place)), node.gpus == node.gpus_before)
         )
-        leaf, taken = visit.leaf(nodes, NODES), sum(each.taken for node in nodes for each in drawings(node))
-        visit.show("plan", "cards", plan=plan, leaf=leaf, taken=taken, drawings=drawings, slices=slices)
+        results, taken = (
+            context.paginate(nodes, NODES),
+            sum(drawing.taken for node in nodes for drawing in drawings(node)),
+        )
+        context.show(
+            "plan", "cards", plan=plan, results=results, taken=taken, drawings=drawings, slices=slices
+        )
     else:
-        visit.show("plan", "none", demand=demand(contents.report, visit.model) if contents.report else [])
+        context.show("plan", "none", demand=demand(contents.report, context.model) if contents.report else [])
     if contents.moves:
-        visit.show("plan", "moves", leaf=visit.leaf(contents.moves, MOVES, "moves"))
+        context.show("plan", "moves", results=context.paginate(contents.moves, MOVES, "moves"))
     if plan and any(node.changed for node in plan.nodes):
         with st.expander("The configuration for NVIDIA's MIG manager"):
             st.code(printable(plan.mig_parted_config, lines=True), language=None)
@@ -71,14 +76,14 @@ def slices(card: Card, model: GpuModel | None, spare: Mapping[str, int]) -> list
     found: list[Slice] = []
     for name, count in card.profiles.items():
         profile = model.profile(name) if model else None
-        spelt = re.match(r"[1-7](?=g\.)", name)
-        size = profile.compute_slices if profile else int(spelt[0]) if spelt else 1
+        text = re.match(r"[1-7](?=g\.)", name)
+        size = profile.compute_slices if profile else int(text[0]) if text else 1
         share = profile.memory_slices / model.memory_slices if model and profile else size / 7
         found += (
             Slice(name, share, size, place >= count - spare.get(name, 0))
             for place in range(min(count, _MOST_SLICES))
         )
-    return sorted(found, key=lambda each: (-each.share, -each.size))
+    return sorted(found, key=lambda piece: (-piece.share, -piece.size))
 
 
 def demand(report: Report, model: ModelName) -> list[tuple[tuple[str | None, str], int]]:

@@ -4,8 +4,8 @@ import streamlit as st
 
 from dashboards.charts import daily_chart, usage_chart
 from dashboards.links import KEY_PARAMETERS, key_of
+from dashboards.page_context import PageContext
 from dashboards.series import Series, series_of
-from dashboards.visits import Visit
 from models.backtest.results import RULE_TITLES
 from models.errors import RightsizerError
 from models.findings import FindingCode
@@ -19,65 +19,67 @@ from recommender.patching.snippets import patch_snippet
 from recommender.store.histories import read_history
 
 
-def show(visit: Visit) -> None:
+def show(context: PageContext) -> None:
     asked = dict(zip(WorkloadKey._fields, map(st.query_params.get, KEY_PARAMETERS), strict=True))
     # A short address such as ?ns=ml0&name=embedder will do where it names one entry.
     matches = [
         entry
-        for entry in visit.report.recommendations
+        for entry in context.report.recommendations
         if entry.name == asked["name"]
         and all(value in (None, getattr(entry, name)) for name, value in asked.items())
     ]
-    entry = next((each for each in matches if each.key == tuple(asked.values())), None)
+    entry = next((match for match in matches if match.key == tuple(asked.values())), None)
     if entry is None and len(matches) != 1:
-        visit.show("workload", "choose", matches=matches[:100])
+        context.show("workload", "choose", matches=matches[:100])
         return
     entry = entry or matches[0]
-    visit.show("workload", "head", entry=entry)
-    _show_usage(visit, entry)
-    trial = next((each for each in visit.contents.trials or () if key_of(each) == entry.key), None)
-    visit.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
+    context.show("workload", "head", entry=entry)
+    _show_usage(context, entry)
+    trial = next((trial for trial in context.contents.trials or () if key_of(trial) == entry.key), None)
+    context.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
     why, patch = st.columns([2, 1], border=True)
     with why:
-        visit.show("workload", "why", explanation=explain(visit.report, entry))
+        context.show("workload", "why", explanation=explain(context.report, entry))
     with patch:
-        _show_patch(visit, entry)
+        _show_patch(context, entry)
 
 
-def _show_usage(visit: Visit, entry: Recommendation) -> None:
-    gauges, (series, problem) = gauges_of(entry, visit.catalog), _read_series(visit, entry)
+def _show_usage(context: PageContext, entry: Recommendation) -> None:
+    gauges, (series, problem) = gauges_of(entry, context.catalog), _read_series(context, entry)
     if not any(gauge.name in series for gauge in gauges):
-        visit.show("workload", "gauges", entry=entry, gauges=gauges, problem=problem)
+        context.show("workload", "gauges", entry=entry, gauges=gauges, problem=problem)
         return
     daily = st.query_params.get("view") == "daily"
     with st.container(border=True):
-        visit.show("workload", "usage", daily=daily, problem=problem)
+        context.show("workload", "usage", daily=daily, problem=problem)
         for pair in (gauges[:2], gauges[2:]):
             for column, gauge in zip(st.columns(2, gap="medium") if pair else (), pair, strict=True):
                 with column:
-                    visit.show("workload", "chart", gauge=gauge, measured=gauge.name in series)
+                    context.show("workload", "chart", gauge=gauge, measured=gauge.name in series)
                     if gauge.name in series:
                         chart = (daily_chart if daily else usage_chart)(gauge, series[gauge.name])
                         st.vega_lite_chart(spec=chart, width="stretch")
 
 
-def _read_series(visit: Visit, entry: Recommendation) -> tuple[dict[str, Series], str | None]:
+def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str, Series], str | None]:
     """With what went wrong, if anything: the rest of the page does not need the store."""
-    store, period = visit.launch.store, visit.report.window
+    store, period = context.launch.store, context.report.window
     # The store keeps no history of files, and a pod of the same name in it would be another's.
-    if not (store and period and entry.runs) or visit.report.source == "files":
+    if not (store and period and entry.runs) or context.report.source == "files":
         return {}, None
     window = Window(period.start.timestamp(), period.end.timestamp())
     try:
         history = read_history(store, entry.namespace, window, {run.pod for run in entry.runs})
     except RightsizerError as error:
         return {}, str(error)
-    damage = next((each.message for each in history.findings if each.code == FindingCode.STORE_DAMAGED), None)
-    return series_of(entry, history.tracks, window, visit.catalog), damage
+    damage = next(
+        (finding.message for finding in history.findings if finding.code == FindingCode.STORE_DAMAGED), None
+    )
+    return series_of(entry, history.tracks, window, context.catalog), damage
 
 
-def _show_patch(visit: Visit, entry: Recommendation) -> None:
-    snippet = patch_snippet(entry, visit.model, visit.kinds, visit.report.nodes, visit.catalog)
-    visit.show("workload", "patch", entry=entry, changes=bool(snippet))
+def _show_patch(context: PageContext, entry: Recommendation) -> None:
+    snippet = patch_snippet(entry, context.model, context.kinds, context.report.nodes, context.catalog)
+    context.show("workload", "patch", entry=entry, changes=bool(snippet))
     if snippet:
         st.code(printable(snippet, lines=True), language=None, wrap_lines=True)

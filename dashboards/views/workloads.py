@@ -1,43 +1,37 @@
 """Every entry: search, filter, sort and export. The choices are kept in the address."""
 
 import secrets
-from collections.abc import Iterable
 
+import pandas as pd
 import streamlit as st
 
-from dashboards.selection import ADVICE, ORDERS, Selection
-from dashboards.visits import Visit
+from dashboards.page_context import PageContext
+from dashboards.selection import ADVICE, ORDERS, select
 from recommender.formats.csv_rows import render_csv
-from recommender.formats.html_figures import gpu_type
 
 ROWS = 25
+_FILTERS = {"namespace": "Namespace", "gpu": "GPU type", "advice": "Advice", "finding": "Finding"}
 
 
-def show(visit: Visit) -> None:
-    report = visit.report
+def show(context: PageContext) -> None:
+    report = context.report
     if not report.recommendations:
-        visit.show("frame", "no-workloads")
+        context.show("frame", "no-workloads")
         return
-    entries = report.recommendations
+    table = context.contents.workload_tables[context.model]
     with st.container(horizontal=True, vertical_alignment="bottom", key="filters"):
         search = st.text_input(
             "Search",
             placeholder="Name, kind or container",
             key="search",
             bind="query-params",
-            on_change=_rewind,
+            on_change=_to_first_page,
         )
-        selection = Selection(
-            search=search,
-            namespace=_choice("Namespace", "namespace", sorted({entry.namespace for entry in entries})),
-            gpu=_choice("GPU type", "gpu", sorted(set(map(gpu_type, entries)))),
-            advice=_choice("Advice", "advice", ADVICE.values()),
-            finding=_choice(
-                "Finding", "finding", sorted({f.code for entry in entries for f in entry.findings})
-            ),
-            order=st.selectbox("Sort by", list(ORDERS), key="sort", bind="query-params", on_change=_rewind),
+        filters = {column: _choice(label, column, table) for column, label in _FILTERS.items()}
+        order = st.selectbox(
+            "Sort by", list(ORDERS), key="sort", bind="query-params", on_change=_to_first_page
         )
-        chosen = selection.of(report, visit.model)
+        chosen = [report.recommendations[place] for place in select(table, search, filters, order)]
         # A download's address is made from its name and content, and is open to any viewer who knows it.
         token = st.session_state.setdefault("export-token", secrets.token_hex(8))
         st.download_button(
@@ -47,14 +41,21 @@ def show(visit: Visit) -> None:
             mime="text/csv",
             on_click="ignore",
         )
-    visit.show("workloads", "list", leaf=visit.leaf(chosen, ROWS))
+    context.show("workloads", "list", results=context.paginate(chosen, ROWS))
 
 
-def _choice(label: str, key: str, options: Iterable[str]) -> str | None:
+def _choice(label: str, key: str, table: pd.DataFrame) -> str | None:
+    options = ADVICE.values() if key == "advice" else sorted(table[key].explode().dropna().unique())
     return st.selectbox(
-        label, list(options), index=None, placeholder="All", key=key, bind="query-params", on_change=_rewind
+        label,
+        list(options),
+        index=None,
+        placeholder="All",
+        key=key,
+        bind="query-params",
+        on_change=_to_first_page,
     )
 
 
-def _rewind() -> None:
+def _to_first_page() -> None:
     st.query_params.pop("page", None)

@@ -1,4 +1,4 @@
-"""`recommend dashboard`: checks what it was given, then hosts the dashboard until it is stopped."""
+"""`recommend dashboard`: checks what it was given, then runs the dashboard until it is stopped."""
 
 import argparse
 import contextlib
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.plan import Plan
     from models.report import Report
     from recommender.dashboard_process.launch import STALE_AFTER_SECONDS, Launch, Login
-    from recommender.dashboard_process.process import check_port, host, until_stopped
+    from recommender.dashboard_process.process import check_port, run_server, until_stopped
 
     with until_stopped(), contextlib.ExitStack() as cleanup:
         _check_flags(arguments, settings)
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             flags={name: value for name, value in given.items() if name in Settings.model_fields},
             config=arguments.config,
         )
-        host(launch)
+        run_server(launch)
     return 0
 
 

@@ -6,11 +6,12 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from models.errors import UsageError
+from models.errors import RightsizerError, UsageError
 from recommender.cli import report as report_command
+from recommender.cli.arguments import length
 from recommender.configuration import declared
 from recommender.serving.access import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess, is_loopback
-from recommender.settings import Settings, parse_duration
+from recommender.settings import Settings
 
 GROUPS = report_command.GROUPS
 OUTPUTS = ()
@@ -22,7 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--schedule", required=True, metavar="CRON", help="as in a CronJob; the first run is at start")
     add("--time-zone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
-    add("--deadline", default="2h", metavar="LENGTH", help="stop a run that takes longer (default: 2h)")
+    add(
+        "--deadline",
+        type=length,
+        default="2h",
+        metavar="LENGTH",
+        help="stop a run that takes longer (default: 2h)",
+    )
     add("--address", default="127.0.0.1", help="to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8080, help="default: 8080")
     about = f"the bearer token for /report, needed beyond loopback [{TOKEN_VARIABLE}]"
@@ -30,25 +37,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from recommender.serving.restoring import stored_report
     from recommender.serving.routes import Routes
     from recommender.serving.runs import REPORT_COMMAND, Runner
     from recommender.serving.schedules import parse_schedule
     from recommender.serving.service import serve
+    from recommender.store.documents import DocumentStore
+    from recommender.store.latest import report_like_a_run
 
     schedule = parse_schedule(arguments.schedule, arguments.time_zone)
     schedule.next_after(datetime.now(UTC))  # refuses 30 February
     if not 0 <= arguments.port <= 65535:
         raise UsageError(f"Bad value for --port: {arguments.port}.", "Give a number up to 65535.")
-    try:
-        deadline_seconds = parse_duration(arguments.deadline)
-    except ValueError as error:
-        raise UsageError(f"Bad value for --deadline: {error}.") from None
     access, namespaces = _access(arguments), _scope(settings)
-    runner = Runner([*REPORT_COMMAND, *_report_flags(arguments)], deadline_seconds)
+    runner = Runner([*REPORT_COMMAND, *_report_flags(arguments)], arguments.deadline)
     with Routes(arguments.address, arguments.port, access, lambda: runner.state) as routes:
-        if stored := stored_report(settings, namespaces):
-            runner.restore(stored)
+        try:
+            if settings.store and (
+                stored := report_like_a_run(DocumentStore(settings.store), settings, namespaces)
+            ):
+                runner.restore(stored)
+        except RightsizerError as error:
+            _LOG.warning("Starting without a stored report. %s", error)
         serve(schedule, runner, routes)
     return 0
 

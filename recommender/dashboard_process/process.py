@@ -59,7 +59,7 @@ def check_port(address: str, port: int) -> None:
         ) from error
 
 
-def host(launch: Launch) -> None:
+def run_server(launch: Launch) -> None:
     """Serves until interrupted. Raises if the server ends first."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("STREAMLIT_")}
     # -P keeps a `models` folder in the working directory from shadowing ours. The server stops when

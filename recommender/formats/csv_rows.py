@@ -47,8 +47,8 @@ def safe_cell(value: Cell) -> str:
     if value is None:
         return ""
     if isinstance(value, float):
-        spelt = repr(float(value))
-        return format(Decimal(spelt), "f") if "e" in spelt else spelt.removesuffix(".0")
+        text = repr(float(value))
+        return format(Decimal(text), "f") if "e" in text else text.removesuffix(".0")
     if not isinstance(value, str):
         return str(value).lower()
     # Where the list separator is a semicolon, a spreadsheet starts a new cell after each one.

@@ -12,7 +12,7 @@ from recommender.formats import words
 KEPT = "kept"
 IDLE = "idle: stop"
 LABELS: dict[Resource, str] = {"gpu": "GPU", "cpu": "CPU", "memory": "memory"}
-_SPELL: dict[Resource, Callable[[Size], str]] = {
+_FORMATTERS: dict[Resource, Callable[[Size], str]] = {
     "gpu": lambda size: words.gpu(size.gpu),
     "cpu": words.cpu_of,
     "memory": words.memory_of,
@@ -62,7 +62,7 @@ def resource_rows(entry: Recommendation) -> list[ResourceRow]:
         if resource == "gpu" and not (entry.current.gpu or entry.cost.gpu or entry.performance.gpu):
             continue
         now, advice = (
-            _SPELL[resource](entry.current),
+            _FORMATTERS[resource](entry.current),
             [advised(entry, entry.size(m), resource) for m in MODEL_NAMES],
         )
         rows.append(ResourceRow(LABELS[resource], peak or "-", latest, now, *advice))
@@ -71,8 +71,8 @@ def resource_rows(entry: Recommendation) -> list[ResourceRow]:
 
 def advised(entry: Recommendation, size: Size, resource: Resource) -> str:
     """The new value; else `kept` where a finding withholds advice, or `no change` where it is right."""
-    text = _SPELL[resource](size)
-    if text != _SPELL[resource](entry.current):
+    text = _FORMATTERS[resource](size)
+    if text != _FORMATTERS[resource](entry.current):
         return text
     if resource == "gpu" and entry.has(FindingCode.GPU_IDLE):
         return IDLE
@@ -116,10 +116,10 @@ def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
     if prices and any(abs(outcome.money_saved or 0) >= 0.005 for outcome in outcomes):
         amounts = [words.money(outcome.money_saved, prices) for outcome in outcomes]
         lines.append(
-            _pair([each.removesuffix(f" {prices.currency}") for each in amounts]) + f" {prices.currency}"
+            _pair([amount.removesuffix(f" {prices.currency}") for amount in amounts]) + f" {prices.currency}"
         )
     slowdowns = [outcome.slowdown.expected if outcome.slowdown else 1 for outcome in outcomes]
-    slower = [_pair([f"{each:.2f}x" for each in slowdowns]) + " time"] if max(slowdowns) >= 1.005 else []
+    slower = [_pair([f"{factor:.2f}x" for factor in slowdowns]) + " time"] if max(slowdowns) >= 1.005 else []
     return lines + _availability(entry, outcomes) + slower
 
 

@@ -1,20 +1,21 @@
-"""The sums and verdicts that the HTML report and the dashboard both draw. They come from the report alone."""
+"""The sums and labels that the HTML report and the dashboard both draw. They come from the report alone."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 from models.costs.totals import add_known, totals_of
 from models.findings import FindingCode
-from models.report import Period, Recommendation, Report, Totals
+from models.report import Recommendation, Report, Totals
+from models.reporting.coverage import ENDED_AFTER
 from models.sizes import ModelName
 from recommender.formats import words
 
 Tone = Literal["good", "warn", "bad", "info", "plain"]
 
-ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
 
 _RISKS: dict[str, str] = {
     FindingCode.OOM_KILLED: "Ran out of memory",
@@ -24,7 +25,7 @@ _RISKS: dict[str, str] = {
 
 
 @dataclass(frozen=True)
-class Hours:
+class GpuHours:
     """Where some workloads' GPU-hours went. None is unknown."""
 
     held: float | None
@@ -36,7 +37,7 @@ class Hours:
     unmeasured: float = 0  # held without credible telemetry
 
     @classmethod
-    def of(cls, totals: Totals, model: ModelName, unmeasured: float = 0) -> "Hours":
+    def of(cls, totals: Totals, model: ModelName, unmeasured: float = 0) -> "GpuHours":
         spend, savings = totals.spend, totals.savings.get(model)
         return cls(
             held=spend.gpu_hours_held,
@@ -69,22 +70,24 @@ class Hours:
         return {"used": parts["used"], "kept": left, "free": parts["free"], "unmeasured": parts["unmeasured"]}
 
 
-class Verdict(NamedTuple):
+class AdviceLabel(NamedTuple):
     action: Literal["stop", "gpu", "fix", "resize", "keep", "ended"]
     label: str
     tone: Tone
 
 
-def hours_of(entries: Sequence[Recommendation], model: ModelName) -> Hours:
-    unmeasured = sum(each.spend.gpu_hours_held or 0 for each in entries if each.spend.gpu_hours_used is None)
-    return Hours.of(totals_of(entries), model, unmeasured)
+def hours_of(entries: Sequence[Recommendation], model: ModelName) -> GpuHours:
+    unmeasured = sum(
+        entry.spend.gpu_hours_held or 0 for entry in entries if entry.spend.gpu_hours_used is None
+    )
+    return GpuHours.of(totals_of(entries), model, unmeasured)
 
 
-def by_namespace(report: Report, model: ModelName, most: int) -> list[tuple[str | None, Hours]]:
+def by_namespace(report: Report, model: ModelName, most: int) -> list[tuple[str | None, GpuHours]]:
     return _grouped(report.recommendations, lambda entry: entry.namespace, model, most)
 
 
-def by_gpu_type(report: Report, model: ModelName, most: int) -> list[tuple[str | None, Hours]]:
+def by_gpu_type(report: Report, model: ModelName, most: int) -> list[tuple[str | None, GpuHours]]:
     holders = (entry for entry in report.recommendations if entry.current.gpu or entry.spend.gpu_hours_held)
     return _grouped(holders, gpu_type, model, most)
 
@@ -95,7 +98,7 @@ def gpu_type(entry: Recommendation) -> str:
 
 def _grouped(
     entries: Iterable[Recommendation], name_of: Callable[[Recommendation], str], model: ModelName, most: int
-) -> list[tuple[str | None, Hours]]:
+) -> list[tuple[str | None, GpuHours]]:
     """The groups that held GPUs, largest first. Past `most`, the last, named None, holds the rest."""
     groups: dict[str | None, list[Recommendation]] = defaultdict(list)
     for entry in entries:
@@ -135,61 +138,43 @@ def has_ended(entry: Recommendation, report: Report) -> bool:
     return gone and last_ran(entry, report) is not None
 
 
-def verdict(entry: Recommendation, report: Report, model: ModelName) -> Verdict:
+def advice_label(entry: Recommendation, report: Report, model: ModelName) -> AdviceLabel:
     """The one thing to do about an entry."""
     if has_ended(entry, report):
-        return Verdict("ended", "Ended", "plain")
+        return AdviceLabel("ended", "Ended", "plain")
     codes = [finding.code for finding in entry.findings]
     if FindingCode.GPU_IDLE in codes:
-        return Verdict("stop", "Stop: idle", "warn")
+        return AdviceLabel("stop", "Stop: idle", "warn")
     if risk := next((code for code in codes if code in _RISKS), None):
-        return Verdict("fix", _RISKS[risk], "bad")
+        return AdviceLabel("fix", _RISKS[risk], "bad")
     advised = entry.size(model)
     if advised.gpu != entry.current.gpu:
-        return Verdict("gpu", "Change GPU", "info")
+        return AdviceLabel("gpu", "Change GPU", "info")
     if advised != entry.current:
-        return Verdict("resize", "Resize", "good")
-    return Verdict("keep", "Keep", "plain")
+        return AdviceLabel("resize", "Resize", "good")
+    return AdviceLabel("keep", "Keep", "plain")
 
 
 def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendation]:
     """What frees the most GPU-hours or, after those, the most money."""
-    gains = (
-        (recoverable(entry, model) or 0, money_recoverable(entry, model) or 0, -index)
-        for index, entry in enumerate(report.recommendations)
-        if not has_ended(entry, report)
+
+    def gain(entry: Recommendation) -> tuple[float, float]:
+        return recoverable(entry, model) or 0, money_recoverable(entry, model) or 0
+
+    useful = (
+        entry for entry in report.recommendations if gain(entry) > (0, 0) and not has_ended(entry, report)
     )
-    best = sorted((gain for gain in gains if gain[:2] > (0, 0)), reverse=True)[:most]
-    return [report.recommendations[-index] for _, _, index in best]
+    return heapq.nlargest(most, useful, key=gain)
 
 
 def at_risk(report: Report) -> list[Recommendation]:
-    risky = (entry for entry in report.recommendations if any(each.code in _RISKS for each in entry.findings))
+    risky = (entry for entry in report.recommendations if any(map(entry.has, _RISKS)))
     return [entry for entry in risky if not has_ended(entry, report)]
 
 
 def idle_entries(report: Report) -> list[Recommendation]:
     idle = (entry for entry in report.recommendations if entry.has(FindingCode.GPU_IDLE))
     return sorted(idle, key=lambda entry: -(entry.spend.gpu_hours_idle or 0))
-
-
-def covered(report: Report) -> Period | None:
-    """The part of the window that metrics cover, which is what averages are taken over.
-
-    It is the whole window where a namespace that held GPUs does not say.
-    """
-    window, summaries = report.window, report.namespaces
-    spans = [each.covered for each in summaries if each.covered]
-    silent = any(each.totals.spend.gpu_hours_held and not each.covered for each in summaries)
-    if window and spans and not silent:
-        start, end = min(each.start for each in spans), max(each.end for each in spans)
-        window = Period(start=max(start, window.start), end=min(end, window.end))
-    return window if window and window.end > window.start else None
-
-
-def covered_hours(report: Report) -> float | None:
-    span = covered(report)
-    return (span.end - span.start) / timedelta(hours=1) if span else None
 
 
 def gpus(amount: float) -> str:

@@ -20,10 +20,10 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Gauge:
+class UsageGauge:
     name: str  # gpu, gpu-memory, cpu or memory
     title: str
-    spell: Callable[[float], str]
+    format: Callable[[float], str]
     mean: float | None
     peak: float | None
     levels: tuple[Level, ...]
@@ -33,14 +33,14 @@ class Gauge:
         return max([self.mean or 0, self.peak or 0, *(level.value for level in self.levels)]) or 1
 
 
-def gauges_of(entry: Recommendation, catalog: Catalog) -> list[Gauge]:
+def gauges_of(entry: Recommendation, catalog: Catalog) -> list[UsageGauge]:
     """GPU activity is a share of the device held now, CPU is in cores, and both memories are in bytes."""
     seen, card = entry.observed, catalog.find(entry.gpu_model)
     cpu = _levels(entry, lambda size: size.reserved_cores, lambda size: words.cores(size.reserved_cores))
     memory = _levels(entry, _memory_ceiling, lambda size: words.memory(_memory_ceiling(size)))
     host = [
-        Gauge("cpu", "CPU", _cores, seen.cpu_mean_cores, seen.cpu_peak_cores, cpu),
-        Gauge("memory", "Memory", describe_bytes, None, seen.memory_peak_bytes, memory),
+        UsageGauge("cpu", "CPU", _cores, seen.cpu_mean_cores, seen.cpu_peak_cores, cpu),
+        UsageGauge("memory", "Memory", describe_bytes, None, seen.memory_peak_bytes, memory),
     ]
     held = entry.current.gpu
     if held is None:
@@ -54,8 +54,8 @@ def gauges_of(entry: Recommendation, catalog: Catalog) -> list[Gauge]:
     room = tuple(replace(level, text=describe_bytes(level.value)) for level in room)
     peak = None if seen.gpu_memory_peak_mib is None else seen.gpu_memory_peak_mib * MIB
     return [
-        Gauge("gpu", "GPU activity", words.percent, seen.gpu_mean_share, seen.gpu_peak_share, compute),
-        Gauge("gpu-memory", "GPU memory", describe_bytes, None, peak, room),
+        UsageGauge("gpu", "GPU activity", words.percent, seen.gpu_mean_share, seen.gpu_peak_share, compute),
+        UsageGauge("gpu-memory", "GPU memory", describe_bytes, None, peak, room),
         *host,
     ]
 
@@ -66,7 +66,7 @@ def relative_compute(gpu: Gpu | None, held: Gpu, card: GpuModel | None) -> float
         return None
     if gpu.profile == held.profile:
         return 1.0
-    if card is None or any(each.profile and not card.profile(each.profile) for each in (gpu, held)):
+    if card is None or any(device.profile and not card.profile(device.profile) for device in (gpu, held)):
         return None
     return card.sm_share(card.profile(gpu.profile)) / card.sm_share(card.profile(held.profile))
 

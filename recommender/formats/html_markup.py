@@ -5,6 +5,7 @@ from importlib import resources
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from models.reporting import coverage
 from recommender.formats import html_figures, summaries, words
 from recommender.formats.terminal import printable
 
@@ -17,12 +18,14 @@ def environment(*loaders: PackageLoader, **names: object) -> Environment:
         loader=ChoiceLoader([*loaders, PackageLoader(_PACKAGE, _FOLDER)]),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=_tamed,
+        finalize=_without_control_characters,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals.update(words=words, summaries=summaries, figures=html_figures, **names)
+    templates.globals.update(
+        words=words, summaries=summaries, figures=html_figures, coverage=coverage, **names
+    )
     templates.filters["prose"] = prose
     return templates
 
@@ -41,5 +44,5 @@ def prose(message: str) -> Markup:
     )
 
 
-def _tamed(value: object) -> object:
+def _without_control_characters(value: object) -> object:
     return printable(value, lines=True) if type(value) is str else value

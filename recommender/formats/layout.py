@@ -61,7 +61,7 @@ class Page:
     def row(self, cells: Sequence[str], widths: Sequence[int], indent: int = 0) -> Iterator[str]:
         folded = [_fold(self.safe(cell), width, width) for cell, width in zip(cells, widths, strict=True)]
         for line in range(max(map(len, folded))):
-            parts = (each[line] if line < len(each) else "" for each in folded)
+            parts = (cell[line] if line < len(cell) else "" for cell in folded)
             padded = (
                 part + " " * (width - columns_of(part)) for part, width in zip(parts, widths, strict=True)
             )

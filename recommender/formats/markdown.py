@@ -31,7 +31,10 @@ def render_markdown(report: Report) -> str:
     blocks = [
         [f"# Sizes for {escape(summaries.title(report))}"],
         *([escape(line)] for line in summaries.heading_lines(report)),
-        [f"- {_coded(each.code + where, each.message)}" for each, where in summaries.report_findings(report)],
+        [
+            f"- {_coded(finding.code + where, finding.message)}"
+            for finding, where in summaries.report_findings(report)
+        ],
         *_section("Totals", _totals(report)),
         *_section("Advice", _advice(report)),
         *_section("Findings and alternatives", [list(_findings(report))]),
@@ -90,10 +93,14 @@ def _findings(report: Report) -> Iterator[str]:
     for entry in report.recommendations:
         if entry.findings or entry.alternatives:
             yield f"- In {escape(f'{entry.namespace}, {words.workload(entry)}')}"
-            yield from (f"  - {_coded(each.code, each.message)}" for each in entry.findings)
-            yield from (f"  - Alternative, {_coded(each.type, each.message)}" for each in entry.alternatives)
+            yield from (f"  - {_coded(finding.code, finding.message)}" for finding in entry.findings)
+            yield from (
+                f"  - Alternative, {_coded(option.type, option.message)}" for option in entry.alternatives
+            )
 
 
 def _suggestions(report: Report) -> list[str]:
-    rows = [(each.namespace, *row) for each in report.namespaces for row in summaries.suggestions(each)]
+    rows = [
+        (summary.namespace, *row) for summary in report.namespaces for row in summaries.suggestions(summary)
+    ]
     return markdown_table(("Namespace", "For", "Suggested"), rows) if rows else []

@@ -11,7 +11,7 @@ _SHORTER_BY_SECONDS = 3600  # runs are only known to the nearest 15 minutes
 
 
 def title(report: Report) -> str:
-    names = [each.namespace for each in report.namespaces]
+    names = [summary.namespace for summary in report.namespaces]
     names = names or sorted({entry.namespace for entry in report.recommendations})
     where = (
         ", ".join(names) if 0 < len(names) <= _NAMESPACES_NAMED else words.counted(len(names), "namespace")
@@ -47,17 +47,19 @@ def spend_line(report: Report) -> str:
     if spend.gpu_hours_held is not None and spend.gpu_hours_used is None:
         sentences.append(f"Held {words.hours(spend.gpu_hours_held)} GPU-hours; their use is unknown.")
     elif spend.gpu_hours_held is not None:
-        unmeasured = sum(each.gpu_hours_held or 0 for each in holders if each.gpu_hours_used is None)
+        unmeasured = sum(holder.gpu_hours_held or 0 for holder in holders if holder.gpu_hours_used is None)
         rest = f"; use is unknown for {words.hours(unmeasured)} of those held" if unmeasured else ""
         held, used = words.hours(spend.gpu_hours_held), words.hours(spend.gpu_hours_used)
         sentences.append(f"Held {held} GPU-hours and used {used}{rest}.")
-    if unshared := sum(each.gpu_hours_held is None for each in holders):
+    if unshared := sum(holder.gpu_hours_held is None for holder in holders):
         sentences.append(
             f"Not counted: {words.counted(unshared, 'container')} with an unknown share of a GPU."
         )
     if spend.money is not None and report.prices:
         unpriced = [entry for entry in ran if entry.spend.money is None]
-        cards = sorted({each.gpu_model for each in unpriced if each.gpu_model and each.spend.gpu_hours_held})
+        cards = sorted(
+            {entry.gpu_model for entry in unpriced if entry.gpu_model and entry.spend.gpu_hours_held}
+        )
         without = f", without {words.counted(len(unpriced), 'container')} of unknown cost" if unpriced else ""
         without += f", there being no price for {', '.join(cards)}" if cards else ""
         sentences.append(
@@ -74,19 +76,19 @@ def totals_rows(report: Report) -> list[tuple[str, str, str]]:
     savings = [report.totals.savings.get(model, Savings()) for model in MODEL_NAMES]
     spend, rows = report.totals.spend, []
     parts = {
-        "  available now": [each.gpu_hours_now for each in savings],
-        "  after repartitioning": [each.gpu_hours_after_repartitioning for each in savings],
-        "  blocked by a quota, limit or node": [blocked(each) for each in savings],
-        "  not checked against nodes or queues": [each.gpu_hours_unchecked for each in savings],
+        "  available now": [saving.gpu_hours_now for saving in savings],
+        "  after repartitioning": [saving.gpu_hours_after_repartitioning for saving in savings],
+        "  blocked by a quota, limit or node": [blocked(saving) for saving in savings],
+        "  not checked against nodes or queues": [saving.gpu_hours_unchecked for saving in savings],
     }
-    if spend.gpu_hours_used is not None or any(each.gpu_hours for each in savings):
-        rows.append(["GPU-hours saved by resizing", *(words.hours(each.gpu_hours) for each in savings)])
+    if spend.gpu_hours_used is not None or any(saving.gpu_hours for saving in savings):
+        rows.append(["GPU-hours saved by resizing", *(words.hours(saving.gpu_hours) for saving in savings)])
         rows += [[label, *map(words.hours, hours)] for label, hours in parts.items() if any(hours)]
     if spend.gpu_hours_idle:
         rows.append(["GPU-hours freed by stopping what is idle", *[words.hours(spend.gpu_hours_idle)] * 2])
-    if any(each.money for each in savings):
+    if any(saving.money for saving in savings):
         rows.append(
-            ["Money saved by resizing", *(words.money(each.money, report.prices) for each in savings)]
+            ["Money saved by resizing", *(words.money(saving.money, report.prices) for saving in savings)]
         )
     if spend.money_idle:
         rows.append(

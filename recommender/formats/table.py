@@ -82,8 +82,10 @@ def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
 
 def _minor_codes(entry: Recommendation) -> list[str]:
     # The last column already says "needs repartitioning".
-    minor = (each for each in entry.findings if not needs_reading(entry, each))
-    return list(dict.fromkeys(each.code for each in minor if each.code != FindingCode.NOT_SCHEDULABLE))
+    minor = (finding for finding in entry.findings if not needs_reading(entry, finding))
+    return list(
+        dict.fromkeys(finding.code for finding in minor if finding.code != FindingCode.NOT_SCHEDULABLE)
+    )
 
 
 def _common_notes(report: Report) -> dict[str, int]:
@@ -99,7 +101,7 @@ def _notes(entry: Recommendation, common: Container[str], page: Page) -> Iterato
             yield from page.wrap(f"{finding.code}: {finding.message}", "  ! ")
     parts = (
         ("notes", [code for code in _minor_codes(entry) if code not in common]),
-        ("alternatives", dict.fromkeys(each.gpu_model or each.type for each in entry.alternatives)),
+        ("alternatives", dict.fromkeys(option.gpu_model or option.type for option in entry.alternatives)),
     )
     if text := "; ".join(f"{label}: {', '.join(names)}" for label, names in parts if names):
         yield from page.wrap(text, "  ", "    ")

@@ -9,7 +9,7 @@ from typing import Any
 
 from models.kube.kinds import Path
 from models.values import Json, dig
-from recommender.patching import spelling
+from recommender.formats import yaml_text
 
 _HEAD = "apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\n"
 
@@ -25,8 +25,8 @@ def component(objects: Iterable[tuple[Json, Json]]) -> str:
         }
         for key in ("name", "namespace"):
             target[key] = re.sub(r"([^\w-])", r"\\\1", str(dig(before, "metadata", key) or ""))
-        lines += spelling.block([{"target": {key: value for key, value in target.items() if value}}])
-        operations = [f"    - {spelling.flow(each)}" for each in _operations(before, after, ())]
+        lines += yaml_text.block([{"target": {key: value for key, value in target.items() if value}}])
+        operations = [f"    - {yaml_text.flow(each)}" for each in _operations(before, after, ())]
         lines += ["  patch: |-", *operations]
     return _HEAD + ("\n".join(["patches:", *lines]) + "\n" if lines else "patches: []\n")
 

@@ -12,8 +12,8 @@ from models.resize.edits import block_path, edits_for, make
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
+from recommender.formats import yaml_text
 from recommender.formats.terminal import printable
-from recommender.patching import spelling
 from recommender.patching.trees import manifest_value
 
 _ANY_CONTAINER = Kind(kind="Container", templates=(Template(path="", shape="container"),))
@@ -49,7 +49,7 @@ def patch_snippet(
         version = entry.target.api_version if entry.target else kind.api_version()
         metadata = {"name": entry.name, "namespace": entry.namespace, **patch.pop("metadata", {})}
         patch = {"apiVersion": version, "kind": kind.kind, "metadata": metadata, **patch}
-    return "\n".join([*(f"# {printable(comment)}" for comment in comments), *spelling.block(patch)]) + "\n"
+    return "\n".join([*(f"# {printable(comment)}" for comment in comments), *yaml_text.block(patch)]) + "\n"
 
 
 def _advice(entry: Recommendation, kind: Kind) -> list[str]:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from models.devices.nvidia import is_gpu_key
-from recommender.patching import spelling
-from recommender.patching.trees import Plain, Tree, inherited, is_merge, parse
+from recommender.formats import yaml_text
+from recommender.formats.yaml_text import Plain
+from recommender.patching.trees import Tree, inherited, is_merge, parse
 
 Pair = tuple[Tree, Tree]
 
@@ -81,24 +82,26 @@ class _Splicer:
         self._forget(*tree.children)
         anchor = f"&{tree.anchor} " if tree.anchor else ""
         start, end = tree.start, self._end(tree)
-        if flow or not spelling.is_block(data):
+        if flow or not yaml_text.is_block(data):
             if tree.kind == "scalar" and isinstance(data, str):
                 quote = tree.style if tree.style in ("'", '"') else ""
                 number = isinstance(tree.value, Plain) and data.isdecimal()
-                new = spelling.scalar(data, quote or '"' * (self._json and not number))
+                new = yaml_text.scalar(data, quote or '"' * (self._json and not number))
             else:
                 indent = self._indent(key.start) if key else None
                 step = self._step if self._json and indent is not None else None
-                new = spelling.flow(self._typed(data), self._json, step, indent or "")
+                new = yaml_text.flow(self._typed(data), self._json, step, indent or "")
             self._edits.append((start, end, " " * (start == end) + anchor + new))
         elif key is None:
-            lines = [anchor.strip()] * bool(anchor) + spelling.block(data, self._step)
+            lines = [anchor.strip()] * bool(anchor) + yaml_text.block(data, self._step)
             self._edits.append((start, end, ("\n" + " " * self._column(start)).join(lines)))
         else:
             while not anchor and self._text[start - 1] in " \t":
                 start -= 1
             self._edits.append((start, end, anchor.strip()))
-            self._add_lines(end, spelling.block(data, self._step), " " * self._column(key.start) + self._step)
+            self._add_lines(
+                end, yaml_text.block(data, self._step), " " * self._column(key.start) + self._step
+            )
 
     def _map(self, tree: Tree, data: dict[Any, Any]) -> None:
         last = {key.value: key for key, _ in tree.pairs}
@@ -119,9 +122,9 @@ class _Splicer:
                 if name not in data and last[name] is key and (heir := _heir(name, added)):
                     added.remove(name := heir)
                     self._forget(key)
-                    self._edits.append((key.start, key.end, spelling.scalar(heir, key.style)))
+                    self._edits.append((key.start, key.end, yaml_text.scalar(heir, key.style)))
                 elif name in data and self._now(key) != name:
-                    self._edits.append((key.start, key.end, spelling.scalar(name) + " "))
+                    self._edits.append((key.start, key.end, yaml_text.scalar(name) + " "))
                 if stays := name in data:
                     own.add(name)
                     # Of a key that is there twice, readers take the last.
@@ -146,7 +149,7 @@ class _Splicer:
     def _edit_block(self, tree: Tree, kept: list[Pair], dropped: list[Pair], new: dict[Any, Any]) -> None:
         first = tree.children[0]
         indent = " " * self._column(first.start)
-        lines = spelling.block(new, self._step) if new or not kept else []
+        lines = yaml_text.block(new, self._step) if new or not kept else []
         for key, value in dropped:
             end = self._end(value)
             commented = self._text[end : self._line_end(end)].strip()
@@ -175,7 +178,7 @@ class _Splicer:
             step = indent.removeprefix(outer) or self._step
         comma = ", " if indent is None else f",\n{indent}"
         entries = [
-            spelling.flow_entry(name, each, self._json, step, indent or "")
+            yaml_text.flow_entry(name, each, self._json, step, indent or "")
             for name, each in self._typed(new).items()
         ]
         stay = pairs.index(kept[-1]) if kept else 0

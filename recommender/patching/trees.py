@@ -8,6 +8,7 @@ from typing import Any, Literal
 import yaml
 
 from models.resize.edits import Edit
+from recommender.formats.yaml_text import Plain
 
 MAX_MIB = 8
 MAX_DEPTH = 100
@@ -25,10 +26,6 @@ _ODD = re.compile("[\x85\u2028\u2029\x7f-\x9f]")
 
 class UnreadableError(Exception):
     """What is wrong and where, to follow the file's name; and the fix."""
-
-
-class Plain(str):
-    """A scalar without quotes, which may be a number or a boolean. Any other `str` is text."""
 
 
 @dataclass(eq=False, slots=True)

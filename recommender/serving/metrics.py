@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -19,7 +19,7 @@ _Row = tuple[tuple[str, ...], float | None]
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunCounts:
     """How the runs have gone since the server started."""
 
     succeeded: int = 0
@@ -29,17 +29,15 @@ class Progress:
     seconds: float | None = None  # how long that run took
 
 
-def progress_metrics(progress: Progress) -> bytes:
-    runs = CounterMetricFamily(_PREFIX + "runs", "Runs since the server started.", labels=["result"])
-    counts = {"success": progress.succeeded, "failure": progress.failed, "skipped": progress.skipped}
+def run_metrics(runs: RunCounts) -> bytes:
+    counter = CounterMetricFamily(_PREFIX + "runs", "Runs since the server started.", labels=["result"])
+    counts = {"success": runs.succeeded, "failure": runs.failed, "skipped": runs.skipped}
     for result, count in counts.items():
-        runs.add_metric([result], count)
+        counter.add_metric([result], count)
     return _render(
-        runs,
-        _gauge(
-            "last_success_timestamp_seconds", "When the report was made.", (), [((), progress.last_success)]
-        ),
-        _gauge("last_success_duration_seconds", "How long that took.", (), [((), progress.seconds)]),
+        counter,
+        _gauge("last_success_timestamp_seconds", "When the report was made.", (), [((), runs.last_success)]),
+        _gauge("last_success_duration_seconds", "How long that took.", (), [((), runs.seconds)]),
     )
 
 
@@ -57,13 +55,13 @@ def report_metrics(report: Report) -> bytes:
 def _hours(report: Report) -> Iterator[Metric]:
     totals = {summary.namespace: summary.totals for summary in report.namespaces}
     for what in ("held", "used", "idle"):
-        rows = [((name,), getattr(each.spend, f"gpu_hours_{what}")) for name, each in totals.items()]
+        rows = [((name,), getattr(total.spend, f"gpu_hours_{what}")) for name, total in totals.items()]
         yield _gauge(f"{what}_gpu_hours", f"Whole-card hours {what} in the window.", ("namespace",), rows)
     recoverable = [
-        ((name, model), savings.gpu_hours + (each.spend.gpu_hours_idle or 0))
-        for name, each in totals.items()
-        for model, savings in each.savings.items()
-        if each.spend.gpu_hours_used is not None
+        ((name, model), savings.gpu_hours + (total.spend.gpu_hours_idle or 0))
+        for name, total in totals.items()
+        for model, savings in total.savings.items()
+        if total.spend.gpu_hours_used is not None
     ]
     about = "Whole-card hours in the window that resizing, and stopping what is idle, would free."
     yield _gauge("recoverable_gpu_hours", about, ("namespace", "model"), recoverable)
@@ -71,8 +69,11 @@ def _hours(report: Report) -> Iterator[Metric]:
 
 def _sizes(entries: Iterable[Recommendation]) -> Iterator[Metric]:
     sizes = [
-        ((each.namespace, each.kind, each.name, each.role or "", each.container, model), each.size(model))
-        for each in entries
+        (
+            (entry.namespace, entry.kind, entry.name, entry.role or "", entry.container, model),
+            entry.size(model),
+        )
+        for entry in entries
         for model in MODEL_NAMES
     ]
     about = "What to set. It repeats the present size where there is no advice."
@@ -95,15 +96,13 @@ def _gauge(name: str, about: str, labels: tuple[str, ...], rows: Iterable[_Row])
     return family
 
 
-@dataclass(frozen=True, eq=False)
+def _render(*families: Metric) -> bytes:
+    return generate_latest(_Families([family for family in families if family.samples]))
+
+
+@dataclass(frozen=True)
 class _Families(Collector):
-    families: tuple[Metric, ...]
+    families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return (family for family in self.families if family.samples)
-
-
-def _render(*families: Metric) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Families(families))
-    return generate_latest(registry)
+        return self.families

@@ -60,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/healthz":  # alive, even if runs fail: a restart would not mend Prometheus
             self._say(HTTPStatus.OK, "ok")
         elif path == "/metrics":
-            body = metrics.progress_metrics(state.progress) + state.report_metrics
+            body = metrics.run_metrics(state.runs) + state.report_metrics
             self._send(HTTPStatus.OK, body, metrics.CONTENT_TYPE)
         elif path == "/report":
             self._send_report(state)

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from models.errors import RightsizerError
 from models.report import Report
-from recommender.serving.metrics import Progress, report_metrics
+from recommender.serving.metrics import RunCounts, report_metrics
 
 # -P keeps a `models` package in the working folder from shadowing ours.
 REPORT_COMMAND = (
@@ -34,7 +34,7 @@ _LOG = logging.getLogger(__name__)
 class State:
     """What the routes show. It is replaced whole, so a request never sees half of an update."""
 
-    progress: Progress
+    runs: RunCounts
     report_json: bytes | None = None
     report_metrics: bytes = b""
 
@@ -43,7 +43,7 @@ class Runner:
     """`command` prints a report as JSON. Its messages go to our stderr."""
 
     def __init__(self, command: Sequence[str], deadline_seconds: float) -> None:
-        self.state = State(Progress())
+        self.state = State(RunCounts())
         self._command = command
         self._deadline_seconds = deadline_seconds
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class Runner:
         """Shows a stored report until a run succeeds."""
         made_at = report.generated_at.timestamp() if report.generated_at else None
         document = report.model_dump_json().encode()
-        self.state = State(Progress(last_success=made_at), document, report_metrics(report))
+        self.state = State(RunCounts(last_success=made_at), document, report_metrics(report))
 
     def run(self) -> None:
         started = time.monotonic()
@@ -67,22 +67,24 @@ class Runner:
             cause = "It printed no report." if isinstance(error, ValidationError) else error
             kept = " The last good report stays." if self.state.report_json else ""
             _LOG.error("The run failed. %s%s", cause, kept)
-            with self._lock:
-                failed = replace(self.state.progress, failed=self.state.progress.failed + 1)
-                self.state = replace(self.state, progress=failed)
+            self._count(failed=1)
             return
         seconds = time.monotonic() - started
         with self._lock:
-            before = self.state.progress
+            before = self.state.runs
             after = replace(before, succeeded=before.succeeded + 1, last_success=time.time(), seconds=seconds)
             self.state = State(after, document, metrics)
         _LOG.info("The run took %.1f s.", seconds)
 
     def note_skipped(self) -> None:
         _LOG.warning("Skipped a run, because the one before is still going.")
+        self._count(skipped=1)
+
+    def _count(self, failed: int = 0, skipped: int = 0) -> None:
         with self._lock:
-            skipped = replace(self.state.progress, skipped=self.state.progress.skipped + 1)
-            self.state = replace(self.state, progress=skipped)
+            before = self.state.runs
+            after = replace(before, failed=before.failed + failed, skipped=before.skipped + skipped)
+            self.state = replace(self.state, runs=after)
 
     def stop(self) -> None:
         """Ends the run in progress, and refuses later ones."""

@@ -69,7 +69,7 @@ class Crontab:
     def next_after(self, moment: datetime) -> datetime:
         today = moment.astimezone(self.zone).date()
         for day in (today + timedelta(days=ahead) for ahead in range(_LONGEST_GAP_DAYS)):
-            if self._runs_on(day) and (later := [each for each in self._moments(day) if each > moment]):
+            if self._runs_on(day) and (later := [when for when in self._moments(day) if when > moment]):
                 return min(later)
         raise UsageError("--schedule names a time that never comes.", "Check its day and month.")
 
@@ -92,15 +92,15 @@ def parse_schedule(text: str, zone_name: str = "UTC") -> Schedule:
     zone = _zone(zone_name)
     if len(text) > MAX_LENGTH:
         raise UsageError(f"--schedule is over the limit of {MAX_LENGTH} characters.", _EXAMPLE)
-    spelt = " ".join(text.lower().split())
-    if spelt.startswith(("tz=", "cron_tz=")):
+    normalised = " ".join(text.lower().split())
+    if normalised.startswith(("tz=", "cron_tz=")):
         raise UsageError("--schedule cannot hold a time zone.", "Pass it as --time-zone.")
-    if spelt.startswith("@every "):
+    if normalised.startswith("@every "):
         try:
-            return Interval(max(1, int(parse_duration(spelt.removeprefix("@every ")))))
+            return Interval(max(1, int(parse_duration(normalised.removeprefix("@every ")))))
         except ValueError as error:
             raise UsageError(f"Bad --schedule {text!r}: {error}.") from None
-    words = _SHORTHANDS.get(spelt, spelt).split()
+    words = _SHORTHANDS.get(normalised, normalised).split()
     if len(words) != len(_FIELDS):
         raise UsageError(f"Bad --schedule {text!r}: it is neither five fields nor a shorthand.", _EXAMPLE)
     try:

@@ -5,7 +5,7 @@ import pytest
 from models.report import Report
 from recommender.dashboard_process.demo_store import fill_demo_store
 from recommender.store.documents import DocumentStore
-from tests.dashboards.visiting import Dashboard, chromium
+from tests.dashboards.clients import Dashboard, chromium
 from tests.servers.command import Command
 
 

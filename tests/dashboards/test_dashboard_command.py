@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.dashboards.visiting import Dashboard
+from tests.dashboards.clients import Dashboard
 from tests.servers.processes import free_port, wait_for
 
 

@@ -8,9 +8,9 @@ from dashboards.views.plan import drawings, slices
 from models.kube.placement import Placement
 from models.plan import Card, NodePlan
 from models.report import NamespaceSummary, Period, Run, Spend
-from recommender.formats.html_figures import first_steps, verdict
+from recommender.formats.html_figures import advice_label, first_steps
 from recommender.formats.html_report import render_html
-from tests.dashboards.test_progress import DAY, ENDED, NOW, SERVER, changed, report
+from tests.dashboards.test_freed import DAY, ENDED, NOW, SERVER, changed, report
 
 GONE = changed(runs=ENDED, target=None, placement=Placement(replicas=0))
 
@@ -45,7 +45,7 @@ def test_the_average_is_over_the_time_that_metrics_cover(span, expected):
 )
 def test_only_what_is_gone_has_ended_and_is_no_first_step(entry, action):
     whole = report(entry, NOW)
-    assert verdict(entry, whole, "cost").action == action
+    assert advice_label(entry, whole, "cost").action == action
     assert bool(first_steps(whole, "cost", 5)) == (action != "ended")
 
 

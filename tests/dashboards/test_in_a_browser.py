@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from models.findings import Finding
 from recommender.formats.html_report import render_html
-from tests.dashboards.visiting import Dashboard, open_tab
+from tests.dashboards.clients import Dashboard, open_tab
 
 # It would fetch only from the dashboard itself, if it were ever taken for markup.
 HOSTILE = '<img src="/marked-up"> ![x](/marked-up) **$1 & $2** :red[x] {{ 7 * 7 }}'

@@ -11,7 +11,7 @@ from models.plan import Plan
 from models.report import Period
 from recommender.formats import words
 from recommender.store.documents import DocumentStore
-from tests.dashboards.visiting import PAGES, Dashboard
+from tests.dashboards.clients import PAGES, Dashboard
 from tests.servers.processes import wait_for
 
 SIZE = {"cpu_request_cores": 1}

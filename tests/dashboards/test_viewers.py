@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from collectors.kube.connection import KubeAccess, connect
-from dashboards.access import MAX_GROUPS, REMEMBER_SECONDS, Reviewer, Viewer, identify
-from dashboards.sites import Site
+from dashboards.access import CACHE_SECONDS, MAX_GROUPS, AccessReviewer, Viewer, identify
+from dashboards.dashboard_app import DashboardApp
 from models.errors import RightsizerError
 from models.reporting.merging import restrict
 from recommender.dashboard_process.launch import Launch, Login
 from recommender.formats import words
 from recommender.settings import Settings
-from tests.dashboards.visiting import PAGES, Dashboard, open_tab
+from tests.dashboards.clients import PAGES, Dashboard, open_tab
 from tests.servers.control_plane import rule
 from tests.servers.processes import free_port, wait_for
 
@@ -43,7 +43,7 @@ def may(api, namespace, kind, subject, verb="list"):
 
 
 def reviewer_for(account, **options):
-    return Reviewer(connect(KubeAccess(kubeconfig=str(account.kubeconfig)), {}), **options)
+    return AccessReviewer(connect(KubeAccess(kubeconfig=str(account.kubeconfig)), {}), **options)
 
 
 def as_user(user, *groups):
@@ -149,9 +149,9 @@ def test_a_tenants_export_holds_only_their_rows(guarded, browser):
 def test_a_limit_to_namespaces_holds_for_an_operator_too(demo_store, asker):
     login = Login(user_header="X-User")
     launch = Launch(store=demo_store, namespaces=("ml0", "speech"), login=login)
-    site = Site(launch, Settings(kubeconfig=str(asker.kubeconfig)))
-    assert site.contents_for(lambda _: ["operator"]).namespaces == {"ml0", "speech"}
-    assert site.contents_for(lambda _: ["ada"]).namespaces == {"speech"}
+    app = DashboardApp(launch, Settings(kubeconfig=str(asker.kubeconfig)))
+    assert app.contents_for(lambda _: ["operator"]).namespaces == {"ml0", "speech"}
+    assert app.contents_for(lambda _: ["ada"]).namespaces == {"speech"}
 
 
 def test_an_account_with_rights_in_one_namespace_asks_only_there(api):
@@ -171,7 +171,7 @@ def test_a_right_that_is_taken_away_is_soon_gone(api, asker):
     assert reviewer.visible(Viewer("leaver"), ["ml0"]) == {"ml0"}
     api.delete(binding)
     wait_for(lambda: not may(api, "ml0", "User", "leaver"))
-    now[0] += REMEMBER_SECONDS
+    now[0] += CACHE_SECONDS
     assert reviewer.visible(Viewer("leaver"), ["ml0"]) == set()
 
 

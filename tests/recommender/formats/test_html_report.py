@@ -10,7 +10,7 @@ from models.report import Alternative, Prices, Recommendation, Report, Spend
 from models.sizes import Gpu, Size
 from recommender import pipeline
 from recommender.formats import words
-from recommender.formats.html_figures import Hours, by_namespace
+from recommender.formats.html_figures import GpuHours, by_namespace
 from recommender.formats.html_report import MOST_DETAILED, render_html
 from recommender.settings import Settings
 
@@ -100,5 +100,5 @@ def test_small_namespaces_are_summed_and_not_dropped():
 
 @given(st.floats(0, 100), st.none() | st.floats(0, 100), st.floats(0, 100), st.floats(-100, 100))
 def test_a_bars_parts_add_up_to_what_was_held(held, used, idle, resizing):
-    parts = Hours(held, used, idle, resizing, None, None, held / 4).parts.values()
+    parts = GpuHours(held, used, idle, resizing, None, None, held / 4).parts.values()
     assert (sum(parts), min(parts) >= 0) == (pytest.approx(held), True)

@@ -9,9 +9,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from recommender.formats.yaml_text import Plain
 from recommender.patching import trees
 from recommender.patching.splicing import rewrite
-from recommender.patching.trees import Plain, UnreadableError, parse, unshared
+from recommender.patching.trees import UnreadableError, parse, unshared
 
 
 def edit(text, *changes):

@@ -8,7 +8,7 @@ import pytest
 
 from models.errors import RightsizerError
 from recommender.serving.access import ReportAccess, is_loopback
-from recommender.serving.metrics import Progress
+from recommender.serving.metrics import RunCounts
 from recommender.serving.routes import MAX_CONNECTIONS, Routes
 from recommender.serving.runs import State
 from tests.servers.processes import direct_session, wait_for
@@ -17,7 +17,7 @@ from tests.servers.processes import direct_session, wait_for
 @contextlib.contextmanager
 def serving(access, report=b'{"recommendations": []}'):
     with (
-        Routes("127.0.0.1", 0, access, lambda: State(Progress(), report)) as routes,
+        Routes("127.0.0.1", 0, access, lambda: State(RunCounts(), report)) as routes,
         direct_session() as session,
     ):
         threading.Thread(target=routes.serve_forever, args=(0.01,), daemon=True).start()
@@ -97,7 +97,7 @@ def test_a_connection_past_the_limit_is_closed_and_the_server_recovers():
 
 def test_a_port_in_use_is_named():
     with serving(ReportAccess(True)) as get, pytest.raises(RightsizerError, match="another --port"):
-        Routes(*get.address, ReportAccess(True), lambda: State(Progress()))
+        Routes(*get.address, ReportAccess(True), lambda: State(RunCounts()))
 
 
 def test_only_loopback_addresses_count_as_loopback():

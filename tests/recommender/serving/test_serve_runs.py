@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from models.report import Report
-from recommender.serving.metrics import progress_metrics, report_metrics
+from recommender.serving.metrics import report_metrics, run_metrics
 from recommender.serving.runs import Runner
 from tests.servers.processes import wait_for
 
@@ -44,8 +44,8 @@ def test_a_failed_run_keeps_the_last_good_report(program, caplog, failure, said)
     program.write_text(failure)
     runner.run()
     assert runner.state.report_json == good.report_json == b'{"recommendations": []}\n'
-    assert runner.state.progress.last_success == good.progress.last_success
-    assert (runner.state.progress.succeeded, runner.state.progress.failed) == (1, 1)
+    assert runner.state.runs.last_success == good.runs.last_success
+    assert (runner.state.runs.succeeded, runner.state.runs.failed) == (1, 1)
     assert said in caplog.text
 
 
@@ -53,7 +53,7 @@ def test_a_run_past_its_deadline_is_stopped(program, caplog):
     program.write_text("import time; time.sleep(600)")
     runner = Runner([sys.executable, program], 0.2)
     runner.run()
-    assert runner.state.progress.failed == 1
+    assert runner.state.runs.failed == 1
     assert "--deadline" in caplog.text
 
 
@@ -70,11 +70,11 @@ def test_stopping_ends_a_run_that_ignores_sigterm_and_is_no_failure(program, tmp
     running.join(60)
     assert not running.is_alive()
     runner.run()  # refused, or it would sleep
-    assert runner.state.progress.failed == 0
+    assert runner.state.runs.failed == 0
 
 
 def test_before_a_success_its_time_is_absent():
-    found = samples(progress_metrics(Runner([], 1).state.progress))
+    found = samples(run_metrics(Runner([], 1).state.runs))
     assert {name for name, _, _ in found} == {"runs_total"}
 
 

@@ -1,4 +1,4 @@
-"""One showing of one page. A view gets nothing else, so it cannot show what its viewer may not see."""
+"""What a page is drawn from. A view gets nothing else, so it cannot show what its viewer may not see."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ TEMPLATES = environment(PackageLoader("dashboards"), svg=False, links=links)
 
 
 @dataclass(frozen=True)
-class Leaf(Generic[T]):
+class ResultPage(Generic[T]):
     """One page of a long list."""
 
     items: Sequence[T]
@@ -36,7 +36,7 @@ class Leaf(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Visit:
+class PageContext:
     contents: Contents
     launch: Launch
     catalog: Catalog
@@ -57,20 +57,20 @@ class Visit:
     def age_seconds(self, moment: datetime) -> float:
         return max((self.now - moment).total_seconds(), 0)
 
-    def here(self, model: ModelName | None = None, **changes: str | int | None) -> str:
+    def url(self, model: ModelName | None = None, **changes: str | int | None) -> str:
         """This view's address, with some of its parameters changed."""
         query = {**st.query_params.to_dict(), **changes, "model": None}
         return links.page(self.path, model or self.model, **query)
 
-    def leaf(self, items: Sequence[T], size: int, parameter: str = "page") -> Leaf[T]:
+    def paginate(self, items: Sequence[T], size: int, parameter: str = "page") -> ResultPage[T]:
         asked, last = st.query_params.get(parameter, ""), max(math.ceil(len(items) / size), 1)
         number = min(max(int(asked[:9]), 1), last) if asked.isdecimal() else 1
         start = (number - 1) * size
-        return Leaf(items[start : start + size], parameter, number, last, start + 1, len(items))
+        return ResultPage(items[start : start + size], parameter, number, last, start + 1, len(items))
 
     def show(self, template: str, part: str, **values: Any) -> None:
         """Draws one part of a template. Text reaches the page escaped, and never as Markdown."""
         page = TEMPLATES.get_template(f"{template}.jinja")
-        text = page.render(visit=self, report=self.contents.report, model=self.model, part=part, **values)
+        text = page.render(context=self, report=self.contents.report, model=self.model, part=part, **values)
         if text.strip():
             st.html(f'<div class="rs stack">{text}</div>')

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from dashboards.charts import trend_chart
-from dashboards.reading import Reader
+from dashboards.reading import ContentsReader
 from models.devices.catalog import load_catalog
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
 from recommender.dashboard_process.launch import Launch
@@ -31,7 +31,7 @@ def read(tmp_path):
     def contents(*reports, **launch):
         for place, each in enumerate(reports):
             DocumentStore(tmp_path).save(each, NOW + timedelta(seconds=place))
-        return Reader(Launch(store=tmp_path, **launch), load_catalog()).contents()
+        return ContentsReader(Launch(store=tmp_path, **launch), load_catalog()).contents()
 
     return contents
 

@@ -11,9 +11,9 @@ from models.devices.catalog import Catalog
 from models.devices.shares import cards_held
 from models.kube.owners import WorkloadKey
 from models.report import Recommendation, Report
+from models.reporting.coverage import ENDED_AFTER, covered_hours
 from models.reporting.ordering import recoverable_gpu_hours
 from models.sizes import Gpu
-from recommender.formats.html_figures import ENDED_AFTER, covered_hours
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Freed:
         return sum(release.gpus for release in self.releases)
 
     def within(self, namespaces: Container[str]) -> "Freed":
-        return Freed(self.since, tuple(each for each in self.releases if each.key.namespace in namespaces))
+        return Freed(
+            self.since, tuple(release for release in self.releases if release.key.namespace in namespaces)
+        )
 
 
 def freed_since(before: Report, now: Report, catalog: Catalog) -> Freed | None:
@@ -48,7 +50,9 @@ def freed_since(before: Report, now: Report, catalog: Catalog) -> Freed | None:
         for entry in before.recommendations
         if entry.namespace in covered and recoverable_gpu_hours(entry) > 0
     )
-    releases = sorted((each for each in found if each and each.gpus > 0), key=lambda each: -each.gpus)
+    releases = sorted(
+        (release for release in found if release and release.gpus > 0), key=lambda release: -release.gpus
+    )
     return Freed(before.window.end, tuple(releases))
 
 

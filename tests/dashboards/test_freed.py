@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dashboards.progress import freed_since
+from dashboards.freed import freed_since
 from models.devices.catalog import load_catalog
 from models.kube.owners import Target
 from models.kube.placement import Placement

@@ -1,0 +1,26 @@
+"""How much of a report's window its metrics cover."""
+
+from datetime import timedelta
+
+from models.report import Period, Report
+
+ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
+
+
+def covered(report: Report) -> Period | None:
+    """The part of the window that metrics cover, which is what averages are taken over.
+
+    It is the whole window where a namespace that held GPUs does not say.
+    """
+    window, summaries = report.window, report.namespaces
+    spans = [summary.covered for summary in summaries if summary.covered]
+    silent = any(summary.totals.spend.gpu_hours_held and not summary.covered for summary in summaries)
+    if window and spans and not silent:
+        start, end = min(span.start for span in spans), max(span.end for span in spans)
+        window = Period(start=max(start, window.start), end=min(end, window.end))
+    return window if window and window.end > window.start else None
+
+
+def covered_hours(report: Report) -> float | None:
+    span = covered(report)
+    return (span.end - span.start) / timedelta(hours=1) if span else None
