@@ -185,4 +185,4 @@ def test_the_image_runs_as_a_numbered_user_and_is_built_from_the_packages_alone(
     admitted = {line.strip("!/") for line in ignored if line.startswith("!")}
     packages = PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     assert "*" in ignored
-    assert admitted == {*packages, "pyproject.toml", "README.md", "LICENSE"}
+    assert admitted == {*packages, "pyproject.toml", "requirements.lock", "README.md", "LICENSE"}
