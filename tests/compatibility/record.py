@@ -1,6 +1,6 @@
 """Records what a release offers and writes, for the tests beside this file. The usage is synthetic.
 
-It runs under the release, never under today's code. From a checkout of the release, after `make test`:
+It runs under the release that it records. From a checkout of that release, after `make test`:
 
     PYTHONPATH=. .venv/bin/python THIS_FOLDER/record.py THIS_FOLDER/bc62479
 
@@ -17,7 +17,6 @@ from pathlib import Path
 import serving
 import surface
 import yaml
-from models.policy import COST
 
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
@@ -57,7 +56,8 @@ def record_interface(folder, recommend):
     (folder / "interface.yaml").write_text(yaml.safe_dump(sections, default_flow_style=None, width=200))
     values = yaml.safe_load((surface.CHART / "values.yaml").read_text())
     (folder / "values.yaml").write_text(yaml.safe_dump(values, default_flow_style=None))
-    tuning = "".join(f"{name} = {value}\n" for name, value in dataclasses.asdict(COST).items())
+    policy = surface.moved("COST", today="models.sizing.policy", released="models.policy")
+    tuning = "".join(f"{name} = {value}\n" for name, value in dataclasses.asdict(policy).items())
     (folder / "settings.toml").write_text(f"[cost]\n{tuning}\n[performance]\n{tuning}")
 
 

@@ -26,12 +26,16 @@ from recommender.cli.main import COMMANDS, main
 from recommender.configuration import declared
 from recommender.settings import Settings
 
-try:
-    from models.reporting.diagnosis import Diagnosis
-except ModuleNotFoundError:  # where bc62479 has it
-    from models.checks import Diagnosis
 
-CHART = Path(recommender.__file__).parents[1] / "deploy" / "helm" / "gpu-rightsizer"
+def moved(name, today, released):
+    """An internal name that bc62479 keeps in another module than today's code does."""
+    module = today if (ROOT / f"{today.replace('.', '/')}.py").exists() else released
+    return getattr(importlib.import_module(module), name)
+
+
+ROOT = Path(recommender.__file__).parents[1]
+Diagnosis = moved("Diagnosis", today="models.reporting.diagnosis", released="models.checks")
+CHART = ROOT / "deploy" / "helm" / "gpu-rightsizer"
 DOCUMENTS = {"report": Report, "plan": Plan, "backtest": Backtest, "diagnosis": Diagnosis}
 PUBLIC_NAMES = ("recommender.cli.main.main", "recommender.pipeline.run", "recommender.settings.Settings")
 PUBLIC_MODULES = ("models.report", "models.plan", "models.sizes", "models.errors")
