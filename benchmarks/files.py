@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from collectors.files.layouts import COST_OPERATOR
+from collectors.files.formats import COST_OPERATOR
 from tests.servers.command import SCRIPT
 
 END = 1_796_083_200

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 
 from collectors.demo import hardware
-from collectors.demo.cast import Member, load_cast
 from collectors.demo.pods import pod_name, pods_of
-from collectors.demo.signals import Load
+from collectors.demo.signals import TypicalUsage
+from collectors.demo.workloads import DemoWorkload, load_workloads
 from collectors.sources import Collection
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
@@ -38,8 +38,8 @@ _HIDDEN_METRICS = Finding(
 
 def collect_demo(namespaces: Sequence[str], window: Window, days_ago: float = 0) -> Collection:
     """No namespaces means all. `days_ago` gives the workloads as they were set up then, for past reports."""
-    cast = load_cast(days_ago)
-    known = list(dict.fromkeys(member.namespace for member in cast))
+    specs = load_workloads(days_ago)
+    known = list(dict.fromkeys(spec.namespace for spec in specs))
     if unknown := [name for name in namespaces if name not in known]:
         raise RightsizerError(
             f"The demo cluster has no namespace {', '.join(map(repr, unknown))}.",
@@ -49,11 +49,11 @@ def collect_demo(namespaces: Sequence[str], window: Window, days_ago: float = 0)
     # Ending on the grid leaves no unfinished bucket, whose length would depend on the clock.
     end = math.floor(window.end / BUCKET_SECONDS) * BUCKET_SECONDS
     window = Window(end - window.seconds, end)
-    nodes, kinds = _nodes(cast, chosen), load_kinds()
+    nodes, kinds = _nodes(specs, chosen), load_kinds()
     return Collection(
         source="demo",
         window=window,
-        snapshots=(_snapshot(name, cast, window, nodes, kinds) for name in chosen),
+        snapshots=(_snapshot(name, specs, window, nodes, kinds) for name in chosen),
         nodes=nodes,
         kueue_version=hardware.KUEUE_VERSION,
         findings=(SYNTHETIC,),
@@ -61,46 +61,49 @@ def collect_demo(namespaces: Sequence[str], window: Window, days_ago: float = 0)
 
 
 def _snapshot(
-    namespace: str, cast: list[Member], window: Window, nodes: tuple[Node, ...], kinds: Mapping[str, Kind]
+    namespace: str,
+    specs: list[DemoWorkload],
+    window: Window,
+    nodes: tuple[Node, ...],
+    kinds: Mapping[str, Kind],
 ) -> Snapshot:
-    members = [member for member in cast if member.namespace == namespace]
-    workloads = tuple(_workload(member, kinds[member.kind], window) for member in members)
+    own = [spec for spec in specs if spec.namespace == namespace]
+    workloads = tuple(_workload(spec, kinds[spec.kind], window) for spec in own)
     if namespace == _TENANT:
         return Snapshot(namespace, window, workloads, None, Constraints((), (), ()), (_HIDDEN_METRICS,))
-    queued = any(QUEUE_LABEL in member.labels for member in members)
+    queued = any(QUEUE_LABEL in spec.labels for spec in own)
     return Snapshot(namespace, window, workloads, nodes, hardware.constraints(namespace, queued))
 
 
-def _workload(member: Member, kind: Kind, window: Window) -> Workload:
-    pods, load = pods_of(member, window), member.load
-    uid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{member.namespace}/{member.kind}/{member.name}"))
+def _workload(spec: DemoWorkload, kind: Kind, window: Window) -> Workload:
+    pods, load = pods_of(spec, window), spec.load
+    uid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{spec.namespace}/{spec.kind}/{spec.name}"))
     target = Target(api_version=kind.api_version(), uid=uid, resource_version="1", generation=1)
+    reading = Reading(cpu_cores=load.cpu_cores, memory_bytes=round(load.memory_gib * GIB))
     return Workload(
-        key=member.key,
-        current=member.size,
+        key=spec.key,
+        current=spec.size,
         pods=pods,
         lifecycle=kind.lifecycle,
-        program=ContainerCommand(image=member.image, arguments=member.arguments),
-        target=None if member.schedule else target,
-        pool=Pool(members=tuple(pod.run for pod in pods if pod.run)) if member.schedule else None,
+        program=ContainerCommand(image=spec.image, arguments=spec.arguments),
+        target=None if spec.schedule else target,
+        pool=Pool(members=tuple(pod.run for pod in pods if pod.run)) if spec.schedule else None,
         placement=Placement(
-            replicas=0 if member.schedule else len(member.seats),
-            queue=member.labels.get(QUEUE_LABEL),
-            labels=member.labels,
+            replicas=0 if spec.schedule else len(spec.pods),
+            queue=spec.labels.get(QUEUE_LABEL),
+            labels=spec.labels,
         ),
-        distributed=member.distributed,
+        distributed=spec.distributed,
         whole_cores=kind.whole_cores,
-        init=member.init,
-        ignored=member.ignored,
-        autoscalers={"cpu": f"HorizontalPodAutoscaler {member.name}"} if member.autoscaled else {},
-        reading=None
-        if member.scraped
-        else Reading(cpu_cores=load.cpu_cores, memory_bytes=round(load.memory_gib * GIB)),
+        init=spec.init,
+        ignored=spec.ignored,
+        autoscalers={"cpu": f"HorizontalPodAutoscaler {spec.name}"} if spec.autoscaled else {},
+        reading=None if spec.scraped else reading,
         findings=tuple(_gaps(load, window)),
     )
 
 
-def _gaps(load: Load, window: Window) -> Iterator[Finding]:
+def _gaps(load: TypicalUsage, window: Window) -> Iterator[Finding]:
     began, length = load.unscraped or (0, 0)
     if (hours := length - max(began - window.seconds / HOUR_SECONDS, 0)) > 0:
         message = (
@@ -109,20 +112,20 @@ def _gaps(load: Load, window: Window) -> Iterator[Finding]:
         yield Finding(code=FindingCode.PARTIAL_DATA, message=message)
 
 
-def _nodes(cast: list[Member], visible: Sequence[str]) -> tuple[Node, ...]:
+def _nodes(specs: list[DemoWorkload], visible: Sequence[str]) -> tuple[Node, ...]:
     """Each node with the pods that hold a GPU on it now."""
     occupants: dict[str, list[BoundPod]] = {name: [] for name in hardware.MACHINES}
-    for member in cast:
-        size, named = member.size, member.namespace in visible
-        if size.gpu is None or member.schedule:
+    for spec in specs:
+        size, named = spec.size, spec.namespace in visible
+        if size.gpu is None or spec.schedule:
             continue
-        for ordinal, seat in enumerate(member.seats):
-            occupant = BoundPod(
-                namespace=member.namespace if named else None,
-                pod=pod_name(member, ordinal) if named else None,
+        for ordinal, pod in enumerate(spec.pods):
+            bound = BoundPod(
+                namespace=spec.namespace if named else None,
+                pod=pod_name(spec, ordinal) if named else None,
                 cpu_cores=size.reserved_cores or 0,
                 memory_bytes=size.reserved_bytes or 0,
                 gpus={size.gpu.resource: size.gpu.count},
             )
-            occupants[seat.node].append(occupant)
+            occupants[pod.node].append(bound)
     return tuple(hardware.node(name, held) for name, held in occupants.items())

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from models.devices import nvidia
 from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, mig_resource
 from models.kube.admission import Constraints
 from models.kube.nodes import BoundPod, Node
@@ -26,14 +27,9 @@ class Machine:
 
 _A100 = "NVIDIA A100-SXM4-40GB"
 MACHINES: Mapping[str, Machine] = {
-    "a100-0": Machine(_A100, 4, 40960),
-    "a100-1": Machine(_A100, 4, 40960),
-    "a100-2": Machine(_A100, 4, 40960),
-    "a100-3": Machine(_A100, 4, 40960),
-    "a100-4": Machine(_A100, 4, 40960),
+    **{f"a100-{number}": Machine(_A100, 4, 40960) for number in range(5)},
     "a100-mig": Machine(_A100, 2, 40960, slices={"1g.5gb": 2, "2g.10gb": 1, "3g.20gb": 1}),
-    "h100-0": Machine("NVIDIA H100 80GB HBM3", 4, 81559),
-    "h100-1": Machine("NVIDIA H100 80GB HBM3", 4, 81559),
+    **{f"h100-{number}": Machine("NVIDIA H100 80GB HBM3", 4, 81559) for number in range(2)},
     "l4-0": Machine("NVIDIA L4", 2, 23034, mig_capable=False),
     "t4-shared": Machine("Tesla T4", 1, 15360, mig_capable=False, replicas=4),
     "prototype-0": Machine("Example X1", 1, 49152, mig_capable=False),  # in no catalogue
@@ -71,24 +67,24 @@ def _gpu_labels(machine: Machine) -> dict[str, str]:
     if not machine.cards:
         return {}
     labels = {
-        "nvidia.com/gpu.present": "true",
-        "nvidia.com/gpu.product": machine.model_name.replace(" ", "-"),
-        "nvidia.com/gpu.count": str(machine.cards),
-        "nvidia.com/gpu.memory": str(machine.memory_mib),
-        "nvidia.com/gpu.replicas": str(machine.replicas),
-        "nvidia.com/mig.capable": str(machine.mig_capable).lower(),
-        "nvidia.com/mig.strategy": "mixed",
+        f"{WHOLE_GPU}.present": "true",
+        nvidia.PRODUCT_LABEL: machine.model_name.replace(" ", "-"),
+        nvidia.COUNT_LABEL: str(machine.cards),
+        nvidia.MEMORY_LABEL: str(machine.memory_mib),
+        nvidia.REPLICAS_LABELS[0]: str(machine.replicas),
+        nvidia.MIG_CAPABLE_LABEL: str(machine.mig_capable).lower(),
+        nvidia.STRATEGY_LABEL: "mixed",
     }
     if machine.mig_capable:
-        labels["nvidia.com/mig.config"] = "all-balanced" if machine.slices else "all-disabled"
-        labels["nvidia.com/mig.config.state"] = "success"
+        labels[nvidia.CONFIG_LABEL] = "all-balanced" if machine.slices else "all-disabled"
+        labels[nvidia.STATE_LABEL] = "success"
     for profile, count in machine.slices.items():
         labels[f"{mig_resource(profile)}.count"] = str(count * machine.cards)
     return labels
 
 
 def constraints(namespace: str, queued: bool) -> Constraints:
-    hard = {"requests.nvidia.com/gpu": "16"}
+    hard = {f"requests.{WHOLE_GPU}": "16"}
     quota = {"metadata": {"name": "gpus", "namespace": namespace}, "spec": {"hard": hard}}
     local_queue = {"metadata": {"name": QUEUE, "namespace": namespace}, "spec": {"clusterQueue": "shared"}}
     return Constraints(

@@ -19,7 +19,7 @@ Ages = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Load:
+class TypicalUsage:
     """What one pod typically uses when it is busy."""
 
     cpu_cores: float
@@ -38,7 +38,7 @@ class Load:
 
 
 def container_series(
-    load: Load, seed: str, ages: Ages, running_seconds: float, limit_bytes: int | None
+    load: TypicalUsage, seed: str, ages: Ages, running_seconds: float, limit_bytes: int | None
 ) -> dict[Metric, Array]:
     busy = np.maximum(_activity(load, ages), 0.02)
     steadiness = 0.02 if load.throttled_share else 0.25
@@ -65,7 +65,7 @@ def container_series(
     return _with_gap(series, load, ages)
 
 
-def device_series(load: Load, seed: str, ages: Ages) -> dict[Metric, Array]:
+def device_series(load: TypicalUsage, seed: str, ages: Ages) -> dict[Metric, Array]:
     busy = _activity(load, ages)
     share = load.gpu_share or 0
     mean = share * busy * _noise(seed + "gpu", ages, 0.04 if share > 0.8 else 0.25)
@@ -87,7 +87,7 @@ def device_series(load: Load, seed: str, ages: Ages) -> dict[Metric, Array]:
     return _with_gap(series, load, ages)
 
 
-def _with_gap(series: dict[Metric, Array], load: Load, ages: Ages) -> dict[Metric, Array]:
+def _with_gap(series: dict[Metric, Array], load: TypicalUsage, ages: Ages) -> dict[Metric, Array]:
     if load.unscraped:
         start, length = (hours * BUCKETS_PER_HOUR for hours in load.unscraped)
         for values in series.values():
@@ -95,7 +95,7 @@ def _with_gap(series: dict[Metric, Array], load: Load, ages: Ages) -> dict[Metri
     return series
 
 
-def _activity(load: Load, ages: Ages) -> Array:
+def _activity(load: TypicalUsage, ages: Ages) -> Array:
     """From 0 to 1: the daily cycle, and nothing while idle."""
     night = (1 - np.cos(2 * np.pi * ages / BUCKETS_PER_DAY)) / 2
     return np.where(ages < load.idle_hours * BUCKETS_PER_HOUR, 0.0, 1 - load.daily_swing * night)

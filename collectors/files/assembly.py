@@ -1,13 +1,13 @@
 """Joins the series of every file into workloads."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
-from collectors.files.omissions import disagreements
+from collectors.files.omissions import disagreements, older_peaks
 from collectors.files.streams import Stream
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.findings import Finding, FindingCode
@@ -38,9 +38,11 @@ _MIG_ENABLED = Finding(
 
 
 def workload_of(
-    streams: Sequence[Stream], window: Window, kinds: Mapping[str, Kind], findings: Iterable[Finding] = ()
+    streams: Sequence[Stream], window: Window, kinds: Mapping[str, Kind], older: Window | None
 ) -> SampledWorkload | None:
-    """From the streams of one key. None if it has no sample in the window."""
+    """Joins the streams of one key; None with no sample in the window. A peak in `older` is named."""
+    peaks = list(older_peaks(streams, older, window)) if older else []
+    streams = [stream for stream in streams if stream.has_samples(window)]
     by_pod: dict[str, list[Stream]] = defaultdict(list)
     for stream in streams:
         by_pod[stream.pod].append(stream)
@@ -58,7 +60,7 @@ def workload_of(
         pods=pods,
         lifecycle=kind.lifecycle if kind else "service",
         changes=_card_changes(traces),
-        findings=(*mig, *disagreements(streams, window), *findings),
+        findings=(*mig, *disagreements(streams, window), *peaks),
         traces=traces,
     )
 
@@ -73,9 +75,8 @@ def _trace(pod: str, streams: Sequence[Stream]) -> Trace:
     for device, samples in held:
         index = device.index or (min(indexes) if len(indexes) == 1 else "")
         model = device.model_name or models.get(index) or next(iter(models.values()), "")
-        by_device[
-            replace(device, uuid=device.uuid or f"{pod}/{index}", index=index, model_name=model)
-        ].append(samples)
+        completed = replace(device, uuid=device.uuid or f"{pod}/{index}", index=index, model_name=model)
+        by_device[completed].append(samples)
     in_order = sorted(by_device, key=lambda device: (device.uuid, device.model_name, device.profile or ""))
     return Trace(
         pod=pod,
@@ -103,10 +104,10 @@ def _current(traces: Sequence[Trace], pods: Sequence[PodUsage]) -> Size:
 
 
 def _gpu(pods: Sequence[PodUsage]) -> Gpu | None:
-    held = [each for pod in pods for each in pod.devices]
+    held = [used for pod in pods for used in pod.devices]
     if not held:
         return None
-    profile = max(held, key=lambda each: each.usage.last_bucket).device.profile
+    profile = max(held, key=lambda used: used.usage.last_bucket).device.profile
     resource = mig_resource(profile) if profile else WHOLE_GPU
     return Gpu(resource=resource, count=max(map(_held_at_once, pods)), profile=profile)
 
@@ -114,10 +115,10 @@ def _gpu(pods: Sequence[PodUsage]) -> Gpu | None:
 def _held_at_once(pod: PodUsage) -> int:
     """A move from one card to another shows both in a bucket or two, so a count must last for three."""
     reporting: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(pod.usage.length, dtype=bool))
-    for each in pod.devices:
+    for used in pod.devices:
         for metric in (Metric.GPU_PEAK, Metric.GPU_MEMORY_PEAK):
-            row = each.usage.over(metric, pod.usage.first_bucket, pod.usage.last_bucket)
-            reporting[each.device.uuid] |= ~np.isnan(row)
+            row = used.usage.over(metric, pod.usage.first_bucket, pod.usage.last_bucket)
+            reporting[used.device.uuid] |= ~np.isnan(row)
     if len(reporting) < 2:
         return 1
     counts = np.sum(list(reporting.values()), axis=0)

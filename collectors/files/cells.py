@@ -12,16 +12,9 @@ from numpy.typing import NDArray
 
 from collectors.arrow import strings
 from collectors.files.text import bad_line
-from models.errors import RightsizerError
 
 Strings = Any  # a pyarrow array of text; the library has no type information
 Mask = NDArray[np.bool_]
-
-# `[N/A]`, `[Not Supported]` and their kin are nvidia-smi's; `#N/A` and `#DIV/0!` a spreadsheet's.
-MISSING = (
-    r"(?i)^(|n\.?/?a\.?|[+-]?nan|null|none|nil|<na>|<none>|\\n"
-    r"|-+|\x{2013}|\x{2014}|\?|err!|not supported|\[.*\]|#[a-z].*)$"
-)
 
 
 @dataclass(frozen=True)
@@ -31,13 +24,12 @@ class Cells:
     text: Strings  # chunked, and trimmed
     lines: NDArray[np.int32]
 
-    def refuse(self, row: int, why: str, fix: str) -> RightsizerError:
-        value = self.text[row].as_py()
-        shown = repr(value if len(value) <= 60 else f"{value[:60]}...") if value else "is empty, and"
-        return bad_line(self.file, int(self.lines[row]), f"{self.name} {shown} {why}.", fix)
-
-    def distinct(self) -> tuple[Strings, NDArray[np.int32]]:
-        return distinct(self.text)
+    def refuse(self, bad: Mask, why: str, fix: str) -> None:
+        """Raises an error that names the line and the value of the first bad cell, if there is one."""
+        if bad.any():
+            value = self.text[row := int(bad.argmax())].as_py()
+            shown = repr(value if len(value) <= 60 else f"{value[:60]}...") if value else "is empty, and"
+            raise bad_line(self.file, int(self.lines[row]), f"{self.name} {shown} {why}.", fix)
 
     def only(self, chosen: Mask) -> "Cells":
         if chosen.all():
@@ -69,17 +61,7 @@ def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:
 
 
 def matches(text: Strings, pattern: str) -> Mask:
-    return to_mask(pc.match_substring_regex(text, pattern))
-
-
-def may_hold(text: Strings, character: str) -> bool:
-    """Searches the bytes behind a chunked array at once. Those of rows that were sliced off count too."""
-    data = (chunk.buffers()[2] for chunk in text.chunks)
-    return any(character.encode() in each.to_pybytes() for each in data if each is not None)
-
-
-def to_mask(booleans: Any) -> Mask:
-    return to_numpy(booleans.cast(pa.uint8()), np.uint8).astype(bool)
+    return to_numpy(pc.match_substring_regex(text, pattern).cast(pa.uint8()), np.uint8).astype(bool)
 
 
 def to_numpy(array: Any, dtype: type[np.generic]) -> NDArray[Any]:

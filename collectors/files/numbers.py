@@ -13,18 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collectors.files.cells import (
-    MISSING,
-    Cells,
-    Mask,
-    Strings,
-    by_distinct,
-    distinct,
-    matches,
-    may_hold,
-    to_numpy,
-    where,
-)
+from collectors.files.cells import Cells, Mask, Strings, by_distinct, distinct, matches, to_numpy, where
 from models.usage.buckets import Array
 
 Decimal = Literal["point", "comma"]
@@ -32,7 +21,7 @@ Decimal = Literal["point", "comma"]
 _FIRST_ROWS = 1000
 _UNIT = r"\s*(%|\pL+)$"
 _SPACED_GROUP = r"(\d)[ '\x{2019}](\d{3})"
-_OPEN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _MARKS: tuple[tuple[Decimal, str, str], ...] = (("point", r"\.", ","), ("comma", ",", r"\."))
 _SHAPES: dict[Decimal, str] = {
     decimal: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})"
@@ -40,6 +29,11 @@ _SHAPES: dict[Decimal, str] = {
     for decimal, mark, group in _MARKS
 }
 _INFINITE = r"(?i)^[+-]?(inf|infinity|\x{221e})$"
+# `[N/A]`, `[Not Supported]` and their kin are nvidia-smi's; `#N/A` and `#DIV/0!` a spreadsheet's.
+_MISSING = (
+    r"(?i)^(|n\.?/?a\.?|[+-]?nan|null|none|nil|<na>|<none>|\\n"
+    r"|-+|\x{2013}|\x{2014}|\?|err!|not supported|\[.*\]|#[a-z].*)$"
+)
 
 
 class NumberReader:
@@ -50,7 +44,7 @@ class NumberReader:
         # Where commas part the cells, `1.234` has a decimal point unless other cells show a decimal comma.
         self._point_is_usual = delimiter != ";"
         self._marks: set[Decimal] = {decimal} if decimal else set()
-        held = {mark for mark in ".," if any(may_hold(text, mark) for text in texts)}
+        held = {mark for mark in ".," if any(_may_hold(text, mark) for text in texts)}
         # With one kind of mark in the whole file, the first rows usually settle what it means.
         if not self._marks and len(held) < 2:
             self._marks = {mark for text in texts for mark in _marks_shown(text[:_FIRST_ROWS])}
@@ -65,27 +59,25 @@ class NumberReader:
         with contextlib.suppress(pa.ArrowInvalid):
             if self._decimal == "point":
                 return _floats(cells.text) * units[unit]
-            if not may_hold(cells.text, ".") and (self._decimal or not may_hold(cells.text, ",")):
+            if not _may_hold(cells.text, ".") and (self._decimal or not _may_hold(cells.text, ",")):
                 return _floats(pc.replace_substring(cells.text, ",", ".")) * units[unit]
         return self._read_each(cells, units, unit)
 
     def _read_each(self, cells: Cells, units: Mapping[str, float], unit: str) -> Array:
-        values, places = cells.distinct()
-        missing, infinite = matches(values, MISSING), matches(values, _INFINITE)
+        values, places = distinct(cells.text)
+        missing, infinite = matches(values, _MISSING), matches(values, _INFINITE)
         digits = _digits(values)
         fits = {mark: matches(digits, shape) for mark, shape in _SHAPES.items()}
         scale = by_distinct(_units(values), lambda name: units.get(name or unit, np.nan))
 
         def check(bad: Mask, why: str, fix: str) -> None:
-            if (bad := bad & ~missing & ~infinite).any():
-                raise cells.refuse(int(bad[places].argmax()), why, fix)
+            cells.refuse((bad & ~missing & ~infinite)[places], why, fix)
 
         check(~fits["point"] & ~fits["comma"], "is not a number", "Correct it, or leave the cell empty.")
         check(np.isnan(scale), "has a unit that does not fit", f"Use one of {', '.join(units)}, or none.")
         comma, unsure = self._uses_comma(digits, fits)
-        check(
-            unsure, "may have a decimal mark or a thousands mark", "Give --decimal point or --decimal comma."
-        )
+        fix = "Give --decimal point or --decimal comma."
+        check(unsure, "may have a decimal mark or a thousands mark", fix)
         numbers = np.where(infinite, np.inf, np.nan)
         for chosen, group in ((fits["point"] & ~comma, ","), (comma, ".")):
             bare = pc.replace_substring(pc.replace_substring(where(digits, chosen), group, ""), ",", ".")
@@ -94,10 +86,18 @@ class NumberReader:
 
     def _uses_comma(self, digits: Strings, fits: Mapping[Decimal, Mask]) -> tuple[Mask, Mask]:
         """The values to read with a decimal comma, and those that cannot be decided."""
-        comma, open_ = fits["comma"] & ~fits["point"], matches(digits, _OPEN)
+        comma, ambiguous = fits["comma"] & ~fits["point"], matches(digits, _AMBIGUOUS)
         if self._decimal:
-            return comma | (open_ & (self._decimal == "comma")), np.zeros_like(open_)
-        return comma, open_ & matches(digits, ",") if self._point_is_usual and not self._marks else open_
+            return comma | (ambiguous & (self._decimal == "comma")), np.zeros_like(ambiguous)
+        return comma, ambiguous & matches(
+            digits, ","
+        ) if self._point_is_usual and not self._marks else ambiguous
+
+
+def _may_hold(text: Strings, character: str) -> bool:
+    """Searches the bytes behind a chunked array at once. Those of rows that were sliced off count too."""
+    data = (chunk.buffers()[2] for chunk in text.chunks)
+    return any(character.encode() in buffer.to_pybytes() for buffer in data if buffer is not None)
 
 
 def _marks_shown(text: Strings) -> set[Decimal]:
@@ -136,5 +136,5 @@ def looks_cut(cell: str, above: str) -> bool:
         return not cell.endswith("]")
     if re.search(r"^[+-]$|\d[eE][+-]?$", cell):
         return True
-    unit, usual = (re.search(r"(?<=\d)[.,]? ?([A-Za-z%]*)$", each) for each in (cell, above))
+    unit, usual = (re.search(r"(?<=\d)[.,]? ?([A-Za-z%]*)$", text) for text in (cell, above))
     return bool(unit and usual and unit[1] != usual[1] and usual[1].startswith(unit[1]))

@@ -9,17 +9,16 @@ import numpy as np
 
 from collectors.files.streams import Stream
 from models.findings import Finding, FindingCode
-from models.kube.owners import WorkloadKey
 from models.quantities import MIB
 from models.samples.series import GPU_SIGNALS, Signal, clashes
+from models.sizing.wording import counted, listed
 from models.usage.buckets import DAY_SECONDS, Array, Window
 
-_MOST_NAMED = 5
 _MUCH_HIGHER = 1.1  # an older peak this far above the window's lowers the confidence too
 _PEAKS = ((Signal.MEMORY, "memory", MIB), (Signal.GPU_MEMORY, "GPU memory", 1))
 
 
-def spelt(moment: float) -> str:
+def format_time(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
@@ -28,33 +27,25 @@ def older_rows(streams: Sequence[Stream], older: Window, window: Window) -> Iter
     counts = [(stream.key, len(stream.samples.within(older).times)) for stream in streams]
     if not (total := sum(count for _, count in counts)):
         return
-    kept = {stream.key for stream in streams if len(stream.samples.within(window).times)}
+    kept = {stream.key for stream in streams if stream.has_samples(window)}
     lost = sorted({f"{key.namespace}/{key.name}" for key, count in counts if count and key not in kept})
-    more = f" and {len(lost) - _MOST_NAMED:,} more" if len(lost) > _MOST_NAMED else ""
-    whole = f", among them all of {', '.join(lost[:_MOST_NAMED])}{more}" if lost else ""
+    whole = f", among them all of {listed(lost, 5)}" if lost else ""
     yield Finding(
         code=FindingCode.NOT_CHECKED,
-        message=f"The default window starts at {spelt(window.start)}, and leaves out {total:,} older "
-        f"{'sample' if total == 1 else 'samples'}{whole}. {_cover_all(older, window)}",
+        message=f"The default window starts at {format_time(window.start)}, and leaves out "
+        f"{counted(total, 'older sample')}{whole}. {_cover_all(older, window)}",
     )
 
 
-def older_peaks(streams: Sequence[Stream], older: Window, window: Window) -> dict[WorkloadKey, list[Finding]]:
-    """For each workload, counting its pods that ended before the window too."""
-    by_key: dict[WorkloadKey, list[Stream]] = defaultdict(list)
-    for stream in streams:
-        by_key[stream.key].append(stream)
-    return {key: list(_higher_peaks(own, older, window)) for key, own in by_key.items()}
-
-
-def _higher_peaks(streams: Sequence[Stream], older: Window, window: Window) -> Iterator[Finding]:
+def older_peaks(streams: Sequence[Stream], older: Window, window: Window) -> Iterator[Finding]:
+    """For one workload, counting its pods that ended before the window too."""
     for signal, name, per_mib in _PEAKS:
         before, moment = _peak(streams, signal, older)
         if before > 0 and before > (since := _peak(streams, signal, window)[0]):
             yield Finding(
                 code=FindingCode.PARTIAL_DATA if before > since * _MUCH_HIGHER else FindingCode.NOT_CHECKED,
-                message=f"A higher {name} peak, {before / per_mib:,.0f} MiB at {spelt(moment)}, is older "
-                f"than the window and was left out. {_cover_all(older, window)}",
+                message=f"A higher {name} peak, {before / per_mib:,.0f} MiB at {format_time(moment)}, is "
+                f"older than the window and was left out. {_cover_all(older, window)}",
             )
 
 
@@ -81,15 +72,15 @@ def disagreements(streams: Sequence[Stream], window: Window) -> Iterator[Finding
     if True in first:
         yield Finding(
             code=FindingCode.PARTIAL_DATA,
-            message=f"Several rows give its GPU use at one time, first at {spelt(first[True])}, so it may "
-            "hold several GPUs. Tell them apart with a gpu or pod column; for nvidia-smi, log uuid.",
+            message=f"Several rows give its GPU use at one time, first at {format_time(first[True])}, so it "
+            "may hold several GPUs. Tell them apart with a gpu or pod column; for nvidia-smi, log uuid.",
             keeps=("gpu",),
         )
     elif first:
         yield Finding(
             code=FindingCode.NOT_CHECKED,
-            message=f"Rows for one time disagree, first at {spelt(first[False])}; the higher value was used. "
-            "If they are replicas, add a pod column.",
+            message=f"Rows for one time disagree, first at {format_time(first[False])}; the higher value "
+            "was used. If they are replicas, add a pod column.",
         )
 
 

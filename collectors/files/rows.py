@@ -1,15 +1,14 @@
 """One file as typed columns, with impossible values dropped and counted."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from collectors.files.cells import Cells
-from collectors.files.layouts import PLAIN, Column, Layout, Measure
+from collectors.files.cells import Cells, distinct
+from collectors.files.formats import PLAIN, Column, FileFormat, Measure
 from collectors.files.numbers import Decimal, NumberReader, looks_cut
 from collectors.files.tables import Table, read_table
 from collectors.files.text import TextFile
@@ -17,11 +16,11 @@ from collectors.files.times import DateOrder, read_times
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.samples.series import Signal
+from models.sizing.wording import listed
 from models.usage.buckets import Array
 
 MAX_SERIES = 100_000
 MAX_NAME_CHARACTERS = 253  # as in Kubernetes
-_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Hints:
 @dataclass
 class Rows:
     file: str
-    layout: Layout
+    format: FileFormat
     lines: NDArray[np.int32]
     times: Array  # NaN where impossible
     values: dict[Signal, Array]
@@ -50,39 +49,32 @@ class Rows:
 def read_rows(source: TextFile, hints: Hints) -> Rows:
     table = read_table(source, hints.columns)
     _drop_cut_row(table)
-    layout, time = table.header.layout, table.header.time
+    file_format, time = table.header.format, table.header.time
     labels, series = _read_labels(table)
-    measured = [column for column in table.columns if column.name in layout.measures]
+    measured = [column for column in table.columns if column.name in file_format.measures]
     numbers = NumberReader([table.columns[column] for column in measured], table.delimiter, hints.decimal)
     lines = table.columns[time].lines
     times = read_times(table.columns.pop(time), numbers, hints.date_order)
     values: dict[Signal, Array] = {}
     for column in measured:
         # Each column's text is let go as soon as it is read.
-        _add_measure(values, layout.measures[column.name], column, table.columns.pop(column), numbers)
+        _add_measure(values, file_format.measures[column.name], column, table.columns.pop(column), numbers)
         pa.default_memory_pool().release_unused()
-    rows = Rows(table.file, layout, lines, times, values, labels, series, table.header.unread)
+    rows = Rows(table.file, file_format, lines, times, values, labels, series, table.header.unread)
     if rows.unread and not hints.columns:
-        rows.findings.append(_unread(table.file, rows.unread))
+        what = f"{table.file}: columns not read: {listed([repr(name[:60]) for name in rows.unread], 10)}."
+        known = ", ".join((*PLAIN.measures, "pod", "gpu"))
+        fix = f"If one holds usage or tells rows apart, rename it to one of {known}."
+        rows.findings.append(Finding(code=FindingCode.NOT_CHECKED, message=f"{what} {fix}"))
     if table.damaged:
         what = f"{_at(table.file, table.damaged)}: cut off or run together, and left out."
         rows.findings.append(Finding(code=FindingCode.PARTIAL_DATA, message=what))
     if (impossible := np.isnan(times)).any():
         what = (
-            f"{_at(table.file, lines[impossible].tolist())}: the time is not between 1980 and 2200. Left out."
+            f"{_at(rows.file, lines[impossible].tolist())}: the time is not between 1980 and 2200. Left out."
         )
         rows.findings.append(Finding(code=FindingCode.BAD_SAMPLES, message=what))
     return rows
-
-
-def _unread(file: str, names: Sequence[str]) -> Finding:
-    shown = ", ".join(repr(name[:60]) for name in names[:_MOST_NAMED])
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return Finding(
-        code=FindingCode.NOT_CHECKED,
-        message=f"{file}: columns not read: {shown}{more}. If one holds usage or tells rows apart, "
-        f"rename it to one of {', '.join((*PLAIN.measures, 'pod', 'gpu'))}.",
-    )
 
 
 def _at(file: str, lines: list[int]) -> str:
@@ -113,8 +105,8 @@ def _drop_cut_row(table: Table) -> None:
         return
     cells = table.columns[last]
     cell, above = cells.text[-1].as_py(), cells.text[-2].as_py()
-    if last.name in table.header.layout.measures:
-        cut = looks_cut(cell, above) if cell else table.header.layout.name == "nvidia-smi"
+    if last.name in table.header.format.measures:
+        cut = looks_cut(cell, above) if cell else table.header.format.name == "nvidia-smi"
     elif last == table.header.time:
         cut = len(cell) < len(above) and re.sub(r"\d", "0", above).startswith(re.sub(r"\d", "0", cell))
     else:
@@ -122,41 +114,34 @@ def _drop_cut_row(table: Table) -> None:
         cut = bool(cell) and cell not in others and any(other.startswith(cell) for other in others)
     if cut:
         table.damaged.append(int(cells.lines[-1]))
-        for column, each in table.columns.items():
-            table.columns[column] = Cells(
-                each.file, each.name, each.text[:-1].cast(pa.string()), each.lines[:-1]
-            )
+        for column, old in table.columns.items():
+            table.columns[column] = replace(old, text=old.text[:-1].cast(pa.string()), lines=old.lines[:-1])
 
 
 def _read_labels(table: Table) -> tuple[list[dict[str, str]], NDArray[np.int64]]:
-    layout = table.header.layout
+    file_format = table.header.format
     labels: list[dict[str, str]] = [{}]
     series = np.zeros(len(table.columns[table.header.time].lines), dtype=np.int64)
-    for column in [column for column in table.columns if column.name in layout.labels]:
+    for column in [column for column in table.columns if column.name in file_format.labels]:
         cells = table.columns.pop(column)
-        values, places = cells.distinct()
+        values, places = distinct(cells.text)
         check_series(len(values), table.file)
         names = values.to_pylist()
-        _check_names(cells, dict(enumerate(names)), places, required=column.name in layout.required)
+        lengths, why = (
+            np.array(list(map(len, names))),
+            f"is over the limit of {MAX_NAME_CHARACTERS} characters",
+        )
+        cells.refuse((lengths > MAX_NAME_CHARACTERS)[places], why, "Shorten it.")
+        if column.name in file_format.required:
+            cells.refuse((lengths == 0)[places], "every row needs one", "Fill it in.")
         if len(names) == 1:
             pairs = np.arange(len(labels))
         else:
             pairs, series = np.unique(series * len(names) + places, return_inverse=True)
         check_series(len(pairs), table.file)
-        key = layout.labels[column.name]
+        key = file_format.labels[column.name]
         labels = [labels[pair // len(names)] | {key: names[pair % len(names)]} for pair in pairs.tolist()]
     return labels, series
-
-
-def _check_names(
-    cells: Cells, names: Mapping[int, str], places: NDArray[np.int32], *, required: bool
-) -> None:
-    for place, name in names.items():
-        if len(name) > MAX_NAME_CHARACTERS:
-            why = f"is over the limit of {MAX_NAME_CHARACTERS} characters"
-            raise cells.refuse(int((places == place).argmax()), why, "Shorten it.")
-        if required and not name:
-            raise cells.refuse(int((places == place).argmax()), "every row needs one", "Fill it in.")
 
 
 def check_series(count: int, file: str) -> None:

@@ -3,13 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from collectors.files.assembly import workload_of
 from collectors.files.gpu_names import name_gpus
-from collectors.files.omissions import older_peaks, older_rows, spelt
+from collectors.files.omissions import format_time, older_rows
 from collectors.files.rows import Hints, check_series, read_rows
 from collectors.files.streams import Stream, streams_of
 from collectors.files.text import MAX_LINES, TextFile
@@ -19,6 +20,7 @@ from models.findings import Finding, FindingCode
 from models.kube.kinds import Kind
 from models.kube.owners import WorkloadKey
 from models.samples.series import Signal
+from models.sizing.wording import listed
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
 from models.usage.snapshot import Snapshot
 
@@ -26,8 +28,8 @@ MAX_WORKLOADS = 20_000
 MAX_SERIES_DAYS = 150_000  # buckets take memory from a series' first sample to its last, gaps included
 
 # A few samples this far from all the others are a wrong clock or a typing slip.
-_STRAY_SECONDS = 15 * DAY_SECONDS
-_MOST_STRAYS, _MOST_STRAY_SHARE = 10, 0.05
+_OUTLIER_SECONDS = 15 * DAY_SECONDS
+_MOST_OUTLIERS, _MOST_OUTLIER_SHARE = 10, 0.05
 
 log = logging.getLogger(__name__)
 
@@ -48,28 +50,26 @@ def read_files(
     """
     streams, findings = _read(paths, hints, kinds)
     streams = _in_namespaces(name_gpus(streams), namespaces)
-    first, last, strays = _extent(streams)
+    first, last, outliers = _extent(streams)
     end = last if end is None else end
     window = Window(min(first, end) - 1 if seconds is None else end - seconds, end)
-    findings += (_stray(moment, streams) for moment in strays if not window.start < moment <= window.end)
-    by_key: dict[WorkloadKey, list[Stream]] = defaultdict(list)
-    for stream in streams:
-        if len(stream.samples.within(window).times):
-            by_key[stream.key].append(stream)
-    peaks: dict[WorkloadKey, list[Finding]] = {}
-    if by_default and first <= window.start:
-        older = Window(first - 1, window.start)
-        findings += older_rows(streams, older, window)
-        peaks = older_peaks(streams, older, window)
-    if not by_key:
-        raise RightsizerError(
-            f"No sample lies in the window, which ends at {spelt(end)}.",
-            f"The samples run from {spelt(first)} to {spelt(last)}. Change --end or --window.",
-        )
-    _check_size(by_key, window)
+    findings += (_outlier(moment, streams) for moment in outliers if not window.start < moment <= window.end)
+    older = Window(first - 1, window.start) if by_default and first <= window.start else None
+    findings += older_rows(streams, older, window) if older else ()
+    _check_window([stream for stream in streams if stream.has_samples(window)], window, first, last)
     if any(stream.device and not stream.device.model_name for stream in streams):
         log.warning("Some rows do not name their GPU. Give --gpu-model, such as --gpu-model A100-40GB.")
-    return Collection("files", window, _snapshots(by_key, window, kinds, peaks), findings=tuple(findings))
+    by_key: dict[WorkloadKey, list[Stream]] = defaultdict(list)
+    for stream in streams:
+        by_key[stream.key].append(stream)
+
+    def snapshots() -> Iterator[Snapshot]:
+        for namespace, keys in groupby(sorted(by_key), lambda key: key.namespace):
+            found = (workload_of(by_key.pop(key), window, kinds, older) for key in keys)
+            if workloads := tuple(filter(None, found)):
+                yield Snapshot(namespace, window, workloads)
+
+    return Collection("files", window, snapshots(), findings=tuple(findings))
 
 
 def _read(
@@ -84,11 +84,9 @@ def _read(
         rows = read_rows(source, hints)
         check_series(len(streams) + len(rows.labels), source.name)
         if not rows.values.keys() - {Signal.DROPPED}:
-            cause = f"{source.name} has no usage: every value is missing or impossible."
-            raise RightsizerError(
-                cause, "Check what wrote it, and that each column holds what its name says."
-            )
-        if 0 < np.fmax.reduce(rows.values.get(Signal.GPU, [0])) <= 0.01 and rows.layout.name == "plain":
+            fix = "Check what wrote it, and that each column holds what its name says."
+            raise RightsizerError(f"{source.name} has no usage: every value is missing or impossible.", fix)
+        if 0 < np.fmax.reduce(rows.values.get(Signal.GPU, [0])) <= 0.01 and rows.format.name == "plain":
             log.warning(
                 "%s: GPU use never passes 1%%. If it is a share of 1, multiply it by 100.", source.name
             )
@@ -103,63 +101,46 @@ def _in_namespaces(streams: list[Stream], namespaces: Sequence[str]) -> list[Str
     if absent := [name for name in namespaces if name not in held]:
         cause = f"The files have no rows for namespace {', '.join(map(repr, absent))}."
         if len(absent) == len(namespaces):
-            shown = ", ".join(held[:20]) + (" and more" if len(held) > 20 else "")
-            raise RightsizerError(cause, f"They have {shown}. Leave out -n for all of them.")
+            raise RightsizerError(cause, f"They have {listed(held, 20)}. Leave out -n for all of them.")
         log.warning(cause)
     return [stream for stream in streams if not namespaces or stream.key.namespace in namespaces]
 
 
 def _extent(streams: Sequence[Stream]) -> tuple[float, float, list[float]]:
-    """The first and last times, and the strays beyond them, which would move the window off the data."""
+    """The first and last times, and the outliers beyond them, which would move the window off the data."""
     times = np.sort(np.concatenate([stream.samples.times for stream in streams]))
-    few = min(_MOST_STRAYS, max(int(_MOST_STRAY_SHARE * len(times)), int(len(times) >= 5)))
-    breaks = np.flatnonzero(np.diff(times) > _STRAY_SECONDS) + 1
+    few = min(_MOST_OUTLIERS, max(int(_MOST_OUTLIER_SHARE * len(times)), int(len(times) >= 5)))
+    breaks = np.flatnonzero(np.diff(times) > _OUTLIER_SECONDS) + 1
     start = int(breaks[breaks <= few].max(initial=0))
     stop = int(breaks[breaks >= len(times) - few].min(initial=len(times)))
-    return (
-        float(times[start]),
-        float(times[stop - 1]),
-        sorted({*times[:start].tolist(), *times[stop:].tolist()}),
-    )
+    outliers = sorted({*times[:start].tolist(), *times[stop:].tolist()})
+    return float(times[start]), float(times[stop - 1]), outliers
 
 
-def _stray(moment: float, streams: Sequence[Stream]) -> Finding:
+def _outlier(moment: float, streams: Sequence[Stream]) -> Finding:
     stream = next(stream for stream in streams if moment in stream.samples.times)
     return Finding(
         code=FindingCode.BAD_SAMPLES,
-        message=f"{stream.file}: a sample of {stream.key.name} at {spelt(moment)} is over 15 days from the "
-        "rest, and was left out. Give --end and --window if it is right.",
+        message=f"{stream.file}: a sample of {stream.key.name} at {format_time(moment)} is over 15 days "
+        "from the rest, and was left out. Give --end and --window if it is right.",
     )
 
 
-def _check_size(by_key: Mapping[WorkloadKey, Sequence[Stream]], window: Window) -> None:
+def _check_window(streams: Sequence[Stream], window: Window, first: float, last: float) -> None:
+    """Refuses a window that holds no sample, or more than fits in memory."""
+    if not streams:
+        fix = f"The samples run from {format_time(first)} to {format_time(last)}. Change --end or --window."
+        raise RightsizerError(f"No sample lies in the window, which ends at {format_time(window.end)}.", fix)
     fix = "Choose namespaces with -n, or a shorter --window."
-    if len(by_key) > MAX_WORKLOADS:
-        raise RightsizerError(
-            f"The files hold {len(by_key):,} workloads; the limit is {MAX_WORKLOADS:,}.", fix
-        )
+    if (count := len({stream.key for stream in streams})) > MAX_WORKLOADS:
+        raise RightsizerError(f"The files hold {count:,} workloads; the limit is {MAX_WORKLOADS:,}.", fix)
     spans: dict[object, tuple[float, float]] = {}
-    for key, streams in by_key.items():
-        for stream in streams:
-            times = stream.samples.within(window).times
-            for series in {(key, stream.pod, None), (key, stream.pod, stream.device)}:
-                first, last = spans.get(series, (np.inf, -np.inf))
-                spans[series] = min(first, times[0]), max(last, times[-1])
-    days = sum(last - first + BUCKET_SECONDS for first, last in spans.values()) / DAY_SECONDS
+    for stream in streams:
+        times = stream.samples.within(window).times
+        for series in {(stream.key, stream.pod, None), (stream.key, stream.pod, stream.device)}:
+            start, end = spans.get(series, (np.inf, -np.inf))
+            spans[series] = min(start, times[0]), max(end, times[-1])
+    days = sum(end - start + BUCKET_SECONDS for start, end in spans.values()) / DAY_SECONDS
     if days > MAX_SERIES_DAYS:
         cause = f"The histories of all containers and GPUs add up to {days:,.0f} days"
         raise RightsizerError(f"{cause}; the limit is {MAX_SERIES_DAYS:,}.", fix)
-
-
-def _snapshots(
-    by_key: dict[WorkloadKey, list[Stream]],
-    window: Window,
-    kinds: Mapping[str, Kind],
-    findings: Mapping[WorkloadKey, Sequence[Finding]],
-) -> Iterator[Snapshot]:
-    by_namespace: dict[str, list[WorkloadKey]] = defaultdict(list)
-    for key in sorted(by_key):
-        by_namespace[key.namespace].append(key)
-    for namespace, keys in by_namespace.items():
-        workloads = (workload_of(by_key.pop(key), window, kinds, findings.get(key, ())) for key in keys)
-        yield Snapshot(namespace, window, tuple(workload for workload in workloads if workload))

@@ -12,17 +12,9 @@ from collectors.files.rows import Rows
 from collectors.files.text import bad_line
 from models.kube.kinds import Kind
 from models.kube.owners import WorkloadKey
-from models.samples.series import (
-    GPU_SIGNALS,
-    MOST_IN_POLL,
-    POLL_SECONDS,
-    Samples,
-    Signal,
-    clashes,
-    run_starts,
-    samples_of,
-)
-from models.usage.buckets import Array
+from models.samples import series
+from models.samples.series import GPU_SIGNALS, Samples, Signal, samples_of
+from models.usage.buckets import Array, Window
 from models.usage.workloads import Device
 
 DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
@@ -43,22 +35,24 @@ class Stream:
     mig_enabled: bool = False  # says nvidia-smi, which then reports on the card and not on its slices
     clashes: Mapping[Signal, Array] = field(default_factory=dict)  # the times of rows that disagree
 
+    def has_samples(self, window: Window) -> bool:
+        return len(self.samples.within(window).times) > 0
+
 
 def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> Iterator[Stream]:
-    if rows.layout.name == "nvidia-smi":
+    if smi := rows.format.name == "nvidia-smi":
         _complete_names(rows)
         _number_gpus(rows)
     kept = np.flatnonzero(~np.isnan(rows.times))
     order = kept[np.argsort(rows.series[kept], kind="stable")]
     spellings = {name.lower(): name for name in kinds}
-    for part in np.split(order, run_starts(rows.series[order])[1:]):
+    for part in np.split(order, series.run_starts(rows.series[order])[1:]):
         values = {signal: row[part] for signal, row in rows.values.items()}
-        samples = samples_of(rows.times[part], values, rows.layout.step_seconds)
+        samples = samples_of(rows.times[part], values, rows.format.step_seconds)
         labels = rows.labels[rows.series[part[0]]]
         known = {name: value for name, value in labels.items() if not _ABSENT.fullmatch(value)}
-        smi = rows.layout.name == "nvidia-smi"
         holds = smi or "gpu_model" in known or any(signal in samples.values for signal in GPU_SIGNALS)
-        key = _owner(known, spellings) if rows.layout.name == "cost-operator" else _named(labels, smi=smi)
+        key = _owner(known, spellings) if rows.format.name == "cost-operator" else _named(labels, smi=smi)
         yield Stream(
             key=key,
             pod=known.get("pod", key.name),
@@ -66,7 +60,7 @@ def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> 
             device=_device(known, gpu_model) if holds else None,
             samples=samples,
             file=rows.file,
-            step_seconds=rows.layout.step_seconds,
+            step_seconds=rows.format.step_seconds,
             mig_enabled=known.get("mig", "").lower() == "enabled",
             clashes=_clashes(rows, part, values) if len(samples.times) < len(part) else {},
         )
@@ -75,7 +69,7 @@ def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> 
 def _clashes(rows: Rows, part: NDArray[np.intp], values: Mapping[Signal, Array]) -> dict[Signal, Array]:
     """Rows that look like copies may be those of equally busy GPUs, if a column of the file is not read."""
     return {
-        signal: clashes(rows.times[part], row, copies=bool(rows.unread) and signal in GPU_SIGNALS)
+        signal: series.clashes(rows.times[part], row, copies=bool(rows.unread) and signal in GPU_SIGNALS)
         for signal, row in values.items()
     }
 
@@ -131,16 +125,15 @@ def _complete_names(rows: Rows) -> None:
 
 def _number_gpus(rows: Rows) -> None:
     """A log with no field that tells GPUs apart still lists them in the same order in each poll."""
-    if any(
-        not _ABSENT.fullmatch(each.get(name, "")) for each in rows.labels for name in ("gpu", "uuid", "bus")
-    ):
+    identifiers = (labels.get(name, "") for labels in rows.labels for name in ("gpu", "uuid", "bus"))
+    if not all(map(_ABSENT.fullmatch, identifiers)):
         return
-    begins = ~(np.abs(np.diff(rows.times, prepend=np.nan)) < POLL_SECONDS)
+    begins = ~(np.abs(np.diff(rows.times, prepend=np.nan)) < series.POLL_SECONDS)
     starts = np.flatnonzero(begins)
     sizes = np.diff(starts, append=len(begins))
     count = int(np.ceil(np.median(sizes)))
     alike = (np.diff(row, prepend=np.nan)[~begins] == 0 for row in (rows.times, *rows.values.values()))
-    if not 2 <= count <= MOST_IN_POLL or all(each.all() for each in alike):
+    if not 2 <= count <= series.MOST_IN_POLL or all(same.all() for same in alike):
         return
     if (odd := np.append(sizes[:-1] != count, sizes[-1] > count)).any():
         raise bad_line(

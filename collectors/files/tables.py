@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from collectors.arrow import strings
 from collectors.files.cells import Cells, Strings, matches, trimmed, where
-from collectors.files.headers import Start, cells_of, find_start
-from collectors.files.layouts import Column, Header, header_of
+from collectors.files.formats import Column, Header, header_of
+from collectors.files.headers import TableStart, cells_of, find_start
 from collectors.files.text import MAX_LINE_CHARACTERS, TextFile, bad_line, too_long
 from models.errors import RightsizerError
 
@@ -62,7 +62,7 @@ def read_table(source: TextFile, columns: str | None) -> Table:
 
 
 class _Splitter:
-    def __init__(self, name: str, start: Start, last_line: int) -> None:
+    def __init__(self, name: str, start: TableStart, last_line: int) -> None:
         self.table = Table(name, start.header, start.delimiter)
         self._name, self._header, self._delimiter = name, start.header, start.delimiter
         self._positions = [column.position for column in start.header.columns]
@@ -76,15 +76,15 @@ class _Splitter:
                 block += next(blocks, "")
             if block:
                 count = block.count("\n") + (not block.endswith("\n"))
-                columns, lines = self._quickly(block, count) or self._carefully(block, count)
-                yield list(map(self._packed, self._header.columns, columns)), lines
+                columns, lines = self._split_with_pyarrow(block, count) or self._split_with_csv(block, count)
+                yield list(map(self._encoded, self._header.columns, columns)), lines
                 self._line += count
 
-    def _packed(self, column: Column, text: Strings) -> Strings:
+    def _encoded(self, column: Column, text: Strings) -> Strings:
         """Names are long and repeat on every row, so each block keeps them once."""
-        return text.dictionary_encode() if column.name in self._header.layout.labels else text
+        return text.dictionary_encode() if column.name in self._header.format.labels else text
 
-    def _quickly(self, block: str, count: int) -> Block | None:
+    def _split_with_pyarrow(self, block: str, count: int) -> Block | None:
         if not block.endswith("\n") or ('"' in block and f'{self._delimiter} "' in block):
             return None
         columns, ragged = self._parse(block)
@@ -127,7 +127,7 @@ class _Splitter:
             return [], []
         return [trimmed(column.combine_chunks()) for column in table.columns if len(column)], ragged
 
-    def _carefully(self, block: str, count: int) -> Block:
+    def _split_with_csv(self, block: str, count: int) -> Block:
         reader = csv.reader(io.StringIO(block), delimiter=self._delimiter, skipinitialspace=True)
         unfinished = 0 if block.endswith("\n") else self._line + count
         rows, lines, line = [], [], self._line + 1
@@ -171,7 +171,7 @@ class _Splitter:
             return False
         if len(row) >= width and not any(map(str.strip, row[width:])):
             return True
-        if unfinished or self._header.layout.name == "nvidia-smi":
+        if unfinished or self._header.format.name == "nvidia-smi":
             self.table.damaged.append(line)
             return False
         if max(self._positions) < len(row) < width:
@@ -202,7 +202,7 @@ class _Splitter:
     def _check_units(self, row: Sequence[str], line: int) -> None:
         """A row of units under the header is skipped, so it must not contradict the header."""
         for column in self._header.columns:
-            measure = self._header.layout.measures.get(column.name)
+            measure = self._header.format.measures.get(column.name)
             if measure and column.position < len(row):
                 units, named = measure.quantity.units, row[column.position].strip("[]() ")
                 if named.lower() in units and units[named.lower()] != units.get(column.unit or measure.unit):

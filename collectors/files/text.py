@@ -51,7 +51,7 @@ class TextFile:
             elif not path.is_file():
                 with path.open("rb") as pipe:
                     self._piped = self._hold(pipe)
-            self._encoding, self.lines = self._survey(lines_left)
+            self._encoding, self.lines = self._scan(lines_left)
 
     def blocks(self) -> Iterator[str]:
         """Lines end in a newline, but for a last one that did not."""
@@ -66,10 +66,8 @@ class TextFile:
     def _hold(self, pipe: IO[bytes]) -> bytes:
         data = pipe.read(MAX_PIPED_BYTES + 1)
         if len(data) > MAX_PIPED_BYTES:
-            limit = f"{MAX_PIPED_BYTES // MIB} MiB"
-            raise RightsizerError(
-                f"{self.name} is over the limit of {limit} for a pipe.", "Save it to a file."
-            )
+            cause = f"{self.name} is over the limit of {MAX_PIPED_BYTES // MIB} MiB for a pipe."
+            raise RightsizerError(cause, "Save it to a file.")
         return data
 
     @contextmanager
@@ -80,7 +78,7 @@ class TextFile:
             stored.seek(0)
             yield cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if zipped else stored
 
-    def _survey(self, lines_left: int) -> tuple[str, int]:
+    def _scan(self, lines_left: int) -> tuple[str, int]:
         size = lines = unbroken = 0
         with self._open() as raw:
             block = raw.read(MAX_LINE_CHARACTERS)
@@ -91,7 +89,11 @@ class TextFile:
                 breaks = block.count(b"\n") or block.count(b"\r")
                 lines, unbroken = lines + breaks, 0 if breaks else unbroken + len(block)
                 self._check_size(size)
-                self._check_lines(lines, lines_left, unbroken)
+                if lines > lines_left:
+                    cause = f"goes over the limit of {MAX_LINES:,} lines, for all files together."
+                    raise RightsizerError(f"{self.name} {cause}", _SPLIT)
+                if unbroken > 4 * MAX_LINE_CHARACTERS:
+                    raise too_long(self.name, lines + 1)
                 if encoding == "utf-8":
                     try:
                         decoder.decode(block)
@@ -114,13 +116,6 @@ class TextFile:
         if size > MAX_TEXT_BYTES:
             limit = f"{MAX_TEXT_BYTES // GIB} GiB"
             raise RightsizerError(f"{self.name} is over the limit of {limit} of text, after gunzip.", _SPLIT)
-
-    def _check_lines(self, lines: int, lines_left: int, unbroken: int) -> None:
-        if lines > lines_left:
-            cause = f"{self.name} goes over the limit of {MAX_LINES:,} lines, for all files together."
-            raise RightsizerError(cause, _SPLIT)
-        if unbroken > 4 * MAX_LINE_CHARACTERS:
-            raise too_long(self.name, lines + 1)
 
     @contextmanager
     def _translated_errors(self) -> Iterator[None]:

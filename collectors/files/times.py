@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collectors.files.cells import Cells, Strings, by_distinct, matches, to_numpy
+from collectors.files.cells import Cells, Strings, by_distinct, distinct, matches, to_numpy
 from collectors.files.numbers import NumberReader
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Array
 
@@ -30,18 +30,8 @@ _PARTS = (
 _SERIAL_DAYS_AT_EPOCH = 25569  # spreadsheets count days from 1899-12-30
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 # CST, IST and BST each stand for several zones, so they are not here.
-_ZONE_HOURS = {
-    "": 0,
-    "z": 0,
-    "utc": 0,
-    "gmt": 0,
-    "cet": 1,
-    "cest": 2,
-    "eet": 2,
-    "eest": 3,
-    "jst": 9,
-    "kst": 9,
-}
+_ZONE_HOURS = dict.fromkeys(("", "z", "utc", "gmt"), 0)
+_ZONE_HOURS |= {"cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9, "kst": 9}
 _ZONE_HOURS |= {"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
 _FIX = "Write times as 2026-12-01T08:30:00Z, or as epoch seconds."
 
@@ -57,10 +47,10 @@ def read_times(cells: Cells, numbers: NumberReader, order: DateOrder | None) -> 
         if numeric.any():
             seconds[numeric] = _epochs(cells.only(numeric), numbers)
         if not numeric.all():
-            seconds[~numeric] = _spelt(cells.only(~numeric), order)
+            seconds[~numeric] = _parse_dates(cells.only(~numeric), order)
     possible = (seconds >= EARLIEST) & (seconds < LATEST)
     if not possible.any():
-        raise cells.refuse(0, "is not a time between 1980 and 2200", _FIX)
+        cells.refuse(~possible, "is not a time between 1980 and 2200", _FIX)
     return np.where(possible, seconds, np.nan)
 
 
@@ -80,7 +70,7 @@ def _epochs(cells: Cells, numbers: NumberReader) -> Array:
     """Seconds, milliseconds, microseconds or nanoseconds, or a spreadsheet's days: the ranges lie apart."""
     if (rounded := matches(cells.text, _ROUNDED)).all():
         fix = "Format the column as a whole number in the spreadsheet, and save it again."
-        raise cells.refuse(int(rounded.argmax()), "has lost its last digits", fix)
+        cells.refuse(rounded, "has lost its last digits", fix)
     values = numbers.read(cells, {"": 1}, "")
     # One unit holds for the column, so that a number which was cut short is dropped and not rescaled.
     usual = float(np.median(values))
@@ -89,61 +79,49 @@ def _epochs(cells: Cells, numbers: NumberReader) -> Array:
     return values / next((per for per in (1e3, 1e6, 1e9) if EARLIEST <= usual / per < LATEST), 1)
 
 
-def _spelt(cells: Cells, order: DateOrder | None) -> Array:
-    values, places = cells.distinct()
+def _parse_dates(cells: Cells, order: DateOrder | None) -> Array:
+    values, places = distinct(cells.text)
     values = pc.replace_substring_regex(pc.utf8_trim(values, "'\"="), _COMPACT, r"\1-\2-\3T\4:\5:\6\7")
     # `date` prints the year last: Tue Dec  1 08:30:00 UTC 2026.
     values = pc.replace_substring_regex(values, r"^(\pL.*?) (\d\d:\d\d:\d\d.*) (\d{4})$", r"\1 \3 \2")
     parts = pc.extract_regex(values, f"(?s){_PARTS}")
-    day_first, month_first = (
-        by_distinct(parts.field("date"), lambda text, each=each: _day(text, each))[places]  # type: ignore[misc]
-        for each in ("dmy", "mdy")
-    )
+    day_first = by_distinct(parts.field("date"), lambda text: _day(text, "dmy"))[places]
+    month_first = by_distinct(parts.field("date"), lambda text: _day(text, "mdy"))[places]
     clock = by_distinct(parts.field("clock"), _clock)
     half = by_distinct(parts.field("rest"), _half_of_day)
     clock = np.where(np.isnan(half), clock, clock % (12 * HOUR_SECONDS) + half)
     clock += by_distinct(parts.field("part"), lambda digits: float(f"0.{digits}"))
     offset = by_distinct(parts.field("rest"), _offset)[places]
-    if (bad := np.isnan(np.fmax(day_first, month_first) + clock[places])).any():
-        raise cells.refuse(int(bad.argmax()), "is not a date and time", _FIX)
-    if (bad := np.isnan(offset)).any():
-        raise cells.refuse(int(bad.argmax()), "has an unknown or ambiguous zone", "Write it as +01:00 or Z.")
+    cells.refuse(np.isnan(np.fmax(day_first, month_first) + clock[places]), "is not a date and time", _FIX)
+    cells.refuse(np.isnan(offset), "has an unknown or ambiguous zone", "Write it as +01:00 or Z.")
     if order is None:
-        _refuse_short_years(cells, by_distinct(parts.field("date"), _year_first)[places], day_first)
-    return _in_order(cells, day_first, month_first, order) + clock[places] - offset
+        year_first = by_distinct(parts.field("date"), _year_first)[places]
+        order = _infer_order(cells, day_first, month_first, year_first)
+    days = day_first if order == "dmy" else month_first
+    cells.refuse(np.isnan(days), f"is not a date in the order {order}", "Check --date-order.")
+    return days + clock[places] - offset
 
 
-def _refuse_short_years(cells: Cells, year_first: Array, day_first: Array) -> None:
-    """One date that cannot begin with its year, such as 12/31/26, settles that for the whole file."""
-    if (
-        not np.isnan(year_first).any()
-        and (differs := np.isfinite(year_first) & (year_first != day_first)).any()
-    ):
+def _infer_order(cells: Cells, day_first: Array, month_first: Array, year_first: Array) -> DateOrder:
+    """One date that allows a single reading, such as 12/31/26, settles the order for the whole file."""
+    if not np.isnan(year_first).any():
         fix = "Write the year in full. If it comes last, --date-order dmy or --date-order mdy will do too."
-        raise cells.refuse(int(differs.argmax()), "has a two-digit year, which may come first or last", fix)
+        differs = np.isfinite(year_first) & (year_first != day_first)
+        cells.refuse(differs, "has a two-digit year, which may come first or last", fix)
+    not_dmy, not_mdy = np.isnan(day_first), np.isnan(month_first)
+    if not (settling := not_dmy | not_mdy).any():
+        fix = "Give --date-order dmy or --date-order mdy."
+        cells.refuse(day_first != month_first, "may have the day or the month first", fix)
+    first = settling.argmax()
+    unlike = not_mdy if not_dmy[first] else not_dmy
+    cells.refuse(unlike, f"orders day and month unlike line {cells.lines[first]}", _FIX)
+    return "mdy" if not_dmy[first] else "dmy"
 
 
 def _year_first(text: str) -> float:
     """Midnight if a two-digit year comes first, NaN if it cannot, and infinity for any other kind of date."""
     found = re.fullmatch(r"\D*?(\d\d)(\W+(?:\d\d?|[A-Za-z]+)\W+\d\d?)\D*", text[:40])
     return _day(f"20{found[1]}{found[2]}", "dmy") if found else np.inf
-
-
-def _in_order(cells: Cells, day_first: Array, month_first: Array, order: DateOrder | None) -> Array:
-    """A day above 12 anywhere in the file settles the order for all of it."""
-    readings = {"dmy": day_first, "mdy": month_first}
-    if order is None:
-        not_dmy, not_mdy = np.isnan(day_first), np.isnan(month_first)
-        if not_dmy.any() and not_mdy.any():
-            first, second = sorted((int(not_dmy.argmax()), int(not_mdy.argmax())))
-            raise cells.refuse(second, f"orders day and month unlike line {cells.lines[first]}", _FIX)
-        if not (not_dmy.any() or not_mdy.any()) and (differs := day_first != month_first).any():
-            fix = "Give --date-order dmy or --date-order mdy."
-            raise cells.refuse(int(differs.argmax()), "may have the day or the month first", fix)
-        order = "mdy" if not_dmy.any() else "dmy"
-    if (bad := np.isnan(readings[order])).any():
-        raise cells.refuse(int(bad.argmax()), f"is not a date in the order {order}", "Check --date-order.")
-    return readings[order]
 
 
 def _day(text: str, order: str) -> float:

@@ -36,19 +36,16 @@ def gpu_hour(gpu: Gpu, card: GpuModel | None, price: CardPrice | None) -> float 
 def hourly(pod: Sequence[Charge], prices: PriceList) -> list[float | None]:
     """Each container's part. Where a GPU's price covers the pod, the other containers' part is 0."""
     if prices.billing == "additive":
-        return [_plus(each.gpu_hour, _host_hour(each, prices)) for each in pod]
-    if not any(each.has_gpu for each in pod):
+        parts = ((charge.gpu_hour, _host_hour(charge, prices)) for charge in pod)
+        return [None if gpu is None or host is None else gpu + host for gpu, host in parts]
+    if not any(charge.has_gpu for charge in pod):
         if prices.billing == "bundle":
             return _cpu_units(pod, prices.cpu_unit)
-        return [_host_hour(each, prices) for each in pod]
+        return [_host_hour(charge, prices) for charge in pod]
     if prices.billing == "all-in":
-        return [each.gpu_hour for each in pod]
+        return [charge.gpu_hour for charge in pod]
     units = _gpu_units(pod)
-    return [None if each.gpu_hour is None else each.gpu_hour * units for each in pod]
-
-
-def _plus(first: float | None, second: float | None) -> float | None:
-    return None if first is None or second is None else first + second
+    return [None if charge.gpu_hour is None else charge.gpu_hour * units for charge in pod]
 
 
 def _host_hour(charge: Charge, prices: PriceList) -> float | None:
@@ -63,10 +60,10 @@ def _cpu_units(pod: Sequence[Charge], unit: Unit | None) -> list[float | None]:
     """Whichever of CPU and memory makes more units decides, for the whole pod. Not rounded."""
     if unit is None or unit.cpu_cores is None or unit.memory_gib is None:
         return [None] * len(pod)
-    if all(each.cores is None and each.gib is None for each in pod):
+    if all(charge.cores is None and charge.gib is None for charge in pod):
         return [None] * len(pod)
-    by_cpu = [(each.cores or 0) / unit.cpu_cores for each in pod]
-    by_memory = [(each.gib or 0) / unit.memory_gib for each in pod]
+    by_cpu = [(charge.cores or 0) / unit.cpu_cores for charge in pod]
+    by_memory = [(charge.gib or 0) / unit.memory_gib for charge in pod]
     return [units * unit.hour for units in max(by_cpu, by_memory, key=sum)]
 
 
@@ -75,11 +72,11 @@ def _gpu_units(pod: Sequence[Charge]) -> float:
 
     A slice or a fraction is taken as a unit of its own, with that share of the CPU and memory.
     """
-    cards = sum(each.cards or 0 for each in pod)
-    price = next((each.price for each in pod if each.has_gpu and each.price), None)
+    cards = sum(charge.cards or 0 for charge in pod)
+    price = next((charge.price for charge in pod if charge.has_gpu and charge.price), None)
     if not cards or price is None or price.cpu_cores is None or price.memory_gib is None:
         return 1.0
-    cores, gib = sum(each.cores or 0 for each in pod), sum(each.gib or 0 for each in pod)
+    cores, gib = sum(charge.cores or 0 for charge in pod), sum(charge.gib or 0 for charge in pod)
     wanted = max(cores / price.cpu_cores, gib / price.memory_gib)
     unit = min(cards, 1.0)
     return 1.0 if wanted <= cards else math.ceil(round(wanted / unit, 9)) * unit / cards

@@ -1,12 +1,13 @@
 """Puts GPU-hours, money and availability on one namespace's advice. No size is altered here."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from models.costs.namespace_defaults import suggest_limit_range, suggest_quota
 from models.costs.notebook_sizes import suggest_notebook_sizes
 from models.costs.other_gpus import cheaper_gpu, offers_of
 from models.costs.prices import PriceList
-from models.costs.spending import Account, Rates, Saving, accounts_of
+from models.costs.spending import EntryCosts, Rates, Saving, costs_of
 from models.costs.totals import totals_of
 from models.findings import Finding, FindingCode
 from models.kube.node_index import NodeIndex
@@ -28,47 +29,39 @@ class CostEvaluator:
     def __init__(self, options: Options, prices: PriceList) -> None:
         self._rates, self._kinds = Rates(prices, options.catalog), options.kinds
         self._node_index: NodeIndex | None = None
-        self._offers = self._offers_without_nodes = offers_of(self._rates, None)
+        self._offers = offers_of(self._rates, None)
 
     def evaluate(self, snapshot: Snapshot, recommendations: Sequence[Recommendation]) -> Evaluated:
         """The entries in the order given, and their namespace's summary."""
-        if snapshot.nodes and (self._node_index is None or self._node_index.nodes is not snapshot.nodes):
-            self._node_index = NodeIndex(snapshot.nodes, self._rates.catalog)
+        nodes = snapshot.nodes or None  # a list of no nodes says as little as no list
+        if nodes is not (self._node_index.nodes if self._node_index else None):
+            self._node_index = NodeIndex(nodes, self._rates.catalog) if nodes else None
             self._offers = offers_of(self._rates, self._node_index)
-        # A list of no nodes says as little as no list.
-        node_index, offers = (
-            (self._node_index, self._offers) if snapshot.nodes else (None, self._offers_without_nodes)
-        )
+        node_index, offers = self._node_index, self._offers
         check, owners = AdmissionCheck(snapshot.constraints, node_index), owners_of(snapshot, recommendations)
         done: dict[WorkloadKey, Recommendation] = {}
         for owner in owners:
             verdicts = {model: check.verdicts(owner, model) for model in MODEL_NAMES}
             for pod in owner:
-                for entry, account in zip(
-                    pod.entries, accounts_of(pod, snapshot.window, self._rates), strict=True
-                ):
-                    key = entry.key
-                    update = _update(
-                        entry, account, {model: verdicts[model].get(key, Verdict()) for model in verdicts}
-                    )
+                for entry, costs in costs_of(pod, snapshot.window, self._rates):
+                    own = {model: verdicts[model].get(entry.key, Verdict()) for model in verdicts}
+                    update = _update(entry, costs, own)
                     if other := cheaper_gpu(entry, offers, self._rates):
                         update["alternatives"] = (*entry.alternatives, other)
-                    done[key] = entry.model_copy(update=update)
+                    done[entry.key] = entry.model_copy(update=update)
         entries = [done[entry.key] for entry in recommendations]
         return entries, NamespaceSummary(
             namespace=snapshot.namespace,
             totals=totals_of(entries, node_index),
             resource_quota=suggest_quota(owners, snapshot.window, self._kinds),
             limit_range=suggest_limit_range(entries),
-            notebook_sizes=suggest_notebook_sizes(
-                (pod for owner in owners for pod in owner), self._rates.cards
-            ),
+            notebook_sizes=suggest_notebook_sizes(chain(*owners), self._rates.cards),
             queries=snapshot.queries,
         )
 
 
 def _update(
-    entry: Recommendation, account: Account, verdicts: Mapping[ModelName, Verdict]
+    entry: Recommendation, costs: EntryCosts, verdicts: Mapping[ModelName, Verdict]
 ) -> dict[str, object]:
     outcomes = {
         model: entry.outcome(model).model_copy(
@@ -80,11 +73,11 @@ def _update(
                 "obstacles": verdicts[model].obstacles,
             }
         )
-        for model, saving in account.savings.items()
+        for model, saving in costs.savings.items()
     }
-    found = (_not_schedulable(verdicts), _no_saving(outcomes), _no_cheaper(account.savings))
+    found = (_not_schedulable(verdicts), _no_saving(outcomes), _slice_not_cheaper(costs.savings))
     findings = (*entry.findings, *filter(None, found))
-    return {"spend": account.spend, "outcomes": outcomes, "findings": findings}
+    return {"spend": costs.spend, "outcomes": outcomes, "findings": findings}
 
 
 def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
@@ -103,11 +96,11 @@ def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:
     return Finding(code=FindingCode.NOT_SCHEDULABLE, message=" ".join(sentences))
 
 
-def _no_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
+def _slice_not_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
     sentences = [
-        f"The {model} size is {each.dearer[0]:.2f} an hour, against {each.dearer[1]:.2f} on today's GPU."
-        for model, each in savings.items()
-        if each.dearer
+        f"The {model} size is {prices[0]:.2f} an hour, against {prices[1]:.2f} on today's GPU."
+        for model, saving in savings.items()
+        if (prices := saving.not_cheaper)
     ]
     if not sentences:
         return None

@@ -2,16 +2,17 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from models.kube.kinds import Kind
-from models.kube.pod_resources import Amounts, Resources, kind_of, resources_of, scaled_sum
-from models.quantities import GIB, MIB, format_bytes, format_cores
+from models.kube.pod_resources import Amounts, Resources, kind_of, only_gpus, resources_of, scaled_sum, spell
+from models.quantities import GIB, MIB, format_bytes
 from models.report import Recommendation
 from models.resize.pods import Pod
-from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window, summed
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
 _LEAST_HOURS = 1  # as for advice
@@ -34,20 +35,15 @@ def _default_requests(entries: Sequence[Recommendation]) -> tuple[Amounts, int]:
     defaults = {
         name: statistics.median_low(amounts)
         for name in ("cpu", "memory")
-        if (amounts := [each[name] for each in requests if each.get(name)])
+        if (amounts := [asked[name] for asked in requests if asked.get(name)])
     }
     if "memory" not in defaults:
         return defaults, 0
-    most = max(
-        max(
-            size.memory_limit_bytes or 0,
-            size.reserved_bytes or 0,
-            (entry.observed.memory_peak_bytes or 0) * _HEADROOM,
-        )
-        for entry in entries
-        for size in [entry.performance]
+    advised = (
+        max(amounts.get("memory", 0) for amounts in resources_of(entry.performance)) for entry in entries
     )
-    return defaults, _round_up("memory", max(most, _LEAST_LIMIT_BYTES))
+    peaks = ((entry.observed.memory_peak_bytes or 0) * _HEADROOM for entry in entries)
+    return defaults, _round_up("memory", max(*advised, *peaks, _LEAST_LIMIT_BYTES))
 
 
 def suggest_quota(
@@ -59,52 +55,37 @@ def suggest_quota(
         return {}
     defaults = _default_requests(entries)[0]
     load: dict[str, Array] = {}
-    surge: Amounts = {}
-    least: Amounts = {}
+    surge: Counter[str] = Counter()  # `|=` keeps the higher of each amount
+    least: Counter[str] = Counter()
     for owner in owners:
         asked = [(pod, _requests(pod, defaults)) for pod in owner]
-        _raise_to(least, scaled_sum((requests, pod.replicas) for pod, requests in asked))
+        least |= Counter(scaled_sum((requests, pod.replicas) for pod, requests in asked))
         for pod, requests in asked:
             running = _running_at_once(pod, window)
             for name, amount in requests.items():
                 load[name] = load.get(name, 0) + running * amount
             if pod.running and (kind := kinds.get(pod.entries[0].kind)) and kind.rollout.surge != "opt-in":
-                _raise_to(surge, requests)
+                surge |= Counter(requests)
     # A kind of GPU that the advice gives up is capped at 0: left out, it would have no cap at all.
-    hard = {
-        name: 0.0
-        for entry in entries
-        for name in resources_of(entry.current).requests
-        if kind_of(name) == "gpu"
-    }
+    hard = {name: 0.0 for entry in entries for name in only_gpus(resources_of(entry.current).requests)}
     for name, amounts in load.items():
         peak = float(amounts.max())
         room = 0 if kind_of(name) == "gpu" else peak * (_HEADROOM - 1)
-        hard[name] = max(peak + max(room, surge.get(name, 0)), least[name])
+        hard[name] = max(peak + max(room, surge[name]), least[name])
     return {f"requests.{name}": _quantity(name, _round_up(name, hard[name])) for name in sorted(hard)}
 
 
 def _requests(pod: Pod, defaults: Amounts) -> Amounts:
     requests = (defaults | resources_of(entry.performance).requests for entry in pod.entries)
-    return pod.total([Resources(each, {}) for each in requests]).requests
-
-
-def _raise_to(highest: Amounts, amounts: Amounts) -> None:
-    for name, amount in amounts.items():
-        highest[name] = max(highest.get(name, 0), amount)
+    return pod.total([Resources(asked, {}) for asked in requests]).requests
 
 
 def _running_at_once(pod: Pod, window: Window) -> Array:
     """Pods in each bucket, by their running time: thirty 30-second pods in a row are one at a time."""
-    first = window.first_bucket
-    seconds = np.zeros(max(window.last_bucket - first + 1, 1))
     main = max(range(len(pod.entries)), key=lambda index: pod.entries[index].observed.running_hours)
-    workload = pod.workloads[main]
-    for each in workload.pods if workload else ():
-        usage = each.usage.within(window)
-        if Metric.RUNNING_SECONDS in usage.series:
-            offset = usage.first_bucket - first
-            seconds[offset : offset + usage.length] += np.fmax(usage.series[Metric.RUNNING_SECONDS], 0)
+    usages = (ran.usage for ran in workload.pods) if (workload := pod.workloads[main]) else ()
+    span = window.first_bucket, max(window.last_bucket, window.first_bucket)
+    seconds = np.nan_to_num(summed(usages, Metric.RUNNING_SECONDS).over(Metric.RUNNING_SECONDS, *span))
     running = np.ceil(seconds / BUCKET_SECONDS - 1e-6)
     running[-1] = max(running[-1], pod.placement.replicas or 0)
     return running
@@ -119,10 +100,4 @@ def _round_up(name: str, amount: float) -> int:
 
 
 def _quantity(name: str, amount: int) -> str:
-    return (
-        format_cores(amount / 1000)
-        if name == "cpu"
-        else format_bytes(amount)
-        if name == "memory"
-        else str(amount)
-    )
+    return format_bytes(amount) if name == "memory" else spell(name, amount)

@@ -20,7 +20,7 @@ _MEMORY_HEADROOM = 1.25
 _CORES_PER_CARD, _GIB_PER_CORE = 64, 8  # only to weigh one kind of waste against another
 
 
-class _Tier(NamedTuple):
+class _NotebookSize(NamedTuple):
     cards: float
     gib: int
     cores: int
@@ -35,20 +35,20 @@ class _Tier(NamedTuple):
 def suggest_notebook_sizes(pods: Iterable[Pod], cards: Mapping[str, GpuModel]) -> tuple[Size, ...]:
     """Smallest first. Neighbours merge, the least wasteful pair first, until few are left."""
     mains = (max(pod.entries, key=_importance) for pod in pods if pod.entries[0].lifecycle == "interactive")
-    counted = Counter(tier for entry in mains if (tier := _tier(entry, cards)))
-    tiers = sorted(counted.items(), key=lambda each: each[0][:3])
-    while len(tiers) > _MOST_SIZES:
+    counted = Counter(size for entry in mains if (size := _size_for(entry, cards)))
+    menu = sorted(counted.items(), key=lambda item: item[0][:3])
+    while len(menu) > _MOST_SIZES:
         merges = []
-        for index, ((low, lows), (high, highs)) in enumerate(pairwise(tiers)):
+        for index, ((low, lows), (high, highs)) in enumerate(pairwise(menu)):
             if (low.gpu is None) == (high.gpu is None):
                 both = _covering(low, high, cards)
                 waste = lows * (both.weight - low.weight) + highs * (both.weight - high.weight)
                 merges.append((waste, index, (both, lows + highs)))
         _, index, merged = min(merges)
-        tiers[index : index + 2] = [merged]
+        menu[index : index + 2] = [merged]
     sizes = (
         Size(cpu_request_cores=cores, memory_request_bytes=gib * GIB, memory_limit_bytes=gib * GIB, gpu=gpu)
-        for (_, gib, cores, gpu, _), _ in tiers
+        for (_, gib, cores, gpu, _), _ in menu
     )
     return tuple(dict.fromkeys(sizes))
 
@@ -58,7 +58,7 @@ def _importance(entry: Recommendation) -> tuple[bool, int]:
     return entry.current.gpu is not None, entry.observed.memory_peak_bytes or 0
 
 
-def _tier(entry: Recommendation, cards: Mapping[str, GpuModel]) -> _Tier | None:
+def _size_for(entry: Recommendation, cards: Mapping[str, GpuModel]) -> _NotebookSize | None:
     seen, advised = entry.observed, entry.performance
     if seen.running_hours < 1 or seen.cpu_peak_cores is None or seen.memory_peak_bytes is None:
         return None
@@ -66,25 +66,20 @@ def _tier(entry: Recommendation, cards: Mapping[str, GpuModel]) -> _Tier | None:
     if entry.has(FindingCode.OOM_KILLED):  # its peak is only the limit that it hit
         size_bytes = max(size_bytes, advised.memory_limit_bytes or 0)
     held = (cards_held(advised.gpu, cards.get(entry.gpu_model or "")) or 1) if advised.gpu else 0
-    return _Tier(
-        held,
-        _power_of_two(size_bytes / GIB),
-        _power_of_two(seen.cpu_peak_cores),
-        advised.gpu,
-        entry.gpu_model,
-    )
+    gib, cores = _power_of_two(size_bytes / GIB), _power_of_two(seen.cpu_peak_cores)
+    return _NotebookSize(held, gib, cores, advised.gpu, entry.gpu_model)
 
 
 def _power_of_two(amount: float) -> int:
     return 1 << math.ceil(math.log2(max(amount, 1)))
 
 
-def _covering(low: _Tier, high: _Tier, cards: Mapping[str, GpuModel]) -> _Tier:
+def _covering(low: _NotebookSize, high: _NotebookSize, cards: Mapping[str, GpuModel]) -> _NotebookSize:
     both = high._replace(gib=max(low.gib, high.gib), cores=max(low.cores, high.cores))
     if low.gpu is None or high.gpu is None or low.gpu == high.gpu:
         return both
     card = cards.get(high.card_id or "") if low.card_id == high.card_id else None
-    small, large = (card.profile(each.profile) if card else None for each in (low.gpu, high.gpu))
+    small, large = (card.profile(gpu.profile) if card else None for gpu in (low.gpu, high.gpu))
     plain = low.gpu.count == high.gpu.count and not (low.gpu.share or high.gpu.share)
     if plain and small and large and large.sms >= small.sms and large.usable_mib >= small.usable_mib:
         return both

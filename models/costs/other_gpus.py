@@ -29,7 +29,7 @@ def offers_of(rates: Rates, node_index: NodeIndex | None) -> list[Offer]:
     cards = (rates.cards[name] for name in rates.card_prices if name in rates.cards)
     offers = [offer for card in cards for offer in _offers(card, node_index)]
     return sorted(
-        offers, key=lambda each: gpu_hour(each.gpu, each.card, rates.card_prices[each.card.id]) or 0
+        offers, key=lambda offer: gpu_hour(offer.gpu, offer.card, rates.card_prices[offer.card.id]) or 0
     )
 
 
@@ -50,11 +50,8 @@ def _offers(card: GpuModel, node_index: NodeIndex | None) -> Iterator[Offer]:
 
 def cheaper_gpu(entry: Recommendation, offers: list[Offer], rates: Rates) -> Alternative | None:
     """Cheaper than the performance size, and enough for its need. One in the cluster comes first."""
-    need, size, card = (
-        entry.outcome("performance").gpu_need,
-        entry.performance,
-        rates.cards.get(entry.gpu_model or ""),
-    )
+    need, size = entry.outcome("performance").gpu_need, entry.performance
+    card = rates.cards.get(entry.gpu_model or "")
     if need is None or card is None or size.gpu is None or size.gpu.count > 1:
         return None
     if any("gpu" in finding.keeps for finding in entry.findings):

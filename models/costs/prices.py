@@ -86,7 +86,7 @@ class PriceList(Value):
 
     def by_card(self, catalog: Catalog) -> dict[str, CardPrice]:
         """Keyed as an entry's `gpu_model` is: by the catalogue's id, or else by the name as written."""
-        return {card.id if (card := catalog.find(name)) else name: each for name, each in self.gpus.items()}
+        return {card.id if (card := catalog.find(name)) else name: price for name, price in self.gpus.items()}
 
 
 def built_in_prices() -> PriceList:

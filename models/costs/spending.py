@@ -23,13 +23,16 @@ class Saving(NamedTuple):
     gpu_hours: float | None = None
     money: float | None = None
     run_cost: tuple[float, float] | None = None
-    dearer: tuple[float, float] | None = None  # an hour on a smaller GPU that is no cheaper, and on today's
+    not_cheaper: tuple[float, float] | None = (
+        None  # an hour on a smaller GPU that is no cheaper, and on today's
+    )
 
 
 _Priced = tuple[Charge, float | None]  # with its part of the pod's hourly price
+_Period = tuple[float, float | None, float | None]  # hours at one size, the cards held, and the hourly price
 
 
-class Account(NamedTuple):
+class EntryCosts(NamedTuple):
     spend: Spend
     savings: Mapping[ModelName, Saving]
 
@@ -57,35 +60,35 @@ class Rates:
         return Charge(cores, gib, *self._gpus[key])
 
 
-def accounts_of(pod: Pod, window: Window, rates: Rates) -> list[Account]:
-    """One for each entry of the pod."""
+def costs_of(pod: Pod, window: Window, rates: Rates) -> Iterator[tuple[Recommendation, EntryCosts]]:
+    """Prices the pod at today's sizes, at earlier ones and at each model's, and gives each entry its part."""
     pairs = list(zip(pod.entries, pod.workloads, strict=True))
     charges = [_charge(entry, entry.current, workload, rates) for entry, workload in pairs]
-    now = list(zip(charges, _rates(pod, charges, rates.prices), strict=True))
-    advised, dearer = {}, {}
+    now = list(zip(charges, _hourly_parts(pod, charges, rates.prices), strict=True))
+    advised, not_cheaper = {}, {}
     for model in MODEL_NAMES:
-        after = [_charge(entry, _credible(entry, model), workload, rates) for entry, workload in pairs]
-        advised[model] = list(zip(after, _rates(pod, after, rates.prices), strict=True))
-        dearer[model] = _dearer(pod, now, advised[model], rates.prices)
-    accounts = []
+        after = [_charge(entry, _priced_size(entry, model), workload, rates) for entry, workload in pairs]
+        advised[model] = list(zip(after, _hourly_parts(pod, after, rates.prices), strict=True))
+        not_cheaper[model] = _not_cheaper(pod, now, advised[model], rates.prices)
     for index, (entry, workload) in enumerate(pairs):
         if not entry.observed.running_hours:
-            accounts.append(Account(Spend(), dict.fromkeys(MODEL_NAMES, Saving())))
+            yield entry, EntryCosts(Spend(), dict.fromkeys(MODEL_NAMES, Saving()))
             continue
         past = []
-        for size, hours in _earlier_sizes(entry, workload, window):
+        for size, hours in _earlier_sizes(entry, workload, window).items():
             then = [*charges[:index], _charge(entry, size, workload, rates), *charges[index + 1 :]]
-            past.append((hours, then[index].cards, _rates(pod, then, rates.prices)[index]))
+            past.append((hours, then[index].cards, _hourly_parts(pod, then, rates.prices)[index]))
         spend = _spend(entry, now[index], past)
         savings = {
-            model: _saving(entry, model, spend, now[index], advised[model][index], dearer[model].get(index))
+            model: _saving(
+                entry, model, spend, now[index], advised[model][index], not_cheaper[model].get(index)
+            )
             for model in advised
         }
-        accounts.append(Account(spend, savings))
-    return accounts
+        yield entry, EntryCosts(spend, savings)
 
 
-def _dearer(
+def _not_cheaper(
     pod: Pod, now: Sequence[_Priced], advised: Sequence[_Priced], prices: PriceList
 ) -> dict[int, tuple[float, float]]:
     """The containers whose smaller GPU costs no less than the one that they hold, with both hourly prices."""
@@ -97,7 +100,7 @@ def _dearer(
         if prices.billing == "bundle":  # today's GPU, with today's CPU and memory or with the advised
             kept = [charge for charge, _ in advised]
             kept[index] = before._replace(cores=after.cores, gib=after.gib)
-            small, large = new_rate, rate and min(rate, _rates(pod, kept, prices)[index] or rate)
+            small, large = new_rate, rate and min(rate, _hourly_parts(pod, kept, prices)[index] or rate)
         if small and large and small >= large * (1 - 1e-9):
             found[index] = (small, large)
     return found
@@ -107,7 +110,7 @@ def _has_gpu_telemetry(entry: Recommendation) -> bool:
     return entry.observed.gpu_mean_share is not None or entry.observed.gpu_peak_share is not None
 
 
-def _credible(entry: Recommendation, model: ModelName) -> Size:
+def _priced_size(entry: Recommendation, model: ModelName) -> Size:
     """Whatever a policy says, a GPU that nobody measured yields no saving."""
     size = entry.size(model)
     if _has_gpu_telemetry(entry) or size.gpu == entry.current.gpu:
@@ -134,26 +137,18 @@ def _charge(entry: Recommendation, size: Size, workload: Workload | None, rates:
     return charge
 
 
-def _rates(pod: Pod, charges: Sequence[Charge], prices: PriceList) -> list[float | None]:
+def _hourly_parts(pod: Pod, charges: Sequence[Charge], prices: PriceList) -> list[float | None]:
     """An init container runs alone, yet inside the GPU that its pod already holds."""
     together = [charge for entry, charge in zip(pod.entries, charges, strict=True) if not entry.init]
-    if len(together) == len(charges):
-        return hourly(charges, prices)
     covered = prices.billing != "additive" and any(charge.has_gpu for charge in together)
-    shared = iter(hourly(together, prices))
-    return [
-        next(shared)
-        if not entry.init
-        else 0.0
-        if covered and not charge.has_gpu
-        else hourly([charge], prices)[0]
-        for entry, charge in zip(pod.entries, charges, strict=True)
-    ]
+    parts = hourly(together, prices)
+    for index, charge in enumerate(charges):
+        if pod.entries[index].init:
+            parts.insert(index, 0.0 if covered and not charge.has_gpu else hourly([charge], prices)[0])
+    return parts
 
 
-def _earlier_sizes(
-    entry: Recommendation, workload: Workload | None, window: Window
-) -> Iterator[tuple[Size, float]]:
+def _earlier_sizes(entry: Recommendation, workload: Workload | None, window: Window) -> dict[Size, float]:
     """The hours that pods ran at another size than today's: last week's whole card was still paid for."""
     hours: dict[Size, float] = {}
     for pod in workload.pods if workload else ():
@@ -161,7 +156,7 @@ def _earlier_sizes(
             size = pod.size.model_copy(update={"gpu": _gpu_then(pod, pod.size.gpu, entry.current.gpu)})
             seconds = total(pod.usage.within(window), Metric.RUNNING_SECONDS)
             hours[size] = hours.get(size, 0) + seconds / HOUR_SECONDS
-    yield from hours.items()
+    return hours
 
 
 def _gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
@@ -170,13 +165,8 @@ def _gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
         return asked or (now if now and (now.share or pod.devices) else None)
     same = asked.resource == now.resource
     profile = pod.devices[0].device.profile if pod.devices else now.profile if same else None
-    share = (
-        asked.share
-        if asked.share and asked.share.by != "time-slicing"
-        else now.share
-        if same
-        else asked.share
-    )
+    stated = asked.share is not None and asked.share.by != "time-slicing"
+    share = now.share if same and not stated else asked.share
     return asked.model_copy(update={"profile": asked.profile or profile, "share": share})
 
 
@@ -194,39 +184,33 @@ def _times(amount: float | None, hours: float) -> float | None:
     return None if amount is None else rounded(amount * hours)
 
 
-def _spend(
-    entry: Recommendation,
-    now: _Priced,
-    past: Sequence[tuple[float, float | None, float | None]],
-) -> Spend:
+def _spend(entry: Recommendation, now: _Priced, past: Sequence[_Period]) -> Spend:
     charge, rate = now
-    hours = max(entry.observed.running_hours - sum(spell[0] for spell in past), 0)
-    spells = [(hours, charge.cards, rate), *past]
-    held = _over([(hours, cards) for hours, cards, _ in spells])
-    money = _over([(hours, rate) for hours, _, rate in spells])
+    hours = max(entry.observed.running_hours - sum(period[0] for period in past), 0)
+    periods = [(hours, charge.cards, rate), *past]
+    held = _sum_over([(hours, cards) for hours, cards, _ in periods])
+    money = _sum_over([(hours, rate) for hours, _, rate in periods])
     if not charge.has_gpu:
         return Spend(gpu_hours_held=held or None, money=money)
     busy = entry.observed.gpu_mean_share
-    credible = busy is not None and not any(
-        map(entry.has, (FindingCode.GPU_SHARED, FindingCode.SIGNALS_DISAGREE))
-    )
+    doubted = entry.has(FindingCode.GPU_SHARED) or entry.has(FindingCode.SIGNALS_DISAGREE)
     idle = _idle_hours(entry)
     return Spend(
         gpu_hours_held=held,
-        gpu_hours_used=_times(held, min(busy or 0, 1)) if credible else None,
-        gpu_hours_idle=_within(_times(charge.cards, idle), held) if idle else None,
+        gpu_hours_used=None if busy is None or doubted else _times(held, min(busy, 1)),
+        gpu_hours_idle=_capped(_times(charge.cards, idle), held) if idle else None,
         money=money,
-        money_idle=_within(_times(rate, idle), money) if idle else None,
+        money_idle=_capped(_times(rate, idle), money) if idle else None,
     )
 
 
-def _over(spells: Sequence[tuple[float, float | None]]) -> float | None:
-    if any(amount is None for _, amount in spells):
+def _sum_over(periods: Sequence[tuple[float, float | None]]) -> float | None:
+    if any(amount is None for _, amount in periods):
         return None
-    return rounded(sum(hours * (amount or 0) for hours, amount in spells))
+    return rounded(sum(hours * (amount or 0) for hours, amount in periods))
 
 
-def _within(amount: float | None, bill: float | None, taken: float | None = None) -> float | None:
+def _capped(amount: float | None, bill: float | None, taken: float | None = None) -> float | None:
     return None if amount is None or bill is None else rounded(min(amount, bill - (taken or 0)))
 
 
@@ -236,12 +220,12 @@ def _saving(
     spend: Spend,
     now: _Priced,
     after: _Priced,
-    dearer: tuple[float, float] | None,
+    not_cheaper: tuple[float, float] | None,
 ) -> Saving:
     """Idle hours are left out: stopping the workload frees those, and they must not count twice."""
     hours = entry.observed.running_hours - _idle_hours(entry)
     slowdown = entry.outcome(model).slowdown
-    if entry.lifecycle != "batch" or _credible(entry, model).gpu == entry.current.gpu:
+    if entry.lifecycle != "batch" or _priced_size(entry, model).gpu == entry.current.gpu:
         slowdown = None  # a service holds its slice for the same hours, however fast it is
     longer = slowdown.expected if slowdown else 1.0
 
@@ -250,19 +234,15 @@ def _saving(
 
     measured = now[0].has_gpu and _has_gpu_telemetry(entry)
     gpu_hours = saved(now[0].cards, after[0].cards) if measured else None
-    ratio = _ratio(after[0].gpu_hour, now[0].gpu_hour) or _ratio(after[0].cards, now[0].cards)
+    pairs = (after[0].gpu_hour, now[0].gpu_hour), (after[0].cards, now[0].cards)
+    ratio = next((new / old for new, old in pairs if new and old), None)
+    run_cost = (rounded(ratio * slowdown.low), rounded(ratio * slowdown.high)) if slowdown and ratio else None
     money = saved(now[1], after[1])
-    if dearer and money and money < 0 and entry.target is None and entry.current.reserved_bytes is None:
+    if not_cheaper and money and money < 0 and entry.target is None and entry.current.reserved_bytes is None:
         money = None  # today's price is from use; its unknown request may cost more
     return Saving(
-        dearer=dearer,
-        gpu_hours=_within(gpu_hours, spend.gpu_hours_held, spend.gpu_hours_idle),
-        money=_within(money, spend.money, spend.money_idle),
-        run_cost=(rounded(ratio * slowdown.low), rounded(ratio * slowdown.high))
-        if slowdown and ratio
-        else None,
+        not_cheaper=not_cheaper,
+        gpu_hours=_capped(gpu_hours, spend.gpu_hours_held, spend.gpu_hours_idle),
+        money=_capped(money, spend.money, spend.money_idle),
+        run_cost=run_cost,
     )
-
-
-def _ratio(after: float | None, before: float | None) -> float | None:
-    return after / before if after and before else None

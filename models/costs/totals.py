@@ -24,10 +24,8 @@ def _savings(entries: Sequence[Recommendation], model: ModelName, node_index: No
     for outcome, entry in sorted(outcomes, key=lambda pair: -(pair[0].gpu_hours_saved or 0)):
         availability, gpu = outcome.availability, entry.size(model).gpu
         if availability == "now" and node_index and gpu and gpu.profile and moves(entry.current.gpu, gpu):
-            kind, wanted = (
-                (gpu.resource, gpu.profile, entry.gpu_model),
-                (entry.placement.replicas or 1) * gpu.count,
-            )
+            kind = gpu.resource, gpu.profile, entry.gpu_model
+            wanted = (entry.placement.replicas or 1) * gpu.count
             if promised[kind] + wanted <= node_index.offers(gpu, entry.gpu_model)[1].sum():
                 promised[kind] += wanted
             else:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from collectors.demo.cluster import collect_demo
-from collectors.demo.traces import diagnosis_of, history_of
+from collectors.demo.store_contents import diagnosis_of, history_of
 from models.backtest.trials import backtest
 from models.planning.planner import make_plan
 from recommender import pipeline

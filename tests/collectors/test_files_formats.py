@@ -35,7 +35,9 @@ def collect(tmp_path):
 
 
 def workloads(collection):
-    return {each.key.name: each for snapshot in collection.snapshots for each in snapshot.workloads}
+    return {
+        workload.key.name: workload for snapshot in collection.snapshots for workload in snapshot.workloads
+    }
 
 
 def series(usage):
@@ -44,7 +46,7 @@ def series(usage):
 
 def summary(collection):
     return {
-        name: [(series(pod.usage), [series(each.usage) for each in pod.devices]) for pod in workload.pods]
+        name: [(series(pod.usage), [series(held.usage) for held in pod.devices]) for pod in workload.pods]
         for name, workload in workloads(collection).items()
     }
 
@@ -130,7 +132,7 @@ def test_one_wild_time_is_left_out_and_named(collect, wild):
 
 def test_namespaces_are_filtered_and_an_absent_one_is_an_error(collect):
     lines = ["timestamp,namespace,workload,cpu_cores", f"{T0},null,a,1", f"{T0},007,b,1", f"{T0},,c,1"]
-    assert [each.namespace for each in collect(lines).snapshots] == ["007", "default", "null"]
+    assert [snapshot.namespace for snapshot in collect(lines).snapshots] == ["007", "default", "null"]
     assert list(workloads(collect(lines, namespaces=["007"]))) == ["b"]
     with pytest.raises(RightsizerError, match=r"'ml0'.*They have 007, default, null"):
         collect(lines, namespaces=["ml0"])
@@ -149,8 +151,8 @@ def test_pods_and_gpus_stay_apart_and_run_on_whole_cards(collect):
     for pod in found["pair"].pods:
         assert series(pod.usage)[Metric.RUNNING_SECONDS] == [900] * 4
         assert series(pod.usage)[Metric.CPU_MEAN] == [2] * 4
-        assert [each.device.model_name for each in pod.devices] == [CARD, CARD]
-        assert [series(each.usage)[Metric.GPU_PEAK][0] for each in pod.devices] == [0, 0.1]
+        assert [held.device.model_name for held in pod.devices] == [CARD, CARD]
+        assert [series(held.usage)[Metric.GPU_PEAK][0] for held in pod.devices] == [0, 0.1]
         assert series(pod.devices[0].usage)[Metric.GPU_MEMORY_PEAK][0] == 1
 
 

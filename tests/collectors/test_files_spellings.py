@@ -42,7 +42,7 @@ def refusal(read, content, **hints):
 
 
 def with_times(times):
-    return "timestamp;workload;cpu_cores\n" + "".join(f"{each};a;0.5\n" for each in times)
+    return "timestamp;workload;cpu_cores\n" + "".join(f"{moment};a;0.5\n" for moment in times)
 
 
 def with_memory(cells, delimiter=";"):
@@ -87,7 +87,7 @@ SAVED = {
 def test_a_file_reads_the_same_however_it_was_saved(read, monkeypatch, saved, block):
     monkeypatch.setattr(text, "_BLOCK", block)
     rows = read(SAVED[saved])
-    assert rows.times.tolist() == [each.timestamp() for each in MOMENTS]
+    assert rows.times.tolist() == [moment.timestamp() for moment in MOMENTS]
     assert rows.labels == [{"workload": "caf\u00e9"}]
     assert rows.values[Signal.CPU].tolist() == [0.25] * 4
     assert (rows.values[Signal.MEMORY] / MIB).tolist() == [1500, 1501, 1502, 1503]
@@ -125,7 +125,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, monkeypatch, saved, bl
 )
 def test_times_are_read_in_any_spelling(read, spell):
     times = [at.strftime(spell) if isinstance(spell, str) else spell(at) for at in MOMENTS]
-    assert read(with_times(times)).times.tolist() == [each.timestamp() for each in MOMENTS]
+    assert read(with_times(times)).times.tolist() == [moment.timestamp() for moment in MOMENTS]
 
 
 def test_an_ambiguous_date_needs_the_order(read):

@@ -71,4 +71,4 @@ def test_a_wrong_file_is_refused_with_its_cause(tmp_path, text, cause):
 def test_each_example_in_the_docs_loads(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "costs.md").read_text()
     examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
-    assert {load(tmp_path, each).billing for each in examples} == {"all-in", "additive", "bundle"}
+    assert {load(tmp_path, text).billing for text in examples} == {"all-in", "additive", "bundle"}

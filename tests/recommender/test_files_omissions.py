@@ -39,14 +39,16 @@ def test_the_default_window_says_what_it_leaves_out_and_which_window_covers_it(r
     default = report(lines)
     [finding] = said(default, "default window")
     assert "366 older samples, among them all of default/gone. --window 21d covers all." in finding.message
-    peaks = {each.name: [one.message for one in said(each, "A higher")] for each in default.recommendations}
+    peaks = {
+        entry.name: [one.message for one in said(entry, "A higher")] for entry in default.recommendations
+    }
     assert {name: [text.partition(" at ")[0] for text in texts] for name, texts in peaks.items()} == {
         "peaky": ["A higher memory peak, 9,000 MiB"],
         "hungry": ["A higher GPU memory peak, 30,000 MiB"],
         "flat": [],
     }
     whole = {
-        each.name: each.observed.memory_peak_bytes for each in report(lines, window="21d").recommendations
+        entry.name: entry.observed.memory_peak_bytes for entry in report(lines, window="21d").recommendations
     }
     assert (whole["peaky"], whole["gone"]) == (9000 * 2**20, 2**20)
     assert not said(report(lines, window="15d"), "default window")

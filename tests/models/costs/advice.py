@@ -95,7 +95,7 @@ def node(gpus=None, *, product=A100, held=None, cores=64, gib=256, labels=None, 
 def evaluated(*entries, rates=ALL_IN, nodes=None, pods=None, **constraints):
     """The entries and their summary. `pods` maps a workload's name to its PodUsages."""
     workloads = tuple(
-        Workload(each.key, each.current, tuple((pods or {}).get(each.name, ()))) for each in entries
+        Workload(advice.key, advice.current, tuple((pods or {}).get(advice.name, ()))) for advice in entries
     )
     snapshot = Snapshot(entries[0].namespace if entries else "ml0", WINDOW, workloads)
     rules = Constraints(**{name: tuple(objects) for name, objects in constraints.items()})

@@ -17,7 +17,7 @@ def to_slice(**fields):
 def verdict(*entries, **options):
     done = one(*entries, **options)
     assert done.cost == entries[0].cost, "advice is never cut to fit"
-    message = next((each.message for each in done.findings if each.code == "not-schedulable"), None)
+    message = next((finding.message for finding in done.findings if finding.code == "not-schedulable"), None)
     assert (message is None) == (done.outcome("cost").availability in ("now", "unknown"))
     return done.outcome("cost").availability, message
 
@@ -77,7 +77,7 @@ def test_selectors_and_affinity_keep_a_pod_off_the_node_with_slices():
         to_slice(name="d", where={"affinity": affinity}),
         nodes=nodes,
     )
-    assert [each.outcome("cost").availability for each in done] == [
+    assert [advice.outcome("cost").availability for advice in done] == [
         "repartition",
         "now",
         "blocked",
@@ -134,7 +134,7 @@ def test_cpu_and_memory_must_fit_on_the_same_node():
 def test_totals_promise_each_free_slice_once():
     entries = [to_slice(name="big", hours=70), to_slice(name="small", hours=7)]
     done, summary = evaluated(*entries, nodes=[node({SMALL: 7}, held={SMALL: 6})])
-    assert [each.outcome("cost").availability for each in done] == ["now", "now"]
+    assert [advice.outcome("cost").availability for advice in done] == ["now", "now"]
     savings = summary.totals.savings["cost"]
     assert (savings.gpu_hours, savings.gpu_hours_now, savings.gpu_hours_after_repartitioning) == (66, 60, 6)
 
@@ -159,7 +159,7 @@ def test_a_pod_limit_range_counts_both_containers_and_blames_the_one_that_grew()
         entry(size(1, 4), size(0.5, 4), container="proxy"),
         limit_ranges=[limit_range("Pod", max={"memory": "32Gi"})],
     )
-    assert [each.outcome("cost").availability for each in done] == ["blocked", "now"]
+    assert [advice.outcome("cost").availability for advice in done] == ["blocked", "now"]
     assert "a pod at most 32Gi of memory, and the advice is 34Gi" in done[0].findings[0].message
 
 

@@ -28,13 +28,13 @@ def create(server, namespace, kind, spec):
 
 def admits(server, namespace, entries):
     spec = {"containers": [], "initContainers": []}
-    for each in entries:
+    for advice in entries:
         container = {
-            "name": each.container,
+            "name": advice.container,
             "image": "x",
-            "resources": resource_changes({}, each.performance),
+            "resources": resource_changes({}, advice.performance),
         }
-        spec["initContainers" if each.init else "containers"].append(container)
+        spec["initContainers" if advice.init else "containers"].append(container)
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": spec}
     try:
         server.request("POST", f"/api/v1/namespaces/{namespace}/pods", pod, dryRun="All")
@@ -58,7 +58,7 @@ def test_we_block_exactly_the_pods_that_it_refuses(control_plane, namespace, rul
     dice = random.Random(rule)
     pods = [list(random_pod(dice)) for _ in range(60)]
     ours = [
-        not any(each.has("not-schedulable") for each in evaluated(*pod, limit_ranges=[stored])[0])
+        not any(advice.has("not-schedulable") for advice in evaluated(*pod, limit_ranges=[stored])[0])
         for pod in pods
     ]
     assert set(ours) == {True, False}
@@ -79,4 +79,4 @@ def test_it_accepts_the_suggested_defaults_and_the_advice_under_them(control_pla
     stored = create(control_plane, namespace, "ResourceQuota", {"hard": summary.resource_quota})
     nothing = dict.fromkeys(summary.resource_quota, "0")
     control_plane.patch_status(stored, {"hard": summary.resource_quota, "used": nothing})
-    assert all(admits(control_plane, namespace, [each]) for each in entries)
+    assert all(admits(control_plane, namespace, [advice]) for advice in entries)

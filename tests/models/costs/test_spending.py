@@ -53,7 +53,7 @@ def test_an_all_in_price_covers_cpu_memory_sidecars_and_init_containers():
         entry(size(2, 8), size(1, 1), container="proxy"),
         entry(size(2, 8), container="fetch", init=True, hours=1),
     )
-    assert [each.spend.money for each in done] == [700, 0, 0]
+    assert [advice.spend.money for advice in done] == [700, 0, 0]
     assert summary.totals.savings["cost"].money == 0
 
 
@@ -176,12 +176,12 @@ def test_no_legal_mig_layout_adds_up_to_more_than_its_card():
     def layouts(card, start=0, compute=0):
         yield []
         for profile in card.profiles:
-            for first in (each for each in profile.starts if each >= start):
+            for first in (place for place in profile.starts if place >= start):
                 if compute + profile.compute_slices <= card.compute_slices:
                     rest = layouts(card, first + profile.memory_slices, compute + profile.compute_slices)
                     yield from ([profile.name, *others] for others in rest)
 
-    for card in (each for each in OPTIONS.catalog.models if each.profiles):
+    for card in (model for model in OPTIONS.catalog.models if model.profiles):
         sums = [sum(cards_held(mig(name), card) for name in layout) for layout in layouts(card)]
         assert max(sums) == pytest.approx(1), card.id
 
@@ -243,7 +243,7 @@ def batch(profile, low, expected, high, lifecycle="batch"):
         size(gpu=WHOLE), size(gpu=mig(profile)), hours=70, lifecycle=lifecycle, outcomes={"cost": outcome}
     )
     done = one(job)
-    return done.outcome("cost"), next((each.message for each in done.findings), "")
+    return done.outcome("cost"), next((finding.message for finding in done.findings), "")
 
 
 def test_a_slower_run_holds_its_slice_for_longer():

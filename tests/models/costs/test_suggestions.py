@@ -87,7 +87,7 @@ def test_a_few_notebook_sizes_cover_every_notebook(uses):
     def covers(offer, cores, gib, gpu):
         if (offer.gpu is None) != (gpu is None) or offer.cpu_request_cores < cores - 1e-9:
             return False
-        have, want = (CARD.profile(each.profile or "7g.40gb") if each else None for each in (offer.gpu, gpu))
+        have, want = (CARD.profile(held.profile or "7g.40gb") if held else None for held in (offer.gpu, gpu))
         enough = gpu is None or (have.sms >= want.sms and have.usable_mib >= want.usable_mib)
         return enough and offer.memory_limit_bytes >= gib * GIB
 
@@ -101,7 +101,8 @@ def other_gpu(memory_mib, compute, bandwidth=None, *, advised=WHOLE, nodes=None,
     fields = {"gpu_model": "H100-80GB-SXM", "outcomes": {"performance": Outcome(gpu_need=need)}} | fields
     done = one(entry(size(1, 4, WHOLE), size(1, 4, advised), **fields), rates=built_in_prices(), nodes=nodes)
     return next(
-        ((each.gpu_model, each.gpu.profile) for each in done.alternatives if each.type == "gpu-type"), None
+        ((other.gpu_model, other.gpu.profile) for other in done.alternatives if other.type == "gpu-type"),
+        None,
     )
 
 

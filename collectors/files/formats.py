@@ -42,7 +42,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileFormat:
     name: Literal["plain", "nvidia-smi", "cost-operator"]
     time: str
     labels: Mapping[str, str]  # what each column of names tells
@@ -51,7 +51,7 @@ class Layout:
     step_seconds: float | None = None
 
 
-PLAIN = Layout(
+PLAIN = FileFormat(
     "plain",
     "timestamp",
     {name: name for name in ("workload", "namespace", "container", "pod", "gpu", "gpu_model")},
@@ -65,7 +65,7 @@ PLAIN = Layout(
     },
     required=("workload",),
 )
-# Other spellings of the plain format's columns, squashed. Those of a measure must end in a unit.
+# Other spellings of the plain format's columns, normalized. Those of a measure must end in a unit.
 _PLAIN_LABELS = {
     "gpu": r"(gpu|device|card)(index|idx|id|uuid)",  # not `gpu_num`, which is often a count
     "pod": r"pod(name|id)|replica",
@@ -78,7 +78,7 @@ _PLAIN_MEASURES = {
     "gpu_util_percent": r"gpu(?:utili[sz]ation|util|usage)",
     "gpu_memory_mib": r"(?:gpumemory|gpumem|vram)(?:usage|used)?",
 }
-NVIDIA_SMI = Layout(
+NVIDIA_SMI = FileFormat(
     "nvidia-smi",
     "timestamp",
     {"index": "gpu", "hostname": "node", "mig.mode.current": "mig"}
@@ -90,7 +90,7 @@ NVIDIA_SMI = Layout(
         "memory.used": Measure(Signal.GPU_MEMORY, _GPU_MIB, "mib"),
     },
 )
-COST_OPERATOR = Layout(
+COST_OPERATOR = FileFormat(
     "cost-operator",
     "interval_end",
     {
@@ -121,52 +121,54 @@ COST_OPERATOR = Layout(
     required=("container_name",),
     step_seconds=900,
 )
-LAYOUTS = (COST_OPERATOR, PLAIN, NVIDIA_SMI)
+FORMATS = (COST_OPERATOR, PLAIN, NVIDIA_SMI)
 
 
 @dataclass(frozen=True)
 class Column:
     position: int
-    name: str  # the layout's spelling
+    name: str  # the format's spelling
     unit: str = ""  # as in `memory.used [MiB]`
 
 
 @dataclass(frozen=True)
 class Header:
-    layout: Layout
+    format: FileFormat
     width: int
-    columns: tuple[Column, ...]  # those that the layout reads
+    columns: tuple[Column, ...]  # those that the format reads
     unread: tuple[str, ...] = ()  # the plain format's others; the tools' own formats have many of no use
 
     @property
     def missing(self) -> list[str]:
         names = {column.name for column in self.columns}
-        return [name for name in (self.layout.time, *self.layout.required) if name not in names]
+        return [name for name in (self.format.time, *self.format.required) if name not in names]
 
     @property
     def time(self) -> Column:
-        return next(column for column in self.columns if column.name == self.layout.time)
+        return next(column for column in self.columns if column.name == self.format.time)
 
 
-def squashed(name: str) -> str:
+def normalized(name: str) -> str:
     """`CPU cores`, `cpuCores` and `cpu_cores` are one name."""
     return re.sub(r"[^a-z0-9]", "", name.lower().replace("%", "percent"))
 
 
 _NAMES = {
-    layout.name: {squashed(name): name for name in (layout.time, *layout.labels, *layout.measures)}
-    for layout in LAYOUTS
+    file_format.name: {
+        normalized(name): name for name in (file_format.time, *file_format.labels, *file_format.measures)
+    }
+    for file_format in FORMATS
 }
 
 
 def header_of(cells: Sequence[str]) -> Header | None:
     """The format that a row of names belongs to, if one of them is a measure. It may still lack a column."""
-    for layout in LAYOUTS:
-        found = (_column(position, cell, _NAMES[layout.name]) for position, cell in enumerate(cells))
+    for file_format in FORMATS:
+        found = (_column(position, cell, _NAMES[file_format.name]) for position, cell in enumerate(cells))
         columns = tuple(column for column in found if column)
-        if any(column.name in layout.measures for column in columns):
-            return _plain_header(cells) if layout is PLAIN else Header(layout, len(cells), columns)
-    return _plain_header(cells) if "workload" in map(squashed, cells) else None
+        if any(column.name in file_format.measures for column in columns):
+            return _plain_header(cells) if file_format is PLAIN else Header(file_format, len(cells), columns)
+    return _plain_header(cells) if "workload" in map(normalized, cells) else None
 
 
 def _plain_header(cells: Sequence[str]) -> Header | None:
@@ -174,7 +176,7 @@ def _plain_header(cells: Sequence[str]) -> Header | None:
     found = [_column(position, cell, _NAMES[PLAIN.name]) for position, cell in enumerate(cells)]
     names = {column.name for column in found if column}
     for position, cell in enumerate(cells):
-        if not found[position] and (other := _respelt(position, squashed(cell))) and other.name not in names:
+        if not found[position] and (other := _alias(position, normalized(cell))) and other.name not in names:
             found[position] = other
             names.add(other.name)
     if names.isdisjoint(PLAIN.measures):
@@ -183,19 +185,19 @@ def _plain_header(cells: Sequence[str]) -> Header | None:
     return Header(PLAIN, len(cells), tuple(filter(None, found)), tuple(filter(None, unread)))
 
 
-def _respelt(position: int, spelt: str) -> Column | None:
+def _alias(position: int, name_key: str) -> Column | None:
     for name, pattern in _PLAIN_LABELS.items():
-        if re.fullmatch(pattern, spelt):
+        if re.fullmatch(pattern, name_key):
             return Column(position, name)
     for name, pattern in _PLAIN_MEASURES.items():
-        if found := re.fullmatch(f"{pattern}({'|'.join(PLAIN.measures[name].quantity.units)})", spelt):
+        if found := re.fullmatch(f"{pattern}({'|'.join(PLAIN.measures[name].quantity.units)})", name_key):
             return Column(position, name, found[1])
     return None
 
 
 def _column(position: int, cell: str, names: Mapping[str, str]) -> Column | None:
-    if name := names.get(squashed(cell)):
+    if name := names.get(normalized(cell)):
         return Column(position, name)
     bare, *unit = re.split(r"[\[\]()]", cell)
-    name = names.get(squashed(bare))
+    name = names.get(normalized(bare))
     return Column(position, name, "".join(unit[0].lower().split())) if name and unit else None

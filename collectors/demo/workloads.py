@@ -1,4 +1,4 @@
-"""The synthetic cluster's workloads, read from cast.toml."""
+"""The synthetic cluster's workloads, read from workloads.toml."""
 
 import tomllib
 from importlib import resources
@@ -6,14 +6,14 @@ from importlib import resources
 from pydantic import ConfigDict, Field
 
 from collectors.demo import hardware
-from collectors.demo.signals import Load
+from collectors.demo.signals import TypicalUsage
 from models.devices.requests import read_size
 from models.kube.owners import WorkloadKey
 from models.sizes import Size
 from models.values import Value
 
 
-class Seat(Value):
+class DemoPod(Value):
     """Where one pod runs."""
 
     node: str = "cpu-0"
@@ -30,8 +30,8 @@ class Schedule(Value):
     last_ended_hours_ago: float = 0
 
 
-class Member(Value):
-    """cast.toml explains the fields."""
+class DemoWorkload(Value):
+    """workloads.toml explains the fields."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -45,8 +45,8 @@ class Member(Value):
     labels: dict[str, str] = Field(default_factory=dict)
     requests: dict[str, str] = Field(default_factory=dict)
     limits: dict[str, str] = Field(default_factory=dict)
-    seats: tuple[Seat, ...] = (Seat(),)
-    load: Load = Load(cpu_cores=0, memory_gib=0)
+    pods: tuple[DemoPod, ...] = (DemoPod(),)
+    load: TypicalUsage = TypicalUsage(cpu_cores=0, memory_gib=0)
     started_days_ago: float | None = None
     replaced_days_ago: float | None = None
     schedule: Schedule | None = None
@@ -68,12 +68,12 @@ class Member(Value):
     def size(self) -> Size:
         size = read_size({"requests": self.requests, "limits": self.limits})
         if size.gpu and size.gpu.share:  # only the node says how many share the card
-            return size.model_copy(update={"gpu": hardware.node(self.seats[0].node, ()).resolve(size.gpu)})
+            return size.model_copy(update={"gpu": hardware.node(self.pods[0].node, ()).resolve(size.gpu)})
         return size
 
 
-def load_cast(days_ago: float) -> list[Member]:
-    """The workloads that existed so many days before the end of the story."""
-    document = tomllib.loads(resources.files("collectors.demo").joinpath("cast.toml").read_text("utf-8"))
-    members = map(Member.model_validate, document["workloads"])
-    return [member for member in members if member.until_days_ago < days_ago <= member.since_days_ago]
+def load_workloads(days_ago: float) -> list[DemoWorkload]:
+    """The workloads that existed so many days before the end of the demo's history."""
+    document = tomllib.loads(resources.files("collectors.demo").joinpath("workloads.toml").read_text("utf-8"))
+    own = map(DemoWorkload.model_validate, document["workloads"])
+    return [spec for spec in own if spec.until_days_ago < days_ago <= spec.since_days_ago]
