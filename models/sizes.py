@@ -1,5 +1,6 @@
 """What one container asks for: the SIZE of a report."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -50,3 +51,18 @@ class Size(Value):
     @property
     def reserved_bytes(self) -> int | None:
         return self.memory_limit_bytes if self.memory_request_bytes is None else self.memory_request_bytes
+
+
+FIELDS: dict[Resource, tuple[str, ...]] = {
+    "cpu": ("cpu_request_cores", "cpu_limit_cores"),
+    "memory": ("memory_request_bytes", "memory_limit_bytes"),
+    "gpu": ("gpu",),
+}
+"""The fields of a Size that belong to each resource."""
+
+
+def mixes_gpus(gpus: Iterable[Gpu | None]) -> bool:
+    """Whether one pod would ask for a card and a slice together, or for two devices by one resource name."""
+    asked = {(gpu.resource, gpu.profile, gpu.share is None) for gpu in gpus if gpu}
+    one_name = len({resource for resource, _, _ in asked}) < len(asked)
+    return one_name or (len(asked) > 1 and any(profile is None for _, profile, _ in asked))

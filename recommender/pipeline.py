@@ -14,6 +14,7 @@ from models.reporting.ordering import biggest_saving_first
 from models.sizes import ModelName
 from models.sizing.options import Options
 from models.sizing.policy import policies_of
+from models.sizing.whole_pod import reconcile_pods
 from models.sizing.workload import size_workload
 from models.usage.buckets import Window
 from models.usage.snapshot import Snapshot
@@ -78,7 +79,8 @@ def size_snapshot(snapshot: Snapshot, options: Options) -> list[Recommendation]:
         from models.peers.kruize import size_like_kruize
 
         return [size_like_kruize(workload, snapshot, options) for workload in snapshot.workloads]
-    return [size_workload(workload, snapshot, options) for workload in snapshot.workloads]
+    entries = [size_workload(workload, snapshot, options) for workload in snapshot.workloads]
+    return reconcile_pods(snapshot.workloads, entries)
 
 
 def build_report(collection: Collection, settings: Settings, now: datetime) -> Report:

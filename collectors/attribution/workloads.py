@@ -17,7 +17,7 @@ from models.kube.objects import (
 from models.kube.opt_outs import is_opted_out
 from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
-from models.kube.pod_resources import read_amounts
+from models.kube.pod_resources import pod_budget, read_amounts
 from models.sizes import Gpu, Size
 from models.usage.buckets import Window
 from models.usage.history import PodRecord, Track
@@ -79,6 +79,7 @@ def workload_of(
         whole_cores=bool(kind and kind.whole_cores),
         init=init,
         start_order=next((spec.start_order for spec in (running, template) if spec), None),
+        pod_budget=pod_budget(described.pod if described else {}),
         pod_overhead=read_amounts(dig(running.pod, "spec", "overhead")) if running else {},
         ignored=_is_ignored([*group.owners, *live], described, view),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again

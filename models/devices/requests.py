@@ -53,13 +53,17 @@ def _read_gpu(amounts: Mapping[str, Any]) -> Gpu | None:
         if is_gpu_resource(resource) and (count := _optional(parse_bytes, amount)):
             share = Share(by="time-slicing") if resource.endswith(SHARED_SUFFIX) else _read_hami(amounts)
             return Gpu(resource=resource, count=count, profile=profile_of(resource), share=share)
-    return None
+    # HAMi adds the count itself to a container that asks only for memory or cores.
+    share = None if WHOLE_GPU in amounts else _read_hami(amounts)
+    return Gpu(resource=WHOLE_GPU, count=1, share=share) if share else None
 
 
 def _read_hami(amounts: Mapping[str, Any]) -> Share | None:
     memory_mib, percent, cores = (
         _optional(parse_bytes, amounts.get(key)) for key in (HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES)
     )
+    if memory_mib is None and percent in (None, 100) and cores == 100:
+        return None  # HAMi 2.7 writes this on a container that has the card to itself
     if memory_mib is None and percent is None and cores is None:
         return None
     fraction = min(percent / 100, 1) if percent else None

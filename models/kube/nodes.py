@@ -93,12 +93,20 @@ class Node(Value):
     def resolve(self, gpu: Gpu) -> Gpu:
         """What a request really gets here: `nvidia.com/gpu` can be a slice or a time-sliced share."""
         if gpu.resource.removesuffix(SHARED_SUFFIX) != WHOLE_GPU:
-            return gpu
+            return self._resolve_slice(gpu)
         share = gpu.share
         renamed = WHOLE_GPU + SHARED_SUFFIX in self.gpus  # then the plain name is still a whole device
         if gpu.resource.endswith(SHARED_SUFFIX) or (share is None and not renamed):
             share = self.share or share
         return gpu.model_copy(update={"profile": self.single_profile, "share": share})
+
+    def _resolve_slice(self, gpu: Gpu) -> Gpu:
+        """Slices can be time-sliced too. Where the shared ones are renamed, the plain name is exclusive."""
+        name = gpu.resource.removesuffix(SHARED_SUFFIX)
+        replicas = self._number(f"{name}.replicas") or 1
+        if replicas == 1 or (gpu.resource == name and name + SHARED_SUFFIX in self.gpus):
+            return gpu
+        return gpu.model_copy(update={"share": Share(by="time-slicing", fraction=1 / replicas)})
 
     def offers(self, gpu: Gpu) -> int:
         """How many of this device are allocatable. 0 where its resource name means another device here."""
@@ -115,9 +123,9 @@ class Node(Value):
 
     def usable_mib(self, profile: str) -> int | None:
         """A slice's memory as this node's driver reports it, which beats the catalogue."""
-        if profile == self.single_profile and "-MIG-" in self.labels.get(PRODUCT_LABEL, ""):
-            return self._number(nvidia.MEMORY_LABEL)
-        return self._number(f"{mig_resource(profile)}.memory")
+        single = profile == self.single_profile and "-MIG-" in self.labels.get(PRODUCT_LABEL, "")
+        stated = self._number(nvidia.MEMORY_LABEL if single else f"{mig_resource(profile)}.memory")
+        return stated if stated and nvidia.is_plausible_memory(profile, stated) else None
 
     def admits(self, placement: Placement) -> bool:
         """Whether the node selector, required node affinity and tolerations allow this node."""

@@ -43,7 +43,11 @@ def runs_to_completion(init_container: Json) -> bool:
     return init_container.get("restartPolicy") != "Always"
 
 
-def pod_total(containers: Iterable[tuple[Resources, bool]], overhead: Amounts | None = None) -> Resources:
+def pod_total(
+    containers: Iterable[tuple[Resources, bool]],
+    overhead: Amounts | None = None,
+    budget: Resources | None = None,
+) -> Resources:
     """The containers come in the order in which they start, each with whether it runs to completion.
 
     A pod needs the larger of all that stays running, and of any init container with the sidecars before it.
@@ -58,6 +62,11 @@ def pod_total(containers: Iterable[tuple[Resources, bool]], overhead: Amounts | 
                     stays[name] = stays.get(name, 0) + amount
     for stays, starts in zip(staying, starting, strict=True):
         stays |= {name: max(amount, stays.get(name, 0)) for name, amount in starts.items()}
+    if budget:
+        # A pod's limit stands in for its request only where no container states one.
+        staying = Resources(
+            budget.limits | staying.requests | budget.requests, staying.limits | budget.limits
+        )
     for name, amount in (overhead or {}).items():
         staying.requests[name] = staying.requests.get(name, 0) + amount
         if name in staying.limits:
@@ -72,7 +81,13 @@ def pod_resources(pod: Json) -> Resources:
         (container_resources(each), runs_to_completion(each)) for each in spec.get("initContainers") or ()
     ]
     others = [(container_resources(each), False) for each in spec.get("containers") or ()]
-    return pod_total([*inits, *others], read_amounts(spec.get("overhead")))
+    return pod_total([*inits, *others], read_amounts(spec.get("overhead")), pod_budget(pod))
+
+
+def pod_budget(pod: Json) -> Resources:
+    """What `spec.resources` sets for all containers together. Only CPU and memory can be set there."""
+    requests, limits = (read_amounts(dig(pod, "spec", "resources", part)) for part in ("requests", "limits"))
+    return Resources(requests, limits)
 
 
 def pod_requests(pod: Json) -> Amounts:

@@ -24,12 +24,10 @@ class Pod:
 
     def total(self, containers: Sequence[Resources]) -> Resources:
         """What the pod asks for, given what the container of each entry does."""
-        known = [workload for workload in self.workloads if workload]
-        overhead = known[0].pod_overhead if known else {}
-        if len(containers) == 1 and not overhead:
-            return containers[0]
+        known = next(filter(None, self.workloads), None)
+        overhead, budget = (known.pod_overhead, known.pod_budget) if known else (None, None)
         ordered = sorted(zip(self.entries, self.workloads, containers, strict=True), key=_start_order)
-        return pod_total(((resources, entry.init) for entry, _, resources in ordered), overhead)
+        return pod_total(((resources, entry.init) for entry, _, resources in ordered), overhead, budget)
 
     @property
     def replicas(self) -> int:

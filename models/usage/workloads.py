@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from models.findings import Finding
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
-from models.kube.pod_resources import Amounts
+from models.kube.pod_resources import Amounts, Resources
 from models.sizes import Resource, Size
 from models.usage.buckets import Usage
 from models.usage.readings import Reading
@@ -82,6 +82,7 @@ class Workload:
     init: bool = False  # an init container that runs to completion; sidecars are not
     start_order: int | None = None  # its place among the pod's init containers and sidecars
     pod_overhead: Amounts = field(default_factory=dict)  # what its RuntimeClass adds to each pod
+    pod_budget: Resources = field(default_factory=lambda: Resources({}, {}))  # the pod's `spec.resources`
     ignored: bool = False
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
     changes: tuple[Change, ...] = ()  # oldest first
