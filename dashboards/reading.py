@@ -18,6 +18,7 @@ from models.plan import Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
 from recommender.dashboard_process.launch import Launch
+from recommender.serving.file_versions import file_version
 from recommender.store.documents import DocumentStore
 from recommender.store.latest import Omissions, choose_report
 from recommender.store.packed import Document
@@ -47,7 +48,7 @@ class ContentsReader:
 
     def _fingerprint(self) -> object:
         launch = self._launch
-        stamp: list[object] = [_file_stamp(path) for path in (launch.report, launch.plan) if path]
+        stamp: list[object] = [file_version(path) for path in (launch.report, launch.plan) if path]
         try:
             if launch.store:
                 store = DocumentStore(launch.store)
@@ -110,11 +111,3 @@ def _collecting(errors: dict[str, RightsizerError]) -> Iterator[None]:
     except RightsizerError as error:
         if errors.setdefault(error.cause, error) is error:
             _LOG.warning("%s", error)
-
-
-def _file_stamp(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -52,11 +52,12 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.plan import Plan
     from models.report import Report
     from recommender.dashboard_process.launch import STALE_AFTER_SECONDS, Launch, Login
-    from recommender.dashboard_process.process import check_port, run_server, until_stopped
+    from recommender.dashboard_process.process import run_server, until_stopped
+    from recommender.serving.listening import listen
 
     with until_stopped(), contextlib.ExitStack() as cleanup:
         _check_flags(arguments, settings)
-        check_port(arguments.address, arguments.port)
+        listen(arguments.address, arguments.port).close()  # so that a port in use is named at once
         report, plan = _checked(arguments.report, Report, cleanup), _checked(arguments.plan, Plan, cleanup)
         store = _store(settings, cleanup)
         _warn_of_exposure(arguments)

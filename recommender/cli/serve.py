@@ -6,9 +6,10 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from models.errors import RightsizerError, UsageError
+from models.errors import RightsizerError
 from recommender.cli import report as report_command
 from recommender.cli.arguments import length
+from recommender.cli.tls_flags import add_tls_arguments, tls_of
 from recommender.configuration import declared
 from recommender.serving.access import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess, is_loopback
 from recommender.settings import Settings
@@ -34,10 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8080, help="default: 8080")
     about = f"the bearer token for /report, needed beyond loopback [{TOKEN_VARIABLE}]"
     add("--report-token-file", type=Path, metavar="FILE", help=about)
+    add_tls_arguments(parser)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from recommender.serving.routes import Routes
+    from recommender.serving.http import HttpServer
+    from recommender.serving.routes import report_routes
     from recommender.serving.runs import REPORT_COMMAND, Runner
     from recommender.serving.schedules import parse_schedule
     from recommender.serving.service import serve
@@ -46,11 +49,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     schedule = parse_schedule(arguments.schedule, arguments.time_zone)
     schedule.next_after(datetime.now(UTC))  # refuses 30 February
-    if not 0 <= arguments.port <= 65535:
-        raise UsageError(f"Bad value for --port: {arguments.port}.", "Give a number up to 65535.")
     access, namespaces = _access(arguments), _scope(settings)
     runner = Runner([*REPORT_COMMAND, *_report_flags(arguments)], arguments.deadline)
-    with Routes(arguments.address, arguments.port, access, lambda: runner.state) as routes:
+    routes = report_routes(access, lambda: runner.state)
+    with HttpServer(routes, arguments.address, arguments.port, tls_of(arguments)) as server:
         try:
             if settings.store and (
                 stored := report_like_a_run(DocumentStore(settings.store), settings, namespaces)
@@ -58,13 +60,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
                 runner.restore(stored)
         except RightsizerError as error:
             _LOG.warning("Starting without a stored report. %s", error)
-        serve(schedule, runner, routes)
+        serve(schedule, runner, server)
     return 0
 
 
 def _access(arguments: argparse.Namespace) -> ReportAccess:
-    if not arguments.address.strip():  # to a socket, that is every address
-        raise UsageError("--address is empty.", "Give 127.0.0.1, or 0.0.0.0 for every address.")
     token_text = os.environ.get(TOKEN_VARIABLE) or None
     access = ReportAccess(is_loopback(arguments.address), arguments.report_token_file, token_text)
     if access.token() is None and not access.on_loopback:

@@ -1,7 +1,6 @@
 """Runs the dashboard's server as a child process, and makes sure that it ends when this one does."""
 
 import contextlib
-import errno
 import logging
 import os
 import signal
@@ -12,8 +11,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from models.errors import RightsizerError, UsageError
+from models.errors import RightsizerError
 from recommender.dashboard_process.launch import Launch
+from recommender.serving.listening import url_of
 
 _LOG = logging.getLogger(__name__)
 _SERVER = Path(__file__).parents[2] / "dashboards" / "server.py"
@@ -42,23 +42,6 @@ def until_stopped() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def check_port(address: str, port: int) -> None:
-    try:
-        socket.create_server((address, port), family=_family(address)).close()
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise RightsizerError(
-                f"Port {port} is already in use on {address}.", "Pick another with --port."
-            ) from error
-        if error.errno == errno.EACCES:
-            raise RightsizerError(
-                f"This user may not listen on port {port}.", "Pick one above 1023 with --port."
-            ) from error
-        raise UsageError(
-            f"Cannot listen on {address}.", "Give --address one of this machine's, or 0.0.0.0 for all."
-        ) from error
-
-
 def run_server(launch: Launch) -> None:
     """Serves until interrupted. Raises if the server ends first."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("STREAMLIT_")}
@@ -76,8 +59,7 @@ def run_server(launch: Launch) -> None:
         while server.poll() is None and not _answers(address, launch.port):
             time.sleep(0.1)
         if server.poll() is None:
-            name = f"[{address}]" if _family(address) == socket.AF_INET6 else address
-            _LOG.info("The dashboard is at http://%s:%d (Ctrl-C stops it).", name, launch.port)
+            _LOG.info("The dashboard is at %s (Ctrl-C stops it).", url_of(address, launch.port))
         # A supervisor may signal every process in the group, and so reach the server first.
         if status := server.wait():
             raise RightsizerError(
@@ -91,10 +73,6 @@ def run_server(launch: Launch) -> None:
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _answers(address: str, port: int) -> bool:

@@ -1,15 +1,13 @@
 """Runs the schedule and the routes until SIGTERM or Ctrl-C. The only module that imports APScheduler."""
 
 import logging
-import signal
-import threading
 from datetime import UTC, datetime
 
 from apscheduler.events import EVENT_JOB_MAX_INSTANCES
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
-from recommender.serving.routes import Routes
+from recommender.serving.http import HttpServer
 from recommender.serving.runs import Runner
 from recommender.serving.schedules import Schedule
 
@@ -25,18 +23,11 @@ class _Trigger(BaseTrigger):  # type: ignore[misc]
         return self._schedule.next_after(max(now, previous_fire_time or now))
 
 
-def serve(schedule: Schedule, runner: Runner, routes: Routes) -> None:
-    stopping = False
-
+def serve(schedule: Schedule, runner: Runner, server: HttpServer) -> None:
     def run() -> None:
         runner.run()
-        if not stopping:
+        if not server.should_exit:
             _LOG.info("The next run is at %s.", f"{job.next_run_time:%Y-%m-%dT%H:%M:%SZ}")
-
-    def stop(*_: object) -> None:
-        nonlocal stopping
-        stopping = True
-        threading.Thread(target=routes.shutdown).start()  # it waits for the loop that this interrupts
 
     scheduler = BackgroundScheduler(timezone=UTC)
     scheduler.add_listener(lambda _: runner.note_skipped(), EVENT_JOB_MAX_INSTANCES)
@@ -47,12 +38,11 @@ def serve(schedule: Schedule, runner: Runner, routes: Routes) -> None:
         max_instances=1,
         misfire_grace_time=None,  # by default a run that starts a second late is dropped
     )
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
-    _LOG.info("Serving /healthz, /metrics and /report on %s", routes.url)
+    server.stop_on_signals()
+    _LOG.info("Serving /healthz, /metrics and /report on %s", server.url)
     scheduler.start()
     try:
-        routes.serve_forever()
+        server.serve_forever()
     finally:
         runner.stop()
         scheduler.shutdown()

@@ -6,6 +6,7 @@ import signal
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.servers.certificates import Authority
 from tests.servers.processes import direct_session, free_port, wait_for
 from tests.servers.proxies import HANG
 
@@ -18,13 +19,14 @@ CSV = "timestamp,namespace,workload,cpu_cores,memory_mib\n" + "".join(
 
 
 class Server:
-    def __init__(self, process, port):
-        self.process, self.url = process, f"http://127.0.0.1:{port}"
+    def __init__(self, process, port, ca_file):
+        self.process, self.ca_file = process, ca_file
+        self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{port}"
         wait_for(self._answers, "the server")
 
     def get(self, path, **headers):
         with direct_session() as session:
-            return session.get(self.url + path, headers=headers, timeout=60)
+            return session.get(self.url + path, headers=headers, timeout=60, verify=self.ca_file or True)
 
     def metric(self, name, /, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
@@ -55,11 +57,11 @@ class Server:
 def serve(recommend):
     with contextlib.ExitStack() as stack:
 
-        def start(*arguments, **options):
+        def start(*arguments, ca_file=None, **options):
             port = free_port()
             process = stack.enter_context(recommend.start("serve", f"--port={port}", *arguments, **options))
             stack.callback(process.terminate)
-            return Server(process, port)
+            return Server(process, port, ca_file)
 
         yield start
 
@@ -157,6 +159,15 @@ def test_a_slow_run_is_not_overlapped_and_sigterm_ends_it(serve, start_proxy):
     assert "failed" not in server.stop()
 
 
+def test_it_serves_https_and_can_demand_a_client_certificate(serve, usage, tmp_path):
+    authority = Authority(tmp_path / "ca")
+    cert, key = authority.issue("server")
+    flags = ("--tls-cert-file", cert, "--tls-key-file", key, "--tls-client-ca-file", authority.certificate)
+    server = serve(RARELY, "--from", usage, *flags, ca_file=authority.certificate)
+    assert [server.get(path).status_code for path in ("/healthz", "/metrics", "/report")] == [200, 403, 403]
+    assert "on https://127.0.0.1:" in server.stop()
+
+
 def test_beyond_loopback_the_report_needs_the_token_which_is_never_logged(serve, usage):
     closed = serve(RARELY, "--from", usage, "--address=0.0.0.0")
     assert closed.get("/report").status_code == 403
@@ -176,6 +187,7 @@ def test_beyond_loopback_the_report_needs_the_token_which_is_never_logged(serve,
         ("--schedule=0 0 30 2 *", 2, "never comes"),
         ("--port=70000", 2, "--port"),
         ("--deadline=soon", 2, "--deadline"),
+        ("--tls-client-ca-file=ca.crt", 2, "needs both"),
         ("--address=", 2, "--address"),
         ("--report-token-file=/dev/null", 2, "does not hold a token"),
         ("--report-token-file=absent", 1, "Cannot read absent"),

@@ -1,41 +1,30 @@
 """Who gets what from the routes. Every request goes to the test's own listener, over loopback."""
 
 import contextlib
-import socket
-import threading
 
 import pytest
 
-from models.errors import RightsizerError
 from recommender.serving.access import ReportAccess, is_loopback
 from recommender.serving.metrics import RunCounts
-from recommender.serving.routes import MAX_CONNECTIONS, Routes
+from recommender.serving.routes import report_routes
 from recommender.serving.runs import State
-from tests.servers.processes import direct_session, wait_for
+from tests.recommender.serving.test_http_server import running
+from tests.servers.processes import direct_session
 
 
 @contextlib.contextmanager
 def serving(access, report=b'{"recommendations": []}'):
     with (
-        Routes("127.0.0.1", 0, access, lambda: State(RunCounts(), report)) as routes,
+        running(report_routes(access, lambda: State(RunCounts(), report))) as server,
         direct_session() as session,
     ):
-        threading.Thread(target=routes.serve_forever, args=(0.01,), daemon=True).start()
-
-        def get(path, **headers):
-            return session.get(routes.url + path, headers=headers, timeout=60)
-
-        get.address = routes.server_address
-        try:
-            yield get
-        finally:
-            routes.shutdown()
+        yield lambda path, **headers: session.get(server.url + path, headers=headers, timeout=60)
 
 
 def test_before_a_report_it_is_healthy_and_says_that_there_is_none():
     with serving(ReportAccess(on_loopback=True), report=None) as get:
-        statuses = [get(path).status_code for path in ("/healthz", "/metrics", "/report", "/other")]
-    assert statuses == [200, 200, 503, 404]
+        statuses = [get(path).status_code for path in ("/healthz", "/metrics", "/report", "/other", "/")]
+    assert statuses == [200, 200, 503, 404, 200]
 
 
 def test_on_loopback_the_report_is_open_under_a_loopback_name_only():
@@ -79,25 +68,6 @@ def test_a_rotated_token_counts_at_once_and_a_lost_one_closes_the_report(tmp_pat
         assert get("/report", Authorization="Bearer ").status_code == 503
         file.unlink()
         assert get("/report").status_code == 503
-
-
-def test_a_connection_past_the_limit_is_closed_and_the_server_recovers():
-    with serving(ReportAccess(True)) as get:
-        with contextlib.ExitStack() as held:
-            for _ in range(MAX_CONNECTIONS + 1):
-                last = held.enter_context(socket.create_connection(get.address, timeout=20))
-            assert last.recv(1) == b""
-
-        def healthy():
-            with contextlib.suppress(OSError):
-                return get("/healthz").ok
-
-        assert wait_for(healthy)
-
-
-def test_a_port_in_use_is_named():
-    with serving(ReportAccess(True)) as get, pytest.raises(RightsizerError, match="another --port"):
-        Routes(*get.address, ReportAccess(True), lambda: State(RunCounts()))
 
 
 def test_only_loopback_addresses_count_as_loopback():
