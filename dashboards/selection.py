@@ -6,7 +6,7 @@ import pandas as pd
 
 from models.report import Recommendation, Report
 from models.sizes import ModelName
-from recommender.formats import words
+from recommender.formats import summaries, words
 from recommender.formats.html_figures import advice_label, gpu_type, money_recoverable, recoverable
 
 ADVICE = {
@@ -48,7 +48,7 @@ def select(table: pd.DataFrame, search: str, filters: Mapping[str, str | None], 
 
 
 def _row(entry: Recommendation, report: Report, model: ModelName) -> dict[str, object]:
-    codes = list(dict.fromkeys(finding.code for finding in entry.findings))
+    codes = summaries.listed_codes(entry)
     text = [f"{entry.namespace}/{entry.name}", words.workload(entry), entry.gpu_model or "", *codes]
     return {
         "text": " ".join(text).casefold(),

@@ -79,7 +79,7 @@ def _cells(entry: Recommendation, report: Report) -> tuple[str, ...]:
         _advised(entry, "cost"),
         _advised(entry, "performance"),
         "; ".join(saving_lines(entry, report.prices)),
-        ", ".join(dict.fromkeys(finding.code for finding in entry.findings)),
+        ", ".join(summaries.listed_codes(entry)),
     )
 
 
@@ -91,9 +91,10 @@ def _advised(entry: Recommendation, model: ModelName) -> str:
 
 def _findings(report: Report) -> Iterator[str]:
     for entry in report.recommendations:
-        if entry.findings or entry.alternatives:
+        findings = summaries.listed_findings(entry)
+        if findings or entry.alternatives:
             yield f"- In {escape(f'{entry.namespace}, {words.workload(entry)}')}"
-            yield from (f"  - {_coded(finding.code, finding.message)}" for finding in entry.findings)
+            yield from (f"  - {_coded(finding.code, finding.message)}" for finding in findings)
             yield from (
                 f"  - Alternative, {_coded(option.type, option.message)}" for option in entry.alternatives
             )

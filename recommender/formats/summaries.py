@@ -1,11 +1,13 @@
 """What a whole report comes to, in words and rows that every format for people shares."""
 
 from models.findings import Finding, FindingCode
-from models.report import NamespaceSummary, Report, Savings, span_of
+from models.report import NamespaceSummary, Recommendation, Report, Savings, span_of
 from models.sizes import MODEL_NAMES
 from recommender.formats import words
 
 SYNTHETIC = "SYNTHETIC DATA: this is the built-in demo cluster, and nothing here was measured."
+# True of most entries, and rarely a reason to act. JSON, YAML, CSV and `explain` keep them.
+QUIET_CODES = frozenset({FindingCode.QOS_CHANGES, FindingCode.SLICE_LATENCY})
 _NAMESPACES_NAMED = 5
 _SHORTER_BY_SECONDS = 3600  # runs are only known to the nearest 15 minutes
 
@@ -114,6 +116,15 @@ def suggestions(summary: NamespaceSummary) -> list[tuple[str, str]]:
         ("Notebook sizes", "; ".join(map(words.size, summary.notebook_sizes))),
     ]
     return [(label, text) for label, text in rows if text]
+
+
+def listed_findings(entry: Recommendation) -> list[Finding]:
+    """The findings of an entry that are worth a line in the table, Markdown, HTML and the dashboard."""
+    return [finding for finding in entry.findings if finding.code not in QUIET_CODES]
+
+
+def listed_codes(entry: Recommendation) -> list[str]:
+    return list(dict.fromkeys(finding.code for finding in listed_findings(entry)))
 
 
 def report_findings(report: Report) -> list[tuple[Finding, str]]:

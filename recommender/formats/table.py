@@ -82,7 +82,7 @@ def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
 
 def _minor_codes(entry: Recommendation) -> list[str]:
     # The last column already says "needs repartitioning".
-    minor = (finding for finding in entry.findings if not needs_reading(entry, finding))
+    minor = (finding for finding in summaries.listed_findings(entry) if not needs_reading(entry, finding))
     return list(
         dict.fromkeys(finding.code for finding in minor if finding.code != FindingCode.NOT_SCHEDULABLE)
     )

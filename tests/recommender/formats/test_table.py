@@ -139,11 +139,11 @@ def test_the_demo_is_labelled_and_prints_on_an_ascii_terminal_without_colour(rec
 
 
 def test_a_note_that_most_entries_have_is_said_once_and_a_rare_one_stays_with_its_entry():
-    usual, rare = (Finding(code=code, message="x") for code in ("no-start-observed", "qos-changes"))
+    usual, rare = (Finding(code=code, message="x") for code in ("no-start-observed", "memory-cache"))
     entries = [entry(size(1, 1), name=f"w{index}", findings=(usual,)) for index in range(5)]
     text = render(report(*entries, entry(size(1, 1), findings=(usual, rare))), "table")
     assert text.count("no-start-observed") == 1 and "no-start-observed (6)" in text
-    assert "Deployment/web main (high confidence): no change\n  notes: qos-changes\n" in text
+    assert "Deployment/web main (high confidence): no change\n  notes: memory-cache\n" in text
 
 
 def test_a_command_longer_than_a_line_can_still_be_pasted():
