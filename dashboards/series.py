@@ -41,9 +41,9 @@ class Series:
         """No more than `most` values. Each peak is the highest of those it stands for, so none is lost."""
         size = math.ceil(len(self.peak) / most)
         groups = np.arange(len(self.peak)) // size
-        mean = None if self.mean is None else pd.Series(self.mean).groupby(groups).mean().to_numpy(float)
+        mean = None if self.mean is None else np.asarray(pd.Series(self.mean).groupby(groups).mean())
         return Series(
-            self.start, self.step * size, pd.Series(self.peak).groupby(groups).max().to_numpy(float), mean
+            self.start, self.step * size, np.asarray(pd.Series(self.peak).groupby(groups).max()), mean
         )
 
     def days(self) -> dict[float, list[float]]:

@@ -18,6 +18,7 @@ import orjson
 import requests
 from urllib3.exceptions import ProtocolError
 
+from collectors.prometheus.cloud_login import Cloud, cloud_login, cloud_of
 from collectors.text_files import read_text
 from models.errors import RightsizerError, UsageError
 from models.values import Json
@@ -41,6 +42,8 @@ class PrometheusAccess:
     cert_file: Path | None = None
     key_file: Path | None = None
     timeout_seconds: float = 60
+    cloud: Cloud | None = None
+    region: str | None = None
 
 
 class RefusedError(RightsizerError):
@@ -63,6 +66,14 @@ class Transport(requests.Session):
         self.can_post = True
         self._access = access
         self._concurrency = threading.Semaphore(concurrency)
+        self._login = None
+        if access.cloud:
+            if access.token or access.token_file or self._basic:
+                raise UsageError(
+                    "--prometheus-auth is set beside another way to log in.",
+                    "Drop it, or the token or user name.",
+                )
+            self._login = cloud_login(access.cloud, self.url, access.region, access.timeout_seconds)
         self.auth = self._sign  # also keeps requests from looking in ~/.netrc
         # Compressing a reply costs Prometheus more time than sending it whole.
         self.headers.update({"Accept-Encoding": "identity", "User-Agent": "gpu-rightsizer"})
@@ -113,7 +124,9 @@ class Transport(requests.Session):
         return super().request("GET", url, params=params, **options)
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if token := self._token():
+        if self._login:
+            self._login.authorise(request)
+        elif token := self._token():
             request.headers["Authorization"] = f"Bearer {token}"
         elif self._basic:
             request.headers["Authorization"] = f"Basic {self._basic}"
@@ -132,6 +145,7 @@ class Transport(requests.Session):
     def _without_secrets(self, text: str) -> str:
         """A gateway may quote the request's headers back."""
         given = [value for name, value in _headers(self._access.headers).items() if not is_tenant(name)]
+        given += self._login.secrets if self._login else ()
         for secret in (self._token(), self._basic, self._access.password, *given):
             if secret and len(secret) > 3:
                 text = text.replace(secret, "[hidden]")
@@ -155,6 +169,12 @@ class Transport(requests.Session):
         if status < 400:
             cause = f"{self.url} answered with a login page or a redirect, not the Prometheus API."
             return RefusedError(status, cause, f"{credentials}, or use the API's own address.")
+        if status in (401, 403) and self._login:
+            return RefusedError(status, f"{where} denied this account ({status}).", self._login.how_to_grant)
+        if status in (401, 403) and (cloud := cloud_of(self.url)):
+            return RefusedError(
+                status, f"{where} wants a login ({status}).", f"Add --prometheus-auth {cloud}."
+            )
         if status == 401:
             cause = f"{where} rejected the credentials (401)."
             return RefusedError(status, cause, f"{credentials}, or basic auth; renew an expired token.")
