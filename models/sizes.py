@@ -10,6 +10,7 @@ from models.values import Value
 Resource = Literal["gpu", "cpu", "memory"]
 ModelName = Literal["cost", "performance"]
 MODEL_NAMES: tuple[ModelName, ...] = ("cost", "performance")
+CLAIM_RESOURCE = "resource-claim"
 Sharing = Literal["kai", "runai", "hami", "time-slicing", "mps", "dra"]
 
 
@@ -18,7 +19,8 @@ class Share(Value):
 
     by: Sharing
     fraction: float | None = Field(default=None, gt=0, le=1)
-    """Share of the card's memory, where it is asked for as a share. Time-slicing and MPS: 1 / replicas."""
+    """Share of the card's memory, where it is asked for as a share. Time-slicing and MPS: 1 / replicas.
+    DRA: its part of the claimed devices; null where they are not known."""
     memory_mib: int | None = Field(default=None, gt=0)
     """GPU memory, where it is asked for as an amount."""
     compute_percent: int | None = Field(default=None, ge=0)
@@ -32,6 +34,15 @@ class Gpu(Value):
     profile: str | None = None
     """The MIG profile; null for a whole or shared card."""
     share: Share | None = Field(default=None, exclude_if=lambda share: share is None)
+
+    @property
+    def is_claim(self) -> bool:
+        return self.resource == CLAIM_RESOURCE
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether it is known to have its cards or slices to itself."""
+        return self.share is None or (self.is_claim and self.share.fraction == 1)
 
 
 class Size(Value):

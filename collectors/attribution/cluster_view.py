@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from collectors.attribution.claims import with_claims
 from collectors.attribution.specs import command_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
@@ -54,6 +55,7 @@ class ClusterView:
         for container in kind.containers(document) if kind and document else ():
             try:
                 container.size(), command_of(container)
+                resolved = with_claims(container, self.inventory.constraints.dra)
             except (ValueError, TypeError, AttributeError) as error:
                 what = str(error).splitlines()[0] if type(error) is ValueError else "a value is out of range"
                 self.findings[ref] = Finding(
@@ -62,4 +64,4 @@ class ClusterView:
                     f"({what}). Correct the object.",
                 )
             else:
-                yield container
+                yield resolved

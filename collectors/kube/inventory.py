@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from collectors.kube.claims import read_claims, read_devices
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from models.kube.admission import Constraints
@@ -39,15 +40,16 @@ class Inventory:
 
 
 def read_queues(groups: Groups) -> Constraints:
-    """Kueue's cluster-wide objects, which are the same for every namespace."""
+    """Kueue's and DRA's cluster-wide objects, which are the same for every namespace."""
     return Constraints(
         cluster_queues=groups.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
         resource_flavors=groups.items(KUEUE, KUEUE_VERSIONS, "resourceflavors"),
+        dra=read_devices(groups),
     )
 
 
 def read_inventory(
-    groups: Groups, namespace: str, kinds: Mapping[str, Kind], queues: Constraints
+    groups: Groups, namespace: str, kinds: Mapping[str, Kind], cluster_wide: Constraints
 ) -> Inventory:
     inventory = Inventory()
 
@@ -64,10 +66,11 @@ def read_inventory(
     inventory.autoscalers = [scaler for resource in AUTOSCALERS for scaler in items(*resource) or ()]
     inventory.readings = _readings(items(*METRICS) or ())
     inventory.constraints = replace(
-        queues,
+        cluster_wide,
         resource_quotas=items("", ("v1",), "resourcequotas"),
         limit_ranges=items("", ("v1",), "limitranges"),
         local_queues=items(KUEUE, KUEUE_VERSIONS, "localqueues"),
+        dra=read_claims(groups, namespace, cluster_wide.dra),
     )
     return inventory
 

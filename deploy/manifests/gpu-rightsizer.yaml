@@ -131,6 +131,13 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  - resourceclaimtemplates
+  verbs:
+  - list
+- apiGroups:
   - kubeflow.org
   resources:
   - notebooks
@@ -204,6 +211,14 @@ rules:
   resources:
   - clusterqueues
   - resourceflavors
+  verbs:
+  - list
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  - resourceslices
+  - resourceclaims
   verbs:
   - list
 - apiGroups:

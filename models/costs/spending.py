@@ -131,7 +131,7 @@ def _host_amounts(entry: Recommendation, size: Size, by_use: bool) -> tuple[floa
 
 def _charge(entry: Recommendation, size: Size, workload: Workload | None, rates: Rates) -> Charge:
     charge = rates.charge(entry, size, size.gpu, entry.gpu_model)
-    whole = size.gpu is not None and size.gpu.share is None
+    whole = size.gpu is not None and size.gpu.is_exclusive
     if whole and workload and any(device.shared for pod in workload.pods for device in pod.devices):
         return charge._replace(cards=None, gpu_hour=None)  # shared with others, by an unknown number
     return charge
@@ -161,6 +161,10 @@ def _earlier_sizes(entry: Recommendation, workload: Workload | None, window: Win
 
 def _gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
     """A past request says neither that its node shared cards nor, under `single`, which slice it got."""
+    if asked and asked.is_claim and asked.share and asked.share.fraction:
+        return asked
+    if asked is None and now and now.is_claim:  # kube-state-metrics does not show a claim
+        asked = now.model_copy(update={"profile": None})
     if asked is None or now is None:
         return asked or (now if now and (now.share or pod.devices) else None)
     same = asked.resource == now.resource

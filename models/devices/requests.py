@@ -16,11 +16,10 @@ from models.devices.nvidia import (
     profile_of,
 )
 from models.quantities import MIB, format_bytes, format_cores, parse_bytes, parse_cores
-from models.sizes import Gpu, Share, Size
+from models.sizes import CLAIM_RESOURCE, Gpu, Share, Size
 from models.values import Json, dig
 
 FRACTION_RESOURCE = "gpu-fraction"
-CLAIM_RESOURCE = "resource-claim"
 
 _FRACTION, _MEMORY, _DEVICES = "gpu-fraction", "gpu-memory", "gpu-fraction-num-devices"
 _FRACTION_CONTAINER = "gpu-fraction-container-name"
@@ -107,7 +106,7 @@ def resource_changes(resources: Mapping[str, Any] | None, wanted: Size) -> dict[
     for section, key, field, spell in fields:
         if getattr(now, field) != getattr(wanted, field):
             changes[section][key] = _optional(spell, getattr(wanted, field))
-    if wanted.gpu is not None and wanted.gpu.resource != CLAIM_RESOURCE:
+    if wanted.gpu is not None and not wanted.gpu.is_claim:
         for section, keys in changes.items():
             keys.update(_gpu_changes(section, resources, wanted.gpu))
     return {section: keys for section, keys in changes.items() if keys}

@@ -1,7 +1,8 @@
 """What a namespace's admission rules say about a pod."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from models.devices.claims import DraObjects
 from models.values import Json
 
 
@@ -14,3 +15,4 @@ class Constraints:
     local_queues: tuple[Json, ...] | None = None
     cluster_queues: tuple[Json, ...] | None = None
     resource_flavors: tuple[Json, ...] | None = None
+    dra: DraObjects = field(default_factory=DraObjects)

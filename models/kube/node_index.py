@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from models.devices.catalog import Catalog
 from models.devices.nvidia import WHOLE_GPU
-from models.devices.requests import CLAIM_RESOURCE, FRACTION_RESOURCE
+from models.devices.requests import FRACTION_RESOURCE
+from models.devices.resource_slices import WHOLE_CARD
 from models.kube.nodes import Node
-from models.kube.obstacles import Obstacle, blocked_by
+from models.kube.obstacles import Obstacle, blocked_by, not_checked
 from models.kube.placement import Placement
 from models.kube.pod_resources import Amounts, spell
 from models.sizes import Gpu
@@ -23,6 +24,8 @@ _NOT_READY = "node.kubernetes.io/not-ready"
 class NodeIndex:
     def __init__(self, nodes: Sequence[Node], catalog: Catalog) -> None:
         self.nodes = nodes
+        self._catalog = catalog
+        self._reads_resource_slices = any(node.dra_gpus for node in nodes)
         self._cards = [node.model(catalog) for node in nodes]
         self.card_ids = {card.id for card in self._cards if card}
         self._allocatable = {
@@ -63,7 +66,9 @@ class NodeIndex:
             resource = WHOLE_GPU if gpu.resource == FRACTION_RESOURCE else gpu.resource
             counts = np.zeros((2, len(self.nodes)), dtype=np.int64)
             for index, node in enumerate(self.nodes):
-                if self._has_card(index, card_id) and node.offers(gpu):
+                if gpu.is_claim:
+                    counts[:, index] = self._claimable(node, gpu.profile or WHOLE_CARD, card_id)
+                elif self._has_card(index, card_id) and node.offers(gpu):
                     held = sum(each.gpus.get(resource, 0) for each in node.occupants or ())
                     counts[:, index] = node.gpus[resource], max(node.gpus[resource] - held, 0)
             self._offers[key] = counts[0], counts[1]
@@ -90,16 +95,19 @@ class NodeIndex:
         self, among: Mask, requests: Amounts, gpu: Gpu, card_id: str | None, new_pods: int
     ) -> Obstacle | None:
         """`new_pods` is how many pods need a device of this kind that they do not hold now."""
-        if gpu.resource == CLAIM_RESOURCE or not among.any():
+        if (gpu.is_claim and not new_pods) or not among.any():
             return self.check_host(among, requests)
-        count = requests.get(gpu.resource, gpu.count if gpu.share is None else 1)
+        if gpu.is_claim and not self._reads_resource_slices:
+            return self.check_host(among, requests) or not_checked("Node", gpu.resource)
+        count = requests.get(gpu.resource, gpu.count if gpu.is_exclusive else 1)
         allocatable, free = self.offers(gpu, card_id)
         offering = among & (allocatable >= count)
         device = " ".join(filter(None, (card_id, gpu.profile or "card")))
         if not offering.any():
             if not new_pods:  # it runs on such a device today, on a node that is gone or says nothing
                 return self.check_host(among, requests)
-            text = f"no node that it may use offers {device} as {gpu.resource}"
+            text = f"no node that it may use offers {device} "
+            text += "in a ResourceSlice" if gpu.is_claim else f"as {gpu.resource}"
         elif obstacle := self.check_host(offering, requests, f"node with {device}"):
             return obstacle
         else:
@@ -107,15 +115,23 @@ class NodeIndex:
                 self._allocatable["memory"] >= requests.get("memory", 0)
             )
             pods_that_fit = int((free[offering & large_enough] // count).sum())
-            if pods_that_fit >= new_pods or gpu.share is not None:
+            if pods_that_fit >= new_pods or not gpu.is_exclusive:
                 return None
             text = f"it needs {new_pods * count} x {device}, and its nodes have {pods_that_fit * count} free"
         repartitionable = among & self._could_offer(gpu.profile, card_id)
-        if not repartitionable.any():
+        if gpu.is_claim or not repartitionable.any():  # a plan leaves DRA's cards alone
             return blocked_by("Node", "gpu", text)
         return self.check_host(repartitionable, requests, "GPU node") or Obstacle(
             source="Node", availability="repartition", resource="gpu", message=text
         )
+
+    def _claimable(self, node: Node, profile: str, card_id: str | None) -> tuple[int, int]:
+        """How many such devices the node's ResourceSlices offer, and how many of those are free."""
+        models = (
+            (card, self._catalog.find(card.product)) for card in node.dra_gpus if profile in card.offers
+        )
+        cards = [card for card, model in models if model is None or card_id in (None, model.id)]
+        return sum(card.offers[profile] for card in cards), sum(card.free.get(profile, 0) for card in cards)
 
     def _has_card(self, index: int, card_id: str | None) -> bool:
         """A node that does not name its card gets the benefit of the doubt."""

@@ -17,6 +17,7 @@ from models.devices.nvidia import (
     profile_of,
 )
 from models.devices.requests import FRACTION_RESOURCE
+from models.devices.resource_slices import DraGpu
 from models.kube.placement import HOSTNAME, Placement, is_tolerated, selects
 from models.kube.pod_resources import only_gpus, pod_requests
 from models.quantities import parse_bytes, parse_cores
@@ -46,6 +47,13 @@ class Node(Value):
     gpus: dict[str, int] = Field(default_factory=dict)
     occupants: tuple[BoundPod, ...] | None = None
     """Null where pods could not be listed across the cluster."""
+    dra_gpus: tuple[DraGpu, ...] = Field(default=(), exclude_if=lambda cards: not cards)
+    """The cards that it publishes in ResourceSlices."""
+
+    @property
+    def only_dra(self) -> bool:
+        """Whether DRA, and no device plugin, hands out its GPUs."""
+        return bool(self.dra_gpus) and not any(self.gpus.values())
 
     @property
     def strategy(self) -> Literal["single", "mixed", "none"] | None:
@@ -66,7 +74,8 @@ class Node(Value):
 
     @property
     def product(self) -> str:
-        return self.labels.get(PRODUCT_LABEL) or self.labels.get(nvidia.GKE_ACCELERATOR_LABEL, "")
+        labelled = self.labels.get(PRODUCT_LABEL) or self.labels.get(nvidia.GKE_ACCELERATOR_LABEL)
+        return labelled or (self.dra_gpus[0].product if self.dra_gpus else "")
 
     @property
     def mig_capable(self) -> bool:
@@ -125,6 +134,7 @@ class Node(Value):
         """A slice's memory as this node's driver reports it, which beats the catalogue."""
         single = profile == self.single_profile and "-MIG-" in self.labels.get(PRODUCT_LABEL, "")
         stated = self._number(nvidia.MEMORY_LABEL if single else f"{mig_resource(profile)}.memory")
+        stated = min(filter(None, (card.usable_mib.get(profile) for card in self.dra_gpus)), default=stated)
         return stated if stated and nvidia.is_plausible_memory(profile, stated) else None
 
     def admits(self, placement: Placement) -> bool:

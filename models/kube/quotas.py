@@ -9,6 +9,8 @@ from models.kube.placement import Placement
 from models.kube.pod_resources import Resources, kind_of, read_amount, spell
 from models.values import Json, dig
 
+DEVICE_CLASS_SUFFIX = ".deviceclass.resource.k8s.io/devices"
+
 
 @dataclass(frozen=True)
 class HardLimit:
@@ -50,7 +52,7 @@ def hard_limits(quotas: Iterable[Json]) -> list[HardLimit]:
         for key, quantity in (dig(quota, "spec", "hard") or {}).items():
             resource = key.removeprefix("requests.").removeprefix("limits.").replace("count/pods", "pods")
             # Kubernetes enforces a quota on an extended resource only under the prefix `requests.`.
-            enforced = "/" not in resource or key.startswith("requests.")
+            enforced = "/" not in resource or key.startswith("requests.") or key.endswith(DEVICE_CLASS_SUFFIX)
             if enforced and (hard := read_amount(resource, str(quantity))) is not None:
                 used = read_amount(resource, str(dig(quota, "status", "used", key))) or 0
                 limits.append(HardLimit(dig(quota, "metadata", "name"), key, resource, hard, used, scopes))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
+from models.devices.gpu_claim import GpuClaim
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Target
 from models.plan import Plan
@@ -35,6 +36,7 @@ class ContainerResize:
     target: Target | None = None
     start_seen: bool = False
     gpu_model: str | None = None
+    claim: GpuClaim | None = None
     needs_repartition: bool = False
     obstacles: tuple[Obstacle, ...] = ()  # what the report says stands in the way of this size
     replicas: int | None = None

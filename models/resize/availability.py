@@ -16,6 +16,7 @@ from models.kube.owners import WorkloadKey
 from models.kube.placement import Placement
 from models.kube.pod_resources import Resources, kind_of, resources_of, scaled_sum
 from models.report import Recommendation
+from models.resize.claim_quotas import check_claims
 from models.resize.pods import Pod
 from models.sizes import Gpu, ModelName, Resource, Size
 from models.values import Json
@@ -51,6 +52,7 @@ class AdmissionCheck:
         before = [self._asked(pod, None) for pod in owner]
         after = [self._asked(pod, model) for pod in owner]
         shared, flavors = self._check_owner(owner, before, after)
+        shared += check_claims(self._quotas, owner, model)
         found = _blame(shared, [entry for entries in changed for entry in entries], model)
         for pod, entries, old, new in zip(owner, changed, before, after, strict=True):
             if entries:

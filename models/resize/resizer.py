@@ -12,6 +12,7 @@ from models.kube.nodes import Node
 from models.kube.placement import Placement, placement_of
 from models.resize import guards
 from models.resize.advice import ContainerResize
+from models.resize.claims import ClaimChange, claim_change
 from models.resize.edits import Edit, edits_for
 from models.resize.guards import Refusal
 from models.resize.selectors import selector_changes
@@ -34,9 +35,13 @@ class ResizeOptions:
     """Write a size that cannot run today, with a warning. A manifest may be meant for after the plan."""
     switch_models: bool = False
     """Take back values that the other model put there, so that patching again switches models."""
+    new_claim_templates: bool = False
+    """Resize a claimed GPU. The caller must then write `Resize.claim`, with its ResourceClaimTemplate."""
 
 
-FOR_MANIFESTS = ResizeOptions(lower_memory_without_start=True, allow_unavailable=True, switch_models=True)
+FOR_MANIFESTS = ResizeOptions(
+    lower_memory_without_start=True, allow_unavailable=True, switch_models=True, new_claim_templates=True
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Resize:
     warnings: tuple[str, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     """Parts of the advice that are not in `edits`. `apply` then changes nothing; `patch` writes the rest."""
+    claim: ClaimChange | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Resizer:
         `held` is the size that the advice starts from, where an earlier run has made some of the edits.
         """
         held = held or container.size()
+        if any(size.gpu and size.gpu.is_claim for size in (held, advice.current)):
+            return self._resize_with_claim(document, container, advice, held)
         try:
             guards.refuse_more_gpus(held, advice)
         except Refusal as refusal:
@@ -84,6 +92,31 @@ class Resizer:
         if edits and self.options.allow_unavailable:
             warnings += guards.unavailable(advice, wanted)
         return Resize(tuple(edits), tuple(warnings), tuple(refusals))
+
+    def _resize_with_claim(
+        self, document: Json, container: ContainerRef, advice: ContainerResize, held: Size
+    ) -> Resize:
+        """CPU and memory as usual, and the GPU by its template. Only the report knows what a claim is for."""
+        try:
+            change = claim_change(document, container, advice, self.catalog.find(advice.gpu_model))
+        except Refusal as refusal:
+            return Resize(refusals=(refusal,))
+        held, current, wanted, other = (
+            size.model_copy(update={"gpu": None})
+            for size in (held, advice.current, advice.wanted, advice.other_model or advice.wanted)
+        )
+        rest = self.resize(
+            document, container, replace(advice, current=current, wanted=wanted, other_model=other), held
+        )
+        if change and self.options.new_claim_templates:
+            unavailable = () if rest.edits else guards.unavailable(advice, advice.wanted)
+            return replace(rest, claim=change, warnings=(*rest.warnings, *unavailable))
+        if change and change.template:
+            cause = "The GPU is left as it is. Another size takes a new ResourceClaimTemplate."
+            return replace(
+                rest, refusals=(Refusal(cause, "`recommend patch` writes one into the manifest."),)
+            )
+        return rest
 
     def _selector(
         self, container: ContainerRef, held: Size, advice: ContainerResize

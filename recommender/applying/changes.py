@@ -174,5 +174,6 @@ def _differ(live: Size, reported: Size) -> bool:
 
 def _stated(size: Size) -> list[Any]:
     return [value for name, value in size if name != "gpu"] + [
-        size.gpu and (size.gpu.resource, size.gpu.count)
+        # An object does not show what its claims are for, nor how many GPUs they give.
+        (size.gpu.resource, size.gpu.count) if size.gpu and not size.gpu.is_claim else None
     ]

@@ -109,7 +109,7 @@ def _component(outcomes: list["PatchedManifest"]) -> str:
         _log.warning(
             "Kustomize cannot select an object that has only a generateName; patch its file instead."
         )
-    return component(named)
+    return component(named, [new for outcome in outcomes for new in outcome.created])
 
 
 def _overwrite(path: Path, data: bytes) -> None:

@@ -62,7 +62,7 @@ def gauges_of(entry: Recommendation, catalog: Catalog) -> list[UsageGauge]:
 
 def relative_compute(gpu: Gpu | None, held: Gpu, card: GpuModel | None) -> float | None:
     """One device's compute over that of the one held now; None where the catalogue cannot say."""
-    if gpu is None or (gpu.share and gpu != held):
+    if gpu is None or (not gpu.is_exclusive and gpu != held):
         return None
     if gpu.profile == held.profile:
         return 1.0
@@ -96,5 +96,7 @@ def _gpu_memory_bytes(gpu: Gpu | None, card: GpuModel | None) -> float | None:
     if gpu.profile and not profile:
         return None
     # Time-slicing and MPS divide time; the figures are the whole device's.
-    fraction = gpu.share.fraction if gpu.share and gpu.share.by not in ("time-slicing", "mps") else None
+    fraction = (
+        gpu.share.fraction if gpu.share and gpu.share.by not in ("time-slicing", "mps", "dra") else None
+    )
     return (profile.usable_mib if profile else card.memory_mib) * MIB * (fraction or 1)

@@ -12,12 +12,18 @@ from models.values import Json, dig
 from recommender.formats import yaml_text
 
 _HEAD = "apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\n"
+_WHY_GENERATED = (
+    "# A component cannot hold an object inline. So each new ResourceClaimTemplate starts as an empty\n"
+    "# ConfigMap, which a patch below turns into the template."
+)
 
 
-def component(objects: Iterable[tuple[Json, Json]]) -> str:
+def component(objects: Iterable[tuple[Json, Json]], created: Iterable[Json] = ()) -> str:
     """`objects` has each object before and after. Kustomize can select only those that have a name."""
+    new = list({str(document["metadata"]): document for document in created}.values())
+    blanks = [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": document["metadata"]} for document in new]
     lines = []
-    for before, after in objects:
+    for before, after in (*objects, *zip(blanks, new, strict=True)):
         # Kustomize reads the name and the namespace as patterns.
         target = {
             "group": str(before.get("apiVersion") or "").rpartition("/")[0],
@@ -26,9 +32,12 @@ def component(objects: Iterable[tuple[Json, Json]]) -> str:
         for key in ("name", "namespace"):
             target[key] = re.sub(r"([^\w-])", r"\\\1", str(dig(before, "metadata", key) or ""))
         lines += yaml_text.block([{"target": {key: value for key, value in target.items() if value}}])
+        lines += ["  options: {allowKindChange: true}"] * (before["kind"] != after["kind"])
         operations = [f"    - {yaml_text.flow(each)}" for each in _operations(before, after, ())]
         lines += ["  patch: |-", *operations]
-    return _HEAD + ("\n".join(["patches:", *lines]) + "\n" if lines else "patches: []\n")
+    generators = [document["metadata"] | {"options": {"disableNameSuffixHash": True}} for document in new]
+    generated = [_WHY_GENERATED, *yaml_text.block({"configMapGenerator": generators})] if new else []
+    return _HEAD + "\n".join([*generated, "patches:" if lines else "patches: []", *lines]) + "\n"
 
 
 def _operations(before: Any, after: Any, path: Path) -> Iterator[Json]:

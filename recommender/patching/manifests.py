@@ -1,6 +1,7 @@
 """One manifest in, the same manifest out with the advised sizes, and an account of what was done."""
 
 import codecs
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from models.resize.edits import Edit, block_path
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
+from recommender.patching.additions import list_key, with_objects
 from recommender.patching.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from recommender.patching.splicing import rewrite
 from recommender.patching.trees import UnreadableError, manifest_value, parse, unshared
@@ -27,6 +29,7 @@ _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM
 class PatchedManifest:
     data: bytes = b""
     objects: list[tuple[Json, Json]] = field(default_factory=list)  # each changed one, before and after
+    created: list[Json] = field(default_factory=list)  # the new ResourceClaimTemplates
     changed: list[str] = field(default_factory=list)  # a line for each container
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -66,8 +69,12 @@ class Patcher:
         ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and is_opted_out([each])}
         for each in objects:
             self._patch_object(each, ignored, outcome)
+        present = {_identity(each) for each in objects}
+        outcome.created = [new for new in outcome.created if _identity(new) not in present]
         try:
             result = rewrite(text, trees, wanted) if edit else text
+            if edit and result and outcome.created:
+                result = _with_created(result, objects, outcome.created)
         except UnreadableError:
             result = None
         if result is None:
@@ -131,6 +138,11 @@ class Patcher:
         for edit in resize.edits:
             put(document, (*block_path(container, edit.area), edit.key), manifest_value(edit))
         said = [_say(edit) for edit in resize.edits]
+        if change := resize.claim:
+            put(document, change.path, change.after)
+            said.append(f"ResourceClaimTemplate of claim {change.claim} {change.before} -> {change.after}")
+            if change.template and change.template not in outcome.created:
+                outcome.created.append(change.template)
         if said:
             outcome.changed.append(f"{where}: {', '.join(said)} ({entry.confidence} confidence)")
         else:
@@ -149,11 +161,23 @@ def _objects(document: Any) -> Iterator[Json]:
         for item in document:
             yield from _objects(item)
     elif isinstance(document, dict) and isinstance(kind := document.get("kind"), str):
-        inside = document.get("items" if kind.endswith("List") else "objects" if kind == "Template" else "")
+        inside = document.get(list_key(kind) or "")
         if isinstance(inside, list):
             yield from _objects(inside)
         else:
             yield document
+
+
+def _identity(document: Json) -> tuple[str, str, str]:
+    return document["kind"], str(dig(document, "metadata", "namespace")), name_of(document)
+
+
+def _with_created(text: str, objects: list[Json], created: list[Json]) -> str | None:
+    """None unless the new text holds exactly the objects that it did, and the new ones."""
+    result = with_objects(text, created)
+    found = [document for tree in parse(result) for document in _objects(tree.value)]
+    new = parse(json.dumps(created))[0].value  # numbers are text here, as in `found`
+    return result if found in (objects + new, new + objects) else None
 
 
 def _has_containers(value: Any) -> bool:

@@ -24,7 +24,7 @@ from tests.servers.api_client import ApiClient
 
 CONTROLLERS = (
     "deployment,replicaset,statefulset,daemonset,job,cronjob,"
-    "garbagecollector,namespace,disruption,resourcequota,clusterrole-aggregation"
+    "garbagecollector,namespace,disruption,resourcequota,clusterrole-aggregation,resourceclaim-controller"
 )
 _RBAC = "rbac.authorization.k8s.io"
 

@@ -11,6 +11,7 @@ read:
   - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
   - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [list]}
   - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs], verbs: [list]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list]}
@@ -24,6 +25,7 @@ read:
 readCluster:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, resourceflavors], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaims], verbs: [list]}
 
 # A report on every namespace.
 findNamespaces:

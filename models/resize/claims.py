@@ -1,0 +1,118 @@
+"""Another size for a claimed GPU. A ResourceClaimTemplate is immutable, so the pod is given a new one."""
+
+import copy
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+
+from models.devices import dra_driver
+from models.devices.catalog import GpuModel
+from models.devices.gpu_claim import GpuClaim
+from models.kube.kinds import ContainerRef, Path
+from models.resize.advice import ContainerResize
+from models.resize.guards import Refusal
+from models.sizes import Gpu
+from models.values import Json, dig
+
+_TEMPLATE_NAME = "resourceClaimTemplateName"
+_MOST_ALTERNATIVES = 8
+_LONGEST_STEM = 40  # so that the whole name stays within 63 characters
+_USABLE = 0.9  # of a card's memory by the catalogue; the driver reports a little less than all
+
+
+@dataclass(frozen=True)
+class ClaimChange:
+    """Not an Edit: it is never made in a cluster, and so is in no undo record."""
+
+    claim: str  # the entry under `resourceClaims`
+    path: Path  # of the template's name, from the object's root
+    before: str
+    after: str
+    template: Json | None  # the one to create; None for a return to the one that the report saw
+
+
+def claim_change(
+    document: Json, container: ContainerRef, advice: ContainerResize, card: GpuModel | None
+) -> ClaimChange | None:
+    """None if the pod already names the right template. Raises Refusal if it cannot be given one."""
+    claim, advised = advice.claim, advice.wanted.gpu != advice.current.gpu
+    if claim is None or not claim.spec:
+        if not advised:
+            return None
+        raise Refusal(
+            "It has a DRA claim that the report did not resolve.",
+            "Make a new report, with --kubeconfig and without --prometheus-only.",
+        )
+    sizes = (advice.wanted.gpu, advice.other_model.gpu if advice.other_model else None)
+    wanted, other = (
+        _new_template(document, claim, gpu, card) if gpu and gpu != advice.current.gpu else None
+        for gpu in sizes
+    )
+    after = dig(wanted, "metadata", "name") or claim.template or ""
+    path = _path_of_name(container, claim)
+    before = dig(document, *path) if path else None
+    if path and before and before in (after, claim.template, dig(other, "metadata", "name")):
+        return ClaimChange(claim.name or "", path, before, after, wanted) if before != after else None
+    if advised:
+        raise Refusal(
+            f"In the report its claim {claim.name} comes from ResourceClaimTemplate {claim.template}, "
+            "and here it does not.",
+            "Make a new report, or change the claim where it is defined.",
+        )
+    return None
+
+
+def _path_of_name(container: ContainerRef, claim: GpuClaim) -> Path | None:
+    entries, used = dig(container.pod, "spec", "resourceClaims"), dig(container.resources, "claims")
+    if (
+        isinstance(entries, list)
+        and isinstance(used, list)
+        and claim.name in [dig(item, "name") for item in used]
+    ):
+        for index, entry in enumerate(entries):
+            if dig(entry, "name") == claim.name:
+                return (*container.pod_fields_path, "resourceClaims", index, _TEMPLATE_NAME)
+    return None
+
+
+def _new_template(document: Json, claim: GpuClaim, gpu: Gpu, card: GpuModel | None) -> Json:
+    """The old template with one request replaced. Its name ends in a digest, so it never has two specs."""
+    spec = copy.deepcopy(claim.spec)
+    devices = spec["spec"]["devices"]
+    devices["requests"] = [
+        _new_request(request, claim, gpu, card) if request["name"] == claim.request else request
+        for request in devices["requests"]
+    ]
+    if not any((spec.get("metadata") or {}).values()):
+        spec.pop("metadata", None)
+    owner = dig(document, "metadata", "name") or dig(document, "metadata", "generateName") or "claim"
+    digest = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:6]
+    name = f"{str(owner)[:_LONGEST_STEM]}-{gpu.profile or 'card'}-{digest}".lower()
+    metadata = {"name": re.sub(r"[^a-z0-9]+", "-", name).strip("-")}
+    if namespace := dig(document, "metadata", "namespace"):
+        metadata["namespace"] = namespace
+    return {
+        "apiVersion": claim.api_version,
+        "kind": "ResourceClaimTemplate",
+        "metadata": metadata,
+        "spec": spec,
+    }
+
+
+def _new_request(old: Json, claim: GpuClaim, gpu: Gpu, card: GpuModel | None) -> Json:
+    terms = list(claim.card_selectors)
+    if gpu.profile:
+        terms.append(dra_driver.slice_term(gpu.profile))
+    elif card:  # or else a smaller model of card would do
+        terms.append(dra_driver.least_memory_term(int(card.memory_mib * _USABLE / 1024)))
+    asked: Json = {"deviceClassName": dra_driver.class_for(gpu.profile)}
+    if terms:
+        asked["selectors"] = [{"cel": {"expression": term}} for term in terms]
+    if tolerations := (dig(old, "firstAvailable", 0) or old.get("exactly") or old).get("tolerations"):
+        asked["tolerations"] = tolerations
+    if "firstAvailable" in old:
+        first = {"name": re.sub(r"[^a-z0-9]", "-", f"advised-{gpu.profile or 'card'}"), **asked}
+        others = [fallback for fallback in claim.fallbacks if fallback["name"] != first["name"]]
+        return {"name": old["name"], "firstAvailable": [first, *others][:_MOST_ALTERNATIVES]}
+    return {"name": old["name"], **({"exactly": asked} if "exactly" in old else asked)}
