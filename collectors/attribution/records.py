@@ -8,7 +8,7 @@ from collectors.attribution.owners import Owners, owners_by_siblings, role_of
 from collectors.attribution.specs import arguments_digest, command_of
 from collectors.prometheus.kube_state import ContainerFacts, Facts
 from collectors.prometheus.namespace import Measurements
-from collectors.prometheus.reader import Key
+from collectors.prometheus.queries import SeriesKey
 from models.findings import Finding, FindingCode
 from models.kube.kinds import Ref
 from models.kube.objects import (
@@ -35,7 +35,7 @@ def history_of(measured: Measurements, view: ClusterView) -> History:
     return History(
         tracks=tracks,
         records=tuple(records_of(held, view, measured.facts)),
-        findings=tuple(findings),
+        findings=(*findings, *measured.findings),
         queries=measured.queries,
         complete=not measured.warnings,
     )
@@ -65,7 +65,7 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
         labels = metric_labels(spec.pod) | labels
     roles = {found.role for found in view.containers(top) if found.role and found.name == container}
     job = next((link[1] for link in chain if link[0] == "Job"), None)
-    remembered = facts.containers.get(Key(pod, container), ContainerFacts())
+    remembered = facts.containers.get(SeriesKey(pod, container), ContainerFacts())
     document = view.inventory.objects.get(ref)
     status = container_status(document, container)
     command = command_of(spec) if spec else None

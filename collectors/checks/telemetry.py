@@ -10,7 +10,7 @@ from collectors.attribution.gaps import HIDDEN_GPU_METRICS_FIX
 from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus, RangeQuery
 from collectors.prometheus.dcgm import device_of
-from collectors.prometheus.discovery import pod_and_container
+from collectors.prometheus.discovery import mixed_clusters_problem, pod_and_container
 from collectors.prometheus.kube_state import read_facts
 from collectors.prometheus.reader import Reader
 from models.reporting.diagnosis import Check
@@ -39,7 +39,10 @@ class TelemetryChecks:
 
     def run(self, view: ClusterView) -> Iterator[Check]:
         yield self._containers()
+        if clusters := self._index.mixed_clusters():
+            yield self._warning("clusters", *mixed_clusters_problem(clusters))
         yield self._kube_state()
+        yield from self._dropped_metrics()
         yield from self._gpu_metrics()
         yield self._gpus_seen(view)
         yield from self._sampling()
@@ -83,12 +86,48 @@ class TelemetryChecks:
             )
         return self._ok("kube-state-metrics", detail)
 
+    def _dropped_metrics(self) -> Iterator[Check]:
+        """Managed services keep only a list of kube-state-metrics' series. Names those that are missed."""
+        owned = self._index.series([names.POD_OWNER])
+        job_pods = {pod_and_container(labels)[0] for labels in owned if labels.get("owner_kind") == "Job"}
+        running = {key.pod for key in self._reader.latest(names.WORKING_SET)}
+        restarted = any(self._reader.latest(names.RESTARTS).values())
+        expected = (
+            (
+                bool(job_pods),
+                [names.JOB_OWNER],
+                "which CronJob a deleted Job belonged to is inferred from its name",
+            ),
+            (
+                bool(job_pods - running),
+                list(names.END_REASON),
+                "a Job's pod that failed or was OOM-killed looks like one that succeeded, once it is deleted",
+            ),
+            (
+                restarted,
+                list(names.LAST_REASON),
+                "OOM kills look like other restarts, once the pod is deleted",
+            ),
+        )
+        lost = [
+            f"No {spellings[0]}: {loss}."
+            for is_expected, spellings, loss in expected
+            if is_expected and not self._index.sources(spellings)
+        ]
+        if lost:
+            fix = "Add what is missing to the metrics that your collector keeps."
+            yield self._warning("dropped metrics", " ".join(lost), fix)
+
     def _gpu_metrics(self) -> Iterator[Check]:
         sources = self._index.sources(chain(*names.DCGM))
         if not sources:
             return
         found = {source.name for source in sources}
-        generations = {list(family).index(name) for family in names.DCGM for name in family if name in found}
+        # In lower case, the profiling metrics of the legacy mode and of AKS are the same.
+        telling = {name for name in found if not name.startswith("dcgm_fi_")} or found
+        generations = {
+            list(family).index(name) for family in names.DCGM for name in family if name in telling
+        }
         detail = f"DCGM names of {' and '.join(_GENERATIONS[number] for number in sorted(generations))}."
         yield self._ok("metric generation", detail)
         styles = sorted({_STYLES[source.style.pod] for source in sources})

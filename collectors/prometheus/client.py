@@ -2,32 +2,38 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from prometheus_api_client import PrometheusConnect
 
+from collectors.prometheus.labels import Labels, canonical
 from collectors.prometheus.promql import duration, matcher
 from collectors.prometheus.transport import (
     OverloadedError,
     PrometheusAccess,
-    RefusedError,
     Transport,
     is_tenant,
 )
 from models.errors import UsageError
-from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Array, Window, bucket_of
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Window, bucket_of
 from models.values import Json
 
-Labels = dict[str, str]
+T = TypeVar("T")
 
-_MAX_STEPS = 10_000  # Prometheus refuses more than 11,000
+MAX_RANGE_SECONDS = 30 * DAY_SECONDS
+"""Of one request. Azure allows 32 days, ranges within the query included, and so did Amazon."""
+
+_OUTAGE_PAUSES_SECONDS = (0.5, 1.0, 2.0)
 # Each server ignores the others' parameters.
 _WHOLE_ANSWERS = {
     "partial_response": "false",  # Thanos
@@ -53,12 +59,22 @@ class RangeQuery:
     expression: str
     start: int
     end: int
-    series: int  # about how many it gives
+    series: int  # about how many it gives in all
     step: int = BUCKET_SECONDS
+    share_at_once: float = 1  # of those series, about how many exist at any one time
 
     @property
     def steps(self) -> int:
         return (self.end - self.start) // self.step + 1
+
+    def steps_within(self, points: int) -> int:
+        """The most steps for which the series that exist in them, times the steps, are at most `points`.
+
+        A chunk of n steps meets those that exist at once, and its part of those that come and go.
+        """
+        at_once = max(self.series * self.share_at_once, 1)
+        new_each_step = max(self.series - at_once, 0) / self.steps
+        return max(int(2 * points / (at_once + math.sqrt(at_once**2 + 4 * new_each_step * points))), 1)
 
 
 class Prometheus:
@@ -74,9 +90,12 @@ class Prometheus:
         self._transport = Transport(access, concurrency)
         self.url = self._transport.url
         self._cluster = _cluster_matcher(cluster_label)
-        self._concurrency, self._max_points = concurrency, max_query_points
+        self._concurrency, self.max_points = concurrency, max_query_points
         self._looks_back: bool | None = None
-        self._max_steps = _MAX_STEPS  # lowered when the server says that a query is too large
+        # Lowered when the server says that a query is too large, and only for that namespace.
+        self._max_steps: dict[str, int] = defaultdict(lambda: MAX_RANGE_SECONDS // BUCKET_SECONDS)
+        self._slow_seconds = access.timeout_seconds / 4
+        self.cuts_series: bool | None = None  # whether the series API leaves out all but the last hours
         # The server gives up just before we would, which frees it and lets us ask for less.
         self._timeout = duration(access.timeout_seconds * 0.9)
         self._api = PrometheusConnect(
@@ -112,28 +131,12 @@ class Prometheus:
         return list(dict.fromkeys(warnings))
 
     def series(self, selectors: Sequence[str], window: Window, namespace: str | None) -> list[Labels]:
-        """The labels of what matches. It reads the index, which is a hundred times faster than samples."""
+        """The labels of what matches, as the server spells them. The index is far faster than samples."""
         params = self._params(namespace) | {"match[]": list(selectors)}
-        try:
-            return list(self._api.get_series(_time(window.start), _time(window.end), params) or ())
-        except OverloadedError:
-            if window.seconds <= HOUR_SECONDS or not self.instant("vector(1)", window.end, namespace):
-                raise
-            middle = (window.start + window.end) // 2
-            halves = (Window(window.start, middle), Window(middle, window.end))
-            found = (labels for half in halves for labels in self.series(selectors, half, namespace))
-            return list({frozenset(labels.items()): labels for labels in found}.values())
-        except RefusedError as error:
-            if error.status not in (400, 403, 404, 405, 414, 501):
-                raise
-        # Some gateways pass only queries.
-        queries = (f"last_over_time({selector}[{duration(window.seconds)}])" for selector in selectors)
-        return [
-            series["metric"] for query in queries for series in self.instant(query, window.end, namespace)
-        ]
+        return list(self._api.get_series(_time(window.start), _time(window.end), params) or ())
 
-    def label_values(self, label: str, selector: str, window: Window) -> list[str]:
-        params = self._params(None) | {"match[]": selector, "start": window.start, "end": window.end}
+    def label_values(self, label: str, selectors: Sequence[str], window: Window) -> list[str]:
+        params = self._params(None) | {"match[]": list(selectors), "start": window.start, "end": window.end}
         return list(self._api.get_label_values(label, params) or ())
 
     def instant(self, expression: str, at: float, namespace: str | None) -> list[Json]:
@@ -141,42 +144,57 @@ class Prometheus:
 
     def query_ranges(self, queries: Sequence[RangeQuery], namespace: str) -> list[list[SeriesValues]]:
         """The reply to each. A series may come several times, once for each chunk of time."""
+        chunks = [list(self._chunks(query, namespace)) for query in queries]
+        pauses = _OUTAGE_PAUSES_SECONDS
+        replies = iter(
+            self.run_all(partial(self._fetch, chunk, namespace, pauses) for chunk in chain(*chunks))
+        )
+        return [[series for _ in own for series in next(replies)] for own in chunks]
+
+    def run_all(self, calls: Iterable[Callable[[], T]]) -> list[T]:
+        """The results of calls to the server, a few at a time. The first failure ends them all."""
         pool = ThreadPoolExecutor(self._concurrency)
         try:
-            pending = [
-                [pool.submit(self._fetch, chunk, namespace) for chunk in self._chunks(query)]
-                for query in queries
-            ]
-            for future in as_completed(chain(*pending)):
-                future.result()  # the first failure ends them all
-            return [[series for future in futures for series in future.result()] for futures in pending]
+            futures = [pool.submit(call) for call in calls]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _chunks(self, query: RangeQuery) -> Iterator[RangeQuery]:
-        total = query.steps
-        most = min(max(self._max_points // max(query.series, 1), 1), self._max_steps)
-        length = math.ceil(total / math.ceil(total / most)) * query.step
+    def _chunks(self, query: RangeQuery, namespace: str) -> Iterator[RangeQuery]:
+        most = min(
+            query.steps_within(self.max_points), MAX_RANGE_SECONDS // query.step, self._max_steps[namespace]
+        )
+        count = math.ceil(query.steps / most)
+        length = math.ceil(query.steps / count) * query.step
         for start in range(query.start, query.end + 1, length):
-            yield replace(query, start=start, end=min(start + length - query.step, query.end))
+            # It is within the budget of points, so only the limit on steps can split it again.
+            yield replace(query, start=start, end=min(start + length - query.step, query.end), series=1)
 
-    def _fetch(self, query: RangeQuery, namespace: str) -> list[SeriesValues]:
-        """Halves a query that is too large, first half first, so a server that is down fails early."""
+    def _fetch(self, query: RangeQuery, namespace: str, pauses: Sequence[float] = ()) -> list[SeriesValues]:
+        """Waits out an outage. Halves a query that is too large, first half first, so as to fail early."""
         if query.start == query.end:  # query frontends move a range's steps, but not an instant
             result = self.instant(query.expression, query.end, namespace)
             return [_bucketed(series["metric"], [series["value"]]) for series in result]
-        if query.steps <= self._max_steps:
+        if query.steps <= self._max_steps[namespace]:
+            started, times = time.monotonic(), (_time(query.start), _time(query.end))
             try:
-                times = _time(query.start), _time(query.end)
                 result = self._api.custom_query_range(
                     query.expression, *times, str(query.step), self._params(namespace)
                 )
                 return [
                     _bucketed(series["metric"], series["values"]) for series in result if series.get("values")
                 ]
-            except OverloadedError:
-                self._max_steps = min(self._max_steps, math.ceil(query.steps / 2))
-        return [series for chunk in self._chunks(query) for series in self._fetch(chunk, namespace)]
+            except OverloadedError as error:
+                # Prometheus answers 503 to a query that timed out, too, but only after working on it.
+                if pauses and error.status in (503, 504) and time.monotonic() - started < self._slow_seconds:
+                    time.sleep(pauses[0])
+                    return self._fetch(query, namespace, pauses[1:])
+                self._max_steps[namespace] = min(self._max_steps[namespace], math.ceil(query.steps / 2))
+        return [
+            series for chunk in self._chunks(query, namespace) for series in self._fetch(chunk, namespace)
+        ]
 
     def _params(self, namespace: str | None) -> Json:
         return _WHOLE_ANSWERS | {"timeout": self._timeout, "namespace": namespace}
@@ -187,6 +205,7 @@ def _time(epoch_seconds: float) -> datetime:
 
 
 def _bucketed(labels: Labels, points: list[list[Any]]) -> SeriesValues:
+    labels = canonical(labels)
     values = np.fromiter(map(float, map(itemgetter(1), points)), np.float64, len(points))
     first, last = bucket_of(round(points[0][0])), bucket_of(round(points[-1][0]))
     if last - first + 1 == len(points):

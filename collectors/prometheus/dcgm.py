@@ -1,15 +1,18 @@
 """What each GPU and MIG slice did while a pod held it, from dcgm-exporter."""
 
+import re
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus
-from collectors.prometheus.discovery import pod_and_container
+from collectors.prometheus.discovery import in_both_cases, pod_and_container
 from collectors.prometheus.gauges import Gauge, read_gauges
+from collectors.prometheus.labels import canonical
 from collectors.prometheus.promql import matcher
 from collectors.prometheus.queries import (
     SeriesByContainer,
@@ -24,8 +27,19 @@ from models.usage.buckets import Metric, Usage, merge
 from models.usage.workloads import Device
 
 _LABELS = ("UUID", "uuid", "GPU_I_ID", "GPU_I_PROFILE", "modelName", "Hostname", "hostname", "gpu", "vgpu")
+_MODEL = _LABELS.index("modelName")
 _WHOLE, _SLICE = (("GPU_I_PROFILE", "=", ""),), (("GPU_I_PROFILE", "!=", ""),)
-_SHARES = (Metric.GPU_MEAN, Metric.GPU_PEAK, Metric.ENGINE_PEAK, Metric.SM_PEAK, Metric.DRAM_PEAK)
+_SHARES = (
+    Metric.GPU_MEAN,
+    Metric.GPU_PEAK,
+    Metric.ENGINE_PEAK,
+    Metric.SM_PEAK,
+    Metric.DRAM_PEAK,
+    Metric.GPU_ENCODER_PEAK,
+    Metric.GPU_DECODER_PEAK,
+)
+
+_PROFILE = re.compile(r"([1-9]c\.)?[1-9]g\.[1-9]\d*gb([+.,-][a-z.+,-]+)?")
 
 _MAX_SHARE = 1.5  # saturated slices have been seen to read 1.29; that is full, not junk
 _MAX_WATTS = 5000
@@ -35,8 +49,15 @@ _BUSY_SHARE = 0.05
 
 def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Device], Usage]:
     """By pod, container and device. The container is empty where the exporter does not name it."""
+    most_mib = lru_cache(partial(_most_mib, catalog))
     share = partial(Gauge, ceiling=lambda _: _MAX_SHARE, labels=_LABELS)
     activity = partial(share, peak=Metric.GPU_PEAK, mean=Metric.GPU_MEAN)
+    # Most cards never use their video engines, so only those that did are read in full.
+    video = (
+        share(names.ENCODER, peak=Metric.GPU_ENCODER_PEAK),
+        share(names.DECODER, peak=Metric.GPU_DECODER_PEAK),
+    )
+    in_use = reader.ever_positive(*(gauge.queries()[0] for gauge in video))
     found = joined(
         *read_gauges(
             reader,
@@ -45,7 +66,13 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
             share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, filters=_WHOLE),
             share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
             share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
-            Gauge(names.FRAMEBUFFER, partial(_most_mib, catalog), Metric.GPU_MEMORY_PEAK, labels=_LABELS),
+            Gauge(
+                names.FRAMEBUFFER,
+                lambda key: most_mib(key.extra[_MODEL]),
+                Metric.GPU_MEMORY_PEAK,
+                labels=_LABELS,
+            ),
+            *(replace(gauge, wanted=keys) for gauge, keys in zip(video, in_use, strict=True)),
         )
     )
     for fallback, evidence in ((names.ENGINE_ACTIVE, Metric.ENGINE_PEAK), (names.SM_ACTIVE, Metric.SM_PEAK)):
@@ -66,17 +93,31 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
         for metric in _SHARES:
             if metric in usage.series:
                 np.minimum(usage.series[metric], 1, out=usage.series[metric])
-    return merged(((key.pod, key.container, _device_of_key(key)), usage) for key, usage in found.items())
+        for metric in (Metric.GPU_ENCODER_PEAK, Metric.GPU_DECODER_PEAK):
+            if (row := usage.series.get(metric)) is not None:
+                row[row == 0] = np.nan  # as on a card that was not read in full
+    return merged(_of_device(key, usage) for key, usage in found.items())
+
+
+def _of_device(key: SeriesKey, usage: Usage) -> tuple[tuple[str, str, Device], Usage]:
+    """A slice of no known size has shares that mean nothing, so all of its samples count as dropped."""
+    device = device_of(dict(zip(_LABELS, key.extra, strict=True)))
+    if (device.profile or device.instance) and not _PROFILE.fullmatch(device.profile or ""):
+        device = replace(device, profile=None)
+        usage = Usage(usage.first_bucket, {Metric.DROPPED_SAMPLES: np.ones(usage.length)})
+    return (key.pod, key.container, device), usage
 
 
 def busy_without_pod(prometheus: Prometheus, at: float) -> list[Device]:
     """Devices at work in the hour before `at` that no pod is named for, across the cluster."""
     no_pod = matcher("exported_pod", "=", ""), matcher("pod_name", "=", "")
     busy = " or ".join(
-        f"avg_over_time({prometheus.selector(name, *no_pod)}[1h]) > {_BUSY_SHARE * unit:g} <= {unit:g}"
+        f"avg_over_time({prometheus.selector(spelling, *no_pod)}[1h]) > {_BUSY_SHARE * unit:g} "
+        f"<= {100 if name in names.MAYBE_PERCENT else unit:g}"
         for name, unit in {**names.GPU_UTIL, **names.ENGINE_ACTIVE}.items()
+        for spelling in in_both_cases([name])
     )
-    series = [result["metric"] for result in prometheus.instant(busy, at, None)]
+    series = [canonical(result["metric"]) for result in prometheus.instant(busy, at, None)]
     devices = {device_of(labels) for labels in series if not pod_and_container(labels)[0]}
     return sorted(devices, key=lambda device: (device.node, device.index, device.instance))
 
@@ -94,10 +135,6 @@ def device_of(labels: Mapping[str, str]) -> Device:
     )
 
 
-def _device_of_key(key: SeriesKey) -> Device:
-    return device_of(dict(zip(_LABELS, key.extra, strict=True)))
-
-
 def _with(found: SeriesByContainer, more: list[SeriesByContainer]) -> SeriesByContainer:
     """The devices that `more` adds to, with all that is known of them."""
     return {key: merge([found.get(key, Usage()), usage]) for key, usage in joined(*more).items()}
@@ -107,6 +144,6 @@ def _lacks(metric: Metric, evidence: Metric, usage: Usage) -> NDArray[np.bool_]:
     return np.isnan(usage.get(metric)) & ~np.isnan(usage.get(evidence))
 
 
-def _most_mib(catalog: Catalog, key: SeriesKey) -> float:
-    model = catalog.find(key.extra[_LABELS.index("modelName")])
+def _most_mib(catalog: Catalog, model_name: str) -> float:
+    model = catalog.find(model_name)
     return round(model.memory_mib * 1.1) if model else _MAX_UNKNOWN_CARD_MIB

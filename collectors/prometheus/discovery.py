@@ -5,20 +5,25 @@ their place, so each series is resolved by itself, `exported_*` first.
 """
 
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
 from collectors.prometheus import names
-from collectors.prometheus.client import Labels, Prometheus
-from collectors.prometheus.promql import matcher, one_of
+from collectors.prometheus.client import Prometheus
+from collectors.prometheus.labels import Labels, canonical, canonical_key
+from collectors.prometheus.listing import list_label_values, list_series
+from collectors.prometheus.promql import matcher
+from models.sizing.wording import listed
 from models.usage.buckets import Window
 
 NAMESPACE_LABELS = ("exported_namespace", "pod_namespace", "namespace")
 POD_LABELS = ("exported_pod", "pod_name", "pod")
 CONTAINER_LABELS = ("exported_container", "container_name", "container")
+CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster_name")
 
 _CADVISOR = frozenset(chain(*names.CADVISOR))
 _DCGM = frozenset(chain(*names.DCGM))
@@ -39,7 +44,12 @@ class MetricSource:
 
     name: str
     style: LabelStyle
-    series: list[Labels]
+    written_name: str  # in the server's own case
+    series: list[Labels] = field(default_factory=list)
+    written_labels: dict[str, str] = field(default_factory=dict)  # those that the server spells otherwise
+
+    def written(self, label: str) -> str:
+        return self.written_labels.get(label, label)
 
     def matchers(self, namespace: str) -> list[str]:
         found = [matcher(self.style.namespace, "=", namespace)]
@@ -53,7 +63,7 @@ class MetricSource:
         """The labels to group by, so that only copies of one series fall together."""
         present = {label for labels in self.series for label in labels}
         naming = {"exported_namespace", "exported_pod", "exported_container", *self.style, *extra}
-        return ", ".join(sorted(naming & present))
+        return ", ".join(map(self.written, sorted(naming & present)))
 
 
 def label_style_of(labels: Labels) -> LabelStyle:
@@ -64,14 +74,18 @@ def label_style_of(labels: Labels) -> LabelStyle:
 
 def pod_and_container(labels: Labels) -> tuple[str, str]:
     """The pod and container that a series is about; empty where it names none, or only the exporter."""
-    _, pod_label, container_label = label_style_of(labels)
+    pod_label, container_label = _first(POD_LABELS, labels), _first(CONTAINER_LABELS, labels)
     pod, container = labels.get(pod_label, ""), labels.get(container_label, "")
     if not ("UUID" in labels or "uuid" in labels or "gpu" in labels):
         return pod, container
-    exporters = container_label == "container" and _EXPORTER.search(container)
+    exporters = container_label == "container" and _is_exporter(container)
     if pod_label == "pod":
-        return ("", "") if exporters or _EXPORTER.search(pod) else (pod, container)
+        return ("", "") if exporters or _is_exporter(pod) else (pod, container)
     return pod, "" if exporters or (container_label, container) == ("container", "exporter") else container
+
+
+def _is_exporter(name: str) -> bool:
+    return "dcgm" in name and bool(_EXPORTER.search(name))
 
 
 def _first(choices: tuple[str, ...], labels: Labels) -> str:
@@ -84,47 +98,86 @@ def _first(choices: tuple[str, ...], labels: Labels) -> str:
 class SeriesIndex:
     """The series of one namespace in a window."""
 
-    def __init__(self, series: Iterable[Labels]) -> None:
-        grouped: dict[str, dict[LabelStyle, list[Labels]]] = defaultdict(lambda: defaultdict(list))
-        for labels in series:
-            name, style = labels.get("__name__", ""), label_style_of(labels)
-            if name in _CADVISOR and not (style.pod and labels.get(style.container, "POD") != "POD"):
-                continue
-            if name not in _DCGM or pod_and_container(labels)[0]:
-                grouped[name][style].append(labels)
-        self._sources = {
-            name: [MetricSource(name, style, found) for style, found in sorted(styles.items())]
-            for name, styles in grouped.items()
-        }
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._sources: dict[str, dict[tuple[LabelStyle, str], MetricSource]] = defaultdict(dict)
+        self._lock = threading.Lock()
+
+    def add(self, reply: Iterable[Labels]) -> None:
+        """Takes series as the server spells them. Those of no pod or of another namespace are left out."""
+        with self._lock:
+            for written in reply:
+                labels = canonical(written)
+                name, style = labels.get("__name__", ""), label_style_of(labels)
+                if labels.get(style.namespace) != self._namespace or not _names_a_workload(
+                    name, style, labels
+                ):
+                    continue
+                sources, key = self._sources[name], (style, written.get("__name__", name))
+                source = sources.get(key) or sources.setdefault(key, MetricSource(name, *key))
+                source.series.append(labels)
+                if written.keys() != labels.keys():
+                    source.written_labels.update((canonical_key(label), label) for label in written)
+
+    def settle(self) -> None:
+        """Drops series that were listed twice, and sorts the rest, since replies come in any order."""
+        for sources in self._sources.values():
+            for source in sources.values():
+                distinct = {tuple(labels.values()): labels for labels in source.series}
+                source.series[:] = [distinct[values] for values in sorted(distinct)]
 
     def sources(self, metric_names: Iterable[str]) -> list[MetricSource]:
-        return [source for name in metric_names for source in self._sources.get(name, ())]
+        by_style = [self._sources.get(name, {}) for name in metric_names]
+        return [sources[key] for sources in by_style for key in sorted(sources)]
 
     def series(self, metric_names: Iterable[str]) -> Iterator[Labels]:
         return (labels for source in self.sources(metric_names) for labels in source.series)
 
+    def mixed_clusters(self) -> list[str]:
+        """The clusters, each as NAME=VALUE, if one metric has series of this namespace from several."""
+        for family in (names.WORKING_SET, [names.POD_INFO], names.FRAMEBUFFER):
+            for label in CLUSTER_LABELS:
+                values = {labels[label] for labels in self.series(family) if labels.get(label)}
+                if len(values) > 1:
+                    return [f"{label}={value}" for value in sorted(values)]
+        return []
+
+
+def _names_a_workload(name: str, style: LabelStyle, labels: Labels) -> bool:
+    if name in _CADVISOR:
+        return bool(style.pod) and labels.get(style.container, "POD") != "POD"
+    return name not in _DCGM or bool(pod_and_container(labels)[0])
+
 
 def discover(prometheus: Prometheus, namespace: str, window: Window) -> SeriesIndex:
-    """In calls whose URLs stay short, since the series API is read with GET."""
-    families = ((*names.DCGM, *names.CADVISOR, names.KV_CACHE, names.QUEUE), names.KUBE_STATE)
-    found: list[Labels] = []
-    for family in families:
-        named = matcher("__name__", "=~", one_of(chain(*family)))
+    selectors = []
+    for name in in_both_cases(chain(*names.ALL)):
         # A pod has a series for each of five phases; only one matters.
-        phase = matcher("phase", "=~", "Running|")
-        selectors = [
-            prometheus.selector("", named, matcher(label, "=", namespace), phase)
-            for label in NAMESPACE_LABELS
-        ]
-        found += prometheus.series(selectors, window, namespace)
-    return SeriesIndex(
-        labels for labels in found if labels.get(_first(NAMESPACE_LABELS, labels)) == namespace
-    )
+        phase = [matcher("phase", "=", "Running")] if name in names.PHASE else []
+        for label in NAMESPACE_LABELS:
+            if label != "pod_namespace" or name.lower().startswith("dcgm_"):
+                selectors.append(prometheus.selector(name, matcher(label, "=", namespace), *phase))
+    index = SeriesIndex(namespace)
+    list_series(prometheus, selectors, window, namespace, index.add)
+    index.settle()
+    return index
 
 
 def namespaces_with_metrics(prometheus: Prometheus, window: Window) -> list[str]:
-    named = one_of(chain(names.WORKING_SET, names.CPU_SECONDS, names.FRAMEBUFFER, names.GPU_UTIL))
-    selector = prometheus.selector("", matcher("__name__", "=~", named))
-    return sorted(
-        {name for label in NAMESPACE_LABELS for name in prometheus.label_values(label, selector, window)}
+    metrics = in_both_cases(chain(names.WORKING_SET, names.CPU_SECONDS, names.FRAMEBUFFER, names.GPU_UTIL))
+    selectors = [prometheus.selector(name) for name in metrics]
+    return sorted(list_label_values(prometheus, NAMESPACE_LABELS, selectors, window))
+
+
+def in_both_cases(metric_names: Iterable[str]) -> list[str]:
+    """Each name, and its lower-case form, which AKS's collector writes."""
+    return list(dict.fromkeys(spelling for name in metric_names for spelling in (name, name.lower())))
+
+
+def mixed_clusters_problem(clusters: list[str]) -> tuple[str, str]:
+    """The cause and the fix, for the report and for `doctor`."""
+    return (
+        f"Prometheus has this namespace in several clusters ({listed(clusters)}). Their pods are sized "
+        "together, and pods of the same name count as one, at the higher use.",
+        f"Choose one cluster, as with --cluster-label {clusters[0]}.",
     )

@@ -1,4 +1,4 @@
-"""Restarts and OOM kills, from kube-state-metrics."""
+"""Restarts and OOM kills, from kube-state-metrics and cAdvisor."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +21,20 @@ _OOM = (("reason", "=", "OOMKilled"),)
 
 def read_failures(reader: Reader) -> SeriesByContainer:
     """A kill is recorded once, in its own bucket, with the limit that was in force then."""
-    restarts, last_reason, end_reason = reader.read(
+    restarts, last_reason, end_reason, events = reader.read(
         MetricQuery(
             Metric.RESTARTS, names.RESTARTS, _rise, wanted=reader.nonzero_counters(names.RESTARTS, "uid")
         ),
         MetricQuery(Metric.OOM_LIMIT, names.LAST_REASON, over_time("max", " > 0"), filters=_OOM),
         MetricQuery(Metric.OOM_LIMIT, names.END_REASON, over_time("max", " > 0"), filters=_OOM),
+        # The kernel may kill a child process and leave the container running. Only cAdvisor sees that.
+        MetricQuery(
+            Metric.OOM_LIMIT, names.OOM_EVENTS, _rise, wanted=reader.nonzero_counters(names.OOM_EVENTS, "id")
+        ),
     )
     kills = buckets_where(joined(restarts, last_reason, end_reason), _killed)
+    for key, buckets in buckets_where(events, lambda usage: usage.get(Metric.OOM_LIMIT) > 0).items():
+        kills[key] = np.union1d(kills.get(key, buckets), buckets)
     (limits,) = reader.read(
         MetricQuery(Metric.OOM_LIMIT, names.LIMITS, filters=(("resource", "=", "memory"),), wanted=kills)
     )

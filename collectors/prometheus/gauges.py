@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.prometheus.names import MetricNames
+from collectors.prometheus.names import MAYBE_PERCENT, MetricNames
 from collectors.prometheus.promql import duration, half_open
 from collectors.prometheus.queries import (
     Buckets,
@@ -36,7 +37,7 @@ class Gauge:
     mean: Metric | None = None
     labels: tuple[str, ...] = ()
     filters: LabelFilters = ()
-    wanted: Mapping[SeriesKey, Buckets] | None = None
+    wanted: Mapping[SeriesKey, Buckets | None] | None = None
 
     def queries(self) -> list[MetricQuery]:
         return [
@@ -51,8 +52,43 @@ class Gauge:
 
 
 def read_gauges(reader: Reader, *gauges: Gauge) -> list[SeriesByContainer]:
-    answers = iter(reader.read(*(query for gauge in gauges for query in gauge.queries())))
-    return [_repaired(reader, gauge, joined(*(next(answers) for _ in gauge.reductions))) for gauge in gauges]
+    """The result of each gauge. Each of its names is read apart, since the unit goes with the name."""
+    by_name = [
+        [
+            replace(gauge, names={name: unit})
+            for name, unit in gauge.names.items()
+            if reader.index.sources([name])
+        ]
+        for gauge in gauges
+    ]
+    replies = iter(reader.read(*(query for gauge in chain(*by_name) for query in gauge.queries())))
+
+    def cleaned(gauge: Gauge) -> SeriesByContainer:
+        found, (name,) = joined(*(next(replies) for _ in gauge.reductions)), gauge.names
+        in_percent = _take_percentages(gauge, found) if name in MAYBE_PERCENT else {}
+        return _repaired(reader, gauge, found) | _repaired(
+            reader, replace(gauge, names={name: 100}), in_percent
+        )
+
+    return [joined(*map(cleaned, spellings)) for spellings in by_name]
+
+
+def _take_percentages(gauge: Gauge, found: SeriesByContainer) -> SeriesByContainer:
+    """Removes the series of a ratio that are in percent, and gives them as shares.
+
+    Most of a series' active buckets must say so: one junk sample must not make a busy card look idle.
+    """
+    taken = {}
+    for key, usage in list(found.items()):
+        peaks = usage.get(gauge.reductions[0][1])
+        if 2 * np.sum((peaks > gauge.ceiling(key)) & (peaks <= 100)) > np.sum(peaks > 0):
+            # Percentages are whole, so a peak between 0 and 1 shows an exporter that changed its unit.
+            changed = ((peaks > 0) & (peaks < 1)).any()
+            divisor = np.where(changed & (peaks <= 1), 1, 100)
+            taken[key] = Usage(
+                usage.first_bucket, {metric: row / divisor for metric, row in found.pop(key).series.items()}
+            )
+    return taken
 
 
 def _impossible(gauge: Gauge, key: SeriesKey, usage: Usage) -> NDArray[np.bool_]:
@@ -62,10 +98,21 @@ def _impossible(gauge: Gauge, key: SeriesKey, usage: Usage) -> NDArray[np.bool_]
     return np.asarray(outside | (np.isnan(rows[0]) != np.isnan(rows[-1])))
 
 
+def _any_suspect(gauge: Gauge, found: SeriesByContainer) -> bool:
+    """Tests all series at once against the lowest ceiling, which is far quicker than one by one."""
+    if not found:
+        return False
+    pooled = {
+        metric: np.concatenate([usage.get(metric) for usage in found.values()])
+        for _, metric in gauge.reductions
+    }
+    return bool(_impossible(gauge, min(found, key=gauge.ceiling), Usage(0, pooled)).any())
+
+
 def _repaired(reader: Reader, gauge: Gauge, found: SeriesByContainer) -> SeriesByContainer:
     """Reads again, filtered on the server, the buckets that hold an impossible sample."""
     by_ceiling: dict[float, dict[SeriesKey, Buckets]] = defaultdict(dict)
-    for key, usage in found.items():
+    for key, usage in found.items() if _any_suspect(gauge, found) else ():
         if (impossible := _impossible(gauge, key, usage)).any():
             by_ceiling[gauge.ceiling(key)][key] = np.flatnonzero(impossible) + usage.first_bucket
             for row in usage.series.values():

@@ -1,5 +1,6 @@
 """Whose each pod was and what it asked for, from kube-state-metrics, which remembers pods that are gone."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,8 +8,8 @@ from functools import lru_cache
 from itertools import chain
 
 from collectors.prometheus import names
-from collectors.prometheus.client import Labels
 from collectors.prometheus.discovery import pod_and_container
+from collectors.prometheus.labels import Labels
 from collectors.prometheus.names import MetricNames
 from collectors.prometheus.queries import (
     LabelFilters,
@@ -16,15 +17,12 @@ from collectors.prometheus.queries import (
     SeriesKey,
     key_of,
 )
-from collectors.prometheus.reader import Reader
+from collectors.prometheus.reader import ANY_METRIC, COARSE_STEP_BUCKETS, Reader
 from models.devices.nvidia import resource_of_metric_label
 from models.devices.requests import read_size
 from models.kube.kinds import Ref
 from models.sizes import Size
-from models.usage.buckets import Metric
 
-_STEP_BUCKETS = 8  # a request hardly changes, so a look every two hours is plenty
-_ANY_METRIC = Metric.RUNNING_SECONDS  # under which to read values that are not usage
 _RESOURCE = ("resource",)
 _FAILURES = ("Error", "ContainerCannotRun", "StartError")
 
@@ -68,21 +66,31 @@ def _read_sizes(reader: Reader, facts: Facts) -> None:
     for labels in reader.index.series(names.CONTAINER_INFO):
         if labels.get("restart_policy") == "Always":  # a sidecar
             facts.containers[key_of(labels)].init = False
-    amounts: dict[SeriesKey, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    amounts: dict[SeriesKey, list[tuple[str, str, float]]] = defaultdict(list)
     for side, metric_names in (("requests", names.REQUESTS), ("limits", names.LIMITS)):
         for key, amount in _last_values(reader, metric_names, _RESOURCE).items():
-            if 0 <= amount < 2**63:
-                amounts[key.of_container][side][resource_of_metric_label(key.extra[0])] = f"{amount:.6f}"
+            amounts[key.of_container].append((side, key.extra[0], amount))
     if amounts:
         for key, container in facts.containers.items():
-            container.size = read_size(amounts.get(key))
+            container.size = _size(tuple(sorted(amounts.get(key, ()))))
+
+
+@lru_cache(maxsize=1024)  # the pods of a workload ask for the same
+def _size(amounts: tuple[tuple[str, str, float], ...]) -> Size | None:
+    """From each side, resource and amount. One impossible amount makes the size unknown, not unlimited."""
+    if not all(0 <= amount < 2**63 for _, _, amount in amounts):
+        return None
+    resources: dict[str, dict[str, str]] = defaultdict(dict)
+    for side, resource, amount in amounts:
+        resources[side][resource_of_metric_label(resource)] = f"{amount:.6f}"
+    return read_size(resources)
 
 
 def _read_statuses(reader: Reader, facts: Facts) -> None:
     for key, count in reader.latest(names.RESTARTS).items():
-        facts.containers[key].restarts = int(count)
+        facts.containers[key].restarts = max(int(count), 0)
     for key, code in _last_values(reader, names.EXIT_CODE).items():
-        facts.containers[key].exit_code = int(code)
+        facts.containers[key].exit_code = int(code) if 0 <= code <= 255 else None
     for key, waits in reader.latest(names.WAITING_REASON, ("reason",)).items():
         if waits:
             facts.containers[key.of_container].waiting_reason = key.extra[0]
@@ -112,7 +120,9 @@ def _read_owners(reader: Reader, facts: Facts) -> None:
             reader.index.series([metric]), key=lambda owner: owner.get("owner_is_controller") == "true"
         ):
             owned = _described_object(labels)
-            facts.owners[owned] = _ref(labels, "owner") or facts.owners.get(owned)
+            owner = _ref(labels, "owner")
+            if owner or not labels.get("owner_kind"):  # a garbled owner is unknown, and not none
+                facts.owners[owned] = owner or facts.owners.get(owned)
     for labels in reader.index.series([names.POD_LABELS, names.JOB_LABELS]):
         facts.labels[_described_object(labels)].update(
             (key.removeprefix("label_").lower(), value)
@@ -131,7 +141,7 @@ def _described_object(labels: Labels) -> Ref:
 
 def _ref(labels: Labels, prefix: str) -> Ref | None:
     kind, name = labels.get(f"{prefix}_kind", ""), labels.get(f"{prefix}_name", "")
-    return (kind, name) if kind and name and kind != "<none>" else None
+    return (kind, name) if kind and name and kind.isalnum() else None
 
 
 def _last_values(
@@ -143,7 +153,12 @@ def _last_values(
     gone = {key: None for key in keys if key[:2] not in alive}
     (found,) = reader.read(
         MetricQuery(
-            _ANY_METRIC, metric_names, labels=extra, filters=filters, wanted=gone, step_buckets=_STEP_BUCKETS
+            ANY_METRIC,
+            metric_names,
+            labels=extra,
+            filters=filters,
+            wanted=gone,
+            step_buckets=COARSE_STEP_BUCKETS,
         )
     )
     # A pod made anew under one name may ask for other things: only what was there last counts.
@@ -151,6 +166,6 @@ def _last_values(
     for key, usage in found.items():
         ends[key[:2]] = max(ends[key[:2]], usage.last_bucket)
     last = {
-        key: usage.get(_ANY_METRIC)[-1] for key, usage in found.items() if usage.last_bucket == ends[key[:2]]
+        key: usage.get(ANY_METRIC)[-1] for key, usage in found.items() if usage.last_bucket == ends[key[:2]]
     }
-    return values | {key: float(value) for key, value in last.items() if abs(value) < 2**63}
+    return values | {key: float(value) for key, value in last.items() if math.isfinite(value)}

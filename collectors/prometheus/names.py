@@ -32,16 +32,29 @@ MEMORY_ACTIVE: MetricNames = {
     "DCGM_FI_DEV_MEMORY_UTIL_RATIO": 1,
     "dcgm_mem_copy_utilization": 100,
 }
+ENCODER: MetricNames = {
+    "DCGM_FI_DEV_ENC_UTIL": 100,
+    "DCGM_FI_DEV_ENC_UTIL_RATIO": 1,
+    "dcgm_enc_utilization": 100,
+}
+DECODER: MetricNames = {
+    "DCGM_FI_DEV_DEC_UTIL": 100,
+    "DCGM_FI_DEV_DEC_UTIL_RATIO": 1,
+    "dcgm_dec_utilization": 100,
+}
 FRAMEBUFFER: MetricNames = {"DCGM_FI_DEV_FB_USED": 1, "DCGM_FI_DEV_FB_USED_BYTES": MIB, "dcgm_fb_used": 1}
 POWER: MetricNames = {"DCGM_FI_DEV_POWER_USAGE": 1, "DCGM_FI_DEV_BOARD_POWER_WATTS": 1, "dcgm_power_usage": 1}
-DCGM = (GPU_UTIL, ENGINE_ACTIVE, SM_ACTIVE, DRAM_ACTIVE, MEMORY_ACTIVE, FRAMEBUFFER, POWER)
+DCGM = (GPU_UTIL, ENGINE_ACTIVE, SM_ACTIVE, DRAM_ACTIVE, MEMORY_ACTIVE, ENCODER, DECODER, FRAMEBUFFER, POWER)
+MAYBE_PERCENT = frozenset(f"DCGM_FI_DEV_{part}_UTIL_RATIO" for part in ("GPU", "MEMORY", "ENC", "DEC"))
+"""DCGM 4.6 knows these as aliases of the old fields, so an exporter built on it gives them in percent."""
 
 CPU_SECONDS: MetricNames = {"container_cpu_usage_seconds_total": 1}
 WORKING_SET: MetricNames = {"container_memory_working_set_bytes": 1}
 RSS: MetricNames = {"container_memory_rss": 1}
 THROTTLED_PERIODS: MetricNames = {"container_cpu_cfs_throttled_periods_total": 1}
 PERIODS: MetricNames = {"container_cpu_cfs_periods_total": 1}
-CADVISOR = (CPU_SECONDS, WORKING_SET, RSS, THROTTLED_PERIODS, PERIODS)
+OOM_EVENTS: MetricNames = {"container_oom_events_total": 1}
+CADVISOR = (CPU_SECONDS, WORKING_SET, RSS, THROTTLED_PERIODS, PERIODS, OOM_EVENTS)
 
 KV_CACHE: MetricNames = {"vllm:kv_cache_usage_perc": 1, "vllm:gpu_cache_usage_perc": 1}
 QUEUE: MetricNames = {"vllm:num_requests_waiting": 1}
@@ -66,3 +79,4 @@ KUBE_STATE = (
     *(PHASE, REQUESTS, LIMITS, RESTARTS, LAST_REASON, END_REASON, WAITING_REASON, EXIT_CODE, CONTAINER_INFO),
     (POD_INFO, POD_OWNER, POD_LABELS, REPLICA_SET_OWNER, JOB_OWNER, JOB_LABELS),
 )
+ALL = (*DCGM, *CADVISOR, KV_CACHE, QUEUE, *KUBE_STATE)

@@ -11,6 +11,7 @@ from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.containers import read_containers
 from collectors.prometheus.dcgm import read_devices
+from collectors.prometheus.discovery import mixed_clusters_problem
 from collectors.prometheus.failures import read_failures
 from collectors.prometheus.kube_state import Facts, read_facts
 from collectors.prometheus.queries import (
@@ -22,6 +23,7 @@ from collectors.prometheus.queries import (
 from collectors.prometheus.reader import Reader
 from collectors.prometheus.running import with_running_time
 from models.devices.catalog import Catalog
+from models.findings import Finding, FindingCode
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.history import Track
 
@@ -32,6 +34,7 @@ class Measurements:
     facts: Facts
     queries: tuple[str, ...]
     warnings: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()
 
 
 def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Catalog) -> Measurements:
@@ -77,7 +80,13 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
         facts=facts,
         queries=tuple(sorted(reader.queries)),
         warnings=tuple(prometheus.take_warnings()),
+        findings=tuple(_findings(reader)),
     )
+
+
+def _findings(reader: Reader) -> Iterator[Finding]:
+    if clusters := reader.index.mixed_clusters():
+        yield Finding(code=FindingCode.PARTIAL_DATA, message=" ".join(mixed_clusters_problem(clusters)))
 
 
 def _containers(facts: Facts, instances: SeriesByContainer) -> dict[str, list[str]]:

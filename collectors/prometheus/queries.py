@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.prometheus.client import Labels
 from collectors.prometheus.discovery import pod_and_container
+from collectors.prometheus.labels import Labels
 from collectors.prometheus.names import MetricNames
 from collectors.prometheus.promql import half_open
 from models.usage.buckets import Metric, Usage, merge
@@ -78,7 +79,8 @@ def merged(parts: Iterable[tuple[K, Usage]]) -> dict[K, Usage]:
 
 
 def joined(*results: Mapping[K, Usage]) -> dict[K, Usage]:
-    return merged(item for result in results for item in result.items())
+    filled = [result for result in results if result]
+    return dict(filled[0]) if len(filled) == 1 else merged(chain(*(result.items() for result in filled)))
 
 
 def buckets_where(

@@ -2,12 +2,23 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
-from collectors.prometheus.client import Labels, Prometheus, RangeQuery
+from collectors.prometheus.client import Prometheus, RangeQuery
 from collectors.prometheus.discovery import NAMESPACE_LABELS, MetricSource, discover
-from collectors.prometheus.names import PHASE, MetricNames
+from collectors.prometheus.labels import Labels, canonical
+from collectors.prometheus.names import (
+    DCGM,
+    FRAMEBUFFER,
+    KUBE_STATE,
+    PHASE,
+    POD_INFO,
+    WORKING_SET,
+    MetricNames,
+)
 from collectors.prometheus.promql import duration, matcher, one_of
 from collectors.prometheus.queries import (
     Buckets,
@@ -17,13 +28,17 @@ from collectors.prometheus.queries import (
     SeriesKey,
     key_of,
     merged,
+    over_time,
 )
-from models.usage.buckets import BUCKET_SECONDS, Usage, Window
-
-Key = SeriesKey
+from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window
 
 USUAL_INTERVAL_SECONDS = 30
 """Between samples, where there are too few to tell."""
+
+COARSE_STEP_BUCKETS = 8
+"""For values that hardly change, and to find the series that are worth reading in full."""
+ANY_METRIC = Metric.RUNNING_SECONDS
+"""The name under which to read values that are not usage."""
 
 _MAX_SPANS = 4  # so that the number of queries does not grow with the number of pods
 _MIN_GAP_STEPS = 16
@@ -40,6 +55,7 @@ class Reader:
         self.last = window.last_bucket + (not self.tail_seconds)
         self.index = discover(prometheus, namespace, Window((self.first - 1) * BUCKET_SECONDS, window.end))
         self.queries: set[str] = set()
+        self._shares_at_once: dict[tuple[str, ...], float] = {}
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
         """The result of each query. They are sent together, so that the server is never left waiting."""
@@ -65,16 +81,25 @@ class Reader:
         values: dict[SeriesKey, float] = {}
         for source in self.index.sources(names):
             for series in self.prometheus.instant(self.selector(source), self.window.end, self.namespace):
-                key, value = key_of(series["metric"], labels), float(series["value"][1])
-                if self._is_ours(series["metric"], key) and math.isfinite(value):
+                found = canonical(series["metric"])
+                key, value = key_of(found, labels), float(series["value"][1])
+                if self._is_ours(found, key) and math.isfinite(value):
                     values[key] = max(value, values.get(key, value))
         return values
 
     def nonzero_counters(self, names: MetricNames, instance_label: str) -> dict[SeriesKey, None]:
-        """The containers whose counter may have risen: all but those where it is still zero at the end."""
+        """The containers whose counter was ever above zero. One that is zero at the end never was."""
         now = self.latest(names, (instance_label,))
-        keys = (key_of(labels, (instance_label,)) for labels in self.index.series(names))
-        return {key.of_container: None for key in keys if now.get(key) != 0}
+        keys = {key_of(labels, (instance_label,)) for labels in self.index.series(names)}
+        gone = {key.of_container: None for key in keys if key not in now}
+        (positive,) = self.ever_positive(MetricQuery(ANY_METRIC, names, wanted=gone))
+        return positive | {key.of_container: None for key, count in now.items() if count}
+
+    def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
+        """For each query, the keys with any sample above zero. Long steps and empty replies make it cheap."""
+        positive = over_time("max", " > 0")
+        coarse = (replace(query, expression=positive, step_buckets=COARSE_STEP_BUCKETS) for query in queries)
+        return [dict.fromkeys(found) for found in self.read(*coarse)]
 
     def interval_seconds(self, names: MetricNames, pod: str | None, bucket: int) -> float | None:
         """The time between samples, from the raw ones of a pod, or of all pods, around a bucket."""
@@ -101,21 +126,26 @@ class Reader:
         return next(filter(None, estimates), USUAL_INTERVAL_SECONDS)
 
     def selector(self, source: MetricSource, *matchers: str) -> str:
-        return self.prometheus.selector(source.name, *source.matchers(self.namespace), *matchers)
+        return self.prometheus.selector(source.written_name, *source.matchers(self.namespace), *matchers)
 
     def _is_ours(self, labels: Labels, key: SeriesKey) -> bool:
-        named = (labels[label] for label in NAMESPACE_LABELS if labels.get(label))
-        return bool(key.pod) and next(named, self.namespace) == self.namespace
+        for label in NAMESPACE_LABELS:
+            if labels.get(label):
+                return bool(key.pod) and labels[label] == self.namespace
+        return bool(key.pod)
 
     def _range_queries(self, query: MetricQuery, source: MetricSource) -> Iterator[RangeQuery]:
         """Narrows a query to the pods and the stretches of time that are wanted."""
-        keys = [key_of(labels, query.labels) for labels in source.series if query.passes_filters(labels)]
+        if query.wanted is not None and not query.wanted:
+            return
+        listed = filter(query.passes_filters, source.series) if query.filters else source.series
+        keys = [key_of(labels, query.labels) for labels in listed]
         wanted = dict.fromkeys(keys) if query.wanted is None else query.wanted
         pods = {key.pod for key in keys if key in wanted}
         if not pods or not source.style.pod:
             return
         step = BUCKET_SECONDS * query.step_buckets
-        matchers = [matcher(*label_filter) for label_filter in query.filters]
+        matchers = [matcher(source.written(label), sign, value) for label, sign, value in query.filters]
         # Grouping costs the server more than it saves, unless there are copies to drop.
         grouped = len(keys) > 1.5 * len(set(keys))
 
@@ -132,13 +162,36 @@ class Reader:
             keys = [key for key in keys if key.pod in pods]
         series = len(set(keys) if grouped else keys)
         for start, end, seconds in self._spans((wanted[key] for key in keys if key in wanted), step):
-            yield RangeQuery(expression(seconds), start, end, series, step)
+            request = RangeQuery(expression(seconds), start, end, series, step)
+            if request.steps > 1 and series * request.steps > self.prometheus.max_points:
+                request = replace(request, share_at_once=self._share_at_once(source))
+            yield request
+
+    def _share_at_once(self, source: MetricSource) -> float:
+        """The largest share of an exporter's series that exist at one time. Short jobs make it tiny."""
+        family: tuple[str, ...] = tuple(WORKING_SET)
+        if source.name in chain(*DCGM):
+            family = tuple(FRAMEBUFFER)
+        elif source.name in chain(*KUBE_STATE):  # which lists a pod from its creation to its deletion
+            family = (POD_INFO,)
+        if family not in self._shares_at_once:
+            step, sources = COARSE_STEP_BUCKETS * BUCKET_SECONDS, self.index.sources(family)
+            end = int(self.window.end)
+            start = end - int(self.window.seconds) // step * step
+            counts = [RangeQuery(f"count({self.selector(own)})", start, end, 1, step) for own in sources]
+            replies = chain(*self.prometheus.query_ranges(counts, self.namespace))
+            at_once = sum(float(np.nanmax(reply.values)) for reply in replies)
+            total = sum(len(own.series) for own in sources)
+            self._shares_at_once[family] = min(at_once / total, 1) if total else 1
+        return self._shares_at_once[family]
 
     def _spans(self, wanted: Iterable[Buckets | None], step: int) -> Iterator[tuple[int, int, float]]:
         """The first and last step of a few stretches that cover the buckets, and the seconds in a step."""
         chosen = np.zeros(self.last - self.first + 1, dtype=bool)
         for buckets in wanted:
             chosen[slice(None) if buckets is None else buckets - self.first] = True
+            if buckets is None:
+                break
         bucket_ends, end = (np.flatnonzero(chosen) + self.first) * BUCKET_SECONDS, int(self.window.end)
         times = np.unique(np.ceil(bucket_ends / step).astype(int)) * step
         # The last step stops at the window's end, unless it is the extra bucket after it.
@@ -156,11 +209,18 @@ def _only_wanted(found: SeriesByContainer, query: MetricQuery) -> SeriesByContai
     """A query covers more pods and time than were wanted. What is kept must not depend on that."""
     if query.wanted is None:
         return found
+    kept = {}
     for key, usage in found.items():
         if (buckets := query.wanted[key]) is not None:
-            unwanted = ~np.isin(np.arange(usage.length) + usage.first_bucket, buckets)
-            usage.series[query.metric][unwanted] = np.nan
-    return {key: trimmed for key, usage in found.items() if (trimmed := usage.trimmed()).length}
+            values, positions = usage.series[query.metric], buckets - usage.first_bucket
+            positions = positions[(positions >= 0) & (positions < len(values))]
+            if len(positions) < len(values):
+                chosen = values[positions]
+                values[:] = np.nan
+                values[positions] = chosen
+        if (trimmed := usage.trimmed()).length:
+            kept[key] = trimmed
+    return kept
 
 
 def _usual(seconds: float) -> float:

@@ -20,6 +20,7 @@ from collectors.prometheus.queries import (
     SeriesKey,
     buckets_where,
     key_of,
+    merged,
     over_time,
 )
 from collectors.prometheus.reader import Reader
@@ -46,11 +47,12 @@ def with_running_time(
     def slope(selected: RangeSelector) -> str:
         return f"deriv({counter_range(selected, interval)})"
 
+    sampled = merged((key.pod, _sampled_flags(usage)) for key, usage in found.items())
     in_phase = over_time("sum", " > 0")
     counts, slopes, phases = reader.read(
         MetricQuery(_SECONDS, names.WORKING_SET, over_time("count"), wanted=edges),
         MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, slope, wanted=partly_run),
-        MetricQuery(_SECONDS, names.PHASE, in_phase, filters=_RUNNING, wanted=_unsampled(reader, found)),
+        MetricQuery(_SECONDS, names.PHASE, in_phase, filters=_RUNNING, wanted=_unsampled(reader, sampled)),
     )
     running: SeriesByContainer = {}
     for key, usage in found.items():
@@ -64,6 +66,9 @@ def with_running_time(
             partly[1:2] |= counted[0] <= interval
             series[Metric.CPU_MEAN] = _cpu_while_running(usage, slopes[key], partly)
         running[key] = Usage(usage.first_bucket, series)
+    phases = {
+        key: rest for key, usage in phases.items() if (rest := _outside(usage, sampled.get(key.pod))).length
+    }
     phase_interval = reader.usual_interval(names.PHASE, phases)
     for key, usage in phases.items():
         seconds = _capped(reader, usage.last_bucket, usage.get(_SECONDS) * phase_interval)
@@ -91,20 +96,31 @@ def _edges(usage: Usage) -> NDArray[np.bool_]:
     return np.asarray(padded[1:-1] & ~(padded[:-2] & padded[2:]))
 
 
-def _unsampled(reader: Reader, found: SeriesByContainer) -> dict[SeriesKey, Buckets]:
-    """For each pod with a phase, the buckets in which cAdvisor saw none of its containers."""
-    by_pod: dict[str, list[Usage]] = defaultdict(list)
-    for key, usage in found.items():
-        by_pod[key.pod].append(usage)
-    wanted = {}
+def _sampled_flags(usage: Usage) -> Usage:
+    return Usage(usage.first_bucket, {_SECONDS: _sampled(usage).astype(float)})
+
+
+def _unsampled(reader: Reader, sampled: Mapping[str, Usage]) -> dict[SeriesKey, Buckets | None]:
+    """For each pod with a phase, the buckets in which cAdvisor saw none of its containers, or all of them."""
+    wanted: dict[SeriesKey, Buckets | None] = {}
+    first, last = reader.first, reader.window.last_bucket
     for key in set(map(key_of, reader.index.series(names.PHASE))):
-        missing = np.ones(reader.window.last_bucket - reader.first + 1, dtype=bool)
-        for usage in by_pod[key.pod]:
-            seen = np.flatnonzero(_sampled(usage)) + usage.first_bucket - reader.first
-            missing[seen[seen < len(missing)]] = False
-        if missing.any():
-            wanted[key] = (np.flatnonzero(missing) + reader.first).astype(np.int32)
-    return wanted  # type: ignore[return-value]
+        flags = sampled.get(key.pod, Usage())
+        if 2 * flags.length < last - first:  # a list of nearly every bucket would only take up memory
+            wanted[key] = None
+        elif len(missing := np.flatnonzero(flags.over(_SECONDS, first, last) != 1)):
+            wanted[key] = missing + first
+    return wanted
+
+
+def _outside(phase: Usage, flags: Usage | None) -> Usage:
+    """A pod's time in phase Running, without the buckets in which cAdvisor saw it."""
+    if flags is None:
+        return phase
+    seen = flags.over(_SECONDS, phase.first_bucket, phase.last_bucket) == 1
+    if seen.all():
+        return Usage()
+    return Usage(phase.first_bucket, {_SECONDS: np.where(seen, np.nan, phase.get(_SECONDS))}).trimmed()
 
 
 def _capped(reader: Reader, last_bucket: int, seconds: Array) -> Array:

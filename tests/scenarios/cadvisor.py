@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.scenarios import kube_state
 from tests.scenarios.pods import stable_id
-from tests.scenarios.signals import sample, scraped
+from tests.scenarios.signals import epoch, sample, scraped
 
 _CPU = "container_cpu_usage_seconds_total"
 _WORKING_SET = "container_memory_working_set_bytes"
@@ -26,6 +26,9 @@ def container_series(pod, times):
             if len(run):
                 labels = _labels(pod, container.name, container.image, restarts[run[0]])
                 yield from _export(labels, times[run], {name: each[run] for name, each in readings.items()})
+                kills = np.searchsorted(sorted(map(epoch, container.oom_events_at)), times[run], side="right")
+                seen = np.where(np.isnan(readings[_WORKING_SET][run]), np.nan, kills - kills[0])
+                yield scraped("container_oom_events_total", labels, times[run], seen)
 
 
 def pod_level_series(pod, times):

@@ -13,6 +13,8 @@ _MIB = 2**20
 _METRICS = {
     "util": ("DEV_GPU_UTIL", "DEV_GPU_UTIL_RATIO", 0.01, "gpu_utilization"),
     "mem_copy": ("DEV_MEM_COPY_UTIL", "DEV_MEMORY_UTIL_RATIO", 0.01, "mem_copy_utilization"),
+    "encoder": ("DEV_ENC_UTIL", "DEV_ENC_UTIL_RATIO", 0.01, "enc_utilization"),
+    "decoder": ("DEV_DEC_UTIL", "DEV_DEC_UTIL_RATIO", 0.01, "dec_utilization"),
     "engine": ("PROF_GR_ENGINE_ACTIVE", "PROF_GR_ENGINE_UTIL_RATIO", 1, "fi_prof_gr_engine_active"),
     "dram": ("PROF_DRAM_ACTIVE", "PROF_DRAM_UTIL_RATIO", 1, "fi_prof_dram_active"),
     "sm": ("PROF_SM_ACTIVE", "PROF_SM_UTIL_RATIO", 1, "fi_prof_sm_active"),
@@ -59,7 +61,11 @@ def _readings(gpu, times):
         "capacity": np.where(np.isnan(used), np.nan, total),
         "power": given(gpu.power, 55 + 3 * util),
     }
-    return readings if gpu.profile else readings | {"util": util, "mem_copy": given(gpu.mem_copy, dram * 100)}
+    if gpu.profile:
+        return readings
+    video = {"encoder": sample(gpu.encoder, times), "decoder": sample(gpu.decoder, times)}
+    video = {name: np.where(np.isnan(util) & (values == 0), np.nan, values) for name, values in video.items()}
+    return readings | video | {"util": util, "mem_copy": given(gpu.mem_copy, dram * 100)}
 
 
 def _total_mib(gpu):

@@ -21,6 +21,8 @@ class Gpu:
     mem_copy: Signal = FROM_UTIL  # Percent; by default follows `dram`. Not exported for a slice.
     sm: Signal = None  # 0 to 1; off in the exporter's default set.
     tensor: Signal = None  # 0 to 1.
+    encoder: Signal = 0  # Percent, as is `decoder`. Not exported for a slice.
+    decoder: Signal = 0
     fb_mib: Signal = 2000
     power: Signal = FROM_UTIL  # Watts; by default 55 + 3 * util.
     profile: str | None = None
@@ -47,6 +49,7 @@ class Container:
     restarts: Signal = 0  # The running count. Each rise starts a new cgroup, so cAdvisor's `id` changes.
     exit_code: int = 1  # Of those restarts.
     oom_at: Any = ()  # A time, or several: each is one more restart, with the reason OOMKilled.
+    oom_events_at: Any = ()  # Times at which cAdvisor counts an OOM kill, as of a child process.
     waiting: str | None = None  # Such as "CrashLoopBackOff".
     gpus: list = field(default_factory=list)
 

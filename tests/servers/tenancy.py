@@ -11,9 +11,9 @@ _ENDPOINTS = re.compile(r"/api/v1/(query|query_range|series|labels|label/[^/]+/v
 _STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`"""
 _MATCHERS = rf"""\{{(?:{_STRING}|[^}}"'`])*\}}"""
 _NAME = r"[a-zA-Z_:][\w:]*+"
-_MATCHER = re.compile(rf"({_NAME})\s*(=~|!~|!=|=)\s*({_STRING})")
+MATCHER = re.compile(rf"({_NAME})\s*(=~|!~|!=|=)\s*({_STRING})")
 # Everything in PromQL that holds letters and is not a selector comes first; what is left is one.
-_TOKEN = re.compile(
+TOKEN = re.compile(
     rf"""{_STRING}
     | \[[^\]]*\]
     | \d[\w.]*
@@ -54,9 +54,9 @@ def enforce(promql, namespace):
         if not (token["name"] or token["bare"]):
             return token[0]
         matchers = (token["matchers"] or token["bare"] or "{}")[1:-1]
-        for label, operator, value in _MATCHER.findall(matchers):
+        for label, operator, value in MATCHER.findall(matchers):
             if label == "namespace" and (operator, value[1:-1]) != ("=", namespace):
                 raise Refused(400, f"label matcher {label}{operator}{value} conflicts with injected matcher")
         return f"{token['name'] or ''}{{namespace={json.dumps(namespace)},{matchers}}}"
 
-    return _TOKEN.sub(rewrite, promql)
+    return TOKEN.sub(rewrite, promql)

@@ -1,0 +1,228 @@
+"""What is read from a real Prometheus when exporters, labels or the server itself are unusual."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collectors.attribution.cluster_view import ClusterView
+from collectors.checks.telemetry import TelemetryChecks
+from collectors.prometheus.client import Prometheus, RangeQuery
+from collectors.prometheus.labels import canonical
+from collectors.prometheus.namespace import measure
+from collectors.prometheus.queries import SeriesKey
+from collectors.prometheus.transport import PrometheusAccess
+from models.devices.catalog import load_catalog
+from models.kube.kinds import load_kinds
+from models.usage.buckets import Metric, Window, merge
+from tests.scenarios.cluster import Scene, codes, gpu_kept, message, profiles
+from tests.scenarios.telemetry import GIB, Gpu, change, noise, spike
+from tests.servers.proxies import status
+
+RESOURCES = {"requests": {"cpu": "4", "memory": "8Gi"}, "limits": {"memory": "8Gi"}}
+
+
+def window_of(scene):
+    scene.write()
+    return Window(scene.telemetry.start, scene.telemetry.end)
+
+
+def read(scene, client=None):
+    client = client or Prometheus(PrometheusAccess(scene.prometheus.url))
+    return measure(client, scene.namespace, window_of(scene), load_catalog())
+
+
+def values(measured, pod, metric):
+    """The metric's known values in the pods whose names begin so."""
+    row = merge(track.usage for track in measured.tracks if track.pod.startswith(pod)).get(metric)
+    return row[~np.isnan(row)]
+
+
+def checks(scene):
+    client = Prometheus(PrometheusAccess(scene.prometheus.url))
+    found = TelemetryChecks(client, scene.namespace, window_of(scene)).run(ClusterView(load_kinds()))
+    return {check.name: check for check in found}
+
+
+def assert_same_tracks(found, expected):
+    by_key = {track.key: track.usage for track in found.tracks}
+    assert by_key.keys() == {track.key for track in expected.tracks}
+    for track in expected.tracks:
+        assert by_key[track.key].first_bucket == track.usage.first_bucket
+        np.testing.assert_equal(dict(by_key[track.key].series), dict(track.usage.series))
+
+
+@pytest.mark.parametrize("generation", ["old", "new", "legacy"])
+def test_video_engines_are_read_as_shares(prometheus, generation):
+    scene = Scene(prometheus, hours=6, generation=generation)
+    scene.pod("encodes", gpus=[Gpu(util=0, encoder=98)])
+    scene.pod("decodes", gpus=[Gpu(decoder=spike(0, 90, scene.ago(hours=3), 60))])
+    scene.pod("just-now", gpus=[Gpu(encoder=change(0, 40, scene.ago(minutes=1)))])
+    scene.pod("junk", gpus=[Gpu(encoder=spike(0, 2147483632, scene.ago(hours=3), 60))])
+    measured = read(scene)
+    assert values(measured, "encodes", Metric.GPU_ENCODER_PEAK) == pytest.approx([0.98] * 25)
+    assert values(measured, "decodes", Metric.GPU_DECODER_PEAK) == pytest.approx([0.9])
+    assert values(measured, "just-now", Metric.GPU_ENCODER_PEAK) == pytest.approx([0.4])
+    for pod in ("decodes", "junk"):
+        assert not len(values(measured, pod, Metric.GPU_ENCODER_PEAK))
+
+
+@pytest.fixture(scope="module")
+def report(prometheus, module_recommend):
+    scene = Scene(prometheus, hours=26, step=120)
+    kills = [scene.ago(hours=hours) for hours in range(2, 16, 2)]
+    scene.deployment("children", memory=4 * GIB, oom_events_at=kills, **RESOURCES)
+    scene.deployment("gone", stop=scene.ago(hours=5), oom_events_at=kills[3:4], **RESOURCES)
+    edge = scene.ago(hours=3) // 900 * 900
+    scene.deployment("once", oom_events_at=[edge - 200], oom_at=edge + 60, **RESOURCES)
+    for name, labels in {
+        "no-profile": {"GPU_I_ID": "3"},
+        "odd-profile": {"GPU_I_ID": "3", "GPU_I_PROFILE": "0g.0gb"},
+        "placeholder": {"GPU_I_ID": "3", "GPU_I_PROFILE": "[N/A]"},
+        "no-model": {"modelName": "[N/A]"},
+    }.items():
+        scene.deployment(name, gpus=[Gpu(util=5, fb_mib=3000, labels=labels)], **RESOURCES)
+    return scene.report(module_recommend, "--window", "26h")
+
+
+@pytest.mark.parametrize(("name", "count"), [("children", "7 times"), ("gone", "once"), ("once", "once")])
+def test_a_rise_in_oom_events_is_one_kill(report, name, count):
+    assert f"memory {count}, at a limit of 8Gi" in message(report[name], "oom-killed")
+    assert report[name]["cost"]["memory_limit_bytes"] > 8 * GIB
+
+
+@pytest.mark.parametrize("name", ["no-profile", "odd-profile", "placeholder", "no-model"])
+def test_a_device_with_senseless_labels_is_kept(report, name):
+    assert gpu_kept(report[name])
+    assert report[name]["current"]["gpu"]["profile"] is None
+    assert codes(report[name]) & {"bad-samples", "unknown-gpu"}
+
+
+def test_an_impossible_limit_makes_the_size_unknown(prometheus):
+    scene = Scene(prometheus, hours=1)
+    scene.pod("negative", limits={"memory": -1}, requests={"cpu": "4"}, owners=[("?", "x")])
+    facts = read(scene).facts
+    assert facts.containers[SeriesKey("negative", "app")].size is None
+    assert ("Pod", "negative") not in facts.owners
+
+
+def test_a_ratio_in_percent_is_read_and_a_junk_ratio_is_not_taken_for_one(prometheus):
+    scene, at = Scene(prometheus, hours=3, generation="new"), Scene(prometheus).ago(hours=1)
+    scene.pod("percent", gpus=[Gpu(util=spike(spike(3700, 100, at - 3600, 1800), 2e11, at, 60))])
+    scene.pod("junk", gpus=[Gpu(util=spike(100, 3700, at, 60))])
+    scene.pod("upgraded", gpus=[Gpu(util=change(8000, 80, at // 900 * 900 + 1))])
+    measured = read(scene)
+    assert set(values(measured, "percent", Metric.GPU_PEAK).round(6)) == {0.01, 0.37}
+    assert set(values(measured, "junk", Metric.GPU_PEAK)) == {1}
+    assert set(values(measured, "upgraded", Metric.GPU_MEAN).round(6)) == {0.8}
+
+
+def test_dcgm_in_lower_case_is_read(prometheus, recommend):
+    scene = Scene(prometheus, hours=3)
+    scene.deployment("whole", gpus=[Gpu(util=5, fb_mib=3000)])
+    scene.deployment("slice", gpus=[Gpu(util=5, fb_mib=3000, profile="3g.20gb")])
+    written = [
+        series._replace(
+            labels={key.lower(): value for key, value in series.labels.items()} | {"__name__": name.lower()}
+        )
+        if (name := series.labels["__name__"]).startswith("DCGM")
+        else series
+        for series in scene.telemetry
+    ]
+    prometheus.write(written)
+    scene.write = lambda: None
+    report = scene.report(recommend)
+    assert report["slice"]["current"]["gpu"]["profile"] == "3g.20gb"
+    assert profiles(report["whole"])[0] == profiles(report["slice"])[0] == "1g.5gb"
+
+
+def test_one_namespace_in_two_clusters_is_noticed(prometheus, recommend):
+    test = Scene(prometheus, hours=3, labels={"cluster": "test"})
+    prod = Scene(prometheus, namespace=test.namespace, hours=3, labels={"cluster": "prod"})
+    for scene in (test, prod):
+        scene.deployment("web")
+        scene.write()
+    assert "cluster=prod and cluster=test" in message(test.report(recommend).report, "partial-data")
+    assert "--cluster-label cluster=prod" in checks(test)["clusters"].fix
+    assert not read(test, Prometheus(PrometheusAccess(prometheus.url), "cluster=test")).findings
+
+
+@pytest.mark.parametrize(
+    "dropped",
+    [
+        None,
+        "kube_job_owner",
+        *(f"kube_pod_container_status_{part}terminated_reason" for part in ("", "last_")),
+    ],
+)
+def test_doctor_says_what_a_dropped_metric_costs(prometheus, dropped):
+    scene = Scene(prometheus, hours=3, omit=dropped or ())
+    scene.pod("run-x2k4q", owners=[("Job", "run")], stop=scene.ago(hours=1), deleted=scene.ago(minutes=30))
+    scene.pod("web", restarts=1)
+    check = checks(scene).get("dropped metrics")
+    assert (check and check.detail.partition(":")[0]) == (dropped and f"No {dropped}")
+
+
+@pytest.fixture(scope="module")
+def short_jobs(prometheus):
+    scene = Scene(prometheus, hours=48, omit=("pod-level", "other-phases"))
+    for run in range(60):
+        start = scene.ago(minutes=47 * run + 30)
+        scene.pod(
+            f"run-{run}", start=start, stop=start + 1200, cpu=noise(1, 2, run), gpus=[Gpu()], **RESOURCES
+        )
+    return scene
+
+
+def test_short_jobs_take_few_chunks_and_read_the_same(short_jobs, start_proxy):
+    proxy = start_proxy(short_jobs.prometheus.url)
+    chunked = read(short_jobs, Prometheus(PrometheusAccess(proxy.url), max_query_points=1000))
+    assert_same_tracks(chunked, read(short_jobs))
+    ranges = [
+        request for request in proxy.requests if request.query.startswith("max_over_time(DCGM_FI_DEV_FB")
+    ]
+    assert 1 < len(ranges) <= 5  # 12, if all 60 pods were taken to run throughout
+
+
+def test_a_second_of_503s_leaves_no_lasting_cost(short_jobs, start_proxy):
+    began, refused, lock = [], [], threading.Lock()
+
+    def outage(request):
+        with lock:
+            if request.path.endswith("_range") and not began:
+                began.append(time.monotonic())
+        if began and time.monotonic() < began[0] + 1:
+            refused.append(request)
+            return status(503)
+        return None
+
+    calm, troubled = (
+        start_proxy(short_jobs.prometheus.url),
+        start_proxy(short_jobs.prometheus.url, faults=outage),
+    )
+    assert_same_tracks(
+        *(read(short_jobs, Prometheus(PrometheusAccess(proxy.url))) for proxy in (troubled, calm))
+    )
+    assert 0 < len(refused) < 12
+    assert len(troubled.requests) == len(calm.requests) + len(refused)
+
+
+@given(st.integers(1, 50_000), st.integers(1, 3000), st.floats(0, 1), st.integers(1, 10**6))
+def test_a_chunk_stays_within_the_budget_of_points(series, steps, share, points):
+    length = RangeQuery("up", 900, 900 * steps, series, share_at_once=share).steps_within(points)
+    met = min(series * share + series * (1 - share) * length / steps, series)
+    assert length == 1 or met * length <= points * (1 + 1e-9)
+
+
+@given(st.sampled_from([str.lower, str.upper, str.title]))
+def test_labels_in_any_case_are_the_same(recase):
+    labels = {
+        "__name__": "DCGM_FI_DEV_FB_USED",
+        "modelName": "7",
+        "reason": "OOMKilled",
+        "owner_kind": "CronJob",
+    }
+    assert canonical({recase(key): recase(value) for key, value in labels.items()}) == labels
