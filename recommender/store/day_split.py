@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 import numpy as np
 import orjson
 
-from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
 from models.usage.history import History, Track
 from models.usage.workloads import Device
 from recommender.store.days import (
@@ -23,20 +23,20 @@ from recommender.store.days import (
 )
 from recommender.store.records import stored_records
 
-PROVISIONAL_BUCKETS = 2  # the one that holds now and the one before: scrapes and remote writes arrive late
-
 _METRICS = {metric.value: metric for metric in Metric}
 _DEVICE_FIELDS = [field.name for field in dataclasses.fields(Device)]
 
 
-def split_into_days(history: History, window: Window, now: float, source: str) -> dict[int, Day]:
+def split_into_days(
+    history: History, window: Window, now: float, final_through: int, source: str
+) -> dict[int, Day]:
     """A Day for each that the fetched window touches, with data or without."""
     records = stored_records(history.records, window.end, now)
     days = {}
     for number, series in _rows_by_day(history.tracks, window).items():
         buckets, inside = Day(number).buckets, Day(number).inside(window)
         seconds = np.clip(min(window.end, now) - (buckets - 1) * BUCKET_SECONDS, 0, BUCKET_SECONDS)
-        final = (seconds == BUCKET_SECONDS) & (buckets <= bucket_of(now) - PROVISIONAL_BUCKETS)
+        final = (seconds == BUCKET_SECONDS) & (buckets <= final_through)
         states = np.where(final, FINAL, PROVISIONAL) if history.complete else PARTIAL
         days[number] = Day(
             number,

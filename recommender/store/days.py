@@ -20,7 +20,8 @@ BUCKETS_PER_DAY = DAY_SECONDS // BUCKET_SECONDS
 MISSING = "."  # never fetched
 PROVISIONAL = "o"  # samples could still arrive when it was fetched
 PARTIAL = "p"  # the server warned that its answer may be partial
-FINAL = "F"
+FINAL = "C"  # complete: the server already had later samples
+UNCHECKED = "F"  # release 0.1.0 took it for final by the clock alone, so a lagging server may have more
 PARTIAL_FOR_GOOD = "x"  # was partial, and the server has forgotten it since
 
 Mask = NDArray[np.bool_]
@@ -110,10 +111,11 @@ def merge_day(stored: Day, fresh: Day, forgotten_through: int) -> Day:
     fuller = _fuller_on_other_server(stored, fresh)
     read_further = (fresh.states != MISSING) & (fresh.seconds >= stored.seconds)
     updated = fuller | (read_further & (~stored.settled | (fresh.filled & ~stored.filled)))
+    updated &= (stored.states != UNCHECKED) | (fresh.states != PARTIAL) | fresh.filled & ~stored.filled
     if not updated.any():
         return stored
     forgotten = stored.filled & (~fresh.filled | (stored.buckets <= forgotten_through))
-    keep_higher = fuller | forgotten | (fresh.states == PARTIAL)
+    keep_higher = fuller | forgotten | (fresh.states == PARTIAL) | (stored.states == UNCHECKED)
     replaced = updated & ~keep_higher
 
     states = np.where(updated, fresh.states, stored.states)
@@ -139,7 +141,10 @@ def merge_day(stored: Day, fresh: Day, forgotten_through: int) -> Day:
 
 def is_other_cluster(stored: Day, fresh: Day) -> bool:
     """Whether two whole answers about the same buckets have no pod, or no GPU, in common."""
-    both = (stored.states == FINAL) & (fresh.states == FINAL) & stored.filled & fresh.filled
+    both = (
+        stored.in_state(FINAL, UNCHECKED) & fresh.in_state(FINAL, PROVISIONAL) & stored.filled & fresh.filled
+    )
+    both &= fresh.seconds == BUCKET_SECONDS
     pairs = zip(_pods_and_gpus(stored, both), _pods_and_gpus(fresh, both), strict=True)
     return any(before and after and before.isdisjoint(after) for before, after in pairs)
 

@@ -16,6 +16,7 @@ from recommender.store.day_files import read_day
 from recommender.store.day_split import split_into_days
 from recommender.store.days import Day, day_of, days_of, is_other_cluster, merge_day
 from recommender.store.folders import DamagedFile, Folder
+from recommender.store.lag import last_final_bucket
 from recommender.store.layout import days_in, digest, namespace_folders
 from recommender.store.manifest import read_manifest, register_cluster, source_of, update_manifest
 from recommender.store.namespace_history import NamespaceHistory
@@ -75,7 +76,7 @@ class HistoryStore:
         if fetch is None:
             return NamespaceHistory(self._folder, namespace, window).history()
         stored, clock = NamespaceHistory(self._folder, namespace, window, self._source), now.timestamp()
-        parts = [self._split(stored, gap, fetch(gap), clock) for gap in stored.ranges_to_fetch()]
+        parts = self._fetch(stored, fetch, clock)
         records = merge_records(
             stored_records(part.history.records, part.window.end, clock) for part in parts
         )
@@ -97,9 +98,21 @@ class HistoryStore:
             complete=all(history.complete for history in histories),
         )
 
-    def _split(self, stored: NamespaceHistory, gap: Window, history: History, now: float) -> _Fetched:
+    def _fetch(
+        self, stored: NamespaceHistory, fetch: Callable[[Window], History], now: float
+    ) -> list[_Fetched]:
+        """Fetches each range that the store lacks."""
+        answers = {gap: fetch(gap) for gap in stored.ranges_to_fetch()}
+        final_through = last_final_bucket(
+            (track for answer in answers.values() for track in answer.tracks), now
+        )
+        return [self._split(stored, gap, answer, now, final_through) for gap, answer in answers.items()]
+
+    def _split(
+        self, stored: NamespaceHistory, gap: Window, history: History, now: float, final_through: int
+    ) -> _Fetched:
         """Splits an answer into days, and compares them with the stored ones."""
-        days = split_into_days(history, gap, now, self._source)
+        days = split_into_days(history, gap, now, final_through, self._source)
         if any(is_other_cluster(stored.days[number], day) for number, day in days.items()):
             raise RightsizerError(
                 f"{self._folder.root} holds other pods or GPUs, for the same minutes, than Prometheus "

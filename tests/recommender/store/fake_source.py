@@ -37,6 +37,7 @@ class Source:
     remembers: float = 2000 * DAY
     failing: tuple = ()  # pods left out of an answer, which is then partial
     record: dict = field(default_factory=dict)
+    late: float = LATE_SECONDS
     card: str = "GPU"
     asked: list = field(default_factory=list)
 
@@ -45,7 +46,7 @@ class Source:
         ends = np.arange(window.first_bucket, window.last_bucket + 1) * 900.0 - START
         tracks, records = [], []
         for pod, (start, stop) in self.pods.items():
-            until = np.minimum(ends, min(window.end - START, self.now - LATE_SECONDS, stop))
+            until = np.minimum(ends, min(window.end - START, self.now - self.late, stop))
             seconds = until - np.maximum(ends - 900, max(start, self.now - self.remembers))
             seconds[seconds <= 0] = np.nan
             if pod not in self.failing and not np.isnan(seconds).all():

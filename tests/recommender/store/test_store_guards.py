@@ -101,7 +101,7 @@ def test_a_server_that_remembers_more_fills_in_every_empty_bucket_and_is_asked_o
     assert plain(run(tmp_path, thanos, WINDOW, THANOS)) == plain(thanos(WINDOW))
     thanos.asked.clear()
     run(tmp_path, thanos, WINDOW, THANOS)
-    assert thanos.asked == [span(3 * DAY - 1800, 3 * DAY)]
+    assert thanos.asked == [span(3 * DAY - 2700, 3 * DAY)]
 
 
 @pytest.mark.parametrize("begins", [DAY + 600, 1.5 * DAY + 600])

@@ -121,4 +121,6 @@ def test_history_of_version_1_opens_whole_and_can_be_added_to(tmp_path):
     assert plain(read_history(store, "ml0", window)) == plain(then(window))
     later = Source(pods, 2 * DAY)
     assert plain(run(store, later, span(0, 2 * DAY))) == plain(Source(pods, 2 * DAY)(span(0, 2 * DAY)))
-    assert later.asked == [span(DAY + HOUR - 1800, 2 * DAY)]
+    run(store, later, span(0, 2 * DAY))
+    # It is checked once, in case its server lagged.
+    assert later.asked == [span(0, 2 * DAY), span(2 * DAY - HOUR + 900, 2 * DAY)]

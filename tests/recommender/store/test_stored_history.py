@@ -80,8 +80,8 @@ def test_a_later_run_asks_only_for_the_tail_and_what_is_new(tmp_path):
     before = contents(tmp_path)
     later = Source(now=15 * DAY + 3 * HOUR + 100)
     run(tmp_path, later, span(3 * HOUR + 100, later.now))
-    # Two provisional buckets, and one before them as a check.
-    assert later.asked == [span(15 * DAY + 2 * HOUR - 1800, later.now)]
+    # The last two buckets that had samples, the empty one after them, and one before as a check.
+    assert later.asked == [span(15 * DAY + 2 * HOUR - 2700, later.now)]
     changed = [str(name) for name, data in contents(tmp_path).items() if before.get(name) != data]
     assert changed == ["history/ml0/2026-09-16.parquet"]
 
@@ -93,8 +93,8 @@ def test_a_longer_window_asks_for_the_older_range_and_the_hole_once(tmp_path):
     source.asked.clear()
     run(tmp_path, source, span(DAY, 10 * DAY))
     run(tmp_path, source, span(DAY, 10 * DAY))
-    tail = span(10 * DAY - 1800, 10 * DAY)
-    assert source.asked == [span(DAY, 5 * DAY), span(6 * DAY - 900, 8 * DAY), tail, tail]
+    tail = span(10 * DAY - 2700, 10 * DAY)
+    assert source.asked == [span(DAY, 5 * DAY), span(6 * DAY - 2700, 8 * DAY), tail, tail]
 
 
 def test_a_store_written_daily_holds_ninety_days_of_a_server_that_keeps_two(tmp_path):
