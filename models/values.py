@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler
 
 Json = dict[str, Any]
 """A Kubernetes object, or a part of one, as the API server sends it."""
@@ -14,6 +14,22 @@ class Value(BaseModel):
     model_config = ConfigDict(
         frozen=True, use_attribute_docstrings=True, defer_build=True, allow_inf_nan=False
     )
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
+
+
+def _stop_at_first_error(schema: Any) -> None:
+    """Makes collections fail fast. Otherwise a million bad entries cost gigabytes of error messages."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("tuple", "list", "dict"):
+            schema["fail_fast"] = True
+        inner = [schema.get(key) for key in ("schema", "items_schema", "values_schema")]
+        for part in (*inner, *schema.get("fields", {}).values()):
+            _stop_at_first_error(part)
 
 
 def dig(document: Any, *path: str | int) -> Any:

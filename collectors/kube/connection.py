@@ -16,6 +16,9 @@ import urllib3
 from collectors.kube.client import KubeClient
 from collectors.text_files import read_text
 from models.errors import RightsizerError, UsageError
+from models.quantities import MIB
+
+MAX_KUBECONFIG_MIB = 4  # some 600 clusters with embedded certificates
 
 _LOG = logging.getLogger(__name__)
 
@@ -72,15 +75,22 @@ def _from_kubeconfig(access: KubeAccess, configuration: Any) -> str:
     from kubernetes.config import ConfigException, kube_config
 
     paths = access.kubeconfig or "~/.kube/config"
-    if not any(os.access(Path(path).expanduser(), os.R_OK) for path in paths.split(os.pathsep) if path):
+    named = (Path(path).expanduser() for path in paths.split(os.pathsep) if path)
+    if not (files := [file for file in named if os.access(file, os.R_OK)]):
         raise RightsizerError(f"Cannot read the kubeconfig {paths}.", "Check --kubeconfig or KUBECONFIG.")
     fix = "Check it with `kubectl config get-contexts`."
+    if large := [file for file in files if file.stat().st_size > MAX_KUBECONFIG_MIB * MIB]:
+        raise RightsizerError(
+            f"The kubeconfig {large[0]} is over the limit of {MAX_KUBECONFIG_MIB} MiB.", fix
+        )
     try:
         merged = kube_config.KubeConfigMerger(paths).config
         loader = kube_config.KubeConfigLoader(merged, active_context=access.context, config_base_path=None)
         loader.load_and_set(configuration)
     except ConfigException as error:
         raise RightsizerError(f"Cannot use the kubeconfig {paths}: {str(error)[:200]}.", fix) from error
+    except RecursionError as error:
+        raise RightsizerError(f"The kubeconfig {paths} is nested too deeply.", fix) from error
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError, OSError) as error:
         # A parser's message quotes the line, which may hold a token.
         raise RightsizerError(f"{paths} is not a valid kubeconfig.", fix) from error
