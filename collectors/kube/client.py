@@ -3,6 +3,9 @@
 The generated typed API is not used: it is 20 times slower, and one odd object fails a whole list.
 """
 
+import logging
+import re
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -14,6 +17,12 @@ from models.errors import RightsizerError
 from models.values import Json, dig
 
 PAGE_SIZE = 500
+BRIEF_OUTAGE_SECONDS = 5.0  # long enough for a load balancer to fail over
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
+_OUTAGE_STATUSES = (429, 500, 502, 503, 504)
+_ADD_ON_PATH = re.compile(r"/apis/[^/]*\.")
+_LOG = logging.getLogger(__name__)
 
 
 class ApiError(RightsizerError):
@@ -25,6 +34,12 @@ class ApiError(RightsizerError):
         self.body = body or {}
 
 
+class _NoAnswer(RightsizerError):
+    def __init__(self, cause: str, fix: str, *, unsent: bool = False) -> None:
+        super().__init__(cause, fix)
+        self.unsent = unsent
+
+
 class KubeClient:
     """Reads only. The applier has the one subclass that writes."""
 
@@ -33,6 +48,13 @@ class KubeClient:
         self.timeout_seconds = timeout_seconds
         self.namespace = namespace  # the context's or the service account's
         self.server: str = api_client.configuration.host.rstrip("/")
+        self._outage_seconds = 0.0  # until its first answer, a silent server may just be a wrong address
+        self._watching = False
+        self._down_since: float | None = None
+
+    def wait_out_outages(self, seconds: float) -> None:
+        """From now on, waits that long for a server that is down. For commands that watch a change."""
+        self._outage_seconds, self._watching = max(seconds, BRIEF_OUTAGE_SECONDS), True
 
     def get(self, path: str, **query: str | int) -> Json:
         return self._send("GET", path, query)
@@ -74,6 +96,39 @@ class KubeClient:
         body: Any = None,
         content_type: str = "application/json",
     ) -> Json:
+        """Makes the call, and repeats it through an outage. All calls share the time that one may last."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            began = time.monotonic()
+            try:
+                content = self._send_once(method, path, query, body, content_type)
+            except RightsizerError as error:
+                if not self._is_outage(error, method, path):
+                    self._down_since = None if isinstance(error, ApiError) else self._down_since
+                    raise
+                is_new, self._down_since = self._down_since is None, self._down_since or began
+                if time.monotonic() - self._down_since >= self._outage_seconds:
+                    raise
+                if is_new:
+                    _LOG.warning("%s Trying again for up to %g s.", error.cause, self._outage_seconds)
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            else:
+                self._down_since, self._outage_seconds = None, self._outage_seconds or BRIEF_OUTAGE_SECONDS
+                return content
+
+    def _is_outage(self, error: RightsizerError, method: str, path: str) -> bool:
+        """Whether the call may succeed later, and is safe to repeat. A write is only if it was not taken."""
+        if not isinstance(error, ApiError):
+            return isinstance(error, _NoAnswer) and (method == "GET" or error.unsent)
+        if method != "GET":
+            return self._watching and error.status == 503
+        # An add-on, such as metrics-server, may be down for days. A report does without it.
+        return error.status in _OUTAGE_STATUSES and (self._watching or not _ADD_ON_PATH.match(path))
+
+    def _send_once(
+        self, method: str, path: str, query: Mapping[str, str | int], body: Any, content_type: str
+    ) -> Json:
         from kubernetes.client.exceptions import ApiException
 
         headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": "gpu-rightsizer"}
@@ -102,19 +157,20 @@ class KubeClient:
     def _unreachable(self, reason: object) -> RightsizerError:
         where = f"the Kubernetes API server at {self.server}"
         if isinstance(reason, urllib3.exceptions.SSLError) or "SSL" in str(reason):
-            return RightsizerError(
+            return _NoAnswer(
                 f"The TLS connection to {where} could not be verified.",
                 "Give its CA in the kubeconfig or in KUBE_CA_DATA.",
             )
         refused = isinstance(reason, urllib3.exceptions.NewConnectionError)
         if isinstance(reason, urllib3.exceptions.TimeoutError) and not refused:
-            return RightsizerError(
+            return _NoAnswer(
                 f"Timed out after {self.timeout_seconds:g} s waiting for {where}.",
                 "Retry, or raise --timeout.",
             )
-        return RightsizerError(
+        return _NoAnswer(
             f"Cannot reach {where}.",
             "Check --kubeconfig and --context. A report can do without it: add --prometheus-only.",
+            unsent=refused,
         )
 
     def _api_error(self, status: int, path: str, body: Json) -> ApiError:
@@ -126,4 +182,8 @@ class KubeClient:
             )
         message = str(body.get("message") or path)[:600].rstrip(".")
         fix = "Ask an admin for that permission." if status == 403 else ""
+        if status >= 500:
+            fix = "Retry later. If it lasts, an admin can see why with `kubectl get --raw '/readyz?verbose'`."
+        elif status == 429:
+            fix = "It is limiting this account's requests. Retry later, or ask an admin about its FlowSchema."
         return ApiError(status, f"The Kubernetes API server refused ({status}): {message}.", fix, body)

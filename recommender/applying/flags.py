@@ -54,6 +54,8 @@ def open_session(arguments: argparse.Namespace, settings: Settings) -> "Session"
 
     client = Writer(require_kube(settings), dry_run=not arguments.yes)
     client.get("/version")  # a wrong address or token is said once, not for each workload
+    if arguments.yes:  # a change that was begun must be watched to its end
+        client.wait_out_outages(arguments.wait_timeout)
     return Session(
         client=client,
         kinds=load_kinds(settings.kinds),
