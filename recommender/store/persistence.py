@@ -15,7 +15,7 @@ from recommender.store.documents import DocumentStore
 from recommender.store.folders import Folder, ReadOnlyStore
 from recommender.store.layout import digest
 from recommender.store.manifest import register_cluster, update_manifest
-from recommender.store.retention import apply_retention
+from recommender.store.retention import apply_retention, remove_old_results
 from recommender.store.shard_runs import ShardRuns
 
 # Shards that differ in any of these would not give a single run's report, so they never meet.
@@ -33,14 +33,15 @@ def save_result(document: BaseModel, settings: Settings, now: datetime, made: da
     if not settings.store:
         return
     root, store = settings.store, DocumentStore(settings.store)
-    # Only a report on the cluster may set or apply a store's retention.
+    # Only a report on the cluster may set a store's retention, or remove the cluster's files.
     period = (
         document.window if isinstance(document, Report) and document.source not in ("demo", "files") else None
     )
     window = period and (period.end - period.start).total_seconds()
     retention = asked_retention(settings, window) if window else None
-    if (settings.demo or settings.files) and "retention" in settings.model_fields_set:
-        log.warning("--retention was ignored: a run with --demo or --from removes nothing from a store.")
+    asked = "retention" in settings.model_fields_set
+    if settings.files and asked:
+        log.warning("--retention was ignored: a run with --from keeps to the store's own.")
     try:
         if cluster := getattr(document, "cluster", None):
             identity = {"api_server": cluster}
@@ -49,6 +50,9 @@ def save_result(document: BaseModel, settings: Settings, now: datetime, made: da
             )
         if window:
             apply_retention(Folder(root), retention, now.timestamp(), history=False)
+        elif isinstance(document, Report) and document.source != "cluster":
+            shorter = settings.retention if asked and document.source == "demo" else None
+            remove_old_results(Folder(root), document.source, shorter, now.timestamp())
         store.save(document, min(made or now, now))
     except ReadOnlyStore as error:
         if settings.prometheus_url:  # a scheduled run that keeps nothing must not look healthy

@@ -55,6 +55,15 @@ def apply_retention(folder: Folder, asked_seconds: float | None, now: float, *, 
     return seconds
 
 
+def remove_old_results(folder: Folder, source: str, asked_seconds: float | None, now: float) -> None:
+    """Removes old documents of the demo, or of files, alone, and leaves the store's retention as it is."""
+    seconds = asked_seconds or read_manifest(folder.root).retention_seconds or DEFAULT_RETENTION_SECONDS
+    for path in _old_documents(folder.root, now, seconds):
+        if (name := layout.DOCUMENT_NAME.fullmatch(path.name)) and name[2] == source:
+            with contextlib.suppress(OSError):  # another run was first
+                path.unlink()
+
+
 def _old_days(root: Path, now: float, seconds: float) -> Iterator[Path]:
     for folder in filter(lambda folder: _inside(root, folder), layout.namespace_folders(root)):
         yield from _abandoned(folder)

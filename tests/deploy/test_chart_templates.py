@@ -151,6 +151,9 @@ def test_any_release_name_gives_valid_names(release):
         ({"prometheus": {"tokenFile": "/t", "basicAuthSecret": "login"}}, "only one of"),
         ({"shedule": "@daily"}, "shedule"),
         ({"schedule": "0 6 * *"}, "schedule"),
+        ({"store": {"retention": "14d"}}, "no less than the window of 15d"),
+        ({"store": {"retention": "1w6.5d"}, "window": "2w"}, "store.retention is 1w6.5d"),
+        ({"store": {"retention": "6m"}, "window": "5m"}, "at least 1d"),
         ({"shards": 2}, "ReadWriteMany"),
         ({"shards": 2, "serve": {"enabled": True}}, "shards are for the CronJob"),
         ({"serve": {"alerts": {"enabled": True}}}, "serve.enabled=true"),
@@ -165,6 +168,10 @@ def test_any_release_name_gives_valid_names(release):
 def test_values_that_cannot_work_are_refused_by_name(values, message):
     with pytest.raises(HelmError, match=message):
         render(**values)
+
+
+def test_a_retention_as_long_as_the_window_is_accepted_in_any_unit():
+    assert "1w168h" in str(render(store={"retention": "1w168h"}, window="14d"))
 
 
 def test_each_alert_fires_when_it_should_and_not_before(tmp_path):

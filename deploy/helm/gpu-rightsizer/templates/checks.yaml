@@ -12,6 +12,19 @@
 {{- if and (include "rightsizer.sendsOwnToken" .) (not (hasPrefix "https://" $prometheus.url)) -}}
 {{- fail "The pod's own token is sent only over TLS. Give prometheus.url as https://..." -}}
 {{- end -}}
+{{- if .Values.store.retention -}}
+{{- $window := .Values.window | default "15d" -}}
+{{- $units := dict "s" 1 "m" 60 "h" 3600 "d" 86400 "w" 604800 -}}
+{{- $seconds := dict "retention" 0.0 "window" 0.0 -}}
+{{- range $name, $length := dict "retention" .Values.store.retention "window" $window -}}
+{{- range regexFindAll "[0-9.]+[smhdw]" $length -1 -}}
+{{- $_ := set $seconds $name (addf (get $seconds $name) (mulf (regexFind "[0-9.]+" .) (get $units (regexFind "[smhdw]" .)))) -}}
+{{- end -}}
+{{- end -}}
+{{- if lt $seconds.retention (maxf $seconds.window 86400) -}}
+{{- fail (printf "store.retention is %s, which would remove history in use. Give at least 1d, and no less than the window of %s." .Values.store.retention $window) -}}
+{{- end -}}
+{{- end -}}
 {{- if gt (int .Values.shards) 1 -}}
 {{- if .Values.serve.enabled -}}
 {{- fail "shards are for the CronJob. Set shards=1, or serve.enabled=false." -}}
