@@ -13,6 +13,8 @@ from collectors.attribution.assembly import assemble
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import blind_spots, has_evidence
 from collectors.attribution.records import history_of
+from collectors.failures import NamespaceError, confined_to
+from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS, Inventory, read_inventory, read_queues
 from collectors.kube.nodes import read_nodes
@@ -42,6 +44,8 @@ class HistoryCache(Protocol):
 
 
 _LOG = logging.getLogger(__name__)
+
+_MOST_OUTAGES = 3  # namespaces in a row that may wait for a server that is down; the rest are not tried
 
 _NO_API_SERVER = Finding(
     code=FindingCode.NOT_CHECKED,
@@ -77,6 +81,30 @@ def read_view(
 ) -> ClusterView:
     """What the API server shows of a namespace; nothing if there is no API server."""
     return ClusterView(kinds, read_inventory(api, namespace, kinds, queues)) if api else ClusterView(kinds)
+
+
+def namespace_list_warning(prometheus: Prometheus | None) -> Finding | None:
+    """Call it right after `list_namespaces`: a finding if Prometheus warned that its list may be partial."""
+    if not (warnings := prometheus.take_warnings() if prometheus else []):
+        return None
+    message = (
+        f"Prometheus warned as it listed namespaces, so some may be missing: {'; '.join(warnings[:3])}. "
+        "Rerun when it is whole, or name them with --namespace."
+    )
+    return Finding(code=FindingCode.PARTIAL_DATA, message=message)
+
+
+def _malformed_object(pending: Future[ClusterView], window: Window) -> str | None:
+    """The first object that cannot be read even by itself. The server does not check a schemaless kind."""
+    if pending.exception():
+        return None
+    view = pending.result()
+    for ref, document in view.inventory.objects.items():
+        try:
+            assemble("", window, History(), ClusterView(view.kinds, Inventory(objects={ref: document})))
+        except Exception:
+            return "/".join(ref)
+    return None
 
 
 @dataclass(frozen=True)
@@ -119,38 +147,79 @@ class ClusterReader:
         whole: bool,
     ) -> Iterator[Snapshot]:
         queues = read_queues(self.api) if self.api else Constraints()
-        measured = False
-        for position, namespace in enumerate(namespaces, 1):
-            _LOG.info("Reading %s (%d of %d)", namespace, position, len(namespaces))
-            view, history = self._read(namespace, window, queues)
+        failures: list[NamespaceError] = []
+        measured, outages = False, 0
+        for done, namespace in enumerate(namespaces):
+            progress = {"progress": (done, len(namespaces))}
+            _LOG.info("Reading %s (%d of %d)", namespace, done + 1, len(namespaces), extra=progress)
+            try:
+                if outages >= _MOST_OUTAGES:
+                    raise NamespaceError(
+                        namespace, "A server had stopped answering.", "Rerun when it is back."
+                    )
+                snapshot = self._snapshot(namespace, window, nodes, queues, named)
+            except NamespaceError as error:
+                if whole and len(namespaces) == 1:
+                    raise
+                if outages < _MOST_OUTAGES and not self._servers_answer(window):
+                    if not measured:
+                        raise
+                    outages += 1
+                failures.append(error)
+                yield Snapshot(
+                    namespace=namespace, window=window, workloads=(), findings=(error.logged_finding(),)
+                )
+                continue
+            measured, outages = measured or has_evidence(snapshot), 0
+            if named or snapshot.workloads:
+                yield snapshot
+        _LOG.info("", extra={"progress": (len(namespaces), len(namespaces))})
+        if whole and not measured:  # one shard's namespaces may well all be empty
+            raise failures[0] if failures else self._no_metrics(namespaces if named else ())
+
+    def _snapshot(
+        self, namespace: str, window: Window, nodes: tuple[Node, ...] | None, queues: Constraints, named: bool
+    ) -> Snapshot:
+        """Reads one namespace. A failure of the store is the whole run's; any other is a NamespaceError."""
+        with ThreadPoolExecutor(1) as pool:  # the API server is read while Prometheus works
+            pending = pool.submit(read_view, self.api, namespace, self.kinds, queues)
+            confined = partial(confined_to, namespace, partial(_malformed_object, pending, window))
+
+            def fetch(part: Window) -> History:
+                assert self.prometheus
+                with confined():
+                    return history_of(
+                        measure(self.prometheus, namespace, part, self.catalog), pending.result()
+                    )
+
+            if self.cache:
+                history = self.cache.history(namespace, window, self.now, fetch if self.prometheus else None)
+            else:
+                history = fetch(window) if self.prometheus else History()
+        with confined():
+            view = pending.result()
             if named:
                 self._check_scope(namespace, view.inventory, history, window)
             snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label)
             findings = list(blind_spots(snapshot, history, view))
-            measured |= has_evidence(snapshot)
-            if not history.tracks and self.prometheus and (named or snapshot.workloads):
-                error = self._no_metrics([namespace])
-                findings.append(Finding(code=FindingCode.PARTIAL_DATA, message=f"{error.cause} {error.fix}"))
-            if named or snapshot.workloads:
-                yield replace(snapshot, findings=(*snapshot.findings, *findings))
-        if whole and not measured:  # one shard's namespaces may well all be empty
-            raise self._no_metrics(namespaces if named else ())
+        if not history.tracks and self.prometheus and (named or snapshot.workloads):
+            findings.append(
+                Finding(code=FindingCode.PARTIAL_DATA, message=str(self._no_metrics([namespace])))
+            )
+        return replace(snapshot, findings=(*snapshot.findings, *findings))
 
-    def _read(self, namespace: str, window: Window, queues: Constraints) -> tuple[ClusterView, History]:
-        """Reads the namespace's history, and meanwhile its objects from the API server."""
-        with ThreadPoolExecutor(1) as pool:
-            view = pool.submit(read_view, self.api, namespace, self.kinds, queues)
-            fetch = partial(self._fetch, self.prometheus, namespace, view) if self.prometheus else None
-            if self.cache:
-                history = self.cache.history(namespace, window, self.now, fetch)
-            else:
-                history = fetch(window) if fetch else History()
-            return view.result(), history
-
-    def _fetch(
-        self, prometheus: Prometheus, namespace: str, view: Future[ClusterView], part: Window
-    ) -> History:
-        return history_of(measure(prometheus, namespace, part, self.catalog), view.result())
+    def _servers_answer(self, window: Window) -> bool:
+        """Whether both servers still answer a call that concerns no namespace."""
+        try:
+            if self.api:
+                self.api.client.get("/version")
+            if self.prometheus:
+                self.prometheus.instant("vector(1)", window.end, None)
+        except (RefusedError, ApiError) as error:
+            return error.status in (400, 403)  # a tenant may ask only about a namespace
+        except RightsizerError:
+            return False
+        return True
 
     def _check_scope(self, namespace: str, inventory: Inventory, history: History, window: Window) -> None:
         if self.api and not inventory.objects and "Pod" not in inventory.listed_kinds:

@@ -14,7 +14,9 @@ from models.usage.snapshot import Snapshot
 class Collection:
     source: Literal["cluster", "files", "demo"]
     window: Window
-    snapshots: Iterable[Snapshot]  # read once, lazily, so that only one namespace is in memory at a time
+    # Read once, lazily, so that only one namespace is in memory at a time. One that could not be read has
+    # no workloads, and the finding `namespace-failed`.
+    snapshots: Iterable[Snapshot]
     nodes: tuple[Node, ...] | None = None
     cluster: str | None = None
     kueue_version: str | None = None

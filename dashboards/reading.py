@@ -17,6 +17,7 @@ from models.errors import RightsizerError
 from models.plan import Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
+from models.reporting.merging import failed_namespaces
 from recommender.dashboard_process.launch import Launch
 from recommender.serving.file_versions import file_version
 from recommender.store.documents import DocumentStore
@@ -83,7 +84,9 @@ class ContentsReader:
         if report and store:
             with _collecting(errors):
                 own = report.model_copy(update={"recommendations": (), "findings": (), "nodes": None})
-                past = trend_of((*earlier_totals(store, report), own), namespaces_of(report))
+                # A namespace that could not be read leaves the whole trend, or it would show as a fall.
+                read = namespaces_of(report) - failed_namespaces(report.findings)
+                past = trend_of((*earlier_totals(store, report), own), read)
                 if before := baseline(store, report, past[:-1]):
                     freed = freed_since(before, report, self._catalog)
         source = report.source if report else None

@@ -57,6 +57,7 @@ class FindingCode(StrEnum):
     SLICE_NOT_CHEAPER = "slice-not-cheaper"
 
     # The whole report
+    NAMESPACE_FAILED = "namespace-failed"
     NOT_CHECKED = "not-checked"
     UNATTRIBUTED_GPU = "unattributed-gpu"
     STORE_DAMAGED = "store-damaged"

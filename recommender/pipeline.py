@@ -1,15 +1,20 @@
 """One run: collect, size, price, and keep the result if there is a store."""
 
+from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import partial
 
+from collectors.failures import NamespaceError, confined_to
 from collectors.price_files import load_prices
 from collectors.sources import Collection
 from models.costs.evaluation import CostEvaluator
 from models.costs.totals import add_totals
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
+from models.findings import Finding
 from models.kube.kinds import load_kinds
 from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
+from models.reporting.merging import failed_namespaces
 from models.reporting.ordering import biggest_saving_first
 from models.sizes import ModelName
 from models.sizing.options import Options
@@ -18,6 +23,7 @@ from models.sizing.whole_pod import reconcile_pods
 from models.sizing.workload import size_workload
 from models.usage.buckets import Window
 from models.usage.snapshot import Snapshot
+from models.usage.workloads import Workload
 from recommender.settings import Settings
 from recommender.sources.windows import window_length
 
@@ -75,12 +81,21 @@ def collect(settings: Settings, now: datetime) -> Collection:
 
 def size_snapshot(snapshot: Snapshot, options: Options) -> list[Recommendation]:
     """One entry for each workload, in the snapshot's order."""
+    size: Callable[[Workload, Snapshot, Options], Recommendation] = size_workload
     if options.policy == "kruize":
         from models.peers.kruize import size_like_kruize
 
-        return [size_like_kruize(workload, snapshot, options) for workload in snapshot.workloads]
-    entries = [size_workload(workload, snapshot, options) for workload in snapshot.workloads]
-    return reconcile_pods(snapshot.workloads, entries)
+        size = size_like_kruize
+    entries = []
+    for workload in snapshot.workloads:
+        with confined_to(snapshot.namespace, partial("/".join, (workload.key.kind, workload.key.name))):
+            entries.append(size(workload, snapshot, options))
+    return entries if options.policy == "kruize" else reconcile_pods(snapshot.workloads, entries)
+
+
+def exit_status(findings: Iterable[Finding], settings: Settings) -> int:
+    """1 if a namespace that the user named could not be read, although the others have their result."""
+    return int(not failed_namespaces(findings).isdisjoint(settings.namespaces))
 
 
 def build_report(collection: Collection, settings: Settings, now: datetime) -> Report:
@@ -88,14 +103,26 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     findings = list(collection.findings)
     recommendations: list[Recommendation] = []
     namespaces: list[NamespaceSummary] = []
+    failures: list[NamespaceError] = []
     evaluator = CostEvaluator(options, prices)
     for snapshot in collection.snapshots:
-        evaluated, summary = evaluator.evaluate(snapshot, size_snapshot(snapshot, options))
+        if failed_namespaces(snapshot.findings):  # it gets no summary, which would count as zero
+            findings += snapshot.findings
+            continue
+        try:
+            with confined_to(snapshot.namespace):
+                evaluated, summary = evaluator.evaluate(snapshot, size_snapshot(snapshot, options))
+        except NamespaceError as error:
+            failures.append(error)
+            findings.append(error.logged_finding())
+            continue
         recommendations += evaluated
         namespaces.append(summary.model_copy(update={"covered": span_of(evaluated)}))
         findings += (
             finding.model_copy(update={"namespace": snapshot.namespace}) for finding in snapshot.findings
         )
+    if failures and not namespaces and not settings.shard:
+        raise failures[0]
     return Report(
         generated_at=now.replace(microsecond=0),
         source=collection.source,

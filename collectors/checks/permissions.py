@@ -36,18 +36,34 @@ def check_cluster_rights(api: Groups, queues: Constraints) -> Iterator[Check]:
         )
 
 
-def check_namespace_rights(namespace: str, inventory: Inventory) -> Check:
+def check_namespace_rights(api: Groups, namespace: str, inventory: Inventory) -> Iterator[Check]:
+    """Tells what this account may not read from what an add-on that is down could not serve."""
     check = partial(Check, name="permissions", namespace=namespace)
+    down = {
+        name: group
+        for name in inventory.unreadable
+        if (group := api.unavailable.get((namespace, name.partition(".")[0])))
+    }
+    down.pop("pods", None)  # they share their plural with the readings of metrics.k8s.io
     if inventory.exists is False:
-        return check(status="failed", detail=f"Namespace {namespace} does not exist.", fix="Check the name.")
-    if not inventory.unreadable:
-        return check(status="ok", detail="Workloads, autoscalers and quota can be read.")
-    return check(
-        status="warning" if "Pod" in inventory.listed_kinds else "failed",
-        detail=f"Cannot read {', '.join(inventory.unreadable)}.",
-        fix=f"Ask an admin for a Role in {namespace} with `list` on them, and `get` on namespaces. "
-        "docs/deploy.md has the rules.",
-    )
+        yield check(status="failed", detail=f"Namespace {namespace} does not exist.", fix="Check the name.")
+    elif denied := [name for name in inventory.unreadable if name not in down]:
+        yield check(
+            status="warning" if "Pod" in inventory.listed_kinds else "failed",
+            detail=f"Cannot read {', '.join(denied)}.",
+            fix=f"Ask an admin for a Role in {namespace} with `list` on them, and `get` on namespaces. "
+            "docs/deploy.md has the rules.",
+        )
+    else:
+        yield check(status="ok", detail="Workloads, autoscalers and quota can be read.")
+    for name, group in down.items():
+        server = "metrics-server" if group == METRICS[0] else "its operator and conversion webhook"
+        yield check(
+            name=group,
+            status="warning",
+            detail=f"It is installed but does not answer, so {name} cannot be read.",
+            fix=f"Ask an admin to check {server}; `kubectl get apiservices` shows which APIs are available.",
+        )
 
 
 def _may_list(api: Groups, path: str) -> bool:

@@ -9,6 +9,7 @@ from models.values import Json
 class Groups:
     def __init__(self, client: KubeClient) -> None:
         self.client = client
+        self.unavailable: dict[tuple[str | None, str], str] = {}  # the group, by namespace and plural
         self._absent: set[tuple[str, str, str]] = set()
         self._served: dict[str, set[str]] | None = None
         try:
@@ -39,7 +40,10 @@ class Groups:
                 if error.status == 404:
                     self._absent.add((group, version, plural))
                 # An add-on's server or conversion webhook may be down while the rest is well.
-                elif error.status == 403 or (error.status >= 500 and "." in group):
+                elif error.status >= 500 and "." in group:
+                    self.unavailable[namespace, plural] = group
+                    return None
+                elif error.status == 403:
                     return None
                 else:
                     raise

@@ -32,7 +32,9 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     _check_agreement(parts)
     _check_each_shard_once(parts)
     if parts[0].shard and not any(part.recommendations for part in parts):
-        raise RightsizerError("No shard found any metrics.", "`recommend doctor` tells why.")
+        failed = sorted(failed_namespaces(finding for part in parts for finding in part.findings))
+        unread = f" Namespace {failed[0]} could not be read." if failed else ""
+        raise RightsizerError(f"No shard found any metrics.{unread}", "`recommend doctor` tells why.")
     if len(parts) == 1:
         return parts[0].model_copy(update=_WHOLE)
     summaries = sorted((summary for part in parts for summary in part.namespaces), key=_NAMESPACE)
@@ -72,6 +74,12 @@ def restrict(report: Report, namespaces: Container[str]) -> Report:
         namespaces=summaries,
         kueue_version=report.kueue_version,
     )
+
+
+def failed_namespaces(findings: Iterable[Finding]) -> frozenset[str]:
+    """The namespaces that a run could not read. Their absence from its report says nothing about them."""
+    failed = (finding for finding in findings if finding.code == FindingCode.NAMESPACE_FAILED)
+    return frozenset(finding.namespace for finding in failed if finding.namespace)
 
 
 def _namespaces(report: Report) -> set[str]:

@@ -5,10 +5,11 @@ from datetime import datetime
 
 from collectors.checks.permissions import check_cluster_rights, check_namespace_rights
 from collectors.checks.telemetry import TelemetryChecks
-from collectors.cluster import list_namespaces, read_view
+from collectors.cluster import list_namespaces, namespace_list_warning, read_view
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import read_queues
 from collectors.prometheus.client import Prometheus
+from collectors.prometheus.transport import RefusedError
 from models.errors import RightsizerError, UsageError
 from models.kube.admission import Constraints
 from models.kube.kinds import load_kinds
@@ -35,6 +36,10 @@ def _checks(settings: Settings, window: Window) -> Iterator[Check]:
     except RightsizerError as error:
         yield _failed("namespaces", error)
         return
+    if warning := None if named else namespace_list_warning(prometheus):
+        yield Check(
+            name="namespaces", status="warning", detail=warning.message, fix="Check the store that it names."
+        )
     kinds, found = load_kinds(settings.kinds), bool(named)
     for namespace in namespaces:
         try:
@@ -44,7 +49,7 @@ def _checks(settings: Settings, window: Window) -> Iterator[Check]:
                 continue
             found = True
             if api:
-                yield check_namespace_rights(namespace, view.inventory)
+                yield from check_namespace_rights(api, namespace, view.inventory)
             if telemetry:
                 yield from telemetry.run(view)
         except RightsizerError as error:
@@ -92,4 +97,11 @@ def _reach_api(settings: Settings) -> tuple[Groups | None, Constraints, list[Che
 
 
 def _failed(name: str, error: RightsizerError, namespace: str | None = None) -> Check:
-    return Check(name=name, status="failed", detail=error.cause, fix=error.fix or None, namespace=namespace)
+    fix = error.fix or "The server's own log, or that of a gateway before it, says why it refused."
+    # The other refusals have a fix of their own. For these, a report can only point here.
+    if type(error) is RefusedError and 400 <= error.status < 429 and error.status not in (401, 403, 404):
+        fix = (
+            "Check that --prometheus-url is the query API's own address, and what a gateway before it asks "
+            "for: OpenShift's tenancy port needs --namespace, and Mimir --prometheus-header X-Scope-OrgID."
+        )
+    return Check(name=name, status="failed", detail=error.cause, fix=fix, namespace=namespace)

@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.backtest.splitting import Split
     from recommender.checking.backtest import run_backtest
     from recommender.formats.backtest import render_backtest
+    from recommender.pipeline import exit_status
 
     if settings.policy != "default":
         raise UsageError("A back-test always shows Kruize's rules beside ours.", "Leave out --policy.")
@@ -61,4 +62,4 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
         save_result(result, settings, now)
     sys.stdout.write(render_backtest(result, settings.output))
-    return 0
+    return exit_status(result.findings, settings)

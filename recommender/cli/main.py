@@ -8,8 +8,6 @@ Only the chosen one is imported, and it imports heavy libraries inside `run`.
 import argparse
 import gc
 import importlib
-import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -17,7 +15,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal, get_args, get_origin
 
-from models.errors import RightsizerError
+from collectors.failures import DEBUG_FIX, DEBUG_VARIABLE
+from models.errors import RightsizerError, UsageError
+from recommender.cli.logs import logging_to_stderr
+from recommender.cli.streams import require_written, whole_writes
 from recommender.configuration import CONFIG_VARIABLE, declared, load_settings
 from recommender.formats.terminal import printable
 from recommender.settings import Settings
@@ -44,44 +45,51 @@ commands (each has its own --help):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a name must not fail on a terminal that is not UTF-8
-            stream.reconfigure(errors="backslashreplace")
     # A reply is millions of small lists with no cycles. Looking for cycles in them doubles the parsing time.
     gc.set_threshold(1_000_000, 5, 5)
-    words = list(sys.argv[1:] if argv is None else argv)
+    with whole_writes():
+        try:
+            status = _run(list(sys.argv[1:] if argv is None else argv))
+            require_written()
+        except RightsizerError as error:
+            print(printable(f"error: {error.cause}\n{error.fix}".strip(), lines=True), file=sys.stderr)
+            return error.exit_status
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 1
+        except Exception as error:
+            if os.environ.get(DEBUG_VARIABLE):
+                raise
+            print(printable(f"error: unexpected {type(error).__name__}: {str(error)[:300]}"), file=sys.stderr)
+            print(DEBUG_FIX, file=sys.stderr)
+            return 1
+    return status
+
+
+def _run(words: list[str]) -> int:
     name = words.pop(0) if words and words[0] in COMMANDS else None
     command = importlib.import_module(f"recommender.cli.{name or 'report'}")
     parser = _parser(name, command)
-    arguments, unknown = parser.parse_known_args(words)
+    try:
+        arguments, unknown = parser.parse_known_args(words)
+    except SystemExit:  # after --help or --version
+        require_written()
+        raise
     if unknown:
         misplaced = name is None and unknown[0] in COMMANDS
         hint = f"; options follow the command: recommend {unknown[0]} ..." if misplaced else ""
         parser.error(f"unrecognised: {printable(' '.join(unknown))}{hint}")
-    try:
-        flags = {key: value for key, value in vars(arguments).items() if key in Settings.model_fields}
-        settings = load_settings(flags, os.environ, arguments.config)
-        if command.OUTPUTS and settings.output not in command.OUTPUTS:
-            settings = settings.model_copy(update={"output": command.OUTPUTS[0]})
-        _log_to_stderr(settings.quiet)
-        status = int(command.run(arguments, settings))
-        sys.stdout.flush()
-    except RightsizerError as error:
-        print(printable(f"error: {error.cause}\n{error.fix}".strip(), lines=True), file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except Exception as error:
-        if os.environ.get("GPU_RIGHTSIZER_DEBUG"):
-            raise
-        print(printable(f"error: unexpected {type(error).__name__}: {str(error)[:300]}"), file=sys.stderr)
-        print("Rerun with GPU_RIGHTSIZER_DEBUG=1 to see where, and report it.", file=sys.stderr)
-        return 1
-    return status
+    flags = {key: value for key, value in vars(arguments).items() if key in Settings.model_fields}
+    settings = load_settings(flags, os.environ, arguments.config)
+    if command.OUTPUTS and settings.output not in command.OUTPUTS:
+        settings = settings.model_copy(update={"output": command.OUTPUTS[0]})
+    if "history" in command.GROUPS and settings.shard_run and not settings.store:
+        raise UsageError(
+            "--shard-run needs --store, where the shards of a run find each other.",
+            "Add --store, or drop --shard-run and give every shard the same --end.",
+        )
+    with logging_to_stderr(settings.quiet):
+        return int(command.run(arguments, settings))
 
 
 def _parser(name: str | None, command: ModuleType) -> argparse.ArgumentParser:
@@ -135,20 +143,3 @@ class _Version(argparse.Action):
 
         print(f"gpu-rightsizer {version('gpu-rightsizer')}")
         parser.exit()
-
-
-class _PlainLines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        return printable(prefix + record.getMessage())
-
-
-def _log_to_stderr(quiet: bool) -> None:
-    """Only our own loggers speak: a library's could repeat a URL or a header."""
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_PlainLines())
-    logging.getLogger().handlers = [logging.NullHandler()]
-    for package in ("recommender", "collectors"):
-        logger = logging.getLogger(package)
-        logger.handlers = [handler]
-        logger.setLevel(logging.WARNING if quiet else logging.INFO)

@@ -16,4 +16,4 @@ def run(_: argparse.Namespace, settings: Settings) -> int:
 
     report = pipeline.run(settings, datetime.now(UTC))
     sys.stdout.write(render(report, settings.output, sys.stdout.encoding))
-    return 0
+    return pipeline.exit_status(report.findings, settings)

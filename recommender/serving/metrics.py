@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from models.report import Recommendation, Report
+from models.reporting.merging import failed_namespaces
 from models.sizes import MODEL_NAMES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,10 +44,14 @@ def run_metrics(runs: RunCounts) -> bytes:
 
 def report_metrics(report: Report) -> bytes:
     about = [((report.source, report.policy), 1)]
+    failed = [((name,), 1) for name in sorted(failed_namespaces(report.findings))]
     window = (report.window.end - report.window.start).total_seconds() if report.window else None
     return _render(
         _gauge("report_info", "The source demo is synthetic data.", ("source", "policy"), about),
         _gauge("window_seconds", "The length of the window that GPU-hours cover.", (), [((), window)]),
+        _gauge(
+            "namespace_failed", "It could not be read, so it has no other series.", ("namespace",), failed
+        ),
         *_hours(report),
         *_sizes(report.recommendations),
     )

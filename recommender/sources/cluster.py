@@ -1,9 +1,10 @@
 """Decides which servers and namespaces a run reads."""
 
 import zlib
+from dataclasses import replace
 from datetime import datetime
 
-from collectors.cluster import ClusterReader, list_namespaces
+from collectors.cluster import ClusterReader, list_namespaces, namespace_list_warning
 from collectors.kube.groups import Groups
 from collectors.sources import Collection
 from models.devices.catalog import load_catalog
@@ -37,4 +38,6 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
     scope = sorted(named or list_namespaces(prometheus, api, window).union(stored))
     index, count = settings.shard or (0, 1)
     in_shard = [name for name in scope if zlib.crc32(name.encode()) % count == index]
-    return cluster.collect(scope, in_shard, window, named=bool(named))
+    warning = None if named else namespace_list_warning(prometheus)
+    collection = cluster.collect(scope, in_shard, window, named=bool(named))
+    return replace(collection, findings=(warning, *collection.findings)) if warning else collection

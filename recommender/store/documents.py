@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from models.findings import FindingCode
 from models.report import NamespaceSummary, Report
 from recommender.store import layout
 from recommender.store.folders import DamagedFile, Folder, names_in
@@ -73,7 +74,7 @@ class DocumentStore:
         return next((document for document in loaded if document is not None), None)
 
     def totals(self, source: str | None = None, limit: int | None = None) -> list[Report]:
-        """Past reports, oldest first, with nothing but their window, prices, totals and namespaces' totals.
+        """Past reports, oldest first, with only their window, prices, totals and failed namespaces.
 
         With a `limit`, as many as that, spread evenly and with the newest among them.
         """
@@ -112,6 +113,7 @@ def _totals_of(report: Report) -> Report:
         NamespaceSummary(namespace=summary.namespace, totals=summary.totals, covered=summary.covered)
         for summary in report.namespaces
     )
+    failures = tuple(finding for finding in report.findings if finding.code == FindingCode.NAMESPACE_FAILED)
     return report.model_copy(
-        update={"recommendations": (), "findings": (), "nodes": None, "namespaces": namespaces}
+        update={"recommendations": (), "findings": failures, "nodes": None, "namespaces": namespaces}
     )

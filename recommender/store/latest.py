@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from models.report import NamespaceSummary, Period, Report
 from models.reporting.coverage import ENDED_AFTER
-from models.reporting.merging import restrict
+from models.reporting.merging import failed_namespaces, restrict
 from recommender.settings import Settings
 from recommender.store.documents import DocumentStore, Saved
 
@@ -28,9 +28,10 @@ class Omissions:
 
     missing: frozenset[str] = frozenset()  # namespaces that were running when another report last saw them
     passed_over: frozenset[str] = frozenset()  # the namespaces of later runs
+    failed: frozenset[str] = frozenset()  # those that a later run could not read, and none has read since
 
     def within(self, names: frozenset[str]) -> "Omissions":
-        return Omissions(self.missing & names, self.passed_over & names)
+        return Omissions(self.missing & names, self.passed_over & names, self.failed & names)
 
 
 def choose_report(
@@ -84,8 +85,13 @@ def _best(
     ranked = sorted(candidates, key=lambda candidate: _rank(candidate, running, newest - fresh_for))
     for chosen in reversed(ranked):
         if report := store.load(chosen.saved, Report):
-            later = (names_of(other.totals) for other in candidates if other.window.end > chosen.window.end)
-            return report, Omissions(running - names_of(report), frozenset[str]().union(*later))
+            later = [other for other in candidates if other.window.end > chosen.window.end]
+            passed_over, failed = frozenset[str](), frozenset[str]()
+            for other in sorted(later, key=lambda candidate: candidate.window.end):
+                passed_over |= names_of(other.totals)
+                failed = (failed - names_of(other.totals)) | failed_namespaces(other.totals.findings)
+            missing = running - names_of(report) - failed_namespaces(report.findings)
+            return report, Omissions(missing, passed_over, failed)
     return None, Omissions()
 
 

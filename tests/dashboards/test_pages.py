@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 
 from dashboards import links
+from models.findings import Finding
 from models.plan import Plan
 from models.report import Period
 from recommender.formats import words
@@ -166,6 +167,10 @@ def test_a_store_is_followed_from_missing_to_filled_to_damaged(command, demo_rep
         wait_until_shown(dashboard, "", "once a store holds two reports")
         DocumentStore(store).save(demo_report, now + timedelta(hours=1)).path.write_bytes(b"torn")
         assert "transcribe" in wait_until_shown(dashboard, "", "is damaged").text
+        failure = Finding(code="namespace-failed", message="It got 403.", namespace="locked")
+        partial = demo_report.model_copy(update={"findings": (failure,)})
+        DocumentStore(store).save(partial, now + timedelta(hours=2))
+        assert "none of it counts as freed" in wait_until_shown(dashboard, "", "not be read: locked").text
 
 
 def wait_until_shown(dashboard, address, text):

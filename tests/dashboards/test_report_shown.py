@@ -7,6 +7,7 @@ import pytest
 from dashboards.charts import trend_chart
 from dashboards.reading import ContentsReader
 from models.devices.catalog import load_catalog
+from models.findings import Finding
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
 from recommender.dashboard_process.launch import Launch
 from recommender.store.documents import DocumentStore
@@ -91,3 +92,21 @@ def test_the_trend_and_its_baseline_leave_out_narrower_reports(read):
 
 def test_a_new_namespace_is_growth_and_keeps_the_trend(read):
     assert held(read(report(5), report(0, BOTH | {"new": (3, 0)}))) == [2, 2.2]
+
+
+def without_ml1(ago):
+    failure = Finding(code="namespace-failed", message="It got 403.", namespace="ml1")
+    return report(ago, {"ml0": (99, 0)}, findings=(failure,))
+
+
+def test_a_namespace_that_could_not_be_read_is_no_fall_in_the_trend_and_frees_nothing(read):
+    contents = read(report(9), report(6), without_ml1(0))
+    assert held(contents) == [1, 1, 1]
+    assert (contents.freed.releases, contents.omissions.missing) == ((), frozenset())
+    assert held(read(report(-3))) == [2, 2, 2]
+
+
+def test_a_fuller_earlier_report_says_what_a_later_run_could_not_read(read):
+    contents = read(report(0.01), without_ml1(0))
+    assert (contents.report, contents.omissions.failed) == (report(0.01), {"ml1"})
+    assert contents.within(frozenset({"ml0"})).omissions.failed == frozenset()

@@ -5,7 +5,7 @@ import pytest
 from tests.scenarios.cluster import ONE_GPU, Scene
 from tests.scenarios.telemetry import Gpu
 from tests.servers.control_plane import rule
-from tests.servers.proxies import LOGIN_PAGE
+from tests.servers.proxies import LOGIN_PAGE, status
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +59,22 @@ def test_with_nothing_configured_it_says_what_to_set(recommend):
     result = recommend("doctor")
     assert result.code == 1
     assert "--prometheus-url" in result.stdout
+
+
+def test_a_metrics_server_that_is_down_is_not_a_missing_permission(scene, metrics_api, recommend):
+    metrics_api.failure = 503
+    found = checks(recommend("doctor", *scene.arguments(), "-o", "json"))
+    assert found["permissions"]["status"] == "ok"
+    assert "check metrics-server" in found["metrics.k8s.io"]["fix"]
+
+
+def test_refusals_of_either_server_get_a_fix_that_fits(scene, start_proxy, recommend):
+    prometheus = start_proxy(scene.prometheus.url, faults=lambda _: status(400))
+    api = start_proxy(scene.prometheus.url, tls=True, faults=lambda _: status(503))
+    variables = {"KUBE_SERVER": api.url, "KUBE_TOKEN": "made-up", "KUBE_CA_DATA": api.ca_file.read_text()}
+    found = checks(
+        recommend("doctor", "-n", "ml0", "--prometheus-url", prometheus.url, "-o", "json", env=variables)
+    )
+    assert "readyz" in found["API server access"]["fix"]
+    assert "--prometheus-url" in found["Prometheus access"]["fix"]
+    assert "recommend doctor" not in found["Prometheus access"]["fix"]

@@ -172,10 +172,28 @@ def test_a_short_retention_with_a_window_to_match_frees_space(filled):
 
 @pytest.mark.parametrize("source", ["demo", "files"])
 @pytest.mark.parametrize("asked", [{}, {"retention": "1d"}])
-def test_the_demo_and_files_neither_set_nor_apply_a_retention(filled, source, asked):
+def test_the_demo_and_files_leave_the_clusters_retention_and_files_alone(filled, source, asked):
     before = contents(filled)
     save_result(demo().model_copy(update={"source": source}), Settings(store=filled, **asked), NOW)
     assert contents(filled).items() > before.items()
+
+
+@pytest.mark.parametrize(
+    ("source", "asked", "kept"),
+    [("demo", {}, 3), ("demo", {"retention": "1d"}, 1), ("files", {"retention": "1d"}, 3)],
+)
+def test_scheduled_runs_on_the_demo_or_files_prune_their_own_reports(filled, source, asked, kept):
+    for days_ago in (500, 30, 2, 0):
+        report = Report(recommendations=(), source=source)
+        save_result(report, Settings(store=filled, **asked), NOW - timedelta(days_ago))
+    assert [len(DocumentStore(filled).saved(Report, name)) for name in (source, "cluster")] == [kept, 1]
+    assert len(list((filled / "reports").iterdir())) == 2 * (kept + 1)
+
+
+@pytest.mark.parametrize("command", [(), ("serve", "--schedule", "@daily", "--port", 0)])
+def test_shard_run_without_a_store_is_refused(recommend, command):
+    result = recommend(*command, "-A", "--shard", "0/2", "--shard-run", "nightly")
+    assert (result.code, "--shard-run needs --store" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(("label", "code"), [("cluster=east", 0), ("cluster=west", 1), ("region=west", 1)])
