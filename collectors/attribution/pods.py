@@ -8,6 +8,7 @@ from datetime import datetime
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.attribution.claims import claim_as_seen
 from models.devices.nvidia import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU
 from models.kube.nodes import Node
 from models.kube.objects import (
@@ -77,6 +78,8 @@ def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -
     gpu = size.gpu
     if gpu is None or gpu.resource.startswith(MIG_PREFIX):
         return size
+    if gpu.is_claim:
+        return size.model_copy(update={"gpu": claim_as_seen(gpu, devices)})
     gpu = node.resolve(gpu) if node else gpu
     if devices and gpu.resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU:
         newest = max(devices, key=lambda held: held.usage.last_bucket).device

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from collectors.attribution.changes import changes_of
+from collectors.attribution.claims import claim_as_seen, claim_of, claimed_by
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.specs import command_of
+from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.kinds import ContainerRef, Ref
 from models.kube.nodes import Node
@@ -60,7 +62,8 @@ def workload_of(
     placement = placement_of(
         described.pod if described else {}, document, _replicas(group, template, live, view)
     )
-    current = _current(template, histories, placement, nodes)
+    claimed = claimed_by(template, running)
+    current = _current(template, claimed, histories, placement, nodes)
     kind = view.kinds.get(key.kind)
     batch = any(history.record.run for history in histories) or group.pool is not None
     readings = (view.inventory.readings.get((history.record.pod, key.container)) for history in histories)
@@ -81,6 +84,7 @@ def workload_of(
         start_order=next((spec.start_order for spec in (running, template) if spec), None),
         pod_budget=pod_budget(described.pod if described else {}),
         pod_overhead=read_amounts(dig(running.pod, "spec", "overhead")) if running else {},
+        claim=claim_of(claimed, current.gpu, nodes.get(pods[-1].node or "") if pods else None),
         ignored=_is_ignored([*group.owners, *live], described, view),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
         reading=_busiest(list(filter(None, readings))),
@@ -105,6 +109,7 @@ def _newest_owner(group: WorkloadParts, histories: list[ContainerHistory], view:
 
 def _current(
     template: ContainerRef | None,
+    claimed: Claimed | None,
     histories: list[ContainerHistory],
     placement: Placement,
     nodes: Mapping[str, Node],
@@ -116,6 +121,11 @@ def _current(
     )
     size = template.size() if template and stated else sizes[-1] if sizes else Size()
     holder = next((history for history in reversed(histories) if history.pod.devices), None)
+    if size.gpu and size.gpu.is_claim:
+        gpu = claimed.gpu if claimed else size.gpu
+        return size.model_copy(
+            update={"gpu": gpu and claim_as_seen(gpu, holder.pod.devices if holder else ())}
+        )
     if size.gpu is None:
         # Metrics do not show a claim or a fraction, so only the API server can say that there is no GPU.
         certain = stated or (histories and histories[-1].record.confirmed)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from models.devices.gpu_claim import GpuClaim
 from models.findings import Finding
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
@@ -83,6 +84,7 @@ class Workload:
     start_order: int | None = None  # its place among the pod's init containers and sidecars
     pod_overhead: Amounts = field(default_factory=dict)  # what its RuntimeClass adds to each pod
     pod_budget: Resources = field(default_factory=lambda: Resources({}, {}))  # the pod's `spec.resources`
+    claim: GpuClaim | None = None  # where DRA gives it its GPU
     ignored: bool = False
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
     changes: tuple[Change, ...] = ()  # oldest first
