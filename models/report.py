@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
+from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import Node
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
@@ -221,6 +222,8 @@ class Report(Value):
     """The nodes that have GPUs; null where nodes could not be read."""
     kueue_version: str | None = None
     """The version of `kueue.x-k8s.io` that the cluster serves."""
+    gpu_quotas: GpuQuotas | None = None
+    """The quotas and queues that a plan must change with the nodes; null where nodes could not be read."""
     shard: tuple[int, int] | None = Field(default=None, exclude_if=lambda shard: shard is None)
     """The index and the count, on one shard's part of a report."""
     shard_settings: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
