@@ -173,7 +173,9 @@ def on_limits(demand: ClusterDemand, after: FittedPlan, plan: Plan) -> Iterator[
             message=f"The required pod affinity of {some(names)} is not planned.",
         )
     if names := [
-        pod_set.label for pod_set in pod_sets if (gpu := pod_set.lead.size(demand.model).gpu) and gpu.share
+        pod_set.label
+        for pod_set in pod_sets
+        if (gpu := pod_set.lead.size(demand.model).gpu) and gpu.share and not gpu.is_claim
     ]:
         message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
         yield Finding(code=FindingCode.GPU_SHARED, message=message)

@@ -39,7 +39,9 @@ class GpuNode:
     strategy: Strategy
     cards: tuple[Layout, ...]
     fixed: str | None = None  # why its layout stays, to follow the node's name
-    shared: bool = False  # its devices are handed out several times over, so nothing is planned onto it
+    shared: bool = (
+        False  # its devices are handed out several times over, or by DRA: nothing is planned onto it
+    )
     cores: float = UNLIMITED  # left for the pods that the plan places
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now
@@ -81,6 +83,12 @@ def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) 
     cards, doubt = _cards(node, model, replicas)
     shared = replicas > 1 or node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in node.gpus)
     fixed = "shares its cards among pods" if shared else _why_fixed(node, model) or doubt
+    claimed = (
+        sorted(node.dra_gpus[:MAX_CARDS], key=lambda card: card.in_use is False) if node.only_dra else []
+    )
+    if node.dra_gpus:
+        fixed = "hands out its GPUs through DRA"
+        cards = tuple(layout_of(card.slices) or WHOLE_CARD for card in claimed) or cards
     return GpuNode(
         node=node,
         model=model,
@@ -88,7 +96,8 @@ def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) 
         strategy=node.strategy if node.strategy in ("single", "mixed") else strategy,
         cards=cards,
         fixed=fixed or reason,
-        shared=shared,
+        shared=shared or node.only_dra,
+        shared_cards=sum(card.in_use is not False for card in claimed),
     )
 
 

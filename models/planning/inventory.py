@@ -164,6 +164,8 @@ def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) ->
     memory = UNLIMITED if node.memory_bytes is None else node.memory_bytes / GIB
     # The device plugin deals the replicas of shared cards out in turn, so each holder takes a new card.
     holders = sum(gpu.count for gpu in gpus) + sum(sum(pod.gpus.values()) for pod in others)
+    if node.only_dra:  # its claims say which cards are in use
+        holders = host.shared_cards
     offers = Counter[str]() if host.shared else total(host.cards)
     taken = total(((gpu.profile or WHOLE, gpu.count),) for gpu in gpus if not gpu.share)
     with_usage = replace(
