@@ -14,9 +14,10 @@ from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import blind_spots, has_evidence
 from collectors.attribution.records import history_of
 from collectors.failures import NamespaceError, confined_to
+from collectors.kube.claims import with_dra_gpus
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
-from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS, Inventory, read_inventory, read_queues
+from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS, Inventory, read_cluster_wide, read_inventory
 from collectors.kube.nodes import read_nodes
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.dcgm import busy_without_pod
@@ -77,10 +78,12 @@ def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: W
 
 
 def read_view(
-    api: Groups | None, namespace: str, kinds: Mapping[str, Kind], queues: Constraints
+    api: Groups | None, namespace: str, kinds: Mapping[str, Kind], cluster_wide: Constraints
 ) -> ClusterView:
     """What the API server shows of a namespace; nothing if there is no API server."""
-    return ClusterView(kinds, read_inventory(api, namespace, kinds, queues)) if api else ClusterView(kinds)
+    return (
+        ClusterView(kinds, read_inventory(api, namespace, kinds, cluster_wide)) if api else ClusterView(kinds)
+    )
 
 
 def namespace_list_warning(prometheus: Prometheus | None) -> Finding | None:
@@ -122,6 +125,9 @@ class ClusterReader:
     ) -> Collection:
         """Reads this shard's part of `scope`. `named` says that the user typed the namespaces."""
         nodes = read_nodes(self.api.client, set(scope)) if self.api else None
+        cluster_wide = read_cluster_wide(self.api) if self.api else Constraints()
+        if self.api and nodes:
+            nodes = with_dra_gpus(self.api, nodes, cluster_wide.dra)
         findings = [] if self.prometheus else [_NO_PROMETHEUS]
         if nodes is None:
             findings.append(_NO_NODES if self.api else _NO_API_SERVER)
@@ -131,7 +137,9 @@ class ClusterReader:
         return Collection(
             source="cluster",
             window=window,
-            snapshots=self._snapshots(in_shard, window, nodes, named, whole=len(in_shard) == len(scope)),
+            snapshots=self._snapshots(
+                in_shard, window, nodes, cluster_wide, named, whole=len(in_shard) == len(scope)
+            ),
             nodes=nodes,
             cluster=self.api.client.server if self.api else None,
             kueue_version=next(iter(kueue), None),
@@ -143,10 +151,10 @@ class ClusterReader:
         namespaces: Sequence[str],
         window: Window,
         nodes: tuple[Node, ...] | None,
+        cluster_wide: Constraints,
         named: bool,
         whole: bool,
     ) -> Iterator[Snapshot]:
-        queues = read_queues(self.api) if self.api else Constraints()
         failures: list[NamespaceError] = []
         measured, outages = False, 0
         for done, namespace in enumerate(namespaces):
@@ -157,7 +165,7 @@ class ClusterReader:
                     raise NamespaceError(
                         namespace, "A server had stopped answering.", "Rerun when it is back."
                     )
-                snapshot = self._snapshot(namespace, window, nodes, queues, named)
+                snapshot = self._snapshot(namespace, window, nodes, cluster_wide, named)
             except NamespaceError as error:
                 if whole and len(namespaces) == 1:
                     raise
@@ -178,11 +186,16 @@ class ClusterReader:
             raise failures[0] if failures else self._no_metrics(namespaces if named else ())
 
     def _snapshot(
-        self, namespace: str, window: Window, nodes: tuple[Node, ...] | None, queues: Constraints, named: bool
+        self,
+        namespace: str,
+        window: Window,
+        nodes: tuple[Node, ...] | None,
+        cluster_wide: Constraints,
+        named: bool,
     ) -> Snapshot:
         """Reads one namespace. A failure of the store is the whole run's; any other is a NamespaceError."""
         with ThreadPoolExecutor(1) as pool:  # the API server is read while Prometheus works
-            pending = pool.submit(read_view, self.api, namespace, self.kinds, queues)
+            pending = pool.submit(read_view, self.api, namespace, self.kinds, cluster_wide)
             confined = partial(confined_to, namespace, partial(_malformed_object, pending, window))
 
             def fetch(part: Window) -> History:
@@ -265,7 +278,7 @@ class ClusterReader:
 
     def _unattributed(self, nodes: tuple[Node, ...], window: Window) -> list[Finding]:
         """Names the GPUs that were busy with no pod attributed. Only for those who may see nodes."""
-        with_gpus = any(node.gpus for node in nodes)
+        with_gpus = any(node.gpus or node.dra_gpus for node in nodes)
         try:
             busy = busy_without_pod(self.prometheus, window.end) if self.prometheus and with_gpus else []
         except RefusedError:  # a tenant's view of Prometheus

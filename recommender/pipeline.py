@@ -135,7 +135,9 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         recommendations=biggest_saving_first(recommendations),
         namespaces=tuple(namespaces),
         all_namespaces=settings.all_namespaces or not (settings.namespaces or collection.source == "cluster"),
-        nodes=None if collection.nodes is None else tuple(node for node in collection.nodes if node.gpus),
+        nodes=None
+        if collection.nodes is None
+        else tuple(node for node in collection.nodes if node.gpus or node.dra_gpus),
         kueue_version=collection.kueue_version,
         shard=settings.shard,
     )

@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 from functools import partial
 
+from collectors.kube.claims import DRA_GROUP, DRA_VERSIONS
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import METRICS, Inventory
 from models.kube.admission import Constraints
 from models.reporting.diagnosis import Check
+from models.values import dig
 
 
-def check_cluster_rights(api: Groups, queues: Constraints) -> Iterator[Check]:
+def check_cluster_rights(api: Groups, cluster_wide: Constraints) -> Iterator[Check]:
     readable = {
         "nodes": _may_list(api, "/api/v1/nodes"),
         "pods of all namespaces": _may_list(api, "/api/v1/pods"),
-        "clusterqueues": queues.cluster_queues is not None,
-        "resourceflavors": queues.resource_flavors is not None,
+        "clusterqueues": cluster_wide.cluster_queues is not None,
+        "resourceflavors": cluster_wide.resource_flavors is not None,
     }
     if refused := [what for what, allowed in readable.items() if not allowed]:
         yield Check(
@@ -64,6 +66,30 @@ def check_namespace_rights(api: Groups, namespace: str, inventory: Inventory) ->
             detail=f"It is installed but does not answer, so {name} cannot be read.",
             fix=f"Ask an admin to check {server}; `kubectl get apiservices` shows which APIs are available.",
         )
+
+
+def check_dra_rights(api: Groups, namespace: str, inventory: Inventory) -> Iterator[Check]:
+    """Only where a pod has a claim."""
+    versions, dra = api.versions(DRA_GROUP, DRA_VERSIONS), inventory.constraints.dra
+    if not (versions and any(dig(item, "spec", "resourceClaims") for item in inventory.objects.values())):
+        return
+    root = f"/apis/{DRA_GROUP}/{versions[0]}"
+    readable = {
+        "resourceclaimtemplates": dra.templates is not None,
+        "resourceclaims": dra.claims is not None,
+        "deviceclasses": dra.classes is not None,
+        "resourceslices": _may_list(api, f"{root}/resourceslices"),
+        "resourceclaims of all namespaces": _may_list(api, f"{root}/resourceclaims"),
+    }
+    check = partial(Check, name="DRA permissions", namespace=namespace)
+    if refused := [what for what, allowed in readable.items() if not allowed]:
+        yield check(
+            status="warning",
+            detail=f"Pods here have DRA claims, and this account cannot list {', '.join(refused)}.",
+            fix=f"Ask an admin for `list` on them in {DRA_GROUP}. docs/dra.md says what each one adds.",
+        )
+    else:
+        yield check(status="ok", detail="Claims, their templates, classes and ResourceSlices can be read.")
 
 
 def _may_list(api: Groups, path: str) -> bool:

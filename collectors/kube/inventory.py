@@ -39,7 +39,7 @@ class Inventory:
     constraints: Constraints = field(default_factory=Constraints)
 
 
-def read_queues(groups: Groups) -> Constraints:
+def read_cluster_wide(groups: Groups) -> Constraints:
     """Kueue's and DRA's cluster-wide objects, which are the same for every namespace."""
     return Constraints(
         cluster_queues=groups.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from collectors.checks.permissions import check_cluster_rights, check_namespace_rights
+from collectors.checks.permissions import check_cluster_rights, check_dra_rights, check_namespace_rights
 from collectors.checks.telemetry import TelemetryChecks
 from collectors.cluster import list_namespaces, namespace_list_warning, read_view
 from collectors.kube.groups import Groups
-from collectors.kube.inventory import read_queues
+from collectors.kube.inventory import read_cluster_wide
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.transport import RefusedError
 from models.errors import RightsizerError, UsageError
@@ -24,7 +24,7 @@ def diagnose(settings: Settings, window: Window, now: datetime) -> Diagnosis:
 
 
 def _checks(settings: Settings, window: Window) -> Iterator[Check]:
-    api, queues, api_checks = _reach_api(settings)
+    api, cluster_wide, api_checks = _reach_api(settings)
     client = api.client if api else None
     has_default = settings.namespaces or (client and client.namespace)
     named = named_namespaces(settings, client) if has_default else ()
@@ -43,13 +43,14 @@ def _checks(settings: Settings, window: Window) -> Iterator[Check]:
     kinds, found = load_kinds(settings.kinds), bool(named)
     for namespace in namespaces:
         try:
-            view = read_view(api, namespace, kinds, queues)
+            view = read_view(api, namespace, kinds, cluster_wide)
             telemetry = TelemetryChecks(prometheus, namespace, window) if prometheus else None
             if not named and not view.inventory.objects and (telemetry is None or telemetry.is_empty):
                 continue
             found = True
             if api:
                 yield from check_namespace_rights(api, namespace, view.inventory)
+                yield from check_dra_rights(api, namespace, view.inventory)
             if telemetry:
                 yield from telemetry.run(view)
         except RightsizerError as error:
@@ -80,9 +81,9 @@ def _reach_api(settings: Settings) -> tuple[Groups | None, Constraints, list[Che
     try:
         if client := open_kube(settings):
             api = Groups(client)
-            queues = read_queues(api)
+            cluster_wide = read_cluster_wide(api)
             reached = Check(name=name, status="ok", detail=f"{client.server} answers.")
-            return api, queues, [reached, *check_cluster_rights(api, queues)]
+            return api, cluster_wide, [reached, *check_cluster_rights(api, cluster_wide)]
     except UsageError:
         raise
     except RightsizerError as error:
