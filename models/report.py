@@ -56,6 +56,8 @@ class Observed(Value):
 
     running_hours: float = 0
     """Summed over pods and runs."""
+    waiting_hours: float = 0
+    """Held on a node with the container not running, as in a crash loop. Summed likewise."""
     pods: int = 0
     runs: int | None = None
     cpu_mean_cores: float | None = None
@@ -73,6 +75,11 @@ class Observed(Value):
     start_seen: bool = False
     """Whether a container start, with any peak it brings, lies in the window."""
     reading: Reading | None = None
+
+    @property
+    def held_hours(self) -> float:
+        """The hours for which its requests were set aside."""
+        return self.running_hours + self.waiting_hours
 
 
 class GpuNeed(Value):
@@ -148,6 +155,8 @@ class Recommendation(Value):
     steps: tuple[Step, ...] = ()
     lifecycle: Lifecycle = "service"
     init: bool = False
+    model_server: bool = False
+    """It answers requests with a model, so a quiet GPU may only be waiting for one."""
     target: Target | None = None
     pool: Pool | None = None
     placement: Placement = Field(default_factory=Placement)

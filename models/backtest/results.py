@@ -35,7 +35,7 @@ class MemoryScore(Value):
     gib: float
     """The limit, for one replica of each workload."""
     overruns: int
-    """The workloads that passed it at least once."""
+    """The workloads that passed it at least once, or were OOM-killed at a limit as high."""
 
 
 class GpuScore(Value):
@@ -64,6 +64,8 @@ class Peaks(Value):
     cpu_cores: float | None = None
     memory_bytes: int | None = None
     gpu_memory_mib: float | None = None
+    oom_killed_at_bytes: int | None = None
+    """The highest limit at which it was killed for lack of memory."""
 
 
 class Trial(Value):

@@ -22,18 +22,25 @@ from models.quantities import GIB
 from models.report import Confidence
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
 from models.sizes import MODEL_NAMES, Gpu, Size
-from models.usage.buckets import HOUR_SECONDS, Array
+from models.sizing.failures import is_real_limit
+from models.sizing.statistics import highest
+from models.usage.buckets import HOUR_SECONDS, Array, Metric, Window
+from models.usage.workloads import PodUsage
 
 _SYNTHETIC = FindingCode.SYNTHETIC_DATA
 _Part = TypeVar("_Part", CpuScore, MemoryScore, GpuScore)
 
 
-def peaks_of(traces: Sequence[Trace]) -> Peaks:
+def peaks_of(traces: Sequence[Trace], pods: Sequence[PodUsage], part: Window) -> Peaks:
+    """The peaks of one part of a workload's history. Kills are in the pods' buckets, not in the traces."""
+    limits = (highest(pod.usage.within(part).series.get(Metric.OOM_LIMIT)) for pod in pods)
+    killed_at = max((round(limit) for limit in limits if limit and is_real_limit(limit)), default=None)
     memory = _highest(containers(traces), Signal.MEMORY)
     return Peaks(
         cpu_cores=_highest(containers(traces), Signal.CPU),
         memory_bytes=None if memory is None else round(memory),
         gpu_memory_mib=_highest(devices(traces), Signal.GPU_MEMORY),
+        oom_killed_at_bytes=killed_at,
     )
 
 
@@ -52,9 +59,10 @@ def score_cpu(size: Size, seconds: Array, cores: Array) -> CpuScore:
 def score_memory(size: Size, later: Peaks) -> MemoryScore | None:
     """A request with no limit is held to the same test, so that leaving the limit off gains nothing."""
     limit = size.memory_limit_bytes or size.memory_request_bytes
-    if limit is None or later.memory_bytes is None:
+    if limit is None or (later.memory_bytes is None and later.oom_killed_at_bytes is None):
         return None
-    return MemoryScore(gib=limit / GIB, overruns=int(later.memory_bytes > limit))
+    exceeded = (later.memory_bytes or 0) > limit or (later.oom_killed_at_bytes or 0) >= limit
+    return MemoryScore(gib=limit / GIB, overruns=int(exceeded))
 
 
 def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Peaks) -> GpuScore | None:

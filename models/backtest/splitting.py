@@ -71,5 +71,5 @@ def as_of(workload: Workload, earlier: Window) -> Workload:
     if isinstance(past, SampledWorkload):
         return replace(past, pods=pods_of(past.traces, earlier), traces=traces_within(past.traces, earlier))
     cut = (pod_within(pod, earlier) for pod in workload.pods)
-    pods = (replace(pod, restarts=0, waiting_reason=None, exit_code=None) for pod in cut)
+    pods = (replace(pod, restarts=0, waiting_reason=None, waiting_since=None, exit_code=None) for pod in cut)
     return replace(past, pods=tuple(pod for pod in pods if pod.usage.length))

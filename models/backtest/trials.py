@@ -73,7 +73,8 @@ def _run_trial(workload: Workload, snapshot: Snapshot, options: Options, split: 
         "krr": krr.size_of(before, workload.current),
         "vpa": vpa.size_of(before, workload.current, earlier.end),
     }
-    peaks, later_peaks = scoring.peaks_of(before), scoring.peaks_of(after)
+    peaks = scoring.peaks_of(before, workload.pods, earlier)
+    later_peaks = scoring.peaks_of(after, workload.pods, later)
     scores = _scores(sizes, options.catalog.find(entry.gpu_model), peaks, later_peaks, after)
     if scores["cost"] == Score():
         return "no resource measured in both parts"

@@ -34,6 +34,8 @@ class GpuModel(Value):
     fp16_tflops: float | None = None
     profiles: tuple[MigProfile, ...] = ()
     """Smallest first; the last is the whole card as one instance. Empty without MIG."""
+    unlisted_mig: bool = False
+    """It has MIG, but `profiles` is empty since their usable sizes are not known."""
 
     def profile(self, name: str | None) -> MigProfile | None:
         """A variant such as `1g.5gb+me` is sized like its base profile."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from models.findings import Finding, FindingCode
 from models.report import Alternative, Outcome, Step
+from models.runtimes.parsing import DetectedRuntime
 from models.sizes import ModelName, Resource
 from models.sizing.options import Options
 from models.sizing.policy import Policies
@@ -21,6 +22,7 @@ class SizingContext:
     options: Options
     policies: Policies
     timeline: Timeline
+    runtimes: list[DetectedRuntime]
     findings: list[Finding]
     sizes_only: bool = False  # a term: whatever only informs may be skipped
     steps: list[Step] = field(default_factory=list)

@@ -12,6 +12,7 @@ import numpy as np
 from models.findings import FindingCode
 from models.quantities import format_cores
 from models.sizes import MODEL_NAMES, ModelName
+from models.sizing import runtime_settings
 from models.sizing.context import SizingContext
 from models.sizing.evidence import is_measured
 from models.sizing.gpu.load import ACTIVE
@@ -55,10 +56,14 @@ def size_cpu(context: SizingContext, enough: bool, hit_limit: float | None) -> d
     load = _load(timeline, cores, waits=context.workload.lifecycle != "service")
     context.add_step("cpu", f"The busiest replica's mean is {load.mean:.3f} cores, its peak {load.peak:.3f}.")
     sizes: dict[ModelName, Cpu] = {}
-    wanted = 0.0
-    for model, policy in context.policies.items():  # cost comes first, and is the floor of performance
-        wanted = max(wanted, _target(context, model, policy, load))
-        size = _keep_or_change(context, model, current, wanted)
+    wanted = {model: _target(context, model, policy, load) for model, policy in context.policies.items()}
+    most = wanted["performance"] = max(wanted.values())
+    counted = runtime_settings.counts_from_cpu_request(context, most)
+    if counted:
+        context.add_step("cpu", "The request stays as it is: the program counts its CPUs from it.")
+    floor = 0 if counted else runtime_settings.cpu_floor(context, wanted["cost"], most)
+    for model in MODEL_NAMES:
+        size = current if counted else _keep_or_change(context, model, current, max(wanted[model], floor))
         sizes[model] = _above_throttling_limit(context, model, size, hit_limit) if hit_limit else size
     if (sizes["performance"].request or 0) < (sizes["cost"].request or 0):
         sizes["performance"] = sizes["cost"]

@@ -9,6 +9,7 @@ from models.report import Observed, Recommendation, Run
 from models.sizing.options import Options
 from models.sizing.statistics import highest, weighted_sum
 from models.sizing.timeline import Timeline, activity, bucket_end, card_of
+from models.sizing.waiting import waiting_seconds
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import PodUsage, Workload
@@ -64,8 +65,11 @@ def _observed(workload: Workload, timeline: Timeline) -> Observed:
         weighted_sum(pod.usage.get(Metric.CPU_MEAN), pod.usage.get(Metric.RUNNING_SECONDS))
         for pod in timeline.pods
     )
+    # An init container's wait is its pod's, and is counted with the main containers.
+    waiting = 0 if workload.init else sum(waiting_seconds(pod, timeline.window) for pod in workload.pods)
     return Observed(
         running_hours=round(timeline.running_seconds / HOUR_SECONDS, 3),
+        waiting_hours=round(waiting / HOUR_SECONDS, 3),
         pods=len(timeline.pods),
         runs=timeline.runs if workload.lifecycle == "batch" or workload.pool else None,
         cpu_mean_cores=_mean(cpu_sums),

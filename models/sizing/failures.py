@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from models.findings import FindingCode
-from models.quantities import describe_bytes
+from models.quantities import GIB, MIB, describe_bytes
 from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.statistics import highest, total
 from models.sizing.wording import counted
@@ -26,6 +26,11 @@ class OomKill:
     failed_bytes: float | None
     """The highest limit that failed or, with no limit, the most that it held. None if neither is known."""
     limited: bool
+
+
+def is_real_limit(size_bytes: float) -> bool:
+    """A cgroup with no limit can report one of 8 EiB."""
+    return MIB <= size_bytes <= 64 * 1024 * GIB
 
 
 def find_crash_loop(context: SizingContext) -> None:
@@ -56,6 +61,7 @@ def find_oom_kill(context: SizingContext) -> OomKill | None:
     limit = timeline.peak(Metric.OOM_LIMIT)
     if limit is None:
         return _find_probable_kill(context)
+    limit = limit if is_real_limit(limit) else 0
     kills = sum(map(_kills, timeline.pods))
     where = f"at a limit of {describe_bytes(limit)}" if limit else "with no known limit"
     context.add_finding(

@@ -14,8 +14,10 @@ from models.sizing.context import SizingContext
 from models.sizing.entries import start_seen
 from models.sizing.evidence import is_measured
 from models.sizing.failures import OomKill
+from models.sizing.growth import find_growth
 from models.sizing.policy import Policy
 from models.sizing.rounding import round_bytes
+from models.sizing.runtime_settings import memory_floor
 from models.sizing.statistics import percentile, ranked
 from models.sizing.sums import Sum, largest
 from models.usage.buckets import Metric
@@ -47,7 +49,11 @@ def size_memory(context: SizingContext, enough: bool, kill: OomKill | None) -> d
         wanted = {model: _target(context, model, context.policies[model], typical, peak) for model in sizes}
         wanted["performance"] = max(wanted.values())
         if not _is_cache_bound(context, peak, wanted["performance"], killed=kill is not None):
-            sizes = {model: _keep_or_change(context, model, current, wanted[model], peak) for model in sizes}
+            find_growth(context, "memory", wanted["cost"])
+            floor = memory_floor(context, peak, wanted["cost"], wanted["performance"])
+            for model in sizes:
+                size = _keep_or_change(context, model, current, wanted[model], peak)
+                sizes[model] = size if size == current else _above_floor(current, size, floor)
     if kill and kill.failed_bytes:
         sizes = {model: _above_kill(context, model, size, kill) for model, size in sizes.items()}
     if (sizes["performance"].request or 0) < (sizes["cost"].request or 0):
@@ -112,6 +118,22 @@ def _keep_or_change(
         return Memory(wanted, current.limit and max(current.limit, wanted))
     context.add_step("memory", f"It stays as it is: {reason}.", model)
     return current
+
+
+def _above_floor(current: Memory, size: Memory, floor: int) -> Memory:
+    """Neither figure falls under the floor, and no limit is added under it. Nor does either rise for it."""
+
+    def kept(now: int | None, advised: int | None) -> int:
+        near = now is not None and now <= floor * (1 + _SMALL_SHARE)
+        return max(advised or 0, (now or 0) if near else floor)
+
+    if floor <= (size.request or 0):
+        return size
+    reserved = current.limit if current.request is None else current.request
+    request = size.request if reserved is None else kept(reserved, size.request)
+    if size.limit is None or (current.limit is None and (request or 0) < floor):
+        return Memory(request, None)
+    return Memory(request, max(kept(current.limit, size.limit), request or 0))
 
 
 def _above_kill(context: SizingContext, model: ModelName, size: Memory, kill: OomKill) -> Memory:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from models.devices.catalog import Catalog, load_catalog
 from models.kube.kinds import Kind, load_kinds
+from models.runtimes.catalog import Runtime, load_runtimes
 from models.sizes import ModelName
 
 
@@ -13,6 +14,7 @@ from models.sizes import ModelName
 class Options:
     catalog: Catalog = field(default_factory=load_catalog)
     kinds: Mapping[str, Kind] = field(default_factory=load_kinds)
+    runtimes: Mapping[str, Runtime] = field(default_factory=load_runtimes)
     policy: Literal["default", "kruize"] = "default"
     max_slowdown: float = 0.10  # of the performance model: 0.10 is a tenth longer
     sharing: Literal["kai", "runai", "hami"] | None = None  # advise fractions for this scheduler

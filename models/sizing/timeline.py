@@ -130,6 +130,11 @@ def mean_activity(usage: Usage) -> Array:
     return np.where(gaps, usage.get(Metric.GPU_PEAK), mean) if gaps.any() else mean
 
 
+def video_activity(usage: Usage) -> Array:
+    """The peak of a device's video encoder or decoder in each bucket."""
+    return np.fmax(usage.get(Metric.GPU_ENCODER_PEAK), usage.get(Metric.GPU_DECODER_PEAK))
+
+
 def bucket_end(bucket: int) -> float:
     return float(bucket * BUCKET_SECONDS)
 

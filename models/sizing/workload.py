@@ -3,8 +3,9 @@
 from models.findings import FindingCode
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.report import TERM_DAYS, Recommendation, Term, TermSizes
+from models.runtimes.parsing import detect_runtimes
 from models.sizes import MODEL_NAMES, Size
-from models.sizing import bad_samples, changes, evidence, failures, throttling
+from models.sizing import bad_samples, changes, evidence, failures, runtime_settings, throttling, waiting
 from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
@@ -13,18 +14,18 @@ from models.sizing.memory import size_memory
 from models.sizing.options import Options
 from models.sizing.policy import policies_of
 from models.sizing.timeline import Timeline, timeline_of
-from models.usage.buckets import DAY_SECONDS
+from models.usage.buckets import DAY_SECONDS, Metric
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 
 
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
     policies, window = policies_of(options.tuning), snapshot.window
+    runtimes = detect_runtimes(options.runtimes.values(), workload.key.kind, workload.program)
 
     def context_of(timeline: Timeline, sizes_only: bool = False) -> SizingContext:
-        return SizingContext(
-            workload, snapshot, options, policies, timeline, list(workload.findings), sizes_only
-        )
+        findings = list(workload.findings)
+        return SizingContext(workload, snapshot, options, policies, timeline, runtimes, findings, sizes_only)
 
     timeline = timeline_of(workload, window)
     context = context_of(timeline)
@@ -42,6 +43,8 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             "cost": sizes.cost,
             "performance": sizes.performance,
             "terms": terms,
+            "model_server": timeline.peak(Metric.KV_CACHE_PEAK) is not None
+            or any(detected.runtime.serves_models for detected in runtimes),
             "confidence": evidence.confidence_of(context) if timeline.running_seconds else "low",
             "observed": entry.observed.model_copy(update={"gpu_idle_hours": context.idle_hours}),
             "findings": tuple(context.findings),
@@ -66,7 +69,9 @@ def _decide(context: SizingContext) -> TermSizes:
     bad_samples.find_bad_samples(context)
     if not context.sizes_only:
         evidence.note_short_runs(context)
+        waiting.find_waiting_gpu(context)
     _note_autoscalers(context)
+    runtime_settings.find_unreadable(context)
     hit_limit = throttling.find_throttling(context) if enough else None
     gpu = size_gpu(context, enough)
     cpu = size_cpu(context, enough, hit_limit)

@@ -20,6 +20,7 @@ class ContainerCommand:
     image: str = ""
     arguments: tuple[str, ...] = field(default=(), repr=False)  # command and args, or a serving runtime
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    owner_fields: Mapping[str, str] = field(default_factory=dict, repr=False)  # such as numProcPerNode
     shared_memory_bytes: int | None = None  # sizeLimit of its memory-backed emptyDirs; 0 if unlimited
 
 
@@ -55,6 +56,7 @@ class PodUsage:
     size: Size | None = None  # what this pod asked for, where known
     restarts: int = 0  # over the pod's whole life, where known
     waiting_reason: str | None = None  # as of now, such as CrashLoopBackOff
+    waiting_since: float | None = None  # if it is waiting now: when its node took the pod, in epoch seconds
     exit_code: int | None = None  # of its last termination
     failed: bool = False  # it ended in an error, even if the exit code is unknown
     start_missed: bool = False  # it was, or may have been, running before its first sample

@@ -77,6 +77,8 @@ def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
     start = "a start was seen" if seen.start_seen else "no start was seen"
     running = f"{words.hours(seen.running_hours)} hours over {words.counted(seen.pods, 'pod')}{runs}; {start}"
     yield "running", running if seen.running_hours else "not seen running in the window"
+    if seen.waiting_hours:
+        yield "waiting", f"{words.hours(seen.waiting_hours)} hours on a node, without running"
     if entry.current.gpu:
         mean, peak, coverage = (
             "" if share is None else words.percent(share)
@@ -94,9 +96,9 @@ def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
 def _outcomes(report: Report, entry: Recommendation, page: Page) -> list[str]:
     cost, performance = (_outcome_cells(report, entry, model) for model in MODEL_NAMES)
     rows = [(row, cost[row] or "-", performance[row] or "-") for row in cost if cost[row] or performance[row]]
-    lines = page.wrap(_spend(report, entry), "  ") if entry.observed.running_hours else []
+    lines = page.wrap(_spend(report, entry), "  ") if entry.observed.held_hours else []
     lines += page.grid([("", "COST", "PERFORMANCE"), *rows], 2) if rows else []
-    return ["Cost and savings, over the hours that it ran", *lines] if lines else []
+    return ["Cost and savings, over the hours that it was on a node", *lines] if lines else []
 
 
 def _spend(report: Report, entry: Recommendation) -> str:
@@ -104,18 +106,18 @@ def _spend(report: Report, entry: Recommendation) -> str:
     if entry.current.gpu and spend.gpu_hours_held is None:
         sentences.append("Its share of a card is unknown, and so are its GPU-hours.")
     elif spend.gpu_hours_held is not None:
-        cards = spend.gpu_hours_held / entry.observed.running_hours
+        cards = spend.gpu_hours_held / entry.observed.held_hours
         used = (
             "" if spend.gpu_hours_used is None else f", of which it used {words.hours(spend.gpu_hours_used)}"
         )
         sentences.append(
-            f"{words.hours(entry.observed.running_hours)} hours x {cards:.3g} of a card is "
+            f"{words.hours(entry.observed.held_hours)} hours x {cards:.3g} of a card is "
             f"{words.hours(spend.gpu_hours_held)} GPU-hours{used}."
         )
     if spend.money is None or prices is None:
         sentences.append("Its cost is unknown.")
     else:
-        rate = words.money(spend.money / entry.observed.running_hours, prices)
+        rate = words.money(spend.money / entry.observed.held_hours, prices)
         sentences.append(
             f"At {rate} an hour ({prices.source}, {prices.date}) it cost {words.money(spend.money, prices)}."
         )

@@ -17,7 +17,7 @@ from models.samples.bucketing import pods_of
 from models.samples.series import SampledWorkload, Signal, Trace, samples_of
 from models.sizes import Gpu, Size
 from models.sizing.options import Options
-from models.usage.buckets import DAY_SECONDS, Window
+from models.usage.buckets import DAY_SECONDS, Metric, Usage, Window, merge
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Device, Workload
 
@@ -122,3 +122,13 @@ def test_kruize_gains_no_cards_by_overlooking_a_second_gpu():
         workload([1] * 96, gpu_mib=30_000), current=Size(gpu=Gpu(resource="nvidia.com/gpu", count=2))
     )
     assert run(pair).totals["kruize-cost"].gpu.cards == 2
+
+
+@pytest.mark.parametrize(("killed_at_mib", "overruns"), [(4096, 1), (2048, 0), (0, 0)])
+def test_an_oom_kill_in_the_scored_part_exceeds_every_size_up_to_its_limit(killed_at_mib, overruns):
+    subject = workload([1] * 288, 3000, sampled=False)
+    usage = subject.pods[0].usage
+    kill = Usage(usage.last_bucket - 3, {Metric.OOM_LIMIT: np.array([float(killed_at_mib * MIB)])})
+    [trial] = run(replace(subject, pods=(replace(subject.pods[0], usage=merge([usage, kill])),))).workloads
+    assert {score.memory.overruns for score in trial.scores.values()} == {overruns}
+    assert trial.earlier.oom_killed_at_bytes is None

@@ -6,20 +6,23 @@ from numpy.typing import NDArray
 from models.devices.catalog import GpuModel
 from models.devices.nvidia import MIG_DEVICE_CLASS
 from models.findings import FindingCode
+from models.quantities import MIB
 from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.context import SizingContext
 from models.sizing.evidence import ENOUGH_MEASURED_SECONDS
-from models.sizing.gpu import fractions, idleness, ranks, reservations, slices, telemetry
+from models.sizing.gpu import engines, fractions, idleness, ranks, reservations, slices, telemetry
 from models.sizing.gpu.hardware import as_on_nodes
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
+from models.sizing.growth import find_growth
+from models.sizing.runtime_settings import find_gpu_counted_by_name
 from models.sizing.statistics import highest
 from models.sizing.timeline import Timeline, card_of
 from models.sizing.wording import duration
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
 
 # With these a GPU may still grow; any other finding that keeps it leaves it exactly as it is.
-_MAY_GROW = (FindingCode.OOM_KILLED, FindingCode.SLICE_PLATEAU)
+_MAY_GROW = (FindingCode.OOM_KILLED, FindingCode.SLICE_PLATEAU, FindingCode.MEMORY_GROWING)
 _SERVING_SECONDS = 4 * HOUR_SECONDS  # of buckets with a burst, where no mean reaches 1%
 
 
@@ -35,6 +38,7 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
     if not _is_credible(context, held, card, enough):
         ranks.find_ranks(context, held, measured=False)
         return None
+    engines.find_engines(context, held)
     idleness.find_idleness(context, held)
     telemetry.find_hang(context, card)
     ranks.find_ranks(context, held, measured=True)
@@ -53,6 +57,10 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
     if card:
         telemetry.find_mixed_cards(context, card)
         telemetry.find_plateau(context, context.history("gpu"), card, held)
+    if load and not _reasons_to_keep(context):
+        find_growth(context, "gpu", needs["cost"].memory_mib * MIB)
+        if not held.profile and not held.share:
+            find_gpu_counted_by_name(context)
     reasons = _reasons_to_keep(context)
     if reasons or not card or not load:
         context.add_step("gpu", f"It stays as it is, because of {', '.join(reasons)}.")
@@ -153,8 +161,12 @@ def _fit(
     if card.profiles:
         return slices.choose_slices(context, card, held, load, needs)
     context.outcomes.update({model: Outcome(gpu_need=needs[model]) for model in needs})
-    context.add_step("gpu", f"{card.id} has no MIG, so the card is kept.")
-    if context.alternatives:
+    context.add_step("gpu", f"{card.id} has no slices in the catalogue, so the card is kept.")
+    if card.unlisted_mig:
+        message = f"{card.id} has MIG, but the catalogue lacks its slices' usable sizes, and none is guessed."
+        advice = "Add them under [[gpus]] in the settings file, from `nvidia-smi mig -lgip`."
+        context.add_finding(FindingCode.SLICES_UNKNOWN, f"{message} {advice}", "gpu")
+    elif context.alternatives:
         message = f"{card.id} has no MIG slices, but this load leaves room to share it."
         context.add_finding(FindingCode.NO_MIG, f"{message} See the fraction among its alternatives.", "gpu")
     return None

@@ -11,9 +11,9 @@ from models.kube.kinds import Kind
 from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE, BURST, LOW_BURST
-from models.sizing.gpu.ranks import other_roles
+from models.sizing.gpu.ranks import is_used, other_roles
 from models.sizing.statistics import highest
-from models.sizing.timeline import Timeline, activity, mean_activity
+from models.sizing.timeline import Timeline, activity, on_grid, video_activity
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
 from models.usage.workloads import Workload
 
@@ -65,7 +65,8 @@ def _idle_seconds(timeline: Timeline) -> float:
     busy = timeline.busy
     if busy[-1] >= ACTIVE:
         return 0.0
-    worked = np.flatnonzero((busy >= ACTIVE) | (timeline.bursts >= BURST))
+    video = on_grid(video_activity(timeline.gpu), timeline.gpu, timeline.container)
+    worked = np.flatnonzero((busy >= ACTIVE) | (timeline.bursts >= BURST) | (video >= ACTIVE))
     since = worked[-1] + 1 if len(worked) else 0
     quiet = np.where(busy[since:] < ACTIVE, np.minimum(timeline.running[since:], BUCKET_SECONDS), 0)
     # The last work may have been at the very start of its bucket.
@@ -93,7 +94,4 @@ def _is_held_and_watched(context: SizingContext, held: Gpu) -> bool:
     # Not the first bucket, which may hold the whole job's last work.
     first = recent.window.first_bucket + 1
     peers = (gpu.usage.between(first, last) for pod in other_roles(context) for gpu in pod.devices)
-    return not any(
-        (highest(mean_activity(usage)) or 0) >= ACTIVE or (highest(activity(usage)) or 0) >= BURST
-        for usage in peers
-    )
+    return not any(is_used(usage) or (highest(activity(usage)) or 0) >= BURST for usage in peers)

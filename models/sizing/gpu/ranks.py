@@ -10,7 +10,7 @@ from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE
 from models.sizing.statistics import highest, known
-from models.sizing.timeline import mean_activity
+from models.sizing.timeline import mean_activity, video_activity
 from models.sizing.wording import counted, listed
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.workloads import ContainerCommand, DeviceUsage, PodUsage
@@ -57,6 +57,11 @@ def other_roles(context: SizingContext) -> Iterator[PodUsage]:
             yield from (pod for pod in other.pods if pod.devices)
 
 
+def is_used(device: Usage) -> bool:
+    """Whether it computed, encoded or decoded in any bucket."""
+    return any((highest(read(device)) or 0) >= ACTIVE for read in (mean_activity, video_activity))
+
+
 def _spans_pods(program: ContainerCommand) -> bool:
     sizes = [program.environment.get(name, "") for name in _SIZE_VARIABLES]
     sizes += _SIZE_FLAGS.findall(" ".join(program.arguments))
@@ -68,7 +73,7 @@ def _ranks(pods: Iterable[PodUsage], window: Window) -> Iterator[_Rank]:
         for gpu in pod.devices:
             busy = known(mean_activity(gpu.usage.within(window)))
             if len(busy):
-                yield _Rank(pod, gpu, float(busy.mean()), bool(busy.max() >= ACTIVE))
+                yield _Rank(pod, gpu, float(busy.mean()), is_used(gpu.usage.within(window)))
 
 
 def _describe_ranks(context: SizingContext, held: Gpu, ranks: list[_Rank]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from models.sizing.context import SizingContext
 from models.sizing.evidence import ENOUGH_SECONDS, LEAST_COVERAGE, WELL_COVERED, note_gaps
 from models.sizing.gpu.load import ACTIVE, has_same_profiles
 from models.sizing.statistics import highest, known
-from models.sizing.timeline import Timeline, activity, mean_activity
+from models.sizing.timeline import Timeline, activity, mean_activity, video_activity
 from models.sizing.wording import duration
 from models.usage.buckets import BUCKET_SECONDS, Metric, Usage
 from models.usage.workloads import DeviceUsage
@@ -163,7 +163,8 @@ def _over_full(context: SizingContext, gpu: DeviceUsage, card: GpuModel | None) 
 
 def _conflict(gpu: DeviceUsage, card: GpuModel | None) -> str | None:
     usage = gpu.usage
-    series, busy, peak = usage.series, mean_activity(usage), activity(usage)
+    series, busy = usage.series, mean_activity(usage)
+    peak = np.fmax(activity(usage), video_activity(usage))  # video, too, draws power and moves memory
     # A mean is compared with the other's peak, which no honest difference in sampling can put far below it.
     # One small kernel keeps a card busy on few SMs, so only no SM activity at all is a conflict.
     for metric, floor in ((Metric.ENGINE_PEAK, busy / 4), (Metric.SM_PEAK, ACTIVE / 2)):

@@ -1,0 +1,169 @@
+"""Finds a runtime's settings in what a container runs, and says where each value is spelt.
+
+Arguments and variables can hold secrets, so a result holds only names from the runtime's own description,
+numbers and positions. It never holds the container's text.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from models.quantities import GIB, MIB
+from models.runtimes.catalog import Runtime, Setting
+from models.usage.workloads import ContainerCommand
+
+_VALUE = re.compile(r"""['"]?([^\s'";&|\\]*)""")
+_REFERENCE = re.compile(r"\$(?:\((\w+)\)|\{(\w+)\}|(\w+))")
+_AMOUNT = re.compile(
+    r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(e\+?\d{1,2})? ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE
+)
+_SCALES = {None: 1, "bytes": 1, "MiB": MIB, "GiB": GIB, "percent": 0.01}
+# Outside these a value is a mistake, or in a unit that we misread.
+_BYTES, _SHARE = (MIB, 64 * 1024 * GIB), (0.01, 1)
+_PLAUSIBLE = {"memory": _BYTES, "gpu-memory": _BYTES, "memory-share": _SHARE, "gpu-memory-share": _SHARE}
+_PLAUSIBLE |= {"cpu": (0, 4096), "count": (1, 10**9)}
+
+
+class Location(NamedTuple):
+    """The value is `text[start:end]` of one argument, variable or field."""
+
+    source: Literal["argument", "variable", "field"]
+    key: int | str  # an index into the command followed by its arguments, or a name
+    start: int
+    end: int
+
+
+class SettingValue(NamedTuple):
+    setting: Setting
+    name: str  # the flag, variable or field in use, as the runtime's description spells it
+    value: float | None  # bytes, a share or a count; None if it cannot be read or makes no sense
+    location: Location
+
+
+class DetectedRuntime(NamedTuple):
+    runtime: Runtime
+    values: tuple[
+        SettingValue, ...
+    ]  # of the settings in force, by setting, then in the order that they are spelt
+
+    def of(self, setting: Setting) -> list[SettingValue]:
+        return [found for found in self.values if found.setting is setting]
+
+    def is_overridden(self, setting: Setting) -> bool:
+        return any(found.setting.name in setting.overridden_by for found in self.values)
+
+
+def detect_runtimes(
+    runtimes: Iterable[Runtime], kind: str, command: ContainerCommand
+) -> list[DetectedRuntime]:
+    """The runtimes that the container runs. One with no sign to know it by is known by its settings."""
+    text = "\n".join((kind, command.image, *command.arguments, *command.environment)).lower()
+    detected = []
+    for runtime in runtimes:
+        named = (runtime.pattern and runtime.pattern.search(text)) or _any_set(
+            runtime.when_variables, command
+        )
+        if (runtime.pattern or runtime.when_variables) and not named:
+            continue
+        in_force = settings_in_force(runtime, command)
+        if (named or in_force.values) and not is_turned_off(runtime, command):
+            detected.append(in_force)
+    return detected
+
+
+def settings_in_force(runtime: Runtime, command: ContainerCommand) -> DetectedRuntime:
+    """The runtime with the values that the container gives it, less those that another overrides."""
+    spelt = DetectedRuntime(runtime, tuple(find_settings(runtime, command)))
+    in_force = (found for found in spelt.values if not spelt.is_overridden(found.setting))
+    return DetectedRuntime(runtime, tuple(in_force))
+
+
+def is_turned_off(runtime: Runtime, command: ContainerCommand) -> bool:
+    return _any_set(runtime.unless_variables, command)
+
+
+def _any_set(patterns: dict[str, re.Pattern[str]], command: ContainerCommand) -> bool:
+    variables = command.environment
+    values = {name: " ".join(variables.values()) if name == "*" else variables.get(name) for name in patterns}
+    return any(value and patterns[name].search(value.lower()) for name, value in values.items())
+
+
+def find_settings(runtime: Runtime, command: ContainerCommand) -> Iterator[SettingValue]:
+    """Every place where one of the runtime's settings has a value, overridden or not."""
+    everything = " ".join((*command.arguments, *command.environment.values()))
+    for setting in runtime.settings:
+        places = list(_named_places(setting, command))
+        if setting.flag_pattern and setting.flag_pattern.search(everything):
+            places += _flag_places(setting, setting.flag_pattern, command)
+        for name, place in places:
+            location = _followed(place, command)
+            text = _text_at(location, command).strip()
+            if text.lower() not in setting.unset:
+                yield SettingValue(setting, name, _parse(setting, text), location)
+
+
+def _named_places(setting: Setting, command: ContainerCommand) -> Iterator[tuple[str, Location]]:
+    for name in setting.variables:
+        if name in command.environment:
+            yield name, Location("variable", name, 0, len(command.environment[name]))
+        for index, argument in enumerate(command.arguments):  # a shell line: export NAME=8; python ...
+            if name in argument:
+                for match in re.finditer(rf"(?<![\w-]){re.escape(name)}=", argument):
+                    yield name, Location("argument", index, *_value_span(argument, match.end()))
+    for name in setting.fields:
+        if name in command.owner_fields:
+            yield name, Location("field", name, 0, len(command.owner_fields[name]))
+
+
+def _flag_places(
+    setting: Setting, pattern: re.Pattern[str], command: ContainerCommand
+) -> Iterator[tuple[str, Location]]:
+    """Flags inside variables, such as JAVA_OPTS, and then among the arguments, shell lines included."""
+    for variable, text in command.environment.items():
+        for match in pattern.finditer(text):
+            location = Location("variable", variable, *_value_span(text, match.end()))
+            yield setting.flags[(match.lastindex or 1) - 1], location
+    arguments = command.arguments
+    for index, text in enumerate(arguments):
+        for match in pattern.finditer(text):
+            location = Location("argument", index, *_value_span(text, match.end()))
+            if match.end() == len(text) and not text.endswith("=") and index + 1 < len(arguments):
+                location = Location("argument", index + 1, 0, len(arguments[index + 1]))
+            yield setting.flags[(match.lastindex or 1) - 1], location
+
+
+def _value_span(text: str, start: int) -> tuple[int, int]:
+    match = _VALUE.match(text, start)
+    return match.span(1) if match else (start, start)
+
+
+def _followed(location: Location, command: ContainerCommand) -> Location:
+    """A value of `$(HEAP)` or `$HEAP` is spelt in that variable."""
+    reference = _REFERENCE.fullmatch(_text_at(location, command))
+    name = reference[reference.lastindex or 1] if reference else ""
+    if name not in command.environment:
+        return location
+    return Location("variable", name, 0, len(command.environment[name]))
+
+
+def _text_at(location: Location, command: ContainerCommand) -> str:
+    source, key, start, end = location
+    if isinstance(key, int):
+        return command.arguments[key][start:end]
+    return (command.environment if source == "variable" else command.owner_fields)[key][start:end]
+
+
+def _parse(setting: Setting, text: str) -> float | None:
+    """`8g` and `8GB` are both read as 8 GiB: runtimes differ, and the larger reading is the safe one."""
+    scale = _SCALES[setting.unit]
+    if setting.hexadecimal:
+        value = int(text, 16) * scale if re.fullmatch("(0[xX])?[0-9a-fA-F]{1,16}", text) else None
+    elif match := _AMOUNT.fullmatch(text):
+        if match[3]:
+            decimal = setting.lowercase_is_decimal and match[3].islower() and not match[4]
+            scale = (1000 if decimal else 1024) ** ("kmgt".find(match[3].lower()) + 1)
+        value = float(match[1] + (match[2] or "")) * scale
+    else:
+        value = None
+    low, high = _PLAUSIBLE[setting.sets]
+    return value if value is not None and low <= value <= high else None
