@@ -20,7 +20,8 @@ MANIFEST = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: " + "x" * 300 + "}
 
 
 def launch(folder, words, stdout, unbuffered="1", **options):
-    environment = {"HOME": str(folder), "PYTHONUNBUFFERED": unbuffered}
+    # Under a limit on file size, Python would leave truncated .pyc files behind.
+    environment = {"HOME": str(folder), "PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.Popen(
         [SCRIPT, *words],
         stdout=stdout,
