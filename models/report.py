@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
+from models.devices.gpu_claim import GpuClaim
 from models.findings import Finding
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import Node
@@ -161,6 +162,8 @@ class Recommendation(Value):
     pool: Pool | None = None
     placement: Placement = Field(default_factory=Placement)
     runs: tuple[Run, ...] = ()
+    claim: GpuClaim | None = Field(default=None, exclude_if=lambda claim: claim is None)
+    """Set where DRA gives it its GPU."""
 
     @property
     def key(self) -> WorkloadKey:

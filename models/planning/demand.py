@@ -33,7 +33,7 @@ def shape_of(entries: Sequence[Recommendation], model: ModelName | None) -> PodS
     for entry in sorted(entries, key=lambda entry: not entry.init):
         size = entry.size(model) if model else entry.current
         requests = {"cpu": round((size.reserved_cores or 0) * 1000), "memory": size.reserved_bytes or 0}
-        if (gpu := planned_gpu(entry, size)) and not gpu.share:
+        if (gpu := planned_gpu(entry, size)) and not (gpu.share or entry.claim):
             requests[gpu.profile or WHOLE] = gpu.count
         containers.append((Resources(requests, {}), entry.init))
     pod = pod_total(containers).requests

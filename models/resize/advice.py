@@ -110,6 +110,7 @@ def from_entry(entry: Recommendation, model: ModelName) -> ContainerResize:
         target=entry.target,
         start_seen=entry.observed.start_seen,
         gpu_model=entry.gpu_model,
+        claim=entry.claim,
         needs_repartition=entry.outcome(model).availability == "repartition",
         obstacles=blocking_obstacles(entry, model),
         replicas=entry.placement.replicas,

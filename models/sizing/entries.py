@@ -30,6 +30,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         init=workload.init,
         target=workload.target,
         pool=workload.pool,
+        claim=workload.claim,
         placement=workload.placement,
         runs=tuple(run for pod in timeline.pods for run in _runs(pod, timeline.window)),
     )

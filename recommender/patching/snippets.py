@@ -37,6 +37,15 @@ def patch_snippet(
     selector = entry.placement.node_selector
     make(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
     container = _container(kind, present, entry)
+    if entry.claim and entry.claim.template and container.pod:
+        put(
+            present,
+            ("metadata",),
+            {**present.get("metadata", {}), "name": entry.name, "namespace": entry.namespace},
+        )
+        put(present, (*container.resources_path, "claims"), [{"name": entry.claim.name}])
+        _name_template(present, container, entry.claim.name, entry.claim.template)
+        container = _container(kind, present, entry)
     resizer = Resizer(catalog or load_catalog(), nodes, FOR_MANIFESTS)
     resize = resizer.resize(present, container, from_entry(entry, model))
     values = {(*block_path(container, edit.area), edit.key): manifest_value(edit) for edit in resize.edits}
@@ -45,11 +54,22 @@ def patch_snippet(
         put(patch, path, "")
         dig(patch, *path[:-1])[path[-1]] = value
     comments = [*_advice(entry, kind), *(f"Note: {each}" for each in (*resize.refusals, *resize.warnings))]
+    created = []
+    if change := resize.claim:
+        _name_template(patch, container, change.claim, change.after)
+        comments.append("First create the ResourceClaimTemplate that follows the patch.")
+        created = ["---", *yaml_text.block(change.template)]
     if kind is not _ANY_CONTAINER:
         version = entry.target.api_version if entry.target else kind.api_version()
         metadata = {"name": entry.name, "namespace": entry.namespace, **patch.pop("metadata", {})}
         patch = {"apiVersion": version, "kind": kind.kind, "metadata": metadata, **patch}
-    return "\n".join([*(f"# {printable(comment)}" for comment in comments), *yaml_text.block(patch)]) + "\n"
+    lines = [*(f"# {printable(comment)}" for comment in comments), *yaml_text.block(patch), *created]
+    return "\n".join(lines) + "\n"
+
+
+def _name_template(document: Json, container: ContainerRef, claim: str | None, template: str) -> None:
+    entries = [{"name": claim, "resourceClaimTemplateName": template}]
+    put(document, (*container.pod_fields_path, "resourceClaims"), entries)
 
 
 def _advice(entry: Recommendation, kind: Kind) -> list[str]:
