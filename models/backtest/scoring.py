@@ -67,7 +67,7 @@ def score_memory(size: Size, later: Peaks) -> MemoryScore | None:
 
 def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Peaks) -> GpuScore | None:
     """Against the memory that a slice really offers, which is less than its name says."""
-    if gpu is None or gpu.share or earlier.gpu_memory_mib is None or later.gpu_memory_mib is None:
+    if gpu is None or not gpu.is_exclusive or earlier.gpu_memory_mib is None or later.gpu_memory_mib is None:
         return None
     if gpu.profile is None:
         return GpuScore(cards=gpu.count, below_seen_peak=0, overruns=0)

@@ -9,7 +9,6 @@ SHARED_SUFFIX = ".shared"
 HAMI_MEMORY = "nvidia.com/gpumem"
 HAMI_PERCENT = "nvidia.com/gpumem-percentage"
 HAMI_CORES = "nvidia.com/gpucores"
-MIG_DEVICE_CLASS = "mig.nvidia.com"
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 CONFIG_LABEL = "nvidia.com/mig.config"

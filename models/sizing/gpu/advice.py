@@ -4,14 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.devices.catalog import GpuModel
-from models.devices.nvidia import MIG_DEVICE_CLASS
 from models.findings import FindingCode
 from models.quantities import MIB
 from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.context import SizingContext
 from models.sizing.evidence import ENOUGH_MEASURED_SECONDS
-from models.sizing.gpu import engines, fractions, idleness, ranks, reservations, slices, telemetry
+from models.sizing.gpu import claims, engines, fractions, idleness, ranks, reservations, slices, telemetry
 from models.sizing.gpu.hardware import as_on_nodes
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
 from models.sizing.growth import find_growth
@@ -76,15 +75,9 @@ def _reasons_to_keep(context: SizingContext) -> list[str]:
 
 def _is_credible(context: SizingContext, held: Gpu, card: GpuModel | None, enough: bool) -> bool:
     """Whether there are figures that are this workload's own, and that show it at its real work."""
-    if telemetry.find_sharing(context, held):
+    if telemetry.find_sharing(context, held) or claims.find_unmeasured_claim(context, held):
         return False
     timeline = context.timeline
-    if held.share and held.share.by == "dra" and not timeline.devices:
-        message = "It gets its devices through a DRA claim, and no GPU metrics name its pods."
-        context.add_finding(
-            FindingCode.GPU_CLAIM, f"{message} Turn on KUBERNETES_ENABLE_DRA in dcgm-exporter.", "gpu"
-        )
-        return False
     if context.has(FindingCode.CRASH_LOOPING) or context.has_bad_samples("gpu"):
         return False
     if enough or (not timeline.devices and (timeline.running_seconds or context.workload.reading)):
@@ -144,16 +137,12 @@ def _fit(
     context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
 ) -> dict[ModelName, Gpu] | None:
     need = needs["performance"]
-    if held.share and held.share.by == "dra":
-        fits = [profile.name for profile in card.profiles[:-1] if not slices.shortfall(card, profile, need)]
-        hint = f"a new claim for {fits[0]} from {MIG_DEVICE_CLASS}" if fits else "no slice"
-        message = f"Its GPU comes from a DRA claim, which cannot be edited; {hint} would do."
-        context.add_finding(FindingCode.GPU_CLAIM, message, "gpu")
+    if claims.find_fixed_claim(context, card, held, need):
         return None
-    if fractions.takes_fractions(context, held):
+    if not held.is_claim and fractions.takes_fractions(context, held):
         return fractions.choose_fractions(context, card, held, load, needs)
     if (
-        not held.profile
+        not (held.profile or held.is_claim)
         and not context.blocking_finding("gpu")
         and (not card.profiles or fractions.scheduler_of(context))
     ):

@@ -22,6 +22,8 @@ def as_on_nodes(context: SizingContext, card: GpuModel) -> GpuModel:
 
 def request_for(context: SizingContext, card: GpuModel, profile: MigProfile | None) -> Gpu:
     """What a container asks for to get that profile, or the whole card for None."""
+    if (held := context.workload.current.gpu) and held.is_claim:
+        return held.model_copy(update={"profile": profile and profile.name})
     if profile is None:
         return Gpu(resource=WHOLE_GPU, count=1)
     resource = WHOLE_GPU if _strategy(context, card) == "single" else mig_resource(profile.name)

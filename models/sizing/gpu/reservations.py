@@ -23,7 +23,7 @@ def find_reservation(context: SizingContext, card: GpuModel | None, held: Gpu, n
         return
     share = peak / card.usable_mib(card.profile(held.profile)) if card else None
     taken = f"{peak:,.0f} MiB" + (f" ({share:.0%} of the GPU)" if share else "")
-    if detected := _reserving_runtime(context, share if held.share is None else None):
+    if detected := _reserving_runtime(context, share if held.is_exclusive else None):
         runtime, flag = detected.runtime, _setting_in_force(detected)
         cause = f"{runtime.name} reserves GPU memory at start, so its {taken} is a setting, not a need."
         name = flag.name if flag else next((setting.name for setting in runtime.settings), "the reservation")
@@ -58,7 +58,11 @@ def _setting_in_force(detected: DetectedRuntime) -> SettingValue | None:
 
 def _looks_reserved(context: SizingContext, held: Gpu, share: float) -> bool:
     """Only on a whole card: a slice that was chosen to fit is meant to be nearly full."""
-    if held.profile or held.share or not any(low <= share <= high for low, high in _DEFAULT_SHARES):
+    if (
+        held.profile
+        or not held.is_exclusive
+        or not any(low <= share <= high for low, high in _DEFAULT_SHARES)
+    ):
         return False
     if any(is_turned_off(runtime, context.workload.program) for runtime in context.options.runtimes.values()):
         return False
