@@ -19,6 +19,7 @@ from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS, Inventory, read_cluster_wide, read_inventory
 from collectors.kube.nodes import read_nodes
+from collectors.kube.quotas import read_gpu_quotas
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.dcgm import busy_without_pod
 from collectors.prometheus.discovery import namespaces_with_metrics
@@ -143,6 +144,7 @@ class ClusterReader:
             nodes=nodes,
             cluster=self.api.client.server if self.api else None,
             kueue_version=next(iter(kueue), None),
+            gpu_quotas=read_gpu_quotas(self.api, set(scope)) if self.api and nodes else None,
             findings=tuple(findings),
         )
 

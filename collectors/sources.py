@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from models.findings import Finding
+from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import Node
 from models.usage.buckets import Window
 from models.usage.snapshot import Snapshot
@@ -20,4 +21,5 @@ class Collection:
     nodes: tuple[Node, ...] | None = None
     cluster: str | None = None
     kueue_version: str | None = None
+    gpu_quotas: GpuQuotas | None = None
     findings: tuple[Finding, ...] = ()

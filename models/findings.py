@@ -80,6 +80,9 @@ class FindingCode(StrEnum):
     CUT_BUT_FREE = "cut-but-free"
     NOTHING_FREED = "nothing-freed"
     NOT_PROVED_BEST = "not-proved-best"
+    FREED_AT_NEXT_START = "freed-at-next-start"
+    QUOTA_HOLE = "quota-hole"
+    QUEUE_STRANDED = "queue-stranded"
 
 
 class Finding(Value):

@@ -18,6 +18,9 @@ from models.values import Json, Value
 WHOLE = "whole"
 """Stands in for a profile where the card is not partitioned."""
 
+WAITING_LABEL = "gpu-rightsizer/waiting"
+"""On a node that `apply --plan` keeps cordoned until its batch work ends. Plans take it as schedulable."""
+
 
 class Card(Value):
     index: int
@@ -44,6 +47,8 @@ class NodePlan(Value):
     slices_needed: dict[str, int] | None = None
     """By profile, the slices that pods take at the peak, after the plan. The others are spare."""
     changed: bool = False
+    waits_for: tuple[str, ...] = ()
+    """The workloads that must end or be stopped before it can change."""
     labels: dict[str, str] = Field(default_factory=dict)
     """The labels to set; `nvidia.com/mig.config` names a layout in `mig_parted_config`."""
 
@@ -67,6 +72,42 @@ class Move(Value):
     node_selector: dict[str, str] = Field(default_factory=dict)
     """What must be added to the pod to get that slice, under the `single` strategy."""
     nodes: tuple[str, ...] = ()
+    pods: int = 1
+    """How many of its pods run at the peak."""
+    rolls: bool = False
+    """Whether it is a service, whose rollouts may start a pod before they stop one."""
+    queue: str | None = None
+    """Its Kueue LocalQueue."""
+
+
+class IdleWorkload(Value):
+    """A workload whose cards the plan counts as free, since `reclaim` can stop it."""
+
+    namespace: str
+    kind: str
+    name: str
+    nodes: tuple[str, ...] = ()
+
+
+class QuotaChange(Value):
+    """One number in a ResourceQuota's `spec.hard`, or one `nominalQuota` of a ClusterQueue."""
+
+    kind: Literal["ResourceQuota", "ClusterQueue"]
+    namespace: str | None = None
+    name: str
+    flavor: str | None = None
+    resource: str
+    before: str | int | None = None
+    """As it was spelt; null where the resource had no limit."""
+    after: int
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {'/'.join(filter(None, (self.namespace, self.name)))}"
+
+    def describe(self) -> str:
+        what = f"{self.resource} in flavor {self.flavor}" if self.flavor else f"requests.{self.resource}"
+        return f"{what}: {'(unset)' if self.before is None else self.before} -> {self.after}"
 
 
 class Plan(Value):
@@ -80,11 +121,22 @@ class Plan(Value):
     model: ModelName = "performance"
     gpus_before: int
     gpus_after: int
+    gpus_held: int | None = None
+    """The cards that running pods held when the report was made. The other two are for the peak."""
     nodes: tuple[NodePlan, ...]
     mig_parted_config: str
     moves: tuple[Move, ...] = ()
     order: tuple[str, ...] = ()
     """The changed nodes, emptiest first."""
     steps: tuple[str, ...] = ()
+    accepted: tuple[str, ...] = ()
+    """What `--accept` named."""
+    idle: tuple[IdleWorkload, ...] = ()
+    quota_changes: tuple[QuotaChange, ...] = ()
+    resource_quotas: tuple[Json, ...] = ()
+    """The ResourceQuotas that `quota_changes` concern, with the changes made."""
     kueue: tuple[Json, ...] = ()
+    """The same for ClusterQueues, after any ResourceFlavors that the new layouts need."""
+    hardware_profiles: tuple[Json, ...] = ()
+    """An Open Data Hub HardwareProfile for each new slice."""
     findings: tuple[Finding, ...] = ()

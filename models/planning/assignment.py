@@ -106,7 +106,7 @@ def _repartition_a_node_for(state: PackingState, number: int) -> None:
     """Takes the node that is cheapest to drain among those with enough cards to spare."""
     pod, hosts = state.pods[number], state.problem.hosts
     for host in sorted(
-        np.flatnonzero(state.admitting(pod)).tolist(), key=lambda host: hosts[host].drain_cost
+        np.flatnonzero(state.admitting(pod)).tolist(), key=lambda host: hosts[host].drain_order
     ):
         occupied = bool(state.pods_on[host])
         if occupied and (hosts[host].strategy == "single" or host in state.geometries):

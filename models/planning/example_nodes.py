@@ -32,7 +32,7 @@ def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spare
         for entry in report.recommendations
     )
     report = report.model_copy(update={"recommendations": entries})
-    demand = ClusterDemand(take_inventory(report, ()), model, catalog, constrained=False)
+    demand = ClusterDemand(take_inventory(report, (), {}), model, catalog, constrained=False)
     cards: Counter[str] = Counter()
     size = CARDS
     for pod in (*demand.pods(()), *demand.pods(range(len(demand.present)))):
@@ -64,6 +64,5 @@ def as_example(plan: Plan) -> Plan:
     nodes = tuple(node for node in plan.nodes if any(card.in_use for card in (*node.gpus, *node.gpus_before)))
     moves = tuple(move.model_copy(update={"nodes": (), "node_selector": {}}) for move in plan.moves)
     findings = (_NO_NODES, *plan.findings)
-    return plan.model_copy(
-        update={"nodes": nodes, "moves": moves, "order": (), "steps": (), "kueue": (), "findings": findings}
-    )
+    instructions = dict.fromkeys(("order", "steps", "hardware_profiles"), ())
+    return plan.model_copy(update={"nodes": nodes, "moves": moves, "findings": findings, **instructions})

@@ -9,9 +9,10 @@ from models.kube.placement import REQUIRED, label_keys
 from models.plan import WHOLE, Plan
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
-from models.planning.hosts import GpuNode
+from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.pod_demands import SPARE, PodDemand
+from models.report import Report
 from models.sizing.wording import counted, listed
 from models.values import dig
 
@@ -85,8 +86,19 @@ def on_fit(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
 
 def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
     by_name = {host.node.name: host for host in hosts}
-    if busy := [name for name in plan.order if by_name[name].stateful_pods]:
-        message = f"Training runs or notebooks are on {some(busy)}. Let them end before you drain there."
+    changed = [by_name[name] for name in plan.order]
+    if blocked := [host for host in changed if host.wait == OWNERS]:
+        message = (
+            f"Work that is never evicted runs on {some(host.node.name for host in blocked)}: "
+            f"{some(name for host in blocked for name in host.lasting_work)}. Its owners must stop it first."
+        )
+        yield Finding(code=FindingCode.NODE_BUSY, message=message)
+    if waiting := [host for host in changed if host.wait == BATCH_WORK]:
+        message = (
+            f"Batch work runs on {some(host.node.name for host in waiting)}: "
+            f"{some(name for host in waiting for name in host.batch_work)}. `apply --plan` keeps new pods "
+            "off, and goes on in a later run once it has ended."
+        )
         yield Finding(code=FindingCode.NODE_BUSY, message=message)
     # Later nodes empty into the slices of earlier ones; the first of each model has only today's room.
     first = {by_name[name].model_name: by_name[name] for name in reversed(plan.order)}
@@ -100,6 +112,47 @@ def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
                 "those pods first."
             )
             yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
+
+
+def on_restarts(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
+    """The part of the plan's saving that no command of ours brings about."""
+    names = [
+        pod_set.label
+        for owner, pod_set in enumerate(demand.inventory.pod_sets)
+        if pod_set.lead.lifecycle != "service"
+        and demand.moves(owner)
+        and owner not in after.held_back
+        and any(host is not None for _, _, host in pod_set.spans)
+    ]
+    if names:
+        message = (
+            "Running notebooks and batch work are never restarted, so these keep their present GPU until "
+            f"they end or their owners stop them: {some(names)}."
+        )
+        yield Finding(code=FindingCode.FREED_AT_NEXT_START, message=message)
+
+
+def on_quotas(plan: Plan, report: Report) -> Iterator[Finding]:
+    fix = "`apply --plan --patch-quotas` makes the changes, and refuses to go on without them."
+    if holes := [change.title for change in plan.quota_changes if change.kind == "ResourceQuota"]:
+        message = f"The new slices would not count against {some(holes)}. {fix}"
+        yield Finding(code=FindingCode.QUOTA_HOLE, message=message)
+    if queues := [change.title for change in plan.quota_changes if change.kind == "ClusterQueue"]:
+        message = f"The quota of {some(queues)} would not match what the nodes offer. {fix}"
+        yield Finding(code=FindingCode.QUEUE_STRANDED, message=message)
+    if flavors := [item["metadata"]["name"] for item in plan.kueue if item["kind"] == "ResourceFlavor"]:
+        message = (
+            f"Under `single`, sliced nodes get a new {PRODUCT_LABEL}, which no ResourceFlavor selects. "
+            f"Create {some(flavors)} (--only kueue), and give your ClusterQueues quota in them."
+        )
+        yield Finding(code=FindingCode.QUEUE_STRANDED, message=message)
+    quotas = report.gpu_quotas
+    if plan.order and (quotas is None or quotas.resource_quotas is None or quotas.cluster_queues is None):
+        message = (
+            "The report does not list the cluster's ResourceQuotas and ClusterQueues, so the plan has no "
+            "changes for them. `apply --plan` checks them itself."
+        )
+        yield Finding(code=FindingCode.NOT_CHECKED, message=message)
 
 
 def on_nodes(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:

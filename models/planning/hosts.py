@@ -21,12 +21,14 @@ from models.devices.nvidia import (
 from models.errors import UsageError
 from models.kube.nodes import Node
 from models.kube.placement import label_keys
-from models.plan import WHOLE
+from models.plan import WAITING_LABEL, WHOLE
 from models.planning.layouts import WHOLE_CARD, Layout, layout_of, split_over_cards
 from models.report import Report
 
 MAX_CARDS = 128  # on one node; a label that says more is not believed
 UNLIMITED = 1e9
+
+NOTHING, BATCH_WORK, OWNERS = range(3)
 
 Strategy = Literal["single", "mixed"]
 
@@ -46,6 +48,8 @@ class GpuNode:
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now
     stateful_pods: int = 0  # those of them that are training runs or notebooks
+    batch_work: tuple[str, ...] = ()  # the workloads on it that cannot be evicted, but end by themselves
+    lasting_work: tuple[str, ...] = ()  # those that stay until their owners stop them
     free_devices: Counter[str] = field(
         default_factory=Counter
     )  # the slices and whole cards that nobody holds now
@@ -56,12 +60,24 @@ class GpuNode:
         """What draining it costs. A pod that would lose its work counts as ten."""
         return self.pods + 9 * self.stateful_pods
 
+    @property
+    def wait(self) -> int:
+        """What a drain must wait for: NOTHING, BATCH_WORK or OWNERS."""
+        return OWNERS if self.lasting_work else BATCH_WORK if self.batch_work else NOTHING
+
+    @property
+    def drain_order(self) -> tuple[int, int]:
+        """Lower for the node that is better to repartition."""
+        return self.wait, self.drain_cost
+
 
 def read_gpu_nodes(
     report: Report, catalog: Catalog, leave: Sequence[str], strategy: Strategy | None
 ) -> list[GpuNode]:
     """By name. `strategy` holds for nodes that do not state one."""
-    nodes = sorted({node.name: node for node in report.nodes or ()}.values(), key=lambda node: node.name)
+    nodes = sorted(
+        {node.name: _uncordoned(node) for node in report.nodes or ()}.values(), key=lambda node: node.name
+    )
     names = [node.name for node in nodes]
     reasons: dict[str, str] = {}
     for entry in report.recommendations:
@@ -74,6 +90,14 @@ def read_gpu_nodes(
         reasons |= dict.fromkeys(matches, "was named with --leave")
     assumed = strategy or ("single" if {node.strategy for node in nodes} - {None} == {"single"} else "mixed")
     return [_host(node, catalog, assumed, reasons.get(node.name)) for node in nodes]
+
+
+def _uncordoned(node: Node) -> Node:
+    """Without the cordon of an `apply --plan` that waits, so that a new plan can go on with that node."""
+    if WAITING_LABEL not in node.labels:
+        return node
+    taints = tuple(taint for taint in node.taints if taint.get("key") != "node.kubernetes.io/unschedulable")
+    return node.model_copy(update={"unschedulable": False, "taints": taints})
 
 
 def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> GpuNode:

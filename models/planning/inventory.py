@@ -7,14 +7,17 @@ that only share a bucket, as in a rolling update or one job after another, there
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from models.devices.shares import cards_held
+from models.findings import FindingCode
+from models.kube.kinds import Kind
 from models.kube.nodes import BoundPod
 from models.plan import WHOLE
 from models.planning.hosts import UNLIMITED, GpuNode
+from models.planning.idle import OwnerKey
 from models.planning.layouts import total
 from models.quantities import GIB
 from models.report import Recommendation, Report, Run
@@ -53,27 +56,31 @@ class PodInventory:
     now: int  # the last instant
 
 
-def take_inventory(report: Report, hosts: Sequence[GpuNode]) -> PodInventory:
+def take_inventory(
+    report: Report, hosts: Sequence[GpuNode], kinds: Mapping[str, Kind], stopped: Container[OwnerKey] = ()
+) -> PodInventory:
+    """Groups the report's entries into pod sets and finds where each runs, as if `stopped` did not."""
     grouped: dict[tuple[object, ...], PodSet] = {}
     for entry in sorted(report.recommendations, key=lambda entry: (entry.init, entry.container)):
         key = (entry.namespace, entry.kind, entry.name, entry.role)
         grouped.setdefault(key, PodSet([])).entries.append(entry)
     pod_sets = [grouped[key] for key in sorted(grouped, key=str)]
-    holders = [pod_set for pod_set in pod_sets if pod_set.lead.current.gpu]
-    others = _match_bound_pods(holders, hosts)
+    others = _match_bound_pods([pod_set for pod_set in pod_sets if pod_set.lead.current.gpu], hosts)
+    pod_sets = [pod_set for pod_set in pod_sets if pod_set.lead.key[:3] not in stopped]
     timeline = _Timeline(report)
     index = {host.node.name: number for number, host in enumerate(hosts)}
+    running: dict[int | None, list[PodSet]] = defaultdict(list)  # a set once for each of its pods
     for pod_set in pod_sets:
         _add_spans(pod_set, timeline, hosts, index)
-    running: dict[int, list[PodSet]] = defaultdict(list)
-    for pod_set in holders:
-        for _, _, current_host in pod_set.spans:
-            if current_host is not None:
-                running[current_host].append(pod_set)
-    with_usage = [_with_usage(host, others[number], running[number]) for number, host in enumerate(hosts)]
+        for _, _, host in pod_set.spans:
+            running[host].append(pod_set)
+    with_usage = [
+        _with_usage(_with_work(host, running[number], kinds), others[number], running[number])
+        for number, host in enumerate(hosts)
+    ]
     return PodInventory(
         hosts=tuple(host for host, _ in with_usage),
-        pod_sets=tuple(holders),
+        pod_sets=tuple(pod_set for pod_set in pod_sets if pod_set.lead.current.gpu),
         cpu_only_pod_sets=tuple(pod_set for pod_set in pod_sets if not pod_set.lead.current.gpu),
         unmanaged_devices={number: held for number, (_, held) in enumerate(with_usage) if held},
         now=timeline.now,
@@ -88,6 +95,8 @@ class _Timeline:
         self._first = int(max(start // BUCKET_SECONDS, self.end // BUCKET_SECONDS - _MAX_BUCKETS))
         self._last = max(math.ceil(self.end / BUCKET_SECONDS) - 1 - self._first, 0)
         self.now = 2 * self._last + 1
+        made = report.generated_at.timestamp() if report.generated_at else self.end
+        self.ends_in_the_past = made - self.end > BUCKET_SECONDS
 
     def span(self, run: Run, live: bool) -> tuple[int, int]:
         first = min(max(int(run.start.timestamp() // BUCKET_SECONDS) - self._first, 0), self._last)
@@ -100,25 +109,35 @@ class _Timeline:
 def _match_bound_pods(pod_sets: Iterable[PodSet], hosts: Sequence[GpuNode]) -> dict[int, list[BoundPod]]:
     """Gives each pod on a node to its set, and returns the rest by host."""
     by_pod: dict[tuple[str | None, str | None], PodSet] = {}
-    by_owner: dict[tuple[str | None, str], PodSet] = {}
+    by_owner: dict[tuple[str | None, str], list[PodSet]] = defaultdict(list)
     for pod_set in pod_sets:
         lead = pod_set.lead
         by_pod.update(((lead.namespace, run.pod), pod_set) for run in lead.runs)
-        if lead.role is None and lead.placement.replicas:
-            by_owner[lead.namespace, lead.name] = pod_set
+        for name in {lead.name, *(lead.pool.members if lead.pool else ())}:
+            by_owner[lead.namespace, name].append(pod_set)
     others: dict[int, list[BoundPod]] = defaultdict(list)
     for number, host in enumerate(hosts):
-        for bound_pod in host.node.occupants or ():
-            owner = by_pod.get((bound_pod.namespace, bound_pod.pod))
-            if owner is None and bound_pod.pod and bound_pod.gpus:
-                # Too new to have a run. A controller adds one or two parts to its own name.
-                stems = ((bound_pod.namespace, bound_pod.pod.rsplit("-", parts)[0]) for parts in (0, 1, 2))
-                owner = next((by_owner[stem] for stem in stems if stem in by_owner), None)
-            if owner is None:
-                others[number].append(bound_pod)
+        for pod in host.node.occupants or ():
+            if owner := by_pod.get((pod.namespace, pod.pod)) or _owner_by_name(pod, by_owner):
+                owner.bound_pods.append((number, pod))
             else:
-                owner.bound_pods.append((number, bound_pod))
+                others[number].append(pod)
     return others
+
+
+def _owner_by_name(pod: BoundPod, by_owner: Mapping[tuple[str | None, str], list[PodSet]]) -> PodSet | None:
+    """For a pod that began after the window. Controllers add to their own name, most of them the role."""
+    parts = pod.pod.split("-") if pod.pod and pod.gpus else []
+    for length in range(len(parts), 0, -1):
+        if pod_sets := by_owner.get((pod.namespace, "-".join(parts[:length]))):
+            rest = f"-{'-'.join(parts[length:])}-"
+
+            def likelihood(pod_set: PodSet, rest: str = rest) -> tuple[bool, int]:
+                role = (pod_set.lead.role or "").lower()
+                return bool(pod_set.lead.placement.replicas), len(role) if f"-{role}-" in rest else 0
+
+            return max(pod_sets, key=likelihood)
+    return None
 
 
 def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], index: dict[str, int]) -> None:
@@ -136,15 +155,43 @@ def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], i
                 and hosts[current_host].node.occupants is not None
                 and bool(lead.current.gpu)
             )
-            wanted = asked is None or live < asked or (lead.lifecycle == "batch" and asked > 0)
+            wanted = (
+                asked is None
+                or live < asked
+                or (lead.lifecycle == "batch" and asked > 0 and not pod_set.bound_pods)
+            )
             running = not listed and wanted and run.end.timestamp() >= timeline.end
             live += running
         pod_set.spans.append((*timeline.span(run, running), current_host if running else None))
-    since = timeline.now if lead.runs else 1  # with no history at all, assume that it always runs
+    # With no history at all, assume that it always runs, unless it may have begun after the window.
+    since = timeline.now if lead.runs or timeline.ends_in_the_past else 1
     pod_set.spans += [(since, timeline.now, current_host) for current_host in seen.values()]
     if lead.lifecycle != "batch" or not lead.runs:
         missing = min(int(not lead.runs) if asked is None else asked, MAX_PODS) - live
         pod_set.spans += [(since, timeline.now, None)] * missing
+
+
+def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kind]) -> GpuNode:
+    """The host with the workloads that `apply --plan` would not evict from it."""
+    batch, lasting = set(), set()
+    for pod_set in running:
+        lead, kind = pod_set.lead, kinds.get(pod_set.lead.kind)
+        if lead.lifecycle == "interactive":  # even with no GPU, since a change of layout can reboot the node
+            lasting.add(pod_set.label)
+        elif lead.current.gpu and lead.lifecycle == "batch":
+            batch.add(pod_set.label)
+        elif lead.current.gpu and (
+            (kind and kind.distributed)
+            or lead.kind == "Pod"
+            or lead.placement.queue
+            or lead.has(FindingCode.IGNORED)
+        ):
+            lasting.add(pod_set.label)
+    return (
+        replace(host, batch_work=tuple(sorted(batch)), lasting_work=tuple(sorted(lasting)))
+        if batch or lasting
+        else host
+    )
 
 
 def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) -> tuple[GpuNode, Counter[str]]:
@@ -153,6 +200,7 @@ def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) ->
     for bound_pod in others:
         for resource, count in bound_pod.gpus.items():
             held[host.node.profile_given(resource) or WHOLE] += count
+    running = [pod_set for pod_set in running if pod_set.lead.current.gpu]
     gpus = [gpu for pod_set in running if (gpu := pod_set.lead.current.gpu)]
     fixed = host.fixed
     if shares := [cards_held(gpu, host.model) or gpu.count for gpu in gpus if gpu.share]:

@@ -87,6 +87,13 @@ def fewest_cards(cards: Sequence[Layout], needs: Mapping[str, int]) -> list[Layo
     return kept
 
 
+def cards_for(devices: Counter[str], cards: Iterable[Layout]) -> int:
+    """The cards that these devices take. Kubernetes does not say which card a slice is on: the fewest."""
+    sliced = [layout for layout in cards if layout != WHOLE_CARD]
+    not_offered = (+devices).keys() - total(sliced).keys() - {WHOLE}
+    return devices[WHOLE] + len(fewest_cards(sliced, devices)) + len(not_offered)
+
+
 @lru_cache(maxsize=1024)
 def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layout, ...] | None:
     """Legal layouts for exactly `cards` cards that add up to `slices`, since nodes publish only totals."""

@@ -8,6 +8,7 @@ from models.plan import Move, NodePlan
 from models.planning.demand import ClusterDemand, planned_gpu
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import GpuNode
+from models.planning.pod_demands import most_running
 from models.report import Recommendation
 from models.sizes import Gpu
 
@@ -44,12 +45,18 @@ def list_moves(demand: ClusterDemand, after: FittedPlan, nodes: Sequence[NodePla
             gpu = planned_gpu(entry, entry.size(demand.model))
             if gpu and entry.current.gpu and gpu != entry.current.gpu:
                 ambiguous = len(models[gpu.profile or ""]) > 1
-                moves.append(_move(demand, entry, gpu, [hosts[number] for number in places], ambiguous))
+                targets = [hosts[number] for number in places]
+                moves.append(_move(demand, entry, gpu, targets, ambiguous, most_running(needed, now)))
     return moves
 
 
 def _move(
-    demand: ClusterDemand, entry: Recommendation, gpu: Gpu, hosts: Sequence[GpuNode], ambiguous: bool
+    demand: ClusterDemand,
+    entry: Recommendation,
+    gpu: Gpu,
+    hosts: Sequence[GpuNode],
+    ambiguous: bool,
+    pods: int,
 ) -> Move:
     """`ambiguous`: another model offers a slice of the same name, which the size does not hold for."""
     assert entry.current.gpu is not None
@@ -73,4 +80,7 @@ def _move(
         size=size if size.gpu is planned else size.model_copy(update={"gpu": planned}),
         node_selector=selectors[0] if single or (ambiguous and agreed) else {},
         nodes=tuple(host.node.name for host in hosts),
+        pods=pods,
+        rolls=entry.lifecycle == "service",
+        queue=entry.placement.queue,
     )

@@ -1,27 +1,32 @@
 """A report in, a plan out: list which pods run when, pack them onto cards, and describe the result."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from models.devices.catalog import Catalog
 from models.devices.nvidia import CONFIG_LABEL
 from models.findings import Finding
-from models.plan import WHOLE, Card, NodePlan, Plan
+from models.kube.gpu_quotas import GpuQuotas
+from models.kube.kinds import Kind, load_kinds
+from models.plan import WHOLE, Card, IdleWorkload, NodePlan, Plan
 from models.planning import findings
 from models.planning.assignment import assign_pods
 from models.planning.demand import ClusterDemand
 from models.planning.example_nodes import as_example, with_example_nodes
 from models.planning.fitting import FittedPlan, Spare, fit
 from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
-from models.planning.inventory import take_inventory
-from models.planning.kueue import kueue_objects
-from models.planning.layouts import WHOLE_CARD, Layout
+from models.planning.idle import OwnerKey, idle_owners
+from models.planning.inventory import PodInventory, take_inventory
+from models.planning.layouts import WHOLE_CARD, Layout, cards_for, total
+from models.planning.manifests import hardware_profile, new_flavors, new_slices
 from models.planning.mig_parted import config_file, describe_cards
 from models.planning.moves import list_moves
+from models.planning.offers import offers_of_plan
 from models.planning.packing import pack
 from models.planning.pod_demands import SPARE
 from models.planning.problem import Packing, PackingProblem
+from models.planning.quota_changes import changed_manifests, quota_changes
 from models.planning.steps import list_steps
 from models.report import Report
 from models.sizes import ModelName
@@ -35,27 +40,24 @@ def make_plan(
     spares: Sequence[Spare] = (),
     leave: Sequence[str] = (),
     strategy: Strategy | None = None,
+    accept: Sequence[str] = (),
+    kinds: Mapping[str, Kind] | None = None,
 ) -> Plan:
-    """`leave` has names or patterns of nodes to keep as they are; `strategy` is for nodes that state none."""
-    real = bool(report.nodes)
+    """Packs the report's pods at their advised sizes onto the fewest cards.
+
+    `leave` has names or patterns of nodes to keep as they are; `strategy` is for nodes that state none.
+    """
+    real, kinds = bool(report.nodes), kinds or load_kinds()
     if not real:
         report = with_example_nodes(report, model, catalog, sum(spare.count for spare in spares))
-    inventory = take_inventory(report, read_gpu_nodes(report, catalog, leave, strategy))
-    demand, hosts = ClusterDemand(inventory, model, catalog, constrained=real), inventory.hosts
-    present = demand.pods(held_back=range(len(inventory.pod_sets)))
-    before = (
-        assign_pods(PackingProblem(dict(enumerate(hosts)), present), frozen=True)
-        if real
-        else pack(hosts, present)
-    )
-    after = fit(demand, spares, catalog)
+    gpu_nodes = read_gpu_nodes(report, catalog, leave, strategy)
+    today = demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds), model, catalog, real)
+    if stopped := idle_owners(report, kinds) if "stop-idle" in accept else frozenset():
+        demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, stopped), model, catalog, real)
+    before, after, hosts = _present_packing(today, real), fit(demand, spares, catalog), demand.inventory.hosts
     needed = _slices_needed(after)
-    nodes = [
-        _node_plan(host, number, before, after.packing, needed[number]) for number, host in enumerate(hosts)
-    ]
-    moves = list_moves(demand, after, nodes)
-    order = sorted(after.packing.repartitioned, key=lambda number: (hosts[number].drain_cost, number))
-    changed = [nodes[number] for number in order]
+    nodes = [_node_plan(host, n, before, after.packing, needed[n]) for n, host in enumerate(hosts)]
+    changed = [nodes[n] for n in sorted(after.packing.repartitioned, key=lambda n: (hosts[n].drain_order, n))]
     plan = Plan(
         generated_at=report.generated_at,
         source=report.source,
@@ -65,26 +67,70 @@ def make_plan(
         model=model,
         gpus_before=sum(card.in_use for node in nodes for card in node.gpus_before),
         gpus_after=sum(card.in_use for node in nodes for card in node.gpus),
+        gpus_held=_cards_held(today.inventory.hosts) if real else None,
         nodes=tuple(nodes),
         mig_parted_config=config_file(describe_cards(node.gpus, node.strategy) for node in changed),
-        moves=tuple(moves),
+        moves=tuple(list_moves(demand, after, nodes)),
         order=tuple(node.name for node in changed),
-        steps=tuple(list_steps(hosts, changed, moves, after, kueue=report.kueue_version is not None)),
-        kueue=kueue_objects(hosts, nodes, report.kueue_version),
+        accepted=tuple(accept),
+        idle=_idle_workloads(today.inventory, stopped),
     )
-    plan = plan.model_copy(update={"findings": _findings(plan, demand, after, real)})
+    plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())
+    steps, found = tuple(list_steps(plan, hosts, after)), tuple(_findings(plan, report, demand, after, real))
+    plan = plan.model_copy(update={"steps": steps, "findings": found})
     return plan if real else as_example(plan)
 
 
-def _findings(plan: Plan, demand: ClusterDemand, after: FittedPlan, real: bool) -> tuple[Finding, ...]:
-    hosts = demand.inventory.hosts
+def _present_packing(demand: ClusterDemand, real: bool) -> Packing:
+    """The peak at today's sizes: on today's layouts, or on example nodes the best ones."""
+    hosts, pods = demand.inventory.hosts, demand.pods(held_back=range(len(demand.present)))
     return (
-        *findings.on_fit(demand, after),
-        *findings.on_single(demand, after),
-        *(findings.on_draining(hosts, plan) if real else ()),
-        *(findings.on_nodes(hosts, plan) if real else ()),
-        *findings.on_limits(demand, after, plan),
+        assign_pods(PackingProblem(dict(enumerate(hosts)), pods), frozen=True) if real else pack(hosts, pods)
     )
+
+
+def _cards_held(hosts: Sequence[GpuNode]) -> int:
+    return sum(
+        host.shared_cards if host.shared else cards_for(total(host.cards) - host.free_devices, host.cards)
+        for host in hosts
+    )
+
+
+def _idle_workloads(inventory: PodInventory, stopped: Iterable[OwnerKey]) -> tuple[IdleWorkload, ...]:
+    nodes: dict[OwnerKey, set[str]] = {owner: set() for owner in sorted(stopped)}
+    for pod_set in inventory.pod_sets:
+        if (owner := pod_set.lead.key[:3]) in nodes:
+            nodes[owner].update(inventory.hosts[n].node.name for _, _, n in pod_set.spans if n is not None)
+    return tuple(
+        IdleWorkload(namespace=namespace, kind=kind, name=name, nodes=tuple(sorted(names)))
+        for (namespace, kind, name), names in nodes.items()
+    )
+
+
+def _with_manifests(plan: Plan, hosts: Sequence[GpuNode], quotas: GpuQuotas) -> Plan:
+    """The plan with what its new slices need in quotas, queues and Open Data Hub."""
+    changes = quota_changes(quotas, offers_of_plan(plan, (host.node for host in hosts)), plan.moves)
+    slices = new_slices(hosts, plan.nodes)
+    manifests = {
+        "quota_changes": tuple(changes),
+        "resource_quotas": changed_manifests(quotas.resource_quotas, changes),
+        "kueue": (*new_flavors(quotas, slices), *changed_manifests(quotas.cluster_queues, changes)),
+        "hardware_profiles": tuple(hardware_profile(host, profile) for host, profile in slices),
+    }
+    return plan.model_copy(update=manifests)
+
+
+def _findings(
+    plan: Plan, report: Report, demand: ClusterDemand, after: FittedPlan, real: bool
+) -> Iterator[Finding]:
+    yield from findings.on_fit(demand, after)
+    yield from findings.on_single(demand, after)
+    if real:
+        yield from findings.on_draining(demand.inventory.hosts, plan)
+        yield from findings.on_restarts(demand, after)
+        yield from findings.on_quotas(plan, report)
+        yield from findings.on_nodes(demand.inventory.hosts, plan)
+    yield from findings.on_limits(demand, after, plan)
 
 
 def _slices_needed(after: FittedPlan) -> defaultdict[int | None, Counter[str]]:
@@ -105,6 +151,7 @@ def _node_plan(host: GpuNode, number: int, before: Packing, after: Packing, need
         gpus_before=_cards_of(host, number, before),
         slices_needed=dict(sorted(needed.items())),
         changed=changed,
+        waits_for=(*host.lasting_work, *host.batch_work) if changed else (),
         labels={CONFIG_LABEL: describe_cards(cards, host.strategy)[0]} if changed else {},
     )
 

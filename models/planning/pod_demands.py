@@ -60,13 +60,22 @@ def peak_pods(demands: Iterable[PodSetDemand], now: int) -> list[PodDemand]:
     sharing: dict[object, list[tuple[PodSetDemand, int]]] = defaultdict(list)
     for demand in demands:
         always = len(demand.spans)
-        if any(first > 1 or last < now for first, last in demand.spans):
+        if not _is_constant(demand, now):
             always = int(_running(demand, now)[1:].min())
             sharing[demand.pod.sharing_key].append((demand, always))
         pods += _copies(demand.pod, always, demand.current_hosts)
     for group in sharing.values():
         pods += _shared_capacity(group, now)
     return pods
+
+
+def most_running(demand: PodSetDemand, now: int) -> int:
+    """How many pods of the set run at its own peak."""
+    return len(demand.spans) if _is_constant(demand, now) else int(_running(demand, now).max())
+
+
+def _is_constant(demand: PodSetDemand, now: int) -> bool:
+    return all(first <= 1 and last >= now for first, last in demand.spans)
 
 
 def _running(demand: PodSetDemand, now: int) -> NDArray[np.int32]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from models.plan import WHOLE
-from models.planning.hosts import GpuNode
+from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts
 from models.planning.pod_demands import PINNED, SPARE, PodDemand
 
@@ -55,4 +55,6 @@ class Packing:
     def score(self, problem: PackingProblem) -> tuple[int, ...]:
         """The solver's objectives, in their order. Lower is better."""
         drain_cost = sum(problem.hosts[host].drain_cost for host in self.repartitioned)
-        return *self.unschedulable(problem), self.cards, len(self.repartitioned), drain_cost
+        waits = [problem.hosts[host].wait for host in self.repartitioned]
+        nodes = waits.count(OWNERS), waits.count(BATCH_WORK), len(waits)
+        return *self.unschedulable(problem), self.cards, *nodes, drain_cost

@@ -25,7 +25,8 @@ Constraints:
 Objectives, each minimised without making an earlier one worse:
     1. Unschedulable pods, one priority at a time.
     2. Cards in use.
-    3. Repartitioned nodes; then their drain cost plus the displaced pods.
+    3. Repartitioned nodes that wait for an owner to stop a workload; then those that wait for batch work.
+    4. Repartitioned nodes; then their drain cost plus the displaced pods.
 """
 
 from collections import Counter, defaultdict
@@ -33,6 +34,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from models.planning.hosts import BATCH_WORK, OWNERS
 from models.planning.integer_program import IntegerProgram, Terms, minus
 from models.planning.layouts import Layout, fewest_cards, layout_of, most_per_card, total
 from models.planning.pod_demands import KEPT
@@ -130,7 +132,7 @@ class _Formulation:
 
     def _node_group_key(self, number: int) -> object:
         host = self._hosts[number]
-        return host.cards, layout_of(self._held[number]), host.drain_cost.bit_length()
+        return host.cards, layout_of(self._held[number]), host.wait, host.drain_cost.bit_length()
 
     def _add_pool(self, pool: list[int]) -> None:
         """The pool's bins with their variables, and constraint 1."""
@@ -254,13 +256,16 @@ class _Formulation:
         cards: Terms = [(variable, 1) for bin_ in self._bins for variable in bin_.cards.values()]
         # More than all drain costs and displaced pods together, so that fewer nodes always wins.
         node_cost = sum(host.drain_cost for host in self._hosts.values()) + len(self._pods) + 1
+        changed = [group for bin_ in self._bins if bin_.geometries for group in bin_.nodes.items()]
         disruption: Terms = self._displaced + [
             (nodes, node_cost + fmean(self._hosts[host].drain_cost for host in hosts))
-            for bin_ in self._bins
-            if bin_.geometries is not None
-            for nodes, hosts in bin_.nodes.items()
+            for nodes, hosts in changed
         ]
-        objectives = [(cards, 0.0), (disruption, 0 if self._exact else _POOLED_GAP)]
+        wait_cost = {BATCH_WORK: 1, OWNERS: len(self._hosts) + 1}
+        waiting: Terms = [
+            (nodes, wait_cost[wait]) for nodes, hosts in changed if (wait := self._hosts[hosts[0]].wait)
+        ]
+        objectives = [(cards, 0.0), (waiting, 0.0), (disruption, 0 if self._exact else _POOLED_GAP)]
         values = self._program.minimise(objectives, zero=self._unschedulable.values())
         if values is None and not self._frozen:
             by_priority: dict[int, Terms] = defaultdict(list)

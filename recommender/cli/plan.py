@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=argparse.SUPPRESS,
         help="for nodes that do not state one (default: mixed)",
     )
-    add("--only", choices=("mig-parted", "kueue"), help="print just this file")
+    add("--only", choices=("mig-parted", "quotas", "kueue", "hardware-profiles"), help="print just this file")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -63,6 +63,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.devices.catalog import load_catalog
+    from models.kube.kinds import load_kinds
     from models.planning.planner import make_plan
     from recommender.formats import plan_text
     from recommender.formats.render import render_value
@@ -80,12 +81,17 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
             spares=spares,
             leave=[name.strip() for names in arguments.leave for name in names.split(",")],
             strategy=settings.mig_strategy,
+            kinds=load_kinds(settings.kinds),
         )
     if settings.output == "table" and not arguments.only:
-        sys.stdout.write(plan_text.render_plan(plan, catalog, with_kueue=report.kueue_version is not None))
+        sys.stdout.write(plan_text.render_plan(plan, catalog))
     else:
-        files = {"mig-parted": lambda: plan.mig_parted_config, "kueue": lambda: plan_text.kueue_file(plan)}
-        sys.stdout.write(files[arguments.only]() if arguments.only else render_value(plan, settings.output))
+        text = (
+            plan_text.plan_file(plan, arguments.only)
+            if arguments.only
+            else render_value(plan, settings.output)
+        )
+        sys.stdout.write(text)
         _log.info("%s", plan_text.headline(plan))
         if unfit := sum(finding.code == FindingCode.DOES_NOT_FIT for finding in plan.findings):
             _log.warning("Not everything fits: see the plan's does-not-fit findings (%d).", unfit)

@@ -6,19 +6,18 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-import yaml
-
 from models.devices.catalog import Catalog
-from models.plan import Card, Move, NodePlan, Plan, describe_devices, devices_of
+from models.plan import Card, IdleWorkload, Move, NodePlan, Plan, QuotaChange, describe_devices, devices_of
 from recommender.formats import words
 from recommender.formats.terminal import printable
+from recommender.formats.yaml_text import to_yaml
 
 WIDTH = 100
 _CARD_WIDTH = 70  # seven compute slices of ten columns
 _MAX_MOVES = 50
 
 
-def render_plan(plan: Plan, catalog: Catalog, with_kueue: bool) -> str:
+def render_plan(plan: Plan, catalog: Catalog) -> str:
     changed = [node for node in plan.nodes if node.changed]
     steps = (_wrap(step, f"{number:>3}. ") for number, step in enumerate(plan.steps, 1))
     sections = {
@@ -28,6 +27,10 @@ def render_plan(plan: Plan, catalog: Catalog, with_kueue: bool) -> str:
             _nodes([node for node in plan.nodes if not node.changed], catalog)
         ),
         "Workloads to resize": list(_moves(plan.moves)),
+        "Idle workloads that count as stopped": [
+            line for idle in plan.idle for line in _wrap(_idle(idle), "  ")
+        ],
+        "Quotas to change (--only quotas)": list(_quota_changes(plan.quota_changes)),
         "Findings": [
             line for finding in plan.findings for line in _wrap(f"{finding.code}: {finding.message}", "- ")
         ],
@@ -35,7 +38,9 @@ def render_plan(plan: Plan, catalog: Catalog, with_kueue: bool) -> str:
             itertools.chain(*steps)
         ),
         "mig-parted file (--only mig-parted)": plan.mig_parted_config.splitlines() if changed else [],
-        "Kueue (--only kueue)": kueue_file(plan).splitlines() if with_kueue and changed else [],
+        "Open Data Hub hardware profiles (--only hardware-profiles)": [
+            f"  {profile['metadata']['name']}" for profile in plan.hardware_profiles
+        ],
     }
     blocks = ("\n".join([title] * bool(title) + lines) for title, lines in sections.items() if lines)
     return printable("\n\n".join(blocks) + "\n", lines=True)
@@ -47,11 +52,31 @@ def headline(plan: Plan) -> str:
     changed = sum(node.changed for node in plan.nodes)
     nodes = f"{words.counted(changed, 'node')} to change" if changed else "No node changes"
     cards = f"{plan.gpus_before:,} before, {plan.gpus_after:,} after ({gain})"
-    return f"Cards in use at the peak: {cards}, {plan.model} model. {nodes}."
+    held = "" if plan.gpus_held in (None, plan.gpus_before) else f" Running pods hold {plan.gpus_held:,}."
+    return f"Cards in use at the peak: {cards}, {plan.model} model.{held} {nodes}."
 
 
-def kueue_file(plan: Plan) -> str:
-    return yaml.safe_dump_all(plan.kueue, sort_keys=False)
+def plan_file(plan: Plan, name: str) -> str:
+    """One of the files that `--only` names."""
+    manifests = {
+        "kueue": plan.kueue,
+        "quotas": (*plan.resource_quotas, *plan.kueue),
+        "hardware-profiles": plan.hardware_profiles,
+    }
+    if name == "mig-parted":
+        return plan.mig_parted_config
+    return "---\n".join(map(to_yaml, manifests[name]))
+
+
+def _idle(idle: IdleWorkload) -> str:
+    return f"{idle.kind} {idle.namespace}/{idle.name}" + f" on {', '.join(idle.nodes)}" * bool(idle.nodes)
+
+
+def _quota_changes(changes: Iterable[QuotaChange]) -> Iterator[str]:
+    for title, own in itertools.groupby(changes, lambda change: change.title):
+        yield from _wrap(title, "  ")
+        for change in own:
+            yield from _wrap(change.describe(), "    ")
 
 
 def _wrap(text: str, lead: str = "") -> Iterator[str]:
@@ -77,6 +102,7 @@ def _nodes(nodes: Iterable[NodePlan], catalog: Catalog) -> Iterator[str]:
         facts = [node.gpu_model or "unknown card", *filter(None, [node.strategy])]
         facts.append(f"in use {_in_use(node.gpus_before)} -> {_in_use(node.gpus)} of {len(node.gpus)}")
         notes = [
+            *(f"waits for {name}" for name in node.waits_for),
             f"now {describe_devices(devices_of(node.gpus_before))}",
             *(f"label {k}={v}" for k, v in node.labels.items()),
         ]

@@ -7,9 +7,10 @@ from pydantic import model_validator
 
 from collectors.documents import read_document
 from models import report
+from models.findings import FindingCode
 from models.values import dig
 
-_UNREAD = ("steps", "terms", "findings", "spend", "outcomes", "alternatives")
+_UNREAD = ("steps", "terms", "spend", "outcomes", "alternatives")
 
 
 class Report(report.Report):
@@ -19,6 +20,9 @@ class Report(report.Report):
         entries = content.get("recommendations")
         for entry in entries if isinstance(entries, list) else ():
             if isinstance(entry, dict):
+                found = entry.get("findings")
+                if isinstance(found, list):  # an ignored workload keeps its node from being drained
+                    entry["findings"] = [item for item in found if dig(item, "code") == FindingCode.IGNORED]
                 for field in _UNREAD:
                     entry.pop(field, None)
                 entry["observed"] = {"start_seen": dig(entry, "observed", "start_seen") is True}

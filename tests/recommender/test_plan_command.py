@@ -71,7 +71,7 @@ def test_what_a_library_prints_from_c_never_reaches_stdout():
 def test_the_picture_shows_each_card_within_100_columns_and_keeps_names_as_text():
     name = "node-" + "x" * 40
     workloads = service("evil\x1b[2J" + "y" * 200, "1g.5gb", [name] * 4), service("mid", "3g.20gb", [name])
-    text = render_plan(plan_of([node(name)], *workloads), CATALOG, with_kueue=True)
+    text = render_plan(plan_of([node(name)], *workloads), CATALOG)
     assert (
         "GPU 0       [           3g.20gb           | 1g.5gb  | 1g.5gb  | 1g.5gb  | 1g.5gb  ]  in use" in text
     )

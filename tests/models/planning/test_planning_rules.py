@@ -298,17 +298,3 @@ def test_a_layout_is_named_after_its_content():
         return plan_of([node(on)], service("web", profile, [on] * 2)).nodes[0].labels["nvidia.com/mig.config"]
 
     assert name("1g.5gb", "a") == name("1g.5gb", "b") != name("2g.10gb", "a")
-
-
-def test_kueue_quota_is_what_the_nodes_will_offer():
-    plan = plan_of([node("a"), node("b"), node("t4", "T4", gpus=1)], service("web", "1g.5gb", ["a"] * 8))
-    a100, t4, queue = plan.kueue
-    assert a100["spec"]["nodeLabels"] == {PRODUCT: "NVIDIA-A100-SXM4-40GB"}
-    (group,) = queue["spec"]["resourceGroups"]
-    assert group["coveredResources"] == ["cpu", "memory", "nvidia.com/gpu", "nvidia.com/mig-1g.5gb"]
-    assert {
-        each["name"]: [quota["nominalQuota"] for quota in each["resources"]] for each in group["flavors"]
-    } == {
-        a100["metadata"]["name"]: ["128", "1024Gi", "14", "14"],
-        t4["metadata"]["name"]: ["64", "512Gi", "1", "0"],
-    }

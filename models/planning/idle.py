@@ -1,0 +1,35 @@
+"""The workloads that `--accept stop-idle` counts as stopped."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from models.findings import FindingCode
+from models.kube.kinds import Kind
+from models.report import Recommendation, Report
+
+OwnerKey = tuple[str, str, str]
+"""Namespace, kind and name."""
+
+
+def idle_owners(report: Report, kinds: Mapping[str, Kind]) -> frozenset[OwnerKey]:
+    """Those whose every GPU is idle, and that can be stopped and started again. Never a model server."""
+    entries: dict[OwnerKey, list[Recommendation]] = defaultdict(list)
+    for entry in report.recommendations:
+        if entry.current.gpu:
+            entries[entry.key[:3]].append(entry)
+    return frozenset(
+        owner
+        for owner, own in entries.items()
+        if (kind := kinds.get(owner[1])) and kind.stop and not kind.stop.final and all(map(_may_stop, own))
+    )
+
+
+def _may_stop(entry: Recommendation) -> bool:
+    # A pool stands for later runs too, which need their cards whatever the present ones do.
+    idle = entry.has(FindingCode.GPU_IDLE) and not entry.has(FindingCode.IGNORED)
+    return idle and entry.pool is None and not _is_model_server(entry)
+
+
+def _is_model_server(entry: Recommendation) -> bool:
+    serves = entry.lifecycle == "service" and entry.has(FindingCode.GPU_MEMORY_PREALLOCATED)
+    return serves or entry.kind in ("InferenceService", "LeaderWorkerSet")

@@ -1,0 +1,97 @@
+"""The new objects that let people ask for the new slices: hardware profiles, and Kueue flavors."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from models.devices.nvidia import PRODUCT_LABEL, WHOLE_GPU, mig_resource, node_selector, product_for
+from models.kube.gpu_quotas import GpuQuotas
+from models.plan import WHOLE, NodePlan, devices_of
+from models.planning.hosts import GpuNode
+from models.quantities import GIB
+from models.values import Json, dig
+
+_DEFAULT_CORES, _DEFAULT_GIB = 2, 8  # an arbitrary start, within the slice's share of its node
+
+
+def new_slices(hosts: Sequence[GpuNode], nodes: Sequence[NodePlan]) -> list[tuple[GpuNode, str]]:
+    """Each profile that a sort of card does not offer today and will, with a node that gets it."""
+
+    def sort_of(host: GpuNode, profile: str) -> tuple[str, ...]:
+        return product_for(host.node.product, None), host.strategy, profile
+
+    pairs = list(zip(hosts, nodes, strict=True))
+    known = {sort_of(host, profile) for host, node in pairs for profile in devices_of(node.gpus_before)}
+    new = {
+        sort_of(host, profile): (host, profile)
+        for host, node in reversed(pairs)
+        for profile in (devices_of(node.gpus) if node.changed else ())
+        if profile != WHOLE and sort_of(host, profile) not in known
+    }
+    return [new[key] for key in sorted(new)]
+
+
+def hardware_profile(host: GpuNode, profile: str) -> Json:
+    """For Open Data Hub and OpenShift AI. It names no namespace, since theirs differ."""
+    single, product = host.strategy == "single", product_for(host.node.product, None)
+    assert host.model is not None  # only cards of the catalogue are repartitioned
+    known = host.model.profile(profile)
+    share = host.model.card_share(known) / len(host.cards)
+    cores = max(int(host.node.cpu_cores * share), 1) if host.node.cpu_cores else _DEFAULT_CORES
+    gib = max(int(host.node.memory_bytes / GIB * share), 1) if host.node.memory_bytes else _DEFAULT_GIB
+    tolerations = [
+        {"key": taint["key"], "operator": "Exists", "effect": taint["effect"]}
+        for taint in host.node.taints
+        if taint.get("key") == WHOLE_GPU  # any other taint keeps people off the node on purpose
+    ]
+    node = {"nodeSelector": node_selector(host.node.labels, profile if single else None)}
+    memory = f", with {known.usable_mib:,} MiB of GPU memory" if known else ""
+    return {
+        "apiVersion": "infrastructure.opendatahub.io/v1",
+        "kind": "HardwareProfile",
+        "metadata": {
+            "name": _object_name(product, "mig", profile, *["single"] * single),
+            "annotations": {
+                "opendatahub.io/display-name": f"{host.model_name} MIG {profile}",
+                "opendatahub.io/description": f"One {profile} slice of {host.model_name}{memory}.",
+                "opendatahub.io/disabled": "false",
+            },
+        },
+        "spec": {
+            "identifiers": [
+                _identifier("CPU", "cpu", 1, min(_DEFAULT_CORES, cores), cores),
+                _identifier("Memory", "memory", "1Gi", f"{min(_DEFAULT_GIB, gib)}Gi", f"{gib}Gi"),
+                _identifier("Accelerator", WHOLE_GPU if single else mig_resource(profile), 1, 1, 1),
+            ],
+            "scheduling": {
+                "type": "Node",
+                "node": node | ({"tolerations": tolerations} if tolerations else {}),
+            },
+        },
+    }
+
+
+def _identifier(kind: str, resource: str, least: int | str, default: int | str, most: int | str) -> Json:
+    return {
+        "displayName": "GPU slice" if kind == "Accelerator" else kind,
+        "identifier": resource,
+        "resourceType": kind,
+        "minCount": least,
+        "defaultCount": default,
+        "maxCount": most,
+    }
+
+
+def new_flavors(quotas: GpuQuotas, slices: Iterable[tuple[GpuNode, str]]) -> Iterator[Json]:
+    """Under `single`, a sliced node gets another product label, and drops out of a flavor that names it."""
+    flavors = quotas.resource_flavors or ()
+    selected = [dig(flavor, "spec", "nodeLabels") or {} for flavor in flavors]
+    for host, profile in slices:
+        for flavor, labels in zip(flavors, selected, strict=True) if host.strategy == "single" else ():
+            new = labels | node_selector(host.node.labels, profile)
+            if PRODUCT_LABEL in labels and labels.items() <= host.node.labels.items() and new not in selected:
+                metadata = {"name": _object_name(flavor["metadata"]["name"], "mig", profile)}
+                yield flavor | {"metadata": metadata, "spec": flavor["spec"] | {"nodeLabels": new}}
+
+
+def _object_name(*parts: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", "-".join(parts).lower()).strip("-")

@@ -1,0 +1,215 @@
+"""What ResourceQuotas and ClusterQueues need so that new slices neither escape a quota nor strand a queue.
+
+A ResourceQuota limits only the resource names that it lists, so a tenant held to 0 whole cards may take any
+number of slices. A ClusterQueue is the reverse: it never admits a resource that it does not list.
+"""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from models.devices.nvidia import WHOLE_GPU, is_gpu_resource
+from models.kube.gpu_quotas import GpuQuotas
+from models.kube.pod_resources import read_amount
+from models.kube.quotas import HardLimit, hard_limits
+from models.plan import Move, QuotaChange
+from models.planning.offers import Offers, offered
+from models.values import Json, dig, put
+
+
+def quota_changes(quotas: GpuQuotas, offers: Offers, moves: Sequence[Move]) -> list[QuotaChange]:
+    """Nothing once they have been made, and nothing for what could not be read."""
+    if not offers.new_resources:
+        return []
+    return [*_close_holes(quotas.resource_quotas or (), offers, moves), *_fit_queues(quotas, offers, moves)]
+
+
+def _close_holes(quotas: Iterable[Json], offers: Offers, moves: Sequence[Move]) -> Iterator[QuotaChange]:
+    """A limit on each new resource: what the plan moves there, within the devices that the quota allowed."""
+    needed: Counter[tuple[str, str]] = Counter()
+    surge: Counter[tuple[str, str]] = Counter()  # one more pod, for a rolling update
+    for move in moves:
+        key = move.namespace, move.planned.resource
+        needed[key] += move.planned.count * move.pods
+        surge[key] = max(surge[key], move.planned.count * move.rolls)
+    limits: dict[str, list[HardLimit]] = defaultdict(list)
+    for quota in quotas:
+        limits[quota["metadata"]["namespace"]] += (
+            limit for limit in hard_limits([quota]) if is_gpu_resource(limit.resource)
+        )
+    whole_cards_were_offered = WHOLE_GPU in offered(offers.before)
+    for namespace, known in sorted(limits.items()):
+        for name in sorted({limit.quota for limit in known}):
+            own = [limit for limit in known if limit.quota == name]
+            if whole_cards_were_offered and all(limit.resource != WHOLE_GPU for limit in own):
+                continue  # it lets the tenant have any number of whole cards already
+            covered = {limit.resource for limit in known if limit.scopes in ((), own[0].scopes)}
+            for resource in (resource for resource in offers.new_resources if resource not in covered):
+                wanted = needed[namespace, resource] + surge[namespace, resource]
+                after = min(wanted, sum(limit.hard for limit in own))
+                yield QuotaChange(
+                    kind="ResourceQuota", namespace=namespace, name=name, resource=resource, after=after
+                )
+
+
+class _QueueFlavor(NamedTuple):
+    """A ClusterQueue's quota of whole cards in one flavor."""
+
+    queue: str
+    whole: Json  # the entry for whole cards
+    covered: frozenset[str]  # by any of the queue's resource groups
+
+    def amount(self, field: str = "nominalQuota") -> int:
+        return read_amount(WHOLE_GPU, str(self.whole.get(field, 0))) or 0
+
+
+def _fit_queues(quotas: GpuQuotas, offers: Offers, moves: Sequence[Move]) -> list[QuotaChange]:
+    """Slices for each queue that has whole cards, and no more whole cards than will be left."""
+    by_flavor: dict[str, list[_QueueFlavor]] = defaultdict(list)
+    for queue in quotas.cluster_queues or ():
+        groups = dig(queue, "spec", "resourceGroups") or ()
+        covered = frozenset(resource for group in groups for resource in group.get("coveredResources") or ())
+        for flavor in _gpu_group(queue).get("flavors") or ():
+            entry = _entry(flavor, WHOLE_GPU) or {}
+            by_flavor[flavor["name"]].append(_QueueFlavor(queue["metadata"]["name"], entry, covered))
+    labels = {f["metadata"]["name"]: dig(f, "spec", "nodeLabels") for f in quotas.resource_flavors or ()}
+    needed, changes = _needed_by_queue(quotas, moves), []
+    for name, queues in by_flavor.items():
+        before, after = (offered(nodes, labels.get(name)) for nodes in (offers.before, offers.after))
+        amounts = _fewer_whole_cards(queues, before[WHOLE_GPU], after[WHOLE_GPU])
+        for resource in (resource for resource in offers.new_resources if resource != WHOLE_GPU):
+            amounts += _share_slices(queues, resource, after[resource], needed)
+        changes += [
+            QuotaChange(
+                kind="ClusterQueue",
+                name=queue.queue,
+                flavor=name,
+                resource=resource,
+                before=queue.whole["nominalQuota"] if resource == WHOLE_GPU else None,
+                after=amount,
+            )
+            for queue, resource, amount in amounts
+        ]
+    # Kueue wants a resource in every flavor of its group, even at 0, or else in none.
+    useful = {(change.name, change.resource) for change in changes if change.after or change.before}
+    return sorted((c for c in changes if (c.name, c.resource) in useful), key=lambda change: change.name)
+
+
+def _needed_by_queue(quotas: GpuQuotas, moves: Sequence[Move]) -> Counter[tuple[str | None, str]]:
+    """The slices that the moves take, by ClusterQueue and resource. None is outside Kueue."""
+    cluster_queue = {
+        (queue["metadata"]["namespace"], queue["metadata"]["name"]): dig(queue, "spec", "clusterQueue")
+        for queue in quotas.local_queues or ()
+    }
+    needed: Counter[tuple[str | None, str]] = Counter()
+    for move in moves:
+        queue = cluster_queue.get((move.namespace, move.queue))
+        needed[queue, move.planned.resource] += move.planned.count * move.pods
+    return needed
+
+
+_Amounts = list[tuple[_QueueFlavor, str, int]]
+
+
+def _fewer_whole_cards(queues: Sequence[_QueueFlavor], before: int, after: int) -> _Amounts:
+    """Kueue would admit pods that no node can take. Quota that was above the cards already is meant so."""
+    if not after < sum(queue.amount() for queue in queues) <= before:
+        return []
+    shares = _in_proportion(after, [queue.amount() for queue in queues])
+    # Kueue rejects a quota below its own lending limit.
+    lowered = (max(n, queue.amount("lendingLimit")) for queue, n in zip(queues, shares, strict=True))
+    return [(queue, WHOLE_GPU, n) for queue, n in zip(queues, lowered, strict=True) if n < queue.amount()]
+
+
+def _share_slices(
+    queues: Sequence[_QueueFlavor], resource: str, slices: int, needed: Mapping[tuple[str | None, str], int]
+) -> _Amounts:
+    """To each queue what its own workloads need, and of what no move needs, its share of the whole cards."""
+    spare = max(slices - sum(count for (_, name), count in needed.items() if name == resource), 0)
+    shares = _in_proportion(spare, [queue.amount() for queue in queues])
+    return [
+        (queue, resource, min(needed.get((queue.queue, resource), 0) + share, slices))
+        for queue, share in zip(queues, shares, strict=True)
+        if resource not in queue.covered
+    ]
+
+
+def _in_proportion(total: int, weights: Sequence[int]) -> list[int]:
+    """Whole numbers that add up to `total`, the largest remainders rounded up. Zeros if all weights are."""
+    if not any(weights):
+        return [0] * len(weights)
+    parts = [divmod(total * weight, sum(weights)) for weight in weights]
+    left = total - sum(share for share, _ in parts)
+    rounded_up = sorted(range(len(parts)), key=lambda index: -parts[index][1])[:left]
+    return [share + (index in rounded_up) for index, (share, _) in enumerate(parts)]
+
+
+def _gpu_group(queue: Json) -> Json:
+    groups = dig(queue, "spec", "resourceGroups") or ()
+    return next((group for group in groups if WHOLE_GPU in (group.get("coveredResources") or ())), {})
+
+
+def _entry(flavor: Json, resource: str) -> Json | None:
+    return next((entry for entry in flavor.get("resources") or () if entry.get("name") == resource), None)
+
+
+def _flavor(queue: Json, name: str | None) -> Json:
+    return next((flavor for flavor in _gpu_group(queue).get("flavors") or () if flavor["name"] == name), {})
+
+
+def amount_in(document: Json, change: QuotaChange) -> int | None:
+    """What the object says now of the number that the change sets."""
+    if change.kind == "ResourceQuota":
+        spelt = dig(document, "spec", "hard", f"requests.{change.resource}")
+    else:
+        spelt = dig(_entry(_flavor(document, change.flavor), change.resource), "nominalQuota")
+    return read_amount(change.resource, str(spelt))
+
+
+def set_amount(document: Json, change: QuotaChange, amount: str | int | None) -> None:
+    """Sets the number that the change concerns. None takes the resource out of every flavor."""
+    if change.kind == "ResourceQuota":
+        put(document, ("spec", "hard", f"requests.{change.resource}"), amount)
+        return
+    group, flavor = _gpu_group(document), _flavor(document, change.flavor)
+    if not flavor:
+        return
+    if amount is None:
+        group["coveredResources"] = [name for name in group["coveredResources"] if name != change.resource]
+        for other in group["flavors"]:
+            other["resources"] = [entry for entry in other["resources"] if entry["name"] != change.resource]
+    elif entry := _entry(flavor, change.resource):
+        entry["nominalQuota"] = amount
+    else:
+        # Within a cohort, a resource with no limits of its own could be borrowed and lent without bound.
+        whole, entry = _entry(flavor, WHOLE_GPU) or {}, {"name": change.resource, "nominalQuota": amount}
+        if "borrowingLimit" in whole:
+            entry["borrowingLimit"] = whole["borrowingLimit"]
+        if "lendingLimit" in whole:
+            entry["lendingLimit"] = str(
+                min(read_amount(WHOLE_GPU, str(whole["lendingLimit"])) or 0, int(amount))
+            )
+        flavor["resources"].append(entry)
+        if change.resource not in group["coveredResources"]:
+            group["coveredResources"].append(change.resource)
+
+
+def changes_by_object(
+    documents: Iterable[Json], changes: Iterable[QuotaChange]
+) -> list[tuple[Json, list[QuotaChange]]]:
+    """Each of the objects that has changes, with them."""
+    grouped = defaultdict(list)
+    for change in changes:
+        grouped[change.kind, change.namespace, change.name].append(change)
+    keyed = ((d, (d["kind"], d["metadata"].get("namespace"), d["metadata"]["name"])) for d in documents)
+    return [(document, grouped[key]) for document, key in keyed if key in grouped]
+
+
+def changed_manifests(documents: Iterable[Json] | None, changes: Iterable[QuotaChange]) -> tuple[Json, ...]:
+    """Copies of the objects that have changes, with them made."""
+    found = copy.deepcopy(changes_by_object(documents or (), changes))
+    for document, own in found:
+        for change in own:
+            set_amount(document, change, str(change.after))
+    return tuple(document for document, _ in found)
