@@ -5,7 +5,6 @@ import fcntl
 import logging
 import os
 import pty
-import resource
 import subprocess
 import sys
 import time
@@ -17,13 +16,20 @@ from tests.servers.command import SCRIPT
 
 DEMO = ("--demo", "--term", "short", "-q")
 MANIFEST = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: " + "x" * 300 + "}\n"
+# As on a disk that fills up, the first write is short and the next fails.
+ON_A_FULL_DISK = """
+import resource, sys
+sys.dont_write_bytecode = True  # the limit would leave truncated .pyc files behind
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+from recommender.cli.main import main
+sys.exit(main())
+"""
 
 
-def launch(folder, words, stdout, unbuffered="1", **options):
-    # Under a limit on file size, Python would leave truncated .pyc files behind.
-    environment = {"HOME": str(folder), "PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"}
+def launch(folder, words, stdout, unbuffered="1", command=(SCRIPT,), **options):
+    environment = {"HOME": str(folder), "PYTHONUNBUFFERED": unbuffered}
     return subprocess.Popen(
-        [SCRIPT, *words],
+        [*command, *words],
         stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
@@ -47,11 +53,8 @@ def test_output_that_a_full_disk_cuts_short_is_a_failure(tmp_path, words, unbuff
     (tmp_path / "report.json").write_text('{"schema_version": 1, "recommendations": []}')
     (tmp_path / "app.yaml").write_text(MANIFEST)
 
-    def limit_files():  # as on a disk that fills up, the first write is short and the next fails
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-
     with (tmp_path / "out").open("wb") as output:
-        process = launch(tmp_path, words, output, unbuffered, preexec_fn=limit_files)
+        process = launch(tmp_path, words, output, unbuffered, (sys.executable, "-c", ON_A_FULL_DISK))
         _, stderr = process.communicate(timeout=300)
     assert process.returncode == 1
     assert f"Cannot write to standard output: {os.strerror(errno.EFBIG)}" in stderr
