@@ -71,7 +71,7 @@ def costs_of(pod: Pod, window: Window, rates: Rates) -> Iterator[tuple[Recommend
         advised[model] = list(zip(after, _hourly_parts(pod, after, rates.prices), strict=True))
         not_cheaper[model] = _not_cheaper(pod, now, advised[model], rates.prices)
     for index, (entry, workload) in enumerate(pairs):
-        if not entry.observed.running_hours:
+        if not entry.observed.held_hours:
             yield entry, EntryCosts(Spend(), dict.fromkeys(MODEL_NAMES, Saving()))
             continue
         past = []
@@ -190,7 +190,7 @@ def _times(amount: float | None, hours: float) -> float | None:
 
 def _spend(entry: Recommendation, now: _Priced, past: Sequence[_Period]) -> Spend:
     charge, rate = now
-    hours = max(entry.observed.running_hours - sum(period[0] for period in past), 0)
+    hours = max(entry.observed.held_hours - sum(period[0] for period in past), 0)
     periods = [(hours, charge.cards, rate), *past]
     held = _sum_over([(hours, cards) for hours, cards, _ in periods])
     money = _sum_over([(hours, rate) for hours, _, rate in periods])
@@ -198,10 +198,10 @@ def _spend(entry: Recommendation, now: _Priced, past: Sequence[_Period]) -> Spen
         return Spend(gpu_hours_held=held or None, money=money)
     busy = entry.observed.gpu_mean_share
     doubted = entry.has(FindingCode.GPU_SHARED) or entry.has(FindingCode.SIGNALS_DISAGREE)
-    idle = _idle_hours(entry)
+    idle, ran = _idle_hours(entry), entry.observed.running_hours / entry.observed.held_hours
     return Spend(
         gpu_hours_held=held,
-        gpu_hours_used=None if busy is None or doubted else _times(held, min(busy, 1)),
+        gpu_hours_used=None if busy is None or doubted else _times(held, min(busy, 1) * ran),
         gpu_hours_idle=_capped(_times(charge.cards, idle), held) if idle else None,
         money=money,
         money_idle=_capped(_times(rate, idle), money) if idle else None,

@@ -86,3 +86,8 @@ def test_its_plan_frees_cards_and_everything_fits(report):
     plan = make_plan(report, "performance", load_catalog())
     assert plan.gpus_after <= plan.gpus_before - 5
     assert "does-not-fit" not in {finding.code for finding in plan.findings}
+
+
+def test_a_crash_looping_pod_is_billed_for_all_the_time_that_it_held_its_card(report):
+    (trial,) = (entry for entry in named(report, "nni-trial") if entry.current.gpu)
+    assert (trial.observed.running_hours, trial.spend.gpu_hours_held) == (2.4, 48)
