@@ -124,6 +124,12 @@ class Settings(BaseModel):
     prometheus_token_file: Path | None = _setting("prometheus", "bearer token, reread for each request")
     prometheus_username: str | None = _setting("prometheus", "for basic auth", meta={"metavar": "NAME"})
     prometheus_password: SecretStr | None = _secret("prometheus", "for basic auth", "PROMETHEUS_PASSWORD")
+    prometheus_auth: Literal["aws", "google", "azure"] | None = _setting(
+        "prometheus", "log in to that cloud's managed service; needs the extra of the same name"
+    )
+    prometheus_region: str | None = _setting(
+        "prometheus", "for aws (default: the URL's)", meta={"metavar": "NAME"}
+    )
     prometheus_headers: Annotated[tuple[str, ...], BeforeValidator(_listed)] = _setting(
         "prometheus",
         "extra header, such as 'X-Scope-OrgID: team'; repeat for more",

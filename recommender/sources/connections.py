@@ -84,6 +84,8 @@ def open_prometheus(settings: Settings) -> "Prometheus | None":
         ca_file=settings.prometheus_ca_file,
         cert_file=settings.prometheus_cert_file,
         key_file=settings.prometheus_key_file,
+        cloud=settings.prometheus_auth,
+        region=settings.prometheus_region,
         timeout_seconds=settings.timeout,
     )
     return Prometheus(access, settings.cluster_label, settings.concurrency, settings.max_query_points)

@@ -11,11 +11,15 @@ image:
 
 prometheus:
   url: ""  # With any path prefix.
-  # At most one of these four ways to log in.
+  # At most one of these five ways to log in.
+  auth: ""  # aws, google or azure, for that cloud's managed service. The image needs the extra of that name.
   tokenSecret: {name: "", key: token}
   tokenFile: ""  # A path in the pod, for a token that something else puts there.
   serviceAccountToken: false  # Send the pod's own token. Needs https.
   basicAuthSecret: ""  # With the keys username and password.
+  region: ""  # For auth: aws, if the URL does not name it.
+  # On the accounts that read Prometheus, such as eks.amazonaws.com/role-arn. See docs/prometheus.md.
+  serviceAccountAnnotations: {}
   clientCertificateSecret: ""  # With the keys tls.crt and tls.key.
   # At most one private CA.
   caConfigMap: {name: "", key: ca.crt}
@@ -74,7 +78,7 @@ dashboard:
   # A sidecar, and then the only way in. Each viewer sees the namespaces where they may list pods.
   loginProxy:
     enabled: false
-    image: quay.io/oauth2-proxy/oauth2-proxy:v7.15.1
+    image: quay.io/oauth2-proxy/oauth2-proxy:v7.15.3
     args: []  # The provider's flags. The chart sets --http-address and --upstream.
     secret: ""  # Its keys become variables, such as OAUTH2_PROXY_CLIENT_SECRET.
     # Name only headers that the proxy overwrites: a viewer can forge any other.

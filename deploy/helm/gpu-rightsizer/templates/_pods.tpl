@@ -3,6 +3,10 @@
 {{- $ := index . 0 -}}
 {{- $name := include "rightsizer.name" $ -}}
 {{- $own := include "rightsizer.selector" (list $ (index . 1)) | fromYaml -}}
+{{- if and (eq ($.Values.prometheus.auth | default "") "azure") (has (index . 2) (list "" "-applier")) -}}
+{{- /* AKS gives a pod its workload identity only under this label. */ -}}
+{{- $_ := set $own "azure.workload.identity/use" "true" -}}
+{{- end -}}
 metadata:
   labels:
     {{- merge (dict "gpu-rightsizer/store" $name) $own $.Values.podLabels | toYaml | nindent 4 }}

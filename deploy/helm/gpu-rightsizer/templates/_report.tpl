@@ -18,6 +18,8 @@
 {{- else if include "rightsizer.sendsOwnToken" . -}}
 {{- $args = append $args (print "--prometheus-token-file=" $account "/token") -}}
 {{- end -}}
+{{- with $prometheus.auth -}}{{- $args = append $args (print "--prometheus-auth=" .) -}}{{- end -}}
+{{- with $prometheus.region -}}{{- $args = append $args (print "--prometheus-region=" .) -}}{{- end -}}
 {{- if or $prometheus.caConfigMap.name $prometheus.caSecret.name -}}
 {{- $args = append $args (print "--prometheus-ca-file=" $files "/prometheus-ca.crt") -}}
 {{- else if .Values.openshift.monitoring -}}
@@ -41,7 +43,7 @@
 
 {{- define "rightsizer.sendsOwnToken" -}}
 {{- with .Values.prometheus -}}
-{{- $other := or .tokenSecret.name .tokenFile .basicAuthSecret -}}
+{{- $other := or .auth .tokenSecret.name .tokenFile .basicAuthSecret -}}
 {{- if or .serviceAccountToken (and $.Values.openshift.monitoring (not $other)) -}}true{{- end -}}
 {{- end -}}
 {{- end -}}

@@ -43,6 +43,10 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "rightsizer.metadata" (list $ $account) | nindent 2 }}
+  {{- if and $.Values.prometheus.serviceAccountAnnotations (has $account (list "report" "applier")) }}
+  annotations:
+    {{- toYaml $.Values.prometheus.serviceAccountAnnotations | nindent 4 }}
+  {{- end }}
 {{- end }}
 {{- end }}
 {{- if $rbac.create }}
