@@ -3,8 +3,8 @@
 {{- if not $prometheus.url -}}
 {{- fail "prometheus.url is required. Pass --set prometheus.url=URL; no address is assumed." -}}
 {{- end -}}
-{{- if gt (list $prometheus.tokenSecret.name $prometheus.tokenFile $prometheus.serviceAccountToken $prometheus.basicAuthSecret | compact | len) 1 -}}
-{{- fail "Set only one of prometheus.tokenSecret, tokenFile, serviceAccountToken and basicAuthSecret." -}}
+{{- if gt (list $prometheus.auth $prometheus.tokenSecret.name $prometheus.tokenFile $prometheus.serviceAccountToken $prometheus.basicAuthSecret | compact | len) 1 -}}
+{{- fail "Set only one of prometheus.auth, tokenSecret, tokenFile, serviceAccountToken and basicAuthSecret." -}}
 {{- end -}}
 {{- if and $prometheus.caConfigMap.name $prometheus.caSecret.name -}}
 {{- fail "Set only one of prometheus.caConfigMap and prometheus.caSecret." -}}
@@ -24,6 +24,9 @@
 {{- if lt $seconds.retention (maxf $seconds.window 86400) -}}
 {{- fail (printf "store.retention is %s, which would remove history in use. Give at least 1d, and no less than the window of %s." .Values.store.retention $window) -}}
 {{- end -}}
+{{- end -}}
+{{- if and $prometheus.auth (not (hasPrefix "https://" $prometheus.url)) -}}
+{{- fail "Cloud credentials are sent only over TLS. Give prometheus.url as https://..." -}}
 {{- end -}}
 {{- if gt (int .Values.shards) 1 -}}
 {{- if .Values.serve.enabled -}}
