@@ -32,6 +32,7 @@ def find_fixed_claim(context: SizingContext, card: GpuModel, held: Gpu, need: Gp
 
 
 def _reason_to_keep(context: SizingContext, held: Gpu) -> str | None:
-    if claim := context.workload.claim:
+    claim = context.workload.claim
+    if claim and claim.kept_because:
         return claim.kept_because
-    return "its claim was not read" if held.is_claim else None
+    return "its claim was not resolved" if held.is_claim and not (claim and held.is_exclusive) else None
