@@ -45,7 +45,7 @@ def advise_on_cache(
         return f"{seen} and requests had to queue, so it needs what it reserves."
     if kept > 0.9:
         return f"{seen}, and twice the peak is kept for bursts, so it needs what it reserves."
-    if held.count > 1 or held.share or context.has(FindingCode.DISTRIBUTED):
+    if held.count > 1 or not held.is_exclusive or context.has(FindingCode.DISTRIBUTED):
         return f"{seen}, but no setting is worked out for several GPUs or a share of one. Load-test {name}."
     if card is None or need is None:
         return f"{seen}, but too little is known of its GPU's work to give a setting. Load-test {name}."
