@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
@@ -59,7 +59,7 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _namespaces(value: object) -> object:
+def _comma_separated(value: object) -> object:
     listed = _listed(value)
     if not isinstance(listed, list | tuple):
         return value
@@ -83,6 +83,7 @@ def _secret(group: str, about: str, variable: str) -> Any:
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
+Acceptable = Literal["lower-reservation", "fewer-gpus", "scale-to-zero", "stop-idle"]
 Token = Annotated[SecretStr, AfterValidator(_token)]
 
 
@@ -91,7 +92,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    namespaces: Annotated[tuple[str, ...], BeforeValidator(_namespaces)] = _setting(
+    namespaces: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
         "scope",
         "namespace; repeat for more (default: the context's)",
         (),
@@ -183,6 +184,12 @@ class Settings(BaseModel):
     prices: Path | None = _setting("sizing", "your price file")
 
     model: Literal["cost", "performance"] = _setting("model", "default: performance", "performance")
+    accept: Annotated[tuple[Acceptable, ...], BeforeValidator(_comma_separated)] = _setting(
+        "accept",
+        f"take these alternatives as changes: {', '.join(get_args(Acceptable))}",
+        (),
+        meta={"metavar": "TYPE,..."},
+    )
 
     store: Path | None = _setting("store", "keeps history and reports", meta={"metavar": "DIR"})
     retention: Duration = _setting(
