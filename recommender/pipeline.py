@@ -139,5 +139,6 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         if collection.nodes is None
         else tuple(node for node in collection.nodes if node.gpus or node.dra_gpus),
         kueue_version=collection.kueue_version,
+        gpu_quotas=collection.gpu_quotas,
         shard=settings.shard,
     )
