@@ -27,6 +27,8 @@ class Placement(Value):
     priority_class: str | None = Field(default=None, exclude_if=lambda name: name is None)
     has_deadline: bool = Field(default=False, exclude_if=lambda stated: not stated)
     """Whether its pods set `activeDeadlineSeconds`."""
+    gpu_taint_tolerated: bool = Field(default=False, exclude_if=lambda seen: not seen)
+    """Whether a live pod tolerates the taint of GPU nodes, as admission arranges where nodes have it."""
 
     def for_any_slice(self) -> "Placement":
         """Without the selector that picks a MIG slice, which a resize rewrites."""
@@ -37,7 +39,9 @@ class Placement(Value):
         return dig(self.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms") or []
 
 
-def placement_of(pod: Json, owner: Json | None = None, replicas: int | None = None) -> Placement:
+def placement_of(
+    pod: Json, owner: Json | None = None, replicas: int | None = None, live_pod: Json | None = None
+) -> Placement:
     """`pod` is a pod or a pod template."""
     labels = dig(pod, "metadata", "labels") or {}
     return Placement(
@@ -50,6 +54,9 @@ def placement_of(pod: Json, owner: Json | None = None, replicas: int | None = No
         tolerations=tuple(dig(pod, "spec", "tolerations") or ()),
         priority_class=dig(pod, "spec", "priorityClassName") or None,
         has_deadline=dig(pod, "spec", "activeDeadlineSeconds") is not None,
+        gpu_taint_tolerated=any(
+            dig(each, "key") == WHOLE_GPU for each in dig(live_pod, "spec", "tolerations") or ()
+        ),
     )
 
 
@@ -101,9 +108,12 @@ def _holds(rule: Json, value: str | None) -> bool:
 
 
 def is_tolerated(taint: Json, tolerations: Iterable[Json]) -> bool:
-    # Admission adds a toleration for the GPU taint to pods that ask for a GPU; templates lack it.
-    if taint.get("effect") == "PreferNoSchedule" or taint.get("key") == WHOLE_GPU:
-        return True
+    """Admission, or else a resize, adds the toleration for the GPU taint; templates lack it."""
+    added = taint.get("key") == WHOLE_GPU and taint.get("effect") != "NoExecute"
+    return added or taint.get("effect") == "PreferNoSchedule" or tolerates(tolerations, taint)
+
+
+def tolerates(tolerations: Iterable[Json], taint: Json) -> bool:
     return any(
         toleration.get("effect") in (None, "", taint.get("effect"))
         and toleration.get("key") in (None, "", taint.get("key"))

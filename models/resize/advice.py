@@ -37,6 +37,7 @@ class ContainerResize:
     start_seen: bool = False
     gpu_model: str | None = None
     claim: GpuClaim | None = None
+    gpu_taint_tolerated: bool = False
     needs_repartition: bool = False
     obstacles: tuple[Obstacle, ...] = ()  # what the report says stands in the way of this size
     replicas: int | None = None
@@ -111,6 +112,7 @@ def from_entry(entry: Recommendation, model: ModelName) -> ContainerResize:
         start_seen=entry.observed.start_seen,
         gpu_model=entry.gpu_model,
         claim=entry.claim,
+        gpu_taint_tolerated=entry.placement.gpu_taint_tolerated,
         needs_repartition=entry.outcome(model).availability == "repartition",
         obstacles=blocking_obstacles(entry, model),
         replicas=entry.placement.replicas,

@@ -9,7 +9,7 @@ from models.quantities import parse_quantity
 from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put
 
-Area = Literal["requests", "limits", "annotations", "nodeSelector"]
+Area = Literal["requests", "limits", "annotations", "nodeSelector", "tolerations"]
 Scalar = str | int | float
 
 
@@ -30,6 +30,12 @@ class Edit(Value):
         if self.area in ("requests", "limits") and self.key in ("cpu", "memory"):
             return "cpu" if self.key == "cpu" else "memory"
         return "gpu"
+
+    @property
+    def target(self) -> tuple[str | None, str | None, str, str]:
+        """The value that it sets. A pod's selector and tolerations serve all its containers."""
+        of_pod = self.area in ("nodeSelector", "tolerations")
+        return self.role, None if of_pod else self.container, self.area, self.key
 
     @property
     def group(self) -> tuple[str | None, str, Resource]:
@@ -56,7 +62,11 @@ def find_container(kind: Kind, document: Json, role: str | None, name: str) -> C
 
 
 def edits_for(
-    document: Json, container: ContainerRef, wanted: Size, selector: Mapping[str, str | None]
+    document: Json,
+    container: ContainerRef,
+    wanted: Size,
+    selector: Mapping[str, str | None],
+    tolerate: Iterable[str] = (),
 ) -> list[Edit]:
     """What it takes to give one container a size. Values that already mean the same are left out."""
     resources = resource_changes(container.resources, wanted)
@@ -65,16 +75,36 @@ def edits_for(
         "limits": resources.get("limits", {}),
         "annotations": annotation_changes(container.name, container.pod, wanted),
         "nodeSelector": selector,
+        "tolerations": dict.fromkeys(tolerate, "Exists"),
     }
     edits = []
     for area, values in changes.items():
         for key, after in values.items():
             block = block_path(container, area)
-            if (before := dig(document, *block, key)) != after:
+            if (before := _get(document, block, key)) != after:
                 absent = sum(dig(document, *block[: depth + 1]) is None for depth in range(len(block)))
                 where = {"role": container.role, "container": container.name, "area": area, "key": key}
                 edits.append(Edit(**where, before=before, after=after, new_blocks=absent))
     return edits
+
+
+def _toleration(taint_key: str) -> Json:
+    return {"key": taint_key, "operator": "Exists", "effect": "NoSchedule"}
+
+
+def _get(document: Json, block: Path, key: str) -> Any:
+    if block[-1] == "tolerations":
+        return "Exists" if _toleration(key) in (dig(document, *block) or ()) else None
+    return dig(document, *block, key)
+
+
+def set_value(document: Json, block: Path, key: str, value: Any) -> None:
+    """None removes it. Tolerations are a list, in which the key stands for the one that tolerates it."""
+    if block[-1] != "tolerations":
+        put(document, (*block, key), value)
+    elif _get(document, block, key) != value:
+        others = [each for each in dig(document, *block) or () if each != _toleration(key)]
+        put(document, block, others if value is None else [*others, _toleration(key)])
 
 
 def block_path(container: ContainerRef, area: Area) -> Path:
@@ -95,7 +125,7 @@ def applies(kind: Kind, document: Json, edit: Edit) -> bool:
 
 def value_of(kind: Kind, document: Json, edit: Edit) -> Any:
     block = _locate(kind, document, edit)
-    return None if block is None else dig(document, *block, edit.key)
+    return None if block is None else _get(document, block, edit.key)
 
 
 def holds(kind: Kind, document: Json, edit: Edit) -> bool:
@@ -106,14 +136,14 @@ def holds(kind: Kind, document: Json, edit: Edit) -> bool:
 def make(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
     for edit in edits:
         if (block := _locate(kind, document, edit)) is not None:
-            put(document, (*block, edit.key), edit.after)
+            set_value(document, block, edit.key, edit.after)
 
 
 def revert(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
     """Puts back each value as it was spelt, and removes the blocks made for it once they are empty."""
     located = [(edit, block) for edit in edits if (block := _locate(kind, document, edit)) is not None]
     for edit, block in reversed(located):
-        put(document, (*block, edit.key), edit.before)
+        set_value(document, block, edit.key, edit.before)
     for edit, block in reversed(located):
         prune(document, block, edit.new_blocks)
 
@@ -121,7 +151,7 @@ def revert(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
 def prune(document: Json, block: Path, depth: int) -> None:
     """Removes up to `depth` empty blocks, from the inside."""
     for length in range(len(block), max(len(block) - depth, 0), -1):
-        if dig(document, *block[:length]) == {}:
+        if dig(document, *block[:length]) in ({}, []):
             put(document, block[:length], None)
 
 

@@ -1,14 +1,17 @@
 """Reasons against a resize that the advice and the object show by themselves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from models.devices.requests import read_size
 from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef
 from models.kube.obstacles import describe
+from models.kube.pod_resources import pod_budget
 from models.quantities import format_bytes, format_cores
 from models.resize.advice import ContainerResize
-from models.sizes import Size
+from models.resize.edits import Edit
+from models.sizes import Size, mixes_gpus
 from models.values import dig
 
 
@@ -28,6 +31,37 @@ def refuse_inherited_gpu(held: Size, advice: ContainerResize) -> None:
             f"The GPU of {advice.container} is not in its template, so a patch could not take it away.",
             "Change it where it comes from, such as its serving runtime.",
         )
+
+
+def refuse_mixed_gpus(
+    container: ContainerRef, advice: ContainerResize, others: Iterable[ContainerResize]
+) -> None:
+    """`others` is the advice for the rest of the workload. A container without any keeps what it has."""
+    advised = {
+        each.container: each.wanted.gpu for each in others if each.role == advice.role and each.advised
+    }
+    for section in ("initContainers", "containers"):
+        for spec in dig(container.pod, "spec", section) or ():
+            name = str(dig(spec, "name"))
+            held = read_size(dig(spec, "resources"), name, container.pod).gpu
+            if held and name != container.name and mixes_gpus([advised.get(name) or held, advice.wanted.gpu]):
+                raise Refusal(
+                    f"Container {name} asks for a GPU too, so the pod would hold two kinds at once.",
+                    "Change both by hand, or make a new report.",
+                )
+
+
+def pod_level_resources(container: ContainerRef, edits: Iterable[Edit]) -> dict[str, Refusal]:
+    """By resource, where the pod sets it for all its containers: a container's own could then be invalid."""
+    budget = pod_budget(container.pod)
+    return {
+        edit.resource: Refusal(
+            f"Its {edit.resource} is left as it is: the pod sets that for all its containers.",
+            "Change spec.resources by hand; a new report says to what.",
+        )
+        for edit in edits
+        if edit.resource in budget.requests | budget.limits
+    }
 
 
 def memory_lowered(held: Size, wanted: Size, advice: ContainerResize) -> list[str]:

@@ -15,14 +15,9 @@ from models.resize.advice import ContainerResize
 from models.resize.claims import ClaimChange, claim_change
 from models.resize.edits import Edit, edits_for
 from models.resize.guards import Refusal
-from models.resize.selectors import selector_changes
-from models.sizes import Size
+from models.resize.selectors import selector_changes, taints_to_tolerate
+from models.sizes import FIELDS, Size
 from models.values import Json
-
-_REQUESTS_AND_LIMITS = (
-    ("cpu_request_cores", "cpu_limit_cores"),
-    ("memory_request_bytes", "memory_limit_bytes"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +55,17 @@ class Resizer:
     options: ResizeOptions
 
     def resize(
-        self, document: Json, container: ContainerRef, advice: ContainerResize, held: Size | None = None
+        self,
+        document: Json,
+        container: ContainerRef,
+        advice: ContainerResize,
+        held: Size | None = None,
+        others: Sequence[ContainerResize] = (),
     ) -> Resize:
         """What one container still needs. Raises ValueError on a bad quantity in the object.
 
         `held` is the size that the advice starts from, where an earlier run has made some of the edits.
+        `others` is the advice for the workload's other containers.
         """
         held = held or container.size()
         if any(size.gpu and size.gpu.is_claim for size in (held, advice.current)):
@@ -76,22 +77,42 @@ class Resizer:
         if self.options.switch_models:
             advice = _from_other_model(held, placement_of(container.pod), advice)
         wanted, warnings = size_to_set(held, advice, self.options)
-        selector: dict[str, str | None] = {}
-        refusals = []
+        edits = [edit for edit in edits_for(document, container, wanted, {}) if edit.resource != "gpu"]
+        refused = guards.pod_level_resources(container, edits)
+        edits = [edit for edit in edits if edit.resource not in refused]
         if advice.wanted.gpu != advice.current.gpu:
             try:
-                selector = self._selector(container, held, advice)
+                guards.refuse_inherited_gpu(held, advice)
+                guards.refuse_mixed_gpus(container, advice, others)
+                edits += self._gpu_edits(document, container, advice)
                 wanted = wanted.model_copy(update={"gpu": advice.wanted.gpu})
                 warnings += guards.missing_scheduler(container, wanted)
             except Refusal as refusal:
-                refusals.append(Refusal(f"The GPU is left as it is. {refusal.cause}", refusal.fix))
-        edits = edits_for(document, container, wanted, selector)
-        if wanted.gpu is held.gpu:
-            edits = [edit for edit in edits if edit.resource != "gpu"]
+                refused["gpu"] = Refusal(f"The GPU is left as it is. {refusal.cause}", refusal.fix)
         warnings += guards.raised_since(held, wanted, advice)
         if edits and self.options.allow_unavailable:
             warnings += guards.unavailable(advice, wanted)
-        return Resize(tuple(edits), tuple(warnings), tuple(refusals))
+        return Resize(tuple(edits), tuple(warnings), tuple(refused.values()))
+
+    def _gpu_edits(self, document: Json, container: ContainerRef, advice: ContainerResize) -> list[Edit]:
+        """The new GPU, and what the pod needs to reach it. Raises Refusal if it cannot have that."""
+        placement, wanted = placement_of(container.pod), advice.wanted
+        if container.annotations_path is None and annotation_changes(container.name, container.pod, wanted):
+            raise Refusal(
+                "A fraction is asked for in the pod's annotations, and this kind has no place for them."
+            )
+        selector = selector_changes(
+            placement, advice, self.nodes, self.catalog, allow_unavailable=self.options.allow_unavailable
+        )
+        taints = taints_to_tolerate(placement, advice, self.nodes)
+        if (selector or taints) and not container.pod:
+            needed = "a node selector" if selector else f"a toleration for the taint {taints[0]}"
+            raise Refusal(f"Its slice needs {needed}, and this kind has no place for one.")
+        return [
+            edit
+            for edit in edits_for(document, container, wanted, selector, taints)
+            if edit.resource == "gpu"
+        ]
 
     def _resize_with_claim(
         self, document: Json, container: ContainerRef, advice: ContainerResize, held: Size
@@ -118,28 +139,6 @@ class Resizer:
             )
         return rest
 
-    def _selector(
-        self, container: ContainerRef, held: Size, advice: ContainerResize
-    ) -> dict[str, str | None]:
-        """The node selector for the new GPU. Raises Refusal if the container cannot be given that GPU."""
-        guards.refuse_inherited_gpu(held, advice)
-        if container.annotations_path is None and annotation_changes(
-            container.name, container.pod, advice.wanted
-        ):
-            raise Refusal(
-                "A fraction is asked for in the pod's annotations, and this kind has no place for them."
-            )
-        selector = selector_changes(
-            placement_of(container.pod),
-            advice,
-            self.nodes,
-            self.catalog,
-            allow_unavailable=self.options.allow_unavailable,
-        )
-        if selector and not container.pod:
-            raise Refusal("Its slice is chosen by a node selector, and this kind has no place for one.")
-        return selector
-
 
 def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> tuple[Size, list[str]]:
     """`held` with the advised CPU and memory, and any warning.
@@ -148,7 +147,7 @@ def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> 
     it, since the object may be newer than the report.
     """
     update: dict[str, Any] = {}
-    for names in _REQUESTS_AND_LIMITS:
+    for names in (FIELDS["cpu"], FIELDS["memory"]):
         new, current = _values(advice.wanted, names), _values(advice.current, names)
         if new != current:
             stated = zip(names, new, current, strict=True)
@@ -161,9 +160,9 @@ def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> 
     elif lowered:
         warnings.append(f"Memory of {advice.container} is not lowered: {why}. Name the workload to lower it.")
         update = {name: value for name, value in update.items() if name not in lowered}
-    for request, limit in _REQUESTS_AND_LIMITS:
-        if update.get(request) and update.get(limit, getattr(held, limit)):
-            update[limit] = max(update[request], update.get(limit) or getattr(held, limit))
+    for request, limit in (FIELDS["cpu"], FIELDS["memory"]):
+        if update.get(request) and limit not in update and getattr(held, limit):
+            update[limit] = max(update[request], getattr(held, limit))
     return held.model_copy(update=update), warnings
 
 
@@ -173,7 +172,7 @@ def _from_other_model(held: Size, placement: Placement, advice: ContainerResize)
         gpu = held.gpu.model_copy(update={"profile": single_profile(placement.node_selector)})
         held = held.model_copy(update={"gpu": gpu})
     update: dict[str, Any] = {}
-    for names in (*_REQUESTS_AND_LIMITS, ("gpu",)) if advice.other_model else ():
+    for names in FIELDS.values() if advice.other_model else ():
         kept = _values(advice.wanted, names) == _values(advice.current, names)
         if kept and (own := _values(held, names)) == _values(advice.other_model or held, names):
             update |= dict(zip(names, own, strict=True))

@@ -1,11 +1,12 @@
-"""The node selector for a new GPU. Under `single` and on GKE, only the node says which slice a pod gets."""
+"""The node selector and toleration that a pod needs to reach its new GPU."""
 
 from collections.abc import Mapping, Sequence
 
 from models.devices import nvidia
 from models.devices.catalog import Catalog, GpuModel
+from models.devices.requests import CLAIM_RESOURCE
 from models.kube.nodes import Node
-from models.kube.placement import Placement
+from models.kube.placement import Placement, tolerates
 from models.resize.advice import ContainerResize
 from models.resize.guards import Refusal
 from models.sizes import Gpu
@@ -19,7 +20,10 @@ def selector_changes(
     *,
     allow_unavailable: bool,
 ) -> dict[str, str | None]:
-    """The labels to set; None removes one. Raises Refusal where the right label cannot be known."""
+    """The labels to set; None removes one. Raises Refusal where the right label cannot be known.
+
+    Under the `single` strategy and on GKE, only the node says which slice a pod gets.
+    """
     old, new, held = advice.current.gpu, advice.wanted.gpu, placement.node_selector
     if advice.selector or new is None or old is None or old.profile == new.profile:
         return dict(advice.selector)
@@ -41,6 +45,22 @@ def selector_changes(
     selectors = (nvidia.node_selector(each, new.profile) for each in labels)
     # One that the template already has comes first, so that a rerun changes nothing.
     return stale | max(selectors, key=lambda selector: selector.items() <= held.items())
+
+
+def taints_to_tolerate(
+    placement: Placement, advice: ContainerResize, nodes: Sequence[Node] | None
+) -> list[str]:
+    """Admission tolerates the GPU nodes' taint only for a pod that asks for the resource of that name."""
+    if advice.wanted.gpu is None or advice.wanted.gpu.resource in (nvidia.WHOLE_GPU, CLAIM_RESOURCE):
+        return []
+    taints = [taint for node in nodes or () for taint in node.taints if taint.get("key") == nvidia.WHOLE_GPU]
+    if nodes is None and advice.gpu_taint_tolerated:
+        taints = [{"key": nvidia.WHOLE_GPU, "effect": "NoSchedule"}]
+    unmet = any(
+        taint.get("effect") == "NoSchedule" and not tolerates(placement.tolerations, taint)
+        for taint in taints
+    )
+    return [nvidia.WHOLE_GPU] if unmet else []
 
 
 def _may_run_on(node: Node, placement: Placement) -> bool:

@@ -67,15 +67,12 @@ def template_change(
             notes.append(f"Container {advice.container} is not in the template, so it stays as it is.")
             continue
         reported = find_container(owner.kind, basis, advice.role, advice.container) or container
-        resize = resizer.resize(owner.document, container, advice, reported.size())
+        resize = resizer.resize(owner.document, container, advice, reported.size(), request.containers)
         if resize.refusals:
             raise resize.refusals[0]
         notes += resize.warnings if resize.edits or not request.named else ()
         for edit in resize.edits:
-            # A pod has one node selector, however many of its containers ask for it.
-            edits.setdefault(
-                (edit.role, edit.area != "nodeSelector" and edit.container, edit.area, edit.key), edit
-            )
+            edits.setdefault(edit.target, edit)
     return WorkloadChange(owner, request, tuple(edits.values()), tuple(notes))
 
 

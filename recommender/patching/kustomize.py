@@ -47,13 +47,14 @@ def _operations(before: Any, after: Any, path: Path) -> Iterator[Json]:
             if before.get(key) != value:
                 yield from _operations(before.get(key), value, (*path, key))
     elif isinstance(before, list) and isinstance(after, list):
-        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+        for index, (old, new) in enumerate(zip(before, after, strict=False)):
             if old != new:
                 # The build fails, and does not resize a neighbour, if the base reorders its list.
                 for key in ("name", "groupName"):
                     if name := dig(old, key):
                         yield {"op": "test", "path": _pointer(*path, index, key), "value": name}
                 yield from _operations(old, new, (*path, index))
+        yield from ({"op": "add", "path": _pointer(*path, "-"), "value": new} for new in after[len(before) :])
     else:
         yield {"op": "add", "path": _pointer(*path), "value": after}
 

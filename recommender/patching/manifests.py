@@ -13,7 +13,7 @@ from models.kube.kinds import ContainerRef, Kind
 from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out
 from models.report import Recommendation, Report
 from models.resize.advice import from_entry
-from models.resize.edits import Edit, block_path
+from models.resize.edits import Edit, block_path, set_value
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
@@ -110,7 +110,7 @@ class Patcher:
             try:
                 if entry := entry_for(container, containers, entries, kind):
                     unused.pop(entry.key, None)
-                    self._patch_container(document, container, entry, where, outcome)
+                    self._patch_container(document, container, entry, entries, where, outcome)
                 elif not container.init:
                     raise UnmatchedError("the report does not have this container")
             except UnmatchedError as reason:
@@ -126,17 +126,21 @@ class Patcher:
         document: Json,
         container: ContainerRef,
         entry: Recommendation,
+        entries: list[Recommendation],
         where: str,
         outcome: PatchedManifest,
     ) -> None:
+        if not isinstance(dig(container.pod, "spec", "tolerations"), list | None):
+            raise UnmatchedError("its tolerations are not a list")
         if problem := _misshapen(document, container):
             raise UnmatchedError(f"its {problem} is not a map")
+        others = [from_entry(other, self._model) for other in entries]
         try:
-            resize = self._resizer.resize(document, container, from_entry(entry, self._model))
+            resize = self._resizer.resize(document, container, from_entry(entry, self._model), others=others)
         except ValueError as error:
             raise UnmatchedError(f"its size cannot be read: {str(error).splitlines()[0]}") from error
         for edit in resize.edits:
-            put(document, (*block_path(container, edit.area), edit.key), manifest_value(edit))
+            set_value(document, block_path(container, edit.area), edit.key, manifest_value(edit))
         said = [_say(edit) for edit in resize.edits]
         if change := resize.claim:
             put(document, change.path, change.after)

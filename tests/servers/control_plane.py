@@ -58,7 +58,9 @@ class Account(ApiClient):
 class ControlPlane(Account):
     """The admin's account on a control plane of its own. Use `with ControlPlane() as control_plane:`."""
 
-    def __init__(self):
+    def __init__(self, *flags):
+        """`flags` are added to the API server's."""
+        self._flags = flags
         self._cleanup = contextlib.ExitStack()
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="control-plane-")))
         self.authority = certificates.Authority(self.folder / "pki")
@@ -177,4 +179,5 @@ class ControlPlane(Account):
             f"--service-account-issuer={self.url}",
             "--service-cluster-ip-range=127.100.0.0/24",
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            *self._flags,
         )
