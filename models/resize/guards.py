@@ -53,7 +53,7 @@ def refuse_mixed_gpus(
 
 def pod_level_resources(container: ContainerRef, edits: Iterable[Edit]) -> dict[str, Refusal]:
     """By resource, where the pod sets it for all its containers: a container's own could then be invalid."""
-    budget = pod_budget(container.pod)
+    budget = pod_budget({} if container.pod_spec_path is None else container.pod)
     return {
         edit.resource: Refusal(
             f"Its {edit.resource} is left as it is: the pod sets that for all its containers.",
