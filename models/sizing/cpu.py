@@ -19,7 +19,7 @@ from models.sizing.gpu.load import ACTIVE
 from models.sizing.policy import Policy
 from models.sizing.rounding import round_cores
 from models.sizing.statistics import average, percentile, ranked
-from models.sizing.sums import Sum, largest
+from models.sizing.sums import Sum, larger
 from models.sizing.timeline import Timeline
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
 
@@ -101,13 +101,14 @@ def _target(context: SizingContext, model: ModelName, policy: Policy, load: _Cpu
             level, label = higher, f"at p{its_rank:g} {when}"
     margin = min(level * headroom, load.peak - level), f"({headroom:.0%}, but not past the peak)"
     slack = -level * _ROUNDING_SLACK, f"({_ROUNDING_SLACK:.0%} not worth rounding up for)"
-    need = largest(
+    need = larger(
         Sum("cores", (level, label), margin if headroom else slack),
         Sum("cores", (load.mean, "mean"), (load.mean * steady, f"({steady:.0%} for a steady load)")),
     )
     rounded = round_cores(need.total, context.workload.whole_cores)
-    unit = ", since this kind counts whole cores" if context.workload.whole_cores else ""
-    context.add_step("cpu", f"{need}, rounded up to {format_cores(rounded)}{unit}.", model)
+    if not context.sizes_only:
+        unit = ", since this kind counts whole cores" if context.workload.whole_cores else ""
+        context.add_step("cpu", f"{need}, rounded up to {format_cores(rounded)}{unit}.", model)
     return rounded
 
 

@@ -19,7 +19,7 @@ from models.sizing.policy import Policy
 from models.sizing.rounding import round_bytes
 from models.sizing.runtime_settings import memory_floor
 from models.sizing.statistics import percentile, ranked
-from models.sizing.sums import Sum, largest
+from models.sizing.sums import Sum, larger
 from models.usage.buckets import Metric
 
 _LEAST_CUSHION_MIB = 32  # a shell, a probe or a log rotation
@@ -67,12 +67,13 @@ def _target(context: SizingContext, model: ModelName, policy: Policy, median: fl
     """The bytes that the policy asks for, rounded."""
     headroom, steady, median, peak = policy.memory_headroom, policy.steady_headroom, median / MIB, peak / MIB
     cushion = min(max(_CUSHION_FACTOR * (peak - median), _LEAST_CUSHION_MIB), policy.memory_cushion_mib)
-    need = largest(
+    need = larger(
         Sum("MiB", (peak, "peak"), (peak * headroom, f"({headroom:.0%})"), (cushion, "cushion")),
         Sum("MiB", (median, "median"), (median * steady, f"({steady:.0%} for steady use)")),
     )
     rounded = round_bytes(need.total * MIB)
-    context.add_step("memory", f"{need}, rounded up to {format_bytes(rounded)}.", model)
+    if not context.sizes_only:
+        context.add_step("memory", f"{need}, rounded up to {format_bytes(rounded)}.", model)
     return rounded
 
 

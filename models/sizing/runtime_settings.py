@@ -68,10 +68,9 @@ def memory_floor(context: SizingContext, peak: float, least: float, wanted: floa
     rounded, limit = round_bytes(floor.amount), context.workload.current.memory_limit_bytes
     context.add_step("memory", f"Its settings need {floor.working}, rounded up to {format_bytes(rounded)}.")
     if rounded > wanted and (limit is None or limit > wanted):
-        short = limit is not None and limit < rounded
-        effect = (
-            "its limit is not lowered" if short else f"no limit under {describe_bytes(rounded)} is advised"
-        )
+        effect = f"no limit under {describe_bytes(rounded)} is advised"
+        if limit is not None and limit < rounded:
+            effect = f"its limit, already under the {describe_bytes(rounded)} that this needs, is not lowered"
         message = f"{floor.cause}, so {effect}, though it peaked at {describe_bytes(peak)}. {floor.remedy}"
         context.add_finding(FindingCode.RUNTIME_SETTING, message.strip())
     return rounded

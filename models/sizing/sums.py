@@ -9,7 +9,9 @@ _DECIMALS: dict[Unit, int] = {"MiB": 0, "cores": 3, "%": 1}
 class Sum:
     def __init__(self, unit: Unit, *terms: tuple[float, str]) -> None:
         """Each term is an amount, and what it is for."""
-        self.unit, self.terms, self.total = unit, terms, sum(amount for amount, _ in terms)
+        self.unit, self.terms, self.total = unit, terms, 0.0
+        for amount, _ in terms:
+            self.total += amount
 
     def __str__(self) -> str:
         """`3,000 peak + 150 (5%) = 3,150 MiB`. The running total is what is rounded, so the terms add up."""
@@ -25,5 +27,5 @@ class Sum:
         return f"{text} = {shown:,.{decimals}f}{suffix}{unit}"
 
 
-def largest(*sums: Sum) -> Sum:
-    return max(sums, key=lambda candidate: candidate.total)
+def larger(first: Sum, second: Sum) -> Sum:
+    return first if first.total >= second.total else second

@@ -99,13 +99,15 @@ class Timeline:
     def _device_coverage(self, read: Callable[[Usage], Array]) -> float | None:
         if not self.running_seconds or not self.devices:
             return None
+        if len(self.pods) == 1:  # the usual case, and much quicker
+            return self.seconds_with(on_grid(read(self.gpu), self.gpu, self.container)) / self.running_seconds
         return self._share_known(_device_peaks(pod, read) for pod in self.pods)
 
     def _share_known(self, rows: Iterable[Array]) -> float:
         """Of running time, given a row for each pod: one replica does not speak for another."""
         if not self.pods:
             return 0.0
-        seen = ~np.isnan(np.concatenate(list(rows)))
+        seen = ~np.isnan(next(iter(rows)) if len(self.pods) == 1 else np.concatenate(list(rows)))
         if seen.all():
             return 1.0
         seconds = np.concatenate([pod.usage.get(Metric.RUNNING_SECONDS) for pod in self.pods])

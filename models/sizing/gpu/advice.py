@@ -129,7 +129,7 @@ def _explain(context: SizingContext, load: GpuLoad, needs: dict[ModelName, GpuNe
         context.add_step("gpu", f"SMs, while active: {load.compute.need(policy)}.", model)
         if load.bandwidth:
             context.add_step("gpu", f"Bandwidth, while active: {load.bandwidth.need(policy)}.", model)
-        if needs[model] != load.need(policy):
+        if model == "performance" and needs[model] != load.need(policy):
             context.add_step("gpu", "Where the cost model needs more, its figure stands.", model)
 
 

@@ -10,7 +10,7 @@ from models.report import GpuNeed
 from models.sizes import ModelName
 from models.sizing.policy import Policies, Policy
 from models.sizing.statistics import average, highest, known, percentile, ranked
-from models.sizing.sums import Sum, largest
+from models.sizing.sums import Sum, larger
 from models.sizing.timeline import Timeline, activity, mean_activity, on_grid
 from models.usage.buckets import Array, Metric, Usage, merge
 
@@ -21,6 +21,7 @@ SATURATED = 0.9  # of a slice: what it would have used beyond that is hidden
 
 _BURST_HEADROOM = 0.12  # a new slice starts just below saturation
 CONTEXT_MIB = 256  # CUDA's own memory differs between a card and a slice, and between drivers
+_NOTHING = GpuNeed(memory_mib=0, compute_share=0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Utilisation:
         """The sustained level or the usual burst, whichever is more with its headroom."""
         rank, headroom, burst = policy.gpu_percentile, policy.gpu_headroom, self.burst
         level = percentile(self.means, rank)
-        return largest(
+        return larger(
             Sum("%", (level, f"at p{rank:g}"), (level * headroom, f"({headroom:.0%} of that)")),
             Sum("%", (burst, "usual burst"), (burst * _BURST_HEADROOM, f"({_BURST_HEADROOM:.0%} of that)")),
         )
@@ -60,21 +61,20 @@ class GpuLoad:
             "MiB", (peak, "peak"), (peak * headroom, f"({headroom:.0%})"), (CONTEXT_MIB, "for CUDA"), varying
         )
 
-    def need(self, *policies: Policy) -> GpuNeed:
-        """What covers every one of the policies."""
-
-        def share(used: Utilisation) -> float:
-            return round(min(max(used.need(policy).total for policy in policies), 1.0), 4)
+    def need(self, policy: Policy, least: GpuNeed = _NOTHING) -> GpuNeed:
+        def share(used: Utilisation, floor: float | None) -> float:
+            return max(round(min(used.need(policy).total, 1.0), 4), floor or 0)
 
         return GpuNeed(
-            memory_mib=round(max(self.memory_need(policy).total for policy in policies)),
-            compute_share=share(self.compute),
-            bandwidth_share=share(self.bandwidth) if self.bandwidth else None,
+            memory_mib=max(round(self.memory_need(policy).total), least.memory_mib),
+            compute_share=share(self.compute, least.compute_share),
+            bandwidth_share=share(self.bandwidth, least.bandwidth_share) if self.bandwidth else None,
         )
 
     def needs(self, policies: Policies) -> dict[ModelName, GpuNeed]:
         """By model. However it is tuned, performance never needs less than cost."""
-        return {"cost": self.need(policies["cost"]), "performance": self.need(*policies.values())}
+        cost = self.need(policies["cost"])
+        return {"cost": cost, "performance": self.need(policies["performance"], cost)}
 
 
 class CardUse(NamedTuple):

@@ -30,11 +30,12 @@ def choose_slices(
             context.add_step("gpu", f"Not {candidate.name}: {reason or 'the cost model needs more'}.", model)
         context.add_step("gpu", _describe_choice(profile, now), model)
         chosen[model] = held if profile is now else request_for(context, card, profile)
-        slowdown = UNCHANGED if profile is now else _slowdown(load, card, now, profile)
-        context.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
+        if not context.sizes_only:
+            slowdown = UNCHANGED if profile is now else _slowdown(load, card, now, profile)
+            context.outcomes[model] = Outcome(gpu_need=need, slowdown=slowdown)
     smallest = chosen["cost"].profile
     ratio = card.sm_share(now) / card.sm_share(card.profile(smallest))
-    if ratio > 1 and context.outcomes["cost"].slowdown is None:
+    if ratio > 1 and not context.sizes_only and context.outcomes["cost"].slowdown is None:
         context.add_finding(
             FindingCode.SLICE_LATENCY,
             f"The load fits a slice, but no slowdown has been measured below {LEAST_ACTIVITY:.0%} activity. "
