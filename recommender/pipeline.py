@@ -16,6 +16,7 @@ from models.kube.kinds import load_kinds
 from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
 from models.reporting.merging import failed_namespaces
 from models.reporting.ordering import biggest_saving_first
+from models.runtimes.catalog import load_runtimes
 from models.sizes import ModelName
 from models.sizing.options import Options
 from models.sizing.policy import policies_of
@@ -49,6 +50,7 @@ def options_of(settings: Settings) -> Options:
     return Options(
         catalog=load_catalog(settings.gpus),
         kinds=load_kinds(settings.kinds),
+        runtimes=load_runtimes(settings.runtimes),
         policy=settings.policy,
         max_slowdown=settings.max_slowdown,
         sharing=settings.sharing,

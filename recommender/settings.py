@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from models.devices.catalog import GpuModel
 from models.kube.kinds import Kind
+from models.runtimes.catalog import Runtime
 
 MAX_WINDOW_DAYS = 1100
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -216,3 +217,4 @@ class Settings(BaseModel):
     performance: dict[str, float] = Field(default_factory=dict)
     gpus: tuple[GpuModel, ...] = ()
     kinds: tuple[Kind, ...] = ()
+    runtimes: tuple[Runtime, ...] = ()

@@ -104,7 +104,7 @@ def counts_from_cpu_request(context: SizingContext, wanted: float) -> bool:
     """Whether a new CPU request would change how many processes or tasks it runs. If so, adds a finding."""
     current = context.workload.current
     sources = {"cpu"} | ({"cpu-without-limit"} if current.cpu_limit_cores is None else set())
-    whole_card = current.gpu is not None and current.gpu.profile is None
+    whole_card = current.gpu is not None and not (current.gpu.profile or current.gpu.share)
     for name, setting in _not_set(context):
         if sources.isdisjoint(setting.otherwise) or (whole_card and "gpu-name" in setting.otherwise):
             continue

@@ -22,7 +22,7 @@ from recommender.store.shard_runs import ShardRuns
 _SHARED_SETTINGS = {
     *("namespaces", "all_namespaces", "term", "window", "prometheus_only", "cluster_label", "shard_run"),
     *("policy", "max_slowdown", "group_by_label", "sharing", "mig_strategy", "cost", "performance"),
-    *("gpus", "kinds"),
+    *("gpus", "kinds", "runtimes"),
 }
 
 log = logging.getLogger(__name__)
