@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+import zlib
 from pathlib import Path
 
 from models.errors import RightsizerError
@@ -24,6 +25,20 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
     return data
 
 
+def gunzip(data: bytes, limit_mib: int) -> bytes:
+    """Unpacks one whole gzip stream, and no more than the limit. Raises ValueError with the reason."""
+    stream = zlib.decompressobj(wbits=31)
+    try:
+        unpacked = stream.decompress(data, limit_mib * MIB + 1)
+    except zlib.error as error:
+        raise ValueError("it is not a whole gzip file") from error
+    if len(unpacked) > limit_mib * MIB:
+        raise ValueError(f"it unpacks to more than {limit_mib} MiB")
+    if not unpacked or not stream.eof or stream.unused_data:
+        raise ValueError("it is not a whole gzip file" if data else "it is empty")
+    return unpacked
+
+
 def encoding_of(data: bytes) -> str:
     """UTF-8 unless a byte-order mark, or the zero bytes of UTF-16, say otherwise."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -34,7 +49,14 @@ def encoding_of(data: bytes) -> str:
 
 
 def read_text(path: Path, limit_mib: int = 1) -> str:
+    """The file's text. It may be gzipped, as the documents in a store are."""
     data = read_bytes(path, limit_mib)
+    try:
+        data = gunzip(data, limit_mib) if data.startswith(b"\x1f\x8b") else data
+    except ValueError as error:
+        raise RightsizerError(
+            f"Cannot unpack {path}: {error}.", "Check the path, or copy it again."
+        ) from error
     try:
         return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:

@@ -1,14 +1,13 @@
 """A versioned document as gzipped JSON: what `-o json` prints, with gzip's checksum."""
 
 import gzip
-import zlib
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from collectors.documents import MAX_DOCUMENT_MIB, first_problem
-from models.quantities import MIB
+from collectors.text_files import gunzip
 from recommender.store.folders import DamagedFile, newer_format, read_file
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -21,18 +20,10 @@ def pack(document: BaseModel) -> bytes:
 def unzip(path: Path) -> bytes | None:
     """The file's JSON; None if there is no such file. Raises DamagedFile."""
     data = read_file(path, MAX_DOCUMENT_MIB)
-    if data is None:
-        return None
-    stream = zlib.decompressobj(wbits=31)  # gzip
     try:
-        text = stream.decompress(data, MAX_DOCUMENT_MIB * MIB + 1)
-    except zlib.error as error:
-        raise DamagedFile("it is not a whole gzip file") from error
-    if len(text) > MAX_DOCUMENT_MIB * MIB:
-        raise DamagedFile(f"it unpacks to more than {MAX_DOCUMENT_MIB} MiB")
-    if not text or not stream.eof or stream.unused_data:
-        raise DamagedFile("it is not a whole gzip file" if data else "it is empty")
-    return text
+        return None if data is None else gunzip(data, MAX_DOCUMENT_MIB)
+    except ValueError as error:
+        raise DamagedFile(str(error)) from error
 
 
 def unpack(path: Path, shape: type[Document]) -> Document | None:

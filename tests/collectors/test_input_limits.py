@@ -1,5 +1,7 @@
 """Input past a limit of size or nesting is refused with its cause, before it can cost much."""
 
+import gzip
+
 import pytest
 from pydantic import ValidationError
 
@@ -84,3 +86,15 @@ def test_a_kubeconfig_past_a_limit_is_refused(tmp_path, text, message):
     (tmp_path / "config").write_text(text())
     with pytest.raises(RightsizerError, match=message):
         connect(KubeAccess(kubeconfig=str(tmp_path / "config")), {})
+
+
+def test_a_gzipped_report_is_read_and_a_torn_or_swollen_file_is_refused(tmp_path):
+    path, packed = tmp_path / "report.json.gz", gzip.compress(report("").encode())
+    path.write_bytes(packed)
+    assert read_document(path, Report) == Report(recommendations=())
+    path.write_bytes(packed[:-3])
+    with pytest.raises(RightsizerError, match="not a whole gzip file"):
+        read_document(path, Report)
+    path.write_bytes(gzip.compress(b" " * 2_000_000))
+    with pytest.raises(RightsizerError, match="unpacks to more than 1 MiB"):
+        read_toml(path)
