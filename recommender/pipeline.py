@@ -26,7 +26,7 @@ from models.usage.buckets import Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 from recommender.settings import Settings
-from recommender.sources.windows import window_length
+from recommender.store.windows import window_length
 
 
 def run(settings: Settings, now: datetime) -> Report:

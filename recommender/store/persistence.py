@@ -10,13 +10,13 @@ from models.report import Report
 from models.reporting.merging import merge_reports
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS
 from recommender.settings import Settings
-from recommender.sources.windows import window_length
 from recommender.store.documents import DocumentStore
 from recommender.store.folders import Folder, ReadOnlyStore
 from recommender.store.layout import digest
 from recommender.store.manifest import register_cluster, update_manifest
 from recommender.store.retention import apply_retention, remove_old_results
 from recommender.store.shard_runs import ShardRuns
+from recommender.store.windows import window_length
 
 # Shards that differ in any of these would not give a single run's report, so they never meet.
 _SHARED_SETTINGS = {
