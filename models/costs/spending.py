@@ -197,7 +197,9 @@ def _spend(entry: Recommendation, now: _Priced, past: Sequence[_Period]) -> Spen
     if not charge.has_gpu:
         return Spend(gpu_hours_held=held or None, money=money)
     busy = entry.observed.gpu_mean_share
-    doubted = entry.has(FindingCode.GPU_SHARED) or entry.has(FindingCode.SIGNALS_DISAGREE)
+    doubted = any(
+        map(entry.has, (FindingCode.GPU_SHARED, FindingCode.SIGNALS_DISAGREE, FindingCode.GPU_VIDEO))
+    )
     idle, ran = _idle_hours(entry), entry.observed.running_hours / entry.observed.held_hours
     return Spend(
         gpu_hours_held=held,

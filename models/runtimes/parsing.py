@@ -73,8 +73,9 @@ def detect_runtimes(
 
 def settings_in_force(runtime: Runtime, command: ContainerCommand) -> DetectedRuntime:
     """The runtime with the values that the container gives it, less those that another overrides."""
-    spelt = DetectedRuntime(runtime, tuple(find_settings(runtime, command)))
-    in_force = (found for found in spelt.values if not spelt.is_overridden(found.setting))
+    spelt = list(find_settings(runtime, command))
+    given = {found.setting.name for found in spelt}
+    in_force = (found for found in spelt if given.isdisjoint(found.setting.overridden_by))
     return DetectedRuntime(runtime, tuple(in_force))
 
 

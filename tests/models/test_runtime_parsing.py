@@ -111,3 +111,17 @@ def test_any_text_gives_a_real_location_and_none_of_itself(seed):
 def test_a_description_that_cannot_work_is_refused(fields, said):
     with pytest.raises(ValidationError, match=said):
         Runtime(name="Mine", **fields)
+
+
+@pytest.mark.parametrize(
+    ("program", "found"),
+    [
+        (ContainerCommand(image="docker.io/library/node:22"), True),
+        (command("/usr/bin/node", "server.js"), True),
+        (command("sh", "-c", "cd /app && node dist/main.js"), True),
+        (command("spark-submit", "--master", "yarn", "--role", "node", NODE="a"), False),
+    ],
+)
+def test_the_word_node_alone_is_not_node_js(program, found):
+    names = [detected.runtime.name for detected in detect_runtimes(RUNTIMES.values(), "Pod", program)]
+    assert ("Node.js" in names) == found
