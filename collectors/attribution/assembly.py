@@ -6,23 +6,20 @@ from dataclasses import replace
 
 from collectors.attribution.autoscalers import Autoscalers
 from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.distributed import mark_distributed
 from collectors.attribution.owners import Owners
 from collectors.attribution.pods import mark_shared, pod_usage
 from collectors.attribution.pooling import pool_runs
 from collectors.attribution.records import records_of
 from collectors.attribution.workloads import ContainerHistory, WorkloadParts, workload_of
 from collectors.prometheus.kube_state import Facts
-from models.kube.kinds import Ref
+from models.kube.kinds import Ref, split_kind_id
 from models.kube.nodes import Node
-from models.kube.objects import (
-    owner_reference,
-)
+from models.kube.objects import owner_reference
 from models.kube.owners import WorkloadKey
-from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window, summed
+from models.usage.buckets import Window
 from models.usage.history import History, PodRecord, Track
 from models.usage.snapshot import Snapshot
-from models.usage.workloads import Workload
-from models.values import dig
 
 
 def assemble(
@@ -49,21 +46,18 @@ def assemble(
     )
     histories = [ContainerHistory(record, pods[key], tracks[key]) for key, record in records.items()]
     groups = _groups(namespace, histories, view, group_by_label)
-    workloads = [workload_of(group, view, by_name, window) for group in groups]
     autoscalers = Autoscalers(view.inventory.autoscalers, Owners(view.kinds, view.inventory, {}))
-    distributed = _distributed(workloads, view)
+    workloads = [
+        replace(
+            workload_of(group, view, by_name, window),
+            autoscalers=autoscalers.of(group.ref, group.key.container),
+        )
+        for group in groups
+    ]
     return Snapshot(
         namespace=namespace,
         window=window,
-        workloads=tuple(
-            replace(
-                workload,
-                autoscalers=autoscalers.of((workload.key.kind, workload.key.name), workload.key.container),
-                distributed=workload.current.gpu is not None
-                and (workload.key.kind, workload.key.name) in distributed,
-            )
-            for workload in workloads
-        ),
+        workloads=mark_distributed(workloads, view),
         nodes=nodes,
         constraints=view.inventory.constraints,
         findings=(*history.findings, *view.findings.values()),
@@ -92,60 +86,26 @@ def _groups(
     objects = view.inventory.objects
     labels: dict[Ref, dict[str, str]] = defaultdict(dict)
     for history in histories:
-        labels[history.record.kind, history.record.name].update(history.record.labels)
+        labels[history.record.owner].update(history.record.labels)
     for ref, document in objects.items():
         if ref[0] != "Pod" and not owner_reference(document) and view.is_active(ref):
             labels[ref].update(view.labels(ref))
-    prefixes = {ref: dig(objects.get(ref), "metadata", "generateName") or "" for ref in labels}
-    pools = pool_runs(labels, view.kinds, label, prefixes)
-    groups: dict[WorkloadKey, WorkloadParts] = {}
+    pools = pool_runs(labels, view, label)
+    groups: dict[tuple[str, ...], WorkloadParts] = {}
 
     def group_of(owner: Ref, role: str | None, container: str) -> WorkloadParts:
         name, pool = pools.get(owner, (owner[1], None))
-        key = WorkloadKey(namespace, owner[0], name, role, container)
-        group = groups.setdefault(key, WorkloadParts(key, pool))
+        key = WorkloadKey(namespace, split_kind_id(owner[0])[0], name, role, container)
+        parts = WorkloadParts(key, (owner[0], name), pool)
+        group = groups.setdefault((key.kind, name, role or "", container, owner[0]), parts)
         group.owners[owner] = None
         return group
 
     for history in histories:
         record = history.record
-        group_of((record.kind, record.name), record.role, record.container).histories.append(history)
+        group_of(record.owner, record.role, record.container).histories.append(history)
     for ref in labels:
         if ref[0] != "Pod" and view.is_active(ref):
             for container in view.containers(ref):
                 group_of(ref, container.role, container.name)
-    return [groups[key] for key in sorted(groups, key=lambda key: tuple(part or "" for part in key))]
-
-
-def _distributed(workloads: list[Workload], view: ClusterView) -> set[Ref]:
-    """The owners whose kind makes GPU pods work together, and that ask for or ran more than one at a time."""
-    holders: dict[Ref, list[Workload]] = defaultdict(list)
-    for workload in workloads:
-        kind = view.kinds.get(workload.key.kind)
-        if kind and kind.distributed and workload.current.gpu and not workload.init:
-            holders[workload.key.kind, workload.key.name].append(workload)
-    return {
-        owner
-        for owner, parts in holders.items()
-        if _asks_for_several(owner, parts, view) or _ran_together(parts)
-    }
-
-
-def _asks_for_several(owner: Ref, parts: list[Workload], view: ClusterView) -> bool:
-    if view.kinds[owner[0]].has_pod_groups(view.inventory.objects.get(owner, {})):
-        return True
-    holders = [
-        container for container in view.containers(owner) if container.size().gpu and not container.init
-    ]
-    return len({part.key.role for part in parts}) > 1 or sum(holder.replicas or 1 for holder in holders) > 1
-
-
-def _ran_together(parts: list[Workload]) -> bool:
-    """Whether the pods of one run overlapped by more than a handover from one pod to the next."""
-    by_run: dict[str | None, list[Usage]] = defaultdict(list)
-    for pod in (pod for part in parts for pod in part.pods):
-        by_run[pod.run].append(pod.usage)
-    running = (
-        summed(usages, Metric.RUNNING_SECONDS).get(Metric.RUNNING_SECONDS) for usages in by_run.values()
-    )
-    return any((seconds > 1.2 * BUCKET_SECONDS).any() for seconds in running)
+    return [groups[key] for key in sorted(groups)]

@@ -9,10 +9,7 @@ from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
 from models.kube.kinds import ContainerRef, Kind, Ref
-from models.kube.objects import (
-    is_finished,
-    labels_of,
-)
+from models.kube.objects import is_finished, labels_of
 from models.values import Json
 
 

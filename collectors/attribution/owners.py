@@ -1,19 +1,19 @@
 """Finds a pod's top owner and its role there, even when the pod and the objects between are gone."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
-from models.kube.kinds import Kind, Ref
-from models.kube.objects import (
-    owner_reference,
-)
+from models.kube.kinds import Kind, Ref, kind_id_of
+from models.kube.objects import owner_reference
+from models.usage.buckets import DAY_SECONDS
 
 SUFFIX_CHARACTERS = "bcdfghjklmnpqrstvwxz2456789"
 """Those of the suffixes that Kubernetes generates."""
 RANDOM = f"[{SUFFIX_CHARACTERS}]"
 
+_LONGEST_WAIT = 30 * DAY_SECONDS  # from a CronJob's schedule to a run's first sample in the window; arbitrary
 _HASH = f"{RANDOM}{{8,10}}"
 _RUN = re.compile(rf"((.+)-([0-9a-f]{{6,}}|\d{{4,}}|{RANDOM}{{5}}))-{RANDOM}{{5}}")
 
@@ -29,41 +29,65 @@ class Owners:
         """The API server's word stands over what kube-state-metrics `remembered`, and that over a guess."""
         self._guessed = guessed or {}
         self._kinds, self._objects = kinds, inventory.objects
-        self._parents = dict(remembered)
+        self._namesakes = [
+            (identifier, kind) for identifier, kind in kinds.items() if identifier != kind.kind
+        ]
+        self._parents = {
+            child: owner and self._with_group(owner, child) for child, owner in remembered.items()
+        }
         for ref, document in inventory.objects.items():
             if owner := owner_reference(document):
-                self._parents[ref] = (owner["kind"], owner["name"])
+                self._parents[ref] = kind_id_of(kinds, owner), owner["name"]
             else:
                 self._parents.setdefault(ref, None)
 
-    def chain(self, ref: Ref, labels: Mapping[str, str] | None = None) -> list[Ref]:
-        """From the object up to its top owner. `labels` are a pod's, spelt by `label_name`."""
-        chain = self._climb([ref])
+    def chain(
+        self, ref: Ref, labels: Mapping[str, str] | None = None, seen: float | None = None
+    ) -> list[Ref]:
+        """From the object up to its top owner.
+
+        For a pod, `labels` are spelt by `label_name`, and `seen` is the time of its first sample.
+        """
+        chain = self._climb([ref], seen)
         if chain[-1] in self._objects and len(chain) > 1:
             return chain
-        for kind in self._kinds.values():
+        for identifier, kind in self._kinds.items():
             name = (labels or {}).get(label_name(kind.owner_label)) if kind.owner_label else None
-            if name and kind.kind not in dict(chain):
-                return self._climb([*chain, (kind.kind, name)])
+            if name and identifier not in dict(chain):
+                return self._climb([*chain, (identifier, name)], seen)
         return chain
 
-    def _climb(self, chain: list[Ref]) -> list[Ref]:
-        while (parent := self._parent(chain[-1])) and parent not in chain and parent[0] != "Node":
+    def _with_group(self, owner: Ref, child: Ref) -> Ref:
+        """kube-state-metrics names no group, so a Volcano Job is told by how it names its pods."""
+        for identifier, kind in self._namesakes:
+            if kind.kind == owner[0] and kind.role_in_name(owner[1], child[1]):
+                return identifier, owner[1]
+            if (
+                kind.kind == owner[0]
+                and owner not in self._objects
+                and (identifier, owner[1]) in self._objects
+            ):
+                return identifier, owner[1]
+        return owner
+
+    def _climb(self, chain: list[Ref], seen: float | None) -> list[Ref]:
+        while (parent := self._parent(chain[-1], seen)) and parent not in chain and parent[0] != "Node":
             chain.append(parent)
         return chain
 
-    def _parent(self, ref: Ref) -> Ref | None:
+    def _parent(self, ref: Ref, seen: float | None) -> Ref | None:
         if ref in self._parents:
             return self._parents[ref]
-        named = [owner for kind in self._kinds.values() for owner in kind.owners_named_in(ref)]
-        if existing := [owner for owner in named if owner in self._objects]:
-            return max(
-                existing, key=lambda owner: len(owner[1])
-            )  # the nearest: a ReplicaSet, not its Deployment
-        certain = (
-            owner for kind in self._kinds.values() for owner in kind.owners_named_in(ref, distinctive=True)
-        )
-        return self._guessed.get(ref) or next(certain, None)
+        existing = (owner for owner in self._named_in(ref, seen, distinctive=False) if owner in self._objects)
+        nearest = max(existing, key=lambda owner: len(owner[1]), default=None)  # a ReplicaSet, not its owner
+        return nearest or self._guessed.get(ref) or next(self._named_in(ref, seen, distinctive=True), None)
+
+    def _named_in(self, child: Ref, seen: float | None, *, distinctive: bool) -> Iterator[Ref]:
+        for identifier, kind in self._kinds.items():
+            for found in kind.match_child(child, distinctive=distinctive):
+                minute = found.groupdict().get("minute")
+                if minute is None or seen is None or -DAY_SECONDS < seen - 60 * int(minute) < _LONGEST_WAIT:
+                    yield identifier, found[1]
 
 
 def owners_by_siblings(pods: Iterable[str]) -> dict[Ref, Ref]:
@@ -87,14 +111,11 @@ def role_of(
     """By the pod's label, else by its name. `roles` are those that the owner's spec has, if it was read."""
     if kind is None:
         return None
-    role = None
+    role = kind.role_in_name(owner, pod)
     if value := labels.get(label_name(kind.role_label or "")):
-        role = kind.role_values.get(value.lower()) or kind.role_values.get("*", value)
-    elif pod.startswith(f"{owner}-"):
-        for pattern, template in kind.role_patterns:
-            if found := pattern.search(pod.removeprefix(f"{owner}-")):
-                role = found.expand(template)
-                break
+        labelled = kind.role_values.get(value.lower()) or kind.role_values.get("*", value)
+        if not (role and role in kind.distributed_roles and role.startswith(f"{labelled}-")):
+            role = labelled  # but KServe labels a `predictor-worker` as `predictor`
     if role is None:
         return next(iter(roles)) if len(roles) == 1 else None
     return next((known for known in sorted(roles) if known.lower() == role.lower()), role)

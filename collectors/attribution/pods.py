@@ -11,10 +11,7 @@ from numpy.typing import NDArray
 from collectors.attribution.claims import claim_as_seen
 from models.devices.nvidia import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU
 from models.kube.nodes import Node
-from models.kube.objects import (
-    container_status,
-    last_termination,
-)
+from models.kube.objects import container_status, last_termination
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge, summed
 from models.usage.history import PodRecord, Track

@@ -1,6 +1,6 @@
 """Writes down whose each container was, while the API server and kube-state-metrics still know."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from collectors.attribution.cluster_view import ClusterView, metric_labels
@@ -10,11 +10,9 @@ from collectors.prometheus.kube_state import ContainerFacts, Facts
 from collectors.prometheus.namespace import Measurements
 from collectors.prometheus.queries import SeriesKey
 from models.findings import Finding, FindingCode
-from models.kube.kinds import Ref
-from models.kube.objects import (
-    container_status,
-    last_termination,
-)
+from models.kube.kinds import Ref, split_kind_id
+from models.kube.objects import container_status, last_termination
+from models.usage.buckets import BUCKET_SECONDS
 from models.usage.history import History, PodRecord, Track
 from models.values import dig
 
@@ -34,17 +32,23 @@ def history_of(measured: Measurements, view: ClusterView) -> History:
     )
     return History(
         tracks=tracks,
-        records=tuple(records_of(held, view, measured.facts)),
+        records=tuple(records_of(held, view, measured.facts, tracks)),
         findings=(*findings, *measured.findings),
         queries=measured.queries,
         complete=not measured.warnings,
     )
 
 
-def records_of(containers: Sequence[tuple[str, str]], view: ClusterView, facts: Facts) -> list[PodRecord]:
+def records_of(
+    containers: Sequence[tuple[str, str]], view: ClusterView, facts: Facts, tracks: Sequence[Track] = ()
+) -> list[PodRecord]:
     guessed = owners_by_siblings(pod for pod, _ in containers)
     owners = Owners(view.kinds, view.inventory, facts.owners, guessed)
-    return [_record(pod, container, view, facts, owners) for pod, container in containers]
+    newest_first = sorted(tracks, key=lambda track: -track.usage.first_bucket)
+    seen = {
+        track.pod: track.usage.first_bucket * BUCKET_SECONDS for track in newest_first if track.usage.length
+    }
+    return [_record(pod, container, view, facts, owners, seen.get(pod)) for pod, container in containers]
 
 
 def _with_container(track: Track, view: ClusterView) -> Track:
@@ -55,15 +59,17 @@ def _with_container(track: Track, view: ClusterView) -> Track:
     return replace(track, container=holders[0]) if holders and not known else track
 
 
-def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: Owners) -> PodRecord:
+def _record(
+    pod: str, container: str, view: ClusterView, facts: Facts, owners: Owners, seen: float | None
+) -> PodRecord:
     ref: Ref = ("Pod", pod)
     labels = facts.labels.get(ref, {}) | view.labels(ref)
-    chain = owners.chain(ref, labels)
+    chain = owners.chain(ref, labels, seen)
     top, kind = chain[-1], view.kinds.get(chain[-1][0])
     specs = (view.container(link, container) for link in chain[:2] if link[0] in _FIXED_TEMPLATES)
     if spec := next(filter(None, specs), None):
         labels = metric_labels(spec.pod) | labels
-    roles = {found.role for found in view.containers(top) if found.role and found.name == container}
+    kind_name, api_group = split_kind_id(top[0])
     job = next((link[1] for link in chain if link[0] == "Job"), None)
     remembered = facts.containers.get(SeriesKey(pod, container), ContainerFacts())
     document = view.inventory.objects.get(ref)
@@ -72,9 +78,10 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
     return PodRecord(
         pod=pod,
         container=container,
-        kind=top[0],
+        kind=kind_name,
+        api_group=api_group,
         name=top[1],
-        role=role_of(kind, top[1], pod, labels, roles),
+        role=_role(chain, container, labels, view),
         run=top[1] if kind and kind.is_one_run else job or (pod if kind and kind.runs_as else None),
         labels=facts.labels.get(top, {}) | view.labels(top) | labels,
         node=dig(document, "spec", "nodeName") or facts.nodes.get(pod),
@@ -88,3 +95,14 @@ def _record(pod: str, container: str, view: ClusterView, facts: Facts, owners: O
         failed=remembered.failed,
         confirmed=document is not None,
     )
+
+
+def _role(chain: Sequence[Ref], container: str, labels: Mapping[str, str], view: ClusterView) -> str | None:
+    """Inside a wrapper, it is the role in the wrapped object or, if that has no roles, its name."""
+    roles = {found.role for found in view.containers(chain[-1]) if found.role and found.name == container}
+    top = view.kinds.get(chain[-1][0])
+    wrapped = top is not None and top.wraps and len(chain) > 1
+    kind, name = chain[-2 if wrapped else -1]
+    if wrapped and name in roles:
+        return name
+    return role_of(view.kinds.get(kind), name, chain[0][1], labels, roles) or (name if wrapped else None)

@@ -8,16 +8,15 @@ from collectors.attribution.claims import claim_as_seen, claim_of, claimed_by
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import resolve_gpu
+from collectors.attribution.pooling import started_by
 from collectors.attribution.specs import command_of
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
-from models.kube.kinds import ContainerRef, Ref
+from models.kube.kinds import ContainerRef, Ref, split_kind_id
 from models.kube.nodes import Node
-from models.kube.objects import (
-    is_finished,
-)
+from models.kube.objects import is_finished
 from models.kube.opt_outs import is_opted_out
-from models.kube.owners import Pool, Target, WorkloadKey, spec_digest
+from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
 from models.kube.pod_resources import pod_budget, read_amounts
 from models.sizes import Gpu, Size
@@ -42,6 +41,7 @@ class WorkloadParts:
     """All that belongs to one entry of the report."""
 
     key: WorkloadKey
+    ref: Ref  # the top owner, or the kind and name of the pool
     pool: Pool | None
     owners: dict[Ref, None] = field(default_factory=dict)  # several in a pool
     histories: list[ContainerHistory] = field(default_factory=list)
@@ -68,18 +68,19 @@ def workload_of(
     batch = any(history.record.run for history in histories) or group.pool is not None
     readings = (view.inventory.readings.get((history.record.pod, key.container)) for history in histories)
     pods = tuple(history.pod if current.gpu else replace(history.pod, devices=()) for history in histories)
-    interactive = kind is not None and kind.lifecycle == "interactive"
+    interactive = lifecycle == "interactive"
     init = described.init if described else any(history.record.init for history in histories)
     return Workload(
         key=key,
         current=current,
         pods=pods,
-        lifecycle=kind.lifecycle if kind and not group.pool else "batch" if batch else "service",
+        lifecycle=lifecycle,
+        api_group=split_kind_id(owner[0])[1],
         program=_command(template, running, histories),
         target=_target(document, template is not None) if document and not group.pool else None,
         pool=group.pool,
         placement=placement,
-        whole_cores=bool(kind and kind.whole_cores),
+        whole_cores=bool(kind and kind.counts_whole_cores(document or {})),
         init=init,
         start_order=next((spec.start_order for spec in (running, template) if spec), None),
         pod_budget=pod_budget(described.pod if described else {}),
@@ -90,6 +91,16 @@ def workload_of(
         reading=_busiest(list(filter(None, readings))),
         findings=(*missing_samples(interactive, () if init else pods, view, window), *milli_bytes(described)),
     )
+
+
+def _lifecycle(group: WorkloadParts, view: ClusterView) -> Lifecycle:
+    labels = {key: value for history in group.histories for key, value in history.record.labels.items()}
+    tool = started_by(min(group.owners), labels, view)
+    if tool and tool.lifecycle == "interactive":
+        return tool.lifecycle
+    if (kind := view.kinds.get(group.ref[0])) and not group.pool:
+        return kind.lifecycle
+    return "batch" if group.pool or any(history.record.run for history in group.histories) else "service"
 
 
 def _age(history: ContainerHistory, view: ClusterView) -> tuple[object, ...]:
@@ -104,7 +115,7 @@ def _newest_owner(group: WorkloadParts, histories: list[ContainerHistory], view:
     objects = view.inventory.objects
     if waiting := [ref for ref in group.owners if view.is_active(ref)]:
         return max(waiting, key=lambda ref: (objects[ref]["metadata"].get("creationTimestamp", ""), ref))
-    return (histories[-1].record.kind, histories[-1].record.name) if histories else max(group.owners)
+    return histories[-1].record.owner if histories else max(group.owners)
 
 
 def _current(
@@ -113,6 +124,7 @@ def _current(
     histories: list[ContainerHistory],
     placement: Placement,
     nodes: Mapping[str, Node],
+    inherits: bool,
 ) -> Size:
     """What the next pod will ask for: by the owner's template, or else as its newest pod did."""
     sizes = [history.record.size for history in histories if history.record.size]
@@ -120,6 +132,8 @@ def _current(
         template.pod_spec_path is not None or bool(template.resources) or not sizes
     )
     size = template.size() if template and stated else sizes[-1] if sizes else Size()
+    if inherits and sizes:
+        size = _merged(size, sizes[-1])
     holder = next((history for history in reversed(histories) if history.pod.devices), None)
     if size.gpu and size.gpu.is_claim:
         gpu = claimed.gpu if claimed else size.gpu
@@ -128,7 +142,7 @@ def _current(
         )
     if size.gpu is None:
         # Metrics do not show a claim or a fraction, so only the API server can say that there is no GPU.
-        certain = stated or (histories and histories[-1].record.confirmed)
+        certain = (stated and not inherits) or (histories and histories[-1].record.confirmed)
         return size if certain or holder is None else size.model_copy(update={"gpu": _gpu_seen(holder.pod)})
     allowed = [node for node in nodes.values() if node.gpus and node.admits(placement)]
     for history in reversed(histories):
@@ -139,6 +153,18 @@ def _current(
             return resolve_gpu(size, node, history.pod.devices)
     meanings = {node.resolve(size.gpu) for node in allowed if node.gpus.get(size.gpu.resource)}
     return size.model_copy(update={"gpu": meanings.pop()}) if len(meanings) == 1 else size
+
+
+def _merged(own: Size, pod: Size) -> Size:
+    """The owner's values, and its newest pod's for those that it leaves to a runtime."""
+    inherited = {name: value for name, value in pod if getattr(own, name) is None}
+    for request, limit in (
+        ("cpu_request_cores", "cpu_limit_cores"),
+        ("memory_request_bytes", "memory_limit_bytes"),
+    ):
+        if getattr(own, limit) is not None and getattr(pod, request) == getattr(pod, limit):
+            inherited.pop(request, None)  # the API server copied it from the limit
+    return own.model_copy(update=inherited)
 
 
 def _gpu_seen(pod: PodUsage) -> Gpu:
@@ -154,9 +180,9 @@ def _replicas(
     """How many pods are wanted now; None if that cannot be told."""
     objects = view.inventory.objects
     active = sum(map(view.is_active, live))
-    if group.key.kind not in view.inventory.listed_kinds:
+    if group.ref[0] not in view.inventory.listed_kinds:
         return active if "Pod" in view.inventory.listed_kinds else None
-    kind = view.kinds.get(group.key.kind)
+    kind = view.kinds.get(group.ref[0])
     wanting = [
         ref for ref in group.owners if view.is_active(ref) and not (kind and kind.is_stopped(objects[ref]))
     ]

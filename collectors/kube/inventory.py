@@ -8,11 +8,8 @@ from collectors.kube.claims import read_claims, read_devices
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from models.kube.admission import Constraints
-from models.kube.kinds import Kind, Ref
-from models.kube.objects import (
-    annotations_of,
-    owner_reference,
-)
+from models.kube.kinds import Kind, Ref, kind_id_of
+from models.kube.objects import annotations_of, owner_reference
 from models.quantities import parse_bytes, parse_cores
 from models.usage.readings import Reading
 from models.values import Json, dig
@@ -56,13 +53,14 @@ def read_inventory(
     def items(group: str, versions: tuple[str, ...], plural: str) -> tuple[Json, ...] | None:
         found = groups.items(group, versions, plural, namespace)
         if found is None:
-            inventory.unreadable.append(f"{plural}.{group}" if group == METRICS[0] else plural)
+            ambiguous = "." in group and plural in ("pods", "jobs")
+            inventory.unreadable.append(f"{plural}.{group}" if ambiguous else plural)
         return found
 
     _read_namespace(groups, namespace, inventory)
-    for kind in kinds.values():
-        _add(inventory, kind.kind, items(kind.group, kind.versions, kind.resource))
-    _read_unknown_owners(groups, namespace, inventory, set(kinds))
+    for identifier, kind in kinds.items():
+        _add(inventory, identifier, items(kind.group, kind.versions, kind.resource))
+    _read_unknown_owners(groups, namespace, inventory, kinds)
     inventory.autoscalers = [scaler for resource in AUTOSCALERS for scaler in items(*resource) or ()]
     inventory.readings = _readings(items(*METRICS) or ())
     inventory.constraints = replace(
@@ -95,16 +93,19 @@ def _add(inventory: Inventory, kind: str, found: tuple[Json, ...] | None) -> Non
             inventory.objects[kind, document["metadata"]["name"]] = document
 
 
-def _read_unknown_owners(groups: Groups, namespace: str, inventory: Inventory, tried: set[str]) -> None:
+def _read_unknown_owners(
+    groups: Groups, namespace: str, inventory: Inventory, kinds: Mapping[str, Kind]
+) -> None:
     """Custom kinds that we have no description of can still have owners and an opt-out annotation."""
+    tried = set(kinds)
     for _ in range(_MAX_OWNER_DEPTH):
         owners = filter(None, map(owner_reference, inventory.objects.values()))
-        unknown = {owner["kind"]: owner["apiVersion"] for owner in owners if owner["kind"] not in tried}
-        tried |= unknown.keys()
-        for kind, api_version in unknown.items():
-            group, _, version = api_version.rpartition("/")
-            if "." in group and kind.isalnum():
-                _add(inventory, kind, groups.items(group, (version,), f"{kind.lower()}s", namespace) or None)
+        for identifier, owner in {kind_id_of(kinds, owner): owner for owner in owners}.items():
+            group, _, version = owner["apiVersion"].rpartition("/")
+            if identifier not in tried and "." in group and owner["kind"].isalnum():
+                found = groups.items(group, (version,), f"{owner['kind'].lower()}s", namespace)
+                _add(inventory, identifier, found or None)
+            tried.add(identifier)
 
 
 def _readings(pods: tuple[Json, ...]) -> dict[tuple[str, str], Reading]:

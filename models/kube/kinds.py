@@ -2,8 +2,8 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from models.values import Json, Value, dig
 
 Path = tuple[str | int, ...]
 Ref = tuple[str, str]
-"""An object's kind and name."""
+"""An object's kind, as `kind_id` spells it, and its name."""
 
 
 class Template(Value):
@@ -28,12 +28,22 @@ class Template(Value):
     model_config = ConfigDict(extra="forbid")
 
     path: str
-    shape: Literal["pod", "pod-spec", "container", "resources"] = "pod"
+    shape: Literal["pod", "pod-spec", "container", "resources", "object"] = "pod"
     container: str | None = None
     role: str | None = None
     role_field: str | None = None
     replicas: str | None = None
     annotations: str | None = None
+
+
+class BarePods(Value):
+    """How to know the pods that a tool starts with no owner: by all of its labels, or else by their names."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    labels: tuple[str, ...] = Field(min_length=1)
+    name: re.Pattern[str]
+    lifecycle: Lifecycle
 
 
 class Kind(Value):
@@ -62,6 +72,11 @@ class Kind(Value):
     child_names: tuple[tuple[str, re.Pattern[str]], ...] = ()
     distinctive_child_names: tuple[tuple[str, re.Pattern[str]], ...] = ()
     pod_group_size: str | None = None
+    distributed_roles: tuple[str, ...] = ()
+    inherits_resources: bool = False
+    queued_by_pod: bool = False
+    stop_command: tuple[str, ...] = ()
+    bare_pods: tuple[BarePods, ...] = ()
     templates: tuple[Template, ...] = ()
 
     @property
@@ -94,11 +109,26 @@ class Kind(Value):
         """Whether each replica is several pods."""
         return bool(self.pod_group_size and dig(document, *self.pod_group_size.split(".")) not in (None, 1))
 
-    def owners_named_in(self, child: Ref, *, distinctive: bool = False) -> Iterator[Ref]:
-        """The objects of this kind that would give one of their own this name."""
+    def match_child(self, child: Ref, *, distinctive: bool = False) -> Iterator[re.Match[str]]:
+        """The ways in which this kind could have given the name. Group 1 is the owner's own name."""
         for kind, pattern in self.distinctive_child_names if distinctive else self.child_names:
             if kind == child[0] and (found := pattern.fullmatch(child[1])):
-                yield self.kind, found[1]
+                yield found
+
+    def role_in_name(self, owner: str, pod: str) -> str | None:
+        for pattern, role in self.role_patterns if pod.startswith(f"{owner}-") else ():
+            if found := pattern.search(pod.removeprefix(f"{owner}-")):
+                return found.expand(role)
+        return None
+
+    @property
+    def wraps(self) -> bool:
+        """Whether it holds whole objects of other kinds, as an AppWrapper does."""
+        return any(template.shape == "object" for template in self.templates)
+
+    def counts_whole_cores(self, document: Json) -> bool:
+        wrapped = (kind for template in self.templates for kind, _ in _wrapped(template, document))
+        return self.whole_cores or any(kind.whole_cores for kind in wrapped)
 
     def containers(self, document: Json) -> list["ContainerRef"]:
         """Every container that an object of this kind describes."""
@@ -140,14 +170,37 @@ def _expand(node: Any, parts: list[str], path: Path = (), branch: Path = ()) -> 
         if isinstance(node, dict):
             yield path, branch
     elif parts[0] != "*":
-        yield from _expand(dig(node, parts[0]), parts[1:], (*path, parts[0]), branch)
+        for name in parts[0].split("|"):
+            yield from _expand(dig(node, name), parts[1:], (*path, name), branch)
     elif isinstance(node, dict | list):
         keys: Iterable[str | int] = node if isinstance(node, dict) else range(len(node))
         for key in keys:
             yield from _expand(dig(node, key), parts[1:], (*path, key), (*path, key))
 
 
+def _wrapped(template: Template, document: Json) -> Iterator[tuple[Kind, Path]]:
+    """The objects of built-in kinds that a template holds. A wrapper inside a wrapper is not followed."""
+    for path, _ in _expand(document, template.path.split(".")) if template.shape == "object" else ():
+        if (kind := _built_in().get(kind_id_of(_built_in(), dig(document, *path)))) and not kind.wraps:
+            yield kind, path
+
+
+def _wrapped_containers(template: Template, document: Json) -> Iterator[ContainerRef]:
+    for kind, path in _wrapped(template, document):
+        for inner in kind.containers(dig(document, *path)):
+            yield replace(
+                inner,
+                role=inner.role or dig(document, *path, "metadata", "name"),
+                resources_path=(*path, *inner.resources_path),
+                annotations_path=inner.annotations_path and (*path, *inner.annotations_path),
+                pod_spec_path=inner.pod_spec_path and (*path, *inner.pod_spec_path),
+            )
+
+
 def _containers(template: Template, document: Json) -> Iterator[ContainerRef]:
+    if template.shape == "object":
+        yield from _wrapped_containers(template, document)
+        return
     parts = template.path.split(".") if template.path else []
     # An absent block of resources can still be sized, so only its parent has to exist.
     for path, branch in _expand(document, parts[:-1] if template.shape == "resources" else parts):
@@ -202,20 +255,52 @@ def _pod_containers(
 
 # A user's description of a built-in kind need not repeat these.
 _INHERITED = {"short_name", "ambiguous_name", "aliases", "runs_as", "stop", "rollout", "role_fallbacks"}
-_INHERITED |= {"child_names", "distinctive_child_names", "pod_group_size"}
+_INHERITED |= {"child_names", "distinctive_child_names", "pod_group_size", "distributed_roles"}
+_INHERITED |= {"inherits_resources", "queued_by_pod", "stop_command", "bare_pods"}
+
+
+def kind_id(kinds: Mapping[str, Kind], name: str, group: str | None) -> str:
+    """A kind's key in `kinds`: its plain name or, if another group has that, `Job.batch.volcano.sh`.
+
+    With no group, as in metrics and in reports of most kinds, the plain name is meant.
+    """
+    return name if group is None or name not in kinds or kinds[name].group == group else f"{name}.{group}"
+
+
+def kind_id_of(kinds: Mapping[str, Kind], document: Json) -> str:
+    """For an object, or a reference to one."""
+    version = document.get("apiVersion")
+    return kind_id(kinds, str(document.get("kind")), str(version).rpartition("/")[0] if version else None)
+
+
+def split_kind_id(identifier: str) -> tuple[str, str | None]:
+    """The plain name, and the group if the name needs it."""
+    name, _, group = identifier.partition(".")
+    return name, group or None
+
+
+def find_kind(kinds: Mapping[str, Kind], name: str, group: str | None) -> Kind | None:
+    return kinds.get(kind_id(kinds, name, group))
 
 
 @cache
 def _built_in() -> dict[str, Kind]:
     document = tomllib.loads(resources.files("models.kube").joinpath("kinds.toml").read_text("utf-8"))
-    return {kind.kind: kind for kind in map(Kind.model_validate, document["kinds"])}
+    kinds: dict[str, Kind] = {}
+    for kind in map(Kind.model_validate, document["kinds"]):
+        kinds[kind_id(kinds, kind.kind, kind.group)] = kind
+    return kinds
 
 
 def load_kinds(extra: Iterable[Kind] = ()) -> dict[str, Kind]:
-    """The kinds by name. A user's kind replaces the built-in one of the same name."""
+    """The kinds by `kind_id`. A user's kind replaces the built-in one of the same group and name."""
     kinds = dict(_built_in())
     for kind in extra:
-        known = kinds.get(kind.kind)
-        unstated = _INHERITED - kind.model_fields_set if known and known.group == kind.group else ()
-        kinds[kind.kind] = kind.model_copy(update={name: getattr(known, name) for name in unstated})
+        if known := find_kind(kinds, kind.kind, kind.group):
+            unstated = _INHERITED - kind.model_fields_set
+            kind = kind.model_copy(update={name: getattr(known, name) for name in unstated})
+        elif (namesake := kinds.get(kind.kind)) and "." in namesake.group:
+            # Metrics name no group, and the user's kind is likelier to be meant than another operator's.
+            kinds[f"{namesake.kind}.{namesake.group}"] = kinds.pop(kind.kind)
+        kinds[kind_id(kinds, kind.kind, kind.group)] = kind
     return kinds

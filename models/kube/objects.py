@@ -2,6 +2,8 @@
 
 from models.values import Json, dig
 
+_FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error", "Aborted", "Terminated")
+
 
 def labels_of(document: Json) -> dict[str, str]:
     return dig(document, "metadata", "labels") or {}
@@ -39,7 +41,8 @@ def is_finished(document: Json) -> bool:
     status = document.get("status")
     states = [dig(item, "type") for item in dig(status, "conditions") or () if dig(item, "status") == "True"]
     states += [dig(status, key) for key in ("phase", "state", "jobDeploymentStatus")]
-    return any(state in ("Complete", "Completed", "Succeeded", "Failed", "Error") for state in states)
+    states.append(dig(status, "state", "phase"))  # Volcano
+    return any(state in _FINISHED for state in states)
 
 
 def condition(document: Json, name: str) -> Json:

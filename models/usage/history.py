@@ -36,6 +36,8 @@ class PodRecord(Value):
     container: str
     kind: str
     """Of the top owner, as is `name`, before one-off runs are pooled."""
+    api_group: str | None = Field(default=None, exclude_if=lambda group: group is None)
+    """Only where another group has a kind of the same name."""
     name: str
     role: str | None = None
     run: str | None = None
@@ -52,6 +54,11 @@ class PodRecord(Value):
     failed: bool = False
     confirmed: bool = False
     """The API server showed this pod. A record made from metrics alone never replaces such a one."""
+
+    @property
+    def owner(self) -> tuple[str, str]:
+        """The top owner's kind, as `kind_id` spells it, and its name."""
+        return f"{self.kind}.{self.api_group}" if self.api_group else self.kind, self.name
 
 
 @dataclass(frozen=True)

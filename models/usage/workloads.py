@@ -78,6 +78,7 @@ class Workload:
     lifecycle: Lifecycle = "service"
     program: ContainerCommand = field(default_factory=ContainerCommand)
     target: Target | None = None  # None if the API server was not read, or the owner is gone
+    api_group: str | None = None  # only where another group has a kind of the same name
     pool: Pool | None = None
     placement: Placement = field(default_factory=Placement)
     distributed: bool = False  # its kind makes GPU pods work together, and there are several
