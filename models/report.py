@@ -159,6 +159,8 @@ class Recommendation(Value):
     model_server: bool = False
     """It answers requests with a model, so a quiet GPU may only be waiting for one."""
     target: Target | None = None
+    api_group: str | None = Field(default=None, exclude_if=lambda group: group is None)
+    """Only where another group has a kind of the same name: `batch.volcano.sh` for Volcano's Job."""
     pool: Pool | None = None
     placement: Placement = Field(default_factory=Placement)
     runs: tuple[Run, ...] = ()

@@ -63,9 +63,8 @@ def workload_of(
         described.pod if described else {}, document, _replicas(group, template, live, view)
     )
     claimed = claimed_by(template, running)
-    current = _current(template, claimed, histories, placement, nodes)
-    kind = view.kinds.get(key.kind)
-    batch = any(history.record.run for history in histories) or group.pool is not None
+    kind, lifecycle = view.kinds.get(owner[0]), _lifecycle(group, view)
+    current = _current(template, claimed, histories, placement, nodes, bool(kind and kind.inherits_resources))
     readings = (view.inventory.readings.get((history.record.pod, key.container)) for history in histories)
     pods = tuple(history.pod if current.gpu else replace(history.pod, devices=()) for history in histories)
     interactive = lifecycle == "interactive"

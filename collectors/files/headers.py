@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,29 @@ _DELIMITERS = (",", ";", "\t", "|")
 _SMI_FIELDS = "timestamp,index,name,utilization.gpu,memory.used"
 _RENAME_FIX = (
     f"A usage file needs timestamp, workload and any of {', '.join(PLAIN.measures)}. "
-    "Rename its columns, or name them all in order with --columns."
+    "Rename or add columns, or name them all in order with --columns; a log of GPUs alone takes "
+    f"nvidia-smi's names, {_SMI_FIELDS}."
 )
+_LOG_FIX = (
+    f"Log with `nvidia-smi --query-gpu={_SMI_FIELDS} --format=csv -l 30 > gpus.csv` for an hour or more, "
+    "and give that file."
+)
+# nvidia-smi's tables, its -q, dmon and pmon; then gpustat, and dcgmi dmon.
+_GPU_DISPLAY = re.compile(
+    r"\| NVIDIA-SMI |=+NVSMI LOG|#.*\bgpu +(pwr|pid|sm|fb)\b|\[\d+\] .*\|.* MB|# ?Entity "
+)
+# What scripts call nvidia-smi's fields, normalized. The first that fits stands.
+_OWN_NAMES = {
+    "timestamp": r"(unix|epoch|date)?(time(stamp)?|ts|date|epoch)(s|ms|utc)?",
+    "index": r"(gpu|device|card)?(index|idx|id)|gpu|device",
+    "uuid": r"(gpu)?uuid",
+    "name": r"(gpu|device)?name|gpumodel",
+    "hostname": r"host(name)?|node",
+    "utilization.gpu": r"(gpu|sm)?(util\w*?|load|usage)(gpu)?(percent|pct)?|gpupercent",
+    # Bare `memory` may be the card's total, or the host's.
+    "memory.used": r"(?=.*(used|usage|gpu|vram))(gpu)?(used)?(memory|mem|vram|fb)(used|usage)?"
+    r"(?P<unit>[kmg]i?b|b|bytes)?",
+}
 _SMI_ROW = re.compile(r"\s*\d{4}/\d\d/\d\d \d\d:\d\d:\d\d|.*\d (%|MiB)(,|$)")
 
 
@@ -41,9 +63,11 @@ def find_start(name: str, first_block: str, columns: str | None) -> TableStart:
             lacking = number, header
     if columns:
         return _named_start(name, lines, columns)
+    if error := _own_gpu_header(name, lines):
+        raise error
     if lacking:
         number, header = lacking
-        fixes = {"nvidia-smi": f"Log with --query-gpu={_SMI_FIELDS}.", "plain": _RENAME_FIX}
+        fixes = {"nvidia-smi": _LOG_FIX, "plain": _RENAME_FIX}
         fix = fixes.get(header.format.name, "Give the operator's report of containers, with all its columns.")
         raise bad_line(name, number, f"the header has no {' or '.join(header.missing)} column.", fix)
     raise _unrecognised(name, lines)
@@ -92,11 +116,33 @@ def _named_start(name: str, lines: Sequence[str], columns: str) -> TableStart:
     raise bad_line(name, number, cause, "Name every field, in the order given to --query-gpu.")
 
 
+def _own_gpu_header(name: str, lines: Sequence[str]) -> RightsizerError | None:
+    """Spells out the --columns for a GPU log with a script's own names. A guess is for the user to confirm."""
+    for number, _, cells in _splits(lines):
+        fields: list[str] = []
+        for cell in map(normalized, cells):
+            known = {field.partition("[")[0] for field in fields}
+            found = ((field, re.fullmatch(pattern, cell)) for field, pattern in _OWN_NAMES.items())
+            field, match = next((pair for pair in found if pair[1] and pair[0] not in known), ("other", None))
+            # Scripts write MB for what the driver counts in MiB, and the larger reading is the safe one.
+            unit = (match.groupdict().get("unit") if match else None) or ""
+            fields.append(field + {"k": "[KiB]", "g": "[GiB]", "b": "[B]"}.get(unit[:1], ""))
+        if "utilization.gpu" in fields and "workload" not in map(normalized, cells):
+            fix = _LOG_FIX
+            if "timestamp" in fields:
+                card = "" if "name" in fields else ", and its card with --gpu-model, such as A100-40GB"
+                fix = f"If that is what they hold, give --columns {shlex.quote(','.join(fields))}{card}."
+            return bad_line(name, number, "this looks like a GPU log with names of its own.", fix)
+    return None
+
+
 def _unrecognised(name: str, lines: Sequence[str]) -> RightsizerError:
     filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
     if not filled:
         return RightsizerError(f"{name} is empty.", "Check the path, and that the logging ran.")
     for number, line in filled:
+        if _GPU_DISPLAY.match(line[:1000]):
+            return bad_line(name, number, "this is a GPU tool's display, not CSV.", _LOG_FIX)
         if "," in line and _SMI_ROW.match(line[:1000]):
             fix = f"Name its fields in order, as in --columns {_SMI_FIELDS}, and its card with --gpu-model."
             return bad_line(name, number, "this looks like an nvidia-smi log with no header.", fix)

@@ -41,6 +41,7 @@ def read_cluster_wide(groups: Groups) -> Constraints:
     return Constraints(
         cluster_queues=groups.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
         resource_flavors=groups.items(KUEUE, KUEUE_VERSIONS, "resourceflavors"),
+        cohorts=groups.items(KUEUE, (*KUEUE_VERSIONS, "v1alpha1"), "cohorts"),
         dra=read_devices(groups),
     )
 

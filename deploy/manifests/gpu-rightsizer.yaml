@@ -144,6 +144,22 @@ rules:
   - pytorchjobs
   - tfjobs
   - mpijobs
+  - jaxjobs
+  - xgboostjobs
+  - paddlejobs
+  - mxjobs
+  verbs:
+  - list
+- apiGroups:
+  - batch.volcano.sh
+  resources:
+  - jobs
+  verbs:
+  - list
+- apiGroups:
+  - workload.codeflare.dev
+  resources:
+  - appwrappers
   verbs:
   - list
 - apiGroups:
@@ -169,12 +185,14 @@ rules:
   resources:
   - rayclusters
   - rayjobs
+  - rayservices
   verbs:
   - list
 - apiGroups:
   - serving.kserve.io
   resources:
   - inferenceservices
+  - llminferenceservices
   verbs:
   - list
 - apiGroups:
@@ -211,6 +229,7 @@ rules:
   resources:
   - clusterqueues
   - resourceflavors
+  - cohorts
   verbs:
   - list
 - apiGroups:

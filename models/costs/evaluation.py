@@ -38,7 +38,10 @@ class CostEvaluator:
             self._node_index = NodeIndex(nodes, self._rates.catalog) if nodes else None
             self._offers = offers_of(self._rates, self._node_index)
         node_index, offers = self._node_index, self._offers
-        check, owners = AdmissionCheck(snapshot.constraints, node_index), owners_of(snapshot, recommendations)
+        check, owners = (
+            AdmissionCheck(snapshot.constraints, node_index, self._kinds),
+            owners_of(snapshot, recommendations),
+        )
         done: dict[WorkloadKey, Recommendation] = {}
         for owner in owners:
             verdicts = {model: check.verdicts(owner, model) for model in MODEL_NAMES}
@@ -50,12 +53,13 @@ class CostEvaluator:
                         update["alternatives"] = (*entry.alternatives, other)
                     done[entry.key] = entry.model_copy(update=update)
         entries = [done[entry.key] for entry in recommendations]
+        notebooks = suggest_notebook_sizes(chain(*owners), self._rates.cards)
         return entries, NamespaceSummary(
             namespace=snapshot.namespace,
             totals=totals_of(entries, node_index),
-            resource_quota=suggest_quota(owners, snapshot.window, self._kinds),
+            resource_quota=suggest_quota(owners, snapshot.window, self._kinds, notebooks),
             limit_range=suggest_limit_range(entries),
-            notebook_sizes=suggest_notebook_sizes(chain(*owners), self._rates.cards),
+            notebook_sizes=tuple(dict.fromkeys(notebooks.values())),
             queries=snapshot.queries,
         )
 

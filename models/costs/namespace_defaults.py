@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from models.kube.kinds import Kind
+from models.kube.kinds import Kind, find_kind
+from models.kube.owners import WorkloadKey
 from models.kube.pod_resources import Amounts, Resources, kind_of, only_gpus, resources_of, scaled_sum, spell
 from models.quantities import GIB, MIB, format_bytes
 from models.report import Recommendation
 from models.resize.pods import Pod
+from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window, summed
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
@@ -47,7 +49,10 @@ def _default_requests(entries: Sequence[Recommendation]) -> tuple[Amounts, int]:
 
 
 def suggest_quota(
-    owners: Sequence[Sequence[Pod]], window: Window, kinds: Mapping[str, Kind]
+    owners: Sequence[Sequence[Pod]],
+    window: Window,
+    kinds: Mapping[str, Kind],
+    notebooks: Mapping[WorkloadKey, Size],
 ) -> dict[str, str]:
     """The most that ran at one time, with room to roll one Deployment, and never too little for one owner."""
     entries = [entry for owner in owners for pod in owner for entry in pod.entries]
@@ -58,13 +63,14 @@ def suggest_quota(
     surge: Counter[str] = Counter()  # `|=` keeps the higher of each amount
     least: Counter[str] = Counter()
     for owner in owners:
-        asked = [(pod, _requests(pod, defaults)) for pod in owner]
+        asked = [(pod, _requests(pod, defaults, notebooks)) for pod in owner]
         least |= Counter(scaled_sum((requests, pod.replicas) for pod, requests in asked))
         for pod, requests in asked:
             running = _running_at_once(pod, window)
             for name, amount in requests.items():
                 load[name] = load.get(name, 0) + running * amount
-            if pod.running and (kind := kinds.get(pod.entries[0].kind)) and kind.rollout.surge != "opt-in":
+            kind = find_kind(kinds, pod.entries[0].kind, pod.entries[0].api_group)
+            if pod.running and kind and kind.rollout.surge != "opt-in":
                 surge |= Counter(requests)
     # A kind of GPU that the advice gives up is capped at 0: left out, it would have no cap at all.
     hard = {name: 0.0 for entry in entries for name in only_gpus(resources_of(entry.current).requests)}
@@ -75,9 +81,14 @@ def suggest_quota(
     return {f"requests.{name}": _quantity(name, _round_up(name, hard[name])) for name in sorted(hard)}
 
 
-def _requests(pod: Pod, defaults: Amounts) -> Amounts:
-    requests = (defaults | resources_of(entry.performance).requests for entry in pod.entries)
-    return pod.total([Resources(asked, {}) for asked in requests]).requests
+def _requests(pod: Pod, defaults: Amounts, notebooks: Mapping[WorkloadKey, Size]) -> Amounts:
+    """A notebook's user may take its advice or its size on the menu, so the quota holds either."""
+    containers = []
+    for entry in pod.entries:
+        advised = Counter(defaults | resources_of(entry.performance).requests)
+        offered = Counter(resources_of(notebooks.get(entry.key, Size())).requests)
+        containers.append(Resources(dict(advised | offered), {}))
+    return pod.total(containers).requests
 
 
 def _running_at_once(pod: Pod, window: Window) -> Array:

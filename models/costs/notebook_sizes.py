@@ -1,7 +1,7 @@
 """A short menu of notebook sizes on which every notebook seen would fit."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from models.devices.catalog import GpuModel
 from models.devices.nvidia import WHOLE_GPU
 from models.devices.shares import cards_held
 from models.findings import FindingCode
+from models.kube.owners import WorkloadKey
 from models.quantities import GIB
 from models.report import Recommendation
 from models.resize.pods import Pod
@@ -32,25 +33,30 @@ class _NotebookSize(NamedTuple):
         return self.cards * _CORES_PER_CARD + self.cores + self.gib / _GIB_PER_CORE
 
 
-def suggest_notebook_sizes(pods: Iterable[Pod], cards: Mapping[str, GpuModel]) -> tuple[Size, ...]:
-    """Smallest first. Neighbours merge, the least wasteful pair first, until few are left."""
-    mains = (max(pod.entries, key=_importance) for pod in pods if pod.entries[0].lifecycle == "interactive")
-    counted = Counter(size for entry in mains if (size := _size_for(entry, cards)))
-    menu = sorted(counted.items(), key=lambda item: item[0][:3])
+def suggest_notebook_sizes(pods: Iterable[Pod], cards: Mapping[str, GpuModel]) -> dict[WorkloadKey, Size]:
+    """Each notebook's size on the menu, smallest first. The least wasteful neighbours merge first."""
+    users: dict[_NotebookSize, list[WorkloadKey]] = defaultdict(list)
+    for pod in pods:
+        entry = max(pod.entries, key=_importance)
+        if entry.lifecycle == "interactive" and (size := _size_for(entry, cards)):
+            users[size].append(entry.key)
+    menu = sorted(users.items(), key=lambda item: item[0][:3])
     while len(menu) > _MOST_SIZES:
         merges = []
         for index, ((low, lows), (high, highs)) in enumerate(pairwise(menu)):
             if (low.gpu is None) == (high.gpu is None):
                 both = _covering(low, high, cards)
-                waste = lows * (both.weight - low.weight) + highs * (both.weight - high.weight)
+                waste = len(lows) * (both.weight - low.weight) + len(highs) * (both.weight - high.weight)
                 merges.append((waste, index, (both, lows + highs)))
         _, index, merged = min(merges)
         menu[index : index + 2] = [merged]
-    sizes = (
-        Size(cpu_request_cores=cores, memory_request_bytes=gib * GIB, memory_limit_bytes=gib * GIB, gpu=gpu)
-        for (_, gib, cores, gpu, _), _ in menu
-    )
-    return tuple(dict.fromkeys(sizes))
+    return {
+        key: Size(
+            cpu_request_cores=cores, memory_request_bytes=gib * GIB, memory_limit_bytes=gib * GIB, gpu=gpu
+        )
+        for (_, gib, cores, gpu, _), keys in menu
+        for key in keys
+    }
 
 
 def _importance(entry: Recommendation) -> tuple[bool, int]:

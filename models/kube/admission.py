@@ -15,4 +15,5 @@ class Constraints:
     local_queues: tuple[Json, ...] | None = None
     cluster_queues: tuple[Json, ...] | None = None
     resource_flavors: tuple[Json, ...] | None = None
+    cohorts: tuple[Json, ...] | None = ()  # optional objects: most cohorts are only a name
     dra: DraObjects = field(default_factory=DraObjects)

@@ -1,16 +1,24 @@
 """Whether Kueue could ever admit a workload, in v1beta1 or v1beta2.
 
-Quota that others use now is no obstacle: waiting for it is what a queue is for.
+Quota that others use now is no obstacle: waiting for it is what a queue is for. Kueue's configuration
+cannot be read, and may exempt resources or count them as others, so what it could explain is left unchecked.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
+from models.devices.nvidia import is_gpu_resource
 from models.kube.admission import Constraints
 from models.kube.obstacles import Obstacle, blocked_by, not_checked
 from models.kube.placement import Placement
-from models.kube.pod_resources import Amounts, kind_of, read_amount, spell
+from models.kube.pod_resources import Amounts, only_gpus, read_amount, spell
 from models.values import Json, dig
+
+_DEEPEST = 16  # levels of cohorts; a cycle, which Kueue refuses to use, must not hang the report
+_CREDITS = re.compile("gpu|accel|credit|cost", re.I)  # names that admins give to what GPUs are converted into
 
 
 class QueueAdmission(NamedTuple):
@@ -26,24 +34,61 @@ def _by_name(objects: tuple[Json, ...] | None) -> dict[str, Json] | None:
     )
 
 
-def _cohort(queue: Json) -> str | None:
-    return queue.get("cohortName") or queue.get("cohort") or None
+def _cohort(spec: Json) -> str | None:
+    """That of a ClusterQueue, or the parent of a Cohort."""
+    return (
+        spec.get("cohortName") or spec.get("cohort") or spec.get("parentName") or spec.get("parent") or None
+    )
 
 
-def _quotas(queue: Json) -> Iterator[tuple[str, Json]]:
-    for group in queue.get("resourceGroups") or ():
-        for flavor in group.get("flavors") or ():
-            for quota in flavor.get("resources") or ():
-                yield flavor.get("name"), quota
+class _QuotaTree:
+    """The ClusterQueues' quotas, and those of the tree of Cohorts above them."""
+
+    def __init__(self, queues: Mapping[str, Json], cohorts: Mapping[str, Json]) -> None:
+        self._cohorts = cohorts
+        self._children: dict[str | None, list[tuple[Json, str | None]]] = defaultdict(list)
+        for spec, name in (
+            *((spec, None) for spec in queues.values()),
+            *((cohorts[name], name) for name in cohorts),
+        ):
+            self._children[_cohort(spec)].append((spec, name))
+        self._subtree = cache(self._subtree_quota)
+
+    def most(self, queue: Json, flavor: str, resource: str) -> float:
+        """The queue's own quota and all that it may borrow, if nobody else uses any."""
+        if (own := _stated(queue, flavor, resource, "nominalQuota")) is None:
+            return 0
+        path: list[tuple[Json, float]] = [(queue, own)]
+        while (parent := _cohort(path[-1][0])) and len(path) <= _DEEPEST:
+            path.append((self._cohorts.get(parent, {}), self._subtree(parent, flavor, resource, _DEEPEST)))
+        available = path.pop()[1]
+        for spec, quota in reversed(path):
+            kept = quota - _limited(quota, spec, flavor, resource, "lendingLimit")
+            available = quota + _limited(kept + available - quota, spec, flavor, resource, "borrowingLimit")
+        return available
+
+    def _subtree_quota(self, cohort: str, flavor: str, resource: str, depth: int) -> float:
+        """A cohort's own quota, and what its children lend to it."""
+        total: float = _stated(self._cohorts.get(cohort, {}), flavor, resource, "nominalQuota") or 0
+        for spec, name in self._children[cohort] if depth else ():
+            own = _stated(spec, flavor, resource, "nominalQuota") or 0
+            quota = self._subtree(name, flavor, resource, depth - 1) if name else own
+            total += _limited(quota, spec, flavor, resource, "lendingLimit")
+        return total
 
 
-def _amount(quota: Json, field: str) -> int | None:
-    return read_amount(quota.get("name", ""), str(quota[field])) if field in quota else None
+def _stated(spec: Json, flavor: str, resource: str, field: str) -> int | None:
+    for group in spec.get("resourceGroups") or ():
+        for listed in group.get("flavors") or ():
+            for quota in listed.get("resources") or () if listed.get("name") == flavor else ():
+                if quota.get("name") == resource and field in quota:
+                    return read_amount(resource, str(quota[field]))
+    return None
 
 
-def _lent(quota: Json) -> int:
-    limit = _amount(quota, "lendingLimit")
-    return (_amount(quota, "nominalQuota") or 0) if limit is None else limit
+def _limited(amount: float, spec: Json, flavor: str, resource: str, field: str) -> float:
+    limit = _stated(spec, flavor, resource, field)
+    return amount if limit is None else min(amount, limit)
 
 
 class Queues:
@@ -51,81 +96,90 @@ class Queues:
         self._local = _by_name(constraints.local_queues)
         self._cluster = _by_name(constraints.cluster_queues) if self._local else None
         self._flavors = _by_name(constraints.resource_flavors) or {}
-        self._lendable: dict[tuple[str, str, str], int] = {}
-        for queue in (self._cluster or {}).values():
-            if cohort := _cohort(queue):
-                for flavor, quota in _quotas(queue):
-                    key = (cohort, flavor, quota.get("name", ""))
-                    self._lendable[key] = self._lendable.get(key, 0) + _lent(quota)
+        self._cohorts_known = constraints.cohorts is not None
+        self._tree = _QuotaTree(self._cluster or {}, _by_name(constraints.cohorts) or {})
 
-    def admit(self, placement: Placement, before: Amounts, after: Amounts) -> QueueAdmission:
-        """The amounts are for all of the owner's pods, which Kueue admits together."""
+    def admit(self, placement: Placement, before: Amounts, after: Amounts, count: int = 1) -> QueueAdmission:
+        """Judges `count` workloads of these amounts: a whole job is one, and so is a Deployment's pod."""
         if placement.queue is None:
             return QueueAdmission([], [])
         if self._local and placement.queue not in self._local:
             return QueueAdmission(
                 [blocked_by("Kueue", "gpu", f"its LocalQueue {placement.queue} does not exist")], []
             )
+        grown = [name for name, amount in after.items() if amount > before.get(name, 0)]
         if not self._local or self._cluster is None:  # with no queue at all, Kueue may not be installed
-            grown = (name for name, amount in after.items() if amount > before.get(name, 0))
             return QueueAdmission([not_checked("Kueue", name) for name in grown], [])
         name = self._local[placement.queue].get("clusterQueue", "")
-        if name not in self._cluster:
+        if (queue := self._cluster.get(name)) is None:
             return QueueAdmission([blocked_by("Kueue", "gpu", f"its ClusterQueue {name} does not exist")], [])
-        return self._admit(name, self._cluster[name], placement, before, after)
-
-    def _admit(
-        self, name: str, queue: Json, placement: Placement, before: Amounts, after: Amounts
-    ) -> QueueAdmission:
-        groups = queue.get("resourceGroups") or ()
-        covered = {resource for group in groups for resource in group.get("coveredResources") or ()}
-        # What it has already run with, uncovered, must be exempt in Kueue's own configuration.
-        obstacles = [
-            blocked_by("Kueue", resource, f"ClusterQueue {name} has no quota for {resource}")
-            for resource, amount in after.items()
-            if amount and resource not in covered and not before.get(resource)
-        ]
+        obstacles = list(_uncovered(name, queue, before, after))
         flavors: list[Json] = []
-        for group in groups:
+        for group in queue.get("resourceGroups") or ():
             wanted = {key: after[key] for key in group.get("coveredResources") or () if after.get(key)}
             if not wanted:
                 continue
-            tried = [
-                (flavor, self._refusal(queue, flavor, wanted, placement))
-                for flavor in group.get("flavors") or ()
-            ]
-            fitting = [
-                self._flavors.get(flavor.get("name"), {}) for flavor, refusal in tried if refusal is None
-            ]
-            if not fitting:
-                refusals = [refusal for _, refusal in tried if refusal]
-                text = f"ClusterQueue {name}: " + "; ".join(refusal.message for refusal in refusals[:3])
-                obstacles += [refusal.model_copy(update={"message": text}) for refusal in refusals[:1]]
-            elif not flavors or any(kind_of(key) == "gpu" for key in wanted):
-                flavors = fitting
+            names = [flavor.get("name", "") for flavor in group.get("flavors") or ()]
+            places = {flavor: self._places(queue, flavor, wanted, placement) for flavor in names}
+            if sum(places.values()) < count:
+                obstacles += self._shortage(name, queue, places, wanted, placement, count, grown)
+            if not flavors or only_gpus(wanted):
+                flavors = [self._flavors.get(flavor, {}) for flavor in names if places[flavor]]
         return QueueAdmission(obstacles, flavors)
 
-    def _refusal(self, queue: Json, flavor: Json, wanted: Amounts, placement: Placement) -> Obstacle | None:
-        name = flavor.get("name", "")
-        labels: Mapping[str, str] = self._flavors.get(name, {}).get("nodeLabels") or {}
-        if any(placement.node_selector.get(key, value) != value for key, value in labels.items()):
-            return blocked_by("Kueue", "gpu", f"flavour {name} is for other nodes than its selector names")
-        quotas = {quota.get("name"): quota for quota in flavor.get("resources") or ()}
-        for resource, amount in wanted.items():
-            most = self._most(queue, name, quotas.get(resource) or {"name": resource})
-            if amount > most:
-                source = f" with what cohort {_cohort(queue)} can lend" if _cohort(queue) else ""
-                text = (
-                    f"flavour {name} has {spell(resource, most)} of {resource}{source}, "
-                    f"and the advice needs {spell(resource, amount)}"
-                )
-                return blocked_by("Kueue", resource, text)
-        return None
+    def _selects(self, flavor: str, placement: Placement) -> bool:
+        labels: Mapping[str, str] = self._flavors.get(flavor, {}).get("nodeLabels") or {}
+        return all(placement.node_selector.get(key, value) == value for key, value in labels.items())
 
-    def _most(self, queue: Json, flavor: str, quota: Json) -> int:
-        """Its own quota and all that it may borrow."""
-        own, limit = _amount(quota, "nominalQuota"), _amount(quota, "borrowingLimit")
-        if own is None or not (cohort := _cohort(queue)):
-            return own or 0
-        others = self._lendable.get((cohort, flavor, quota["name"]), 0) - _lent(quota)
-        return own + (others if limit is None else min(others, limit))
+    def _places(self, queue: Json, flavor: str, wanted: Amounts, placement: Placement) -> int:
+        """How many such workloads the flavour could hold at once."""
+        if not self._selects(flavor, placement):
+            return 0
+        return min(int(self._tree.most(queue, flavor, key) // amount) for key, amount in wanted.items())
+
+    def _shortage(
+        self,
+        name: str,
+        queue: Json,
+        places: Mapping[str, int],
+        wanted: Amounts,
+        placement: Placement,
+        count: int,
+        grown: list[str],
+    ) -> list[Obstacle]:
+        """Why the flavours hold too few. What asks for no more than before is admitted as it was then."""
+        growing = [key for key in wanted if key in grown]
+        if not growing:
+            return [] if count > 1 and any(places.values()) else [not_checked("Kueue", next(iter(wanted)))]
+        if _cohort(queue) and not self._cohorts_known:
+            return [not_checked("Kueue", key) for key in growing]
+        source = f" with what cohort {_cohort(queue)} can lend" if _cohort(queue) else ""
+        reasons = []
+        for flavor in places:
+            if not self._selects(flavor, placement):
+                reasons.append(("gpu", f"flavour {flavor} is for other nodes than its selector names"))
+                continue
+            key = min(wanted, key=lambda key: self._tree.most(queue, flavor, key) / wanted[key])
+            has, needs = spell(key, self._tree.most(queue, flavor, key)), spell(key, wanted[key] * count)
+            reasons.append(
+                (key, f"flavour {flavor} has {has} of {key}{source}, and the advice needs {needs}")
+            )
+        text = f"ClusterQueue {name}: " + "; ".join(reason for _, reason in reasons[:3])
+        return [blocked_by("Kueue", key, text) for key, _ in reasons[:1]]
+
+
+def _uncovered(name: str, queue: Json, before: Amounts, after: Amounts) -> Iterator[Obstacle]:
+    """New resources that the queue has no quota for. Those that it has run with must be exempt."""
+    covered = {
+        key for group in queue.get("resourceGroups") or () for key in group.get("coveredResources") or ()
+    }
+    # The signs of `resources.transformations`: it ran on a GPU that has no quota, or there is one of credits.
+    converts = not covered.issuperset(only_gpus(before)) or any(
+        _CREDITS.search(key) and not key.endswith("/gpu") and not is_gpu_resource(key) for key in covered
+    )
+    for key, amount in after.items():
+        if amount and key not in covered and not before.get(key):
+            if converts and is_gpu_resource(key):
+                yield not_checked("Kueue", key)
+            else:
+                yield blocked_by("Kueue", key, f"ClusterQueue {name} has no quota for {key}")

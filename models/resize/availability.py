@@ -1,6 +1,6 @@
 """Whether the cluster would admit the advice today. It never alters a size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from models.devices.nvidia import WHOLE_GPU
 from models.kube import quotas
 from models.kube.admission import Constraints
+from models.kube.kinds import Kind, find_kind
 from models.kube.kueue import Queues
 from models.kube.limit_ranges import LimitRanges
 from models.kube.node_index import Mask, NodeIndex
@@ -38,8 +39,8 @@ class _Asked(NamedTuple):
 class AdmissionCheck:
     """One namespace's rules, and the nodes if they could be read."""
 
-    def __init__(self, constraints: Constraints, nodes: NodeIndex | None) -> None:
-        self._nodes = nodes
+    def __init__(self, constraints: Constraints, nodes: NodeIndex | None, kinds: Mapping[str, Kind]) -> None:
+        self._nodes, self._kinds = nodes, kinds
         self._limits = LimitRanges(constraints.limit_ranges or ())
         self._quotas = quotas.hard_limits(constraints.resource_quotas or ())
         self._queues = Queues(constraints)
@@ -83,6 +84,14 @@ class AdmissionCheck:
         placement = next((pod.placement for pod in owner if pod.placement.queue), None)
         if placement is None:
             return obstacles, []
+        kind = find_kind(self._kinds, owner[0].entries[0].kind, owner[0].entries[0].api_group)
+        if kind and kind.queued_by_pod:
+            singly = [
+                self._queues.admit(placement, role.before.requests, role.after.requests, role.replicas)
+                for role in roles
+            ]
+            obstacles += (obstacle for admission in singly for obstacle in admission.obstacles)
+            return obstacles, [flavor for admission in singly for flavor in admission.flavors]
         admission = self._queues.admit(
             placement,
             scaled_sum((role.before.requests, role.replicas) for role in roles),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from collectors.attribution.pooling import stems
 from collectors.files.streams import DEFAULT_NAMESPACE
-from models.kube.kinds import ContainerRef, Kind
+from models.kube.kinds import ContainerRef, Kind, kind_id, kind_id_of
 from models.report import Recommendation, Report
 from models.values import Json, dig
 
@@ -18,7 +18,7 @@ class UnmatchedError(Exception):
 
 def kind_of(document: Json, kinds: Mapping[str, Kind]) -> Kind | None:
     """Volcano's Job is not the built-in one, so the group must agree too."""
-    name = str(document.get("kind"))
+    name = kind_id_of(kinds, document)
     kind = kinds.get(name) or next((each for each in kinds.values() if name in each.aliases), None)
     group = str(document.get("apiVersion") or "").rpartition("/")[0]
     return kind if kind and (group == kind.group or not document.get("apiVersion")) else None
@@ -31,23 +31,26 @@ def name_of(document: Json) -> str:
 class Matcher:
     def __init__(self, report: Report, kinds: Mapping[str, Kind], namespace: str | None) -> None:
         """`namespace` is for objects that name none."""
-        self._namespace = namespace
+        self._namespace, self._kinds = namespace, kinds
         self._named: dict[tuple[str | None, str], list[Recommendation]] = defaultdict(list)
         self._pools: dict[str, list[Recommendation]] = defaultdict(list)
         for entry in report.recommendations:
             # A usage file gives only a name, which may then be that of any kind.
-            kind = None if report.source == "files" and entry.kind not in kinds else entry.kind
-            self._named[kind, entry.name].append(entry)
+            kind = kind_id(kinds, entry.kind, entry.api_group)
+            self._named[None if report.source == "files" and kind not in kinds else kind, entry.name].append(
+                entry
+            )
             if entry.pool:
-                self._pools[entry.kind].append(entry)
+                self._pools[kind].append(entry)
 
     def entries(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> list[Recommendation]:
         namespace = dig(document, "metadata", "namespace") or self._namespace
         name = name_of(document).rstrip("-.")
-        pools = self._pools[kind.kind]
+        identifier = kind_id(self._kinds, kind.kind, kind.group)
+        pools = self._pools[identifier]
         stem = stems([name]).get(name) if len(name) <= _LONGEST_NAME else None
         candidates = (
-            self._named.get((kind.kind, name), []),
+            self._named.get((identifier, name), []),
             [entry for entry in pools if entry.pool and name in entry.pool.members],
             [entry for entry in pools if _has_label(entry, document, containers)],
             [entry for entry in pools if entry.pool and not entry.pool.label and entry.name == stem],

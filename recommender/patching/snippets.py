@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from models.devices.catalog import Catalog, load_catalog
-from models.kube.kinds import ContainerRef, Kind, Path, Template
+from models.kube.kinds import ContainerRef, Kind, Path, Template, find_kind
 from models.kube.nodes import Node
 from models.report import Recommendation
 from models.resize.advice import from_entry
@@ -83,7 +83,7 @@ def _advice(entry: Recommendation, kind: Kind) -> list[str]:
 
 
 def _template_for(entry: Recommendation, kinds: Mapping[str, Kind]) -> tuple[Kind, Template]:
-    kind = kinds.get(entry.kind)
+    kind = find_kind(kinds, entry.kind, entry.api_group)
     for template in kind.templates if kind else ():
         role = template.role == entry.role if template.role or "*" not in template.path else entry.role
         whole_pod = template.shape in ("pod", "pod-spec")

@@ -2,6 +2,8 @@
 
 import gzip
 import random
+import re
+import shlex
 from datetime import UTC, datetime
 
 import numpy as np
@@ -294,3 +296,53 @@ def test_a_small_gzip_that_unpacks_without_end_is_refused(tmp_path, filler, mess
     path.write_bytes(gzip.compress(PLAIN.encode() + b"\n") + gzip.compress(filler * MIB) * 4096)
     with pytest.raises(RightsizerError, match=message):
         read_files([path], Hints(), KINDS)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("timestamp,gpu_util(%),memory_used(MB),memory_total(MB),temp(C)", "{},5,3072.0,40960.0,41"),
+        ("time;GPU;Load %;mem_total_gb;VRAM (GB)", "{};0;5;40;3"),
+        ("host,ts,gpu_id,mem_util,utilization,gpu_mem_used_bytes", f"a,{{}},0,70,5,{3072 * MIB}"),
+        ("timestamp,gpu_model,gpu_util_percent,gpu_memory_mib", "{},A100-40GB,5,3072"),
+    ],
+)
+def test_a_scripts_own_header_gets_a_hint_that_works(collect, header, row):
+    lines = [header, *(row.format(T0 + 60 * step) for step in range(1, 31))]
+    with pytest.raises(RightsizerError, match="line 1: this looks like a GPU log") as refusal:
+        collect(lines)
+    words = [word.rstrip(",.") for word in shlex.split(refusal.value.fix)]
+    card = words[-1] if "--gpu-model" in words else None
+    found = workloads(collect(lines, hints=Hints(words[words.index("--columns") + 1], card)))
+    [held] = found["gpu-0"].pods[0].devices
+    usage = series(held.usage)
+    assert (held.device.model_name, usage[Metric.GPU_PEAK][0], usage[Metric.GPU_MEMORY_PEAK][0]) == (
+        "A100-40GB",
+        0.05,
+        3072,
+    )
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [
+            "Mon Mar  2 10:00:00 2026",
+            "+------+",
+            "| NVIDIA-SMI 570.1   Driver Version: 570.1 |",
+            "| 9MiB / 99MiB | 4% |",
+        ],
+        ["==============NVSMI LOG==============", "Timestamp : Mon Mar  2 10:00:00 2026"],
+        ["# gpu    pwr  gtemp     sm    mem", "    0     70     40      4      1"],
+        ["[0] NVIDIA L4 | 40'C,   4 % |  300 / 23034 MB |"],
+        ["#Entity   GPUTL  FBUSD", "GPU 0     4      300"],
+        ["utilization.gpu [%], memory.used [MiB]", "4 %, 300 MiB"],
+    ],
+    ids=["table", "-q", "dmon", "gpustat", "dcgmi", "no time"],
+)
+def test_a_gpu_log_that_cannot_be_read_gets_a_command_whose_output_can(collect, lines):
+    with pytest.raises(RightsizerError) as refusal:
+        collect(lines)
+    fields = re.search(r"`nvidia-smi --query-gpu=(\S+) --format=csv -l", refusal.value.fix)[1].split(",")
+    assert fields == [name.split()[0] for name in SMI.split(", ")]
+    assert list(workloads(collect([SMI, *smi_rows()]))) == ["gpu-0", "gpu-1"]

@@ -12,7 +12,7 @@ from collectors.attribution.pooling import stems
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.promql import matcher, one_of
 from models.devices.nvidia import resource_of_metric_label
-from models.kube.kinds import load_kinds
+from models.kube.kinds import Kind, find_kind, load_kinds
 from models.usage.buckets import Metric, Usage
 
 
@@ -110,3 +110,40 @@ def test_text_stays_text_in_promql(prometheus, text):
     assert found["metric"] == {"name": text}
     assert prometheus.query(f"nothing{{{matcher('name', '=~', one_of([text, 'b']))}}}") == []
     assert re.fullmatch(one_of([text, "b"]), text)
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"), [("train-27481936", "Job"), ("train-29969999", "Job"), ("train-29967840", "CronJob")]
+)
+def test_a_number_names_a_cronjobs_run_only_if_it_is_the_time_of_that_run(job, kind):
+    owners = Owners(load_kinds(), Inventory(), {("Pod", "p"): ("Job", job)})
+    assert owners.chain(("Pod", "p"), seen=29967840 * 60 + 900)[-1][0] == kind
+
+
+@pytest.mark.parametrize(
+    ("pod", "kind"),
+    [("j-worker-0", "Job.batch.volcano.sh"), ("j-x2k4q", "Job"), ("j-24567", "Job"), ("j-3-24567", "Job")],
+)
+def test_volcanos_job_is_told_from_the_built_in_one_by_its_pods_names(pod, kind):
+    assert Owners(load_kinds(), Inventory(), {("Pod", pod): ("Job", "j")}).chain(("Pod", pod))[-1] == (
+        kind,
+        "j",
+    )
+
+
+def test_an_owner_of_another_group_is_not_the_built_in_kind():
+    owner = {"apiVersion": "apps.kruise.io/v1beta1", "kind": "StatefulSet", "name": "db", "controller": True}
+    inventory = Inventory({("Pod", "db-0"): {"metadata": {"ownerReferences": [owner]}}})
+    assert Owners(load_kinds(), inventory, {}).chain(("Pod", "db-0"))[-1] == (
+        "StatefulSet.apps.kruise.io",
+        "db",
+    )
+
+
+def test_a_users_kind_replaces_only_that_of_its_own_group():
+    own = [Kind(kind="Job", group="batch.volcano.sh"), Kind(kind="Workflow", group="example.org")]
+    kinds = load_kinds(own)
+    assert kinds["Job"] == load_kinds()["Job"]
+    assert find_kind(kinds, "Job", "batch.volcano.sh").templates == ()
+    assert kinds["Workflow"].group == "example.org"
+    assert find_kind(kinds, "Workflow", "argoproj.io") == load_kinds()["Workflow"]

@@ -98,7 +98,7 @@ class ApiClient:
             kind: f"kueue.x-k8s.io/{kueue}" if version.startswith("kueue.") else version
             for kind, version in kinds.CUSTOM_KINDS.items()
         }
-        self._install(wanted)
+        self._install(wanted | kinds.NAMESAKES)
 
     def install_crd(self, kind, api_version=None):
         """Installs one custom kind: a known one, or any other given its `api_version`."""

@@ -17,21 +17,24 @@ _BUILT_IN = {
     "apiregistration.k8s.io/v1": "APIService",
 }
 _CUSTOM = {
-    "kubeflow.org/v1": "Notebook PyTorchJob TFJob",
+    "kubeflow.org/v1": "Notebook PyTorchJob TFJob JAXJob XGBoostJob PaddleJob MXJob",
     "kubeflow.org/v2beta1": "MPIJob",
     "trainer.kubeflow.org/v1alpha1": "TrainJob",
     "jobset.x-k8s.io/v1alpha2": "JobSet",
     "leaderworkerset.x-k8s.io/v1": "LeaderWorkerSet",
-    "ray.io/v1": "RayCluster RayJob",
+    "ray.io/v1": "RayCluster RayJob RayService",
     "serving.kserve.io/v1beta1": "InferenceService",
+    "serving.kserve.io/v1alpha1": "LLMInferenceService",
+    "workload.codeflare.dev/v1beta2": "AppWrapper",
     "frameworkcontroller.microsoft.com/v1": "Framework",
     "argoproj.io/v1alpha1": "Workflow",
-    "kueue.x-k8s.io/v1beta2": "ClusterQueue LocalQueue ResourceFlavor Workload",
+    "kueue.x-k8s.io/v1beta2": "ClusterQueue Cohort LocalQueue ResourceFlavor Workload",
     "keda.sh/v1alpha1": "ScaledObject",
     "autoscaling.k8s.io/v1": "VerticalPodAutoscaler",
     "nvidia.com/v1": "ClusterPolicy",
 }
-_CLUSTER_SCOPED = {"ClusterPolicy", "ClusterQueue", "ResourceFlavor"}
+NAMESAKES = {"Job": "batch.volcano.sh/v1alpha1"}  # by name alone, the built-in kind is meant
+_CLUSTER_SCOPED = {"ClusterPolicy", "ClusterQueue", "Cohort", "ResourceFlavor"}
 
 CUSTOM_KINDS = {kind: version for version, kinds in _CUSTOM.items() for kind in kinds.split()}
 API_VERSIONS = {

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from models.findings import FindingCode
-from models.kube.kinds import Kind
+from models.kube.kinds import Kind, find_kind
 from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE, BURST, LOW_BURST
@@ -47,12 +47,15 @@ def find_idleness(context: SizingContext, held: Gpu) -> None:
 
 def stop_command(workload: Workload, timeline: Timeline, kinds: Mapping[str, Kind]) -> str | None:
     """The gentlest command that frees the GPU; None where the kind has none that is known."""
-    kind, names = kinds.get(workload.key.kind), [workload.key.name]
+    kind, names = find_kind(kinds, workload.key.kind, workload.api_group), [workload.key.name]
     if kind and (workload.pool or kind.runs_as):  # the entry's name is not that of what runs
         names = sorted({pod.run or (pod.pod if kind.kind == "Pod" else "") for pod in timeline.running_pods})
-        kind = kinds.get(kind.runs_as or kind.kind)
+        kind = kinds.get(kind.runs_as) if kind.runs_as else kind
     if kind is None or not all(names) or any(name.startswith("-") for name in names):
         return None
+    if kind.stop_command:
+        line = shlex.join(kind.stop_command).replace("'{namespace}'", shlex.quote(workload.key.namespace))
+        return "; ".join(line.replace("'{name}'", shlex.quote(name)) for name in names)
     objects = [f"{kind.resource}.{kind.group}" if kind.ambiguous_name else kind.kind.lower(), *names]
     words = kind.stop.kubectl(objects, datetime.fromtimestamp(timeline.window.end, UTC)) if kind.stop else []
     if kind.kind == "Pod" or (words[:1] == ["patch"] and workload.placement.queue):  # Kueue would resume it

@@ -98,7 +98,9 @@ def evaluated(*entries, rates=ALL_IN, nodes=None, pods=None, **constraints):
         Workload(advice.key, advice.current, tuple((pods or {}).get(advice.name, ()))) for advice in entries
     )
     snapshot = Snapshot(entries[0].namespace if entries else "ml0", WINDOW, workloads)
-    rules = Constraints(**{name: tuple(objects) for name, objects in constraints.items()})
+    rules = Constraints(
+        **{name: None if objects is None else tuple(objects) for name, objects in constraints.items()}
+    )
     snapshot = replace(snapshot, nodes=None if nodes is None else tuple(nodes), constraints=rules)
     return CostEvaluator(OPTIONS, rates).evaluate(snapshot, entries)
 

@@ -286,3 +286,61 @@ def test_a_ratio_blocks_a_lower_request_under_a_kept_limit():
     lowered = entry(size(1, 8), size(1, 8, memory_request_bytes=2 * GIB))
     message = verdict(lowered, limit_ranges=[limit_range(maxLimitRequestRatio={"memory": "2"})])[1]
     assert "at most 2 times its request, and the advice is 4 times" in message
+
+
+def member(**limits):
+    return cluster_queue("ours", {SMALL: {"nominalQuota": "0", **limits}}, cohortName="lab")
+
+
+@pytest.mark.parametrize(
+    ("cohorts", "expected"),
+    [
+        ([cluster_queue("lab", {SMALL: 2})], "now"),
+        ([cluster_queue("lab", {SMALL: 1})], "blocked"),
+        ([cluster_queue("lab", {SMALL: 1}, parentName="org"), cluster_queue("org", {SMALL: 1})], "now"),
+        (
+            [
+                cluster_queue("lab", {SMALL: {"nominalQuota": 0, "borrowingLimit": 1}}, parentName="org"),
+                cluster_queue("org", {SMALL: 9}),
+            ],
+            "blocked",
+        ),
+        (
+            [
+                cluster_queue("lab", {}, parentName="org"),
+                cluster_queue("other", {SMALL: {"nominalQuota": 9, "lendingLimit": 1}}, parentName="org"),
+            ],
+            "blocked",
+        ),
+        ([cluster_queue("lab", {}, parentName="org"), cluster_queue("org", {}, parentName="lab")], "blocked"),
+        (None, "unknown"),
+    ],
+    ids=["enough", "too little", "parent", "borrowing limit", "lending limit", "cycle", "unreadable"],
+)
+def test_kueue_counts_the_quota_of_cohort_objects(cohorts, expected):
+    assert queued(member(), cohorts=cohorts)[0] == expected
+
+
+@pytest.mark.parametrize("quotas", [{"cpu": 99}, {WHOLE_GPU: 4, "example.com/accelerator-memory": "80Gi"}])
+def test_a_slice_is_unchecked_where_kueue_may_convert_gpus_into_something_else(quotas):
+    assert queued(cluster_queue("ours", quotas))[0] == "unknown"
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("Job", "unknown"), ("Deployment", "now")])
+def test_kueue_never_blocks_what_only_shrinks(kind, expected):
+    shrunk = entry(size(8, 8), size(1, 8), kind=kind, replicas=4, where={"queue": "jobs"})
+    queues = [cluster_queue("ours", {"cpu": 2, "memory": "1Ti"})]
+    assert verdict(shrunk, local_queues=LOCAL, cluster_queues=queues)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "replicas", "expected"),
+    [("Deployment", 2, "now"), ("Deployment", 3, "blocked"), ("Job", 2, "blocked")],
+)
+def test_a_deployments_pods_are_admitted_singly_and_may_take_different_flavours(kind, replicas, expected):
+    queue = cluster_queue("ours", {SMALL: 1})
+    queue["spec"]["resourceGroups"][0]["flavors"] += [
+        {"name": "spot", "resources": [{"name": SMALL, "nominalQuota": 1}]}
+    ]
+    sliced = to_slice(kind=kind, replicas=replicas, where={"queue": "jobs"})
+    assert verdict(sliced, nodes=[SLICES], local_queues=LOCAL, cluster_queues=[queue])[0] == expected

@@ -122,3 +122,15 @@ def test_a_gpu_in_the_cluster_comes_before_one_in_the_price_list():
 def test_no_card_is_named_that_is_hardly_cheaper_than_the_slice_or_for_a_gpu_that_is_kept():
     assert other_gpu(3000, 0.05, advised=mig("1g.5gb"), gpu_model="A100-40GB") is None
     assert other_gpu(8000, 0.05, findings=(Finding(code="distributed", message="x", keeps=("gpu",)),)) is None
+
+
+def test_the_quota_holds_every_notebook_at_its_suggested_size():
+    seen = {"cpu_peak_cores": 0.2, "memory_peak_bytes": 3 * GIB}
+    names = "abcdef"
+    entries = [
+        entry(size(4, 16), size(0.25, 3.5), name=name, kind="Notebook", lifecycle="interactive", seen=seen)
+        for name in names
+    ]
+    summary = evaluated(*entries, pods={name: [ran(100, 100)] for name in names})[1]
+    assert summary.notebook_sizes == (size(1, 4),)
+    assert summary.resource_quota == {"requests.cpu": "8", "requests.memory": "29Gi"}  # six, and 20% more
