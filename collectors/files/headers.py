@@ -117,7 +117,7 @@ def _named_start(name: str, lines: Sequence[str], columns: str) -> TableStart:
 
 
 def _own_gpu_header(name: str, lines: Sequence[str]) -> RightsizerError | None:
-    """Spells out the --columns for a GPU log with a script's own names. A guess is for the user to confirm."""
+    """Spells out the --columns for a GPU log with a script's own names. The user confirms the guess."""
     for number, _, cells in _splits(lines):
         fields: list[str] = []
         for cell in map(normalized, cells):

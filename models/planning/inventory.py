@@ -13,7 +13,7 @@ from functools import cached_property
 
 from models.devices.shares import cards_held
 from models.findings import FindingCode
-from models.kube.kinds import Kind
+from models.kube.kinds import Kind, find_kind
 from models.kube.nodes import BoundPod
 from models.plan import WHOLE
 from models.planning.hosts import UNLIMITED, GpuNode
@@ -175,7 +175,7 @@ def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kin
     """The host with the workloads that `apply --plan` would not evict from it."""
     batch, lasting = set(), set()
     for pod_set in running:
-        lead, kind = pod_set.lead, kinds.get(pod_set.lead.kind)
+        lead, kind = pod_set.lead, find_kind(kinds, pod_set.lead.kind, pod_set.lead.api_group)
         if lead.lifecycle == "interactive":  # even with no GPU, since a change of layout can reboot the node
             lasting.add(pod_set.label)
         elif lead.current.gpu and lead.lifecycle == "batch":

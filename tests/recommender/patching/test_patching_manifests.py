@@ -110,7 +110,7 @@ def test_the_encoding_and_line_ends_are_kept(encoding, newline):
 
 def known_slots():
     for kind in KINDS.values():
-        for template in kind.templates:
+        for template in () if kind.wraps else kind.templates:
             role = template.role or ("predictor" if "*" in template.path else None)
             yield pytest.param(kind, template, role, id=f"{kind.kind}-{template.path}")
 
@@ -120,7 +120,8 @@ def known_slots():
 def test_every_known_kind_gets_a_resources_block_that_it_lacked(kind, template, role, dump):
     container = template.container if template.shape in ("container", "resources") else "app"
     entry = advice(kind=kind.kind, role=role, container=container)
-    body = snippets._skeleton(template, entry)
+    entry = entry.model_copy(update={"api_group": None if KINDS[kind.kind] is kind else kind.group})
+    body = snippets._skeleton(template.model_copy(update={"path": template.path.partition("|")[0]}), entry)
     manifest = {"apiVersion": kind.api_version(), "kind": kind.kind, "metadata": {"name": "web"}, **body}
     (container,) = kind.containers(yaml.safe_load(patch(dump(manifest), entry).data))
     # Its GPU comes from somewhere else, so a slice here would be asked for beside the card.
