@@ -130,7 +130,7 @@ class Plan(Value):
     """The changed nodes, emptiest first."""
     steps: tuple[str, ...] = ()
     accepted: tuple[str, ...] = ()
-    """What `--accept` named."""
+    """The types from `--accept` that it takes as changes."""
     idle: tuple[IdleWorkload, ...] = ()
     quota_changes: tuple[QuotaChange, ...] = ()
     resource_quotas: tuple[Json, ...] = ()

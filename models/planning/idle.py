@@ -25,11 +25,9 @@ def idle_owners(report: Report, kinds: Mapping[str, Kind]) -> frozenset[OwnerKey
 
 
 def _may_stop(entry: Recommendation) -> bool:
-    # A pool stands for later runs too, which need their cards whatever the present ones do.
+    """Not a pool: it stands for later runs too, which need their cards whatever the present ones do."""
     idle = entry.has(FindingCode.GPU_IDLE) and not entry.has(FindingCode.IGNORED)
-    return idle and entry.pool is None and not _is_model_server(entry)
-
-
-def _is_model_server(entry: Recommendation) -> bool:
-    serves = entry.lifecycle == "service" and entry.has(FindingCode.GPU_MEMORY_PREALLOCATED)
-    return serves or entry.kind in ("InferenceService", "LeaderWorkerSet")
+    # A report of an earlier release does not say which entries are model servers, so these count as such too.
+    reserves_memory = entry.lifecycle == "service" and entry.has(FindingCode.GPU_MEMORY_PREALLOCATED)
+    serves = entry.model_server or reserves_memory or entry.kind in ("InferenceService", "LeaderWorkerSet")
+    return idle and entry.pool is None and not serves

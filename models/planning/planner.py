@@ -72,7 +72,7 @@ def make_plan(
         mig_parted_config=config_file(describe_cards(node.gpus, node.strategy) for node in changed),
         moves=tuple(list_moves(demand, after, nodes)),
         order=tuple(node.name for node in changed),
-        accepted=tuple(accept),
+        accepted=tuple(name for name in accept if name == "stop-idle"),
         idle=_idle_workloads(today.inventory, stopped),
     )
     plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())

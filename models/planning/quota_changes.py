@@ -25,13 +25,18 @@ def quota_changes(quotas: GpuQuotas, offers: Offers, moves: Sequence[Move]) -> l
     return [*_close_holes(quotas.resource_quotas or (), offers, moves), *_fit_queues(quotas, offers, moves)]
 
 
+def _devices(move: Move) -> int:
+    """At its peak. A plan of an earlier release has no `pods`, only the owner's replicas."""
+    return move.planned.count * max(move.pods, (move.target and move.target.replicas) or 0)
+
+
 def _close_holes(quotas: Iterable[Json], offers: Offers, moves: Sequence[Move]) -> Iterator[QuotaChange]:
     """A limit on each new resource: what the plan moves there, within the devices that the quota allowed."""
     needed: Counter[tuple[str, str]] = Counter()
     surge: Counter[tuple[str, str]] = Counter()  # one more pod, for a rolling update
     for move in moves:
         key = move.namespace, move.planned.resource
-        needed[key] += move.planned.count * move.pods
+        needed[key] += _devices(move)
         surge[key] = max(surge[key], move.planned.count * move.rolls)
     limits: dict[str, list[HardLimit]] = defaultdict(list)
     for quota in quotas:
@@ -105,7 +110,7 @@ def _needed_by_queue(quotas: GpuQuotas, moves: Sequence[Move]) -> Counter[tuple[
     needed: Counter[tuple[str | None, str]] = Counter()
     for move in moves:
         queue = cluster_queue.get((move.namespace, move.queue))
-        needed[queue, move.planned.resource] += move.planned.count * move.pods
+        needed[queue, move.planned.resource] += _devices(move)
     return needed
 
 

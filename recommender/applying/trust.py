@@ -18,6 +18,10 @@ _UNTRUSTED = {
 }
 
 
+class Stale(RightsizerError):
+    """The document is sound, but its data is too old."""
+
+
 def require_whole(document: Report | Plan, *, dry_run: bool, allowed: bool) -> None:
     """A file that a script cut down to its sizes can still be shown, and applied on the user's word."""
     what = type(document).__name__.lower()
@@ -57,7 +61,7 @@ def require_trusted(document: Report | Plan, now: datetime, max_age_seconds: flo
     # A report made today with an old --end knows as little as one made back then.
     newest = min(document.generated_at, document.window.end if document.window else document.generated_at)
     if (now - newest).total_seconds() > max_age_seconds:
-        raise RightsizerError(
+        raise Stale(
             f"Refused: the {what} is stale. Its data ends at {words.moment(newest)}, "
             f"and the limit is {words.length(max_age_seconds)}.",
             f"{again} To accept older data, raise --max-age.",

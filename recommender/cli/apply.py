@@ -1,6 +1,7 @@
 """`recommend apply`: a diff and a server-side dry run; with --yes, the change."""
 
 import argparse
+import contextlib
 import logging
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,12 +16,14 @@ USAGE = "%(prog)s (--report R | --plan P [--report R]) [NAME ...] [--yes] [optio
 
 _LOG = logging.getLogger(__name__)
 _MAX_CHANGES = 10
+_DRAIN_DEADLINE_SECONDS = 12 * 3600.0  # half of --max-age, so that the plan is still good when it is up
 _OVERRIDES = {
     "low-confidence": "apply advice that rests on little history",
     "gitops": "change objects that Argo CD, Flux or Helm would revert",
     "no-room": "roll out although no node has room now, as with a cluster autoscaler",
     "unchecked": "stop pods although this account cannot check that new ones have room",
     "trimmed": "apply a report or plan that has lost its `generated_at` or `target` fields",
+    "open-quotas": "repartition although the new slices escape a ResourceQuota or strand a Kueue queue",
     "other-address": "apply a plan that was made through another address of this cluster",
 }
 
@@ -43,6 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-nodes", type=flags.count, metavar="N", help="nodes in one run (default: all)")
     parser.add_argument(
+        "--drain-deadline",
+        type=flags.length,
+        metavar="LENGTH",
+        help="how long a node may stay cordoned for its batch work to end (default: 12h; 0: skip it)",
+    )
+    parser.add_argument(
+        "--patch-quotas",
+        action="store_true",
+        help="add the new slices to the ResourceQuotas and ClusterQueues that limit GPUs",
+    )
+    parser.add_argument(
         "--max-age", type=flags.length, default=86400.0, metavar="LENGTH", help="of the data (default: 24h)"
     )
     parser.add_argument(
@@ -64,14 +78,19 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from recommender.applying.cluster import Cluster
     from recommender.applying.runs import ApplyRun
     from recommender.applying.selection import choose
-    from recommender.applying.trust import require_trusted, require_whole
+    from recommender.applying.trust import Stale, require_trusted, require_whole
 
     _check_usage(arguments)
     report = read_document(arguments.report, Report) if arguments.report else None
     plan = read_document(arguments.plan, Plan) if arguments.plan else None
     for document in (report, plan):
         if document:
-            require_trusted(document, datetime.now(UTC), arguments.max_age)
+            try:
+                require_trusted(document, datetime.now(UTC), arguments.max_age)
+            except Stale:
+                if plan and arguments.yes:  # a node must not stay cordoned because its plan has aged
+                    _end_overdue_waits(arguments, settings)
+                raise
             require_whole(document, dry_run=not arguments.yes, allowed="trimmed" in (arguments.allowed or ()))
     if plan and report and len({plan.generated_at, report.generated_at} - {None}) > 1:
         raise RightsizerError(
@@ -89,10 +108,16 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     this_run = ApplyRun(session, cluster, arguments.max_changes or (None if plan else _MAX_CHANGES))
     try:
         if plan:
-            from recommender.applying.mig.apply_plan import apply_plan
+            from recommender.applying.mig.apply_plan import PlanOptions, apply_plan
             from recommender.applying.mig.progress import say_progress
 
-            apply_plan(this_run, plan, chosen, arguments.operator_namespace, arguments.max_nodes)
+            deadline = (
+                _DRAIN_DEADLINE_SECONDS if arguments.drain_deadline is None else arguments.drain_deadline
+            )
+            options = PlanOptions(
+                arguments.operator_namespace, arguments.max_nodes, deadline, arguments.patch_quotas
+            )
+            apply_plan(this_run, plan, chosen, options)
             named = {each.workload: each for each in chosen}
             say_progress(this_run, plan, [named.get(each.workload, each) for each in requests])
         else:
@@ -105,6 +130,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
+def _end_overdue_waits(arguments: argparse.Namespace, settings: Settings) -> None:
+    from recommender.applying.mig.waiting import give_back_overdue
+
+    with contextlib.suppress(RightsizerError):  # with no connection, the plan's age is still what to report
+        give_back_overdue(flags.open_session(arguments, settings))
+
+
 def _check_usage(arguments: argparse.Namespace) -> None:
     if not (arguments.report or arguments.plan):
         raise UsageError("apply needs --report or --plan.", "Save one with `recommend -n NS -o json > R`.")
@@ -112,3 +144,5 @@ def _check_usage(arguments: argparse.Namespace) -> None:
         raise UsageError("--in-place does not go with --plan: a GPU cannot change in place.", "Leave it out.")
     if not arguments.plan and (arguments.max_nodes or arguments.operator_namespace):
         raise UsageError("--max-nodes and --operator-namespace are for --plan.", "Add it, or leave them out.")
+    if not arguments.plan and (arguments.patch_quotas or arguments.drain_deadline is not None):
+        raise UsageError("--patch-quotas and --drain-deadline are for --plan.", "Add it, or leave them out.")

@@ -19,7 +19,7 @@ from recommender.settings import Settings
 if TYPE_CHECKING:
     from models.planning.fitting import Spare
 
-GROUPS = ("model", "store")
+GROUPS = ("model", "accept", "store")
 OUTPUTS = ("table", "json", "yaml")
 USAGE = "%(prog)s --report FILE [options]"
 
@@ -62,16 +62,22 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
+    from collectors.documents import read_document
     from models.devices.catalog import load_catalog
     from models.kube.kinds import load_kinds
     from models.planning.planner import make_plan
+    from models.report import Report
     from recommender.formats import plan_text
     from recommender.formats.render import render_value
     from recommender.store.lean_reports import read_lean_report
     from recommender.store.persistence import save_result
 
+    if unused := [name for name in settings.accept if name != "stop-idle"]:
+        _log.warning("The plan does not take %s as a change.", ", ".join(unused))
     spares = [_spare(text) for text in arguments.spare]
-    report = read_lean_report(arguments.report)
+    report = (
+        read_document(arguments.report, Report) if settings.accept else read_lean_report(arguments.report)
+    )
     catalog = load_catalog(settings.gpus)
     with _stdout_closed():
         plan = make_plan(
@@ -81,6 +87,7 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
             spares=spares,
             leave=[name.strip() for names in arguments.leave for name in names.split(",")],
             strategy=settings.mig_strategy,
+            accept=settings.accept,
             kinds=load_kinds(settings.kinds),
         )
     if settings.output == "table" and not arguments.only:

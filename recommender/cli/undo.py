@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="P",
-        help="undo `apply --plan`: moves, node layouts and the ClusterPolicy; with a file, only that plan's",
+        help="undo `apply --plan`: moves, nodes, quotas and the ClusterPolicy; with a file, only that plan's",
     )
     parser.add_argument(
         "--on-conflict",

@@ -51,7 +51,9 @@ def test_every_built_in_kind_may_be_listed():
 
 
 def test_the_writing_rights_are_those_in_the_appliers_manual():
-    page = (DEPLOY.parent / "docs" / "applying.md").read_text()
+    page = "".join(
+        (DEPLOY.parent / "docs" / name).read_text() for name in ("applying.md", "repartitioning.md")
+    )
     blocks = re.findall(r"```yaml\n(# (?:Cluster)?Role.*?)```", page, re.DOTALL)
     charted = [RULES[name] for name in ("workloads", "room", "layouts", "operator")]
     assert [rights_in(yaml.safe_load(block)) for block in blocks] == [rights_in(each) for each in charted]

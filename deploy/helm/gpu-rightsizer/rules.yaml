@@ -71,5 +71,9 @@ layouts:
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [get, list, patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, localqueues, resourceflavors], verbs: [list]}
+  # Only for --patch-quotas, and to undo it:
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [get, patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [get, patch]}
 operator:
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
 from models.errors import RightsizerError
@@ -16,11 +17,19 @@ from models.resize.guards import Refusal
 from models.values import Json
 from recommender.applying import workloads
 from recommender.applying.capacity import refuse_without_room
-from recommender.applying.mig.draining import NoRoom, PodToEvict, pods_to_evict, require_cluster_state
+from recommender.applying.mig.draining import (
+    BatchWorkRunning,
+    NoRoom,
+    PodToEvict,
+    pods_to_evict,
+    require_cluster_state,
+)
 from recommender.applying.mig.operator import Installation, find_operator, parse_layouts
+from recommender.applying.mig.quotas import secure_quotas
 from recommender.applying.mig.repartition_node import cordon, node_path, repartition, repartition_in_progress
 from recommender.applying.mig.states import NodeLayout, layout_of, offers_of
 from recommender.applying.mig.trimmed import completed
+from recommender.applying.mig.waiting import deadline_of, give_back_overdue, wait_for_batch_work
 from recommender.applying.runs import ApplyRun
 from recommender.applying.session import Session, StopRun, say
 from recommender.formats import words
@@ -28,15 +37,25 @@ from recommender.formats import words
 _LOG = logging.getLogger(__name__)
 
 
-def apply_plan(
-    run: ApplyRun,
-    plan: Plan,
-    moves: Sequence[WorkloadResize],
-    operator_namespace: str | None,
-    max_nodes: int | None,
-) -> None:
+class PlanOptions(NamedTuple):
+    operator_namespace: str | None
+    max_nodes: int | None
+    drain_deadline_seconds: float  # 0: never wait for batch work
+    patch_quotas: bool
+
+
+def apply_plan(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize], options: PlanOptions) -> None:
+    """Changes quotas, then nodes and workloads as far as they can be changed now."""
+    _require_same_cluster(run.session, plan, moves)
+    try:
+        _apply_plan(run, plan, moves, options)
+    finally:
+        # Last, since a node whose work ended late can still be repartitioned; and whatever else went wrong.
+        give_back_overdue(run.session)
+
+
+def _apply_plan(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize], options: PlanOptions) -> None:
     session = run.session
-    _require_same_cluster(session, plan, moves)
     state = require_cluster_state(session)
     nodes, plan = list(state.nodes.values()), completed(plan, state)
     rank = {name: index for index, name in enumerate(plan.order)}
@@ -45,15 +64,16 @@ def apply_plan(
         say("The plan changes no node.", 0)
         run.apply_all(moves)
         return
-    operator = find_operator(session.client, operator_namespace)
+    operator = find_operator(session.client, options.operator_namespace)
     planned = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
     in_use = {node.labels[CONFIG_LABEL] for node in nodes if CONFIG_LABEL in node.labels}
     installation = Installation.of(operator, operator.layouts(session.client, nodes), planned, in_use)
     if undefined := sorted(in_use - installation.layouts.keys()):
         _LOG.warning("Nodes are labelled with layouts that no ConfigMap defines: %s.", ", ".join(undefined))
     _warn_of_stranding(session, plan, moves)
-    rollout = _PlanRollout(run, installation, changed, list(moves), max_nodes)
+    rollout = _PlanRollout(run, installation, changed, list(moves), options)
     rollout.show_policy()
+    secure_quotas(session, run.summary, plan, nodes, options.patch_quotas)
     if session.client.dry_run:
         rollout.dry_run()
     else:
@@ -119,13 +139,18 @@ class _PlanRollout:
     installation: Installation
     pending: list[NodePlan]
     moves: list[WorkloadResize]
-    max_nodes: int | None
-    waiting: dict[str, NoRoom] = field(default_factory=dict)
+    options: PlanOptions
+    waiting: dict[str, NoRoom | BatchWorkRunning] = field(default_factory=dict)
     repartitioned: int = 0
+    cordoned: int = 0  # the nodes that wait for batch work
 
     @property
     def session(self) -> Session:
         return self.run.session
+
+    @property
+    def at_limit(self) -> bool:
+        return self.options.max_nodes is not None and self.repartitioned >= self.options.max_nodes
 
     def show_policy(self) -> None:
         installation, operator = self.installation, self.installation.operator
@@ -148,7 +173,12 @@ class _PlanRollout:
             self._attempt(node)
             if problem := self.waiting.get(node.name):
                 say(f"Node {node.name}", 0)
-                say(f"Waits for the steps before it to make room. As things are now: {problem.cause}")
+                if isinstance(problem, NoRoom):
+                    say(f"Waits for the steps before it to make room. As things are now: {problem.cause}")
+                else:
+                    self.run.summary.attempt(
+                        f"Node {node.name}", partial(self._wait, node, problem), required=False
+                    )
         for move in self.moves:
             self.run.apply(move, check_room=False)
 
@@ -157,26 +187,45 @@ class _PlanRollout:
         self.pending.sort(key=lambda node: not self._was_interrupted(node))
         if not self._was_interrupted(self.pending[0]):
             self._move()
-        while self.repartitioned != self.max_nodes and any(
-            self._attempt(node) for node in list(self.pending)
-        ):
+        while not self.at_limit and any(self._attempt(node) for node in list(self.pending)):
             self._move()
         for node in self.pending:
             say(f"Node {node.name}", 0)
-            if self.repartitioned == self.max_nodes:
-                say(f"Left for the next run: --max-nodes is {self.max_nodes}.")
+            if isinstance(problem := self.waiting.get(node.name), BatchWorkRunning):
+                self.run.summary.attempt(
+                    f"Node {node.name}", partial(self._wait, node, problem), required=True
+                )
+            elif self.at_limit:
+                say(f"Left for the next run: --max-nodes is {self.options.max_nodes}.")
             else:
                 self.run.summary.note(f"Node {node.name}", self.waiting[node.name], required=True)
-        if not self.pending or self.repartitioned != self.max_nodes:
+        if not self.pending or not self.at_limit:
             self.run.cluster.closed = set()
             self.run.apply_all(self.moves)
 
+    def _wait(self, node: NodePlan, running: BatchWorkRunning) -> None:
+        """Keeps new pods off the node until a later run. A node that waits counts towards --max-nodes."""
+        options, summary = self.options, self.run.summary
+        spare = options.max_nodes is None or self.repartitioned + self.cordoned < options.max_nodes
+        seconds = options.drain_deadline_seconds if spare else 0
+        deadline = wait_for_batch_work(self.session, node.name, goal_of(node), running, seconds)
+        until = f"{words.moment(deadline)} UTC"
+        self.cordoned += 1
+        self.run.cluster.forget()
+        if self.session.client.dry_run:
+            say(f"It would be cordoned until that has ended, or until {until}.")
+            summary.counts["would wait for batch work"] += 1
+        else:
+            say(f"It is cordoned until that has ended. A run after {until} gives it back.")
+            summary.counts["waiting for batch work"] += 1
+            summary.fail(f"Node {node.name}", str(running))
+
     def _was_interrupted(self, node: NodePlan) -> bool:
         raw = self.session.client.find(node_path(node.name))
-        return raw is not None and repartition_in_progress(raw) is not None
+        return raw is not None and repartition_in_progress(raw) is not None and not deadline_of(raw)
 
     def _attempt(self, node: NodePlan) -> bool:
-        """Whether the node is dealt with, one way or another. It is not while it waits for room."""
+        """Whether the node is dealt with, one way or another: not while it waits for room or batch work."""
         self.waiting.pop(node.name, None)
         required = not self.session.client.dry_run
         self.run.summary.attempt(f"Node {node.name}", lambda: self._repartition(node), required=required)
@@ -188,7 +237,7 @@ class _PlanRollout:
         session, goal, counts = self.session, goal_of(node), self.run.summary.counts
         try:
             leaving = self._leaving(node, goal)
-        except NoRoom as error:
+        except (NoRoom, BatchWorkRunning) as error:
             self.waiting[node.name] = error
             return
         except RightsizerError:
@@ -220,7 +269,7 @@ class _PlanRollout:
         raw = self.session.client.find(node_path(planned.name))
         if raw is None:
             raise Refusal("It no longer exists.", "Make a new report and plan.")
-        if repartition_in_progress(raw):
+        if repartition_in_progress(raw) and not deadline_of(raw):
             return []  # the drain checks again, and gives the node back if it must
         node = read_node(raw)
         now = layout_of(node, goal.labels)

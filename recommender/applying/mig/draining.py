@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from models.devices.nvidia import OPERATOR_APP_PREFIX, WHOLE_GPU
@@ -35,10 +35,19 @@ _LOG = logging.getLogger(__name__)
 _CORDONED = Node(name="", taints=({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"},))
 _LATER = "Run the command again once that has changed."
 _MAX_OWNERS = 6
+_BATCH = "a training job"
 
 
 class NoRoom(Refusal):
     """Moves, or another node's new layout, may yet make room."""
+
+
+class BatchWorkRunning(Refusal):
+    """Nothing keeps the node from being drained but pods that end by themselves."""
+
+    def __init__(self, pods: list[Json]) -> None:
+        super().__init__(f"It runs {_BATCH} (pod {pod_name(pods[0])}), which is never evicted.", _LATER)
+        self.pods = pods
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ def require_cluster_state(session: Session) -> ClusterState:
     if state is None:
         raise RightsizerError(
             "MIG layouts are changed only by an account that may list nodes and all pods (403).",
-            "Ask an admin; docs/applying.md lists the permissions.",
+            "Ask an admin; docs/repartitioning.md lists the permissions.",
         )
     return state
 
@@ -72,11 +81,25 @@ def pods_to_evict(session: Session, node: str) -> list[PodToEvict]:
             raise
         found = _gpu_pods(session, state := require_cluster_state(session), node)
         _require_room_elsewhere(state, node, found)
+    if batch := batch_pods(session, state.pods_on(node)):
+        raise BatchWorkRunning(batch)
     return found
 
 
+def batch_pods(session: Session, pods: Iterable[Json]) -> list[Json]:
+    """Those that must not be evicted and will end: a pod that always restarts never does."""
+    return [
+        pod
+        for pod in pods
+        if dig(pod, "spec", "restartPolicy") != "Always"
+        and not is_terminating(pod)
+        and _irreplaceable_work(session, pod) == _BATCH
+    ]
+
+
 def _gpu_pods(session: Session, state: ClusterState, node: str) -> list[PodToEvict]:
-    pods = [pod for pod in state.pods_on(node) if not is_terminating(pod)]
+    batch = batch_pods(session, pods := state.pods_on(node))
+    pods = [pod for pod in pods if not is_terminating(pod) and pod not in batch]
     for pod in pods:
         if what := _irreplaceable_work(session, pod):
             raise Refusal(f"It runs {what} (pod {pod_name(pod)}), so it is skipped.", _LATER)
@@ -148,7 +171,7 @@ def _irreplaceable_work(session: Session, pod: Json) -> str | None:
         if (kind.lifecycle == "batch" and kind.group != "batch") or (
             (kind.lifecycle == "batch" or kind.distributed) and _holds_gpu(session, pod)
         ):
-            return "a training job" if kind.lifecycle == "batch" else "distributed work"
+            return _BATCH if kind.lifecycle == "batch" else "distributed work"
     return None
 
 

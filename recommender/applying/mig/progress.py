@@ -8,8 +8,8 @@ from models.errors import RightsizerError
 from models.kube.objects import has_ended, is_terminating
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
-from models.plan import WHOLE, Card, Plan
-from models.planning.layouts import fewest_cards, layout_of, total
+from models.plan import WHOLE, Plan
+from models.planning.layouts import cards_for, layout_of
 from models.resize.advice import WorkloadResize
 from models.resize.edits import find_container
 from models.sizes import Gpu
@@ -39,23 +39,20 @@ def say_progress(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize]) -> 
     planned = plan.gpus_before - plan.gpus_after
     if state and planned > 0:
         coming = [status for status in statuses if status.move.workload in run.would_change]
-        # A workload between runs has no pod, and takes its old GPU again with the next.
-        idle = [advice.current.gpu for status in left if not status.pods for advice in status.move.containers]
         demand = _held(state, plan, {pod["metadata"]["uid"] for status in coming for pod in status.pods})
-        demand += _devices(idle)
         for status in coming:
-            demand += _devices(
-                [advice.wanted.gpu for advice in status.move.containers] * max(len(status.pods), 1)
-            )
-        cards = [card for node in plan.nodes for card in (*node.gpus, *node.gpus_before * node.changed)]
-        in_use = _cards_for(demand, cards)
-        freed = min(max(plan.gpus_before - in_use, 0), planned)
+            demand += _devices([advice.wanted.gpu for advice in status.move.containers] * len(status.pods))
+        cards = (card for node in plan.nodes for card in (*node.gpus, *node.gpus_before * node.changed))
+        in_use = cards_for(demand, [layout_of(card.profiles) for card in cards if card.profiles])
+        held = plan.gpus_before if plan.gpus_held is None else plan.gpus_held
+        freed = min(max(held - in_use, 0), planned)
+        peak = "" if held == plan.gpus_before else f" at the peak, and pods held {held} when it was made"
         verb, tense = (
             ("that --yes would free, if each step can be made", "would be") if dry_run else ("freed", "are")
         )
         say(
             f"Cards {verb}: {freed} of the plan's {planned}. {in_use} {tense} in use; "
-            f"the plan goes from {plan.gpus_before} to {plan.gpus_after}.",
+            f"the plan goes from {plan.gpus_before} to {plan.gpus_after}{peak}.",
             0,
         )
         if "moves" not in plan.model_fields_set and freed < planned:
@@ -123,10 +120,3 @@ def _held(state: ClusterState, plan: Plan, without: Container[str]) -> Counter[s
 
 def _devices(gpus: Iterable[Gpu | None]) -> Counter[str]:
     return sum((Counter({gpu.profile or WHOLE: gpu.count}) for gpu in gpus if gpu), Counter())
-
-
-def _cards_for(demand: Counter[str], cards: Iterable[Card]) -> int:
-    """Kubernetes does not say which card a slice is on, so slices are taken to fill the fewest."""
-    layouts = [layout_of(card.profiles) for card in cards if card.profiles]
-    not_offered = (demand - total(layouts)).keys() - {WHOLE}
-    return demand[WHOLE] + len(fewest_cards(layouts, demand)) + len(not_offered)

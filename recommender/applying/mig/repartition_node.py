@@ -4,13 +4,14 @@ Each write to the node carries the record of how far this has got, so any run ca
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
 from models.errors import RightsizerError
 from models.kube.nodes import read_node
 from models.kube.objects import labels_of
+from models.plan import WAITING_LABEL
 from models.resize.guards import Refusal
 from models.values import Json, put
 from recommender.applying.events import record_event
@@ -23,6 +24,7 @@ from recommender.applying.writer import Writer
 
 _LOG = logging.getLogger(__name__)
 _CORDON = ("spec", "unschedulable")
+_WAITING = ("metadata", "labels", WAITING_LABEL)
 
 
 def node_path(name: str) -> str:
@@ -64,7 +66,9 @@ def repartition(session: Session, name: str, goal: NodeLayout) -> None:
     record_event(client, node, "LayoutChanged", f"MIG layout {goal.name}: {goal.describe()}.", session.now)
 
 
-def cordon(client: Writer, name: str, goal: NodeLayout) -> Json:
+def cordon(client: Writer, name: str, goal: NodeLayout, deadline: datetime | None = None) -> Json:
+    """Begins a change, unless one has begun. With a `deadline`, the cordon is meant to outlast this run."""
+
     def edit(live: Json) -> None:
         node, record = read_node(live), read_record(live, NodeRecord)
         if record is None or record.work is None:
@@ -75,7 +79,10 @@ def cordon(client: Writer, name: str, goal: NodeLayout) -> Json:
                 phase="draining",
                 was_cordoned=node.unschedulable,
                 old_state=node.labels.get(STATE_LABEL),
+                deadline=deadline,
             )
+            if deadline and not node.unschedulable:
+                put(live, _WAITING, "true")
             # A layout that someone else has set since our last change is the one to return to.
             original = origin
             if record and record.current.labels_match(node):
@@ -109,6 +116,20 @@ def restore(session: Session, name: str, why: str) -> str:
     _advance(client, name, lambda live, record, work: _finish(live, record, work, work.origin))
     record_event(client, node, "LayoutRestored", why, session.now)
     return f"The node was restored.{doubt}"
+
+
+def give_back(client: Writer, name: str, outlasted_by: Sequence[str]) -> Json:
+    """Ends a wait for batch work, and notes the pods that it was for."""
+
+    def step(live: Json, record: NodeRecord, work: Repartition) -> None:
+        if work.is_waiting:
+            _finish(live, record, work, work.origin)
+            if outlasted_by:
+                write_record(
+                    live, record.model_copy(update={"work": None, "outlasted_by": tuple(outlasted_by)})
+                )
+
+    return _advance(client, name, step)
 
 
 def _advance(client: Writer, name: str, step: Callable[[Json, NodeRecord, Repartition], None]) -> Json:
@@ -146,6 +167,7 @@ def _relabel(live: Json, layout: NodeLayout, state: str | None) -> None:
 def _finish(live: Json, record: NodeRecord, work: Repartition, layout: NodeLayout) -> None:
     for key, value in layout.labels.items() if work.phase != "draining" else ():
         put(live, ("metadata", "labels", key), value)
+    put(live, _WAITING, None)
     if not work.was_cordoned:
         put(live, _CORDON, None)
     at_origin = layout.labels.items() <= record.original.labels.items()

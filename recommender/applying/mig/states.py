@@ -1,4 +1,4 @@
-"""A node's MIG layout, and the undo records on nodes and on the ClusterPolicy.
+"""A node's MIG layout, and the undo records on nodes, quotas and the ClusterPolicy.
 
 The records are a stored format. Add fields with defaults; never rename, remove or redefine one.
 """
@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, Field
 
 from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX
 from models.kube.nodes import Node
-from models.plan import WHOLE, describe_devices
+from models.plan import WHOLE, QuotaChange, describe_devices
 from models.values import Value
 from recommender.applying.records import Record
 
@@ -49,6 +49,12 @@ class Repartition(Value):
     phase: Literal["draining", "labelled", "restoring"]
     was_cordoned: bool = False
     old_state: str | None = None
+    deadline: AwareDatetime | None = None
+    """Set where the drain waits across runs for batch work: when the node is given back."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.deadline is not None and self.phase == "draining"
 
 
 class NodeRecord(Record):
@@ -58,6 +64,13 @@ class NodeRecord(Record):
     current: NodeLayout
     """What the last finished change left."""
     work: Repartition | None = None
+    outlasted_by: tuple[str, ...] = ()
+    """The uids of the pods that still ran when a wait was given up. None begins again while they do."""
+
+
+class QuotaRecord(Record):
+    changes: tuple[QuotaChange, ...] = ()
+    """Oldest first."""
 
 
 class PolicyRecord(Record):

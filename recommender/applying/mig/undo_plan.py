@@ -1,4 +1,4 @@
-"""`undo --plan`: moved workloads, nodes and the ClusterPolicy go back, each as soon as there is room."""
+"""`undo --plan`: moved workloads, nodes, the ClusterPolicy and quotas go back, each as soon as it can."""
 
 import logging
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from recommender.applying.cluster import Cluster
 from recommender.applying.mig.apply_plan import dry_run_repartition, require_node_ready
 from recommender.applying.mig.draining import NoRoom, pods_to_evict, require_cluster_state
 from recommender.applying.mig.operator import find_operator, uninstall
+from recommender.applying.mig.quotas import restore_quotas
 from recommender.applying.mig.repartition_node import abandon, cordon, node_path, repartition
 from recommender.applying.mig.states import NodeRecord
 from recommender.applying.objects import Owner
@@ -57,6 +58,13 @@ def undo_plan(
         say("It stays as it is, for the nodes of other plans.")
     else:
         summary.attempt(operator.title, restore_policy, required=True)
+    sliced = (
+        [] if session.client.dry_run else [raw for raw in _nodes(session) if read_record(raw, NodeRecord)]
+    )
+    if len(nodes) < len(changed) or sliced:
+        say("Any quotas that were changed stay so, until every node is restored.", 0)
+    else:
+        restore_quotas(session, summary, on_conflict)
 
 
 def _nodes(session: Session) -> list[Json]:
@@ -133,7 +141,12 @@ class _PlanUndo:
         for name in self.nodes if self.moved else ():
             raw = self.session.client.get(node_path(name))
             record, node = read_record(raw, NodeRecord), read_node(raw)
-            if record and node.single_profile and record.current.labels_match(node):
+            if (
+                record
+                and record.current != record.original
+                and node.single_profile
+                and record.current.labels_match(node)
+            ):
                 cordon(self.session.client, name, record.original)
                 _LOG.info("%s is cordoned until it is restored, by this run or the next.", name)
         self.cluster.forget()
@@ -193,11 +206,13 @@ class _PlanUndo:
         session, record = self.session, self._record(name)
         if record and record.work and record.work.goal != record.original and not session.client.dry_run:
             abandon(session, name)
-            say("An interrupted change was taken back.")
+            say("It no longer waits." if record.work.is_waiting else "An interrupted change was taken back.")
+            self.summary.counts["given back"] += 1
             if self._record(name):
                 self.nodes.append(name)
             return
-        if record is None:
+        if record is None or (record.work is None and record.current == record.original):
+            session.client.update(node_path(name), lambda live: write_record(live, None))
             say("Nothing to undo.")
             return
         raw = session.client.get(node_path(name))

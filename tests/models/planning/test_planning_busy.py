@@ -75,6 +75,8 @@ def test_a_saving_that_needs_a_notebook_restarted_is_named():
         (running("w", ["a"] * 2, "InferenceService", codes=["gpu-idle"]), False),
         (running("w", ["a"] * 2, "Deployment", codes=["gpu-idle", "gpu-memory-preallocated"]), False),
         (running("w", ["a"] * 2, "Workflow", codes=["gpu-idle"]), False),  # it cannot be started again
+        (running("w", ["a"] * 2, "Deployment", codes=["gpu-idle"]), True),
+        (running("w", ["a"] * 2, "Deployment", codes=["gpu-idle"], model_server=True), False),
         (running("w", ["a"] * 2, "Pod", codes=["gpu-idle"]), False),
         (running("w", ["a"] * 2, codes=["gpu-idle"], pool=Pool()), False),
     ],

@@ -10,11 +10,12 @@ from tests.scenarios.telemetry import GIB, Gpu, Telemetry
 from tests.servers import mig_manager
 from tests.servers.mig_manager import CONFIG, MigManager, install_operator
 
-MANUAL = Path(__file__).parents[3] / "docs" / "applying.md"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def documented_account(api):
-    blocks = re.findall(r"```yaml\n# ((?:Cluster)?Role: .*?)\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    manual = (DOCS / "applying.md").read_text() + (DOCS / "repartitioning.md").read_text()
+    blocks = re.findall(r"```yaml\n# ((?:Cluster)?Role: .*?)\n(.*?)```", manual, re.DOTALL)
     local = [rule for title, text in blocks if "operator" in title for rule in yaml.safe_load(text)]
     everywhere = [rule for title, text in blocks if "operator" not in title for rule in yaml.safe_load(text)]
     return api.service_account(mig_manager.NAMESPACE, local, everywhere)

@@ -339,7 +339,9 @@ def test_a_move_that_fails_is_rolled_back_before_the_next_node(site, chain):
 
 
 def test_a_403_is_met_before_anything_is_written(site, busy):
-    reading = rule("get list", "nodes pods configmaps clusterpolicies.nvidia.com *.apps")
+    reading = rule(
+        "get list", "nodes pods configmaps resourcequotas clusterpolicies.nvidia.com *.apps *.kueue.x-k8s.io"
+    )
     writing = rule("create patch", "nodes configmaps clusterpolicies.nvidia.com")
     account = site.api.service_account(site.rig.namespace, cluster_rules=[reading, writing])
     plan = site.plan(["a"])
