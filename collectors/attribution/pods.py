@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from collectors.attribution.claims import claim_as_seen
 from models.devices.nvidia import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU
 from models.kube.nodes import Node
-from models.kube.objects import container_status, last_termination
+from models.kube.objects import container_status, is_finished, last_termination
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge, summed
 from models.usage.history import PodRecord, Track
@@ -64,10 +64,19 @@ def pod_usage(
         size=record.size and resolve_gpu(record.size, nodes.get(node or ""), devices),
         restarts=max(status.get("restartCount", 0), record.restarts),
         waiting_reason=dig(status, "state", "waiting", "reason") or record.waiting_reason,
+        waiting_since=_waiting_since(document, status),
         exit_code=last_termination(status).get("exitCode", record.exit_code),
         failed=record.failed,
         start_missed=_start_missed(usage, record, status, metrics_begin),
     )
+
+
+def _waiting_since(document: Json | None, status: Json) -> float | None:
+    """The kubelet sets `startTime` when it takes a pod, and from then on its devices are the pod's."""
+    taken = dig(document, "status", "startTime")
+    if not taken or dig(status, "state", "waiting") is None or is_finished(document or {}):
+        return None
+    return datetime.fromisoformat(taken).timestamp()
 
 
 def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:

@@ -9,7 +9,7 @@ from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
-from collectors.attribution.specs import command_of
+from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.kinds import ContainerRef, Ref, split_kind_id
@@ -75,7 +75,9 @@ def workload_of(
         pods=pods,
         lifecycle=lifecycle,
         api_group=split_kind_id(owner[0])[1],
-        program=_command(template, running, histories),
+        program=replace(
+            _command(template, running, histories), owner_fields=owner_fields(document, template)
+        ),
         target=_target(document, template is not None) if document and not group.pool else None,
         pool=group.pool,
         placement=placement,

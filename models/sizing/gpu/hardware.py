@@ -12,12 +12,14 @@ _PLAUSIBLE = (0.5, 1.15)  # times the catalogue's figure; a label outside this i
 def as_on_nodes(context: SizingContext, card: GpuModel) -> GpuModel:
     """The card with the least usable memory that any node's driver reports for each profile."""
     nodes, profiles = _node_types(context, card), []
+    if not nodes:
+        return card
     for profile in card.profiles:
         low, high = (profile.usable_mib * factor for factor in _PLAUSIBLE)
         labels = (node.usable_mib(profile.name) or 0 for node in nodes)
         stated = min((mib for mib in labels if low <= mib <= high), default=None)
         profiles.append(profile.model_copy(update={"usable_mib": stated}) if stated else profile)
-    return card.model_copy(update={"profiles": tuple(profiles)}) if nodes else card
+    return card.model_copy(update={"profiles": tuple(profiles)})
 
 
 def request_for(context: SizingContext, card: GpuModel, profile: MigProfile | None) -> Gpu:
