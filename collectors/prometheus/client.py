@@ -33,6 +33,7 @@ T = TypeVar("T")
 MAX_RANGE_SECONDS = 30 * DAY_SECONDS
 """Of one request. Azure allows 32 days, ranges within the query included, and so did Amazon."""
 
+_TIME, _VALUE = itemgetter(0), itemgetter(1)
 _OUTAGE_PAUSES_SECONDS = (0.5, 1.0, 2.0)
 # Each server ignores the others' parameters.
 _WHOLE_ANSWERS = {
@@ -206,11 +207,11 @@ def _time(epoch_seconds: float) -> datetime:
 
 def _bucketed(labels: Labels, points: list[list[Any]]) -> SeriesValues:
     labels = canonical(labels)
-    values = np.fromiter(map(float, map(itemgetter(1), points)), np.float64, len(points))
+    values = np.fromiter(map(float, map(_VALUE, points)), np.float64, len(points))
     first, last = bucket_of(round(points[0][0])), bucket_of(round(points[-1][0]))
     if last - first + 1 == len(points):
         return SeriesValues(labels, first, values)
-    times = np.fromiter(map(itemgetter(0), points), np.float64, len(points))
+    times = np.fromiter(map(_TIME, points), np.float64, len(points))
     spread = np.full(last - first + 1, np.nan)
     spread[np.ceil(np.rint(times) / BUCKET_SECONDS).astype(int) - first] = values
     return SeriesValues(labels, first, spread)

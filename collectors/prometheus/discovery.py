@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -67,32 +68,25 @@ class MetricSource:
 
 
 def label_style_of(labels: Labels) -> LabelStyle:
-    return LabelStyle(
-        _first(NAMESPACE_LABELS, labels), _first(POD_LABELS, labels), _first(CONTAINER_LABELS, labels)
-    )
+    return _style_of_keys(tuple(labels))
+
+
+@lru_cache(maxsize=1024)  # series of one metric have the same keys
+def _style_of_keys(keys: tuple[str, ...]) -> LabelStyle:
+    choices = (NAMESPACE_LABELS, POD_LABELS, CONTAINER_LABELS)
+    return LabelStyle(*(next((label for label in labels if label in keys), "") for labels in choices))
 
 
 def pod_and_container(labels: Labels) -> tuple[str, str]:
     """The pod and container that a series is about; empty where it names none, or only the exporter."""
-    pod_label, container_label = _first(POD_LABELS, labels), _first(CONTAINER_LABELS, labels)
+    _, pod_label, container_label = _style_of_keys(tuple(labels))
     pod, container = labels.get(pod_label, ""), labels.get(container_label, "")
     if not ("UUID" in labels or "uuid" in labels or "gpu" in labels):
         return pod, container
-    exporters = container_label == "container" and _is_exporter(container)
+    exporters = container_label == "container" and _EXPORTER.search(container)
     if pod_label == "pod":
-        return ("", "") if exporters or _is_exporter(pod) else (pod, container)
+        return ("", "") if exporters or _EXPORTER.search(pod) else (pod, container)
     return pod, "" if exporters or (container_label, container) == ("container", "exporter") else container
-
-
-def _is_exporter(name: str) -> bool:
-    return "dcgm" in name and bool(_EXPORTER.search(name))
-
-
-def _first(choices: tuple[str, ...], labels: Labels) -> str:
-    for label in choices:
-        if labels.get(label):
-            return label
-    return ""
 
 
 class SeriesIndex:

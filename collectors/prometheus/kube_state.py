@@ -149,7 +149,7 @@ def _last_values(
 ) -> dict[SeriesKey, float]:
     values = reader.latest(metric_names, extra)
     alive = {key[:2] for key in values}
-    keys = (key_of(labels, extra) for labels in reader.index.series(metric_names))
+    keys = reader.keys(metric_names, extra)
     gone = {key: None for key in keys if key[:2] not in alive}
     (found,) = reader.read(
         MetricQuery(

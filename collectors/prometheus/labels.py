@@ -20,7 +20,7 @@ _WORDS = (
     *("CreateContainerError", "CreateContainerConfigError", "PodInitializing"),
     *("ReplicaSet", "Node", "ConfigMap"),
 )
-_PLACEHOLDERS = frozenset({"N/A", "[N/A]", "n/a", "[n/a]", "<none>", "<nil>", "<unknown>", "<<<NULL>>>"})
+_PLACEHOLDERS = frozenset({"", "N/A", "[N/A]", "n/a", "[n/a]", "<none>", "<nil>", "<unknown>", "<<<NULL>>>"})
 
 
 def canonical(labels: Mapping[str, str]) -> Labels:
@@ -38,7 +38,9 @@ def canonical(labels: Mapping[str, str]) -> Labels:
         return found
     # Without its profile, a slice would pass for a whole card.
     return {
-        key: value for key, value in found.items() if value not in _PLACEHOLDERS or key == "GPU_I_PROFILE"
+        key: value
+        for key, value in found.items()
+        if value not in _PLACEHOLDERS or (value and key == "GPU_I_PROFILE")
     }
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -67,15 +67,18 @@ class MetricQuery:
 
 
 def key_of(labels: Labels, extra: tuple[str, ...] = ()) -> SeriesKey:
-    return SeriesKey(*pod_and_container(labels), tuple([labels.get(label, "") for label in extra]))
+    pod, container = pod_and_container(labels)
+    return SeriesKey(pod, container, tuple(map(labels.get, extra, repeat(""))))
 
 
 def merged(parts: Iterable[tuple[K, Usage]]) -> dict[K, Usage]:
     """One Usage for each key. Copies of a series, as from two scrapers, count once: the higher stands."""
-    grouped: dict[K, list[Usage]] = defaultdict(list)
+    found: dict[K, Usage] = {}
+    more: dict[K, list[Usage]] = defaultdict(list)
     for key, usage in parts:
-        grouped[key].append(usage)
-    return {key: merge(usages) for key, usages in grouped.items()}
+        if found.setdefault(key, usage) is not usage:
+            more[key].append(usage)
+    return found | {key: merge([found[key], *usages]) for key, usages in more.items()}
 
 
 def joined(*results: Mapping[K, Usage]) -> dict[K, Usage]:

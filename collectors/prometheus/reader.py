@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 
@@ -55,6 +55,7 @@ class Reader:
         self.last = window.last_bucket + (not self.tail_seconds)
         self.index = discover(prometheus, namespace, Window((self.first - 1) * BUCKET_SECONDS, window.end))
         self.queries: set[str] = set()
+        self._known_keys: dict[object, list[SeriesKey]] = {}
         self._shares_at_once: dict[tuple[str, ...], float] = {}
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
@@ -73,7 +74,9 @@ class Reader:
             for labels, first_bucket, values in reply:
                 key = key_of(labels, query.labels)
                 if self._is_ours(labels, key) and (query.wanted is None or key in query.wanted):
-                    parts[position].append((key, Usage(first_bucket, {query.metric: values / unit})))
+                    parts[position].append(
+                        (key, Usage(first_bucket, {query.metric: values if unit == 1 else values / unit}))
+                    )
         return [_only_wanted(merged(found), query) for found, query in zip(parts, queries, strict=True)]
 
     def latest(self, names: MetricNames, labels: tuple[str, ...] = ()) -> dict[SeriesKey, float]:
@@ -90,7 +93,7 @@ class Reader:
     def nonzero_counters(self, names: MetricNames, instance_label: str) -> dict[SeriesKey, None]:
         """The containers whose counter was ever above zero. One that is zero at the end never was."""
         now = self.latest(names, (instance_label,))
-        keys = {key_of(labels, (instance_label,)) for labels in self.index.series(names)}
+        keys = self.keys(names, (instance_label,))
         gone = {key.of_container: None for key in keys if key not in now}
         (positive,) = self.ever_positive(MetricQuery(ANY_METRIC, names, wanted=gone))
         return positive | {key.of_container: None for key, count in now.items() if count}
@@ -128,6 +131,15 @@ class Reader:
     def selector(self, source: MetricSource, *matchers: str) -> str:
         return self.prometheus.selector(source.written_name, *source.matchers(self.namespace), *matchers)
 
+    def keys(self, names: MetricNames, labels: tuple[str, ...] = ()) -> set[SeriesKey]:
+        return {key for source in self.index.sources(names) for key in self._keys(source, labels)}
+
+    def _keys(self, source: MetricSource, labels: tuple[str, ...]) -> list[SeriesKey]:
+        """The key of each of a source's series. Most sources are read several times."""
+        if (name := (source.written_name, source.style, labels)) not in self._known_keys:
+            self._known_keys[name] = [key_of(series, labels) for series in source.series]
+        return self._known_keys[name]
+
     def _is_ours(self, labels: Labels, key: SeriesKey) -> bool:
         for label in NAMESPACE_LABELS:
             if labels.get(label):
@@ -138,8 +150,9 @@ class Reader:
         """Narrows a query to the pods and the stretches of time that are wanted."""
         if query.wanted is not None and not query.wanted:
             return
-        listed = filter(query.passes_filters, source.series) if query.filters else source.series
-        keys = [key_of(labels, query.labels) for labels in listed]
+        keys = self._keys(source, query.labels)
+        if query.filters:
+            keys = list(compress(keys, map(query.passes_filters, source.series)))
         wanted = dict.fromkeys(keys) if query.wanted is None else query.wanted
         pods = {key.pod for key in keys if key in wanted}
         if not pods or not source.style.pod:
@@ -218,7 +231,7 @@ def _only_wanted(found: SeriesByContainer, query: MetricQuery) -> SeriesByContai
                 chosen = values[positions]
                 values[:] = np.nan
                 values[positions] = chosen
-        if (trimmed := usage.trimmed()).length:
+        if (trimmed := usage.trimmed()).series:
             kept[key] = trimmed
     return kept
 

@@ -19,7 +19,6 @@ from collectors.prometheus.queries import (
     SeriesByContainer,
     SeriesKey,
     buckets_where,
-    key_of,
     merged,
     over_time,
 )
@@ -104,7 +103,7 @@ def _unsampled(reader: Reader, sampled: Mapping[str, Usage]) -> dict[SeriesKey, 
     """For each pod with a phase, the buckets in which cAdvisor saw none of its containers, or all of them."""
     wanted: dict[SeriesKey, Buckets | None] = {}
     first, last = reader.first, reader.window.last_bucket
-    for key in set(map(key_of, reader.index.series(names.PHASE))):
+    for key in reader.keys(names.PHASE):
         flags = sampled.get(key.pod, Usage())
         if 2 * flags.length < last - first:  # a list of nearly every bucket would only take up memory
             wanted[key] = None

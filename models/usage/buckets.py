@@ -75,7 +75,7 @@ class Window:
         return Window(max(self.start, self.end - seconds), self.end)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Usage:
     """Arrays of equal length that start at the same bucket. A metric never seen is absent."""
 
@@ -84,7 +84,9 @@ class Usage:
 
     @property
     def length(self) -> int:
-        return len(next(iter(self.series.values()), ()))
+        for row in self.series.values():
+            return len(row)
+        return 0
 
     @property
     def last_bucket(self) -> int:
@@ -93,23 +95,28 @@ class Usage:
     def get(self, metric: Metric) -> Array:
         """The metric's values, all NaN if it was never seen. Do not write to the result."""
         values = self.series.get(metric)
-        return np.full(self.length, np.nan) if values is None else values
+        return _gaps(self.length) if values is None else values
 
     def over(self, metric: Metric, first_bucket: int, last_bucket: int) -> Array:
         """A copy of the metric on another range of buckets, padded with NaN."""
-        result = np.full(max(last_bucket - first_bucket + 1, 0), np.nan)
-        part = self.between(first_bucket, last_bucket)
-        if metric in part.series:
-            offset = part.first_bucket - first_bucket
-            result[offset : offset + part.length] = part.series[metric]
+        row, length = self.series.get(metric), max(last_bucket - first_bucket + 1, 0)
+        offset = self.first_bucket - first_bucket
+        if row is not None and offset <= 0 and length <= offset + len(row):
+            return row[-offset : length - offset].astype(np.float64)
+        result = _gaps(length)
+        if row is not None and (start := max(offset, 0)) < (stop := min(offset + len(row), length)):
+            result[start:stop] = row[start - offset : stop - offset]
         return result
 
     def between(self, first_bucket: int, last_bucket: int) -> "Usage":
         """A view of the buckets in that range, both ends included."""
         start = max(first_bucket - self.first_bucket, 0)
-        stop = min(last_bucket - self.first_bucket + 1, self.length)
+        length = self.length
+        stop = min(last_bucket - self.first_bucket + 1, length)
         if stop <= start:
             return Usage()
+        if stop - start == length:
+            return Usage(self.first_bucket, dict(self.series))
         return Usage(self.first_bucket + start, {name: row[start:stop] for name, row in self.series.items()})
 
     def within(self, window: Window) -> "Usage":
@@ -117,29 +124,43 @@ class Usage:
 
     def trimmed(self) -> "Usage":
         """Without metrics that hold nothing, and without empty buckets at either end."""
-        seen = {name: ~np.isnan(row) for name, row in self.series.items()}
-        kept = {name: self.series[name] for name, known in seen.items() if known.any()}
+        kept, start, stop = {}, self.length, 0
+        for name, row in self.series.items():
+            if len(row) and not (math.isnan(row[0]) or math.isnan(row[-1])):  # the usual case, and quick
+                kept[name], start, stop = row, 0, len(row)
+            elif len(known := (~np.isnan(row)).nonzero()[0]):
+                kept[name], start, stop = row, min(start, int(known[0])), max(stop, int(known[-1]) + 1)
         if not kept:
             return Usage()
-        filled = np.flatnonzero(np.logical_or.reduce(list(seen.values()))) + self.first_bucket
-        return Usage(self.first_bucket, kept).between(int(filled[0]), int(filled[-1]))
+        return Usage(self.first_bucket + start, {name: row[start:stop] for name, row in kept.items()})
+
+
+def _gaps(length: int) -> Array:
+    """A row of NaN. On a short job's few buckets, np.full takes three times as long."""
+    row = np.empty(length)
+    row.fill(np.nan)
+    return row
 
 
 def merge(parts: Iterable[Usage]) -> Usage:
     """One Usage from several. Where they overlap the higher value stands, so a copy changes nothing."""
-    filled = [part for part in parts if part.length]
+    filled = [(part, part_length) for part in parts if (part_length := part.length)]
     if len(filled) < 2:
-        return filled[0] if filled else Usage()
-    first = min(part.first_bucket for part in filled)
-    length = max(part.last_bucket for part in filled) - first + 1
+        return filled[0][0] if filled else Usage()
+    first = min([part.first_bucket for part, _ in filled])
+    length = max([part.first_bucket + part_length for part, part_length in filled]) - first
     series: dict[Metric, Array] = {}
-    for part in filled:
-        offset = part.first_bucket - first
+    for part, part_length in filled:
+        place = slice(part.first_bucket - first, part.first_bucket - first + part_length)
         for name, row in part.series.items():
-            if name not in series:
-                series[name] = np.full(length, np.nan)
-            target = series[name][offset : offset + len(row)]
-            np.fmax(target, row, out=target)
+            if name in series:
+                target = series[name][place]
+                np.fmax(target, row, out=target)
+            elif part_length == length:
+                series[name] = row.astype(np.float64)
+            else:
+                series[name] = _gaps(length)
+                series[name][place] = row
     return Usage(first, series)
 
 
