@@ -66,6 +66,7 @@ class FindingCode(StrEnum):
     NAMESPACE_FAILED = "namespace-failed"
     NOT_CHECKED = "not-checked"
     UNATTRIBUTED_GPU = "unattributed-gpu"
+    MIXED_CLUSTERS = "mixed-clusters"
     STORE_DAMAGED = "store-damaged"
     SYNTHETIC_DATA = "synthetic-data"
     KRUIZE_NO_ANSWER = "kruize-no-answer"

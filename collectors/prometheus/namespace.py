@@ -86,7 +86,7 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
 
 def _findings(reader: Reader) -> Iterator[Finding]:
     if clusters := reader.index.mixed_clusters():
-        yield Finding(code=FindingCode.PARTIAL_DATA, message=" ".join(mixed_clusters_problem(clusters)))
+        yield Finding(code=FindingCode.MIXED_CLUSTERS, message=" ".join(mixed_clusters_problem(clusters)))
 
 
 def _containers(facts: Facts, instances: SeriesByContainer) -> dict[str, list[str]]:
