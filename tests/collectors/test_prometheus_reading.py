@@ -145,7 +145,7 @@ def test_one_namespace_in_two_clusters_is_noticed(prometheus, recommend):
     for scene in (test, prod):
         scene.deployment("web")
         scene.write()
-    assert "cluster=prod and cluster=test" in message(test.report(recommend).report, "mixed-clusters")
+    assert "cluster=prod, cluster=test" in message(test.report(recommend).report, "mixed-clusters")
     assert "--cluster-label cluster=prod" in checks(test)["clusters"].fix
     assert not read(test, Prometheus(PrometheusAccess(prometheus.url), "cluster=test")).findings
 
