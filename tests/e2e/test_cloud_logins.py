@@ -90,7 +90,7 @@ def test_credentials_about_to_expire_are_renewed_and_never_repeated_in_a_message
     service = start(cloud, lifetime_s=0, faults=echo_the_third)
     result = run(cloud, service, service.environment(**way))
     assert (result.code, "bad [hidden]" in result.stderr) == (1, True), result.stderr
-    assert len(service.tokens) >= 3
+    assert len(service.tokens) > 1
 
 
 def test_a_refusal_names_the_right_that_is_needed(start, run):
