@@ -6,6 +6,7 @@ Only the chosen one is imported, and it imports heavy libraries inside `run`.
 """
 
 import argparse
+import atexit
 import gc
 import importlib
 import os
@@ -47,6 +48,8 @@ commands (each has its own --help):
 def main(argv: Sequence[str] | None = None) -> int:
     # A reply is millions of small lists with no cycles. Looking for cycles in them doubles the parsing time.
     gc.set_threshold(1_000_000, 5, 5)
+    if argv is None:  # the process is ours
+        atexit.register(gc.freeze)  # spares the search for cycles in a process that is ending anyway
     with whole_writes():
         try:
             status = _run(list(sys.argv[1:] if argv is None else argv))
