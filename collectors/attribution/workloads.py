@@ -60,7 +60,10 @@ def workload_of(
     # Where a kind has no pod template, its operator adds the rest, so the pod says more.
     described = template if template and (template.pod_spec_path is not None or not running) else running
     placement = placement_of(
-        described.pod if described else {}, document, _replicas(group, template, live, view)
+        described.pod if described else {},
+        document,
+        _replicas(group, template, live, view),
+        running.pod if running else None,
     )
     claimed = claimed_by(template, running)
     kind, lifecycle = view.kinds.get(owner[0]), _lifecycle(group, view)

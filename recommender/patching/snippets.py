@@ -1,5 +1,6 @@
 """A patch to copy by hand, for when there is an entry of a report and no manifest."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,9 +47,21 @@ def patch_snippet(
         put(present, (*container.resources_path, "claims"), [{"name": entry.claim.name}])
         _name_template(present, container, entry.claim.name, entry.claim.template)
         container = _container(kind, present, entry)
+    if entry.placement.tolerations and container.pod:
+        put(present, block_path(container, "tolerations"), list(entry.placement.tolerations))
+        container = _container(kind, present, entry)
     resizer = Resizer(catalog or load_catalog(), nodes, FOR_MANIFESTS)
     resize = resizer.resize(present, container, from_entry(entry, model))
-    values = {(*block_path(container, edit.area), edit.key): manifest_value(edit) for edit in resize.edits}
+    values: dict[Path, Any] = {}
+    make(kind, after := copy.deepcopy(present), resize.edits)
+    for edit in resize.edits:
+        block = block_path(container, edit.area)
+        # A merge patch replaces the whole list of tolerations.
+        values |= (
+            {block: dig(after, *block)}
+            if edit.area == "tolerations"
+            else {(*block, edit.key): manifest_value(edit)}
+        )
     patch = _skeleton(template, entry)
     for path, value in _with_requests(values, container).items():
         put(patch, path, "")
