@@ -4,12 +4,12 @@ Its JSON form is a stored format. Add fields with defaults; never rename, remove
 """
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Field, model_validator
 
 from models.devices.gpu_claim import GpuClaim
-from models.findings import Finding
+from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import Node
 from models.kube.obstacles import Obstacle
@@ -71,6 +71,8 @@ class Observed(Value):
     gpu_memory_peak_mib: float | None = None
     gpu_idle_hours: float | None = None
     """Set with `gpu-idle`."""
+    works_on_cpu: bool = Field(default=False, exclude_if=lambda works: not works)
+    """With `gpu-idle`: its CPU shows work in the last six hours, so it should give up the GPU, not stop."""
     gpu_coverage: float | None = None
     """The share of running time that has GPU telemetry."""
     start_seen: bool = False
@@ -99,13 +101,37 @@ class Slowdown(Value):
     high: float
 
 
+class FieldValue(Value):
+    path: tuple[str, ...]
+    """Keys, from the object's root."""
+    value: int | str
+
+
+class ScaleToZero(Value):
+    """How a model server can sleep between requests, and what that would have done in the window."""
+
+    by: Literal["knative", "keda"]
+    api_version: str
+    kind: str
+    name: str
+    """The object to edit, in the entry's namespace: its own InferenceService, or a ScaledObject."""
+    values: tuple[FieldValue, ...]
+    """What to set there."""
+    after_seconds: int
+    """How long it stays awake after its last request."""
+    gpu_hours_saved: float
+    cold_starts: int
+    """How often work came after it would have gone to sleep."""
+
+
 class Alternative(Value):
     """Advice for a person to weigh. It is never in a SIZE, and is never applied."""
 
-    type: Literal["fraction", "time-slicing", "gpu-type", "lower-reservation", "fewer-gpus"]
+    type: Literal["fraction", "time-slicing", "gpu-type", "lower-reservation", "fewer-gpus", "scale-to-zero"]
     message: str
     gpu: Gpu | None = None
     gpu_model: str | None = None
+    scale_to_zero: ScaleToZero | None = Field(default=None, exclude_if=lambda how: how is None)
 
 
 class Outcome(Value):
@@ -158,6 +184,8 @@ class Recommendation(Value):
     init: bool = False
     model_server: bool = False
     """It answers requests with a model, so a quiet GPU may only be waiting for one."""
+    stop_at: AwareDatetime | None = Field(default=None, exclude_if=lambda time: time is None)
+    """When `reclaim` has warned that it will stop the workload."""
     target: Target | None = None
     api_group: str | None = Field(default=None, exclude_if=lambda group: group is None)
     """Only where another group has a kind of the same name: `batch.volcano.sh` for Volcano's Job."""
@@ -166,6 +194,16 @@ class Recommendation(Value):
     runs: tuple[Run, ...] = ()
     claim: GpuClaim | None = Field(default=None, exclude_if=lambda claim: claim is None)
     """Set where DRA gives it its GPU."""
+
+    @model_validator(mode="after")
+    def _infer_model_server(self) -> Self:
+        """Reports of the first release lack `model_server`. In those, whatever may be one counts as one."""
+        if "model_server" not in self.model_fields_set and (
+            self.kind in ("InferenceService", "LeaderWorkerSet", "RayService")
+            or (self.lifecycle == "service" and self.has(FindingCode.GPU_MEMORY_PREALLOCATED))
+        ):
+            object.__setattr__(self, "model_server", True)
+        return self
 
     @property
     def key(self) -> WorkloadKey:
@@ -179,6 +217,11 @@ class Recommendation(Value):
 
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether its GPU is idle, and it neither waits for requests nor works on the CPU."""
+        return self.has(FindingCode.GPU_IDLE) and not (self.model_server or self.observed.works_on_cpu)
 
 
 class Savings(Value):

@@ -26,8 +26,4 @@ def idle_owners(report: Report, kinds: Mapping[str, Kind]) -> frozenset[OwnerKey
 
 def _may_stop(entry: Recommendation) -> bool:
     """Not a pool: it stands for later runs too, which need their cards whatever the present ones do."""
-    idle = entry.has(FindingCode.GPU_IDLE) and not entry.has(FindingCode.IGNORED)
-    # A report of an earlier release does not say which entries are model servers, so these count as such too.
-    reserves_memory = entry.lifecycle == "service" and entry.has(FindingCode.GPU_MEMORY_PREALLOCATED)
-    serves = entry.model_server or reserves_memory or entry.kind in ("InferenceService", "LeaderWorkerSet")
-    return idle and entry.pool is None and not serves
+    return entry.should_stop and not entry.has(FindingCode.IGNORED) and entry.pool is None
