@@ -63,6 +63,9 @@ def find_start(name: str, first_block: str, columns: str | None) -> TableStart:
             lacking = number, header
     if columns:
         return _named_start(name, lines, columns)
+    for number, line in enumerate(lines, start=1):
+        if _GPU_DISPLAY.match(line[:1000]):
+            raise bad_line(name, number, "this is a GPU tool's display, not CSV.", _LOG_FIX)
     if error := _own_gpu_header(name, lines):
         raise error
     if lacking:
@@ -130,8 +133,9 @@ def _own_gpu_header(name: str, lines: Sequence[str]) -> RightsizerError | None:
         if "utilization.gpu" in fields and "workload" not in map(normalized, cells):
             fix = _LOG_FIX
             if "timestamp" in fields:
-                card = "" if "name" in fields else ", and its card with --gpu-model, such as A100-40GB"
-                fix = f"If that is what they hold, give --columns {shlex.quote(','.join(fields))}{card}."
+                card = "" if "name" in fields else " --gpu-model A100-40GB"
+                fix = f"If that is what they hold, add `--columns {shlex.quote(','.join(fields))}{card}`"
+                fix += ", with your own card's name." if card else "."
             return bad_line(name, number, "this looks like a GPU log with names of its own.", fix)
     return None
 
@@ -141,8 +145,6 @@ def _unrecognised(name: str, lines: Sequence[str]) -> RightsizerError:
     if not filled:
         return RightsizerError(f"{name} is empty.", "Check the path, and that the logging ran.")
     for number, line in filled:
-        if _GPU_DISPLAY.match(line[:1000]):
-            return bad_line(name, number, "this is a GPU tool's display, not CSV.", _LOG_FIX)
         if "," in line and _SMI_ROW.match(line[:1000]):
             fix = f"Name its fields in order, as in --columns {_SMI_FIELDS}, and its card with --gpu-model."
             return bad_line(name, number, "this looks like an nvidia-smi log with no header.", fix)

@@ -1,6 +1,7 @@
 """Lists a kind in whichever version the API server has it, and asks for no kind that is not installed."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from collectors.kube.client import ApiError, KubeClient
 from models.values import Json
@@ -10,6 +11,7 @@ class Groups:
     def __init__(self, client: KubeClient) -> None:
         self.client = client
         self.unavailable: dict[tuple[str | None, str], str] = {}  # the group, by namespace and plural
+        self.cluster_items = cache(self.items)  # for what is the same in every namespace
         self._absent: set[tuple[str, str, str]] = set()
         self._served: dict[str, set[str]] | None = None
         try:

@@ -31,6 +31,7 @@ class Inventory:
     unreadable: list[str] = field(default_factory=list)  # plurals
     exists: bool | None = None  # of the namespace; None if that cannot be told
     annotations: Mapping[str, str] = field(default_factory=dict)  # the namespace's
+    runtimes: dict[Ref, Json] = field(default_factory=dict)  # by the kind that uses them, and their name
     autoscalers: list[Json] = field(default_factory=list)
     readings: dict[tuple[str, str], Reading] = field(default_factory=dict)  # by pod and container
     constraints: Constraints = field(default_factory=Constraints)
@@ -61,6 +62,10 @@ def read_inventory(
     _read_namespace(groups, namespace, inventory)
     for identifier, kind in kinds.items():
         _add(inventory, identifier, items(kind.group, kind.versions, kind.resource))
+        if runtimes := kind.runtimes:
+            shared = groups.cluster_items(kind.group, runtimes.versions, f"cluster{runtimes.plural}")
+            found = (*(shared or ()), *(items(kind.group, runtimes.versions, runtimes.plural) or ()))
+            inventory.runtimes |= {(identifier, runtime["metadata"]["name"]): runtime for runtime in found}
     _read_unknown_owners(groups, namespace, inventory, kinds)
     inventory.autoscalers = [scaler for resource in AUTOSCALERS for scaler in items(*resource) or ()]
     inventory.readings = _readings(items(*METRICS) or ())

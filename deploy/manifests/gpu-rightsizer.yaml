@@ -166,6 +166,7 @@ rules:
   - trainer.kubeflow.org
   resources:
   - trainjobs
+  - trainingruntimes
   verbs:
   - list
 - apiGroups:
@@ -193,6 +194,7 @@ rules:
   resources:
   - inferenceservices
   - llminferenceservices
+  - servingruntimes
   verbs:
   - list
 - apiGroups:
@@ -230,6 +232,18 @@ rules:
   - clusterqueues
   - resourceflavors
   - cohorts
+  verbs:
+  - list
+- apiGroups:
+  - serving.kserve.io
+  resources:
+  - clusterservingruntimes
+  verbs:
+  - list
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - clustertrainingruntimes
   verbs:
   - list
 - apiGroups:

@@ -46,6 +46,18 @@ class BarePods(Value):
     lifecycle: Lifecycle
 
 
+class Runtimes(Value):
+    """The objects, of the owner's own group, that its containers' resources are merged with."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    names: tuple[str, ...]
+    """The dotted paths at which an owner names its runtime."""
+    plural: str
+    """Of the namespaced kind; that of the cluster-wide one has `cluster` before it."""
+    versions: tuple[str, ...] = ("v1alpha1",)
+
+
 class Kind(Value):
     model_config = ConfigDict(extra="forbid")
 
@@ -74,6 +86,7 @@ class Kind(Value):
     pod_group_size: str | None = None
     distributed_roles: tuple[str, ...] = ()
     inherits_resources: bool = False
+    runtimes: Runtimes | None = None
     queued_by_pod: bool = False
     stop_command: tuple[str, ...] = ()
     bare_pods: tuple[BarePods, ...] = ()
@@ -256,7 +269,7 @@ def _pod_containers(
 # A user's description of a built-in kind need not repeat these.
 _INHERITED = {"short_name", "ambiguous_name", "aliases", "runs_as", "stop", "rollout", "role_fallbacks"}
 _INHERITED |= {"child_names", "distinctive_child_names", "pod_group_size", "distributed_roles"}
-_INHERITED |= {"inherits_resources", "queued_by_pod", "stop_command", "bare_pods"}
+_INHERITED |= {"inherits_resources", "runtimes", "queued_by_pod", "stop_command", "bare_pods"}
 
 
 def kind_id(kinds: Mapping[str, Kind], name: str, group: str | None) -> str:

@@ -84,7 +84,11 @@ def entry_for(
     if found := next((entry for entry in same_role if entry.container == container.name), None):
         _refuse_shared_template(found, containers, entries, kind)
         return found
-    # A usage file need not name the container. That is beyond doubt only if there is one of each.
+    # A usage file has no roles, so a container's name will do if only one has it.
+    named = [entry for entry in entries if entry.container == container.name and entry.kind != kind.kind]
+    if len(named) == 1 == sum(other.name == container.name for other in containers):
+        return named[0]
+    # It need not name the container either. That is beyond doubt only if there is one of each.
     only = [each for each in containers if not each.init] == [container] and len(entries) == 1
     return entries[0] if only and entries[0].kind != kind.kind else None
 

@@ -311,7 +311,7 @@ def test_a_scripts_own_header_gets_a_hint_that_works(collect, header, row):
     lines = [header, *(row.format(T0 + 60 * step) for step in range(1, 31))]
     with pytest.raises(RightsizerError, match="line 1: this looks like a GPU log") as refusal:
         collect(lines)
-    words = [word.rstrip(",.") for word in shlex.split(refusal.value.fix)]
+    words = shlex.split(refusal.value.fix.split("`")[1])
     card = words[-1] if "--gpu-model" in words else None
     found = workloads(collect(lines, hints=Hints(words[words.index("--columns") + 1], card)))
     [held] = found["gpu-0"].pods[0].devices
@@ -341,7 +341,7 @@ def test_a_scripts_own_header_gets_a_hint_that_works(collect, header, row):
     ids=["table", "-q", "dmon", "gpustat", "dcgmi", "no time"],
 )
 def test_a_gpu_log_that_cannot_be_read_gets_a_command_whose_output_can(collect, lines):
-    with pytest.raises(RightsizerError) as refusal:
+    with pytest.raises(RightsizerError, match=r"display|names of its own") as refusal:
         collect(lines)
     fields = re.search(r"`nvidia-smi --query-gpu=(\S+) --format=csv -l", refusal.value.fix)[1].split(",")
     assert fields == [name.split()[0] for name in SMI.split(", ")]

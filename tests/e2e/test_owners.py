@@ -68,8 +68,10 @@ def add_serving(scene):
             scene.pod(f"{deployment}-7d9f8b6c5-x2k4q", called, owners=owners, labels=labels, **small())
 
     predictor, resources = {"component": "predictor"}, container(**ASKS)["resources"]
+    api.create(custom("ServingRuntime", namespace, "gpu", {"containers": [container(limits=ONE_GPU)]}))
     for name, spec in {
         "keyed": {"triton": {"resources": resources}},
+        "twice": {"model": {"runtime": "gpu", "resources": resources}},
         "inherits": {"model": {"runtime": "gpu", "resources": {"requests": HOST}}},
     }.items():
         served("InferenceService", name, {"predictor": spec}, {f"{name}-predictor": predictor})
@@ -178,7 +180,7 @@ def test_patch_gives_the_new_kinds_their_slice(patched, name):
     assert "nvidia.com/mig-" in patched[name] and '"nvidia.com/gpu"' not in patched[name]
 
 
-@pytest.mark.parametrize("name", ["wrapper", "jax", "inherits", "tune"])
+@pytest.mark.parametrize("name", ["wrapper", "jax", "inherits", "twice", "tune"])
 def test_patch_lowers_the_rest_and_adds_no_slice_beside_a_card(patched, name):
     assert "nvidia.com/mig-" not in patched[name] and '"cpu": "4"' not in patched[name]
 
@@ -187,6 +189,23 @@ def test_patch_lowers_the_rest_and_adds_no_slice_beside_a_card(patched, name):
 def test_a_runtimes_gpu_is_part_of_the_current_size(report, name):
     current = report[name]["current"]
     assert (current["gpu"]["resource"], current["cpu_request_cores"]) == ("nvidia.com/gpu", 4)
+
+
+def test_a_gpu_that_the_runtime_states_too_is_kept(report):
+    assert gpu_kept(report["twice"]) and "Its runtime, gpu," in message(report["twice"], "not-checked")
+
+
+def test_a_usage_file_patches_the_container_of_that_name_in_any_role(module_recommend, tmp_path):
+    rows = (f"{1_773_356_400 + 60 * minute},serve,ray-worker,A100-40GB,5,3000" for minute in range(120))
+    header = "timestamp,workload,container,gpu_model,gpu_util_percent,gpu_memory_mib"
+    (tmp_path / "usage.csv").write_text("\n".join([header, *rows, ""]))
+    (tmp_path / "r.json").write_text(module_recommend("--from", tmp_path / "usage.csv", "-o", "json").stdout)
+    cluster = RAY | {"workerGroupSpecs": [{"groupName": "gpu", "template": template("ray-worker", **ASKS)}]}
+    (tmp_path / "m.json").write_text(
+        json.dumps(custom("RayService", None, "serve", {"rayClusterConfig": cluster}))
+    )
+    result = module_recommend("patch", "--report", tmp_path / "r.json", "-f", tmp_path / "m.json")
+    assert "nvidia.com/mig-1g.5gb" in result.stdout and '"nvidia.com/gpu"' not in result.stdout
 
 
 def test_airflows_pods_are_pooled_by_task_though_most_have_lost_their_labels(report):

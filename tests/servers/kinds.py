@@ -19,12 +19,12 @@ _BUILT_IN = {
 _CUSTOM = {
     "kubeflow.org/v1": "Notebook PyTorchJob TFJob JAXJob XGBoostJob PaddleJob MXJob",
     "kubeflow.org/v2beta1": "MPIJob",
-    "trainer.kubeflow.org/v1alpha1": "TrainJob",
+    "trainer.kubeflow.org/v1alpha1": "TrainJob TrainingRuntime ClusterTrainingRuntime",
     "jobset.x-k8s.io/v1alpha2": "JobSet",
     "leaderworkerset.x-k8s.io/v1": "LeaderWorkerSet",
     "ray.io/v1": "RayCluster RayJob RayService",
     "serving.kserve.io/v1beta1": "InferenceService",
-    "serving.kserve.io/v1alpha1": "LLMInferenceService",
+    "serving.kserve.io/v1alpha1": "LLMInferenceService ServingRuntime ClusterServingRuntime",
     "workload.codeflare.dev/v1beta2": "AppWrapper",
     "frameworkcontroller.microsoft.com/v1": "Framework",
     "argoproj.io/v1alpha1": "Workflow",
@@ -34,7 +34,14 @@ _CUSTOM = {
     "nvidia.com/v1": "ClusterPolicy",
 }
 NAMESAKES = {"Job": "batch.volcano.sh/v1alpha1"}  # by name alone, the built-in kind is meant
-_CLUSTER_SCOPED = {"ClusterPolicy", "ClusterQueue", "Cohort", "ResourceFlavor"}
+_CLUSTER_SCOPED = {
+    "ClusterPolicy",
+    "ClusterQueue",
+    "Cohort",
+    "ResourceFlavor",
+    "ClusterServingRuntime",
+    "ClusterTrainingRuntime",
+}
 
 CUSTOM_KINDS = {kind: version for version, kinds in _CUSTOM.items() for kind in kinds.split()}
 API_VERSIONS = {

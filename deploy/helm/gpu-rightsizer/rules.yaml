@@ -15,11 +15,11 @@ read:
   - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs, jaxjobs, xgboostjobs, paddlejobs, mxjobs], verbs: [list]}
   - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [list]}
   - {apiGroups: [workload.codeflare.dev], resources: [appwrappers], verbs: [list]}
-  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs, trainingruntimes], verbs: [list]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list]}
   - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [list]}
-  - {apiGroups: [serving.kserve.io], resources: [inferenceservices, llminferenceservices], verbs: [list]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices, llminferenceservices, servingruntimes], verbs: [list]}
   - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [list]}
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [list]}
 
@@ -27,6 +27,8 @@ read:
 readCluster:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, resourceflavors, cohorts], verbs: [list]}
+  - {apiGroups: [serving.kserve.io], resources: [clusterservingruntimes], verbs: [list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [clustertrainingruntimes], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaims], verbs: [list]}
 
 # A report on every namespace.
