@@ -57,6 +57,7 @@ def detect_runtimes(
     runtimes: Iterable[Runtime], kind: str, command: ContainerCommand
 ) -> list[DetectedRuntime]:
     """The runtimes that the container runs. One with no sign to know it by is known by its settings."""
+    kind = command.owner_fields.get("kind", kind)  # of the object inside a wrapper, such as an AppWrapper
     text = "\n".join((kind, command.image, *command.arguments, *command.environment)).lower()
     detected = []
     for runtime in runtimes:

@@ -169,7 +169,9 @@ def test_the_top_owner_and_role_get_advice(report, kind):
     *_, name, role = KINDS[kind]
     entry = report[kind.lower(), kind, name, role]
     assert entry["current"]["cpu_request_cores"] == 4
-    assert entry["cost"]["cpu_request_cores"] <= 1
+    counts_from_request = kind in ("TrainJob", "RayJob")  # neither has its count of CPUs pinned here
+    assert entry["cost"]["cpu_request_cores"] == (4 if counts_from_request else 0.55)
+    assert entry["cost"]["memory_request_bytes"] < 2 * GIB
     assert entry["observed"]["memory_peak_bytes"] == GIB
 
 

@@ -8,7 +8,6 @@ from tests.scenarios import manifests
 from tests.scenarios.cluster import ONE_GPU, Scene, codes, gpu_kept, message, profiles
 from tests.scenarios.manifests import container, custom, template
 from tests.scenarios.telemetry import GIB, Gpu
-from tests.servers.command import Command
 
 ASKS = {"requests": {"cpu": "4", "memory": "16Gi"}}
 SETTINGS = """
@@ -35,6 +34,19 @@ def add_owners(scene):
     api.create(custom("RayCluster", namespace, "ray", {"workerGroupSpecs": workers}))
     for name in groups:
         scene.pod(f"ray-{name}-worker-b7c2d", owners=[("RayCluster", "ray")], cpu=0.5, memory=2 * GIB, **asks)
+    head = {"headGroupSpec": {"rayStartParams": {}, "template": template(**asks)}}
+    inner = custom("RayCluster", namespace, "inner", head)
+    wrapper = api.create(custom("AppWrapper", namespace, "wrapped", {"components": [{"template": inner}]}))
+    api.create(custom("RayCluster", namespace, "inner", head, owner=wrapper))
+    owners = [("RayCluster", "inner"), ("AppWrapper", "wrapped")]
+    scene.pod(
+        "inner-head-b7c2d",
+        owners=owners,
+        labels={"ray.io/group": "headgroup"},
+        cpu=0.5,
+        memory=2 * GIB,
+        **asks,
+    )
     resources = container(limits=ONE_GPU, **ASKS)["resources"]
     for name, fields in (("loose", {}), ("fixed", {"numProcPerNode": 1})):
         api.create(
@@ -58,7 +70,7 @@ def add_stuck_pod(scene):
 
 
 @pytest.fixture(scope="module")
-def report(prometheus, control_plane, tmp_path_factory):
+def report(prometheus, control_plane, module_recommend, tmp_path_factory):
     scene = Scene(prometheus, control_plane, hours=8)
     scene.deployment("jvm", env=variable("JAVA_OPTS", "-Xmx8g -Dkey=hunter2"), memory=3 * GIB, **ASKS)
     follows = variable("GOMEMLIMIT", {"resourceFieldRef": {"resource": "limits.memory"}})
@@ -74,7 +86,7 @@ def report(prometheus, control_plane, tmp_path_factory):
     add_stuck_pod(scene)
     settings = tmp_path_factory.mktemp("settings") / "settings.toml"
     settings.write_text(SETTINGS)
-    return scene.report(Command(tmp_path_factory.mktemp("recommend")), "--config", settings)
+    return scene.report(module_recommend, "--config", settings)
 
 
 def memory_gib(entry):
@@ -91,6 +103,12 @@ def test_each_ray_group_is_sized_by_its_own_start_parameters(report):
     counted, pinned = report["ray", "counted"], report["ray", "pinned"]
     assert (counted["cost"]["cpu_request_cores"], memory_gib(counted)) == (16, 12.5)
     assert (pinned["cost"]["cpu_request_cores"], memory_gib(pinned)) == (1, 2.25)
+
+
+def test_ray_inside_a_wrapper_is_still_ray(report):
+    entry = report["wrapped"]
+    assert (entry["cost"]["cpu_request_cores"], memory_gib(entry)) == (16, 2.25), codes(entry)
+    assert "num-cpus" in message(entry, "runtime-setting")
 
 
 def test_a_trainjob_gets_a_slice_only_with_its_process_count_pinned(report):
