@@ -1,5 +1,6 @@
 """The catalogue of GPU models and their MIG profiles. The data is in gpus.toml; users can extend it."""
 
+import functools
 import re
 import tomllib
 from collections.abc import Iterable
@@ -91,5 +92,10 @@ def _plain(name: str) -> str:
 
 
 def load_catalog(extra: Iterable[GpuModel] = ()) -> Catalog:
+    return Catalog([*_built_in(), *extra])
+
+
+@functools.cache
+def _built_in() -> tuple[GpuModel, ...]:
     document = tomllib.loads(resources.files("models.devices").joinpath("gpus.toml").read_text("utf-8"))
-    return Catalog([*map(GpuModel.model_validate, document["gpus"]), *extra])
+    return tuple(map(GpuModel.model_validate, document["gpus"]))
