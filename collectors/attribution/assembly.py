@@ -17,6 +17,7 @@ from models.kube.kinds import Ref, split_kind_id
 from models.kube.nodes import Node
 from models.kube.objects import owner_reference
 from models.kube.owners import WorkloadKey
+from models.kube.waking import keda_waker
 from models.usage.buckets import Window
 from models.usage.history import History, PodRecord, Track
 from models.usage.snapshot import Snapshot
@@ -49,7 +50,8 @@ def assemble(
     autoscalers = Autoscalers(view.inventory.autoscalers, Owners(view.kinds, view.inventory, {}))
     workloads = [
         replace(
-            workload_of(group, view, by_name, window),
+            workload := workload_of(group, view, by_name, window),
+            waker=workload.waker or keda_waker(autoscalers.targeting(group.ref)),
             autoscalers=autoscalers.of(group.ref, group.key.container),
         )
         for group in groups

@@ -23,6 +23,9 @@ class Autoscalers:
                 top = owners.chain((target.get("kind") or "Deployment", target["name"]))[-1]
                 self._by_owner[top].append(document)
 
+    def targeting(self, owner: Ref) -> list[Json]:
+        return self._by_owner.get(owner, [])
+
     def of(self, owner: Ref, container: str) -> dict[Resource, str]:
         return {
             resource: f"{document['kind']} {document['metadata']['name']}"

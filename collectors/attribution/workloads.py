@@ -16,10 +16,11 @@ from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.kinds import ContainerRef, Ref, split_kind_id
 from models.kube.nodes import Node
 from models.kube.objects import is_finished
-from models.kube.opt_outs import is_opted_out
+from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time, opt_out_of
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
 from models.kube.pod_resources import pod_budget, read_amounts
+from models.kube.waking import knative_waker
 from models.sizes import Gpu, Size
 from models.usage.buckets import Window
 from models.usage.history import PodRecord, Track
@@ -73,6 +74,8 @@ def workload_of(
     pods = tuple(history.pod if current.gpu else replace(history.pod, devices=()) for history in histories)
     interactive = lifecycle == "interactive"
     init = described.init if described else any(history.record.init for history in histories)
+    opt_out = _opt_out([*group.owners, *live], described, view)
+    stops = (annotation_time(objects.get(ref), STOP_AT_ANNOTATION) for ref in group.owners)
     return Workload(
         key=key,
         current=current,
@@ -91,7 +94,10 @@ def workload_of(
         pod_budget=pod_budget(described.pod if described else {}),
         pod_overhead=read_amounts(dig(running.pod, "spec", "overhead")) if running else {},
         claim=claim_of(claimed, current.gpu, nodes.get(pods[-1].node or "") if pods else None),
-        ignored=_is_ignored([*group.owners, *live], described, view),
+        ignored=opt_out is not None,
+        ignored_by=opt_out or "",
+        stop_at=min(filter(None, stops), default=None),
+        waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
         reading=_busiest(list(filter(None, readings))),
         findings=(
@@ -220,9 +226,9 @@ def _target(document: Json, in_template: bool) -> Target:
     )
 
 
-def _is_ignored(refs: list[Ref], container: ContainerRef | None, view: ClusterView) -> bool:
+def _opt_out(refs: list[Ref], container: ContainerRef | None, view: ClusterView) -> str | None:
     documents = [*map(view.inventory.objects.get, refs), container.pod if container else None]
-    return is_opted_out([*documents, {"metadata": {"annotations": view.inventory.annotations}}])
+    return opt_out_of([*documents, {"metadata": {"annotations": view.inventory.annotations}}])
 
 
 def _changes(histories: list[ContainerHistory]) -> tuple[Change, ...]:

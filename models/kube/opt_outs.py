@@ -1,22 +1,59 @@
 """The annotations by which an owner opts a workload out of advice, or in to automatic changes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import UTC, date, datetime
 
 from models.values import Json, dig
 
 IGNORE_ANNOTATION = "gpu-rightsizer/ignore"
+IGNORE_UNTIL_ANNOTATION = "gpu-rightsizer/ignore-until"
 APPLY_ANNOTATION = "gpu-rightsizer/apply"
+STOP_IDLE_AFTER_ANNOTATION = "gpu-rightsizer/stop-idle-after"
+STOP_AT_ANNOTATION = "gpu-rightsizer/stop-at"
+
+
+def opt_out_of(documents: Iterable[Json | None], today: date | None = None) -> str | None:
+    """The annotation that opts out, in words, if a workload, its templates, pods or namespace has one.
+
+    A snooze includes its last day, in UTC. One that is miswritten holds until it is corrected: its owner
+    meant to be left alone, and we cannot tell for how long.
+    """
+    today = today or datetime.now(UTC).date()
+    return next((found for document in documents for found in _opt_outs(document, today)), None)
 
 
 def is_opted_out(documents: Iterable[Json | None]) -> bool:
-    """Whether any of them says so: a workload, its pod templates and pods, or its namespace."""
-    return any(_is_true(document, IGNORE_ANNOTATION) for document in documents)
+    return opt_out_of(documents) is not None
 
 
 def is_opted_in(document: Json) -> bool:
-    return _is_true(document, APPLY_ANNOTATION)
+    return annotation_text(document, APPLY_ANNOTATION).lower() == "true"
 
 
-def _is_true(document: Json | None, annotation: str) -> bool:
-    # A manifest may hold YAML's own `true`, and a person may leave a space.
-    return str(dig(document, "metadata", "annotations", annotation)).strip().lower() == "true"
+def annotation_text(document: Json | None, annotation: str) -> str:
+    """Empty where it is unset. A manifest may hold YAML's own `true` or date, and a person leave a space."""
+    value = dig(document, "metadata", "annotations", annotation)
+    return "" if value is None else str(value).strip()
+
+
+def annotation_time(document: Json | None, annotation: str) -> datetime | None:
+    """In UTC; None where it is unset, or is neither a date nor an RFC 3339 time."""
+    try:
+        time = datetime.fromisoformat(annotation_text(document, annotation).upper())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _opt_outs(document: Json | None, today: date) -> Iterator[str]:
+    ignore = annotation_text(document, IGNORE_ANNOTATION)
+    if ignore.lower() == "true":
+        yield f'{IGNORE_ANNOTATION}: "true"'
+    elif ignore[:4].isdigit() or ignore.count("/") == 2:
+        yield f'{IGNORE_ANNOTATION}: "{ignore[:40]}" (a mistake: a date goes in {IGNORE_UNTIL_ANNOTATION})'
+    if text := annotation_text(document, IGNORE_UNTIL_ANNOTATION):
+        spelt = f'{IGNORE_UNTIL_ANNOTATION}: "{text[:40]}"'
+        if (until := annotation_time(document, IGNORE_UNTIL_ANNOTATION)) is None:
+            yield f"{spelt} (a mistake: give a date as YYYY-MM-DD)"
+        elif today <= until.date():
+            yield spelt

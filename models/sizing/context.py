@@ -30,6 +30,7 @@ class SizingContext:
     outcomes: dict[ModelName, Outcome] = field(default_factory=dict)
     restarted: dict[str, Timeline] = field(default_factory=dict)  # by aspect, where its history starts anew
     idle_hours: float | None = None
+    works_on_cpu: bool = False  # while its GPU is idle
 
     def history(self, aspect: str) -> Timeline:
         """The history that still describes `cpu`, `memory`, `gpu` or `gpu memory`."""

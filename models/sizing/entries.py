@@ -29,6 +29,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         lifecycle=workload.lifecycle,
         init=workload.init,
         target=workload.target,
+        stop_at=workload.stop_at,
         api_group=workload.api_group,
         pool=workload.pool,
         claim=workload.claim,

@@ -1,7 +1,6 @@
 """One workload in, one entry of the report out."""
 
 from models.findings import FindingCode
-from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.report import TERM_DAYS, Recommendation, Term, TermSizes
 from models.runtimes.parsing import detect_runtimes
 from models.sizes import MODEL_NAMES, Size
@@ -10,11 +9,12 @@ from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
+from models.sizing.gpu.model_servers import is_model_server, offer_scale_to_zero
 from models.sizing.memory import size_memory
 from models.sizing.options import Options
 from models.sizing.policy import policies_of
 from models.sizing.timeline import Timeline, timeline_of
-from models.usage.buckets import DAY_SECONDS, Metric
+from models.usage.buckets import DAY_SECONDS
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 
@@ -31,6 +31,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
     context = context_of(timeline)
     sizes = _decide(context)
     _explain_kept(context)
+    offer_scale_to_zero(context)
     # A term is what a report on that window alone would say.
     terms: dict[Term, TermSizes] = {}
     for term, days in TERM_DAYS.items():
@@ -43,10 +44,11 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             "cost": sizes.cost,
             "performance": sizes.performance,
             "terms": terms,
-            "model_server": timeline.peak(Metric.KV_CACHE_PEAK) is not None
-            or any(detected.runtime.serves_models for detected in runtimes),
+            "model_server": is_model_server(context),
             "confidence": evidence.confidence_of(context) if timeline.running_seconds else "low",
-            "observed": entry.observed.model_copy(update={"gpu_idle_hours": context.idle_hours}),
+            "observed": entry.observed.model_copy(
+                update={"gpu_idle_hours": context.idle_hours, "works_on_cpu": context.works_on_cpu}
+            ),
             "findings": tuple(context.findings),
             "outcomes": context.outcomes,
             "alternatives": tuple(context.alternatives),
@@ -59,7 +61,7 @@ def _decide(context: SizingContext) -> TermSizes:
     """The order matters: a finding stops the rules after it from shrinking what it keeps."""
     workload = context.workload
     if workload.ignored:
-        message = f"Its owner opted out with the annotation {IGNORE_ANNOTATION}. Remove that to get advice."
+        message = f"Its owner opted out with the annotation {workload.ignored_by}. Remove that to get advice."
         context.add_finding(FindingCode.IGNORED, message, *ALL_RESOURCES)
         return TermSizes(cost=workload.current, performance=workload.current)
     changes.restart_histories(context)

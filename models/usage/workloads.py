@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from models.devices.gpu_claim import GpuClaim
 from models.findings import Finding
+from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.kube.pod_resources import Amounts, Resources
+from models.kube.waking import Waker
 from models.sizes import Resource, Size
 from models.usage.buckets import Usage
 from models.usage.readings import Reading
@@ -89,6 +92,9 @@ class Workload:
     pod_budget: Resources = field(default_factory=lambda: Resources({}, {}))  # the pod's `spec.resources`
     claim: GpuClaim | None = None  # where DRA gives it its GPU
     ignored: bool = False
+    ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
+    stop_at: datetime | None = None  # when `reclaim` has warned that it will stop the owner
+    waker: Waker | None = None  # what would start it again on a request
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
     changes: tuple[Change, ...] = ()  # oldest first
     reading: Reading | None = None

@@ -6,7 +6,7 @@ from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from models.kube.kinds import Kind
 from models.kube.objects import annotations_of, condition, controller_of, has_ended, is_terminating, labels_of
-from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out
+from models.kube.opt_outs import opt_out_of
 from models.kube.placement import QUEUE_LABEL
 from models.resize.edits import Edit, holds
 from models.resize.guards import Refusal
@@ -52,23 +52,23 @@ def is_notebook(pod: Json) -> bool:
 
 
 def ignored(client: KubeClient, document: Json) -> str | None:
-    """What carries the ignore annotation, if anything does. A namespace that cannot be read does not."""
-    if is_opted_out([document]):
-        return "It"
+    """What opts out and how, if anything does. A namespace that cannot be read does not."""
+    if opt_out := opt_out_of([document]):
+        return f"It is annotated {opt_out}"
     try:
         namespace = client.get(f"/api/v1/namespaces/{document['metadata']['namespace']}")
     except ApiError as error:
         if error.status != 403:
             raise
         return None
-    return "Its namespace" if is_opted_out([namespace]) else None
+    return f"Its namespace is annotated {opt_out}" if (opt_out := opt_out_of([namespace])) else None
 
 
 def refuse_ignored(client: KubeClient, owner: Owner) -> None:
     templates = (container.pod for container in owner.kind.containers(owner.document))
-    in_template = "Its pod template" if is_opted_out(templates) else None
+    in_template = f"Its pod template is annotated {opt_out}" if (opt_out := opt_out_of(templates)) else None
     if what := ignored(client, owner.document) or in_template:
-        raise Refusal(f'{what} is annotated {IGNORE_ANNOTATION}: "true".', "Remove the annotation first.")
+        raise Refusal(f"{what}.", "Remove the annotation first.")
 
 
 def refuse_kind(kind: Kind | None, name: str, in_place: bool) -> Kind:

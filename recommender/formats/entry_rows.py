@@ -10,7 +10,7 @@ from models.sizes import MODEL_NAMES, Resource, Size
 from recommender.formats import words
 
 KEPT = "kept"
-IDLE = "idle: stop"
+IDLE = "idle: "
 LABELS: dict[Resource, str] = {"gpu": "GPU", "cpu": "CPU", "memory": "memory"}
 _FORMATTERS: dict[Resource, Callable[[Size], str]] = {
     "gpu": lambda size: words.gpu(size.gpu),
@@ -43,7 +43,8 @@ class ResourceRow(NamedTuple):
 
     @property
     def changes(self) -> bool:
-        return not {self.cost, self.performance} <= {KEPT, IDLE, words.NO_CHANGE}
+        cells = {self.cost, self.performance} - {KEPT, words.NO_CHANGE}
+        return any(not cell.startswith(IDLE) for cell in cells)
 
 
 def resource_rows(entry: Recommendation) -> list[ResourceRow]:
@@ -75,7 +76,7 @@ def advised(entry: Recommendation, size: Size, resource: Resource) -> str:
     if text != _FORMATTERS[resource](entry.current):
         return text
     if resource == "gpu" and entry.has(FindingCode.GPU_IDLE):
-        return IDLE
+        return IDLE + words.idle_remedy(entry)
     return KEPT if any(resource in finding.keeps for finding in entry.findings) else words.NO_CHANGE
 
 
@@ -108,7 +109,8 @@ def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
     """GPU-hours, money, availability and slowdown: once if the models agree, else `cost / performance`."""
     if entry.spend.gpu_hours_idle:
         money = [words.money(entry.spend.money_idle, prices)] if entry.spend.money_idle else []
-        return [f"{words.hours(entry.spend.gpu_hours_idle)} GPU-h if stopped", *money]
+        how = "if stopped" if entry.should_stop else "idle"
+        return [f"{words.hours(entry.spend.gpu_hours_idle)} GPU-h {how}", *money]
     outcomes = [entry.outcome(model) for model in MODEL_NAMES]
     lines = []
     if any(outcome.gpu_hours_saved for outcome in outcomes):

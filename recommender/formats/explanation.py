@@ -124,7 +124,8 @@ def _spend(report: Report, entry: Recommendation) -> str:
     if spend.gpu_hours_idle:
         money = f" and {words.money(spend.money_idle, prices)}" if spend.money_idle else ""
         sentences.append(
-            f"Stopped while idle, it would have saved {words.hours(spend.gpu_hours_idle)} GPU-hours{money}."
+            f"{'Stopped' if entry.should_stop else 'Without its GPU'} while idle, it would have saved "
+            f"{words.hours(spend.gpu_hours_idle)} GPU-hours{money}."
         )
     return " ".join(sentences)
 

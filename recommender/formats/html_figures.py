@@ -144,7 +144,7 @@ def advice_label(entry: Recommendation, report: Report, model: ModelName) -> Adv
         return AdviceLabel("ended", "Ended", "plain")
     codes = [finding.code for finding in entry.findings]
     if FindingCode.GPU_IDLE in codes:
-        return AdviceLabel("stop", "Stop: idle", "warn")
+        return AdviceLabel("stop" if entry.should_stop else "gpu", f"{idle_label(entry)}: idle", "warn")
     if risk := next((code for code in codes if code in _RISKS), None):
         return AdviceLabel("fix", _RISKS[risk], "bad")
     advised = entry.size(model)
@@ -153,6 +153,11 @@ def advice_label(entry: Recommendation, report: Report, model: ModelName) -> Adv
     if advised != entry.current:
         return AdviceLabel("resize", "Resize", "good")
     return AdviceLabel("keep", "Keep", "plain")
+
+
+def idle_label(entry: Recommendation) -> str:
+    remedy = words.idle_remedy(entry)
+    return remedy[0].upper() + remedy[1:]
 
 
 def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendation]:

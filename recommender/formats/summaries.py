@@ -87,14 +87,14 @@ def totals_rows(report: Report) -> list[tuple[str, str, str]]:
         rows.append(["GPU-hours saved by resizing", *(words.hours(saving.gpu_hours) for saving in savings)])
         rows += [[label, *map(words.hours, hours)] for label, hours in parts.items() if any(hours)]
     if spend.gpu_hours_idle:
-        rows.append(["GPU-hours freed by stopping what is idle", *[words.hours(spend.gpu_hours_idle)] * 2])
+        rows.append(["GPU-hours freed by releasing idle GPUs", *[words.hours(spend.gpu_hours_idle)] * 2])
     if any(saving.money for saving in savings):
         rows.append(
             ["Money saved by resizing", *(words.money(saving.money, report.prices) for saving in savings)]
         )
     if spend.money_idle:
         rows.append(
-            ["Money saved by stopping what is idle", *[words.money(spend.money_idle, report.prices)] * 2]
+            ["Money saved by releasing idle GPUs", *[words.money(spend.money_idle, report.prices)] * 2]
         )
     return [(label, cost, performance) for label, cost, performance in rows]
 

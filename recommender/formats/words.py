@@ -130,3 +130,10 @@ def period(span: Period) -> str:
     """`2026-12-10 05:30 to 2026-12-25 05:30 UTC (15 days)`."""
     seconds = (span.end - span.start).total_seconds()
     return f"{moment(span.start)} to {moment(span.end)} UTC ({length(seconds)})"
+
+
+def idle_remedy(entry: Recommendation) -> str:
+    """What to do about an idle GPU, in a word or two."""
+    if entry.model_server:
+        return "sleep" if any(option.scale_to_zero for option in entry.alternatives) else "share"
+    return "stop" if entry.should_stop else "drop GPU"

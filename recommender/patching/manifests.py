@@ -10,7 +10,7 @@ from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.kinds import ContainerRef, Kind
-from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out
+from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out, opt_out_of
 from models.report import Recommendation, Report
 from models.resize.advice import from_entry
 from models.resize.edits import Edit, block_path, set_value
@@ -100,9 +100,9 @@ class Patcher:
         except UnmatchedError as reason:
             outcome.warnings.append(f"{label}: left as it is, since {reason}")
             return
-        opted_out = is_opted_out([document, *(container.pod for container in containers)])
+        opted_out = opt_out_of([document, *(container.pod for container in containers)])
         if opted_out or entries[0].namespace in ignored or entries[0].has(FindingCode.IGNORED):
-            outcome.notes.append(f"{label}: left as it is, because of {IGNORE_ANNOTATION}")
+            outcome.notes.append(f"{label}: left as it is, because of {opted_out or IGNORE_ANNOTATION}")
             return
         unused = {entry.key: entry for entry in entries if entry.size(self._model) != entry.current}
         for container in containers:

@@ -1,4 +1,4 @@
-"""A GPU that is held and does nothing. The remedy is to stop the workload, never a smaller slice."""
+"""A GPU that is held and does nothing. The remedy is to free it, never a smaller slice."""
 
 import shlex
 from collections.abc import Mapping
@@ -8,13 +8,16 @@ import numpy as np
 
 from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
+from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
+from models.kube.owners import Lifecycle
 from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE, BURST, LOW_BURST
+from models.sizing.gpu.model_servers import idle_server_advice, is_model_server
 from models.sizing.gpu.ranks import is_used, other_roles
 from models.sizing.statistics import highest
 from models.sizing.timeline import Timeline, activity, on_grid, video_activity
-from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.workloads import Workload
 
 IDLE_SECONDS = 6 * HOUR_SECONDS
@@ -24,6 +27,9 @@ _RECENT_BUCKETS = IDLE_SECONDS // BUCKET_SECONDS + 1  # buckets, of which the la
 _LEAST_QUIET_SHARE = 0.85  # of the last six hours on the clock
 _OFTEN = 0.25  # of those buckets
 _LEAST_COVERAGE = 0.75
+# Over five minutes. A notebook at rest uses next to nothing, a job may work in one thread, and a service
+# may keep one thread spinning while it waits.
+_WORKING_CORES: dict[Lifecycle, float] = {"interactive": 0.25, "batch": 0.9, "service": 1.5}
 
 
 def find_idleness(context: SizingContext, held: Gpu) -> None:
@@ -35,14 +41,40 @@ def find_idleness(context: SizingContext, held: Gpu) -> None:
     hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(context.idle_hours, 1):g} hours"
     memory = highest(timeline.gpu.get(Metric.GPU_MEMORY_PEAK)[-2:])
     holding = f", with {memory:,.0f} MiB still loaded" if memory and memory >= 100 else ""
-    command = stop_command(context.workload, timeline, context.options.kinds)
-    lost = " Unsaved state is lost." if context.workload.lifecycle != "service" else ""
-    advice = f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
+    cores = working_cores(timeline, context.workload.lifecycle, timeline.window.end - IDLE_SECONDS)
+    if is_model_server(context):
+        advice = idle_server_advice(context)
+    elif cores:
+        context.works_on_cpu = True
+        advice = f"Its CPU is at work, with up to {cores:.2g} cores, so restart it without the GPU."
+    else:
+        advice = _stop_advice(context)
     context.add_finding(
         FindingCode.GPU_IDLE,
-        f"The GPU has been held but under 1% active for {hours}{holding}. {advice}{lost}",
+        f"The GPU has been held but under 1% active for {hours}{holding}. {advice}",
         "gpu",
     )
+
+
+def working_cores(timeline: Timeline, lifecycle: Lifecycle, start: float) -> float | None:
+    """Its peak CPU use from an epoch second on, if that is enough to show work."""
+    usage = timeline.container.within(Window(start, timeline.window.end))
+    cores = highest(np.fmax(usage.get(Metric.CPU_PEAK), usage.get(Metric.CPU_MEAN)))
+    return cores if cores and cores >= _WORKING_CORES[lifecycle] else None
+
+
+def _stop_advice(context: SizingContext) -> str:
+    workload = context.workload
+    lost = " Unsaved state is lost." if workload.lifecycle != "service" else ""
+    if workload.stop_at:
+        return (
+            f"`recommend reclaim` stops it after {workload.stop_at:%Y-%m-%d %H:%M} UTC, unless it works "
+            f"again or is annotated {IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD.{lost}"
+        )
+    command = stop_command(workload, context.timeline, context.options.kinds)
+    return (
+        f"If its owner agrees, stop it: `{command}`." if command else "Stop it, or release the GPU."
+    ) + lost
 
 
 def stop_command(workload: Workload, timeline: Timeline, kinds: Mapping[str, Kind]) -> str | None:

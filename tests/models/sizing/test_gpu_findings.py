@@ -111,7 +111,7 @@ def test_one_busy_or_unwatched_gpu_means_that_the_workload_is_not_idle():
     ],
 )
 def test_the_command_that_stops_an_idle_workload_suits_its_kind(fields, words):
-    entry = advise(pod(card(0), run="app-x1"), **fields)
+    entry = advise(pod(card(0), cores=0.01, run="app-x1"), **fields)
     assert command(entry) == ["kubectl", "-n", "ml0", *words.split()]
 
 

@@ -48,7 +48,7 @@ def test_totals_keep_available_now_apart_from_repartitioning_and_from_idle():
     assert ["GPU-hours saved by resizing", "100", "100"] in table
     assert ["available now", "60", "60"] in table
     assert ["after repartitioning", "40", "40"] in table
-    assert ["GPU-hours freed by stopping what is idle", "30", "30"] in table
+    assert ["GPU-hours freed by releasing idle GPUs", "30", "30"] in table
 
 
 def test_no_gpu_saving_is_shown_without_telemetry():
