@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from models.findings import FindingCode
-from models.kube.kinds import Kind
+from models.kube.kinds import Kind, find_kind
 from models.report import Recommendation, Report
 
 OwnerKey = tuple[str, str, str]
@@ -20,7 +20,10 @@ def idle_owners(report: Report, kinds: Mapping[str, Kind]) -> frozenset[OwnerKey
     return frozenset(
         owner
         for owner, own in entries.items()
-        if (kind := kinds.get(owner[1])) and kind.stop and not kind.stop.final and all(map(_may_stop, own))
+        if (kind := find_kind(kinds, owner[1], own[0].api_group))
+        and kind.stop
+        and not kind.stop.final
+        and all(map(_may_stop, own))
     )
 
 

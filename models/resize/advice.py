@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from models.devices.gpu_claim import GpuClaim
+from models.kube.kinds import Kind, find_kind
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Target
 from models.plan import Plan
@@ -60,6 +61,11 @@ class WorkloadResize:
     @property
     def target(self) -> Target | None:
         return next((each.target for each in self.containers if each.target), None)
+
+    def kind_in(self, kinds: Mapping[str, Kind]) -> Kind | None:
+        """The kind of its target's group; failing that, the one of its name, whose group may differ."""
+        group = self.target.api_version.rpartition("/")[0] if self.target else None
+        return find_kind(kinds, self.workload.kind, group) or kinds.get(self.workload.kind)
 
 
 def from_report(report: Report, model: ModelName) -> list[WorkloadResize]:

@@ -21,7 +21,7 @@ def choose(
         return [each for each in scoped if any(advice.advised for advice in each.containers)]
     chosen = {}
     for text in names:
-        found = [each for each in scoped if _called(each.workload, text, kinds.get(each.workload.kind))]
+        found = [each for each in scoped if _called(each.workload, text, each.kind_in(kinds))]
         if len(found) > 1:
             options = ", ".join("/".join(each.workload) for each in found[:8])
             raise RightsizerError(f"{text} could be more than one workload.", f"Name one of: {options}.")

@@ -47,7 +47,7 @@ class Applied:
 
 def read_owner(session: Session, request: WorkloadResize) -> Owner | None:
     """None if it is gone, or is of a kind that is never changed and cannot be read."""
-    kind, target = session.kinds.get(request.workload.kind), request.target
+    kind, target = request.kind_in(session.kinds), request.target
     if kind is None:
         return None
     require_names(request.workload.namespace, request.workload.name)
@@ -73,7 +73,7 @@ def prepare(
     session: Session, cluster: Cluster, request: WorkloadResize, owner: Owner | None
 ) -> tuple[WorkloadChange, list[Json]]:
     """The change and the pods that it concerns, or the reason against it. Room is checked apart."""
-    refusals.refuse_kind(session.kinds.get(request.workload.kind), request.workload.kind, session.in_place)
+    refusals.refuse_kind(request.kind_in(session.kinds), request.workload.kind, session.in_place)
     if owner is None:
         raise Changed("it no longer exists") if request.named else Refusal("It no longer exists.")
     refusals.refuse_ignored(session.client, owner)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from models.devices.nvidia import OPERATOR_APP_PREFIX, WHOLE_GPU
 from models.errors import RightsizerError
+from models.kube.kinds import kind_id_of
 from models.kube.nodes import Node
 from models.kube.objects import (
     controller_of,
@@ -180,7 +181,7 @@ def _owners(session: Session, pod: Json) -> Iterator[Owner]:
     document: Json | None = pod
     for _ in range(_MAX_OWNERS):
         reference = document and controller_of(document)
-        if not reference or (kind := session.kinds.get(reference["kind"])) is None:
+        if not reference or (kind := session.kinds.get(kind_id_of(session.kinds, reference))) is None:
             return
         path = kind.path(pod["metadata"]["namespace"], reference["name"], reference["apiVersion"])
         if document := session.client.find(path):

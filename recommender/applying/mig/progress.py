@@ -67,7 +67,7 @@ def _move_status(run: ApplyRun, move: WorkloadResize) -> _MoveStatus:
     session, pods, opt_in = run.session, [], ""
     try:
         owner = workloads.read_owner(session, move)
-        kind = session.kinds.get(move.workload.kind)
+        kind = move.kind_in(session.kinds)
         if owner is None and kind and kind.live_patch != "never":
             return _MoveStatus(move)  # it is gone
         pods = [pod for pod in owner.pods(session.client) if not has_ended(pod)] if owner else []
