@@ -1,4 +1,4 @@
-"""A thread that plays NVIDIA's MIG manager, device plugin and feature discovery for A100-40GB nodes.
+"""A thread that plays NVIDIA's MIG manager, device plugin and feature discovery for the cards in nodes.py.
 
     install_operator(control_plane)
     with MigManager(control_plane) as manager:
@@ -97,7 +97,9 @@ class MigManager(Poller):
             self._label(node, {STATE: "failed"})
             return
         cards = [_profiles(entries, index) for index in range(self._cards[name])]
-        after = nodes.gpu_node(name, mig=cards, strategy=labels["nvidia.com/mig.strategy"])
+        product = labels["nvidia.com/gpu.product"]
+        model = next(card for card in nodes.CARDS.values() if product.startswith(card.product))
+        after = nodes.gpu_node(name, model, mig=cards, strategy=labels["nvidia.com/mig.strategy"])
         self.made.append((name, layout))
         self._label(node, {STATE: "success"})
         self._stopping.wait(0.1)
