@@ -132,6 +132,8 @@ class Plan(Value):
     accepted: tuple[str, ...] = ()
     """The types from `--accept` that it takes as changes."""
     idle: tuple[IdleWorkload, ...] = ()
+    slices_today: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """By namespace and resource, the slices that workloads ask for before the plan. New limits count them."""
     quota_changes: tuple[QuotaChange, ...] = ()
     resource_quotas: tuple[Json, ...] = ()
     """The ResourceQuotas that `quota_changes` concern, with the changes made."""

@@ -56,6 +56,10 @@ def collect_demo(namespaces: Sequence[str], window: Window, days_ago: float = 0)
         snapshots=(_snapshot(name, specs, window, nodes, kinds) for name in chosen),
         nodes=nodes,
         kueue_version=hardware.KUEUE_VERSION,
+        gpu_quotas=hardware.gpu_quotas(
+            (name for name in chosen if name != _TENANT),
+            queued={spec.namespace for spec in specs if QUEUE_LABEL in spec.labels},
+        ),
         findings=(SYNTHETIC,),
     )
 

@@ -1,11 +1,12 @@
 """The synthetic cluster's nodes, labelled as GPU Feature Discovery would, and its quotas."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from models.devices import nvidia
 from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, mig_resource
 from models.kube.admission import Constraints
+from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import BoundPod, Node
 from models.quantities import GIB
 from models.usage.workloads import Device
@@ -85,7 +86,8 @@ def _gpu_labels(machine: Machine) -> dict[str, str]:
 
 def constraints(namespace: str, queued: bool) -> Constraints:
     hard = {f"requests.{WHOLE_GPU}": "16"}
-    quota = {"metadata": {"name": "gpus", "namespace": namespace}, "spec": {"hard": hard}}
+    metadata = {"name": "gpus", "namespace": namespace}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": hard}}
     local_queue = {"metadata": {"name": QUEUE, "namespace": namespace}, "spec": {"clusterQueue": "shared"}}
     return Constraints(
         resource_quotas=(quota,),
@@ -93,6 +95,17 @@ def constraints(namespace: str, queued: bool) -> Constraints:
         local_queues=(_kueue("LocalQueue", local_queue),) if queued else (),
         cluster_queues=(_cluster_queue(),),
         resource_flavors=(_kueue("ResourceFlavor", {"metadata": {"name": "default"}, "spec": {}}),),
+    )
+
+
+def gpu_quotas(namespaces: Iterable[str], queued: Container[str]) -> GpuQuotas:
+    """The same objects as `constraints` gives, across these namespaces."""
+    own, shared = [constraints(name, name in queued) for name in namespaces], constraints("", queued=False)
+    return GpuQuotas(
+        resource_quotas=tuple(quota for rules in own for quota in rules.resource_quotas or ()),
+        local_queues=tuple(queue for rules in own for queue in rules.local_queues or ()),
+        cluster_queues=shared.cluster_queues,
+        resource_flavors=shared.resource_flavors,
     )
 
 

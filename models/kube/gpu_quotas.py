@@ -1,20 +1,37 @@
 """The cluster's ResourceQuotas and Kueue objects that bear on GPUs, cut down to what a plan needs."""
 
 from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from models.devices.nvidia import is_gpu_resource
 from models.kube.quotas import hard_limits
-from models.values import Json, Value
+from models.values import Json, Value, dig
+
+
+def _require_identity(document: Json) -> Json:
+    kind, named = document.get("kind"), [dig(document, "metadata", "name")]
+    if kind in ("ResourceQuota", "LocalQueue"):
+        named.append(dig(document, "metadata", "namespace"))
+    if not all(isinstance(text, str) for text in (kind, *named)) or not isinstance(
+        document.get("spec"), dict
+    ):
+        raise ValueError("a Kubernetes object needs its kind, its name, any namespace and its spec")
+    return document
+
+
+_Manifest = Annotated[Json, AfterValidator(_require_identity)]
 
 
 class GpuQuotas(Value):
     """Null is what the account may not list across the cluster."""
 
-    resource_quotas: tuple[Json, ...] | None = None
+    resource_quotas: tuple[_Manifest, ...] | None = None
     """Those that limit a GPU resource."""
-    cluster_queues: tuple[Json, ...] | None = None
-    local_queues: tuple[Json, ...] | None = None
-    resource_flavors: tuple[Json, ...] | None = None
+    cluster_queues: tuple[_Manifest, ...] | None = None
+    local_queues: tuple[_Manifest, ...] | None = None
+    resource_flavors: tuple[_Manifest, ...] | None = None
 
 
 def limits_gpus(quota: Json) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from models.devices.catalog import Catalog
-from models.devices.nvidia import CONFIG_LABEL
+from models.devices.nvidia import CONFIG_LABEL, profile_of
 from models.findings import Finding
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.kinds import Kind, load_kinds
@@ -22,9 +22,8 @@ from models.planning.layouts import WHOLE_CARD, Layout, cards_for, total
 from models.planning.manifests import hardware_profile, new_flavors, new_slices
 from models.planning.mig_parted import config_file, describe_cards
 from models.planning.moves import list_moves
-from models.planning.offers import offers_of_plan
 from models.planning.packing import pack
-from models.planning.pod_demands import SPARE
+from models.planning.pod_demands import SPARE, most_running
 from models.planning.problem import Packing, PackingProblem
 from models.planning.quota_changes import changed_manifests, quota_changes
 from models.planning.steps import list_steps
@@ -73,6 +72,7 @@ def make_plan(
         moves=tuple(list_moves(demand, after, nodes)),
         order=tuple(node.name for node in changed),
         accepted=tuple(name for name in accept if name == "stop-idle"),
+        slices_today=_slices_today(today),
         idle=_idle_workloads(today.inventory, stopped),
     )
     plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())
@@ -96,6 +96,19 @@ def _cards_held(hosts: Sequence[GpuNode]) -> int:
     )
 
 
+def _slices_today(demand: ClusterDemand) -> dict[str, dict[str, int]]:
+    """Each workload at its own peak, so that one between runs counts too."""
+    slices: dict[str, Counter[str]] = defaultdict(Counter)
+    for owner, pod_set in enumerate(demand.inventory.pod_sets):
+        gpus = [gpu for entry in pod_set.entries if (gpu := entry.current.gpu) and profile_of(gpu.resource)]
+        if gpus and (own := demand.pod_set_demand(owner, demand.present[owner])[0]):
+            for gpu in gpus:
+                slices[pod_set.lead.namespace][gpu.resource] += gpu.count * most_running(
+                    own, demand.inventory.now
+                )
+    return {namespace: dict(counts) for namespace, counts in slices.items()}
+
+
 def _idle_workloads(inventory: PodInventory, stopped: Iterable[OwnerKey]) -> tuple[IdleWorkload, ...]:
     nodes: dict[OwnerKey, set[str]] = {owner: set() for owner in sorted(stopped)}
     for pod_set in inventory.pod_sets:
@@ -109,7 +122,7 @@ def _idle_workloads(inventory: PodInventory, stopped: Iterable[OwnerKey]) -> tup
 
 def _with_manifests(plan: Plan, hosts: Sequence[GpuNode], quotas: GpuQuotas) -> Plan:
     """The plan with what its new slices need in quotas, queues and Open Data Hub."""
-    changes = quota_changes(quotas, offers_of_plan(plan, (host.node for host in hosts)), plan.moves)
+    changes = quota_changes(quotas, plan, [host.node for host in hosts])
     slices = new_slices(hosts, plan.nodes)
     manifests = {
         "quota_changes": tuple(changes),

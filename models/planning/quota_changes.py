@@ -11,18 +11,24 @@ from typing import NamedTuple
 
 from models.devices.nvidia import WHOLE_GPU, is_gpu_resource
 from models.kube.gpu_quotas import GpuQuotas
+from models.kube.nodes import Node
 from models.kube.pod_resources import read_amount
 from models.kube.quotas import HardLimit, hard_limits
-from models.plan import Move, QuotaChange
-from models.planning.offers import Offers, offered
+from models.plan import Move, Plan, QuotaChange
+from models.planning.offers import Offers, offered, offers_of_plan
 from models.values import Json, dig, put
 
 
-def quota_changes(quotas: GpuQuotas, offers: Offers, moves: Sequence[Move]) -> list[QuotaChange]:
+def quota_changes(quotas: GpuQuotas, plan: Plan, nodes: Sequence[Node]) -> list[QuotaChange]:
     """Nothing once they have been made, and nothing for what could not be read."""
+    offers = offers_of_plan(plan, nodes)
     if not offers.new_resources:
         return []
-    return [*_close_holes(quotas.resource_quotas or (), offers, moves), *_fit_queues(quotas, offers, moves)]
+    held: Counter[tuple[str | None, str]] = Counter()
+    for pod in (pod for node in nodes for pod in node.occupants or ()):
+        held.update({(pod.namespace, resource): count for resource, count in pod.gpus.items()})
+    holes = _close_holes(quotas.resource_quotas or (), offers, plan, held)
+    return [*holes, *_fit_queues(quotas, offers, plan.moves)]
 
 
 def _devices(move: Move) -> int:
@@ -30,11 +36,16 @@ def _devices(move: Move) -> int:
     return move.planned.count * max(move.pods, (move.target and move.target.replicas) or 0)
 
 
-def _close_holes(quotas: Iterable[Json], offers: Offers, moves: Sequence[Move]) -> Iterator[QuotaChange]:
-    """A limit on each new resource: what the plan moves there, within the devices that the quota allowed."""
+def _close_holes(
+    quotas: Iterable[Json], offers: Offers, plan: Plan, held: Counter[tuple[str | None, str]]
+) -> Iterator[QuotaChange]:
+    """A limit on each new resource: what is there today and what moves there, within what the quota allowed.
+
+    It is never below what running pods hold, since they could not be replaced.
+    """
     needed: Counter[tuple[str, str]] = Counter()
     surge: Counter[tuple[str, str]] = Counter()  # one more pod, for a rolling update
-    for move in moves:
+    for move in plan.moves:
         key = move.namespace, move.planned.resource
         needed[key] += _devices(move)
         surge[key] = max(surge[key], move.planned.count * move.rolls)
@@ -51,8 +62,10 @@ def _close_holes(quotas: Iterable[Json], offers: Offers, moves: Sequence[Move]) 
                 continue  # it lets the tenant have any number of whole cards already
             covered = {limit.resource for limit in known if limit.scopes in ((), own[0].scopes)}
             for resource in (resource for resource in offers.new_resources if resource not in covered):
-                wanted = needed[namespace, resource] + surge[namespace, resource]
-                after = min(wanted, sum(limit.hard for limit in own))
+                key = namespace, resource
+                today = max(plan.slices_today.get(namespace, {}).get(resource, 0), held[key])
+                allowed = sum(limit.hard for limit in own)
+                after = max(min(today + needed[key] + surge[key], allowed), held[key])
                 yield QuotaChange(
                     kind="ResourceQuota", namespace=namespace, name=name, resource=resource, after=after
                 )

@@ -99,6 +99,8 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
             else render_value(plan, settings.output)
         )
         sys.stdout.write(text)
+        if not text:
+            _log.info("The plan has nothing for --only %s.", arguments.only)
         _log.info("%s", plan_text.headline(plan))
         if unfit := sum(finding.code == FindingCode.DOES_NOT_FIT for finding in plan.findings):
             _log.warning("Not everything fits: see the plan's does-not-fit findings (%d).", unfit)

@@ -55,6 +55,13 @@ def test_one_file_can_be_printed_alone(recommend, saved):
     assert yaml.safe_load(result.stdout)["version"] == "v1"
 
 
+def test_accept_takes_a_list_with_commas_and_refuses_an_unknown_type(recommend, saved):
+    result = recommend("plan", "--report", saved, "--accept", "stop-idle,fewer-gpus", "-o", "json")
+    assert "stop-idle" in result.json["accepted"]
+    result = recommend("plan", "--report", saved, "--accept", "stop-all")
+    assert result.code == 2 and "stop-idle" in result.stderr
+
+
 def test_a_spare_that_cannot_be_read_is_wrong_usage(recommend, saved):
     result = recommend("plan", "--report", saved, "--spare", "lots")
     assert result.code == 2 and "1g.5gb=4" in result.stderr
@@ -75,7 +82,7 @@ def test_the_picture_shows_each_card_within_100_columns_and_keeps_names_as_text(
     assert (
         "GPU 0       [           3g.20gb           | 1g.5gb  | 1g.5gb  | 1g.5gb  | 1g.5gb  ]  in use" in text
     )
-    assert "GPU 1-7" in text and "5 before, 1 after (4 freed)" in text and "kind: ClusterQueue" in text
+    assert "GPU 1-7" in text and "5 before, 1 after (4 freed)" in text and "40gb-mig-3g-20gb" in text
     assert max(map(len, text.splitlines())) <= 100 and "\x1b" not in text
 
 

@@ -73,7 +73,7 @@ def _apply_plan(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize], opti
     _warn_of_stranding(session, plan, moves)
     rollout = _PlanRollout(run, installation, changed, list(moves), options)
     rollout.show_policy()
-    secure_quotas(session, run.summary, plan, nodes, options.patch_quotas)
+    secure_quotas(session, run.summary, plan, state, options.patch_quotas)
     if session.client.dry_run:
         rollout.dry_run()
     else:

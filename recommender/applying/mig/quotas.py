@@ -11,8 +11,9 @@ from collectors.kube.groups import Groups
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from collectors.kube.quotas import read_gpu_quotas
 from models.errors import RightsizerError
-from models.kube.nodes import Node
+from models.kube.nodes import BoundPod, Node, bound_pod_of
 from models.kube.pod_resources import read_amount
+from models.kube.scheduling import ClusterState
 from models.plan import Plan, QuotaChange
 from models.planning.findings import some
 from models.planning.offers import offers_of_plan
@@ -34,11 +35,11 @@ _ObjectChanges = list[tuple[Json, list[QuotaChange]]]
 
 
 def secure_quotas(
-    session: Session, summary: RunSummary, plan: Plan, nodes: Sequence[Node], patch: bool
+    session: Session, summary: RunSummary, plan: Plan, state: ClusterState, patch: bool
 ) -> None:
     """Raises Refusal while the plan would open a quota or strand a queue, unless `patch` mends that."""
     try:
-        needed = _needed_changes(session, plan, nodes)
+        needed = _needed_changes(session, plan, _with_pods(state))
         for _, changes in needed:
             say(changes[0].title, 0)
             for change in changes:
@@ -56,11 +57,17 @@ def secure_quotas(
         summary.note("Quotas", error, required=False)  # a dry run goes on to show the rest
 
 
+def _with_pods(state: ClusterState) -> list[Node]:
+    def pods_on(name: str) -> tuple[BoundPod, ...]:
+        return tuple(bound_pod_of(pod, [pod["metadata"]["namespace"]]) for pod in state.pods_on(name))
+
+    return [node.model_copy(update={"occupants": pods_on(name)}) for name, node in state.nodes.items()]
+
+
 def _needed_changes(session: Session, plan: Plan, nodes: Sequence[Node]) -> _ObjectChanges:
-    offers, groups = offers_of_plan(plan, nodes), Groups(session.client)
-    if not offers.new_resources:
+    if not offers_of_plan(plan, nodes).new_resources:
         return []
-    quotas = read_gpu_quotas(groups)
+    quotas = read_gpu_quotas(Groups(session.client))
     unread = [name.replace("_", "") for name, listed in quotas if listed is None]
     if unread:
         cause = (
@@ -68,7 +75,7 @@ def _needed_changes(session: Session, plan: Plan, nodes: Sequence[Node]) -> _Obj
         )
         session.refuse_unless(_OVERRIDE, cause, "Ask an admin; docs/repartitioning.md lists the permissions.")
     documents = (*(quotas.resource_quotas or ()), *(quotas.cluster_queues or ()))
-    return changes_by_object(documents, quota_changes(quotas, offers, plan.moves))
+    return changes_by_object(documents, quota_changes(quotas, plan, nodes))
 
 
 def _patch(session: Session, summary: RunSummary, needed: _ObjectChanges) -> None:

@@ -67,6 +67,17 @@ def test_a_quota_never_gets_more_slices_than_it_had_devices():
     assert changes(planned(WEB, quotas=[quota("ml0", {WHOLE: 3})])) == {("ml0", None, SLICE): 3}
 
 
+def test_a_new_limit_leaves_room_for_the_slices_that_a_tenant_uses_already():
+    running = service("old", "1g.5gb", ["b"] * 5, now="1g.5gb", namespace="ml1")
+    nightly = job("nightly", "1g.5gb", (0, 10), (0, 10), now="1g.5gb", namespace="ml2")
+    nodes, quotas = (
+        [node("a"), node("b", mig=[{"1g.5gb": 7}])],
+        [quota(ns, {WHOLE: 3}) for ns in ("ml1", "ml2")],
+    )
+    plan = planned(WEB, running, nightly, nodes=nodes, quotas=quotas)
+    assert changes(plan) == {("ml1", None, SLICE): 5, ("ml2", None, SLICE): 2}
+
+
 @pytest.mark.parametrize(
     ("quotas", "holes"),
     [
@@ -160,3 +171,9 @@ def test_each_new_slice_gets_a_hardware_profile_within_its_share_of_the_node():
     assert most == {"cpu": 16, "memory": "128Gi", "nvidia.com/mig-3g.20gb": 1}  # half of one of two cards
     toleration = {"key": WHOLE, "operator": "Exists", "effect": "NoSchedule"}
     assert profile["spec"]["scheduling"]["node"] == {"nodeSelector": A100, "tolerations": [toleration]}
+
+
+@pytest.mark.parametrize("damage", [{"metadata": {"name": "gpus"}}, {"metadata": None}, {"spec": "none"}])
+def test_a_report_with_a_damaged_quota_is_not_read(damage):
+    with pytest.raises(ValueError, match="needs its kind"):
+        GpuQuotas(resource_quotas=[quota("x", {WHOLE: 0}) | damage])
