@@ -7,11 +7,8 @@ from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.kube.kinds import Kind, Ref, kind_id_of
 from models.kube.objects import owner_reference
+from models.kube.run_names import RANDOM
 from models.usage.buckets import DAY_SECONDS
-
-SUFFIX_CHARACTERS = "bcdfghjklmnpqrstvwxz2456789"
-"""Those of the suffixes that Kubernetes generates."""
-RANDOM = f"[{SUFFIX_CHARACTERS}]"
 
 _LONGEST_WAIT = 30 * DAY_SECONDS  # from a CronJob's schedule to a run's first sample in the window; arbitrary
 _HASH = f"{RANDOM}{{8,10}}"

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from collectors.attribution.owners import SUFFIX_CHARACTERS
 from collectors.demo import hardware
 from collectors.demo.signals import BUCKETS_PER_DAY, BUCKETS_PER_HOUR, container_series, device_series
 from collectors.demo.workloads import DemoPod, DemoWorkload, Schedule
+from models.kube.run_names import SUFFIX_CHARACTERS
 from models.usage.buckets import BUCKET_SECONDS, Usage, Window
 from models.usage.workloads import DeviceUsage, PodUsage
 

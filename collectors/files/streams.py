@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from collectors.files.rows import Rows
 from collectors.files.text import bad_line
 from models.kube.kinds import Kind
-from models.kube.owners import WorkloadKey
+from models.kube.owners import DEFAULT_NAMESPACE, WorkloadKey
 from models.samples import series
 from models.samples.series import GPU_SIGNALS, Samples, Signal, samples_of
 from models.usage.buckets import Array, Window
 from models.usage.workloads import Device
 
-DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"
+DEFAULT_CONTAINER = "main"
 PLAIN_KIND, GPU_KIND = "Workload", "GPU"
 
 _ABSENT = re.compile(r"(?i)|n/a|<none>|\[.*\]")

@@ -9,6 +9,7 @@ from pydantic import Field
 from models.values import Json, Value
 
 Lifecycle = Literal["service", "batch", "interactive"]
+DEFAULT_NAMESPACE = "default"
 
 
 class WorkloadKey(NamedTuple):

@@ -14,11 +14,11 @@ from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out, opt_out_of
 from models.report import Recommendation, Report
 from models.resize.advice import from_entry
 from models.resize.edits import Edit, block_path, set_value
+from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.patching.additions import list_key, with_objects
-from recommender.patching.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from recommender.patching.splicing import rewrite
 from recommender.patching.trees import UnreadableError, manifest_value, parse, unshared
 

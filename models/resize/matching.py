@@ -1,11 +1,11 @@
 """Finds the report's entries for an object in a manifest, which has no uid and often no namespace."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from collectors.attribution.pooling import stems
-from collectors.files.streams import DEFAULT_NAMESPACE
 from models.kube.kinds import ContainerRef, Kind, kind_id, kind_id_of
+from models.kube.owners import DEFAULT_NAMESPACE
+from models.kube.run_names import stems
 from models.report import Recommendation, Report
 from models.values import Json, dig
 
@@ -14,6 +14,12 @@ _LONGEST_NAME = 253
 
 class UnmatchedError(Exception):
     """Why an object or a container is left as it is."""
+
+
+class _Clue(NamedTuple):
+    kind: str | None
+    by: str
+    value: str
 
 
 def kind_of(document: Json, kinds: Mapping[str, Kind]) -> Kind | None:
@@ -29,52 +35,62 @@ def name_of(document: Json) -> str:
 
 
 class Matcher:
+    """Indexes a report once; a lookup then costs the same whatever the report's size."""
+
     def __init__(self, report: Report, kinds: Mapping[str, Kind], namespace: str | None) -> None:
         """`namespace` is for objects that name none."""
         self._namespace, self._kinds = namespace, kinds
-        self._named: dict[tuple[str | None, str], list[Recommendation]] = defaultdict(list)
-        self._pools: dict[str, list[Recommendation]] = defaultdict(list)
+        self._index: dict[_Clue, dict[str, list[Recommendation]]] = {}
+        self._labels: set[str] = set()
         for entry in report.recommendations:
-            # A usage file gives only a name, which may then be that of any kind.
             kind = kind_id(kinds, entry.kind, entry.api_group)
-            self._named[None if report.source == "files" and kind not in kinds else kind, entry.name].append(
-                entry
-            )
-            if entry.pool:
-                self._pools[kind].append(entry)
+            # A usage file gives only a name, which may then be that of any kind.
+            clues = [
+                _Clue(None if report.source == "files" and kind not in kinds else kind, "name", entry.name)
+            ]
+            if pool := entry.pool:
+                clues += (_Clue(kind, "member", member) for member in pool.members)
+                clues.append(_Clue(kind, f"label {pool.label}" if pool.label else "stem", entry.name))
+                self._labels.update([pool.label] if pool.label else ())
+            for clue in clues:
+                self._index.setdefault(clue, {}).setdefault(entry.namespace, []).append(entry)
 
     def entries(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> list[Recommendation]:
+        """The entries of this object, or of its earlier runs. Raises UnmatchedError with the reason.
+
+        The reason can name other namespaces, so it is not for a tenant's eyes.
+        """
         namespace = dig(document, "metadata", "namespace") or self._namespace
-        name = name_of(document).rstrip("-.")
-        identifier = kind_id(self._kinds, kind.kind, kind.group)
-        pools = self._pools[identifier]
-        stem = stems([name]).get(name) if len(name) <= _LONGEST_NAME else None
-        candidates = (
-            self._named.get((identifier, name), []),
-            [entry for entry in pools if entry.pool and name in entry.pool.members],
-            [entry for entry in pools if _has_label(entry, document, containers)],
-            [entry for entry in pools if entry.pool and not entry.pool.label and entry.name == stem],
-            self._named.get((None, name), []),
-        )
-        for entries in candidates:
+        found = [self._index.get(clue, {}) for clue in self._clues(document, kind, containers)]
+        for by_namespace in found:
+            places = by_namespace if namespace is None else dict.fromkeys((str(namespace), DEFAULT_NAMESPACE))
+            entries = (entry for place in places for entry in by_namespace.get(place, ()))
             if here := [entry for entry in entries if _may_be_in(entry, namespace, kind)]:
                 if len(namespaces := sorted({entry.namespace for entry in here})) > 1:
                     raise UnmatchedError(f"the report has it in {', '.join(namespaces)}; choose with -n")
                 return here
-        if elsewhere := sorted({entry.namespace for entries in candidates for entry in entries}):
+        if elsewhere := sorted({place for by_namespace in found for place in by_namespace}):
             raise UnmatchedError(f"the report has it in {', '.join(elsewhere)}, not in {namespace}")
         raise UnmatchedError("it is not in the report")
+
+    def _clues(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> Iterator[_Clue]:
+        """What the object may be known by, the surest first."""
+        name = name_of(document).rstrip("-.")
+        identifier = kind_id(self._kinds, kind.kind, kind.group)
+        yield _Clue(identifier, "name", name)
+        yield _Clue(identifier, "member", name)
+        for label in sorted(self._labels):
+            for holder in (document, *(container.pod for container in containers)):
+                if isinstance(value := dig(holder, "metadata", "labels", label), str):
+                    yield _Clue(identifier, f"label {label}", value)
+        if len(name) <= _LONGEST_NAME:
+            yield _Clue(identifier, "stem", stems([name]).get(name, name))
+        yield _Clue(None, "name", name)
 
 
 def _may_be_in(entry: Recommendation, namespace: str | None, kind: Kind) -> bool:
     unstated = entry.kind != kind.kind and entry.namespace == DEFAULT_NAMESPACE  # by a usage file
     return unstated or namespace in (None, entry.namespace)
-
-
-def _has_label(entry: Recommendation, document: Json, containers: Sequence[ContainerRef]) -> bool:
-    label = entry.pool.label if entry.pool else None
-    holders = (document, *(container.pod for container in containers))
-    return bool(label) and any(dig(each, "metadata", "labels", label or "") == entry.name for each in holders)
 
 
 def entry_for(
