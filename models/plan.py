@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
 from models.kube.owners import Target
-from models.report import Period
+from models.report import FlagValue, Period, ScaleToZero
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json, Value
 
@@ -78,6 +78,9 @@ class Move(Value):
     """Whether it is a service, whose rollouts may start a pod before they stop one."""
     queue: str | None = None
     """Its Kueue LocalQueue."""
+    flag: FlagValue | None = Field(default=None, exclude_if=lambda flag: flag is None)
+    """From `--accept lower-reservation`: it is set in the same write as the GPU."""
+    scale_to_zero: ScaleToZero | None = Field(default=None, exclude_if=lambda how: how is None)
 
 
 class IdleWorkload(Value):
@@ -126,6 +129,8 @@ class Plan(Value):
     nodes: tuple[NodePlan, ...]
     mig_parted_config: str
     moves: tuple[Move, ...] = ()
+    other_changes: tuple[Move, ...] = ()
+    """Accepted alternatives that leave the GPU request as it is, so that `planned` is `current`."""
     order: tuple[str, ...] = ()
     """The changed nodes, emptiest first."""
     steps: tuple[str, ...] = ()

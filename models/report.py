@@ -124,14 +124,25 @@ class ScaleToZero(Value):
     """How often work came after it would have gone to sleep."""
 
 
+class FlagValue(Value):
+    """A number to give one of a program's flags."""
+
+    name: str = Field(pattern=r"^--[a-z][a-z0-9_-]{0,62}$")
+    value: str = Field(pattern=r"^[0-9]{1,20}(\.[0-9]{1,6})?$")
+
+
 class Alternative(Value):
-    """Advice for a person to weigh. It is never in a SIZE, and is never applied."""
+    """Advice for a person to weigh. It is never in a SIZE, and only `--accept` makes it a change."""
 
     type: Literal["fraction", "time-slicing", "gpu-type", "lower-reservation", "fewer-gpus", "scale-to-zero"]
     message: str
     gpu: Gpu | None = None
     gpu_model: str | None = None
     scale_to_zero: ScaleToZero | None = Field(default=None, exclude_if=lambda how: how is None)
+    flag: FlagValue | None = Field(default=None, exclude_if=lambda flag: flag is None)
+    """With `lower-reservation`: what to set, on `gpu` if there is one. Absent where it is not known."""
+    gpu_hours_saved: float | None = Field(default=None, exclude_if=lambda hours: hours is None)
+    """What `--accept` of it would have freed in the window. Absent where that cannot take it."""
 
 
 class Outcome(Value):
@@ -230,6 +241,8 @@ class Savings(Value):
     gpu_hours_now: float = 0
     gpu_hours_after_repartitioning: float = 0
     gpu_hours_unchecked: float = 0
+    gpu_hours_by_alternatives: float = 0
+    """What `--accept` would free beyond `gpu_hours` and the idle hours, by each entry's best alternative."""
     money: float | None = None
 
 

@@ -21,6 +21,7 @@ from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
 from models.kube.pod_resources import pod_budget, read_amounts
 from models.kube.waking import knative_waker
+from models.runtimes.weights import stated_weights
 from models.sizes import Gpu, Size
 from models.usage.buckets import Window
 from models.usage.history import PodRecord, Track
@@ -98,6 +99,7 @@ def workload_of(
         ignored_by=opt_out or "",
         stop_at=min(filter(None, stops), default=None),
         waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
+        stated_weights=stated_weights([document, described.pod if described else None]),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
         reading=_busiest(list(filter(None, readings))),
         findings=(

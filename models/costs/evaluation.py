@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
+from models.costs.alternative_hours import with_hours
 from models.costs.namespace_defaults import suggest_limit_range, suggest_quota
 from models.costs.notebook_sizes import suggest_notebook_sizes
 from models.costs.other_gpus import cheaper_gpu, offers_of
@@ -51,7 +52,8 @@ class CostEvaluator:
                     update = _update(entry, costs, own)
                     if other := cheaper_gpu(entry, offers, self._rates):
                         update["alternatives"] = (*entry.alternatives, other)
-                    done[entry.key] = entry.model_copy(update=update)
+                    card = self._rates.cards.get(entry.gpu_model or "")
+                    done[entry.key] = with_hours(entry.model_copy(update=update), card)
         entries = [done[entry.key] for entry in recommendations]
         notebooks = suggest_notebook_sizes(chain(*owners), self._rates.cards)
         return entries, NamespaceSummary(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from models.costs.alternative_hours import hours_by_alternatives
 from models.kube.node_index import NodeIndex
 from models.report import Recommendation, Savings, Spend, Totals
 from models.resize.availability import moves
@@ -36,6 +37,7 @@ def _savings(entries: Sequence[Recommendation], model: ModelName, node_index: No
         gpu_hours_now=rounded(hours["now"]),
         gpu_hours_after_repartitioning=rounded(hours["repartition"]),
         gpu_hours_unchecked=rounded(hours["unknown"]),
+        gpu_hours_by_alternatives=rounded(sum(hours_by_alternatives(entry, model) for entry in entries)),
         money=add_known(outcome.money_saved for outcome, _ in outcomes),
     )
 

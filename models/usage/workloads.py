@@ -92,6 +92,7 @@ class Workload:
     pod_budget: Resources = field(default_factory=lambda: Resources({}, {}))  # the pod's `spec.resources`
     claim: GpuClaim | None = None  # where DRA gives it its GPU
     ignored: bool = False
+    stated_weights: str | None = None  # the size of its model's weights, as its owner annotated it
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
     stop_at: datetime | None = None  # when `reclaim` has warned that it will stop the owner
     waker: Waker | None = None  # what would start it again on a request

@@ -2,12 +2,14 @@
 
 import math
 import re
+from typing import NamedTuple
 
 from models.devices.catalog import GpuModel, MigProfile
 from models.findings import FindingCode
 from models.quantities import MIB
-from models.report import Alternative, GpuNeed
+from models.report import Alternative, FlagValue, GpuNeed
 from models.runtimes.parsing import SettingValue
+from models.runtimes.weights import WEIGHTS_ANNOTATION, weights_mib
 from models.sizing.context import SizingContext
 from models.sizing.gpu.hardware import request_for
 from models.sizing.gpu.slices import shortfall
@@ -24,6 +26,13 @@ _LOG_LINE = '"Model loading took" in its start-up log'
 _EXPERTS = re.compile(r"(?<![a-z])(?:moe|\d+b-\d+e)(?![a-z])")  # may count only the parameters of one token
 _WIDE = re.compile(r"--dtype[= ]float(?:32)?(?!\w)")
 _PARAMETERS = re.compile(r"(?<![a-z0-9.])(?:(\d{1,2})x)?(\d{1,3}(?:\.\d{1,2})?)b(?![a-z0-9])")
+_SHARE_FLAG = "--gpu-memory-utilization"
+
+
+class _Offer(NamedTuple):
+    text: str
+    profile: MigProfile | None = None
+    value: str | None = None  # for the flag: on that slice, or else on today's GPU
 
 
 def advise_on_cache(
@@ -35,7 +44,7 @@ def advise_on_cache(
     """
     timeline, held = context.history("gpu memory"), context.workload.current.gpu
     used, reserved = timeline.peak(Metric.KV_CACHE_PEAK), timeline.peak(Metric.GPU_MEMORY_PEAK) or 0
-    name = flag.name if flag else "--gpu-memory-utilization"
+    name = flag.name if flag else _SHARE_FLAG
     if used is None or held is None:
         return f"Scrape its metrics for KV-cache advice, or lower {name} under a load test."
     if not 0 <= used <= 1:
@@ -56,26 +65,30 @@ def advise_on_cache(
         offer = _smaller_share(context, card, now, need, reserved, kept)
     if isinstance(offer, str):
         return f"{seen}, but {offer}."
-    message, gpu = f"{seen}. {offer[0]} {_CAUTION}", offer[1] and request_for(context, card, offer[1])
-    context.alternatives.append(Alternative(type="lower-reservation", message=message, gpu=gpu))
+    message = f"{seen}. {offer.text} {_CAUTION}"
+    gpu = offer.profile and request_for(context, card, offer.profile)
+    lower = FlagValue(name=name, value=offer.value) if offer.value and name.startswith("--") else None
+    context.alternatives.append(Alternative(type="lower-reservation", message=message, gpu=gpu, flag=lower))
     return message
 
 
 def _smaller_cache(
     card: GpuModel, now: MigProfile | None, need: GpuNeed, reserved: float, kept: float, flag: SettingValue
-) -> tuple[str, MigProfile | None] | str:
+) -> _Offer | str:
     """For a cache given as an amount: the advice and the slice that it allows, or why there is none."""
     if flag.value is None or flag.value / MIB >= reserved:
         return f"the value of {flag.name} cannot be read or makes no sense"
     if flag.setting.sets == "count":
-        return f"{flag.name} {math.ceil(flag.value * kept)} would do, in place of {flag.value:.0f}.", None
+        blocks = str(math.ceil(flag.value * kept))
+        return _Offer(f"{flag.name} {blocks} would do, in place of {flag.value:.0f}.", value=blocks)
     cache = math.ceil(flag.value / MIB * kept)
     wanted = reserved - flag.value / MIB + cache
     profile = _slice_for(card, now, need.model_copy(update={"memory_mib": wanted / _SLICE_RESERVATION}))
     text = (
         f"{flag.name} {cache * MIB} ({cache:,} MiB) would do, and it would then hold about {wanted:,.0f} MiB"
     )
-    return text + (f", which fits a {profile.name} slice." if profile else "."), profile
+    text += f", which fits a {profile.name} slice." if profile else "."
+    return _Offer(text, profile, str(cache * MIB))
 
 
 def _smaller_share(
@@ -85,11 +98,16 @@ def _smaller_share(
     need: GpuNeed,
     reserved: float,
     kept: float,
-) -> tuple[str, MigProfile | None] | str:
+) -> _Offer | str:
     """For --gpu-memory-utilization: the advice and the slice that it allows, or why there is none."""
-    if (named := _named_weights(context, reserved)) is None:
-        return _with_unknown_weights(card, now, need, reserved, kept), None
-    weights, basis = named
+    stated = context.workload.stated_weights
+    known = _named_weights(context, reserved) if stated is None else _stated_weights(stated, reserved)
+    if isinstance(known, str):
+        return known
+    if known is None:
+        state = f"Annotate it {WEIGHTS_ANNOTATION} with that size, and the next report gives the setting."
+        return _Offer(f"{_with_unknown_weights(card, now, need, reserved, kept)} {state}")
+    weights, basis = known
     wanted = weights + kept * (reserved - weights)
     if wanted > reserved * 0.9:
         return f"with {basis} and twice that peak, little would be freed"
@@ -101,7 +119,7 @@ def _smaller_share(
         text += (
             f", or {_SLICE_RESERVATION:g} on a {profile.name} slice if {_LOG_LINE} is {most:g} GiB or less"
         )
-    return f"{text}.", profile
+    return _Offer(f"{text}.", profile, f"{_SLICE_RESERVATION if profile else setting:g}")
 
 
 def _with_unknown_weights(
@@ -127,6 +145,16 @@ def _with_unknown_weights(
 def _most_weights_gib(card: GpuModel, profile: MigProfile, reserved: float, kept: float) -> float:
     room = (card.usable_mib(profile) * _SLICE_RESERVATION - kept * reserved) / (1 - kept)
     return math.floor((room - _RUNTIME_MIB) / 1024 * 10) / 10
+
+
+def _stated_weights(text: str, reserved: float) -> tuple[float, str] | str:
+    """The MiB of weights and runtime by the annotation, with their basis; or what is wrong with it."""
+    mib = weights_mib(text)
+    if mib is None:
+        return f"its annotation {WEIGHTS_ANNOTATION} is not a size; write it with a unit, as in 15Gi"
+    if mib >= reserved:
+        return f"its annotation {WEIGHTS_ANNOTATION} states more than it holds on the GPU; correct that"
+    return mib + _RUNTIME_MIB, f"the {mib / 1024:.3g} GiB of weights that its annotation states"
 
 
 def _named_weights(context: SizingContext, reserved: float) -> tuple[float, str] | None:
