@@ -81,7 +81,8 @@ def edits_for(
     for area, values in changes.items():
         for key, after in values.items():
             block = block_path(container, area)
-            if (before := _get(document, block, key)) != after:
+            before = dig(container.resources, area, key) if area in resources else _get(document, block, key)
+            if before != after:
                 absent = sum(dig(document, *block[: depth + 1]) is None for depth in range(len(block)))
                 where = {"role": container.role, "container": container.name, "area": area, "key": key}
                 edits.append(Edit(**where, before=before, after=after, new_blocks=absent))

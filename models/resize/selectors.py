@@ -25,7 +25,8 @@ def selector_changes(
     Under the `single` strategy and on GKE, only the node says which slice a pod gets.
     """
     old, new, held = advice.current.gpu, advice.wanted.gpu, placement.node_selector
-    if advice.selector or new is None or old is None or old.profile == new.profile:
+    old = old or Gpu(resource=nvidia.WHOLE_GPU, count=1)
+    if advice.selector or new is None or old.profile == new.profile:
         return dict(advice.selector)
     stale: dict[str, str | None] = {key: None for key in held if nvidia.single_profile({key: held[key]})}
     if new.resource != nvidia.WHOLE_GPU or (new.profile is None and old.resource != nvidia.WHOLE_GPU):

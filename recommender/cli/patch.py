@@ -41,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NS",
         help="for objects that name none (default: wherever the report has them)",
     )
+    add(
+        "--like",
+        metavar="NAME",
+        help="use the sizes of this workload of the report, whatever the manifest is called",
+    )
+    add("--at", metavar="PATH", help="write one container's resources at this dotted path, as in Helm values")
+    add("--container", metavar="[ROLE/]NAME", help="with --like or --at, where the workload has several")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("-i", "--in-place", action="store_true", help="rewrite the files and print nothing")
     how.add_argument("--kustomize", action="store_true", help="print a Kustomize component with the changes")
@@ -52,6 +59,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from models.devices.catalog import load_catalog
     from models.kube.kinds import load_kinds
     from models.report import Report
+    from recommender.patching.choosing import entries_like
     from recommender.patching.manifests import Patcher
     from recommender.patching.trees import MAX_MIB
 
@@ -62,10 +70,21 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         what = "synthetic demo data" if report.source == "demo" else "Kruize's rules, for comparison only"
         _log.warning("The sizes in this report come from %s.", what)
     kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
-    patcher = Patcher(report, settings.model, kinds, catalog, arguments.namespace)
+    chosen = arguments.like or arguments.at
+    like = (
+        entries_like(report, arguments.like, arguments.namespace, arguments.container, kinds)
+        if chosen
+        else ()
+    )
+    patcher = Patcher(report, settings.model, kinds, catalog, arguments.namespace, like=like, at=arguments.at)
     # Every file is read and checked before any is written.
     outcomes = {
-        path: patcher.patch(read_bytes(path, MAX_MIB), str(path), edit=not arguments.kustomize)
+        path: patcher.patch(
+            read_bytes(path, MAX_MIB),
+            str(path),
+            edit=not arguments.kustomize,
+            overrides=_overrides(path, arguments),
+        )
         for path in paths
     }
     for path, outcome in outcomes.items():
@@ -82,7 +101,17 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
+def _overrides(path: Path, arguments: argparse.Namespace) -> bool:
+    from recommender.patching.overrides import is_chart_default, is_kustomize_patch
+
+    return not is_chart_default(path) if arguments.at else is_kustomize_patch(path)
+
+
 def _check(paths: list[Path], arguments: argparse.Namespace) -> None:
+    if arguments.at and arguments.kustomize:
+        raise UsageError("--at cannot go with --kustomize.", "Add --in-place instead, or neither.")
+    if arguments.container and not (arguments.like or arguments.at):
+        raise UsageError("--container chooses within one workload.", "Add --like NAME.")
     if len(paths) > 1 and not (arguments.in_place or arguments.kustomize):
         raise UsageError("Only one manifest can go to stdout.", "Add --in-place or --kustomize.")
     if Path("-") in paths and (arguments.in_place or arguments.report == Path("-")):
@@ -104,12 +133,13 @@ def _component(outcomes: list["PatchedManifest"]) -> str:
     from recommender.patching.kustomize import component
 
     objects = [pair for outcome in outcomes for pair in outcome.objects]
+    everything = [document for outcome in outcomes for document in outcome.read]
     named = [pair for pair in objects if dig(pair[0], "metadata", "name")]
     if len(named) < len(objects):
         _log.warning(
             "Kustomize cannot select an object that has only a generateName; patch its file instead."
         )
-    return component(named, [new for outcome in outcomes for new in outcome.created])
+    return component(named, [new for outcome in outcomes for new in outcome.created], everything)
 
 
 def _overwrite(path: Path, data: bytes) -> None:

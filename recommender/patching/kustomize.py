@@ -4,6 +4,7 @@ JSON Patch, since a strategic merge replaces whole lists in a custom resource.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,14 +13,26 @@ from models.values import Json, dig
 from recommender.formats import yaml_text
 
 _HEAD = "apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\n"
+_WHY_REPLACED = (
+    "# These change nothing. They fail the build if an object is not found, as under a namePrefix, where a\n"
+    "# patch would do nothing in silence."
+)
 _WHY_GENERATED = (
     "# A component cannot hold an object inline. So each new ResourceClaimTemplate starts as an empty\n"
     "# ConfigMap, which a patch below turns into the template."
 )
 
 
-def component(objects: Iterable[tuple[Json, Json]], created: Iterable[Json] = ()) -> str:
-    """`objects` has each object before and after. Kustomize can select only those that have a name."""
+def component(
+    objects: Iterable[tuple[Json, Json]], created: Iterable[Json] = (), everything: Iterable[Json] = ()
+) -> str:
+    """`objects` has each object before and after. Kustomize can select only those that have a name.
+
+    An overlay sets its `namespace:` only after its components have run. So a namespace is named only where
+    `everything` that was read has the same name in another.
+    """
+    names = Counter((document["kind"], dig(document, "metadata", "name")) for document in everything)
+    required: list[Json] = []
     new = list({str(document["metadata"]): document for document in created}.values())
     blanks = [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": document["metadata"]} for document in new]
     lines = []
@@ -29,15 +42,27 @@ def component(objects: Iterable[tuple[Json, Json]], created: Iterable[Json] = ()
             "group": str(before.get("apiVersion") or "").rpartition("/")[0],
             "kind": str(before["kind"]),
         }
-        for key in ("name", "namespace"):
-            target[key] = re.sub(r"([^\w-])", r"\\\1", str(dig(before, "metadata", key) or ""))
+        ambiguous = names[before["kind"], dig(before, "metadata", "name")] > 1 or before in blanks
+        for key in ("name", "namespace") if ambiguous else ("name",):
+            target[key] = str(dig(before, "metadata", key) or "")
+        if before not in blanks:
+            required.append(_required({key: value for key, value in target.items() if value}))
+        target |= {key: re.sub(r"([^\w-])", r"\\\1", target.get(key, "")) for key in ("name", "namespace")}
         lines += yaml_text.block([{"target": {key: value for key, value in target.items() if value}}])
         lines += ["  options: {allowKindChange: true}"] * (before["kind"] != after["kind"])
         operations = [f"    - {yaml_text.flow(each)}" for each in _operations(before, after, ())]
         lines += ["  patch: |-", *operations]
     generators = [document["metadata"] | {"options": {"disableNameSuffixHash": True}} for document in new]
     generated = [_WHY_GENERATED, *yaml_text.block({"configMapGenerator": generators})] if new else []
-    return _HEAD + "\n".join([*generated, "patches:" if lines else "patches: []", *lines]) + "\n"
+    checks = [_WHY_REPLACED, "replacements:", *(f"- {yaml_text.flow(check)}" for check in required)] * bool(
+        required
+    )
+    return _HEAD + "\n".join([*generated, "patches:" if lines else "patches: []", *lines, *checks]) + "\n"
+
+
+def _required(selector: Json) -> Json:
+    """Copies an object's name onto itself, which is an error if there is no such object."""
+    return {"source": selector, "targets": [{"select": selector, "fieldPaths": ["metadata.name"]}]}
 
 
 def _operations(before: Any, after: Any, path: Path) -> Iterator[Json]:

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.patching.additions import list_key, with_objects
+from recommender.patching.choosing import as_change_from, entry_like, only_entry
+from recommender.patching.overrides import as_merged, container_at, write_nulls
 from recommender.patching.splicing import rewrite
 from recommender.patching.trees import UnreadableError, manifest_value, parse, unshared
 
@@ -27,8 +29,10 @@ _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM
 
 @dataclass
 class PatchedManifest:
+    overrides: bool = False
     data: bytes = b""
     objects: list[tuple[Json, Json]] = field(default_factory=list)  # each changed one, before and after
+    read: list[Json] = field(default_factory=list)  # every object, changed or not
     created: list[Json] = field(default_factory=list)  # the new ResourceClaimTemplates
     changed: list[str] = field(default_factory=list)  # a line for each container
     notes: list[str] = field(default_factory=list)
@@ -43,15 +47,21 @@ class Patcher:
         kinds: Mapping[str, Kind],
         catalog: Catalog,
         namespace: str | None = None,
+        like: Sequence[Recommendation] = (),
+        at: str | None = None,
     ) -> None:
-        self._model, self._kinds = model, kinds
+        """`like` has the entries to use, whatever an object is called; `at` is a path to one's resources."""
+        self._model, self._kinds, self._like, self._at = model, kinds, like, at
         self._resizer = Resizer(catalog, report.nodes, FOR_MANIFESTS)
         self._matcher = Matcher(report, kinds, namespace)
 
-    def patch(self, data: bytes, name: str, edit: bool = True) -> PatchedManifest:
-        """`name` is the file's, for messages. With `edit`, the result has the text, encoded as it came."""
+    def patch(self, data: bytes, name: str, edit: bool = True, overrides: bool = False) -> PatchedManifest:
+        """`name` is the file's, for messages. With `edit`, the result has the text, encoded as it came.
+
+        `overrides` is for a file that is merged over a base.
+        """
         mark, encoding = _encoding(data)
-        outcome = PatchedManifest()
+        outcome = PatchedManifest(overrides=overrides)
         try:
             text = data[len(mark) :].decode(encoding)
             trees = parse(text)
@@ -62,13 +72,11 @@ class Patcher:
             raise RightsizerError(f"{name}, {error.args[0]}.", error.args[1]) from error
         wanted = [unshared(tree.value) for tree in trees]
         objects = [each for document in wanted for each in _objects(document)]
-        if any(isinstance(each, dict) and not each.get("kind") and _has_containers(each) for each in wanted):
-            outcome.warnings.append(f"{name} has a document with containers but no kind; it is left as it is")
-        elif not objects:
-            outcome.warnings.append(f"{name} holds no Kubernetes object")
-        ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and is_opted_out([each])}
-        for each in objects:
-            self._patch_object(each, ignored, outcome)
+        outcome.read = objects
+        if self._at:
+            self._patch_at(self._at, wanted, name, outcome)
+        else:
+            self._patch_objects(wanted, objects, name, outcome)
         present = {_identity(each) for each in objects}
         outcome.created = [new for new in outcome.created if _identity(new) not in present]
         try:
@@ -85,6 +93,59 @@ class Patcher:
         outcome.data = mark + result.encode(encoding)
         return outcome
 
+    def _patch_at(self, path: str, documents: list[Any], name: str, outcome: PatchedManifest) -> None:
+        entry = only_entry(self._like)
+        places = [(each, found) for each in documents if (found := container_at(each, path, entry.container))]
+        if len(places) != 1:
+            cause = (
+                f"{len(places)} documents of {name} have a place for {path}."
+                if places
+                else f"{name} has no place for {path}."
+            )
+            raise RightsizerError(
+                cause, "Give the path of the resources block; the key above it must exist, in one document."
+            )
+        document, container = places[0]
+        beside = ("nodeSelector", "tolerations", "podAnnotations")
+        before = unshared([dig(document, *container.pod_fields_path, key) for key in beside])
+        if (
+            others := container.resources.keys() - {"requests", "limits", "claims"}
+            if isinstance(container.resources, dict)
+            else ()
+        ):
+            raise RightsizerError(
+                f"{path} in {name} is not a resources block: it has {min(map(str, others))}.",
+                f"Try --at {path}.resources.",
+            )
+        try:
+            if entry.claim or entry.has(FindingCode.IGNORED):
+                raise UnmatchedError(
+                    "its GPU is a DRA claim" if entry.claim else f"it has {IGNORE_ANNOTATION}"
+                )
+            self._patch_container(document, container, entry, [], path, outcome)
+        except UnmatchedError as reason:
+            raise RightsizerError(f"{path} in {name} is left as it is, since {reason}.") from reason
+        if [dig(document, *container.pod_fields_path, key) for key in beside] != before:
+            outcome.warnings.append(
+                f"{path}: check that the chart reads the keys that were written beside it"
+            )
+
+    def _patch_objects(
+        self, wanted: list[Any], objects: list[Json], name: str, outcome: PatchedManifest
+    ) -> None:
+        workloads = [each for each in objects if kind_of(each, self._kinds)]
+        if self._like and len(workloads) > 1:
+            raise RightsizerError(
+                f"--like is for one workload, and {name} has {len(workloads)}.", "Give it one by itself."
+            )
+        if any(isinstance(each, dict) and not each.get("kind") and _has_containers(each) for each in wanted):
+            outcome.warnings.append(f"{name} has a document with containers but no kind; it is left as it is")
+        elif not objects:
+            outcome.warnings.append(f"{name} holds no Kubernetes object")
+        ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and is_opted_out([each])}
+        for each in objects:
+            self._patch_object(each, ignored, outcome)
+
     def _patch_object(self, document: Json, ignored: set[str], outcome: PatchedManifest) -> None:
         label = f"{document['kind']} {name_of(document)}"
         kind = kind_of(document, self._kinds)
@@ -96,7 +157,7 @@ class Patcher:
             return
         before, containers = unshared(document), kind.containers(document)
         try:
-            entries = self._matcher.entries(document, kind, containers)
+            entries = list(self._like) or self._matcher.entries(document, kind, containers)
         except UnmatchedError as reason:
             outcome.warnings.append(f"{label}: left as it is, since {reason}")
             return
@@ -108,7 +169,12 @@ class Patcher:
         for container in containers:
             where = ", ".join(filter(None, (label, container.role, container.name)))
             try:
-                if entry := entry_for(container, containers, entries, kind):
+                entry = (
+                    entry_like(container, containers, entries)
+                    if self._like
+                    else entry_for(container, containers, entries, kind)
+                )
+                if entry:
                     unused.pop(entry.key, None)
                     self._patch_container(document, container, entry, entries, where, outcome)
                 elif not container.init:
@@ -134,13 +200,22 @@ class Patcher:
             raise UnmatchedError("its tolerations are not a list")
         if problem := _misshapen(document, container):
             raise UnmatchedError(f"its {problem} is not a map")
+        # In a custom kind a list is replaced whole, so there a container is all that it says.
+        merges = outcome.overrides and (bool(self._at) or _merges_by_key(document, container))
         others = [from_entry(other, self._model) for other in entries]
         try:
-            resize = self._resizer.resize(document, container, from_entry(entry, self._model), others=others)
+            container, advice = (
+                as_merged(container, entry if merges else None),
+                from_entry(entry, self._model),
+            )
+            advice = as_change_from(container.size(), advice) if self._like else advice
+            resize = self._resizer.resize(document, container, advice, others=others)
         except ValueError as error:
             raise UnmatchedError(f"its size cannot be read: {str(error).splitlines()[0]}") from error
         for edit in resize.edits:
             set_value(document, block_path(container, edit.area), edit.key, manifest_value(edit))
+        if merges:
+            write_nulls(document, container, resize.edits)
         said = [_say(edit) for edit in resize.edits]
         if change := resize.claim:
             put(document, change.path, change.after)
@@ -182,6 +257,11 @@ def _with_created(text: str, objects: list[Json], created: list[Json]) -> str | 
     found = [document for tree in parse(result) for document in _objects(tree.value)]
     new = parse(json.dumps(created))[0].value  # numbers are text here, as in `found`
     return result if found in (objects + new, new + objects) else None
+
+
+def _merges_by_key(document: Json, container: ContainerRef) -> bool:
+    built_in = "." not in str(document.get("apiVersion")).rpartition("/")[0]
+    return built_in or not any(isinstance(part, int) for part in container.resources_path)
 
 
 def _has_containers(value: Any) -> bool:

@@ -1,0 +1,101 @@
+"""Files that are merged key by key over something else: a Kustomize patch, or Helm values.
+
+Taking a key out of such a file lets the base's value through, so a removal is written as null.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from collectors.text_files import read_text
+from models.devices.requests import gpu_limits
+from models.errors import RightsizerError, UsageError
+from models.kube.kinds import ContainerRef
+from models.report import Recommendation
+from models.resize.edits import Edit, block_path
+from models.values import Json, dig, put
+
+_KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
+_FOLDERS_UP = 3
+_SECTIONS = ("requests", "limits")
+
+
+def is_kustomize_patch(path: Path) -> bool:
+    """Whether a kustomization in its folder, or a little above, lists the file as a patch."""
+    path = path.absolute()
+    for listing in (folder / name for folder in path.parents[:_FOLDERS_UP] for name in _KUSTOMIZATIONS):
+        try:
+            content = yaml.safe_load(read_text(listing)) if listing.is_file() else None
+        except (yaml.YAMLError, RecursionError, RightsizerError):
+            continue  # Kustomize could not build it either
+        for key in ("patches", "patchesStrategicMerge"):
+            for patch in patches if isinstance(patches := dig(content, key), list) else ():
+                named = dig(patch, "path") or patch
+                if (
+                    isinstance(named, str)
+                    and "\n" not in named
+                    and (listing.parent / named).resolve() == path.resolve()
+                ):
+                    return True
+    return False
+
+
+def is_chart_default(path: Path) -> bool:
+    """A chart's own values have nothing under them."""
+    return path.name == "values.yaml" and path.with_name("Chart.yaml").is_file()
+
+
+def as_merged(container: ContainerRef, entry: Recommendation | None) -> ContainerRef:
+    """The container without its nulls. If it names no GPU, it has the entry's from its base."""
+    sections = {
+        section: {
+            key: value for key, value in (container.resources.get(section) or {}).items() if value is not None
+        }
+        for section in _SECTIONS
+    }
+    merged = replace(container, spec={**container.spec, "resources": container.resources | sections})
+    if entry and entry.current.gpu and merged.size().gpu is None:
+        sections["limits"] |= gpu_limits(entry.current.gpu)
+    return merged
+
+
+def write_nulls(document: Json, container: ContainerRef, edits: Sequence[Edit]) -> None:
+    """The base may name its GPU under `requests` too."""
+    for edit in (edit for edit in edits if edit.after is None):
+        both = edit.resource == "gpu" and edit.area in _SECTIONS
+        for area in ("requests", "limits") if both else (edit.area,):
+            block = block_path(container, area)
+            put(document, (*block, edit.key), "")
+            dig(document, *block)[edit.key] = None
+
+
+def container_at(document: Any, dotted: str, name: str) -> ContainerRef | None:
+    """The `resources` block at a path such as `workers.0.resources`; None if its parent is not there.
+
+    A dot in a key is written `\\.`. Charts take `nodeSelector`, `tolerations` and `podAnnotations` beside it.
+    """
+    parts = [
+        part.replace("\\.", ".")
+        for part in re.split(r"(?<!\\)\.", re.sub(r"\[(\d+)]", r".\1", dotted.removeprefix(".")))
+    ]
+    if not all(parts):
+        raise UsageError(
+            f"--at {dotted} is not a path.", "Give keys joined by dots, such as worker.resources."
+        )
+    path: tuple[str | int, ...] = ()
+    for part in parts[:-1]:
+        in_list = isinstance(dig(document, *path), list) and part.isdecimal() and len(part) < 9
+        path = (*path, int(part) if in_list else part)
+    parent = dig(document, *path)
+    if not isinstance(parent, dict):
+        return None
+    pod = {
+        "metadata": {"annotations": parent.get("podAnnotations")},
+        "spec": {**parent, "resources": None, "containers": [{"name": name}]},
+    }
+    spec = {**parent, "resources": parent.get(parts[-1])}
+    return ContainerRef(None, name, spec, (*path, parts[-1]), pod, (*path, "podAnnotations"), path, None)
