@@ -22,7 +22,7 @@ from models.sizing.options import Options
 from models.sizing.policy import policies_of
 from models.sizing.whole_pod import reconcile_pods
 from models.sizing.workload import size_workload
-from models.usage.buckets import Window
+from models.usage.buckets import HOUR_SECONDS, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 from recommender.settings import Settings
@@ -47,8 +47,23 @@ def run(settings: Settings, now: datetime) -> Report:
 def options_of(settings: Settings) -> Options:
     tuning: dict[ModelName, dict[str, float]] = {"cost": settings.cost, "performance": settings.performance}
     policies_of(tuning)  # refuses a bad key before any namespace is read
+    catalog = load_catalog(settings.gpus)
+    if (settings.target_gpu or settings.min_history) and not (
+        settings.files and settings.policy == "default"
+    ):
+        raise UsageError(
+            "--target-gpu and --min-history are for a trial run's log.",
+            "Give it with --from, and no --policy.",
+        )
+    if settings.target_gpu and not catalog.find(settings.target_gpu):
+        known = ", ".join(model.id for model in catalog.models)
+        raise UsageError(
+            f"--target-gpu {settings.target_gpu} is not in the catalogue.", f"Name one of: {known}."
+        )
     return Options(
-        catalog=load_catalog(settings.gpus),
+        catalog=catalog,
+        target_gpu=catalog.find(settings.target_gpu),
+        min_history_seconds=settings.min_history or HOUR_SECONDS,
         kinds=load_kinds(settings.kinds),
         runtimes=load_runtimes(settings.runtimes),
         policy=settings.policy,

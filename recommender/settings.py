@@ -115,6 +115,12 @@ class Settings(BaseModel):
     )
     columns: str | None = _setting("source", "the fields of an nvidia-smi log that has no header")
     gpu_model: str | None = _setting("source", "the card, for a file that does not name it")
+    target_gpu: str | None = _setting(
+        "source", "with --from: size for this card instead", meta={"metavar": "CARD"}
+    )
+    min_history: Duration | None = _setting(
+        "source", "with --from: advise from this much history (default: 1h)", meta={"metavar": "LENGTH"}
+    )
     date_order: Literal["dmy", "mdy"] | None = _setting("source", "how a file means 01/02/2026")
     decimal: Literal["point", "comma"] | None = _setting("source", "how a file means 1,234")
     prometheus_only: bool = _setting("prometheus", "do not contact the Kubernetes API server", False)

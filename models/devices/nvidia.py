@@ -46,12 +46,6 @@ def is_gpu_resource(resource: str) -> bool:
     return resource.removesuffix(SHARED_SUFFIX) == WHOLE_GPU or resource.startswith(MIG_PREFIX)
 
 
-def is_plausible_memory(profile: str, memory_mib: int) -> bool:
-    """Whether a slice could have that much. A label may be stale, or be the whole card's."""
-    named = re.search(r"(\d+)gb", profile)
-    return named is not None and 0.5 <= memory_mib / 1024 / max(int(named[1]), 1) <= 1.1
-
-
 def is_gpu_key(key: str) -> bool:
     """Whether a resource, annotation or label is one by which a pod asks for a GPU or a part of one."""
     return key.startswith(("nvidia.com/", "gpu-"))

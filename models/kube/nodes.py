@@ -134,8 +134,7 @@ class Node(Value):
         """A slice's memory as this node's driver reports it, which beats the catalogue."""
         single = profile == self.single_profile and "-MIG-" in self.labels.get(PRODUCT_LABEL, "")
         stated = self._number(nvidia.MEMORY_LABEL if single else f"{mig_resource(profile)}.memory")
-        stated = min(filter(None, (card.usable_mib.get(profile) for card in self.dra_gpus)), default=stated)
-        return stated if stated and nvidia.is_plausible_memory(profile, stated) else None
+        return min(filter(None, (card.usable_mib.get(profile) for card in self.dra_gpus)), default=stated)
 
     def admits(self, placement: Placement) -> bool:
         """Whether the node selector, required node affinity and tolerations allow this node."""

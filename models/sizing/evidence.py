@@ -18,8 +18,6 @@ from models.sizing.wording import counted, duration
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
 
 ENOUGH_SECONDS = HOUR_SECONDS
-# A metric may miss the edges of that hour: a rate needs two scrapes, and exporters notice a pod late.
-ENOUGH_MEASURED_SECONDS = ENOUGH_SECONDS / 2
 WELL_COVERED = 0.9
 LEAST_COVERAGE = 0.45  # about half
 
@@ -28,8 +26,18 @@ _HIGH_SECONDS = 7 * DAY_SECONDS * 0.97  # a week holds the weekly cycle; the sla
 _HIGH_RUNS, _MEDIUM_RUNS = 20, 5  # the next run tops the peak of n like runs about once in n + 1
 _STEADY, _ERRATIC = 0.5, 2.5  # multiples of headroom by which memory peaks differ
 _FAILURES = (FindingCode.CRASH_LOOPING, FindingCode.OOM_KILLED, FindingCode.SIGNALS_DISAGREE)
-_WEAK_EVIDENCE = (FindingCode.SHORT_RUNS, FindingCode.TOO_LITTLE_DATA, FindingCode.SNAPSHOT_ONLY)
+_WEAK_EVIDENCE = (
+    FindingCode.SHORT_HISTORY,
+    FindingCode.SHORT_RUNS,
+    FindingCode.TOO_LITTLE_DATA,
+    FindingCode.SNAPSHOT_ONLY,
+)
 _USAGE = (Metric.CPU_MEAN, Metric.CPU_PEAK, Metric.MEMORY_PEAK, Metric.GPU_MEAN, Metric.GPU_PEAK)
+
+
+def least_measured_seconds(context: SizingContext) -> float:
+    """A metric may miss the edges: a rate needs two scrapes, and exporters notice a pod late."""
+    return context.options.min_history_seconds / 2
 
 
 def has_enough(context: SizingContext) -> bool:
@@ -43,9 +51,15 @@ def has_enough(context: SizingContext) -> bool:
             *ALL_RESOURCES,
         )
         return False
-    if round(timeline.running_seconds) < ENOUGH_SECONDS:
+    if round(timeline.running_seconds) < context.options.min_history_seconds:
         context.add_finding(FindingCode.TOO_LITTLE_DATA, _shortfall(context, timeline), *ALL_RESOURCES)
         return False
+    if round(timeline.running_seconds) < ENOUGH_SECONDS:
+        context.add_finding(
+            FindingCode.SHORT_HISTORY,
+            f"Sized on only {duration(timeline.running_seconds)}. A later phase, such as evaluation or "
+            "saving a checkpoint, may need more memory: make sure that the trial went through each.",
+        )
     return True
 
 
@@ -65,12 +79,13 @@ def is_measured(context: SizingContext, resource: Resource, values: Array) -> bo
         context.add_finding(
             FindingCode.METRICS_MISSING, f"{message} Record it for every pod, throughout.", resource
         )
-    elif seconds >= ENOUGH_MEASURED_SECONDS:
+    elif seconds >= least_measured_seconds(context):
         if resource == "memory" and coverage < WELL_COVERED and not context.has(FindingCode.PARTIAL_DATA):
             note_gaps(context, "Memory samples", coverage)
         return True
     elif seconds or resource in context.restarted:
-        message = f"Has {duration(seconds)} of {name} samples for what runs now, and needs 1 h."
+        needed = duration(context.options.min_history_seconds)
+        message = f"Has {duration(seconds)} of {name} samples for what runs now, and needs {needed}."
         context.add_finding(FindingCode.TOO_LITTLE_DATA, message, resource)
     elif workload.target or current.reserved_cores or current.reserved_bytes:
         message = f"No {name} samples were found. Record them; on a cluster, by scraping cAdvisor."
@@ -118,8 +133,8 @@ def confidence_of(context: SizingContext) -> Confidence:
 
 
 def _shortfall(context: SizingContext, timeline: Timeline) -> str:
-    have, missing = timeline.running_seconds, ENOUGH_SECONDS - timeline.running_seconds
-    text = f"Has {duration(have)} of running history and needs 1 h."
+    have, needed = timeline.running_seconds, context.options.min_history_seconds
+    missing, text = needed - have, f"Has {duration(have)} of running history and needs {duration(needed)}."
     if not have:
         return f"{text} No pod was seen running in the window; queued or suspended time does not count."
     if context.workload.init:

@@ -44,6 +44,9 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             "cost": sizes.cost,
             "performance": sizes.performance,
             "terms": terms,
+            "gpu_model": options.target_gpu.id
+            if options.target_gpu and entry.current.gpu
+            else entry.gpu_model,
             "model_server": is_model_server(context),
             "confidence": evidence.confidence_of(context) if timeline.running_seconds else "low",
             "observed": entry.observed.model_copy(

@@ -11,9 +11,15 @@ OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html")
 
 
 def run(_: argparse.Namespace, settings: Settings) -> int:
+    from models.findings import FindingCode
     from recommender import pipeline
     from recommender.formats.render import render
 
     report = pipeline.run(settings, datetime.now(UTC))
     sys.stdout.write(render(report, settings.output, sys.stdout.encoding))
+    if settings.output == "table" and (settings.target_gpu or settings.min_history):
+        from recommender.formats.resources_block import titled_blocks
+
+        sized = (entry for entry in report.recommendations if not entry.has(FindingCode.TOO_LITTLE_DATA))
+        print(*titled_blocks(sized), sep="\n")
     return pipeline.exit_status(report.findings, settings)

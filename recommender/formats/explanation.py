@@ -8,6 +8,7 @@ from models.sizes import MODEL_NAMES, ModelName
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import LABELS, facts, resource_rows, used_bytes, used_cores
 from recommender.formats.layout import Page
+from recommender.formats.resources_block import resources_block
 
 _LATEST = "latest {} (metrics.k8s.io)"
 
@@ -49,6 +50,8 @@ def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[
         for term, sizes in entry.terms.items()
     ]
     yield ["By term", *page.grid([("", "COST", "PERFORMANCE"), *terms], 2)] if terms else []
+    block = resources_block(entry) if entry.performance != entry.current else []
+    yield ["To paste, by the performance model", *(f"  {line}" for line in block)] if block else []
 
 
 def _steps(label: str, steps: Sequence[Step], page: Page) -> list[str]:

@@ -7,6 +7,7 @@ from models.report import Recommendation, Report
 from models.sizes import ModelName
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import KEPT, facts, resource_rows, saving_lines
+from recommender.formats.resources_block import titled_blocks
 from recommender.formats.terminal import printable
 
 # Markup, then what would become a link, an emoji or a list: `https:`, `www.`, `:smile:`, a leading `-`.
@@ -38,6 +39,7 @@ def render_markdown(report: Report) -> str:
         *_section("Totals", _totals(report)),
         *_section("Advice", _advice(report)),
         *_section("Findings and alternatives", [list(_findings(report))]),
+        *_section("To paste", [_to_paste(report)]),
         *_section("Defaults to suit the performance sizes", [_suggestions(report)]),
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
@@ -98,6 +100,12 @@ def _findings(report: Report) -> Iterator[str]:
             yield from (
                 f"  - Alternative, {_coded(option.type, option.message)}" for option in entry.alternatives
             )
+
+
+def _to_paste(report: Report) -> list[str]:
+    """Each line is a comment or a quoted value, so none can close the fence."""
+    lines = titled_blocks(entry for entry in report.recommendations if entry.performance != entry.current)
+    return ["```yaml", *lines[1:], "```"] if lines else []
 
 
 def _suggestions(report: Report) -> list[str]:

@@ -109,10 +109,3 @@ def test_a_slice_with_replicas_is_shared_and_is_not_offered_as_exclusive(replica
     share = node.resolve(SMALL).share
     assert (share and share.fraction) == fraction
     assert node.offers(SMALL) == (0 if fraction else 28)
-
-
-@pytest.mark.parametrize(
-    ("label", "usable"), [("4864", 4864), ("40960", None), ("5", None), ("0", None), ("-1", None)]
-)
-def test_a_memory_label_that_no_such_slice_could_have_is_not_believed(label, usable):
-    assert Node(name="a", labels={f"{SMALL.resource}.memory": label}).usable_mib("1g.5gb") == usable

@@ -9,8 +9,18 @@ from models.quantities import MIB
 from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.context import SizingContext
-from models.sizing.evidence import ENOUGH_MEASURED_SECONDS
-from models.sizing.gpu import claims, engines, fractions, idleness, ranks, reservations, slices, telemetry
+from models.sizing.evidence import least_measured_seconds
+from models.sizing.gpu import (
+    claims,
+    engines,
+    fractions,
+    idleness,
+    other_card,
+    ranks,
+    reservations,
+    slices,
+    telemetry,
+)
 from models.sizing.gpu.hardware import as_on_nodes
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
 from models.sizing.growth import find_growth
@@ -29,6 +39,8 @@ def size_gpu(context: SizingContext, enough: bool) -> dict[ModelName, Gpu | None
     """Each model's GPU request: the present one, unless there is reason to change it."""
     held = context.workload.current.gpu
     advised = _advise(context, held, enough) if held else None
+    if held and not advised:
+        other_card.find_unsized(context)
     return dict(advised) if advised else dict.fromkeys(MODEL_NAMES, held)
 
 
@@ -66,6 +78,8 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
         return None
     if not context.sizes_only:
         _explain(context, load, needs)
+    if (target := context.options.target_gpu) and target.id != card.id:
+        return other_card.choose_on(context, target, card, needs)
     return _fit(context, as_on_nodes(context, card), held, load, needs)
 
 
@@ -89,7 +103,7 @@ def _measure_load(context: SizingContext, card: GpuModel) -> GpuLoad | None:
     timeline = context.history("gpu")
     use = card_use(timeline, context.options.catalog, card)
     active = use.own >= ACTIVE
-    if timeline.running[active].sum() < ENOUGH_MEASURED_SECONDS:
+    if timeline.running[active].sum() < least_measured_seconds(context):
         active |= (timeline.bursts >= LOW_BURST) & (use.peak > 0)
         if timeline.running[active].sum() < _SERVING_SECONDS:
             if not _reasons_to_keep(context):
