@@ -213,7 +213,7 @@ class Settings(BaseModel):
     )
     same_cluster: bool = _setting("history", "the store's cluster is this one, at a new address", False)
 
-    output: Literal["table", "json", "yaml", "csv", "markdown", "html"] = _setting(
+    output: Literal["table", "json", "yaml", "csv", "markdown", "html", "summary"] = _setting(
         "output", "default: table", "table", meta={"flags": ["-o", "--output"]}
     )
     quiet: bool = _setting("general", "no progress on stderr", False, meta={"flags": ["-q", "--quiet"]})

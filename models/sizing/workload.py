@@ -9,6 +9,7 @@ from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
+from models.sizing.gpu.idleness import stop_command
 from models.sizing.gpu.model_servers import is_model_server, offer_scale_to_zero
 from models.sizing.memory import size_memory
 from models.sizing.options import Options
@@ -39,7 +40,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             inside = window.last(seconds).first_bucket <= timeline.container.first_bucket
             terms[term] = sizes if inside else _decide(context_of(timeline.since(window.end - seconds), True))
     entry = describe(workload, timeline, snapshot, options)
-    return entry.model_copy(
+    entry = entry.model_copy(
         update={
             "cost": sizes.cost,
             "performance": sizes.performance,
@@ -58,6 +59,9 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             "steps": tuple(context.steps),
         }
     )
+    if entry.should_stop:
+        return entry.model_copy(update={"stop_command": stop_command(workload, timeline, options.kinds)})
+    return entry
 
 
 def _decide(context: SizingContext) -> TermSizes:

@@ -10,7 +10,7 @@ from recommender.settings import Settings
 
 USAGE = "%(prog)s [REPORT ...] [options]"
 GROUPS = ("store",)
-OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html")
+OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html", "summary")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

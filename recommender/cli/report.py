@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from recommender.settings import Settings
 
 GROUPS = ("scope", "window", "source", "prometheus", "kubernetes", "sizing", "store", "history")
-OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html")
+OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html", "summary")
 
 
 def run(_: argparse.Namespace, settings: Settings) -> int:

@@ -172,6 +172,10 @@ def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendat
     return heapq.nlargest(most, useful, key=gain)
 
 
+def risk_of(entry: Recommendation) -> str:
+    return next((label for code, label in _RISKS.items() if entry.has(code)), "")
+
+
 def at_risk(report: Report) -> list[Recommendation]:
     risky = (entry for entry in report.recommendations if any(map(entry.has, _RISKS)))
     return [entry for entry in risky if not has_ended(entry, report)]

@@ -48,6 +48,10 @@ class Page:
             lines += _fold(text[done:].strip(), room if lines else WIDTH - len(first), room)
         return [((rest if index else first) + line).rstrip() for index, line in enumerate(lines)]
 
+    def command(self, text: str, indent: str) -> list[str]:
+        """A command on lines of its own, so that it pastes."""
+        return [indent + line for line in _continued(self.safe(text), WIDTH - len(indent))]
+
     def widths(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[int]:
         """Each column as wide as its cells; the widest give way until the row fits."""
         widths = [

@@ -7,6 +7,7 @@ from models.report import Recommendation, Report
 from models.sizes import ModelName
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import KEPT, facts, resource_rows, saving_lines
+from recommender.formats.opening import opening_of
 from recommender.formats.resources_block import titled_blocks
 from recommender.formats.terminal import printable
 
@@ -32,6 +33,7 @@ def render_markdown(report: Report) -> str:
     blocks = [
         [f"# Sizes for {escape(summaries.title(report))}"],
         *([escape(line)] for line in summaries.heading_lines(report)),
+        *_opening(report),
         [
             f"- {_coded(finding.code + where, finding.message)}"
             for finding, where in summaries.report_findings(report)
@@ -43,6 +45,20 @@ def render_markdown(report: Report) -> str:
         *_section("Defaults to suit the performance sizes", [_suggestions(report)]),
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
+
+
+def _opening(report: Report) -> Iterator[list[str]]:
+    opening = opening_of(report)
+    yield [f"**{escape(line)}**" for line in opening.cards]
+    for title, actions in opening.sections:
+        yield [f"## {title}"]
+        # A command is one line that begins with a program's name, so it cannot close its fence.
+        yield [
+            line
+            for action in actions
+            for line in (f"- {escape(action.text)}", "  ```sh", f"  {printable(action.command)}", "  ```")
+        ]
+    yield opening.closing
 
 
 def _section(title: str, blocks: list[list[str]]) -> list[list[str]]:

@@ -7,10 +7,10 @@ from models.report import Report
 
 def render(report: Report, output: str, encoding: str | None = None) -> str:
     """`encoding` is the terminal's: the table must know which characters will have to be spelt out."""
-    if output == "table":
-        from recommender.formats.table import render_table
+    if output in ("table", "summary"):
+        from recommender.formats.table import render_summary, render_table
 
-        return render_table(report, encoding or "utf-8")
+        return (render_table if output == "table" else render_summary)(report, encoding or "utf-8")
     if output == "markdown":
         from recommender.formats.markdown import render_markdown
 

@@ -1,8 +1,7 @@
 """The report for a terminal: 100 columns, no colour, and nothing but ASCII of our own."""
 
-import shlex
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby, zip_longest
 
 from models.findings import FindingCode
@@ -11,6 +10,7 @@ from models.reporting.ordering import recoverable_gpu_hours
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import facts, needs_reading, resource_rows, saving_lines
 from recommender.formats.layout import WIDTH, Page
+from recommender.formats.opening import explain_command, opening_of
 
 _HEADER = ("", "PEAK USE", "LATEST", "NOW", "COST", "PERFORMANCE", "SAVES")
 _LATEST = _HEADER.index("LATEST")
@@ -21,16 +21,37 @@ _LEGEND = "Sizes are request/limit; two savings are cost / performance."
 
 def render_table(report: Report, encoding: str = "utf-8") -> str:
     page = Page(encoding)
-    heading = [summaries.title(report), *summaries.heading_lines(report)]
     sections = (
-        [line for text in heading for line in page.wrap(text)],
+        *_opening(report, page),
         list(_entries(report, page)),
         list(_findings(report, page)),
         list(_suggestions(report, page)),
         list(_totals(report, page)),
         list(_footer(report, page)),
     )
+    return _joined(sections)
+
+
+def render_summary(report: Report, encoding: str = "utf-8") -> str:
+    """The opening block, with the findings on the whole report: those say what it leaves out."""
+    page = Page(encoding)
+    return _joined([*_opening(report, page), list(_findings(report, page))])
+
+
+def _joined(sections: Iterable[list[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+
+def _opening(report: Report, page: Page) -> Iterator[list[str]]:
+    opening = opening_of(report)
+    for texts in ([summaries.title(report), *summaries.heading_lines(report)], opening.cards):
+        yield [line for text in texts for line in page.wrap(text)]
+    for title, actions in opening.sections:
+        lines = [title]
+        for action in actions:
+            lines += [*page.wrap(action.text, "  - "), *page.command(action.command, "    ")]
+        yield lines
+    yield [line for text in opening.closing for line in page.wrap(text)]
 
 
 def _has_readings(report: Report) -> bool:
@@ -136,10 +157,6 @@ def _footer(report: Report, page: Page) -> Iterator[str]:
         return
     yield from page.wrap(_LEGEND + " LATEST is from metrics.k8s.io." * _has_readings(report))
     first = report.recommendations[0]
-    source = {"demo": "--demo", "files": "--from FILE"}.get(
-        report.source, f"-n {shlex.quote(first.namespace)}"
-    )
-    name = "NAME" if first.name.startswith("-") else shlex.quote(first.name)
-    yield from page.wrap(f"For the steps, notes and alternatives: `recommend explain {name} {source}`")
+    yield from page.wrap(f"For the steps, notes and alternatives: `{explain_command(first, report)}`")
     if report.source == "demo":
         yield summaries.SYNTHETIC

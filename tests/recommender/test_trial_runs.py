@@ -60,7 +60,7 @@ def test_the_table_markdown_and_explain_give_the_block_to_paste(run):
     block = {"resources": {"limits": {"nvidia.com/mig-1g.5gb": "1"}}}
     table = run(*flags)[1]
     assert yaml.safe_load(table[table.index("\nresources:") :]) == block
-    assert yaml.safe_load(run(*flags, "-o", "markdown")[1].split("```")[1].removeprefix("yaml")) == block
+    assert yaml.safe_load(run(*flags, "-o", "markdown")[1].split("```yaml")[1].partition("```")[0]) == block
     name = entry_of(run("-o", "json"))[0]["name"]
     assert "nvidia.com/mig-1g.5gb" in run(*flags, command=("explain", name))[1].partition("To paste")[2]
 

@@ -1,0 +1,130 @@
+"""How a report opens: cards held and cards that can be freed, what is at risk, and what to do first."""
+
+import heapq
+import shlex
+from typing import NamedTuple
+
+from models.devices.catalog import load_catalog
+from models.findings import FindingCode
+from models.report import Recommendation, Report
+from models.reporting.cards import Cards, accepted_hours, count_cards
+from recommender.formats import html_figures as figures
+from recommender.formats import words
+
+_MODEL = "performance"
+_MOST_RISKS, _MOST_STEPS = 3, 5
+_REPORT = "report.json"
+
+
+class Action(NamedTuple):
+    text: str
+    command: str
+
+
+class Opening(NamedTuple):
+    cards: list[str]
+    sections: list[tuple[str, list[Action]]]
+    closing: list[str]
+
+
+def opening_of(report: Report) -> Opening:
+    risks = figures.at_risk(report)
+    useful = (
+        entry
+        for entry in report.recommendations
+        if _gain(entry) > (0, 0) and not figures.has_ended(entry, report)
+    )
+    steps = heapq.nlargest(_MOST_STEPS, useful, key=_gain)
+    more = f" (the first {_MOST_RISKS} of {len(risks)})" if len(risks) > _MOST_RISKS else ""
+    sections = [
+        (f"At risk{more}", [_risk(entry, report) for entry in risks[:_MOST_RISKS]]),
+        ("Do this first", [_step(entry, report) for entry in steps]),
+    ]
+    uses_file = any(_REPORT in action.command for _, actions in sections for action in actions)
+    return Opening(
+        _card_lines(count_cards(report, _MODEL, load_catalog())),
+        [(title, actions) for title, actions in sections if actions],
+        [f"To make {_REPORT}, run this with `-o json > {_REPORT}`. `apply` needs --yes to act."] * uses_file,
+    )
+
+
+def _card_lines(cards: Cards) -> list[str]:
+    if not cards.held:
+        return []
+    ways = {
+        "by stopping what is idle": cards.idle,
+        "by resizing": cards.resizing,
+        "by alternatives": cards.alternatives,
+    }
+    parts = ", ".join(f"{_count(amount)} {way}" for way, amount in ways.items() if abs(amount) >= 0.05)
+    freed = (
+        f"Can be freed: {_count(cards.can_be_freed)} ({parts})."
+        if cards.can_be_freed >= 0.05
+        else "This advice frees none."
+    )
+    unknown = f" Not counted: {words.counted(cards.uncounted, 'container')} with an unknown share." * bool(
+        cards.uncounted
+    )
+    return [f"Cards held: {_count(cards.held)}. {freed}{unknown}"]
+
+
+def _count(cards: float) -> str:
+    return f"{cards:,.1f}".removesuffix(".0")
+
+
+def _gain(entry: Recommendation) -> tuple[float, float]:
+    """An idle model server frees only what an alternative of its own does."""
+    waits = entry.has(FindingCode.GPU_IDLE) and entry.model_server
+    hours = 0 if waits else figures.recoverable(entry, _MODEL) or 0
+    return max(hours, accepted_hours(entry)), 0 if waits else figures.money_recoverable(entry, _MODEL) or 0
+
+
+def _name(entry: Recommendation) -> str:
+    return f"{entry.namespace} {words.workload(entry)}"
+
+
+def explain_command(entry: Recommendation, report: Report) -> str:
+    source = {"demo": "--demo", "files": "--from FILE"}.get(
+        report.source, f"-n {shlex.quote(entry.namespace)}"
+    )
+    return f"recommend explain {'NAME' if entry.name.startswith('-') else shlex.quote(entry.name)} {source}"
+
+
+def _risk(entry: Recommendation, report: Report) -> Action:
+    return Action(f"{_name(entry)}: {figures.risk_of(entry)}.", explain_command(entry, report))
+
+
+def _step(entry: Recommendation, report: Report) -> Action:
+    hours, money = _gain(entry)
+    gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
+    advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
+    if entry.should_stop:
+        what, command = "stop it if its owner agrees", entry.stop_command or explain_command(entry, report)
+    elif hours and hours == accepted_hours(entry):
+        best = max(entry.alternatives, key=lambda option: option.gpu_hours_saved or 0)
+        what, command = f"weigh the alternative {best.type}", f"{_change(entry, report)} --accept {best.type}"
+    elif entry.has(FindingCode.GPU_IDLE):
+        what, command = "restart it without its idle GPU", explain_command(entry, report)
+    else:
+        moves = advised.gpu != entry.current.gpu
+        what = (
+            f"{words.gpu(entry.current.gpu)} -> {words.gpu(advised.gpu)}" if moves else "less CPU or memory"
+        )
+        command = _change(entry, report)
+        if availability in ("repartition", "blocked"):
+            what += f", {words.AVAILABILITY[availability]}"
+            command = (
+                f"recommend plan --report {_REPORT}"
+                if availability == "repartition"
+                else explain_command(entry, report)
+            )
+    doubt = ", low confidence" * (entry.confidence == "low" and not entry.should_stop)
+    return Action(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
+
+
+def _change(entry: Recommendation, report: Report) -> str:
+    """`apply` for a live service; `patch` for what only its next manifest can change."""
+    if report.source == "files" or entry.target is None or entry.lifecycle != "service" or entry.claim:
+        like = f" --like={shlex.quote(entry.name)}" if report.source == "files" else ""
+        return f"recommend patch --report {_REPORT} -f MANIFEST{like}"
+    return f"recommend apply --report {_REPORT} {shlex.quote(f'{entry.namespace}/{entry.name}')}"

@@ -1,0 +1,81 @@
+"""The report opens with cards, risks and the first things to do."""
+
+import shlex
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from models.devices.catalog import load_catalog
+from models.findings import Finding
+from models.kube.owners import Target
+from models.report import Alternative, Outcome, Period, Recommendation, Report, Run, Spend
+from models.reporting.cards import Cards, count_cards
+from models.sizes import Gpu, Share, Size
+from recommender.formats.opening import opening_of
+from recommender.formats.render import render
+
+END = datetime(2026, 12, 1, tzinfo=UTC)
+START = END - timedelta(hours=100)
+CARD = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))
+SLICE = Size(gpu=Gpu(resource="nvidia.com/mig-1g.5gb", count=1, profile="1g.5gb"))
+
+
+def entry(name, advised=CARD, pods=1, end=END, codes=(), availability="now", **fields):
+    saved = 100 * pods * 6 / 7 if advised == SLICE else 0
+    usual = {
+        "current": CARD,
+        "target": Target(api_version="apps/v1"),
+        "spend": Spend(gpu_hours_held=100 * pods),
+        "outcomes": {"performance": Outcome(gpu_hours_saved=saved, availability=availability)},
+        "runs": [Run(pod=f"{name}-{number}", start=START, end=end) for number in range(pods)],
+        "findings": [Finding(code=code, message="Seen.") for code in codes],
+    }
+    where = {"namespace": "ml0", "kind": "Deployment", "name": name, "container": "app"}
+    return Recommendation(
+        **where, confidence="high", cost=advised, performance=advised, gpu_model="A100-40GB", **usual | fields
+    )
+
+
+REPORT = Report(
+    window=Period(start=START, end=END),
+    recommendations=[
+        entry("web", SLICE, pods=7),
+        entry("sweep", SLICE, pods=2, end=END - timedelta(hours=9), lifecycle="batch"),
+        entry("lab", codes=["gpu-idle"], spend=Spend(gpu_hours_idle=90), stop_command="kubectl scale lab"),
+        entry("llm", alternatives=[Alternative(type="lower-reservation", message="", gpu_hours_saved=50)]),
+        entry("later", SLICE, availability="repartition"),
+        entry("train", codes=["oom-killed"]),
+        entry("shared", current=Size(gpu=Gpu(resource="nvidia.com/gpu", count=1, share=Share(by="mps")))),
+    ],
+)
+
+
+def test_cards_are_counted_from_the_pods_that_still_run():
+    cards = count_cards(REPORT, "performance", load_catalog())
+    assert cards == Cards(held=11, idle=1, resizing=pytest.approx(48 / 7), alternatives=0.5, uncounted=1)
+
+
+def test_each_thing_to_do_has_the_command_that_fits_it():
+    (_, risks), (_, steps) = opening_of(REPORT).sections
+    assert [action.command for action in (*risks, *steps)] == [
+        "recommend explain train -n ml0",
+        "recommend apply --report report.json ml0/web",
+        "recommend patch --report report.json -f MANIFEST",
+        "kubectl scale lab",
+        "recommend plan --report report.json",
+        "recommend apply --report report.json ml0/llm --accept lower-reservation",
+    ]
+
+
+def test_the_summary_is_the_block_that_the_table_and_the_markdown_open_with():
+    summary = render(REPORT, "summary")
+    assert "Cards held: 11. Can be freed: 8.4" in summary and "PEAK USE" not in summary
+    assert render(REPORT, "table").startswith(summary)
+    markdown = render(REPORT, "markdown")
+    assert markdown.index("Cards held: 11") < markdown.index("## Do this first") < markdown.index("## Advice")
+
+
+def test_a_name_stays_one_argument():
+    report = REPORT.model_copy(update={"recommendations": (entry("a b; `c`", SLICE),)})
+    ((_, (step,)),) = opening_of(report).sections
+    assert shlex.split(step.command)[-1] == "ml0/a b; `c`"
