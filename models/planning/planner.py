@@ -11,6 +11,7 @@ from models.kube.gpu_quotas import GpuQuotas
 from models.kube.kinds import Kind, load_kinds
 from models.plan import WHOLE, Card, IdleWorkload, NodePlan, Plan
 from models.planning import findings
+from models.planning.accepted import AcceptedChanges
 from models.planning.assignment import assign_pods
 from models.planning.demand import ClusterDemand
 from models.planning.example_nodes import as_example, with_example_nodes
@@ -47,12 +48,15 @@ def make_plan(
     `leave` has names or patterns of nodes to keep as they are; `strategy` is for nodes that state none.
     """
     real, kinds = bool(report.nodes), kinds or load_kinds()
+    accepted = AcceptedChanges(report, accept)
+    report, asleep = accepted.with_sizes(report), accepted.asleep(report)
     if not real:
         report = with_example_nodes(report, model, catalog, sum(spare.count for spare in spares))
     gpu_nodes = read_gpu_nodes(report, catalog, leave, strategy)
     today = demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds), model, catalog, real)
-    if stopped := idle_owners(report, kinds) if "stop-idle" in accept else frozenset():
-        demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, stopped), model, catalog, real)
+    stopped = idle_owners(report, kinds) if "stop-idle" in accept else frozenset()
+    if gone := stopped | asleep:
+        demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, gone), model, catalog, real)
     before, after, hosts = _present_packing(today, real), fit(demand, spares, catalog), demand.inventory.hosts
     needed = _slices_needed(after)
     nodes = [_node_plan(host, n, before, after.packing, needed[n]) for n, host in enumerate(hosts)]
@@ -71,13 +75,13 @@ def make_plan(
         mig_parted_config=config_file(describe_cards(node.gpus, node.strategy) for node in changed),
         moves=tuple(list_moves(demand, after, nodes)),
         order=tuple(node.name for node in changed),
-        accepted=tuple(name for name in accept if name == "stop-idle"),
+        accepted=tuple(accept),
         slices_today=_slices_today(today),
         idle=_idle_workloads(today.inventory, stopped),
     )
     plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())
     steps, found = tuple(list_steps(plan, hosts, after)), tuple(_findings(plan, report, demand, after, real))
-    plan = plan.model_copy(update={"steps": steps, "findings": found})
+    plan = accepted.added_to(plan.model_copy(update={"steps": steps, "findings": found}), asleep)
     return plan if real else as_example(plan)
 
 

@@ -1,6 +1,6 @@
 """What a report or a plan asks of each workload."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from models.kube.kinds import Kind, find_kind
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Target
 from models.plan import Plan
-from models.report import Confidence, Recommendation, Report
+from models.report import Confidence, FlagValue, Recommendation, Report, ScaleToZero
+from models.resize.alternatives import take_alternatives
 from models.resize.reported_obstacles import blocking_obstacles
 from models.sizes import ModelName, Size
 
@@ -44,10 +45,20 @@ class ContainerResize:
     replicas: int | None = None
     trimmed: bool = False  # `target` was cut from the file, which is not the same as null
     selector: Mapping[str, str] = field(default_factory=dict)  # from a plan
+    flag: FlagValue | None = None  # from an accepted alternative; it is set with the GPU, or not at all
+    scale_to_zero: ScaleToZero | None = None
+    by_alternative: bool = False  # the GPU comes from one, so the report has not checked that it is on offer
+    notes: tuple[str, ...] = ()  # on alternatives that were accepted and cannot be taken
+
+    @property
+    def own_scaling(self) -> ScaleToZero | None:
+        """A scale to zero that is set on the workload itself, and not on a ScaledObject."""
+        return self.scale_to_zero if self.scale_to_zero and self.scale_to_zero.by != "keda" else None
 
     @property
     def advised(self) -> bool:
-        return self.wanted != self.current
+        """Whether it asks for any change to the workload itself."""
+        return self.wanted != self.current or bool(self.flag or self.own_scaling)
 
 
 @dataclass(frozen=True)
@@ -62,15 +73,23 @@ class WorkloadResize:
     def target(self) -> Target | None:
         return next((each.target for each in self.containers if each.target), None)
 
+    @property
+    def scaled_by_keda(self) -> ContainerResize | None:
+        """The container whose advice changes a ScaledObject."""
+        scaled = (advice for advice in self.containers if advice.scale_to_zero and not advice.own_scaling)
+        return next(scaled, None)
+
     def kind_in(self, kinds: Mapping[str, Kind]) -> Kind | None:
         """The kind of its target's group; failing that, the one of its name, whose group may differ."""
         group = self.target.api_version.rpartition("/")[0] if self.target else None
         return find_kind(kinds, self.workload.kind, group) or kinds.get(self.workload.kind)
 
 
-def from_report(report: Report, model: ModelName) -> list[WorkloadResize]:
+def from_report(report: Report, model: ModelName, accept: Collection[str] = ()) -> list[WorkloadResize]:
     """In the report's order, which has the biggest saving first."""
-    containers = [(WorkloadRef(*entry.key[:3]), from_entry(entry, model)) for entry in report.recommendations]
+    containers = [
+        (WorkloadRef(*entry.key[:3]), from_entry(entry, model, accept)) for entry in report.recommendations
+    ]
     return _grouped(containers, report.generated_at)
 
 
@@ -87,8 +106,10 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
             start_seen=move.start_seen,
             trimmed="target" not in move.model_fields_set,
             selector=move.node_selector,
+            flag=move.flag,
+            scale_to_zero=move.scale_to_zero,
         )
-        for move in plan.moves
+        for move in (*plan.moves, *plan.other_changes)
     }
     moved = {workload for workload, _, _ in containers}
     for entry in report.recommendations if report else ():
@@ -98,15 +119,19 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
                 from_entry(entry, plan.model),
             )
             wanted = whole.wanted.model_copy(update={"gpu": move.wanted.gpu if move else whole.current.gpu})
-            selector = move.selector if move else {}
-            containers[workload, entry.role, entry.container] = replace(
-                whole, wanted=wanted, obstacles=(), selector=selector
-            )
+            if move:
+                whole = replace(
+                    whole, selector=move.selector, flag=move.flag, scale_to_zero=move.scale_to_zero
+                )
+            containers[workload, entry.role, entry.container] = replace(whole, wanted=wanted, obstacles=())
     requests = _grouped([(key[0], advice) for key, advice in containers.items()], plan.generated_at)
     return [replace(request, by_plan=True) for request in requests]
 
 
-def from_entry(entry: Recommendation, model: ModelName) -> ContainerResize:
+def from_entry(entry: Recommendation, model: ModelName, accept: Collection[str] = ()) -> ContainerResize:
+    """`accept` has the types of alternative to take as changes."""
+    reported, taken = entry.size(model), take_alternatives(entry, accept)
+    entry = taken.entry
     return ContainerResize(
         role=entry.role,
         container=entry.container,
@@ -123,6 +148,10 @@ def from_entry(entry: Recommendation, model: ModelName) -> ContainerResize:
         obstacles=blocking_obstacles(entry, model),
         replicas=entry.placement.replicas,
         trimmed="target" not in entry.model_fields_set,
+        flag=taken.flag,
+        scale_to_zero=taken.scale_to_zero,
+        by_alternative=entry.size(model).gpu != reported.gpu,
+        notes=taken.notes,
     )
 
 

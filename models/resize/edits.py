@@ -6,10 +6,11 @@ from typing import Any, Literal
 from models.devices.requests import annotation_changes, resource_changes
 from models.kube.kinds import ContainerRef, Kind, Path
 from models.quantities import parse_quantity
+from models.resize import flags
 from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put
 
-Area = Literal["requests", "limits", "annotations", "nodeSelector", "tolerations"]
+Area = Literal["requests", "limits", "annotations", "nodeSelector", "tolerations", "flag", "field"]
 Scalar = str | int | float
 
 
@@ -24,6 +25,12 @@ class Edit(Value):
     after: Scalar | None = None
     new_blocks: int = 0
     """How many of the blocks around the value did not exist, counted from the inside."""
+    path: tuple[str, ...] = ()
+    """Where a `field` is, from the object's root. A `flag` has no fixed place: it is found by its name."""
+
+    @property
+    def label(self) -> str:
+        return self.key if self.area in ("flag", "field") else f"{self.area}.{self.key}"
 
     @property
     def resource(self) -> Resource:
@@ -34,19 +41,21 @@ class Edit(Value):
     @property
     def target(self) -> tuple[str | None, str | None, str, str]:
         """The value that it sets. A pod's selector and tolerations serve all its containers."""
-        of_pod = self.area in ("nodeSelector", "tolerations")
+        of_pod = self.area in ("nodeSelector", "tolerations", "field")
         return self.role, None if of_pod else self.container, self.area, self.key
 
     @property
-    def group(self) -> tuple[str | None, str, Resource]:
-        """Edits that only make sense together, such as a request and its limit."""
-        return self.role, self.container, self.resource
+    def group(self) -> tuple[str | None, str, str]:
+        """Edits that only make sense together: a request and its limit, or a slice and its flag."""
+        return self.role, self.container, "scaling" if self.area == "field" else self.resource
 
     def reversed(self) -> "Edit":
         return self.model_copy(update={"before": self.after, "after": self.before})
 
     def means(self, value: Any, other: Any) -> bool:
         """The server respells quantities, so `1024Mi` and `1Gi` are the same."""
+        if self.area == "field" and None not in (value, other):
+            return str(value) == str(other)  # a manifest's numbers are read as text
         if value is None or other is None or self.area not in ("requests", "limits"):
             return bool(value == other)
         try:
@@ -59,6 +68,21 @@ def find_container(kind: Kind, document: Json, role: str | None, name: str) -> C
     """A pod has no roles, and stands for whichever it plays."""
     named = (each for each in kind.containers(document) if each.name == name)
     return next((each for each in named if each.role == role or kind.kind == "Pod"), None)
+
+
+def container_in(document: Json, container: ContainerRef) -> Json:
+    """The container's own block in the object, with its `command`, `args` and `env`."""
+    return dig(document, *container.resources_path[:-1]) or {}
+
+
+def flag_key(flag: str, index: int) -> str:
+    """The key of an edit to a flag. Where it is spelt more than once, places are numbered from the last."""
+    return f"{flag} #{index + 1}" if index else flag
+
+
+def _flag_of(edit: Edit) -> tuple[str, int]:
+    flag, _, number = edit.key.partition(" #")
+    return flag, max(int(number) - 1, 0) if number.isdecimal() else 0
 
 
 def edits_for(
@@ -99,7 +123,7 @@ def _get(document: Json, block: Path, key: str) -> Any:
     return dig(document, *block, key)
 
 
-def set_value(document: Json, block: Path, key: str, value: Any) -> None:
+def _set(document: Json, block: Path, key: str, value: Any) -> None:
     """None removes it. Tolerations are a list, in which the key stands for the one that tolerates it."""
     if block[-1] != "tolerations":
         put(document, (*block, key), value)
@@ -111,22 +135,42 @@ def set_value(document: Json, block: Path, key: str, value: Any) -> None:
 def block_path(container: ContainerRef, area: Area) -> Path:
     if area in ("requests", "limits"):
         return (*container.resources_path, area)
+    if area == "flag":
+        return (*container.resources_path[:-1], "args")
     return (area == "annotations" and container.annotations_path) or (*container.pod_fields_path, area)
 
 
-def _locate(kind: Kind, document: Json, edit: Edit) -> Path | None:
-    container = find_container(kind, document, edit.role, edit.container)
-    return None if container is None else block_path(container, edit.area)
+def set_value(document: Json, container: ContainerRef | None, edit: Edit, value: Any) -> None:
+    """Puts a value in the edit's place; None removes it. Only a `field` needs no container."""
+    if edit.area == "field":
+        put(document, edit.path, value)
+    elif container and edit.area == "flag":
+        text = None if value is None else str(value)
+        flags.set_flag(container_in(document, container), *_flag_of(edit), text)
+    elif container:
+        _set(document, block_path(container, edit.area), edit.key, value)
+
+
+def _container_of(kind: Kind, document: Json, edit: Edit) -> ContainerRef | None:
+    return find_container(kind, document, edit.role, edit.container)
 
 
 def applies(kind: Kind, document: Json, edit: Edit) -> bool:
-    """Whether the edit's container is in the object."""
-    return _locate(kind, document, edit) is not None
+    """Whether the edit has a place in the object. An owner's own fields do not reach its pods."""
+    if edit.area == "field":
+        return bool(edit.path) and kind.kind != "Pod"
+    return _container_of(kind, document, edit) is not None
 
 
 def value_of(kind: Kind, document: Json, edit: Edit) -> Any:
-    block = _locate(kind, document, edit)
-    return None if block is None else _get(document, block, edit.key)
+    if edit.area == "field":
+        return dig(document, *edit.path) if edit.path else None
+    if (container := _container_of(kind, document, edit)) is None:
+        return None
+    if edit.area == "flag":
+        flag, index = _flag_of(edit)
+        return dig(flags.flag_values(container_in(document, container), flag), index)
+    return _get(document, block_path(container, edit.area), edit.key)
 
 
 def holds(kind: Kind, document: Json, edit: Edit) -> bool:
@@ -136,17 +180,18 @@ def holds(kind: Kind, document: Json, edit: Edit) -> bool:
 
 def make(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
     for edit in edits:
-        if (block := _locate(kind, document, edit)) is not None:
-            set_value(document, block, edit.key, edit.after)
+        if applies(kind, document, edit):
+            set_value(document, _container_of(kind, document, edit), edit, edit.after)
 
 
 def revert(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
     """Puts back each value as it was spelt, and removes the blocks made for it once they are empty."""
-    located = [(edit, block) for edit in edits if (block := _locate(kind, document, edit)) is not None]
-    for edit, block in reversed(located):
-        set_value(document, block, edit.key, edit.before)
-    for edit, block in reversed(located):
-        prune(document, block, edit.new_blocks)
+    located = [(edit, _container_of(kind, document, edit)) for edit in edits if applies(kind, document, edit)]
+    for edit, container in reversed(located):
+        set_value(document, container, edit, edit.before)
+    for edit, container in reversed(located):
+        in_container = container and edit.area != "field" and block_path(container, edit.area)
+        prune(document, in_container or edit.path[:-1], edit.new_blocks)
 
 
 def prune(document: Json, block: Path, depth: int) -> None:
@@ -160,7 +205,8 @@ def diff_lines(edits: Iterable[Edit]) -> list[str]:
     lines: dict[str, list[str]] = {}
     for edit in edits:
         title = f"container {edit.container}" + (f" of {edit.role}" if edit.role else "")
+        title = "scaling" if edit.area == "field" else title
         for sign, value in (("-", edit.before), ("+", edit.after)):
             if value is not None:
-                lines.setdefault(title, []).append(f"{sign}   {edit.area}.{edit.key}: {value}")
+                lines.setdefault(title, []).append(f"{sign}   {edit.label}: {value}")
     return [line for title, changes in lines.items() for line in (f"  {title}", *changes)]

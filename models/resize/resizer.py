@@ -11,6 +11,7 @@ from models.kube.kinds import ContainerRef
 from models.kube.nodes import Node
 from models.kube.placement import Placement, placement_of
 from models.resize import guards
+from models.resize.accepted_edits import flag_edits, refuse_needed_gpus, scaling_edits
 from models.resize.advice import ContainerResize
 from models.resize.claims import ClaimChange, claim_change
 from models.resize.edits import Edit, edits_for
@@ -46,6 +47,8 @@ class Resize:
     refusals: tuple[Refusal, ...] = ()
     """Parts of the advice that are not in `edits`. `apply` then changes nothing; `patch` writes the rest."""
     claim: ClaimChange | None = None
+    notes: tuple[str, ...] = ()
+    """Parts of the advice that are left for another command, and do not hold up the rest."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +87,25 @@ class Resizer:
             try:
                 guards.refuse_inherited_gpu(held, advice)
                 guards.refuse_mixed_gpus(container, advice, others)
-                edits += self._gpu_edits(document, container, advice)
+                edits += self._gpu_edits(document, container, advice) + _with_gpu(document, container, advice)
                 wanted = wanted.model_copy(update={"gpu": advice.wanted.gpu})
                 warnings += guards.missing_scheduler(container, wanted)
             except Refusal as refusal:
                 refused["gpu"] = Refusal(f"The GPU is left as it is. {refusal.cause}", refusal.fix)
+        try:
+            edits += _without_gpu(document, container, advice, held)
+        except Refusal as refusal:
+            refused["alternative"] = refusal
         warnings += guards.raised_since(held, wanted, advice)
         if edits and self.options.allow_unavailable:
-            warnings += guards.unavailable(advice, wanted)
+            warnings += guards.unavailable(self._checked_against_nodes(advice), wanted)
         return Resize(tuple(edits), tuple(warnings), tuple(refused.values()))
+
+    def _checked_against_nodes(self, advice: ContainerResize) -> ContainerResize:
+        gpu = advice.wanted.gpu
+        if advice.by_alternative and self.nodes and gpu and gpu.profile and not gpu.is_claim:
+            return replace(advice, needs_repartition=not any(node.offers(gpu) for node in self.nodes))
+        return advice
 
     def _gpu_edits(self, document: Json, container: ContainerRef, advice: ContainerResize) -> list[Edit]:
         """The new GPU, and what the pod needs to reach it. Raises Refusal if it cannot have that."""
@@ -118,26 +131,49 @@ class Resizer:
         self, document: Json, container: ContainerRef, advice: ContainerResize, held: Size
     ) -> Resize:
         """CPU and memory as usual, and the GPU by its template. Only the report knows what a claim is for."""
+        change, flag = None, advice.flag if advice.wanted.gpu == advice.current.gpu else None
         try:
-            change = claim_change(document, container, advice, self.catalog.find(advice.gpu_model))
+            if self.options.new_claim_templates:
+                change = claim_change(document, container, advice, self.catalog.find(advice.gpu_model))
+            with_gpu = _with_gpu(document, container, advice) if change else []
         except Refusal as refusal:
             return Resize(refusals=(refusal,))
         held, current, wanted, other = (
             size.model_copy(update={"gpu": None})
             for size in (held, advice.current, advice.wanted, advice.other_model or advice.wanted)
         )
-        rest = self.resize(
-            document, container, replace(advice, current=current, wanted=wanted, other_model=other), held
-        )
-        if change and self.options.new_claim_templates:
+        without_gpu = replace(advice, current=current, wanted=wanted, other_model=other, flag=flag)
+        rest = self.resize(document, container, without_gpu, held)
+        if change:
             unavailable = () if rest.edits else guards.unavailable(advice, advice.wanted)
-            return replace(rest, claim=change, warnings=(*rest.warnings, *unavailable))
-        if change and change.template:
-            cause = "The GPU is left as it is. Another size takes a new ResourceClaimTemplate."
-            return replace(
-                rest, refusals=(Refusal(cause, "`recommend patch` writes one into the manifest."),)
+            edits, warnings = (*rest.edits, *with_gpu), (*rest.warnings, *unavailable)
+            return replace(rest, claim=change, edits=edits, warnings=warnings)
+        if advice.wanted.gpu != advice.current.gpu and not self.options.new_claim_templates:
+            note = (
+                f"The GPU of {advice.container} is left as it is: another size takes a new "
+                "ResourceClaimTemplate, which `recommend patch` writes into the manifest."
             )
+            return replace(rest, notes=(note,))
         return rest
+
+
+def _with_gpu(document: Json, container: ContainerRef, advice: ContainerResize) -> list[Edit]:
+    """What must change in the same write as the GPU. A Refusal holds back both."""
+    refuse_needed_gpus(document, container, advice.current.gpu, advice.wanted.gpu)
+    return flag_edits(document, container, advice.flag) if advice.flag else []
+
+
+def _without_gpu(document: Json, container: ContainerRef, advice: ContainerResize, held: Size) -> list[Edit]:
+    """The accepted alternatives that leave the GPU as it is."""
+    edits, measured = [], advice.current.gpu
+    if advice.flag and advice.wanted.gpu == measured:
+        if held.gpu and measured and held.gpu.resource != measured.resource:
+            cause = f"{advice.flag.name} was worked out for {measured.resource}, not {held.gpu.resource}."
+            raise Refusal(cause, "Make a new report.")
+        edits += flag_edits(document, container, advice.flag)
+    if advice.own_scaling:
+        edits += scaling_edits(document, advice.own_scaling, container.role, container.name)
+    return edits
 
 
 def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> tuple[Size, list[str]]:

@@ -45,8 +45,13 @@ class WorkloadChange:
 
     @property
     def obstacles(self) -> list[Obstacle]:
-        """What the report found in the way of these edits."""
-        return [obstacle for advice in self.containers for obstacle in advice.obstacles]
+        """What the report found in the way of these edits. A claimed GPU is never one of them."""
+        return [
+            obstacle
+            for advice in self.containers
+            for obstacle in advice.obstacles
+            if not (obstacle.resource == "gpu" and advice.wanted.gpu and advice.wanted.gpu.is_claim)
+        ]
 
 
 def resize_options(request: WorkloadResize) -> ResizeOptions:
@@ -60,8 +65,8 @@ def template_change(
     resizer = Resizer(catalog, nodes, resize_options(request))
     basis = reported_version(owner, request) or owner.document
     edits: dict[tuple[object, ...], Edit] = {}
-    notes = []
-    for advice in (each for each in request.containers if each.advised):
+    notes = [note for advice in request.containers for note in advice.notes]
+    for advice in (advice for advice in request.containers if advice.advised):
         container = find_container(owner.kind, owner.document, advice.role, advice.container)
         if container is None:
             notes.append(f"Container {advice.container} is not in the template, so it stays as it is.")
@@ -71,6 +76,7 @@ def template_change(
         if resize.refusals:
             raise resize.refusals[0]
         notes += resize.warnings if resize.edits or not request.named else ()
+        notes += resize.notes
         for edit in resize.edits:
             edits.setdefault(edit.target, edit)
     return WorkloadChange(owner, request, tuple(edits.values()), tuple(notes))

@@ -132,7 +132,8 @@ class RolloutWatch:
             return all(granted(pod, self.edits) for pod in running if self._before(pod))
         if owner.kind.rollout.updated:
             return owner.kind.rollout.is_complete(owner.document)
-        had_pods = any(not has_ended(pod) and edits_of(owner, pod, self.edits) for pod in self.earlier)
+        resizing = [edit for edit in self.edits if edit.area != "field"]  # a scale to zero may leave no pod
+        had_pods = any(not has_ended(pod) and edits_of(owner, pod, resizing) for pod in self.earlier)
         return all(self._is_new(pod) and is_ready(pod) for pod in running) and (bool(running) or not had_pods)
 
 
@@ -160,8 +161,10 @@ def _why_waiting(owner: Owner, new: Sequence[Json]) -> str:
     return next((f" ({problem.rstrip('.')})" for problem in problems if problem), "")
 
 
-def release_stuck_pods(session: Session, owner: Owner, *, only_failing: bool = False) -> list[str]:
-    """Evicts a StatefulSet's pods that never became ready with sizes that its template no longer has.
+def release_stuck_pods(
+    session: Session, owner: Owner, taken_back: Sequence[Edit] = (), *, only_failing: bool = False
+) -> list[str]:
+    """Evicts a StatefulSet's pods that never became ready with sizes or flags that its template lacks now.
 
     Its controller waits for such a pod for ever, even after the template is put back. `only_failing` is
     for when no record shows that the sizes were ours: then a pod that may just be slow to start is left.
@@ -173,9 +176,9 @@ def release_stuck_pods(session: Session, owner: Owner, *, only_failing: bool = F
         if has_seen_spec(owner.document):
             break
     sizes = {container.name: container.size() for container in owner.kind.containers(owner.document)}
-    notes = []
+    notes, flags_put_back = [], [edit.reversed() for edit in taken_back if edit.area == "flag"]
     for pod in owner.pods(session.client):
-        resized = any(
+        resized = not all(holds(session.kinds["Pod"], pod, edit) for edit in flags_put_back) or any(
             sizes.get(container.name) != container.size()
             for container in session.kinds["Pod"].containers(pod)
         )

@@ -16,6 +16,7 @@ from recommender.applying.changes import WorkloadChange
 from recommender.applying.cluster import Cluster
 from recommender.applying.objects import Owner
 from recommender.applying.rollouts import Reverted
+from recommender.applying.scaled_objects import scaler_change
 from recommender.applying.session import Session, StopRun, say
 from recommender.applying.workloads import Applied
 
@@ -103,12 +104,17 @@ class ApplyRun:
                 self.summary.counts[_UNASKED] += 1
             if wanted or self.session.client.dry_run:
                 say(str(request.workload), 0)
+                full = self.full
                 if applied := self._change(request, owner, wanted, check_room):
                     workloads.wait_for_rollout(
                         self.session, applied, self.session.settle_seconds if settle else 0
                     )
                     say("Its new pods are ready.")
                     watched.append(applied)
+                if owner and wanted:
+                    self._change_scaler(request, owner, full)
+                elif advice := request.scaled_by_keda:
+                    say(f"Note: Named or opted in, {advice.container} would also scale to zero by KEDA.")
 
         self.summary.attempt(str(request.workload), action, required=request.named)
         return next(iter(watched), None)
@@ -138,10 +144,7 @@ class ApplyRun:
         if not wanted:
             say(f"The server-side dry run passed. It is {_UNASKED}, so --yes would leave it.")
         elif self.full:
-            say(f"Left for the next run: --max-changes is {self.max_changes}.")
-            self.summary.counts[_WAITING] += 1
-            if request.named:
-                self.summary.fail(str(request.workload), "over the limit. Raise --max-changes.")
+            self._leave_for_next_run(str(request.workload), request)
         elif session.client.dry_run:
             say("The server-side dry run passed.")
             self.summary.counts[WOULD] += 1
@@ -149,6 +152,34 @@ class ApplyRun:
         else:
             return self._made(workloads.write(session, session.client, change, pods))
         return None
+
+    def _change_scaler(self, request: WorkloadResize, owner: Owner, full: bool) -> None:
+        """After the workload's own rollout, which could not be watched with no pods."""
+        client = self.session.client
+        if (change := scaler_change(self.session, request, owner)) is None:
+            return
+        say(change.scaler.title, 0)
+        for line in diff_lines(change.edits):
+            say(line)
+        if not change.edits:
+            say("No change: it can scale to zero already.")
+            return
+        change.write(client.server_dry_run)
+        if full:
+            self._leave_for_next_run(change.scaler.title, request)
+        elif client.dry_run:
+            say("The server-side dry run passed.")
+            self.summary.counts[WOULD] += 1
+        else:
+            change.write(client)
+            self.summary.counts[_CHANGED] += 1
+            say(f"Changed. To undo: {owner.undo_command}")
+
+    def _leave_for_next_run(self, title: str, request: WorkloadResize) -> None:
+        say(f"Left for the next run: --max-changes is {self.max_changes}.")
+        self.summary.counts[_WAITING] += 1
+        if request.named:
+            self.summary.fail(title, "over the limit. Raise --max-changes.")
 
     def _made(self, applied: Applied) -> Applied | None:
         self.cluster.forget()

@@ -80,7 +80,7 @@ def undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConfli
     cluster.forget()
     record_event(session.client, owner.document, "Undone", summary([*edits, *in_place]), steps[0].at)
     watched = edits if owner.rolls and edits else in_place
-    notes = release_stuck_pods(session, owner)
+    notes = release_stuck_pods(session, owner, template_edits(steps))
     failure = None
     if session.wait and watched:
         failure = RolloutWatch(session, owner, watched, pods, in_place=watched is in_place).failure(0)
@@ -101,7 +101,7 @@ def roll_back(session: Session, owner: Owner, step: UndoStep, why: str) -> StopR
         )
     _put_back(session, session.client, owner, len(steps) - 1, "keep")
     record_event(session.client, owner.document, "RolledBack", f"Old sizes restored: {why}.", step.at)
-    notes = release_stuck_pods(session, owner)
+    notes = release_stuck_pods(session, owner, step.edits)
     edits = [
         edit.reversed() for edit in step.edits if step.in_place or holds(owner.kind, owner.document, edit)
     ]
@@ -112,9 +112,12 @@ def roll_back(session: Session, owner: Owner, step: UndoStep, why: str) -> StopR
 
 def summary(edits: Sequence[Edit]) -> str:
     return "; ".join(
-        f"{edit.container} {edit.area}.{edit.key}: {edit.before or 'unset'} -> {edit.after or 'unset'}"
-        for edit in edits
+        f"{edit.container} {edit.label}: {_shown(edit.before)} -> {_shown(edit.after)}" for edit in edits
     )
+
+
+def _shown(value: object, absent: str = "unset") -> object:
+    return absent if value is None else value
 
 
 def _to_revert(owner: Owner, steps: Sequence[UndoStep], on_conflict: OnConflict) -> list[Edit]:
@@ -126,8 +129,9 @@ def _to_revert(owner: Owner, steps: Sequence[UndoStep], on_conflict: OnConflict)
     if theirs and on_conflict == "stop":
         edit = theirs[0]
         raise Refusal(
-            f"Someone has since set {edit.area}.{edit.key} of {edit.container} to "
-            f"{value_of(kind, document, edit) or 'nothing'}; before apply it was {edit.before or 'unset'}.",
+            f"Someone has since set {edit.label} of {edit.container} to "
+            f"{_shown(value_of(kind, document, edit), 'nothing')}; "
+            f"before apply it was {_shown(edit.before)}.",
             "Add --on-conflict keep to undo the rest, or --on-conflict overwrite.",
         )
     kept = {edit.group for edit in theirs} if on_conflict == "keep" else set()

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from models.errors import RightsizerError, UsageError
 from recommender.applying import flags
+from recommender.cli.accepting import accepted_changes
 from recommender.settings import Settings
 
-GROUPS = ("scope", "model", "kubernetes")
+GROUPS = ("scope", "model", "accept", "kubernetes")
 OUTPUTS = ()
 USAGE = "%(prog)s (--report R | --plan P [--report R]) [NAME ...] [--yes] [options]"
 
@@ -81,6 +82,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from recommender.applying.trust import Stale, require_trusted, require_whole
 
     _check_usage(arguments)
+    accept = accepted_changes(arguments, settings)
+    if arguments.in_place and accept:
+        raise UsageError(
+            "--accept does not go with --in-place: an alternative restarts pods.", "Leave one out."
+        )
     report = read_document(arguments.report, Report) if arguments.report else None
     plan = read_document(arguments.plan, Plan) if arguments.plan else None
     for document in (report, plan):
@@ -99,7 +105,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if plan and "model" in settings.model_fields_set & plan.model_fields_set and settings.model != plan.model:
         again = f"recommend plan --model {settings.model}"
         _LOG.warning("The plan was made for the %s model, whose sizes are used. See `%s`.", plan.model, again)
-    requests = advice.from_report(report, settings.model) if report and not plan else []
+    if plan and (missing := ",".join(name for name in accept if name not in plan.accepted)):
+        raise UsageError(f"The plan was made without --accept {missing}.", "Give that to `recommend plan`.")
+    requests = advice.from_report(report, settings.model, accept) if report and not plan else []
     requests = advice.from_plan(plan, report) if plan else requests
     chosen = choose(requests, arguments.names, settings.namespaces, load_kinds(settings.kinds))
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from models.errors import RightsizerError, UsageError
+from recommender.cli.accepting import accepted_changes
 from recommender.settings import Settings
 
 if TYPE_CHECKING:
     from recommender.patching.manifests import PatchedManifest
 
-GROUPS = ("model",)
+GROUPS = ("model", "accept")
 OUTPUTS = ()
 USAGE = "%(prog)s --report FILE -f MANIFEST [options]"
 
@@ -65,6 +66,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     paths: list[Path] = list(dict.fromkeys(arguments.filename))
     _check(paths, arguments)
+    accept = accepted_changes(arguments, settings)
     report = read_document(arguments.report, Report)
     if report.source == "demo" or report.policy != "default":
         what = "synthetic demo data" if report.source == "demo" else "Kruize's rules, for comparison only"
@@ -76,7 +78,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         if chosen
         else ()
     )
-    patcher = Patcher(report, settings.model, kinds, catalog, arguments.namespace, like=like, at=arguments.at)
+    patcher = Patcher(
+        report, settings.model, kinds, catalog, arguments.namespace, like=like, at=arguments.at, accept=accept
+    )
     # Every file is read and checked before any is written.
     outcomes = {
         path: patcher.patch(

@@ -65,6 +65,7 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
     from models.devices.catalog import load_catalog
     from models.kube.kinds import load_kinds
+    from models.planning.accepted import AcceptedChanges
     from models.planning.planner import make_plan
     from models.report import Report
     from recommender.formats import plan_text
@@ -72,12 +73,12 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
     from recommender.store.lean_reports import read_lean_report
     from recommender.store.persistence import save_result
 
-    if unused := [name for name in settings.accept if name != "stop-idle"]:
-        _log.warning("The plan does not take %s as a change.", ", ".join(unused))
     spares = [_spare(text) for text in arguments.spare]
     report = (
         read_document(arguments.report, Report) if settings.accept else read_lean_report(arguments.report)
     )
+    for note in AcceptedChanges(report, settings.accept).notes:
+        _log.warning("%s", note)
     catalog = load_catalog(settings.gpus)
     with _stdout_closed():
         plan = make_plan(

@@ -68,6 +68,7 @@ def _undo_named(
     from recommender.applying.cluster import Cluster
     from recommender.applying.objects import Owner
     from recommender.applying.runs import WOULD
+    from recommender.applying.scaled_objects import changed_scalers
     from recommender.applying.session import say
     from recommender.applying.undoing import find_owner, undo
 
@@ -80,6 +81,7 @@ def _undo_named(
         if undo(session, cluster, owner.reread(session.client), arguments.on_conflict):
             summary.counts[WOULD if session.client.dry_run else "undone"] += 1
 
-    for owner in [find_owner(session, namespace, name) for name in arguments.names]:
-        say(owner.title, 0)
-        summary.attempt(owner.title, partial(undo_one, owner), required=True)
+    for workload in [find_owner(session, namespace, name) for name in arguments.names]:
+        for owner in (workload, *changed_scalers(session, workload)):
+            say(owner.title, 0)
+            summary.attempt(owner.title, partial(undo_one, owner), required=True)

@@ -147,8 +147,10 @@ def _moves(moves: Sequence[Move]) -> Iterator[str]:
         name = " ".join(filter(None, (f"{move.namespace}/{move.name}", move.role, move.container)))
         where = f" on {', '.join(move.nodes[:3])}{' ...' * (len(move.nodes) > 3)}" if move.nodes else ""
         selector = "".join(f", selecting {key}={value}" for key, value in move.node_selector.items())
+        also = f", with {move.flag.name} {move.flag.value}" if move.flag else ""
+        also += ", scaling to zero" * bool(move.scale_to_zero)
         yield from _wrap(
-            f"{name}: {words.gpu(move.current)} -> {words.gpu(move.planned)}{where}{selector}", "  "
+            f"{name}: {words.gpu(move.current)} -> {words.gpu(move.planned)}{where}{selector}{also}", "  "
         )
     if len(moves) > _MAX_MOVES:
         yield f"  and {len(moves) - _MAX_MOVES:,} more; -o json lists them all"

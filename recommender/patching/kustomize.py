@@ -73,7 +73,10 @@ def _operations(before: Any, after: Any, path: Path) -> Iterator[Json]:
                 yield from _operations(before.get(key), value, (*path, key))
     elif isinstance(before, list) and isinstance(after, list):
         for index, (old, new) in enumerate(zip(before, after, strict=False)):
-            if old != new:
+            if old != new and isinstance(old, str):  # an argument; `add` would put a second one before it
+                yield {"op": "test", "path": _pointer(*path, index), "value": str(old)}
+                yield {"op": "replace", "path": _pointer(*path, index), "value": new}
+            elif old != new:
                 # The build fails, and does not resize a neighbour, if the base reorders its list.
                 for key in ("name", "groupName"):
                     if name := dig(old, key):

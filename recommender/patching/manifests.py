@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,13 @@ from models.kube.kinds import ContainerRef, Kind
 from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out, opt_out_of
 from models.report import Recommendation, Report
 from models.resize.advice import from_entry
-from models.resize.edits import Edit, block_path, set_value
+from models.resize.edits import Edit, set_value
+from models.resize.guards import Refusal
 from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
+from recommender.patching.accepted import ScaledObjects, without_unseen_flag
 from recommender.patching.additions import list_key, with_objects
 from recommender.patching.choosing import as_change_from, entry_like, only_entry
 from recommender.patching.overrides import as_merged, container_at, write_nulls
@@ -49,9 +51,11 @@ class Patcher:
         namespace: str | None = None,
         like: Sequence[Recommendation] = (),
         at: str | None = None,
+        accept: Collection[str] = (),
     ) -> None:
         """`like` has the entries to use, whatever an object is called; `at` is a path to one's resources."""
         self._model, self._kinds, self._like, self._at = model, kinds, like, at
+        self._accept, self._scaled_objects = accept, ScaledObjects(report, accept, namespace)
         self._resizer = Resizer(catalog, report.nodes, FOR_MANIFESTS)
         self._matcher = Matcher(report, kinds, namespace)
 
@@ -150,7 +154,9 @@ class Patcher:
         label = f"{document['kind']} {name_of(document)}"
         kind = kind_of(document, self._kinds)
         if kind is None:
-            if _has_containers(document):
+            if document["kind"] == "ScaledObject":
+                self._patch_scaled_object(document, label, ignored, outcome)
+            elif _has_containers(document):
                 outcome.warnings.append(
                     f"{label}: this kind is not known; add it under [[kinds]] in --config"
                 )
@@ -165,7 +171,9 @@ class Patcher:
         if opted_out or entries[0].namespace in ignored or entries[0].has(FindingCode.IGNORED):
             outcome.notes.append(f"{label}: left as it is, because of {opted_out or IGNORE_ANNOTATION}")
             return
-        unused = {entry.key: entry for entry in entries if entry.size(self._model) != entry.current}
+        unused = {
+            entry.key: entry for entry in entries if from_entry(entry, self._model, self._accept).advised
+        }
         for container in containers:
             where = ", ".join(filter(None, (label, container.role, container.name)))
             try:
@@ -187,6 +195,21 @@ class Patcher:
         if document != before:
             outcome.objects.append((before, document))
 
+    def _patch_scaled_object(
+        self, document: Json, label: str, ignored: set[str], outcome: PatchedManifest
+    ) -> None:
+        before = unshared(document)
+        try:
+            edits = self._scaled_objects.edits_for(document, ignored)
+        except Refusal as refusal:
+            outcome.warnings.append(f"{label}: {refusal}")
+            return
+        for edit in edits:
+            set_value(document, None, edit, manifest_value(edit))
+        if edits:
+            outcome.changed.append(f"{label}: {', '.join(map(_say, edits))}")
+            outcome.objects.append((before, document))
+
     def _patch_container(
         self,
         document: Json,
@@ -202,18 +225,20 @@ class Patcher:
             raise UnmatchedError(f"its {problem} is not a map")
         # In a custom kind a list is replaced whole, so there a container is all that it says.
         merges = outcome.overrides and (bool(self._at) or _merges_by_key(document, container))
-        others = [from_entry(other, self._model) for other in entries]
+        others = [from_entry(other, self._model, self._accept) for other in entries]
         try:
             container, advice = (
                 as_merged(container, entry if merges else None),
-                from_entry(entry, self._model),
+                from_entry(entry, self._model, self._accept),
             )
             advice = as_change_from(container.size(), advice) if self._like else advice
+            if self._at or outcome.overrides:
+                advice = without_unseen_flag(document, container, advice)
             resize = self._resizer.resize(document, container, advice, others=others)
         except ValueError as error:
             raise UnmatchedError(f"its size cannot be read: {str(error).splitlines()[0]}") from error
         for edit in resize.edits:
-            set_value(document, block_path(container, edit.area), edit.key, manifest_value(edit))
+            set_value(document, container, edit, manifest_value(edit))
         if merges:
             write_nulls(document, container, resize.edits)
         said = [_say(edit) for edit in resize.edits]
@@ -226,7 +251,12 @@ class Patcher:
             outcome.changed.append(f"{where}: {', '.join(said)} ({entry.confidence} confidence)")
         else:
             outcome.notes.append(f"{where}: nothing to change")
-        outcome.warnings += (f"{where}: {warning}" for warning in (*resize.refusals, *resize.warnings))
+        said = [*map(str, resize.refusals), *resize.warnings, *advice.notes]
+        if advice.scale_to_zero and not advice.own_scaling:
+            name = advice.scale_to_zero.name
+            if not any(other["kind"] == "ScaledObject" and name_of(other) == name for other in outcome.read):
+                said.append(f"It scales to zero through ScaledObject {name}, so patch that file too.")
+        outcome.warnings += (f"{where}: {warning}" for warning in said)
 
 
 def _encoding(data: bytes) -> tuple[bytes, str]:
@@ -286,4 +316,4 @@ def _misshapen(document: Json, container: ContainerRef) -> str | None:
 
 def _say(edit: Edit) -> str:
     before = "unset" if edit.before is None else edit.before
-    return f"{edit.area}.{edit.key} " + ("removed" if edit.after is None else f"{before} -> {edit.after}")
+    return f"{edit.label} " + ("removed" if edit.after is None else f"{before} -> {edit.after}")

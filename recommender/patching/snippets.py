@@ -1,20 +1,22 @@
 """A patch to copy by hand, for when there is an entry of a report and no manifest."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from models.devices.catalog import Catalog, load_catalog
 from models.kube.kinds import ContainerRef, Kind, Path, Template, find_kind
 from models.kube.nodes import Node
 from models.report import Recommendation
-from models.resize.advice import from_entry
+from models.resize.advice import ContainerResize, from_entry
 from models.resize.edits import block_path, edits_for, make
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.formats import yaml_text
 from recommender.formats.terminal import printable
+from recommender.patching.accepted import flag_by_hand
 from recommender.patching.trees import manifest_value
 
 _ANY_CONTAINER = Kind(kind="Container", templates=(Template(path="", shape="container"),))
@@ -26,13 +28,31 @@ def patch_snippet(
     kinds: Mapping[str, Kind],
     nodes: tuple[Node, ...] | None = None,
     catalog: Catalog | None = None,
+    accept: Collection[str] = (),
 ) -> str:
     """YAML with only the fields that change, and null for a key to remove. Empty if nothing changes.
 
     For a built-in kind it is a strategic merge patch. `nodes` give the selector for a slice under `single`.
+    `accept` has the types of alternative to take. A report holds no arguments, so a flag is only a comment.
     """
-    if entry.size(model) == entry.current:
-        return ""
+    advice = from_entry(entry, model, accept)
+    patches = [_workload_patch(entry, advice, kinds, nodes, catalog)] if advice.advised else []
+    if (how := advice.scale_to_zero) and not advice.own_scaling:
+        metadata = {"name": how.name, "namespace": entry.namespace}
+        scaler: Json = {"apiVersion": how.api_version, "kind": how.kind, "metadata": metadata}
+        for field in how.values:
+            put(scaler, field.path, field.value)
+        patches.append("\n".join(yaml_text.block(scaler)) + "\n")
+    return "---\n".join(patches)
+
+
+def _workload_patch(
+    entry: Recommendation,
+    advice: ContainerResize,
+    kinds: Mapping[str, Kind],
+    nodes: tuple[Node, ...] | None,
+    catalog: Catalog | None,
+) -> str:
     kind, template = _template_for(entry, kinds)
     present = _skeleton(template, entry)
     selector = entry.placement.node_selector
@@ -51,7 +71,7 @@ def patch_snippet(
         put(present, block_path(container, "tolerations"), list(entry.placement.tolerations))
         container = _container(kind, present, entry)
     resizer = Resizer(catalog or load_catalog(), nodes, FOR_MANIFESTS)
-    resize = resizer.resize(present, container, from_entry(entry, model))
+    resize = resizer.resize(present, container, replace(advice, flag=None))
     values: dict[Path, Any] = {}
     make(kind, after := copy.deepcopy(present), resize.edits)
     for edit in resize.edits:
@@ -60,13 +80,14 @@ def patch_snippet(
         values |= (
             {block: dig(after, *block)}
             if edit.area == "tolerations"
-            else {(*block, edit.key): manifest_value(edit)}
+            else {edit.path or (*block, edit.key): manifest_value(edit)}
         )
     patch = _skeleton(template, entry)
     for path, value in _with_requests(values, container).items():
         put(patch, path, "")
         dig(patch, *path[:-1])[path[-1]] = value
     comments = [*_advice(entry, kind), *(f"Note: {each}" for each in (*resize.refusals, *resize.warnings))]
+    comments += [flag_by_hand(advice)] if advice.flag else []
     created = []
     if change := resize.claim:
         _name_template(patch, container, change.claim, change.after)

@@ -11,7 +11,8 @@ from typing import Any
 from models.devices.nvidia import is_gpu_key
 from recommender.formats import yaml_text
 from recommender.formats.yaml_text import Plain
-from recommender.patching.trees import Tree, inherited, is_merge, parse
+from recommender.patching.scripts import edited_in_place
+from recommender.patching.trees import Number, Tree, inherited, is_merge, parse
 
 Pair = tuple[Tree, Tree]
 
@@ -69,8 +70,23 @@ class _Splicer:
         elif tree.kind == "list" and isinstance(data, list) and len(data) == len(tree.children):
             for child, item in zip(tree.children, data, strict=True):
                 self._visit(child, item, None, tree.flow)
+        elif tree.kind == "list" and _has_one_more_word(tree, data):
+            self._append(tree, data)
         elif self._now(tree) != data:
             self._replace(tree, data, key, flow)
+
+    def _append(self, tree: Tree, data: list[Any]) -> None:
+        """Adds the last item, and so keeps the comments and quotes of a list of arguments."""
+        for child, item in zip(tree.children, data, strict=False):
+            self._visit(child, item, None, tree.flow)
+        last = tree.children[-1]
+        new = yaml_text.scalar(data[-1], last.style if last.style in ("'", '"') else "")
+        if tree.flow:
+            indent = self._indent(last.start)
+            self._edits.append((last.end, last.end, (", " if indent is None else f",\n{indent}") + new))
+        else:
+            line = self._text[self._line_start(last.start) : last.start]
+            self._add_lines(last.end, [f"- {new}"], " " * (len(line) - len(line.lstrip())))
 
     def _now(self, tree: Tree) -> Any:
         return self._anchored.get(tree.target, tree.value) if tree.target else tree.value
@@ -82,10 +98,13 @@ class _Splicer:
         self._forget(*tree.children)
         anchor = f"&{tree.anchor} " if tree.anchor else ""
         start, end = tree.start, self._end(tree)
-        if flow or not yaml_text.is_block(data):
+        if tree.kind == "scalar" and (kept := edited_in_place(self._text[start:end], tree.value, data)):
+            self._edits += ((start + first, start + last, new) for first, last, new in kept)
+        elif flow or not yaml_text.is_block(data):
             if tree.kind == "scalar" and isinstance(data, str):
                 quote = tree.style if tree.style in ("'", '"') else ""
                 number = isinstance(tree.value, Plain) and data.isdecimal()
+                quote, number = ("", True) if isinstance(data, Number) else (quote, number)
                 new = yaml_text.scalar(data, quote or '"' * (self._json and not number))
             else:
                 indent = self._indent(key.start) if key else None
@@ -207,7 +226,7 @@ class _Splicer:
         """In JSON a quantity is always text, as the API server writes it."""
         if self._json and isinstance(data, dict):
             return {key: self._typed(each) for key, each in data.items()}
-        return str(data) if self._json and isinstance(data, Plain) else data
+        return str(data) if self._json and type(data) is Plain else data
 
     def _add_lines(self, after: int, lines: list[str], indent: str) -> None:
         end = self._line_end(after)
@@ -244,6 +263,11 @@ class _Splicer:
         if "\r\n" in self._text[max(end - 1, 0) : end + 2] and self._text[end : end + 2] != "\n\r":
             return "\r\n"
         return "\r" if self._text[end : end + 1] == "\r" else "\n"
+
+
+def _has_one_more_word(tree: Tree, data: Any) -> bool:
+    longer = isinstance(data, list) and len(data) == len(tree.children) + 1 > 1
+    return longer and isinstance(data[-1], str) and not _ends_in_block_scalar(tree)
 
 
 def _match_end(pattern: re.Pattern[str], text: str, position: int) -> int:

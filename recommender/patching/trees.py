@@ -24,6 +24,10 @@ _SURROGATE = re.compile(r"(?<=\\u)[dD][89a-fA-F](?=[0-9a-fA-F]{2})")
 _ODD = re.compile("[\x85\u2028\u2029\x7f-\x9f]")
 
 
+class Number(Plain):
+    """Without quotes in JSON too, where a quantity has them."""
+
+
 class UnreadableError(Exception):
     """What is wrong and where, to follow the file's name; and the fix."""
 
@@ -182,4 +186,6 @@ def manifest_value(edit: Edit) -> str | None:
     """A quantity is written without quotes; an annotation or a label must stay text."""
     if edit.after is None:
         return None
+    if edit.area == "field" and isinstance(edit.after, int):
+        return Number(edit.after)
     return Plain(edit.after) if edit.area in ("requests", "limits") else str(edit.after)

@@ -24,6 +24,7 @@ from recommender.applying.records import read_record, read_steps, template_edits
 from recommender.applying.refusals import refuse_ignored
 from recommender.applying.rollouts import await_rollout
 from recommender.applying.runs import WOULD, RunSummary
+from recommender.applying.scaled_objects import SCALED_OBJECT
 from recommender.applying.session import Session, say
 from recommender.applying.undoing import OnConflict, undo
 
@@ -43,7 +44,7 @@ def undo_plan(
     records = {raw["metadata"]["name"]: read_record(raw, NodeRecord) for raw in _nodes(session)}
     changed = sorted(((record.at, name) for name, record in records.items() if record), reverse=True)
     nodes = [name for _, name in changed if plan is None or any(node.name == name for node in plan.nodes)]
-    moves = plan and {(move.namespace, move.kind, move.name) for move in plan.moves}
+    moves = plan and _objects_of(plan)
     moved = [o for o in _moved(session) if moves is None or (o.namespace, o.kind.kind, o.name) in moves]
     _PlanUndo(session, Cluster(session.client), summary, on_conflict, list(nodes), moved).carry_out()
 
@@ -67,12 +68,19 @@ def undo_plan(
         restore_quotas(session, summary, on_conflict)
 
 
+def _objects_of(plan: Plan) -> set[tuple[str, str, str]]:
+    """The workloads that it changes, and their ScaledObjects."""
+    moves = (*plan.moves, *plan.other_changes)
+    named = ((move.namespace, what) for move in moves for what in (move, move.scale_to_zero))
+    return {(namespace, what.kind, what.name) for namespace, what in named if what}
+
+
 def _nodes(session: Session) -> list[Json]:
     return list(session.client.list("/api/v1/nodes"))
 
 
 def _moved(session: Session) -> Iterator[Owner]:
-    for kind in session.kinds.values():
+    for kind in (*session.kinds.values(), SCALED_OBJECT):
         for version in kind.versions if kind.live_patch != "never" else ():
             path = kind.path("", api_version=kind.api_version(version)).replace("/namespaces//", "/")
             if (documents := session.client.try_list(path)) is None:

@@ -1,0 +1,150 @@
+"""Reads and rewrites the value of one flag in a container, wherever it is spelt.
+
+Arguments and variables can hold secrets. Only a number, or the name of the variable that stands for it, is
+ever given out.
+"""
+
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from models.runtimes.catalog import Runtime, Setting
+from models.runtimes.parsing import find_settings
+from models.usage.workloads import ContainerCommand
+from models.values import Json
+
+UNREADABLE = "(not a number)"
+
+_NUMBER = r"[0-9.]{1,24}(?:[eE][-+]?[0-9]{1,2})?[kKmMgGtT]?i?[bB]?"
+_SHOWABLE = re.compile(rf"\s*(?:{_NUMBER}|\$\w+|\$\(\w+\)|\$\{{\w+(?::?[-=]{_NUMBER})?\}})\s*", re.ASCII)
+_SCRIPT_OPTION = re.compile(r"-[a-z]{0,4}c[a-z]{0,4}")  # sh -c, bash -lc, sh -cex
+_SHELL_WORD = r"""(?:"[^"\n]*"|'[^'\n]*'|\$\(\w+\)|[^\s;&|<>()`'"\\])+"""
+# Up to where a flag may follow. The model's name has to stay straight after `serve`.
+_SERVER_START = re.compile(
+    rf"(?<![\w.-])(?:vllm[ \t]+serve(?:(?:[ \t]|\\\n)+(?![-#\s]){_SHELL_WORD}|(?=(?:[ \t]|\\\n)+-))"
+    r"|vllm\.entrypoints\.[\w.]+|-m[ \t]+huggingfaceserver)(?![^\s;&|])"
+)
+_COMMENT = re.compile(r"(?:^|\s)#")
+_GPU_COUNTS = re.compile(
+    r"(?<![\w-])(?:--?)?(nproc[-_]?per[-_]?node|pet_nproc_per_node|tensor[-_]parallel[-_]size|tp|tp[-_]size"
+    r"|num[-_](?:gpus|shard|processes))[= ]+['\"]?(\d{1,4})\b",
+    re.IGNORECASE,
+)
+_GPU_INDEXES = re.compile(r"(CUDA_VISIBLE_DEVICES=|cuda:)['\"]?((?:\d{1,3},){0,64}\d{1,3})\b")
+
+
+class _Place(NamedTuple):
+    """`holder[key][start:end]`, in a list of arguments or in a variable."""
+
+    holder: Any
+    key: int | str
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return str(self.holder[self.key])
+
+    def write(self, value: str) -> None:
+        self.holder[self.key] = self.text[: self.start] + value + self.text[self.end :]
+
+
+def flag_values(container: Json, flag: str) -> list[str]:
+    """Each of its values as it is spelt. The last one, which is in force, comes first."""
+    texts = (place.text[place.start : place.end] for place in _places(container, flag))
+    return [text if len(text) < 100 and _SHOWABLE.fullmatch(text) else UNREADABLE for text in texts]
+
+
+def can_add_flag(container: Json, *, adds_to_runtime: bool) -> bool:
+    """`adds_to_runtime`: its `args` follow those of a serving runtime, and do not replace the image's."""
+    if not isinstance(container.get("args"), list | None):
+        return False
+    if _runs_script(container):
+        return _place_in_script(container) is not None
+    return adds_to_runtime or bool(_words(container))
+
+
+def set_flag(container: Json, flag: str, index: int, value: str | None) -> None:
+    """Sets the value that has this index in `flag_values`, or adds the flag. None removes it."""
+    places = _places(container, flag)
+    if index < len(places) and value is None:
+        _remove(places[index], flag)
+    elif index < len(places) and value is not None:
+        places[index].write(value)
+    elif value is None or index:
+        return
+    elif not _runs_script(container):
+        container["args"] = [*(container.get("args") or ()), f"{flag}={value}"]
+    elif place := _place_in_script(container):
+        place.write(f" {flag}={value}")
+
+
+def setting_for_more_gpus(container: Json, owner_spec: Json, count: int) -> str | None:
+    """The name of a setting that counts on more than `count` GPUs, if there is one."""
+    variables = (f"{name}={item['value']}" for name, item in _variables(container).items())
+    own = f"nprocPerNode={owner_spec.get('nprocPerNode')}"
+    text = " ".join((*(str(words[index]) for words, index in _words(container)), *variables, own))
+    counts = [(name, int(number)) for name, number in _GPU_COUNTS.findall(text)]
+    for name, indexes in _GPU_INDEXES.findall(text):
+        counts.append((name.replace(":", ":N").rstrip("="), max(map(int, indexes.split(","))) + 1))
+    return next((name for name, needed in counts if needed > count), None)
+
+
+def _words(container: Json) -> list[tuple[list[Any], int]]:
+    lists = (container.get(section) for section in ("command", "args"))
+    return [(words, index) for words in lists if isinstance(words, list) for index in range(len(words))]
+
+
+def _variables(container: Json) -> dict[str, Json]:
+    """Those whose value stands here. For one from a ConfigMap, the reference to it is what is rewritten."""
+    listed = container.get("env")
+    items = (item for item in (listed if isinstance(listed, list) else ()) if isinstance(item, dict))
+    return {str(item.get("name")): item for item in items if isinstance(item.get("value"), str)}
+
+
+@cache
+def _runtime_with(flag: str) -> Runtime:
+    return Runtime(name=flag, settings=(Setting(sets="count", flags=(flag,)),))
+
+
+def _places(container: Json, flag: str) -> list[_Place]:
+    words, variables = _words(container), _variables(container)
+    command = ContainerCommand(
+        arguments=tuple(str(holder[index]) for holder, index in words),
+        environment={name: item["value"] for name, item in variables.items()},
+    )
+    locations = dict.fromkeys(found.location for found in find_settings(_runtime_with(flag), command))
+    return [
+        _Place(*words[key], start, end)
+        if isinstance(key, int)
+        else _Place(variables[key], "value", start, end)
+        for _, key, start, end in reversed(locations)
+    ]
+
+
+def _runs_script(container: Json) -> bool:
+    """After `sh -c SCRIPT`, a further argument would go to the shell and not to the server."""
+    return any(_SCRIPT_OPTION.fullmatch(str(words[index])) for words, index in _words(container))
+
+
+def _place_in_script(container: Json) -> _Place | None:
+    """Just after the command that starts the server, if exactly one does."""
+    places = []
+    for words, index in _words(container):
+        script = str(words[index])
+        for match in _SERVER_START.finditer(script):
+            line = script[script.rfind("\n", 0, match.start()) + 1 : match.start()]
+            if not _COMMENT.search(line):
+                places.append(_Place(words, index, match.end(), match.end()))
+    return places[0] if len(places) == 1 else None
+
+
+def _remove(place: _Place, flag: str) -> None:
+    name = re.search(rf" ?{re.escape(flag)}(?:=|\s+)\Z", place.text[: place.start])
+    whole_word = place.end == len(place.text) and isinstance(place.key, int)
+    if name and (name.start() or not whole_word):
+        place._replace(start=name.start()).write("")
+    elif name:
+        del place.holder[place.key]
+    elif whole_word and isinstance(place.key, int) and place.key and place.holder[place.key - 1] == flag:
+        del place.holder[place.key - 1 : place.key + 1]
