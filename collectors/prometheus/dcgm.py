@@ -26,8 +26,18 @@ from models.devices.catalog import Catalog
 from models.usage.buckets import Metric, Usage, merge
 from models.usage.workloads import Device
 
-_LABELS = ("UUID", "uuid", "GPU_I_ID", "GPU_I_PROFILE", "modelName", "Hostname", "hostname", "gpu", "vgpu")
-_MODEL = _LABELS.index("modelName")
+DEVICE_LABELS = (
+    "UUID",
+    "uuid",
+    "GPU_I_ID",
+    "GPU_I_PROFILE",
+    "modelName",
+    "Hostname",
+    "hostname",
+    "gpu",
+    "vgpu",
+)
+_MODEL = DEVICE_LABELS.index("modelName")
 _WHOLE, _SLICE = (("GPU_I_PROFILE", "=", ""),), (("GPU_I_PROFILE", "!=", ""),)
 _SHARES = (
     Metric.GPU_MEAN,
@@ -50,7 +60,7 @@ _BUSY_SHARE = 0.05
 def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Device], Usage]:
     """By pod, container and device. The container is empty where the exporter does not name it."""
     most_mib = lru_cache(partial(_most_mib, catalog))
-    share = partial(Gauge, ceiling=lambda _: _MAX_SHARE, labels=_LABELS)
+    share = partial(Gauge, ceiling=lambda _: _MAX_SHARE, labels=DEVICE_LABELS)
     activity = partial(share, peak=Metric.GPU_PEAK, mean=Metric.GPU_MEAN)
     # Most cards never use their video engines, so only those that did are read in full.
     video = (
@@ -70,7 +80,7 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
                 names.FRAMEBUFFER,
                 lambda key: most_mib(key.extra[_MODEL]),
                 Metric.GPU_MEMORY_PEAK,
-                labels=_LABELS,
+                labels=DEVICE_LABELS,
             ),
             *(replace(gauge, wanted=keys) for gauge, keys in zip(video, in_use, strict=True)),
         )
@@ -86,7 +96,7 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
     extras = read_gauges(
         reader,
         share(names.MEMORY_ACTIVE, peak=Metric.DRAM_PEAK, filters=_WHOLE, wanted=no_bandwidth),
-        Gauge(names.POWER, lambda _: _MAX_WATTS, None, Metric.POWER_MEAN, _LABELS, _WHOLE, pinned),
+        Gauge(names.POWER, lambda _: _MAX_WATTS, None, Metric.POWER_MEAN, DEVICE_LABELS, _WHOLE, pinned),
     )
     found |= _with(found, extras)
     for usage in found.values():
@@ -101,7 +111,7 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
 
 def _of_device(key: SeriesKey, usage: Usage) -> tuple[tuple[str, str, Device], Usage]:
     """A slice of no known size has shares that mean nothing, so all of its samples count as dropped."""
-    device = device_of(dict(zip(_LABELS, key.extra, strict=True)))
+    device = device_of(dict(zip(DEVICE_LABELS, key.extra, strict=True)))
     if (device.profile or device.instance) and not _PROFILE.fullmatch(device.profile or ""):
         device = replace(device, profile=None)
         usage = Usage(usage.first_bucket, {Metric.DROPPED_SAMPLES: np.ones(usage.length)})

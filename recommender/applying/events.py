@@ -9,7 +9,7 @@ from models.values import Json
 from recommender.applying.writer import Writer
 
 _LOG = logging.getLogger(__name__)
-_WARNINGS = ("RolledBack", "Reverted", "LayoutRestored")
+_WARNINGS = ("RolledBack", "Reverted", "LayoutRestored", "GpuIdle", "StopScheduled", "StoppedIdle")
 _MAX_MESSAGE = 1000
 
 

@@ -2,8 +2,8 @@
 
 It is a stored format. Add fields with defaults; never rename, remove or redefine one.
 
-A workload's record is written once for each change and never updated as the rollout goes on: KServe and
-Kubeflow copy annotations to their pods, so a second write would restart them a second time.
+A workload's record is written once for each change and never updated as the rollout goes on: KServe
+copies annotations to its pods, so a second write would restart them a second time.
 """
 
 import copy
@@ -47,8 +47,18 @@ class UndoStep(Value):
     """Its rollout was to be watched, so a rerun after an interruption takes up the watch."""
 
 
+class StopRecord(Value):
+    """The one value that `reclaim` set."""
+
+    at: AwareDatetime
+    path: tuple[str, ...]
+    before: bool | int | str | None = None
+    after: bool | int | str
+
+
 class WorkloadRecord(Record):
     steps: tuple[UndoStep, ...] = ()
+    stop: StopRecord | None = None
 
 
 Shape = TypeVar("Shape", bound=Record)
@@ -98,7 +108,20 @@ def write_steps(document: Json, steps: Sequence[UndoStep]) -> None:
             kept[:2] = [first, _merged(kept[0], kept[1])]
         else:
             kept[index] = _merged(first, kept[index])
-    write_record(document, WorkloadRecord(steps=tuple(kept)) if kept else None)
+    _write_workload_record(document, tuple(kept), read_stop(document))
+
+
+def read_stop(document: Json) -> StopRecord | None:
+    record = read_record(document, WorkloadRecord)
+    return record.stop if record else None
+
+
+def write_stop(document: Json, stop: StopRecord | None) -> None:
+    _write_workload_record(document, read_steps(document), stop)
+
+
+def _write_workload_record(document: Json, steps: tuple[UndoStep, ...], stop: StopRecord | None) -> None:
+    write_record(document, WorkloadRecord(steps=steps, stop=stop) if steps or stop else None)
 
 
 def _merged(first: UndoStep, second: UndoStep) -> UndoStep:

@@ -15,10 +15,18 @@ from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
 from recommender.applying.in_place import resize_back
 from recommender.applying.objects import Owner, require_names
-from recommender.applying.records import UndoStep, net_edits, read_steps, template_edits, write_steps
+from recommender.applying.records import (
+    UndoStep,
+    net_edits,
+    read_steps,
+    read_stop,
+    template_edits,
+    write_steps,
+)
 from recommender.applying.refusals import refuse_interruption
 from recommender.applying.rollouts import RolloutWatch, release_stuck_pods
 from recommender.applying.session import Session, StopRun, say
+from recommender.applying.stops import is_stopped_by_us, take_back_stop
 from recommender.applying.writer import Writer
 
 OnConflict = Literal["stop", "keep", "overwrite"]
@@ -30,10 +38,13 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
     kinds = [
         kind
         for kind in session.kinds.values()
-        if (not kind_name or kind.is_called(kind_name)) and (kind.live_patch != "never" or kind.kind == "Pod")
+        if not kind_name or kind.is_called(kind_name)
+        if kind.live_patch != "never" or kind.kind == "Pod" or (kind.stop and not kind.stop.final)
     ]
     if not kinds:
-        raise UsageError(f"{text} is not a workload that apply changes.", "Give NAME or KIND/NAME, with -n.")
+        raise UsageError(
+            f"{text} is not a workload that apply or reclaim changes.", "Give NAME or KIND/NAME, with -n."
+        )
     require_names(namespace, name)
     found, forbidden = [], None
     for kind in kinds:
@@ -45,7 +56,7 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
             if error.status != 403:
                 raise
             forbidden = forbidden or error
-    recorded = [owner for owner in found if read_steps(owner.document)]
+    recorded = [owner for owner in found if read_steps(owner.document) or read_stop(owner.document)]
     if len(recorded) > 1:
         options = " or ".join(f"{owner.kind.kind}/{name}" for owner in recorded)
         raise RightsizerError(f"More than one workload called {name} has been changed.", f"Name {options}.")
@@ -55,6 +66,37 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
         )
         raise RightsizerError(f"There is no workload called {text} in the namespace {namespace}.", fix)
     return (recorded or found)[0]
+
+
+def start_or_undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConflict) -> bool:
+    """Starts what `reclaim` stopped, as it was then; otherwise takes back every change of size.
+
+    An owner who only wants a workload back must not lose the sizes that it had run with.
+    """
+    stop = read_stop(owner.document)
+    if stop is None:
+        return undo(session, cluster, owner, on_conflict)
+    stopped, steps = is_stopped_by_us(owner.document), read_steps(owner.document)
+    earlier = sum(step.at < stop.at for step in steps)
+    if stopped and steps[earlier:]:
+        undo(session, cluster, owner, on_conflict, earlier)
+
+    def start(live: Json) -> None:
+        if live["metadata"]["uid"] != owner.document["metadata"]["uid"] or read_stop(live) != stop:
+            raise RightsizerError("It changed while it was being undone.", "Run the command again.")
+        take_back_stop(owner.kind, live)
+
+    session.client.update(owner.path, start)
+    if not stopped:
+        say("Someone has already started it again.")
+    elif session.client.dry_run:
+        say("It would be started again. The server-side dry run passed.")
+    else:
+        record_event(session.client, owner.document, "Undone", "Started again.", stop.at)
+        say("Started again.")
+    if earlier if stopped else steps:
+        say("Its sizes stay as `apply` set them. To put those back too, run undo once more.")
+    return True
 
 
 def undo(session: Session, cluster: Cluster, owner: Owner, on_conflict: OnConflict, first: int = 0) -> bool:

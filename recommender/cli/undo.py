@@ -1,4 +1,4 @@
-"""`recommend undo`: puts back what `apply` changed, from the records on the objects."""
+"""`recommend undo`: puts back what `apply` or `reclaim` changed, from the records on the objects."""
 
 import argparse
 from functools import partial
@@ -70,7 +70,7 @@ def _undo_named(
     from recommender.applying.runs import WOULD
     from recommender.applying.scaled_objects import changed_scalers
     from recommender.applying.session import say
-    from recommender.applying.undoing import find_owner, undo
+    from recommender.applying.undoing import find_owner, start_or_undo
 
     namespace = next(iter(settings.namespaces), session.client.namespace)
     if not namespace:
@@ -78,7 +78,7 @@ def _undo_named(
     cluster = Cluster(session.client)
 
     def undo_one(owner: Owner) -> None:
-        if undo(session, cluster, owner.reread(session.client), arguments.on_conflict):
+        if start_or_undo(session, cluster, owner.reread(session.client), arguments.on_conflict):
             summary.counts[WOULD if session.client.dry_run else "undone"] += 1
 
     for workload in [find_owner(session, namespace, name) for name in arguments.names]:

@@ -1,0 +1,1 @@
+"""Frees idle GPUs: warns the owner, waits, checks again, and stops the workload."""
