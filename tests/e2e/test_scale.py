@@ -65,9 +65,9 @@ def test_a_small_sample_budget_gives_the_same_report(prometheus, start_prometheu
     spans = [
         int(request.params["end"][0]) - int(request.params["start"][0])
         for request in proxy.requests
-        if request.path.endswith("_range") and "FB_USED" in request.query
+        if request.path.endswith("_range") and "max_over_time(DCGM_FI_DEV_FB_USED" in request.query
     ]
-    assert max(spans) / 900 * 11 <= 200
+    assert (max(spans) / 900 + 1) * 7 <= 200  # seven GPUs are held throughout
 
 
 def test_a_sample_budget_too_small_for_one_step_is_named(start_prometheus, recommend):
