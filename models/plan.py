@@ -122,6 +122,8 @@ class Plan(Value):
     window: Period | None = None
     policy: Literal["default", "kruize"] = "default"
     model: ModelName = "performance"
+    namespaces: tuple[str, ...] | None = None
+    """Those of the report. Null in plans of the first release."""
     gpus_before: int
     gpus_after: int
     gpus_held: int | None = None

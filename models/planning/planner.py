@@ -68,6 +68,7 @@ def make_plan(
         window=report.window,
         policy=report.policy,
         model=model,
+        namespaces=tuple(summary.namespace for summary in report.namespaces),
         gpus_before=sum(card.in_use for node in nodes for card in node.gpus_before),
         gpus_after=sum(card.in_use for node in nodes for card in node.gpus),
         gpus_held=_cards_held(today.inventory.hosts) if real else None,

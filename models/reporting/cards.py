@@ -6,6 +6,7 @@ from datetime import timedelta
 from models.devices.catalog import Catalog
 from models.devices.shares import cards_held
 from models.report import Recommendation, Report
+from models.reporting.coverage import was_just_stopped
 from models.sizes import ModelName
 
 _LAST_BUCKET = timedelta(minutes=15)
@@ -61,7 +62,7 @@ def accepted_hours(entry: Recommendation) -> float:
 
 def _pods_at_end(entry: Recommendation, report: Report) -> int:
     """A pod that waits to restart holds its card too. One that a rollout has just replaced does not."""
-    if report.window is None:
+    if report.window is None or was_just_stopped(entry):
         return entry.placement.replicas or 0
     running = len({run.pod for run in entry.runs if run.end > report.window.end - _LAST_BUCKET})
     if entry.observed.waiting_hours and entry.placement.replicas:

@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from models.report import Period, Report
+from models.findings import FindingCode
+from models.report import Period, Recommendation, Report
 
 ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is shorter
 
@@ -24,3 +25,11 @@ def covered(report: Report) -> Period | None:
 def covered_hours(report: Report) -> float | None:
     span = covered(report)
     return (span.end - span.start) / timedelta(hours=1) if span else None
+
+
+def was_just_stopped(entry: Recommendation) -> bool:
+    """Its last samples show an idle GPU, but the API server says that it has been stopped or deleted.
+
+    Suspending a CronJob does not end the run that it has started.
+    """
+    return entry.has(FindingCode.GPU_IDLE) and entry.placement.replicas == 0 and entry.kind != "CronJob"

@@ -87,7 +87,7 @@ def raised_since(held: Size, wanted: Size, advice: ContainerResize) -> Iterator[
 
 def unavailable(advice: ContainerResize, wanted: Size) -> Iterator[str]:
     if advice.needs_repartition and wanted.gpu and wanted.gpu == advice.wanted.gpu:
-        yield f"No node offers {wanted.gpu.profile or 'that GPU'} yet; see `recommend plan`."
+        yield f"Its nodes have too few free {wanted.gpu.profile or 'such GPUs'} for it; see `recommend plan`."
     if advice.obstacles:
         yield f"The advice cannot run today: {describe(advice.obstacles)}."
 

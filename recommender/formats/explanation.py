@@ -36,7 +36,7 @@ def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[
     yield page.wrap(f"{entry.namespace} {words.workload(entry)} ({facts(entry)})", "== ")
     sizes = [(row.label, row.now, row.cost, row.performance) for row in resource_rows(entry)]
     yield page.grid([("request/limit", "NOW", "COST", "PERFORMANCE"), *sizes], 2)
-    yield ["Measured", *page.grid(list(_measured(entry)), 2)]
+    yield ["Measured", *page.grid(list(measured_rows(entry)), 2)]
     for resource, label in LABELS.items():
         yield _steps(label, [step for step in entry.steps if step.resource == resource], page)
     yield _listed("Findings", [f"{item.code}: {item.message}" for item in entry.findings], page)
@@ -54,14 +54,21 @@ def _blocks(report: Report, entry: Recommendation, page: Page) -> Iterator[list[
     yield ["To paste, by the performance model", *(f"  {line}" for line in block)] if block else []
 
 
-def _steps(label: str, steps: Sequence[Step], page: Page) -> list[str]:
-    """Each model's steps together, between the shared ones that come before and after them."""
+def step_groups(steps: Sequence[Step]) -> dict[str, list[str]]:
+    """Each model's steps together, between the shared ones before them (untitled) and after (`both`)."""
     first = next((index for index, step in enumerate(steps) if step.model), len(steps))
-    lines = [line for step in steps[:first] for line in page.wrap(step.text, "  - ")]
-    for model in (*MODEL_NAMES, None):
-        texts = [step.text for step in steps[first:] if step.model == model]
-        lines += [f"  {model or 'both'}:"] if texts else []
-        lines += (line for text in texts for line in page.wrap(text, "    - "))
+    groups = {"": [step.text for step in steps[:first]]} | {
+        model or "both": [step.text for step in steps[first:] if step.model == model]
+        for model in (*MODEL_NAMES, None)
+    }
+    return {whose: texts for whose, texts in groups.items() if texts}
+
+
+def _steps(label: str, steps: Sequence[Step], page: Page) -> list[str]:
+    lines = []
+    for whose, texts in step_groups(steps).items():
+        lines += [f"  {whose}:"] if whose else []
+        lines += (line for text in texts for line in page.wrap(text, "    - " if whose else "  - "))
     return [f"Steps for {label}", *lines] if lines else []
 
 
@@ -74,7 +81,7 @@ def _known(templates: Sequence[str], values: Iterable[str]) -> str:
     return ", ".join(template.format(value) for template, value in parts if value) or "not measured"
 
 
-def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
+def measured_rows(entry: Recommendation) -> Iterator[tuple[str, str]]:
     seen, reading = entry.observed, entry.observed.reading
     runs = f" in {words.counted(seen.runs, 'run')}" if seen.runs else ""
     start = "a start was seen" if seen.start_seen else "no start was seen"
@@ -96,15 +103,20 @@ def _measured(entry: Recommendation) -> Iterator[tuple[str, str]]:
     yield "memory", _known(("working-set peak {}", "RSS peak {}", _LATEST), map(used_bytes, memory))
 
 
-def _outcomes(report: Report, entry: Recommendation, page: Page) -> list[str]:
+def outcome_rows(report: Report, entry: Recommendation) -> list[tuple[str, str, str]]:
+    """Each row has its title, the cost model's cell and the performance model's."""
     cost, performance = (_outcome_cells(report, entry, model) for model in MODEL_NAMES)
-    rows = [(row, cost[row] or "-", performance[row] or "-") for row in cost if cost[row] or performance[row]]
-    lines = page.wrap(_spend(report, entry), "  ") if entry.observed.held_hours else []
+    return [(row, cost[row] or "-", performance[row] or "-") for row in cost if cost[row] or performance[row]]
+
+
+def _outcomes(report: Report, entry: Recommendation, page: Page) -> list[str]:
+    rows = outcome_rows(report, entry)
+    lines = page.wrap(spend_text(report, entry), "  ") if entry.observed.held_hours else []
     lines += page.grid([("", "COST", "PERFORMANCE"), *rows], 2) if rows else []
     return ["Cost and savings, over the hours that it was on a node", *lines] if lines else []
 
 
-def _spend(report: Report, entry: Recommendation) -> str:
+def spend_text(report: Report, entry: Recommendation) -> str:
     spend, prices, sentences = entry.spend, report.prices, []
     if entry.current.gpu and spend.gpu_hours_held is None:
         sentences.append("Its share of a card is unknown, and so are its GPU-hours.")
