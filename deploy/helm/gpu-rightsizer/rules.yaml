@@ -45,6 +45,23 @@ review:
 reviewLocally:
   - {apiGroups: [authorization.k8s.io], resources: [localsubjectaccessreviews], verbs: [create]}
 
+# reclaim, beside `read`: it marks and stops what can be started again, and only warns the rest.
+stop:
+  - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get, patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, patch]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs, jaxjobs, xgboostjobs, paddlejobs, mxjobs], verbs: [get, patch]}
+  - {apiGroups: [workload.codeflare.dev], resources: [appwrappers], verbs: [get, patch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get, patch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, patch]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [namespaces, pods], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
+  - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [get]}
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+
 # The four below are those of docs/applying.md.
 workloads:
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, list, patch]}

@@ -116,6 +116,16 @@ applier:
   confirm: false  # Until it is true, that CronJob only shows the diff and does a dry run.
   model: performance
 
+# A CronJob, with its own account, that stops idle workloads under gpu-rightsizer/stop-idle-after.
+reclaim:
+  enabled: false
+  confirm: false  # Until it is true, it only says what it would do.
+  schedule: "20 * * * *"
+  grace: 12h  # From the warning to the earliest stop.
+  maxChanges: 10  # New warnings in one run, and as many stops.
+  allowGitops: false  # Also stop what Argo CD, Flux or Helm would start again.
+  extraRules: []  # get and patch, for kinds that `config` adds.
+
 # An account that may change the MIG layout of nodes. Nothing runs under it by itself.
 mig:
   enabled: false

@@ -41,6 +41,9 @@
 {{- if and (or .Values.applier.schedule .Values.applier.confirm) (not .Values.applier.enabled) -}}
 {{- fail "applier.schedule and applier.confirm need the applier's rights. Set applier.enabled=true." -}}
 {{- end -}}
+{{- if and .Values.reclaim.confirm (not .Values.reclaim.enabled) -}}
+{{- fail "reclaim.confirm needs its CronJob. Set reclaim.enabled=true." -}}
+{{- end -}}
 {{- if and .Values.dashboard.enabled .Values.dashboard.loginProxy.enabled -}}
 {{- if not (or .Values.dashboard.loginProxy.secret .Values.dashboard.loginProxy.args) -}}
 {{- fail "The login proxy has no provider or credentials. Set dashboard.loginProxy.secret and dashboard.loginProxy.args, as in docs/deploy.md." -}}

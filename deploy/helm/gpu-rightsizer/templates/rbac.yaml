@@ -4,7 +4,7 @@
 {{- $grants := list }}
 
 {{- /* Whoever makes a report. */}}
-{{- range $account := compact (list "report" (ternary "applier" "" (not (empty .Values.applier.schedule)))) }}
+{{- range $account := compact (list "report" (ternary "applier" "" (not (empty .Values.applier.schedule))) (ternary "reclaim" "" .Values.reclaim.enabled)) }}
 {{- $read := concat $rules.read $rbac.extraRules (ternary $rules.tenancy list (eq $.Values.openshift.monitoring "tenancy")) }}
 {{- $grants = append $grants (dict "account" $account "purpose" (ternary "read" "existing" (empty $rbac.existingClusterRole)) "namespaces" $scope "rules" $read "existing" $rbac.existingClusterRole) }}
 {{- if $rbac.clusterWide }}
@@ -31,19 +31,23 @@
 {{- end }}
 {{- end }}
 
+{{- if .Values.reclaim.enabled }}
+{{- $grants = append $grants (dict "account" "reclaim" "purpose" "stop" "namespaces" $scope "rules" (concat $rules.stop .Values.reclaim.extraRules)) }}
+{{- end }}
+
 {{- if .Values.mig.enabled }}
 {{- $grants = append $grants (dict "account" "mig" "purpose" "layouts" "rules" (concat $rules.workloads $rules.room $rules.layouts)) }}
 {{- $grants = append $grants (dict "account" "mig" "purpose" "operator" "namespaces" (list .Values.mig.operatorNamespace) "rules" $rules.operator) }}
 {{- end }}
 
-{{- range $account, $wanted := dict "report" true "applier" .Values.applier.enabled "mig" .Values.mig.enabled }}
+{{- range $account, $wanted := dict "report" true "applier" .Values.applier.enabled "reclaim" .Values.reclaim.enabled "mig" .Values.mig.enabled }}
 {{- if $wanted }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "rightsizer.metadata" (list $ $account) | nindent 2 }}
-  {{- if and $.Values.prometheus.serviceAccountAnnotations (has $account (list "report" "applier")) }}
+  {{- if and $.Values.prometheus.serviceAccountAnnotations (has $account (list "report" "reclaim" "applier")) }}
   annotations:
     {{- toYaml $.Values.prometheus.serviceAccountAnnotations | nindent 4 }}
   {{- end }}

@@ -1,0 +1,35 @@
+{{- with .Values.reclaim }}
+{{- if .enabled }}
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  {{- include "rightsizer.metadata" (list $ "reclaim") | nindent 2 }}
+spec:
+  {{- include "rightsizer.scheduled" (list $ .schedule) | nindent 2 }}
+      # A retry would get a second allowance of changes.
+      backoffLimit: 0
+      template:
+        {{- include "rightsizer.pod" (list $ "reclaim" "-reclaim") | nindent 8 }}
+          restartPolicy: Never
+          {{- include "rightsizer.reportVolumes" $ | nindent 10 }}
+          initContainers:
+            {{- include "rightsizer.freshReport" $ | nindent 12 }}
+          containers:
+            - name: reclaim
+              command: [recommend]
+              args:
+                - reclaim
+                - --report=/tmp/report.json
+                - --grace={{ .grace }}
+                - --max-changes={{ int64 .maxChanges }}
+                {{- if .allowGitops }}
+                - --allow-gitops
+                {{- end }}
+                {{- if .confirm }}
+                - --yes
+                {{- end }}
+                {{- /* The check before a stop asks Prometheus itself, never the store. */}}
+                {{- without (include "rightsizer.sourceArgs" $ | fromYamlArray) "--store=/store" | toYaml | nindent 16 }}
+              {{- include "rightsizer.reportContainer" $ | nindent 14 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,47 @@
+"""The chart's reclaim CronJob, under its own account."""
+
+import time
+
+from models.kube.kinds import load_kinds
+from tests.deploy.gateway import Right, rights_in
+from tests.deploy.helm import RULES
+from tests.scenarios import manifests
+from tests.scenarios.cluster import ONE_GPU, Scene
+from tests.scenarios.telemetry import Gpu
+
+SERVERS = {"InferenceService", "LLMInferenceService", "LeaderWorkerSet", "RayService"}
+
+
+def test_it_may_patch_exactly_the_kinds_that_it_stops_and_delete_nothing():
+    kinds = [kind for kind in load_kinds().values() if kind.kind not in SERVERS]
+    stoppable = [kind for kind in kinds if kind.stop and not kind.stop.final]
+    assert rights_in(RULES["stop"]) == {
+        *(Right("get", kind.group, kind.resource) for kind in kinds),
+        *(Right("patch", kind.group, kind.resource) for kind in stoppable),
+        Right("get", "", "namespaces"),
+        Right("create", "", "events"),
+    }
+
+
+def test_the_cronjob_warns_and_then_stops_once_confirmed(release, start_prometheus):
+    api = release.api
+    scene = Scene(start_prometheus(), api, hours=9, end=time.time() // 60 * 60 + 3600)
+    opted_in = {"gpu-rightsizer/stop-idle-after": "6h"}
+    spec = {"template": manifests.template(limits=ONE_GPU)}
+    notebook = api.create(manifests.custom("Notebook", scene.namespace, "nb", spec, annotations=opted_in))
+    scene.pod("nb-0", owners=[("StatefulSet", "nb")], labels={"notebook-name": "nb"}, gpus=[Gpu(util=0)])
+    web = scene.deployment("web", annotations=opted_in, gpus=[Gpu(util=0)])
+    scene.write()
+    values = {"prometheus": {"url": scene.prometheus.url}, "namespaces": [scene.namespace]}
+
+    release.install(**values, reclaim={"enabled": True})
+    assert "2 would be warned" in release.run_job("-reclaim")
+    release.install(**values, reclaim={"enabled": True, "confirm": True, "grace": "1s"})
+    assert "2 warned" in release.run_job("-reclaim")
+    assert "2 stopped" in release.run_job("-reclaim")
+    assert api.get(web)["spec"]["replicas"] == 0
+    assert "kubeflow-resource-stopped" in api.get(notebook)["metadata"]["annotations"]
+    assert {"StopScheduled", "StoppedIdle"} <= {
+        event["reason"] for event in api.list("Event", scene.namespace)
+    }
+    assert release.gateway.refused == set()
