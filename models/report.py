@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, Field, model_validator
 from models.devices.gpu_claim import GpuClaim
 from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import GpuQuotas
+from models.kube.job_identity import JobIdentity
 from models.kube.nodes import Node
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
@@ -61,6 +62,8 @@ class Observed(Value):
     """Held on a node with the container not running, as in a crash loop. Summed likewise."""
     pods: int = 0
     runs: int | None = None
+    finished_runs: int | None = Field(default=None, exclude_if=lambda count: count is None)
+    """Those of `runs` that have ended without failing."""
     cpu_mean_cores: float | None = None
     cpu_peak_cores: float | None = None
     memory_peak_bytes: int | None = None
@@ -203,6 +206,8 @@ class Recommendation(Value):
     api_group: str | None = Field(default=None, exclude_if=lambda group: group is None)
     """Only where another group has a kind of the same name: `batch.volcano.sh` for Volcano's Job."""
     pool: Pool | None = None
+    job: JobIdentity | None = Field(default=None, exclude_if=lambda job: job is None)
+    """What its one-off runs had in common, to tell another run of them from another job."""
     placement: Placement = Field(default_factory=Placement)
     runs: tuple[Run, ...] = ()
     claim: GpuClaim | None = Field(default=None, exclude_if=lambda claim: claim is None)
@@ -230,6 +235,11 @@ class Recommendation(Value):
 
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings)
+
+    @property
+    def arguments_unseen(self) -> bool:
+        """Whether it pools runs whose arguments were never seen, so that a name is all that matches one."""
+        return self.pool is not None and not (self.job and self.job.arguments_seen)
 
     @property
     def should_stop(self) -> bool:

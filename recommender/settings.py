@@ -67,6 +67,11 @@ def _comma_separated(value: object) -> object:
     return list(dict.fromkeys(name.strip() for item in listed for name in str(item).split(",")))
 
 
+def _comma_joined(value: object) -> object:
+    names = _comma_separated(value)
+    return ",".join(filter(None, names)) if isinstance(names, list) else value
+
+
 def _token(secret: SecretStr) -> SecretStr:
     token = secret.get_secret_value().strip()
     if not re.fullmatch(r"[!-~]+", token):
@@ -75,7 +80,7 @@ def _token(secret: SecretStr) -> SecretStr:
 
 
 def _setting(group: str, about: str, default: Any = None, *, meta: Any = None, **limits: Any) -> Any:
-    """`meta` may hold `flags` (none for a secret), `variable` and `metavar`, where they are not derived."""
+    """`meta` may hold `flags` (none for a secret), `variable`, `metavar` and `repeats`, if not derived."""
     return Field(default, description=about, json_schema_extra={"group": group, **(meta or {})}, **limits)
 
 
@@ -181,8 +186,8 @@ class Settings(BaseModel):
     max_slowdown: Annotated[float, BeforeValidator(_share)] = _setting(
         "sizing", "for the performance model (default: 10%)", 0.10, meta={"metavar": "PERCENT"}, ge=0
     )
-    group_by_label: str | None = _setting(
-        "sizing", "pool one-off runs by this label", meta={"metavar": "LABEL"}
+    group_by_label: Annotated[str | None, BeforeValidator(_comma_joined)] = _setting(
+        "sizing", "pool runs by this label; repeat for more", meta={"metavar": "LABEL", "repeats": True}
     )
     sharing: Literal["kai", "runai", "hami"] | None = _setting(
         "sizing", "advise fractions for this scheduler"

@@ -92,7 +92,9 @@ def _groups(
     for ref, document in objects.items():
         if ref[0] != "Pod" and not owner_reference(document) and view.is_active(ref):
             labels[ref].update(view.labels(ref))
-    pools = pool_runs(labels, view, label)
+    pools = pool_runs(
+        labels, view, label.split(",") if label else (), [history.record for history in histories]
+    )
     groups: dict[tuple[str, ...], WorkloadParts] = {}
 
     def group_of(owner: Ref, role: str | None, container: str) -> WorkloadParts:

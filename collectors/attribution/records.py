@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from collectors.attribution.cluster_view import ClusterView, metric_labels
 from collectors.attribution.owners import Owners, owners_by_siblings, role_of
-from collectors.attribution.specs import arguments_digest, command_of
 from collectors.prometheus.kube_state import ContainerFacts, Facts
 from collectors.prometheus.namespace import Measurements
 from collectors.prometheus.queries import SeriesKey
 from models.findings import Finding, FindingCode
+from models.kube.fingerprints import Fingerprint, fingerprint_of
 from models.kube.kinds import Ref, split_kind_id
 from models.kube.objects import container_status, last_termination
 from models.usage.buckets import BUCKET_SECONDS
@@ -74,19 +74,23 @@ def _record(
     remembered = facts.containers.get(SeriesKey(pod, container), ContainerFacts())
     document = view.inventory.objects.get(ref)
     status = container_status(document, container)
-    command = command_of(spec) if spec else None
+    role = _role(chain, container, labels, view)
     return PodRecord(
         pod=pod,
         container=container,
         kind=kind_name,
         api_group=api_group,
         name=top[1],
-        role=_role(chain, container, labels, view),
+        role=role,
         run=top[1] if kind and kind.is_one_run else job or (pod if kind and kind.runs_as else None),
         labels=facts.labels.get(top, {}) | view.labels(top) | labels,
         node=dig(document, "spec", "nodeName") or facts.nodes.get(pod),
-        image=command.image if command else remembered.image,
-        arguments_digest=arguments_digest(command) if command else "",
+        image=str(spec.spec.get("image") or "") if spec else remembered.image,
+        fingerprint=(
+            run_fingerprint(top, container, role, view)
+            if kind and kind.is_one_run
+            else spec and fingerprint_of(spec)
+        ),
         size=spec.size() if spec and (document or not remembered.size) else remembered.size,
         init=spec.init if spec else remembered.init,
         restarts=max(status.get("restartCount", 0), remembered.restarts),
@@ -95,6 +99,12 @@ def _record(
         failed=remembered.failed,
         confirmed=document is not None,
     )
+
+
+def run_fingerprint(owner: Ref, container: str, role: str | None, view: ClusterView) -> Fingerprint | None:
+    """From the owner, which is what gets submitted. Operators add arguments and variables to its pods."""
+    template = view.container(owner, container, role)
+    return template and fingerprint_of(template, view.inventory.objects[owner])
 
 
 def _role(chain: Sequence[Ref], container: str, labels: Mapping[str, str], view: ClusterView) -> str | None:

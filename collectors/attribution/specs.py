@@ -1,8 +1,5 @@
 """Reads what a container runs from a pod or a template."""
 
-import hashlib
-import json
-
 from models.kube.kinds import ContainerRef
 from models.quantities import parse_bytes
 from models.usage.workloads import ContainerCommand
@@ -37,11 +34,6 @@ def owner_fields(document: Json | None, container: ContainerRef | None) -> dict[
             inner = value.items() if isinstance(value, dict) and key != path[depth] else ()
             fields |= {key: value} | {f"{key}.{name}": nested for name, nested in inner}
     return {name: str(value) for name, value in fields.items() if isinstance(value, str | int | float)}
-
-
-def arguments_digest(command: ContainerCommand) -> str:
-    """Enough to see a change, and too short to give away a secret among them."""
-    return hashlib.sha256(json.dumps(command.arguments).encode()).hexdigest()[:6]
 
 
 def _shared_memory(container: ContainerRef) -> int | None:

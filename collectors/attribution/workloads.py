@@ -13,6 +13,7 @@ from collectors.attribution.pooling import started_by
 from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
+from models.kube.fingerprints import Fingerprint, canonical_image
 from models.kube.kinds import ContainerRef, Ref, split_kind_id
 from models.kube.nodes import Node
 from models.kube.objects import is_finished
@@ -73,6 +74,8 @@ def workload_of(
     current = _current(template, claimed, histories, placement, nodes, bool(kind and kind.inherits_resources))
     readings = (view.inventory.readings.get((history.record.pod, key.container)) for history in histories)
     pods = tuple(history.pod if current.gpu else replace(history.pod, devices=()) for history in histories)
+    if group.pool or (kind and kind.is_one_run):
+        pods = tuple(_as_run(pod, history, view) for pod, history in zip(pods, histories, strict=True))
     interactive = lifecycle == "interactive"
     init = described.init if described else any(history.record.init for history in histories)
     opt_out = _opt_out([*group.owners, *live], described, view)
@@ -108,6 +111,19 @@ def workload_of(
             *gpu_in_runtime_too(owner, template, view),
         ),
     )
+
+
+def _as_run(pod: PodUsage, history: ContainerHistory, view: ClusterView) -> PodUsage:
+    """Adds whether its run has ended, and what it ran. Of one that is gone, metrics name the image."""
+    record, objects = history.record, view.inventory.objects
+    document, owner = objects.get(("Pod", pod.pod)), objects.get(record.owner)
+    ended = True if is_finished(owner or document or {}) else None
+    if not ended and document and view.is_active(("Pod", pod.pod)):
+        ended = False
+    # An image that metrics name by its digest cannot be compared with a manifest's tag.
+    image = record.image or _newest_image(history.tracks)
+    named = Fingerprint(image=canonical_image(image)) if image and "sha256:" not in image else None
+    return replace(pod, ended=ended, fingerprint=record.fingerprint or named)
 
 
 def _lifecycle(group: WorkloadParts, view: ClusterView) -> Lifecycle:
@@ -236,11 +252,19 @@ def _opt_out(refs: list[Ref], container: ContainerRef | None, view: ClusterView)
 def _changes(histories: list[ContainerHistory]) -> tuple[Change, ...]:
     # cAdvisor and the API server spell one image differently, so the two are never compared.
     images = [(track.image, track.usage) for history in histories for track in history.tracks if track.image]
+    # Nor are the first release's digests compared with fingerprints.
+    stored_digests = not any(history.record.fingerprint for history in histories)
     return changes_of(
         images or [(history.record.image, history.pod.usage) for history in histories],
-        [(history.record.arguments_digest, history.pod.usage) for history in histories],
+        [(_arguments(history.record, stored_digests), history.pod.usage) for history in histories],
         [(held.device.model_name, held.usage) for history in histories for held in history.pod.devices],
     )
+
+
+def _arguments(record: PodRecord, stored_digests: bool) -> str:
+    if stored_digests:
+        return record.arguments_digest
+    return str(record.fingerprint.arguments) if record.fingerprint else ""
 
 
 def _busiest(readings: list[Reading]) -> Reading | None:

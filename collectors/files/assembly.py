@@ -12,6 +12,7 @@ from collectors.files.streams import Stream
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.findings import Finding, FindingCode
 from models.kube.kinds import Kind
+from models.kube.owners import Pool
 from models.samples.bucketing import pods_of
 from models.samples.series import (
     GPU_SIGNALS,
@@ -54,11 +55,13 @@ def workload_of(
         return None
     key, kind = streams[0].key, kinds.get(streams[0].key.kind)
     mig = [_MIG_ENABLED] if any(stream.mig_enabled for stream in streams) else []
+    runs = tuple(pod.pod for pod in pods) if kind and kind.is_one_run and streams[0].pods_are_runs else ()
     return SampledWorkload(
         key=key,
         current=_current(traces, pods),
         pods=pods,
         lifecycle=kind.lifecycle if kind else "service",
+        pool=Pool(members=runs) if len(runs) > 1 else None,
         changes=_card_changes(traces),
         findings=(*mig, *disagreements(streams, window), *peaks),
         traces=traces,

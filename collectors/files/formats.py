@@ -54,7 +54,7 @@ class FileFormat:
 PLAIN = FileFormat(
     "plain",
     "timestamp",
-    {name: name for name in ("workload", "namespace", "container", "pod", "gpu", "gpu_model")},
+    {name: name for name in ("workload", "namespace", "kind", "container", "pod", "gpu", "gpu_model")},
     {
         "cpu_cores": Measure(Signal.CPU, _CORES, "cores"),
         "memory_mib": Measure(Signal.MEMORY, _BYTES, "mib"),

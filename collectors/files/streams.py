@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from collectors.files.rows import Rows
 from collectors.files.text import bad_line
 from models.kube.kinds import Kind
-from models.kube.owners import DEFAULT_NAMESPACE, WorkloadKey
+from models.kube.owners import DEFAULT_CONTAINER, DEFAULT_NAMESPACE, WorkloadKey
 from models.samples import series
 from models.samples.series import GPU_SIGNALS, Samples, Signal, samples_of
 from models.usage.buckets import Array, Window
 from models.usage.workloads import Device
 
-DEFAULT_CONTAINER = "main"
 PLAIN_KIND, GPU_KIND = "Workload", "GPU"
 
 _ABSENT = re.compile(r"(?i)|n/a|<none>|\[.*\]")
@@ -33,6 +32,7 @@ class Stream:
     file: str
     step_seconds: float | None = None
     mig_enabled: bool = False  # says nvidia-smi, which then reports on the card and not on its slices
+    pods_are_runs: bool = False  # where its kind is batch; the cost operator's pods may be ranks of one run
     clashes: Mapping[Signal, Array] = field(default_factory=dict)  # the times of rows that disagree
 
     def has_samples(self, window: Window) -> bool:
@@ -52,7 +52,11 @@ def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> 
         labels = rows.labels[rows.series[part[0]]]
         known = {name: value for name, value in labels.items() if not _ABSENT.fullmatch(value)}
         holds = smi or "gpu_model" in known or any(signal in samples.values for signal in GPU_SIGNALS)
-        key = _owner(known, spellings) if rows.format.name == "cost-operator" else _named(labels, smi=smi)
+        if rows.format.name == "cost-operator":
+            key = _owner(known, spellings)
+        else:
+            stated = known.get("kind", GPU_KIND if smi else PLAIN_KIND)
+            key = _named(labels, spellings.get(stated.lower(), stated))
         yield Stream(
             key=key,
             pod=known.get("pod", key.name),
@@ -62,6 +66,7 @@ def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> 
             file=rows.file,
             step_seconds=rows.format.step_seconds,
             mig_enabled=known.get("mig", "").lower() == "enabled",
+            pods_are_runs=rows.format.name == "plain",
             clashes=_clashes(rows, part, values) if len(samples.times) < len(part) else {},
         )
 
@@ -74,11 +79,11 @@ def _clashes(rows: Rows, part: NDArray[np.intp], values: Mapping[Signal, Array])
     }
 
 
-def _named(labels: Mapping[str, str], *, smi: bool) -> WorkloadKey:
+def _named(labels: Mapping[str, str], kind: str) -> WorkloadKey:
     """An nvidia-smi log's GPUs get their names later, once every file is read."""
     return WorkloadKey(
         labels.get("namespace") or DEFAULT_NAMESPACE,
-        GPU_KIND if smi else PLAIN_KIND,
+        kind,
         labels.get("workload", ""),
         None,
         labels.get("container") or DEFAULT_CONTAINER,

@@ -9,7 +9,7 @@ from pydantic import Field
 from models.values import Json, Value
 
 Lifecycle = Literal["service", "batch", "interactive"]
-DEFAULT_NAMESPACE = "default"
+DEFAULT_NAMESPACE, DEFAULT_CONTAINER = "default", "main"  # where a usage file names none
 
 
 class WorkloadKey(NamedTuple):
@@ -45,3 +45,7 @@ class Pool(Value):
     label: str | None = None
     """The label whose value names the entry; null if the name is theirs without its generated suffix."""
     members: tuple[str, ...] = ()
+    selectors: tuple[dict[str, str], ...] = Field(default=(), exclude_if=lambda selectors: not selectors)
+    """With several grouping labels, those that its runs have. `label` is then the first of them."""
+    by_command: bool = Field(default=False, exclude_if=lambda by_command: not by_command)
+    """Its runs were named by hand. Their names begin alike, and they share an image and a command."""

@@ -1,12 +1,14 @@
 """Finds the report's entries for an object in a manifest, which has no uid and often no namespace."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from models.kube.kinds import ContainerRef, Kind, kind_id, kind_id_of
-from models.kube.owners import DEFAULT_NAMESPACE
+from models.kube.owners import DEFAULT_CONTAINER, DEFAULT_NAMESPACE
 from models.kube.run_names import stems
 from models.report import Recommendation, Report
+from models.resize.advice import ContainerResize
 from models.values import Json, dig
 
 _LONGEST_NAME = 253
@@ -14,6 +16,10 @@ _LONGEST_NAME = 253
 
 class UnmatchedError(Exception):
     """Why an object or a container is left as it is."""
+
+
+class AnotherJobError(UnmatchedError):
+    """It is named like a job's earlier runs, and runs something else."""
 
 
 class _Clue(NamedTuple):
@@ -39,39 +45,45 @@ class Matcher:
 
     def __init__(self, report: Report, kinds: Mapping[str, Kind], namespace: str | None) -> None:
         """`namespace` is for objects that name none."""
-        self._namespace, self._kinds = namespace, kinds
+        self._namespace, self._kinds, self._from_files = namespace, kinds, report.source == "files"
         self._index: dict[_Clue, dict[str, list[Recommendation]]] = {}
         self._labels: set[str] = set()
         for entry in report.recommendations:
             kind = kind_id(kinds, entry.kind, entry.api_group)
             # A usage file gives only a name, which may then be that of any kind.
-            clues = [
-                _Clue(None if report.source == "files" and kind not in kinds else kind, "name", entry.name)
-            ]
+            clues = [_Clue(None if self._from_files and kind not in kinds else kind, "name", entry.name)]
             if pool := entry.pool:
                 clues += (_Clue(kind, "member", member) for member in pool.members)
-                clues.append(_Clue(kind, f"label {pool.label}" if pool.label else "stem", entry.name))
-                self._labels.update([pool.label] if pool.label else ())
+                selectors = pool.selectors or ([{pool.label: entry.name}] if pool.label else [])
+                clues += (_Clue(kind, "labels", str(sorted(selector.items()))) for selector in selectors)
+                self._labels.update(*selectors)
+                if not selectors:
+                    clues.append(_Clue(kind, "first words" if pool.by_command else "stem", entry.name))
             for clue in clues:
                 self._index.setdefault(clue, {}).setdefault(entry.namespace, []).append(entry)
 
     def entries(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> list[Recommendation]:
         """The entries of this object, or of its earlier runs. Raises UnmatchedError with the reason.
 
-        The reason can name other namespaces, so it is not for a tenant's eyes.
+        Only that of an AnotherJobError is for a tenant's eyes: the others can name other namespaces.
         """
         namespace = dig(document, "metadata", "namespace") or self._namespace
         found = [self._index.get(clue, {}) for clue in self._clues(document, kind, containers)]
         for by_namespace in found:
             places = by_namespace if namespace is None else dict.fromkeys((str(namespace), DEFAULT_NAMESPACE))
             entries = (entry for place in places for entry in by_namespace.get(place, ()))
-            if here := [entry for entry in entries if _may_be_in(entry, namespace, kind)]:
+            if here := [entry for entry in entries if self._may_be_in(entry, namespace, kind)]:
                 if len(namespaces := sorted({entry.namespace for entry in here})) > 1:
                     raise UnmatchedError(f"the report has it in {', '.join(namespaces)}; choose with -n")
+                _refuse_another_job(document, kind, containers, here)
                 return here
         if elsewhere := sorted({place for by_namespace in found for place in by_namespace}):
             raise UnmatchedError(f"the report has it in {', '.join(elsewhere)}, not in {namespace}")
         raise UnmatchedError("it is not in the report")
+
+    def _may_be_in(self, entry: Recommendation, namespace: str | None, kind: Kind) -> bool:
+        plain = entry.kind != kind.kind or (self._from_files and entry.pool is not None)  # from a usage file
+        return (plain and entry.namespace == DEFAULT_NAMESPACE) or namespace in (None, entry.namespace)
 
     def _clues(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> Iterator[_Clue]:
         """What the object may be known by, the surest first."""
@@ -79,18 +91,39 @@ class Matcher:
         identifier = kind_id(self._kinds, kind.kind, kind.group)
         yield _Clue(identifier, "name", name)
         yield _Clue(identifier, "member", name)
-        for label in sorted(self._labels):
-            for holder in (document, *(container.pod for container in containers)):
-                if isinstance(value := dig(holder, "metadata", "labels", label), str):
-                    yield _Clue(identifier, f"label {label}", value)
+        for pod in [container.pod for container in containers] or [document]:
+            labels = {
+                key: value
+                for holder in (document, pod)
+                for key in self._labels
+                if (value := dig(holder, "metadata", "labels", key))
+            }
+            yield _Clue(identifier, "labels", str(sorted(labels.items())))
         if len(name) <= _LONGEST_NAME:
             yield _Clue(identifier, "stem", stems([name]).get(name, name))
+            words = name.split("-")
+            for count in range(len(words) - 1, 0, -1):
+                yield _Clue(identifier, "first words", "-".join(words[:count]))
         yield _Clue(None, "name", name)
 
 
-def _may_be_in(entry: Recommendation, namespace: str | None, kind: Kind) -> bool:
-    unstated = entry.kind != kind.kind and entry.namespace == DEFAULT_NAMESPACE  # by a usage file
-    return unstated or namespace in (None, entry.namespace)
+def _refuse_another_job(
+    document: Json, kind: Kind, containers: Sequence[ContainerRef], entries: Sequence[Recommendation]
+) -> None:
+    """One container that differs is enough: what a launcher is told decides what its workers use."""
+    jobs = {((entry.role or "").lower(), entry.container): entry.job for entry in entries}
+    for container in containers:
+        job = jobs.get(((container.role or "").lower(), container.name))
+        if job and (reason := job.difference(container, document if kind.is_one_run else None)):
+            where = " ".join(filter(None, (container.role, container.name)))
+            raise AnotherJobError(f"it is another job: {reason}" + (f" ({where})" if containers[1:] else ""))
+
+
+def with_gpu_kept(advice: ContainerResize) -> ContainerResize:
+    """The advice for CPU and memory alone: for an entry whose `arguments_unseen` is set."""
+    kept = {"gpu": advice.current.gpu}
+    other = advice.other_model and advice.other_model.model_copy(update=kept)
+    return replace(advice, wanted=advice.wanted.model_copy(update=kept), other_model=other)
 
 
 def entry_for(
@@ -106,7 +139,13 @@ def entry_for(
         return named[0]
     # It need not name the container either. That is beyond doubt only if there is one of each.
     only = [each for each in containers if not each.init] == [container] and len(entries) == 1
-    return entries[0] if only and entries[0].kind != kind.kind else None
+    return entries[0] if only and (entries[0].kind != kind.kind or _is_unnamed(entries[0])) else None
+
+
+def _is_unnamed(entry: Recommendation) -> bool:
+    """Whether a usage file gave the entry's kind and not its container. It gives no requests either."""
+    known = entry.target or entry.job or entry.current.reserved_bytes or entry.current.reserved_cores
+    return entry.container == DEFAULT_CONTAINER and not known
 
 
 def _refuse_shared_template(

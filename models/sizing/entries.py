@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from models.report import Observed, Recommendation, Run
+from models.sizing.job_runs import finished_runs, identity_of
 from models.sizing.options import Options
 from models.sizing.statistics import highest, weighted_sum
 from models.sizing.timeline import Timeline, activity, bucket_end, card_of
@@ -17,13 +18,14 @@ from models.usage.workloads import PodUsage, Workload
 
 def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options: Options) -> Recommendation:
     """An entry without advice: both sizes repeat the current one."""
+    finished = finished_runs(timeline) if workload.lifecycle == "batch" or workload.pool else None
     return Recommendation(
         **workload.key._asdict(),
         confidence="low",
         current=workload.current,
         cost=workload.current,
         performance=workload.current,
-        observed=_observed(workload, timeline),
+        observed=_observed(workload, timeline, None if finished is None else len(finished)),
         findings=workload.findings,
         gpu_model=card_of(timeline, options.catalog)[0] or _card_of_nodes(workload, snapshot, options),
         lifecycle=workload.lifecycle,
@@ -32,6 +34,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         stop_at=workload.stop_at,
         api_group=workload.api_group,
         pool=workload.pool,
+        job=None if finished is None else identity_of(timeline, finished),
         claim=workload.claim,
         placement=workload.placement,
         runs=tuple(run for pod in timeline.pods for run in _runs(pod, timeline.window)),
@@ -61,7 +64,7 @@ def _card_of_nodes(workload: Workload, snapshot: Snapshot, options: Options) -> 
     return next((model.id for model in models if model), None)
 
 
-def _observed(workload: Workload, timeline: Timeline) -> Observed:
+def _observed(workload: Workload, timeline: Timeline, finished: int | None) -> Observed:
     memory, rss = timeline.peak(Metric.MEMORY_PEAK), timeline.peak(Metric.RSS_PEAK)
     cpu_peaks = (timeline.peak(Metric.CPU_PEAK), timeline.peak(Metric.CPU_MEAN))
     cpu_sums = (
@@ -74,7 +77,8 @@ def _observed(workload: Workload, timeline: Timeline) -> Observed:
         running_hours=round(timeline.running_seconds / HOUR_SECONDS, 3),
         waiting_hours=round(waiting / HOUR_SECONDS, 3),
         pods=len(timeline.pods),
-        runs=timeline.runs if workload.lifecycle == "batch" or workload.pool else None,
+        runs=None if finished is None else timeline.runs,
+        finished_runs=finished,
         cpu_mean_cores=_mean(cpu_sums),
         cpu_peak_cores=_rounded(max((peak for peak in cpu_peaks if peak is not None), default=None)),
         memory_peak_bytes=None if memory is None else round(memory),

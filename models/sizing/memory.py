@@ -3,6 +3,7 @@
 They are equal because a pod that uses more than it requested is the first to be evicted.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from models.sizing.entries import start_seen
 from models.sizing.evidence import is_measured
 from models.sizing.failures import OomKill
 from models.sizing.growth import find_growth
+from models.sizing.job_runs import NEXT_RUN_CUSHION_MIB, NEXT_RUN_HEADROOM
 from models.sizing.policy import Policy
 from models.sizing.rounding import round_bytes
 from models.sizing.runtime_settings import memory_floor
@@ -25,6 +27,7 @@ from models.usage.buckets import Metric
 _LEAST_CUSHION_MIB = 32  # a shell, a probe or a log rotation
 _CUSHION_FACTOR = 2  # the cushion is so many times the distance from typical use to the peak
 _SMALL_SHARE, _SMALL_BYTES = 0.1, 64 * MIB  # a saving within either is not worth a restart
+_NEXT_RUN_STEP_MIB = 16  # the usual steps would give back several percent of every run
 _LEAST_INCREASE, _MOST_INCREASE = 128 * MIB, 32 * GIB  # for one OOM kill
 _ALREADY_RAISED = 1.05  # a limit this far above the one that failed has been raised since
 _MOSTLY_CACHE = 0.5  # RSS below this share of the working set
@@ -72,9 +75,23 @@ def _target(context: SizingContext, model: ModelName, policy: Policy, median: fl
         Sum("MiB", (median, "median"), (median * steady, f"({steady:.0%} for steady use)")),
     )
     rounded = round_bytes(need.total * MIB)
+    if _is_for_next_run(context, model):
+        share = max(headroom, NEXT_RUN_HEADROOM)
+        extra = (peak * share, f"({share:.0%} for a run still to come)")
+        need = Sum("MiB", (peak, "peak"), extra, (NEXT_RUN_CUSHION_MIB, "cushion"))
+        rounded = math.ceil(need.total / _NEXT_RUN_STEP_MIB) * _NEXT_RUN_STEP_MIB * MIB
     if not context.sizes_only:
         context.add_step("memory", f"{need}, rounded up to {format_bytes(rounded)}.", model)
     return rounded
+
+
+def _is_for_next_run(context: SizingContext, model: ModelName) -> bool:
+    """Whether the size must cover a run that has not happened yet, which may be larger than any so far."""
+    workload = context.workload
+    repeats = workload.pool is not None or (
+        workload.lifecycle == "batch" and context.timeline.runs > 1 and all(pod.run for pod in workload.pods)
+    )
+    return model == "performance" and repeats
 
 
 def _is_cache_bound(context: SizingContext, peak: float, wanted: int, killed: bool) -> bool:
@@ -103,7 +120,7 @@ def _keep_or_change(
     context: SizingContext, model: ModelName, current: Memory, wanted: int, peak: float
 ) -> Memory:
     now, blocker = context.workload.current.reserved_bytes, context.blocking_finding("memory")
-    safe = (peak + wanted) / 2  # half of the headroom is left
+    safe = wanted if _is_for_next_run(context, model) else (peak + wanted) / 2  # half of the headroom is left
     if "memory" in context.workload.autoscalers:
         reason = "an autoscaler works from it"
     elif now is not None and safe <= now <= wanted + max(wanted * _SMALL_SHARE, _SMALL_BYTES):

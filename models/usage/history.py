@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from models.findings import Finding
+from models.kube.fingerprints import Fingerprint
 from models.sizes import Size
 from models.usage.buckets import Usage
 from models.usage.workloads import Device
@@ -45,7 +46,10 @@ class PodRecord(Value):
     """Keys as kube-state-metrics spells them, without `label_`."""
     node: str | None = None
     image: str = ""
-    arguments_digest: str = ""
+    arguments_digest: str = Field(default="", exclude_if=lambda digest: not digest)
+    """Only in records of the first release, which have no `fingerprint`."""
+    fingerprint: Fingerprint | None = Field(default=None, exclude_if=lambda found: found is None)
+    """Null where the API server showed no spec."""
     size: Size | None = None
     init: bool = False
     restarts: int = 0

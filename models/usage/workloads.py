@@ -6,6 +6,7 @@ from datetime import datetime
 
 from models.devices.gpu_claim import GpuClaim
 from models.findings import Finding
+from models.kube.fingerprints import Fingerprint
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
@@ -63,6 +64,8 @@ class PodUsage:
     exit_code: int | None = None  # of its last termination
     failed: bool = False  # it ended in an error, even if the exit code is unknown
     start_missed: bool = False  # it was, or may have been, running before its first sample
+    ended: bool | None = None  # None where the API server does not say
+    fingerprint: Fingerprint | None = None  # of a one-off run
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from models.findings import FindingCode
 from models.kube.kinds import ContainerRef, Kind
 from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out, opt_out_of
 from models.report import Recommendation, Report
-from models.resize.advice import from_entry
+from models.resize.advice import ContainerResize, from_entry
 from models.resize.edits import Edit, set_value
 from models.resize.guards import Refusal
-from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of
+from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of, with_gpu_kept
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
@@ -210,6 +210,12 @@ class Patcher:
             outcome.changed.append(f"{label}: {', '.join(map(_say, edits))}")
             outcome.objects.append((before, document))
 
+    def _advice(self, entry: Recommendation) -> ContainerResize:
+        """A name alone is no ground for changing a GPU, unless the user chose the entry."""
+        if entry.arguments_unseen and not self._like:
+            return with_gpu_kept(from_entry(entry, self._model))
+        return from_entry(entry, self._model, self._accept)
+
     def _patch_container(
         self,
         document: Json,
@@ -225,11 +231,15 @@ class Patcher:
             raise UnmatchedError(f"its {problem} is not a map")
         # In a custom kind a list is replaced whole, so there a container is all that it says.
         merges = outcome.overrides and (bool(self._at) or _merges_by_key(document, container))
-        others = [from_entry(other, self._model, self._accept) for other in entries]
+        others = [self._advice(other) for other in entries]
+        if entry.arguments_unseen and not self._like:
+            doubt = f"{where}: the arguments of earlier runs were never seen, so it may be another job"
+            ask = f". The GPU is left as it is; if it is the same job, add --like {entry.name}"
+            outcome.warnings.append(doubt + ask * (entry.size(self._model).gpu != entry.current.gpu))
         try:
             container, advice = (
                 as_merged(container, entry if merges else None),
-                from_entry(entry, self._model, self._accept),
+                self._advice(entry),
             )
             advice = as_change_from(container.size(), advice) if self._like else advice
             if self._at or outcome.overrides:

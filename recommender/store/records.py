@@ -6,7 +6,7 @@ from typing import NamedTuple
 from models.usage.history import PodRecord
 
 _OWNER_FIELDS = ("kind", "name", "role", "run")
-_DETAIL_FIELDS = ("labels", "node", "image", "size")
+_DETAIL_FIELDS = ("labels", "node", "image", "size", "fingerprint")
 
 
 class StoredRecord(NamedTuple):

@@ -4,6 +4,8 @@ import subprocess
 import pytest
 import yaml
 
+from models.kube.fingerprints import Fingerprint, canonical_image
+from models.kube.job_identity import JobIdentity
 from models.kube.kinds import load_kinds
 from models.kube.owners import Pool
 from models.report import Observed, Report
@@ -237,7 +239,9 @@ def test_a_slice_whose_label_is_unknown_is_not_guessed():
 )
 def test_one_off_jobs_are_matched_to_their_pool(metadata, label, matches):
     job = manifests.job("ml0", "x", limits={"nvidia.com/gpu": 1}) | {"metadata": metadata}
-    outcome = patch(job, advice("train", kind="Job", pool=Pool(label=label, members=("first-run",))))
+    seen = JobIdentity(variants=(Fingerprint(image=canonical_image(manifests.IMAGE), arguments={}),))
+    pool = Pool(label=label, members=("first-run",))
+    outcome = patch(job, advice("train", kind="Job", pool=pool, job=seen))
     assert bool(outcome.changed) == matches != bool(outcome.warnings)
 
 
