@@ -21,6 +21,7 @@ class FindingCode(StrEnum):
     NO_START_OBSERVED = "no-start-observed"
 
     # CPU and memory
+    REGRESSED = "regressed"
     CRASH_LOOPING = "crash-looping"
     OOM_KILLED = "oom-killed"
     KILLED = "killed"

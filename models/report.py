@@ -198,6 +198,8 @@ class Recommendation(Value):
     init: bool = False
     model_server: bool = False
     """It answers requests with a model, so a quiet GPU may only be waiting for one."""
+    owner: str | None = None
+    """Whom to tell, as an annotation or a label has it: a user's own text. Null if unknown."""
     stop_command: str | None = Field(default=None, exclude_if=lambda command: command is None)
     """What stops it, where it is idle and that is the advice."""
     stop_at: AwareDatetime | None = Field(default=None, exclude_if=lambda time: time is None)

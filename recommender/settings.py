@@ -93,6 +93,17 @@ Acceptable = Literal["lower-reservation", "fewer-gpus", "scale-to-zero", "stop-i
 Token = Annotated[SecretStr, AfterValidator(_token)]
 
 
+class NotifyRoute(BaseModel):
+    """Where the messages for some namespaces and owners go. The patterns take `*` and `?`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    namespaces: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ("*",)
+    owners: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ("*",)
+    url: SecretStr | None = None
+    url_variable: str | None = None
+
+
 class Settings(BaseModel):
     """The names are the TOML keys. Durations are held in seconds."""
 
@@ -218,6 +229,26 @@ class Settings(BaseModel):
     )
     same_cluster: bool = _setting("history", "the store's cluster is this one, at a new address", False)
 
+    owner_keys: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
+        "sizing",
+        "an annotation or label that names the owner; repeat for more",
+        (),
+        meta={"flags": ["--owner-key"], "metavar": "KEY"},
+    )
+    notify_url: SecretStr | None = _secret("notify", "an Apprise URL", "GPU_RIGHTSIZER_NOTIFY_URL")
+    notify_email_domains: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
+        "notify",
+        "e-mail goes to an owner whose address is in this domain; repeat for more",
+        (),
+        meta={"flags": ["--email-domain"], "metavar": "DOMAIN"},
+    )
+    notify_repeat_after: Duration = _setting(
+        "notify",
+        "how long before the same thing is said again (default: 7d)",
+        7 * 86400.0,
+        meta={"flags": ["--repeat-after"], "metavar": "LENGTH"},
+    )
+
     output: Literal["table", "json", "yaml", "csv", "markdown", "html", "summary"] = _setting(
         "output", "default: table", "table", meta={"flags": ["-o", "--output"]}
     )
@@ -229,3 +260,4 @@ class Settings(BaseModel):
     gpus: tuple[GpuModel, ...] = ()
     kinds: tuple[Kind, ...] = ()
     runtimes: tuple[Runtime, ...] = ()
+    notify_routes: tuple[NotifyRoute, ...] = ()

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from models.devices import nvidia
 from models.devices.catalog import Catalog, GpuModel
-from models.devices.requests import CLAIM_RESOURCE
 from models.kube.nodes import Node
 from models.kube.placement import Placement, tolerates
 from models.resize.advice import ContainerResize
 from models.resize.guards import Refusal
-from models.sizes import Gpu
+from models.sizes import CLAIM_RESOURCE, Gpu
 
 
 def selector_changes(

@@ -8,10 +8,11 @@ from models.devices.catalog import load_catalog
 from models.findings import FindingCode
 from models.report import Recommendation, Report
 from models.reporting.cards import Cards, accepted_hours, count_cards
+from models.sizes import ModelName
 from recommender.formats import html_figures as figures
 from recommender.formats import words
 
-_MODEL = "performance"
+_MODEL: ModelName = "performance"
 _MOST_RISKS, _MOST_STEPS = 3, 5
 _REPORT = "report.json"
 
@@ -32,9 +33,9 @@ def opening_of(report: Report) -> Opening:
     useful = (
         entry
         for entry in report.recommendations
-        if _gain(entry) > (0, 0) and not figures.has_ended(entry, report)
+        if gain_of(entry) > (0, 0) and not figures.has_ended(entry, report)
     )
-    steps = heapq.nlargest(_MOST_STEPS, useful, key=_gain)
+    steps = heapq.nlargest(_MOST_STEPS, useful, key=gain_of)
     more = f" (the first {_MOST_RISKS} of {len(risks)})" if len(risks) > _MOST_RISKS else ""
     sections = [
         (f"At risk{more}", [_risk(entry, report) for entry in risks[:_MOST_RISKS]]),
@@ -72,8 +73,8 @@ def _count(cards: float) -> str:
     return f"{cards:,.1f}".removesuffix(".0")
 
 
-def _gain(entry: Recommendation) -> tuple[float, float]:
-    """An idle model server frees only what an alternative of its own does."""
+def gain_of(entry: Recommendation) -> tuple[float, float]:
+    """GPU-hours, then money. An idle model server frees only what an alternative of its own does."""
     waits = entry.has(FindingCode.GPU_IDLE) and entry.model_server
     hours = 0 if waits else figures.recoverable(entry, _MODEL) or 0
     return max(hours, accepted_hours(entry)), 0 if waits else figures.money_recoverable(entry, _MODEL) or 0
@@ -95,7 +96,7 @@ def _risk(entry: Recommendation, report: Report) -> Action:
 
 
 def _step(entry: Recommendation, report: Report) -> Action:
-    hours, money = _gain(entry)
+    hours, money = gain_of(entry)
     gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
     advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
     if entry.should_stop:

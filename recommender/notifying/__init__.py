@@ -1,0 +1,1 @@
+"""Tells the owners of workloads what they should do, once."""

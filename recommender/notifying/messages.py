@@ -1,0 +1,151 @@
+"""What each owner is told: the few workloads that matter, in words that a researcher would read."""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+from models.findings import FindingCode
+from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
+from models.quantities import GIB
+from models.report import Recommendation, Report
+from recommender.formats import html_figures as figures
+from recommender.formats import summaries, words
+from recommender.formats.entry_rows import needs_reading, resource_rows
+from recommender.formats.opening import gain_of
+from recommender.formats.resources_block import resources_block
+from recommender.formats.terminal import printable
+from recommender.store.sent_notices import notice_key, stop_key
+
+_MOST_ADVICE = 3  # workloads in one message, beside stops and regressions
+_MOST_NOTICES = 10  # so that a message stays well within Slack's and Teams' limits
+_LONGEST_TEXT = 600
+_LEAST_GPU_HOURS = 1.0
+_SNOOZE = timedelta(days=30)
+# A mention, a tag or a link in a chat program: `<!channel>`, `@all`, `[text](url)`, `https://`, `www.`.
+_ACTIVE = {"<": "(", "@": "(at)", "](": "] (", "://": ": //", "www.": "www(.)"}
+_ACTIVE_PATTERN = re.compile("|".join(map(re.escape, _ACTIVE)), re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One thing to say about one workload. Notices with the same key say the same thing."""
+
+    key: str
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Message:
+    namespace: str
+    owner: str | None
+    notices: tuple[Notice, ...]
+
+    @property
+    def title(self) -> str:
+        count = len(self.notices)
+        return as_text(f"gpu-rightsizer: {words.counted(count, 'workload')} to look at in {self.namespace}")
+
+    def body(self, report: Report, today: date) -> str:
+        whom = f"For {self.owner}, about" if self.owner else "About"
+        period = f", from {words.period(report.window)}" if report.window else ""
+        snooze = f"{IGNORE_UNTIL_ANNOTATION}={today + _SNOOZE}"
+        paragraphs = [
+            [summaries.SYNTHETIC] * (report.source == "demo"),
+            [as_text(f"{whom} the namespace {self.namespace}{period}.")],
+            *(notice.lines for notice in self.notices),
+            [
+                "To snooze a workload, which also cancels a stop:",
+                as_text(f"  kubectl -n {self.namespace} annotate KIND NAME {snooze} --overwrite"),
+                as_text(f"For the reasons behind a figure: recommend explain NAME -n {self.namespace}"),
+            ],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def as_text(line: str) -> str:
+    """One line, in which nothing that a user wrote can mention, link or start a header."""
+    return _ACTIVE_PATTERN.sub(lambda found: _ACTIVE[found[0].lower()], printable(line)[:_LONGEST_TEXT])
+
+
+def messages_of(report: Report, namespaces: Sequence[str], already_sent: Container[str]) -> list[Message]:
+    """One for each namespace and owner that has something new to hear."""
+    by_owner: dict[tuple[str, str | None], list[Recommendation]] = defaultdict(list)
+    for entry in report.recommendations:
+        wanted = not namespaces or entry.namespace in namespaces
+        if wanted and not entry.has(FindingCode.IGNORED) and not figures.has_ended(entry, report):
+            by_owner[entry.namespace, entry.owner].append(entry)
+    messages = []
+    for (namespace, owner), entries in by_owner.items():
+        new = {notice.key: notice for notice in _notices(entries) if notice.key not in already_sent}
+        if new:
+            messages.append(Message(namespace, owner, tuple(new.values())[:_MOST_NOTICES]))
+    return messages
+
+
+def _notices(entries: Sequence[Recommendation]) -> Iterator[Notice]:
+    """The most urgent first. Advice is chosen before repeats are dropped, so the rest never follows."""
+    rest = []
+    for entry in entries:
+        if entry.stop_at and entry.current.gpu:
+            when = (
+                f"It will be stopped, no sooner than {words.moment(entry.stop_at)}, unless it does GPU work."
+            )
+            lines = _lines(
+                entry,
+                [*_said(entry, FindingCode.GPU_IDLE), when, "Nothing is deleted, but unsaved state is lost."],
+            )
+            yield Notice(stop_key(entry.namespace, entry.kind, entry.name, entry.stop_at), lines)
+        elif not entry.stop_at:
+            rest.append(entry)
+    for entry in (entry for entry in rest if entry.has(FindingCode.REGRESSED)):
+        lines = _lines(
+            entry, ["It got worse after its size was changed.", *_said(entry, FindingCode.REGRESSED)]
+        )
+        yield Notice(_key(entry, "regressed", entry.current), lines)
+    worth = (entry for entry in rest if not entry.has(FindingCode.REGRESSED) and _matters(entry))
+    for entry in heapq.nlargest(
+        _MOST_ADVICE, worth, key=lambda entry: (bool(figures.risk_of(entry)), gain_of(entry))
+    ):
+        yield _advice(entry)
+
+
+def _matters(entry: Recommendation) -> bool:
+    """Idle, failing, a GPU to free, or CPU or memory that can be halved."""
+    if entry.has(FindingCode.GPU_IDLE) or figures.risk_of(entry) or gain_of(entry)[0] >= _LEAST_GPU_HOURS:
+        return True
+    now, then = entry.current, entry.performance
+    amounts = ((now.reserved_cores, then.reserved_cores, 1), (now.reserved_bytes, then.reserved_bytes, GIB))
+    return any(old and new and old - new >= max(new, least) for old, new, least in amounts)
+
+
+def _advice(entry: Recommendation) -> Notice:
+    """Its key leaves out the amounts of CPU and memory, which drift from one report to the next."""
+    used = "; ".join(f"{row.label} {row.peak}" for row in resource_rows(entry))
+    texts = [f"It asks for {words.size(entry.current)}. At its peak it used: {used}."]
+    risk, idle = figures.risk_of(entry), entry.has(FindingCode.GPU_IDLE)
+    texts += (finding.message for finding in entry.findings if needs_reading(entry, finding))
+    texts += (option.message for option in entry.alternatives if option.gpu_hours_saved)
+    block = resources_block(entry) if entry.performance != entry.current and not entry.should_stop else []
+    if block:
+        hours = entry.outcome("performance").gpu_hours_saved or 0
+        frees = f", and would have freed {words.hours(hours)} GPU-hours" if hours > 0 else ""
+        texts.append(f"This would do ({entry.confidence} confidence){frees}:")
+        texts += (f"  {line}" for line in block)
+        if entry.outcome("performance").availability in ("repartition", "blocked"):
+            texts.append("The cluster cannot run that size yet: ask an admin before you change it.")
+    return Notice(_key(entry, "advice", risk, idle, entry.performance.gpu), _lines(entry, texts))
+
+
+def _key(entry: Recommendation, *facts: object) -> str:
+    return notice_key(*entry.key, entry.owner, *facts)
+
+
+def _said(entry: Recommendation, *codes: str) -> list[str]:
+    return [finding.message for finding in entry.findings if finding.code in codes]
+
+
+def _lines(entry: Recommendation, texts: Sequence[str]) -> tuple[str, ...]:
+    return as_text(words.workload(entry)), *(as_text(f"  {text}") for text in texts)

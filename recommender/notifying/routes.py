@@ -1,0 +1,79 @@
+"""Where a message goes. Only the operator's settings name a server; an owner supplies at most an address."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import apprise
+from apprise.plugins.email import NotifyEmail
+
+from models.errors import UsageError
+from recommender.settings import NotifyRoute, Settings
+
+_ADDRESS = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,63}@([A-Za-z0-9.-]{1,253})")
+
+# Apprise logs URLs and replies, which can hold tokens.
+logging.getLogger("apprise").disabled = True
+
+
+@dataclass(frozen=True)
+class Destination:
+    name: str  # safe to show
+    service: apprise.NotifyBase = field(repr=False)
+
+    def send(self, title: str, body: str) -> bool:
+        sender = apprise.Apprise()
+        sender.add(self.service)
+        return bool(sender.notify(body, title, body_format=apprise.NotifyFormat.TEXT))
+
+
+class Routes:
+    def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
+        """Every URL is checked here, so that a bad one is found before anything is sent."""
+        named = [(f"route {number}", route) for number, route in enumerate(settings.notify_routes, 1)]
+        if settings.notify_url:
+            named.append(("GPU_RIGHTSIZER_NOTIFY_URL", NotifyRoute(url=settings.notify_url)))
+        self._routes = [(name, route, _url(name, route, environment)) for name, route in named]
+        self._domains = {domain.lower().removeprefix("@") for domain in settings.notify_email_domains}
+        for name, _, url in self._routes:
+            _service(name, url)
+
+    def __bool__(self) -> bool:
+        return bool(self._routes)
+
+    def destination(self, namespace: str, owner: str | None) -> Destination | None:
+        """By the first route that matches. E-mail goes to the owner, if that is an allowed address."""
+        for name, route, url in self._routes:
+            if _matches(namespace, route.namespaces) and _matches(owner or "", route.owners):
+                service, address = _service(name, url), _ADDRESS.fullmatch(owner or "")
+                if isinstance(service, NotifyEmail) and address and address[1].lower() in self._domains:
+                    service.targets = [(False, address[0])]
+                    return Destination(f"{address[0]} by {name}", service)
+                return Destination(f"{name} ({service.service_name})", service)
+        return None
+
+
+def _matches(text: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(text, pattern) for pattern in patterns)
+
+
+def _url(name: str, route: NotifyRoute, environment: Mapping[str, str]) -> str:
+    url = route.url.get_secret_value() if route.url else environment.get(route.url_variable or "", "")
+    if not url.strip():
+        raise UsageError(
+            f"Notification {name} has no URL.", "Give it `url`, or a `url_variable` that is set."
+        )
+    return url.strip()
+
+
+def _service(name: str, url: str) -> apprise.NotifyBase:
+    service = apprise.Apprise.instantiate(url)
+    if service is None:
+        raise UsageError(
+            f"The URL of {name} is not one that Apprise knows.", "See docs/notify.md for examples."
+        )
+    if not service.verify_certificate:
+        raise UsageError(f"The URL of {name} turns off TLS verification.", "Remove verify=no from it.")
+    return service
