@@ -11,6 +11,7 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.report import TERM_DAYS, Recommendation
+from models.resize.alternatives import why_not_taken
 from models.usage.buckets import Window
 from recommender.formats.explanation import explain
 from recommender.formats.html_gauges import gauges_of
@@ -79,7 +80,10 @@ def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str,
 
 
 def _show_patch(context: PageContext, entry: Recommendation) -> None:
-    snippet = patch_snippet(entry, context.model, context.kinds, context.report.nodes, context.catalog)
-    context.show("workload", "patch", entry=entry, changes=bool(snippet))
-    if snippet:
-        st.code(printable(snippet, lines=True), language=None, wrap_lines=True)
+    options = (option.type for option in entry.alternatives if not why_not_taken(entry, option))
+    for accept in ((), *((name,) for name in options)):
+        nodes = context.report.nodes
+        snippet = patch_snippet(entry, context.model, context.kinds, nodes, context.catalog, accept)
+        context.show("workload", "patch", entry=entry, changes=bool(snippet), accept=accept)
+        if snippet:
+            st.code(printable(snippet, lines=True), language=None, wrap_lines=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from models.report import Recommendation
+from models.reporting.cards import accepted_hours
 
 
 def recoverable_gpu_hours(entry: Recommendation) -> float:
@@ -15,6 +16,6 @@ def biggest_saving_first(entries: Iterable[Recommendation]) -> tuple[Recommendat
     def rank(entry: Recommendation) -> tuple[object, ...]:
         money = entry.outcome("cost").money_saved or 0
         name = (entry.namespace, entry.name, entry.kind, entry.role or "", entry.container)
-        return -recoverable_gpu_hours(entry), entry.current.gpu is None, -money, name
+        return -recoverable_gpu_hours(entry), -accepted_hours(entry), entry.current.gpu is None, -money, name
 
     return tuple(sorted(entries, key=rank))

@@ -74,6 +74,11 @@ class WorkloadResize:
         return next((each.target for each in self.containers if each.target), None)
 
     @property
+    def has_advice(self) -> bool:
+        """Whether there is a change to make, to it or its ScaledObject, or a reason to give against one."""
+        return any(advice.advised or advice.scale_to_zero or advice.notes for advice in self.containers)
+
+    @property
     def scaled_by_keda(self) -> ContainerResize | None:
         """The container whose advice changes a ScaledObject."""
         scaled = (advice for advice in self.containers if advice.scale_to_zero and not advice.own_scaling)

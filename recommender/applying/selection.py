@@ -17,7 +17,7 @@ def choose(
     """The named ones or, with no names, all that have advice. Whether they opted in is read live."""
     scoped = [each for each in requests if not namespaces or each.workload.namespace in namespaces]
     if not names:
-        return [each for each in scoped if any(advice.advised for advice in each.containers)]
+        return [request for request in scoped if request.has_advice]
     by_ref = {request.workload: request for request in scoped}
     chosen = dict.fromkeys(find_named(text, by_ref, kinds) for text in names)
     return [replace(by_ref[workload], named=True) for workload in chosen]

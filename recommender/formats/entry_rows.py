@@ -6,6 +6,7 @@ from typing import NamedTuple
 from models.findings import Finding, FindingCode
 from models.quantities import MIB, describe_bytes
 from models.report import Outcome, Prices, Recommendation
+from models.reporting.cards import accepted_hours
 from models.sizes import MODEL_NAMES, Resource, Size
 from recommender.formats import words
 
@@ -115,6 +116,8 @@ def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
     lines = []
     if any(outcome.gpu_hours_saved for outcome in outcomes):
         lines.append(_pair([words.hours(outcome.gpu_hours_saved) for outcome in outcomes]) + " GPU-h")
+    elif hours := accepted_hours(entry):
+        lines.append(f"{words.hours(hours)} GPU-h with --accept")
     if prices and any(abs(outcome.money_saved or 0) >= 0.005 for outcome in outcomes):
         amounts = [words.money(outcome.money_saved, prices) for outcome in outcomes]
         lines.append(

@@ -35,6 +35,7 @@ class GpuHours:
     money: float | None
     money_recoverable: float | None
     unmeasured: float = 0  # held without credible telemetry
+    alternatives: float = 0  # what --accept would free besides; not part of `recoverable`
 
     @classmethod
     def of(cls, totals: Totals, model: ModelName, unmeasured: float = 0) -> "GpuHours":
@@ -47,6 +48,7 @@ class GpuHours:
             money=spend.money,
             money_recoverable=add_known([spend.money_idle, savings.money if savings else None]),
             unmeasured=unmeasured,
+            alternatives=savings.gpu_hours_by_alternatives if savings else 0,
         )
 
     @property

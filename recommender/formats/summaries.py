@@ -88,6 +88,8 @@ def totals_rows(report: Report) -> list[tuple[str, str, str]]:
         rows += [[label, *map(words.hours, hours)] for label, hours in parts.items() if any(hours)]
     if spend.gpu_hours_idle:
         rows.append(["GPU-hours freed by releasing idle GPUs", *[words.hours(spend.gpu_hours_idle)] * 2])
+    if any(accepted := [saving.gpu_hours_by_alternatives for saving in savings]):
+        rows.append(["More GPU-hours with --accept", *map(words.hours, accepted)])
     if any(saving.money for saving in savings):
         rows.append(
             ["Money saved by resizing", *(words.money(saving.money, report.prices) for saving in savings)]

@@ -10,6 +10,7 @@ from dashboards import links
 from models.findings import Finding
 from models.plan import Plan
 from models.report import Period
+from models.reporting.cards import accepted_hours
 from recommender.formats import words
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import PAGES, Dashboard
@@ -57,7 +58,13 @@ def test_every_sort_of_entry_has_a_page_at_its_own_address(demo, demo_report):
         page = demo.visit(links.workload(entry, "cost").removeprefix("./"))
         assert f"== {entry.namespace} {words.workload(entry)}" in page.text
         assert all(finding.code in page.text for finding in entry.findings)
-        assert ("code" in page.kinds) == (entry.cost != entry.current)
+        assert ("code" in page.kinds) == (entry.cost != entry.current or bool(accepted_hours(entry)))
+
+
+def test_a_workloads_page_has_a_patch_for_an_alternative(demo):
+    text = demo.visit("workload?name=llm-chat").text
+    for expected in ("with the alternative lower-reservation", "--gpu-memory-utilization=0.9", "mig-3g.40gb"):
+        assert expected in text
 
 
 def test_a_workloads_page_has_four_charts_the_terms_the_back_test_and_a_patch(demo):

@@ -11,6 +11,7 @@ from models.sizes import Gpu, Share
 from recommender.cli.main import main
 from tests.recommender.applying.rig import KINDS, SLICE
 from tests.scenarios import manifests
+from tests.scenarios.alternatives import FLAG, LOWER, SPELLINGS, fewer
 from tests.servers import nodes
 
 PRODUCT = "nvidia.com/gpu.product"
@@ -35,7 +36,7 @@ MOVES = [(WHOLE, each) for each in (WHOLE, SLICE, SINGLE, SINGLE, KAI, HAMI)] + 
 ]
 
 
-def random_workload(chance, namespace, name, gpu):
+def random_workload(chance, namespace, name, gpu, **fields):
     def some(**amounts):
         return {key: amount for key, amount in amounts.items() if chance.random() < 0.7}
 
@@ -43,8 +44,9 @@ def random_workload(chance, namespace, name, gpu):
     product = {"pcie": PCIE, "sxm4": SXM4}[pool].product + ("-MIG-1g.5gb" if gpu is SINGLE else "")
     selector = chance.choice([{PRODUCT: product}, {"pool": pool}, {PRODUCT: product, "pool": pool}, {}])
     options = {
-        "requests": some(cpu="4", memory="8Gi") | (some(**{gpu.resource: 1})),
-        "limits": some(cpu="6", memory="16Gi") | {gpu.resource: 1},
+        "requests": some(cpu="4", memory="8Gi") | (some(**{gpu.resource: gpu.count})),
+        "limits": some(cpu="6", memory="16Gi") | {gpu.resource: gpu.count},
+        **fields,
         "pod_spec": {"nodeSelector": selector} if selector else {},
     }
     kind = chance.choice(["Deployment", "StatefulSet", "CronJob", "Notebook"])
@@ -83,13 +85,33 @@ def test_patch_and_apply_make_the_same_object(rig, seed):
         workloads.append(workload)
         advice = random_advice(chance, advised)
         entries.append(rig.entry(workload, held=held, start_seen=chance.random() < 0.5, **advice))
+    assert_same_objects(rig, workloads, rig.report(*entries, nodes=known))
+
+
+def test_they_make_the_same_object_of_accepted_alternatives(rig):
+    chance = random.Random(0)
+    known = tuple(read_node(rig.api.create(node)) for node in NODES)
+    lower = [(WHOLE, LOWER.model_copy(update={"gpu": gpu})) for gpu in (SLICE, SINGLE, None)]
+    cases = [(*case, fields) for case in lower for fields, _ in SPELLINGS.values()]
+    cases += [(fewer(2).gpu, fewer(1), {})] * 3
+    workloads, entries = [], []
+    for number, (held, alternative, fields) in enumerate(cases):
+        workloads.append(rig.api.create(random_workload(chance, rig.namespace, f"w{number}", held, **fields)))
+        entry = rig.entry(workloads[-1], **random_advice(chance, held))
+        entries.append(entry.model_copy(update={"alternatives": (alternative,)}))
     report = rig.report(*entries, nodes=known)
+    assert_same_objects(rig, workloads, report, "--accept", "lower-reservation,fewer-gpus")
+    records = [str(rig.api.get(workload)["metadata"].get("annotations")) for workload in workloads]
+    assert sum(FLAG in record for record in records) > len(workloads) / 2
+
+
+def assert_same_objects(rig, workloads, report, *options):
     manifest = rig.folder / "workloads.json"
     manifest.write_text(json.dumps(workloads))
 
-    assert main(["patch", "--report", str(report), "-f", str(manifest), "--in-place"]) == 0
+    assert main(["patch", "--report", str(report), "-f", str(manifest), "--in-place", *options]) == 0
     names = [workload["metadata"]["name"] for workload in workloads]
-    rig.apply(report, *names, "--yes", "--no-wait", "--max-changes", len(names))
+    rig.apply(report, *names, "--yes", "--no-wait", "--max-changes", len(names), *options)
 
     changed = 0
     for before, patched in zip(workloads, json.loads(manifest.read_text()), strict=True):
