@@ -143,7 +143,7 @@ def _reports_throughout(pod: PodUsage, count: int, since: float, window: Window)
     if first > last:
         return True
     known = sum(np.count_nonzero(~np.isnan(activity(gpu.usage.between(first, last)))) for gpu in pod.devices)
-    return known >= count * (last - first + 1)
+    return bool(known >= count * (last - first + 1))
 
 
 def _recent(timeline: Timeline, since: float) -> Timeline:

@@ -58,7 +58,8 @@ class ReclaimRun:
             self._stop(workload)
         elif decision.action == Action.WAIT and workload.mark:
             self._announce_warning(workload, workload.mark)  # it expires, or a killed run never sent it
-            self._note("waiting", f"Waiting: it may be stopped after {words.moment(workload.mark.stop_at)}.")
+            due = words.moment(workload.mark.stop_at)
+            self._note("waiting", f"Waiting: it may be stopped after {due} UTC.")
         else:
             self._spare(workload, decision)
 
@@ -110,8 +111,8 @@ class ReclaimRun:
     def _announce_warning(self, workload: LiveWorkload, mark: Mark) -> str:
         message = (
             f"Its GPU has been idle for {words.length(workload.candidate.idle.total_seconds())}. It will be "
-            f"stopped after {words.moment(mark.stop_at)}, and unsaved state lost. To keep it, use the GPU "
-            f"or annotate it {IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD."
+            f"stopped after {words.moment(mark.stop_at)} UTC, and unsaved state lost. To keep it, use the "
+            f"GPU or annotate it {IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD."
         )
         record_event(self.session.client, workload.owner.document, "StopScheduled", message, mark.stop_at)
         return message

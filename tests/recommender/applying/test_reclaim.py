@@ -270,3 +270,26 @@ def test_starting_it_again_keeps_the_sizes_that_it_ran_with(team):
     assert "run undo once more" in team.run("undo", "web", "--yes") and state() == (1, "2")
     team.run("undo", "web", "--yes", "--no-wait", "--allow-no-room")
     assert state() == (1, "4") and UNDO not in team.annotations("web")
+
+
+def test_a_snooze_holds_for_apply_and_patch_until_it_has_passed(team, tmp_path):
+    team.deployment("web", requests={"cpu": 2})
+    team.make_report()
+    manifest = tmp_path / "web.json"
+    for day, holds in ((stamp(-24)[:10], True), (stamp(24)[:10], False)):
+        team.annotate("web", {UNTIL: day})
+        manifest.write_text(json.dumps(team.live("web")))
+        with contextlib.redirect_stdout(patched := io.StringIO()):
+            main(["patch", "--report", str(team.report), "-f", str(manifest)])
+        assert (patched.getvalue() == manifest.read_text()) == holds
+        said = team.run("apply", "--report", team.report, "web", "--allow-low-confidence", code=int(holds))
+        assert (f'{UNTIL}: "{day}"' in said) == holds
+
+
+def test_a_pod_that_started_after_the_warning_cancels_the_stop(team):
+    team.deployment("web")
+    team.api.wait_for(lambda: team.api.list("Pod", team.namespace))
+    team.make_report()
+    team.annotate("web", {STOP_AT: stamp(1), WARNED_AT: stamp(2)})
+    assert "started a pod since" in team.reclaim("--yes")
+    assert team.marked() == set() and team.live("web")["spec"]["replicas"] == 1
