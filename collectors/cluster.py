@@ -120,6 +120,7 @@ class ClusterReader:
     kinds: Mapping[str, Kind]
     catalog: Catalog
     group_by_label: str | None = None
+    owner_keys: Sequence[str] = ()
 
     def collect(
         self, scope: Sequence[str], in_shard: Sequence[str], window: Window, named: bool
@@ -212,7 +213,7 @@ class ClusterReader:
             else:
                 history = fetch(window) if self.prometheus else History()
         with confined():
-            view = pending.result()
+            view = replace(pending.result(), owner_keys=self.owner_keys)
             if named:
                 self._check_scope(namespace, view.inventory, history, window)
             snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label)

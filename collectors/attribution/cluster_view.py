@@ -1,6 +1,6 @@
 """A namespace's objects as the API server showed them, with their containers found by kind."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from collectors.attribution.claims import with_claims
@@ -24,6 +24,7 @@ class ClusterView:
 
     kinds: Mapping[str, Kind]
     inventory: Inventory = field(default_factory=Inventory)
+    owner_keys: Sequence[str] = ()  # the annotations and labels that name a person; empty for the usual ones
     findings: dict[Ref, Finding] = field(default_factory=dict)
     _containers: dict[Ref, list[ContainerRef]] = field(default_factory=dict)
 

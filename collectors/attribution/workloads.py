@@ -13,6 +13,7 @@ from collectors.attribution.pooling import started_by
 from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
+from models.kube.contacts import owner_of
 from models.kube.fingerprints import Fingerprint, canonical_image
 from models.kube.kinds import ContainerRef, Ref, split_kind_id
 from models.kube.nodes import Node
@@ -78,7 +79,13 @@ def workload_of(
         pods = tuple(_as_run(pod, history, view) for pod, history in zip(pods, histories, strict=True))
     interactive = lifecycle == "interactive"
     init = described.init if described else any(history.record.init for history in histories)
-    opt_out = _opt_out([*group.owners, *live], described, view)
+    metadata = [  # the nearest first
+        *map(objects.get, (owner, *group.owners)),
+        described.pod if described else None,
+        *map(objects.get, reversed(live)),
+        {"metadata": {"annotations": view.inventory.annotations}},
+    ]
+    opt_out = opt_out_of(metadata)
     stops = (annotation_time(objects.get(ref), STOP_AT_ANNOTATION) for ref in group.owners)
     return Workload(
         key=key,
@@ -100,6 +107,7 @@ def workload_of(
         claim=claim_of(claimed, current.gpu, nodes.get(pods[-1].node or "") if pods else None),
         ignored=opt_out is not None,
         ignored_by=opt_out or "",
+        owner=owner_of(metadata, view.owner_keys),
         stop_at=min(filter(None, stops), default=None),
         waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
         stated_weights=stated_weights([document, described.pod if described else None]),
@@ -242,11 +250,6 @@ def _target(document: Json, in_template: bool) -> Target:
         replicas=replicas if isinstance(replicas := dig(document, "spec", "replicas"), int) else None,
         in_template=in_template,
     )
-
-
-def _opt_out(refs: list[Ref], container: ContainerRef | None, view: ClusterView) -> str | None:
-    documents = [*map(view.inventory.objects.get, refs), container.pod if container else None]
-    return opt_out_of([*documents, {"metadata": {"annotations": view.inventory.annotations}}])
 
 
 def _changes(histories: list[ContainerHistory]) -> tuple[Change, ...]:

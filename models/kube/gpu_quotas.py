@@ -1,6 +1,6 @@
 """The cluster's ResourceQuotas and Kueue objects that bear on GPUs, cut down to what a plan needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 from pydantic import AfterValidator
@@ -32,6 +32,22 @@ class GpuQuotas(Value):
     cluster_queues: tuple[_Manifest, ...] | None = None
     local_queues: tuple[_Manifest, ...] | None = None
     resource_flavors: tuple[_Manifest, ...] | None = None
+
+
+def merge_quotas(parts: Sequence[GpuQuotas]) -> GpuQuotas | None:
+    """Each object once, in the API server's order. A list is unknown if any part could not read it."""
+    if not parts:
+        return None
+    merged = {}
+    for name in GpuQuotas.model_fields:
+        if None not in (lists := [getattr(part, name) for part in parts]):
+            by_name = {
+                (dig(each, "metadata", "namespace") or "", dig(each, "metadata", "name")): each
+                for found in lists
+                for each in found
+            }
+            merged[name] = tuple(by_name[key] for key in sorted(by_name))
+    return GpuQuotas(**merged)
 
 
 def limits_gpus(quota: Json) -> bool:

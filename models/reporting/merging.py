@@ -7,6 +7,7 @@ from operator import attrgetter
 from models.costs.totals import add_totals
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
+from models.kube.gpu_quotas import merge_quotas
 from models.kube.nodes import BoundPod, Node
 from models.report import Period, Report
 from models.reporting.ordering import biggest_saving_first
@@ -45,13 +46,14 @@ def merge_reports(reports: Iterable[Report]) -> Report:
         "recommendations": biggest_saving_first(entry for part in parts for entry in part.recommendations),
         "namespaces": tuple(summaries),
         "nodes": _nodes(parts),
+        "gpu_quotas": merge_quotas([part.gpu_quotas for part in parts if part.gpu_quotas]),
         "kueue_version": next((part.kueue_version for part in parts if part.kueue_version), None),
     }
     return parts[0].model_copy(update=merged | _WHOLE)
 
 
 def restrict(report: Report, namespaces: Container[str]) -> Report:
-    """Those namespaces' report, with no nodes: their pods, labels and taints tell of other tenants.
+    """Those namespaces' report, with no nodes or queues, which tell of other tenants.
 
     Fields are copied one by one, so that a new one stays out until someone has thought about it.
     """

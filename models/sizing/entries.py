@@ -31,6 +31,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         lifecycle=workload.lifecycle,
         init=workload.init,
         target=workload.target,
+        owner=workload.owner,
         stop_at=workload.stop_at,
         api_group=workload.api_group,
         pool=workload.pool,

@@ -94,6 +94,7 @@ class Workload:
     pod_overhead: Amounts = field(default_factory=dict)  # what its RuntimeClass adds to each pod
     pod_budget: Resources = field(default_factory=lambda: Resources({}, {}))  # the pod's `spec.resources`
     claim: GpuClaim | None = None  # where DRA gives it its GPU
+    owner: str | None = None  # the person to tell
     ignored: bool = False
     stated_weights: str | None = None  # the size of its model's weights, as its owner annotated it
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it

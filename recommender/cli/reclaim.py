@@ -4,11 +4,11 @@ import argparse
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from models.errors import RightsizerError
+from models.errors import RightsizerError, UsageError
 from recommender.applying import flags
 from recommender.settings import Settings
 
-GROUPS = ("scope", "prometheus", "kubernetes")
+GROUPS = ("scope", "prometheus", "kubernetes", "store")
 OUTPUTS = ()
 USAGE = "%(prog)s --report R [--grace LENGTH] [--yes] [options]"
 
@@ -42,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="gitops",
         help="stop objects that Argo CD, Flux or Helm would start again",
     )
+    parser.add_argument(
+        "--require-delivery",
+        action="store_true",
+        help="stop nothing whose warning `notify` has not delivered; implied where that is set up",
+    )
     parser.set_defaults(no_wait=True, wait_timeout=_OUTAGE_SECONDS)
 
 
@@ -56,8 +61,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     report = read_document(arguments.report, Report)
     require_trusted(report, datetime.now(UTC), arguments.max_age)
+    delivered = _delivered(settings, arguments.require_delivery)
     session = flags.open_session(arguments, settings)
-    judge = Judge(session, timedelta(seconds=arguments.grace), FreshCheck(session, settings))
+    judge = Judge(
+        session,
+        timedelta(seconds=arguments.grace),
+        FreshCheck(session, settings.model_copy(update={"store": None})),
+        delivered,
+    )
     try:
         ReclaimRun(session, judge, arguments.max_changes).reclaim_all(
             candidates_of(report, settings.namespaces)
@@ -65,3 +76,18 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     except KeyboardInterrupt:
         raise RightsizerError("Interrupted.", "Run the same command again to finish.") from None
     return 0
+
+
+def _delivered(settings: Settings, required: bool) -> dict[str, datetime] | None:
+    """What `notify` has sent; None where it is not set up."""
+    from recommender.store.sent_notices import SentNotices
+
+    required = required or bool(settings.notify_url or settings.notify_routes)
+    if settings.store is None:
+        if required:
+            raise UsageError(
+                "Only the store knows which warnings were delivered.", "Add the --store that `notify` uses."
+            )
+        return None
+    sent = SentNotices(settings.store)
+    return sent.delivered() if required or sent.in_use else None

@@ -33,7 +33,9 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
         )
 
     kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
-    cluster = ClusterReader(prometheus, api, store, now, kinds, catalog, settings.group_by_label)
+    cluster = ClusterReader(
+        prometheus, api, store, now, kinds, catalog, settings.group_by_label, settings.owner_keys
+    )
     stored = store.namespaces(window) if store and not named else ()
     scope = sorted(named or list_namespaces(prometheus, api, window).union(stored))
     index, count = settings.shard or (0, 1)

@@ -97,7 +97,7 @@ def test_a_tenant_sees_exactly_what_a_run_on_their_namespace_gives_less_the_node
     general = Finding(code="unattributed-gpu", message="Busy: gpu-7, next to a pod of team-secret.")
     whole = demo(*names).model_copy(update={"findings": (*demo(*names).findings, general)})
     for name in names:
-        assert restrict(whole, {name}) == demo(name).model_copy(update={"nodes": None})
+        assert restrict(whole, {name}) == demo(name).model_copy(update={"nodes": None, "gpu_quotas": None})
 
 
 def test_someone_with_no_namespace_sees_nothing(names):

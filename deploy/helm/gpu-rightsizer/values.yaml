@@ -126,6 +126,14 @@ reclaim:
   allowGitops: false  # Also stop what Argo CD, Flux or Helm would start again.
   extraRules: []  # get and patch, for kinds that `config` adds.
 
+# Tells the owners after each run of the report's CronJob.
+notify:
+  enabled: false
+  secret: ""  # Its keys become variables: GPU_RIGHTSIZER_NOTIFY_URL, and any that routes name.
+  emailDomains: []
+  repeatAfter: 7d
+  confirm: false  # Until it is true, the messages go only to the pod's log.
+
 # An account that may change the MIG layout of nodes. Nothing runs under it by itself.
 mig:
   enabled: false

@@ -1,5 +1,6 @@
 """What `reclaim` does with one workload. Nothing here writes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
@@ -15,6 +16,7 @@ from recommender.applying.refusals import managed_by
 from recommender.applying.scalers import Scalers
 from recommender.applying.session import Session
 from recommender.formats import words
+from recommender.store.sent_notices import stop_key
 
 _OLDEST_WARNING = timedelta(days=90)
 
@@ -38,6 +40,7 @@ class Judge:
     session: Session
     grace: timedelta
     fresh_check: FreshCheck
+    delivered: Mapping[str, datetime] | None = None  # what `notify` has sent; None where it is not set up
 
     def decide(self, workload: LiveWorkload) -> Decision:
         """The only way to a stop: opted in, idle, able to start again, warned, overdue and checked afresh."""
@@ -54,9 +57,23 @@ class Judge:
             return Decision(Action.WARN)
         if datetime.now(UTC) < mark.stop_at:
             return Decision(Action.WAIT)
+        if why := self._not_told(workload.owner, mark):
+            return Decision(Action.WAIT, why)
         if why := self._reason_to_cancel(workload, mark, workload.idle_limit):
             return Decision(Action.LEAVE, why)
         return Decision(Action.STOP)
+
+    def _not_told(self, owner: Owner, mark: Mark) -> str | None:
+        """The grace period runs from when the owner heard, which may be long after the warning."""
+        if self.delivered is None:
+            return None
+        if (
+            at := self.delivered.get(stop_key(owner.namespace, owner.kind.kind, owner.name, mark.stop_at))
+        ) is None:
+            return "Its warning has not been delivered. Make a new report, and run `recommend notify`."
+        if datetime.now(UTC) < at + self.grace:
+            return f"Its warning was delivered late, so it has until {words.moment(at + self.grace)}."
+        return None
 
     def _reason_to_cancel(self, workload: LiveWorkload, mark: Mark, idle_limit: timedelta) -> str | None:
         """Everything that calls off a stop that is due. Prometheus comes last, so its answer is freshest."""

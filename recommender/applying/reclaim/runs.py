@@ -59,7 +59,8 @@ class ReclaimRun:
         elif decision.action == Action.WAIT and workload.mark:
             self._announce_warning(workload, workload.mark)  # it expires, or a killed run never sent it
             due = words.moment(workload.mark.stop_at)
-            self._note("waiting", f"Waiting: it may be stopped after {due} UTC.")
+            due = f"It may be stopped after {due} UTC."
+            self._note("waiting", f"Waiting. {decision.why or due}")
         else:
             self._spare(workload, decision)
 

@@ -12,6 +12,12 @@
 {{- if and (include "rightsizer.sendsOwnToken" .) (not (hasPrefix "https://" $prometheus.url)) -}}
 {{- fail "The pod's own token is sent only over TLS. Give prometheus.url as https://..." -}}
 {{- end -}}
+{{- if and .Values.notify.enabled .Values.serve.enabled -}}
+{{- fail "notify.enabled sends after each run of the CronJob, which serve.enabled replaces. Set only one." -}}
+{{- end -}}
+{{- if and .Values.notify.enabled .Values.notify.confirm (not .Values.notify.secret) -}}
+{{- fail "notify.confirm needs notify.secret, a Secret that holds the URL to send to." -}}
+{{- end -}}
 {{- if .Values.store.retention -}}
 {{- $window := .Values.window | default "15d" -}}
 {{- $units := dict "s" 1 "m" 60 "h" 3600 "d" 86400 "w" 604800 -}}

@@ -28,8 +28,10 @@ spec:
                 {{- if .confirm }}
                 - --yes
                 {{- end }}
-                {{- /* The check before a stop asks Prometheus itself, never the store. */}}
-                {{- without (include "rightsizer.sourceArgs" $ | fromYamlArray) "--store=/store" | toYaml | nindent 16 }}
+                {{- if $.Values.notify.enabled }}
+                - --require-delivery
+                {{- end }}
+                {{- include "rightsizer.sourceArgs" $ | trim | nindent 16 }}
               {{- include "rightsizer.reportContainer" $ | nindent 14 }}
 {{- end }}
 {{- end }}
