@@ -62,6 +62,8 @@ def refuse_needed_gpus(document: Json, container: ContainerRef, held: Gpu | None
 
 def scaling_edits(document: Json, how: ScaleToZero, role: str | None, container: str) -> list[Edit]:
     """For the object that `how` names. `role` and `container` are those of the entry that advises it."""
+    if document.get("kind") != how.kind:
+        raise Refusal(f"It scales to zero through {how.kind} {how.name}.", "Patch that object's manifest.")
     edits = []
     for field in how.values:
         path, key = field.path, ".".join(field.path)

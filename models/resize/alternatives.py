@@ -6,7 +6,7 @@ from typing import NamedTuple
 from models.findings import FindingCode
 from models.report import Alternative, FlagValue, Recommendation, ScaleToZero
 from models.runtimes.weights import WEIGHTS_ANNOTATION
-from models.sizes import MODEL_NAMES
+from models.sizes import MODEL_NAMES, Size
 
 ACCEPTABLE = ("lower-reservation", "fewer-gpus", "scale-to-zero")
 
@@ -37,7 +37,9 @@ def take_alternatives(entry: Recommendation, types: Collection[str]) -> Accepted
             taken = taken._replace(scale_to_zero=option.scale_to_zero)
         else:
             gpu = {"gpu": option.gpu or entry.current.gpu}
-            sizes = {model: entry.size(model).model_copy(update=gpu) for model in MODEL_NAMES}
+            sizes: dict[str, Size] = {
+                model: entry.size(model).model_copy(update=gpu) for model in MODEL_NAMES
+            }
             taken = taken._replace(entry=entry.model_copy(update=sizes), flag=option.flag)
     return taken
 

@@ -54,7 +54,7 @@ def _workload_patch(
     catalog: Catalog | None,
 ) -> str:
     kind, template = _template_for(entry, kinds)
-    present = _skeleton(template, entry)
+    present = {"kind": entry.kind, **_skeleton(template, entry)}
     selector = entry.placement.node_selector
     make(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
     container = _container(kind, present, entry)
@@ -76,11 +76,12 @@ def _workload_patch(
     make(kind, after := copy.deepcopy(present), resize.edits)
     for edit in resize.edits:
         block = block_path(container, edit.area)
+        place: Path = (*block, edit.key)
         # A merge patch replaces the whole list of tolerations.
         values |= (
             {block: dig(after, *block)}
             if edit.area == "tolerations"
-            else {edit.path or (*block, edit.key): manifest_value(edit)}
+            else {edit.path or place: manifest_value(edit)}
         )
     patch = _skeleton(template, entry)
     for path, value in _with_requests(values, container).items():

@@ -39,6 +39,10 @@ def test_the_flag_is_the_one_in_force_with_the_value_for_the_slice(arguments, we
     assert ("gpu-rightsizer/model-weights" in offer.message) == (flag is None)
 
 
+def test_a_peak_from_before_the_flag_was_lowered_does_not_raise_it_again():
+    assert not served("--model=Llama-8B", f"{FLAG}=0.25").alternatives
+
+
 @pytest.mark.parametrize("weights", ["", "15", "0Gi", "-1Gi", "hunter2", "90Gi"])
 def test_weights_that_make_no_sense_are_named_and_the_models_name_does_not_stand_in(weights):
     entry = served("--model=Llama-8B", stated_weights=weights)

@@ -62,7 +62,7 @@ def advise_on_cache(
     if flag and flag.setting.sets != "gpu-memory-share":
         offer = _smaller_cache(card, now, need, reserved, kept, flag)
     else:
-        offer = _smaller_share(context, card, now, need, reserved, kept)
+        offer = _smaller_share(context, card, now, need, reserved, kept, flag and flag.value)
     if isinstance(offer, str):
         return f"{seen}, but {offer}."
     message = f"{seen}. {offer.text} {_CAUTION}"
@@ -98,6 +98,7 @@ def _smaller_share(
     need: GpuNeed,
     reserved: float,
     kept: float,
+    share: float | None,
 ) -> _Offer | str:
     """For --gpu-memory-utilization: the advice and the slice that it allows, or why there is none."""
     stated = context.workload.stated_weights
@@ -109,7 +110,8 @@ def _smaller_share(
         return _Offer(f"{_with_unknown_weights(card, now, need, reserved, kept)} {state}")
     weights, basis = known
     wanted = weights + kept * (reserved - weights)
-    if wanted > reserved * 0.9:
+    # The peak may be from before a lower setting or a smaller GPU, and the advice must still be lower.
+    if wanted > min(reserved, card.usable_mib(now) * (share or _SLICE_RESERVATION)) * 0.9:
         return f"with {basis} and twice that peak, little would be freed"
     setting = math.ceil(wanted / card.usable_mib(now) * 20) / 20
     profile = _slice_for(card, now, need.model_copy(update={"memory_mib": wanted / _SLICE_RESERVATION}))

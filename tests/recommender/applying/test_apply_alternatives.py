@@ -15,10 +15,13 @@ from models.sizes import Gpu
 from tests.recommender.applying.rig import OPT_IN, RECORD, SLICE, WHOLE, fails, ok
 from tests.scenarios import manifests
 from tests.scenarios.alternatives import FLAG, LOWER, RETENTION, SECRET, SPELLINGS, fewer, sleep
+from tests.scenarios.telemetry import Gpu as GpuUsage
+from tests.scenarios.telemetry import Telemetry
 from tests.servers import kubelet
 from tests.servers.mig_manager import MigManager, install_operator
 
 ACCEPT = ("--accept", "lower-reservation,fewer-gpus,scale-to-zero")
+WEIGHTS = "gpu-rightsizer/model-weights"
 HALVES = [{"3g.20gb": 2}, {}]
 
 
@@ -172,3 +175,45 @@ def test_a_plan_carries_its_alternatives_without_the_report(rig):
         assert rig.api.get(scaler)["spec"]["minReplicaCount"] == 0, applied.stdout
         ok(rig.run("undo", "--plan", rig.save(plan), *patience))
     assert all(map(rig.is_as, (*servers, sleeper, scaler)))
+
+
+def test_three_nearly_empty_servers_are_found_in_prometheus_and_free_two_cards(rig, prometheus, recommend):
+    install_operator(rig.api)
+    rig.node("busy", gpus=3)
+    telemetry, servers = Telemetry(hours=72, step=120), []
+    for name, model, more in (
+        ("a", "Qwen-4B", {}),
+        ("b", "Qwen-1.5B", {}),
+        ("c", "ours", {WEIGHTS: "2.9 GiB"}),
+    ):
+        arguments = [f"--model={model}", f"--api-key={SECRET}", FLAG, "0.92"]
+        servers.append(rig.service(name, gpu=WHOLE, args=arguments, annotations=OPT_IN | more))
+        (pod,) = rig.pods(name)
+        metadata, usage = pod["metadata"], {"cpu": 0.3, "gpus": [GpuUsage(util=4, fb_mib=37000)]}
+        owners = [("ReplicaSet", metadata["ownerReferences"][0]["name"]), ("Deployment", name)]
+        where = {"owners": owners, "uid": metadata["uid"], "node": "busy"}
+        telemetry.pod(rig.namespace, metadata["name"], **where, **usage, **container_of(pod)["resources"])
+        telemetry.raw("vllm:kv_cache_usage_perc", {"namespace": rig.namespace, "pod": metadata["name"]}, 0.02)
+    rig.node("spare", gpus=1)
+    prometheus.write(telemetry)
+    report, plan = recommend.cwd / "report.json", recommend.cwd / "plan.json"
+    reading = ("--prometheus-url", prometheus.url, "--kubeconfig", rig.api.kubeconfig)
+    reported = ok(recommend("-n", rig.namespace, *reading, "-o", "json"))
+    report.write_text(reported.stdout)
+    savings = reported.json["totals"]["savings"]["performance"]
+    assert savings["gpu_hours"] == 0
+    # A 3g.20gb for the 4B model, and a 1g.10gb for each of the others.
+    assert savings["gpu_hours_by_alternatives"] == pytest.approx(72 * (4 + 6 + 6) / 7, rel=0.02)
+    planned = ok(recommend("plan", "--report", report, "--accept", "lower-reservation", "-o", "json"))
+    plan.write_text(planned.stdout)
+    assert (planned.json["gpus_before"], planned.json["gpus_after"]) == (3, 1)
+    assert SECRET not in reported.stdout + planned.stdout
+
+    patience = ("--wait-timeout", "60", "--yes")
+    misused = rig.run("apply", "--plan", plan, "--accept", "fewer-gpus")
+    assert misused.code == 2 and "made without --accept fewer-gpus" in misused.stderr
+    with MigManager(rig.api):
+        assert "Cards freed: 2" in ok(rig.run("apply", "--plan", plan, "--settle", "0", *patience)).stdout
+        assert [container_of(rig.pods(name)[0])["args"][-1] for name in "abc"] == ["0.9"] * 3
+        ok(rig.run("undo", "--plan", plan, *patience))
+    assert all(map(rig.is_as, servers))

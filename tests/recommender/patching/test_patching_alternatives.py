@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import subprocess
 import textwrap
 
 import pytest
@@ -11,7 +12,7 @@ import yaml
 from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.kube.kinds import load_kinds
-from models.report import Alternative, Report
+from models.report import Alternative, FieldValue, Report
 from models.resize.accepted_edits import flag_edits
 from models.resize.edits import holds, make, revert
 from models.resize.guards import Refusal
@@ -31,6 +32,7 @@ from tests.scenarios.alternatives import (
     offered,
     sleep,
 )
+from tests.servers.binaries import binary
 
 KINDS = load_kinds()
 EVERYTHING = ("lower-reservation", "fewer-gpus", "scale-to-zero")
@@ -188,6 +190,30 @@ def test_kustomize_replaces_the_argument_once_it_has_checked_it():
     assert SECRET not in text
 
 
+def test_kustomize_builds_what_patch_writes(tmp_path):
+    documents = [
+        manifests.deployment("ml0", name, limits={WHOLE.resource: 1}, **SPELLINGS[name][0])
+        for name in SPELLINGS
+    ]
+    entries = [offered(LOWER, name=name) for name in SPELLINGS]
+    text = yaml.safe_dump_all(documents)
+    result, outcome = patch(text, *entries)
+    (tmp_path / "sizes").mkdir()
+    (tmp_path / "sizes/kustomization.yaml").write_text(component(outcome.objects))
+    (tmp_path / "base.yaml").write_text(text)
+    (tmp_path / "kustomization.yaml").write_text("resources: [base.yaml]\ncomponents: [sizes]\n")
+    built = subprocess.run(
+        [binary("kubectl"), "kustomize", tmp_path], capture_output=True, text=True, check=True
+    )
+
+    def arguments(text):
+        found = {document["metadata"]["name"]: document for document in yaml.safe_load_all(text)}
+        specs = {name: KINDS["Deployment"].containers(found[name])[0].spec for name in SPELLINGS}
+        return {name: {key: specs[name][key] for key in after} for name, (_, after) in SPELLINGS.items()}
+
+    assert arguments(built.stdout) == arguments(result) == {name: pair[1] for name, pair in SPELLINGS.items()}
+
+
 def test_an_overlay_gets_no_args_which_would_replace_those_of_its_base():
     result, outcome = patch(manifest("command: [vllm]\n"), overrides=True)
     assert "args" not in result and "mig-3g.20gb" in result
@@ -236,6 +262,16 @@ def test_scale_to_zero_on_knative_writes_a_number_and_a_text(dump, least):
     assert patch(result, entry)[0] == result
     snippet = patch_snippet(entry, "performance", KINDS, accept=EVERYTHING)
     assert yaml.safe_load(snippet)["spec"]["predictor"].items() >= asleep.items()
+
+
+def test_scale_to_zero_reaches_neither_another_kind_nor_another_field():
+    result, outcome = patch(HEAD, offered(sleep("knative")))
+    assert result == HEAD and "InferenceService llm" in outcome.warnings[0]
+    how = sleep("knative").scale_to_zero.model_copy(
+        update={"kind": "Deployment", "values": (FieldValue(path=("spec", "replicas"), value=0),)}
+    )
+    result, outcome = patch(HEAD, offered(Alternative(type="scale-to-zero", message="", scale_to_zero=how)))
+    assert result == HEAD and "spec.replicas is not a field" in outcome.warnings[0]
 
 
 def test_scale_to_zero_with_keda_edits_the_scaled_object():
