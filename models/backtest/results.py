@@ -86,6 +86,31 @@ class Trial(Value):
     scores: dict[Rule, Score]
 
 
+class RunScore(Value):
+    """Of batch runs, each at the size that was advised when it began."""
+
+    runs: int = 1
+    killed: int
+    """Those that passed their memory limit or their GPU's memory."""
+    gib_hours: float
+    """A killed run is charged twice."""
+    requested_gib_hours: float | None = None
+    """At the sizes that they really had; null if any of those is unknown."""
+
+
+class RunTrial(Value):
+    """One batch workload, scored run by run."""
+
+    namespace: str
+    kind: str
+    name: str
+    role: str | None = None
+    container: str
+    runs: int
+    """All of them, with those that came too early to be sized."""
+    scores: dict[Rule, RunScore]
+
+
 class ConfidenceScore(Value):
     confidence: Confidence
     workloads: int
@@ -107,3 +132,5 @@ class Backtest(Value):
     """The number of workloads, by reason."""
     findings: tuple[Finding, ...] = ()
     workloads: tuple[Trial, ...] = ()
+    run_totals: dict[Rule, RunScore] = Field(default_factory=dict)
+    run_by_run: tuple[RunTrial, ...] = ()

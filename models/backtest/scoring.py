@@ -13,6 +13,8 @@ from models.backtest.results import (
     GpuScore,
     MemoryScore,
     Peaks,
+    RunScore,
+    RunTrial,
     Score,
     Trial,
 )
@@ -89,12 +91,31 @@ def with_trials(result: Backtest, trials: Sequence[Trial]) -> Backtest:
     )
 
 
+def with_run_trials(result: Backtest, trials: Sequence[RunTrial]) -> Backtest:
+    rules = RULE_TITLES if trials else {}
+    totals = {rule: add_run_scores([trial.scores[rule] for trial in trials]) for rule in rules}
+    return result.model_copy(update={"run_by_run": tuple(trials), "run_totals": totals})
+
+
+def add_run_scores(scores: Sequence[RunScore]) -> RunScore:
+    requested = [score.requested_gib_hours for score in scores]
+    return RunScore(
+        runs=sum(score.runs for score in scores),
+        killed=sum(score.killed for score in scores),
+        gib_hours=round(sum(score.gib_hours for score in scores), 6),
+        requested_gib_hours=None if None in requested else round(sum(filter(None, requested)), 6),
+    )
+
+
 def restrict(result: Backtest, namespaces: Container[str]) -> Backtest:
     """What a viewer of those namespaces may see. The counts of workloads left out span them all."""
     findings = tuple(
         item for item in result.findings if (item.namespace or "") in namespaces or item.code == _SYNTHETIC
     )
     visible = result.model_copy(update={"findings": findings, "left_out": {}})
+    visible = with_run_trials(
+        visible, [trial for trial in result.run_by_run if trial.namespace in namespaces]
+    )
     return with_trials(visible, [trial for trial in result.workloads if trial.namespace in namespaces])
 
 

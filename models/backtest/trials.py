@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from models.backtest import scoring
-from models.backtest.results import Backtest, Peaks, Rule, Score, Trial
+from models.backtest.results import Backtest, Peaks, Rule, RunTrial, Score, Trial
+from models.backtest.runs import Advice, run_trial
 from models.backtest.splitting import Split, as_of, parts_of
 from models.devices.catalog import GpuModel
-from models.findings import Finding
+from models.findings import Finding, FindingCode
+from models.kube.job_identity import ENOUGH_RUNS
 from models.peers import krr, kruize_rules, vpa
 from models.peers.intervals import Intervals, intervals_of
-from models.report import Period
+from models.report import Period, Recommendation
 from models.samples.series import SampledWorkload, Signal, Trace, containers, pooled, traces_within
 from models.samples.unbucketing import traces_of
 from models.sizes import ModelName, Size
@@ -31,26 +33,27 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
     """The caller fills in the source and the time."""
     split = split or Split()
     trials: list[Trial] = []
+    run_trials: list[RunTrial] = []
     left_out: Counter[str] = Counter()
     findings: list[Finding] = []
     for snapshot in snapshots:
         findings += (item.model_copy(update={"namespace": snapshot.namespace}) for item in snapshot.findings)
         for workload in snapshot.workloads:
-            outcome = _run_trial(workload, snapshot, options, split)
+            run_trials += filter(None, [_run_by_run(workload, snapshot, options)])
+            outcome = _split_trial(workload, snapshot, options, split)
             if isinstance(outcome, str):
                 left_out[outcome] += 1
             else:
                 trials.append(outcome)
     result = Backtest(split=split.describe(), totals={}, left_out=dict(left_out), findings=tuple(findings))
-    return scoring.with_trials(result, trials)
+    return scoring.with_trials(scoring.with_run_trials(result, run_trials), trials)
 
 
-def _run_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
+def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
     """The trial, or the reason that there is none."""
     if workload.ignored:
         return "the ignore annotation"
-    sampled, window = isinstance(workload, SampledWorkload), snapshot.window
-    traces = traces_within(traces_of(workload), Window(window.start, window.last_bucket * BUCKET_SECONDS))
+    sampled, traces = isinstance(workload, SampledWorkload), _traces(workload, snapshot.window)
     if not traces:
         return _TOO_SHORT
     earlier, later = parts_of(traces, split, on_grid=not sampled)
@@ -62,17 +65,7 @@ def _run_trial(workload: Workload, snapshot: Snapshot, options: Options, split: 
     if (least := split.least_coverage) and min(_coverage(before, earlier), _coverage(after, later)) < least:
         return f"under {least:.0%} of a part covered"
 
-    past = as_of(workload, earlier)
-    entry = size_workload(past, replace(snapshot, window=earlier, workloads=(past,)), options)
-    intervals = intervals_of(before, slice_activity=sampled)
-    sizes: dict[Rule, Size] = {
-        "cost": entry.cost,
-        "performance": entry.performance,
-        "kruize-cost": _kruize(intervals, "cost", workload.current),
-        "kruize-performance": _kruize(intervals, "performance", workload.current),
-        "krr": krr.size_of(before, workload.current),
-        "vpa": vpa.size_of(before, workload.current, earlier.end),
-    }
+    entry, sizes = _advise(as_of(workload, earlier), before, replace(snapshot, window=earlier), options)
     peaks = scoring.peaks_of(before, workload.pods, earlier)
     later_peaks = scoring.peaks_of(after, workload.pods, later)
     scores = _scores(sizes, options.catalog.find(entry.gpu_model), peaks, later_peaks, after)
@@ -88,6 +81,39 @@ def _run_trial(workload: Workload, snapshot: Snapshot, options: Options, split: 
         sizes=sizes,
         scores=scores,
     )
+
+
+def _advise(
+    past: Workload, traces: Sequence[Trace], snapshot: Snapshot, options: Options
+) -> tuple[Recommendation, dict[Rule, Size]]:
+    """Our entry and every rule's size, as of the end of the snapshot's window."""
+    entry = size_workload(past, replace(snapshot, workloads=(past,)), options)
+    intervals = intervals_of(traces, slice_activity=isinstance(past, SampledWorkload))
+    return entry, {
+        "cost": entry.cost,
+        "performance": entry.performance,
+        "kruize-cost": _kruize(intervals, "cost", past.current),
+        "kruize-performance": _kruize(intervals, "performance", past.current),
+        "krr": krr.size_of(traces, past.current),
+        "vpa": vpa.size_of(traces, past.current, snapshot.window.end),
+    }
+
+
+def _run_by_run(workload: Workload, snapshot: Snapshot, options: Options) -> RunTrial | None:
+    def advise(past: Workload, traces: Sequence[Trace], window: Window) -> Advice | None:
+        entry, sizes = _advise(past, traces, replace(snapshot, window=window), options)
+        early = any(
+            found.code == FindingCode.TOO_LITTLE_DATA and "memory" in found.keeps for found in entry.findings
+        )
+        return None if early else Advice(sizes, options.catalog.find(entry.gpu_model))
+
+    if workload.lifecycle != "batch" or workload.ignored or len(workload.pods) <= ENOUGH_RUNS:
+        return None
+    return run_trial(workload, _traces(workload, snapshot.window), advise)
+
+
+def _traces(workload: Workload, window: Window) -> tuple[Trace, ...]:
+    return traces_within(traces_of(workload), Window(window.start, window.last_bucket * BUCKET_SECONDS))
 
 
 def _kruize(intervals: Intervals, model: ModelName, current: Size) -> Size:

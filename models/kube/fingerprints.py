@@ -126,7 +126,8 @@ def _argument(name: str, value: str) -> Argument:
     secret = _may_be_secret(name) or (
         structured and (_may_be_secret(value) or _USER_AND_PASSWORD.search(value))
     )
-    return Argument(name, None if secret else value)
+    login = name in ("-u", "--user") and ":" in value  # curl's
+    return Argument(name, None if secret or login else value)
 
 
 def _may_be_secret(text: str) -> bool:

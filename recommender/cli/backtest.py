@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise UsageError("A back-test always shows Kruize's rules beside ours.", "Leave out --policy.")
     now = datetime.now(UTC)
     result = run_backtest(settings, Split(arguments.size_on, arguments.score_on, arguments.min_coverage), now)
-    if not result.workloads:
+    if not (result.workloads or result.run_by_run):
         reasons = "; ".join(f"{count:,} with {reason}" for reason, count in result.left_out.items())
         raise RightsizerError(
             f"No workload can be back-tested: {reasons or 'none was found'}.",

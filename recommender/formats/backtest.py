@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from models.backtest.results import RULE_TITLES, Backtest, Score
+from models.backtest.results import RULE_TITLES, Backtest, RunScore, Score
 from models.findings import Finding
+from models.kube.job_identity import ENOUGH_RUNS
 from models.sizes import MODEL_NAMES
 from recommender.formats import words
 from recommender.formats.csv_rows import Cell, write_csv
@@ -28,7 +29,13 @@ def render_backtest(result: Backtest, output: str) -> str:
         return render_value(result, output)
     if output == "csv":
         rows = [
-            {"rule": rule, **_cells(score), "source": result.source} for rule, score in result.totals.items()
+            {
+                "rule": rule,
+                **_cells(score),
+                "source": result.source,
+                **_run_cells(result.run_totals.get(rule)),
+            }
+            for rule, score in result.totals.items()
         ]
         return write_csv(list(rows[0]), rows)
     paragraph, table = (escape, _markdown_table) if output == "markdown" else (_wrapped, _plain_table)
@@ -38,6 +45,8 @@ def render_backtest(result: Backtest, output: str) -> str:
     if result.by_confidence:
         parts.append(table(_confidence_rows(result)))
     parts += map(paragraph, _overrun_names(result))
+    if result.run_totals:
+        parts += [paragraph(_run_summary(result)), table(_run_rows(result))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -47,6 +56,10 @@ def _cells(score: Score) -> dict[str, Cell]:
         for resource, names in _CSV_FIELDS.items()
         for name in names
     }
+
+
+def _run_cells(score: RunScore | None) -> dict[str, Cell]:
+    return {f"batch_{name}": value for name, value in score or ()}
 
 
 def _noted(finding: Finding) -> str:
@@ -102,6 +115,24 @@ def _confidence_rows(result: Backtest) -> Rows:
         counts = (level.overruns[model] for model in MODEL_NAMES)
         shares = (f"{count:,} ({count / level.workloads:.0%})" for count in counts)
         rows.append([level.confidence, f"{level.workloads:,}", *shares])
+    return rows
+
+
+def _run_summary(result: Backtest) -> str:
+    sized, runs = result.run_totals["cost"].runs, sum(trial.runs for trial in result.run_by_run)
+    return (
+        f"Batch work, run by run: {sized:,} of the {runs:,} runs of "
+        f"{words.counted(len(result.run_by_run), 'workload')}, each sized on the {ENOUGH_RUNS} or more "
+        "that had finished before it began. A killed run is charged twice."
+    )
+
+
+def _run_rows(result: Backtest) -> Rows:
+    rows = [["Rule", "Killed", "GiB-hours", "Saved"]]
+    for rule, score in result.run_totals.items():
+        saved = f"{1 - score.gib_hours / score.requested_gib_hours:.1%}" if score.requested_gib_hours else "-"
+        killed = f"{score.killed:,} ({score.killed / score.runs:.2%})"
+        rows.append([RULE_TITLES[rule], killed, _amount(score.gib_hours), saved])
     return rows
 
 
