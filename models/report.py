@@ -78,6 +78,8 @@ class Observed(Value):
     """With `gpu-idle`: its CPU shows work in the last six hours, so it should give up the GPU, not stop."""
     gpu_coverage: float | None = None
     """The share of running time that has GPU telemetry."""
+    gpu_silent: bool = Field(default=False, exclude_if=lambda silent: not silent)
+    """It should be running, but its GPU's metrics stop before the window ends. It may be idle unseen."""
     start_seen: bool = False
     """Whether a container start, with any peak it brings, lies in the window."""
     reading: Reading | None = None
@@ -182,6 +184,8 @@ class Recommendation(Value):
     role: str | None = None
     container: str
     confidence: Confidence
+    confidence_reason: str | None = Field(default=None, exclude_if=lambda reason: reason is None)
+    """Why it is not `high`."""
     current: Size
     cost: Size
     performance: Size

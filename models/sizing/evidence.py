@@ -111,10 +111,14 @@ def note_short_runs(context: SizingContext) -> None:
         )
 
 
-def confidence_of(context: SizingContext) -> Confidence:
-    """How far the advice can be trusted, from the history's length, coverage and steadiness."""
-    if context.has(*_FAILURES, *_WEAK_EVIDENCE) or any(map(context.has_bad_samples, ALL_RESOURCES)):
-        return "low"
+def confidence_of(context: SizingContext) -> tuple[Confidence, str | None]:
+    """How far the advice can be trusted, from the history's length, coverage and steadiness, and why."""
+    if not context.timeline.running_seconds:
+        return "low", "it was not seen running"
+    if code := next(filter(context.has, (*_FAILURES, *_WEAK_EVIDENCE)), None):
+        return "low", f"it has the finding {code}"
+    if any(map(context.has_bad_samples, ALL_RESOURCES)):
+        return "low", "some of its samples were impossible"
     timeline = min(
         (context.timeline, *context.restarted.values()), key=lambda history: history.window.seconds
     )
@@ -124,12 +128,18 @@ def confidence_of(context: SizingContext) -> Confidence:
     runs = timeline.runs if by_runs else 0
     coverage = _coverage(timeline)
     variation = _peak_variation(timeline, context.policies["cost"], by_runs=runs >= _MEDIUM_RUNS)
-    if (seconds < DAY_SECONDS * 0.97 and runs < _MEDIUM_RUNS) or coverage < 0.5 or variation > _ERRATIC:
-        return "low"
     codes = {finding.code for finding in (*context.findings, *context.snapshot.findings)}
-    long_enough = seconds >= _HIGH_SECONDS or runs >= _HIGH_RUNS
-    complete = coverage >= WELL_COVERED and FindingCode.PARTIAL_DATA not in codes
-    return "high" if long_enough and complete and variation <= _STEADY else "medium"
+    short = f"its history is {duration(seconds)} long" + (f", with {counted(runs, 'run')}" if runs else "")
+    uneven = "its highest memory peak is well above its usual one, so a higher one may come"
+    doubts: tuple[tuple[bool, Confidence, str], ...] = (
+        (seconds < DAY_SECONDS * 0.97 and runs < _MEDIUM_RUNS, "low", short),
+        (coverage < 0.5, "low", f"metrics cover {coverage:.0%} of its running time"),
+        (variation > _ERRATIC, "low", uneven),
+        (seconds < _HIGH_SECONDS and runs < _HIGH_RUNS, "medium", short),
+        (coverage < WELL_COVERED or FindingCode.PARTIAL_DATA in codes, "medium", "its metrics have gaps"),
+        (variation > _STEADY, "medium", uneven),
+    )
+    return next(((level, reason) for applies, level, reason in doubts if applies), ("high", None))
 
 
 def _shortfall(context: SizingContext, timeline: Timeline) -> str:

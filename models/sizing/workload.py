@@ -9,7 +9,7 @@ from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
-from models.sizing.gpu.idleness import stop_command
+from models.sizing.gpu.idleness import is_gpu_silent, stop_command
 from models.sizing.gpu.model_servers import is_model_server, offer_scale_to_zero
 from models.sizing.memory import size_memory
 from models.sizing.options import Options
@@ -39,6 +39,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
         if (seconds := days * DAY_SECONDS) <= window.seconds:
             inside = window.last(seconds).first_bucket <= timeline.container.first_bucket
             terms[term] = sizes if inside else _decide(context_of(timeline.since(window.end - seconds), True))
+    confidence, doubt = evidence.confidence_of(context)
     entry = describe(workload, timeline, snapshot, options)
     entry = entry.model_copy(
         update={
@@ -49,9 +50,14 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             if options.target_gpu and entry.current.gpu
             else entry.gpu_model,
             "model_server": is_model_server(context),
-            "confidence": evidence.confidence_of(context) if timeline.running_seconds else "low",
+            "confidence": confidence,
+            "confidence_reason": doubt,
             "observed": entry.observed.model_copy(
-                update={"gpu_idle_hours": context.idle_hours, "works_on_cpu": context.works_on_cpu}
+                update={
+                    "gpu_idle_hours": context.idle_hours,
+                    "works_on_cpu": context.works_on_cpu,
+                    "gpu_silent": is_gpu_silent(workload, timeline),
+                }
             ),
             "findings": tuple(context.findings),
             "outcomes": context.outcomes,

@@ -115,18 +115,33 @@ def _idle_seconds(timeline: Timeline) -> float:
     return 0.0 if serving else float(quiet.sum())
 
 
+def is_gpu_silent(workload: Workload, timeline: Timeline) -> bool:
+    """Whether its GPU's metrics stopped though it should be running. Batch work may be between runs."""
+    held = workload.current.gpu
+    if held is None or workload.init or not timeline.devices:
+        return False
+    if timeline.running_pods:
+        return not _is_reporting(timeline, held)
+    return bool(workload.placement.replicas) and workload.lifecycle != "batch"
+
+
+def _is_reporting(timeline: Timeline, held: Gpu) -> bool:
+    last = timeline.window.last_bucket
+    return all(
+        sum(bool(gpu.usage.between(last - 2, last).trimmed().series) for gpu in pod.devices) >= held.count
+        for pod in timeline.running_pods
+    )
+
+
 def _is_held_and_watched(context: SizingContext, held: Gpu) -> bool:
     """Every GPU that it holds now must be reporting, and no other role of the same job may be at work."""
     timeline, workload = context.timeline, context.workload
     recent = timeline.since(timeline.window.end - IDLE_SECONDS)
     if not timeline.running_pods or workload.init or (recent.gpu_coverage or 0) < _LEAST_COVERAGE:
         return False
-    last = timeline.window.last_bucket
-    for pod in timeline.running_pods:
-        fresh = (gpu for gpu in pod.devices if len(gpu.usage.between(last - 2, last).trimmed().series))
-        if sum(1 for _ in fresh) < held.count:
-            return False
+    if not _is_reporting(timeline, held):
+        return False
     # Not the first bucket, which may hold the whole job's last work.
-    first = recent.window.first_bucket + 1
+    first, last = recent.window.first_bucket + 1, timeline.window.last_bucket
     peers = (gpu.usage.between(first, last) for pod in other_roles(context) for gpu in pod.devices)
     return not any(is_used(usage) or (highest(activity(usage)) or 0) >= BURST for usage in peers)
