@@ -22,6 +22,7 @@ class FindingCode(StrEnum):
 
     # CPU and memory
     REGRESSED = "regressed"
+    REGRESSED_BEFORE = "regressed-before"
     CRASH_LOOPING = "crash-looping"
     OOM_KILLED = "oom-killed"
     KILLED = "killed"

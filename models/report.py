@@ -16,6 +16,7 @@ from models.kube.nodes import Node
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
+from models.size_changes import SizeChange
 from models.sizes import Gpu, ModelName, Resource, Size
 from models.usage.readings import Reading
 from models.values import Value
@@ -218,6 +219,8 @@ class Recommendation(Value):
     runs: tuple[Run, ...] = ()
     claim: GpuClaim | None = Field(default=None, exclude_if=lambda claim: claim is None)
     """Set where DRA gives it its GPU."""
+    changes: tuple[SizeChange, ...] = ()
+    """Its changes of size, oldest first."""
 
     @model_validator(mode="after")
     def _infer_model_server(self) -> Self:

@@ -1,0 +1,1 @@
+"""Changes of size: finding them in history, judging them, and adding up what they saved."""
