@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
+from models.kube.gitops import managed_by
 from models.kube.kinds import Kind
-from models.kube.objects import annotations_of, condition, controller_of, has_ended, is_terminating, labels_of
+from models.kube.objects import condition, controller_of, has_ended, is_terminating, labels_of
 from models.kube.opt_outs import opt_out_of
 from models.kube.placement import QUEUE_LABEL
 from models.resize.edits import Edit, holds
@@ -18,32 +19,7 @@ from recommender.applying.session import Session
 
 USE_PATCH = "Change its manifest instead: recommend patch --report REPORT -f MANIFEST."
 
-# The labels, annotations and field managers by which each tool marks what it owns. Flux comes before
-# Helm, whose marks it also leaves.
-_GITOPS = {
-    "Argo CD": (
-        "argocd.argoproj.io/tracking-id",
-        "argocd.argoproj.io/instance",
-        "argocd-controller",
-        "argocd-application-controller",
-    ),
-    "Flux": (
-        "kustomize.toolkit.fluxcd.io/name",
-        "helm.toolkit.fluxcd.io/name",
-        "kustomize-controller",
-        "helm-controller",
-    ),
-    "Helm": ("meta.helm.sh/release-name", "helm", "app.kubernetes.io/managed-by=Helm"),
-}
 _NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
-
-
-def managed_by(document: Json) -> str | None:
-    """The tool that would put the object back as its repository or chart has it."""
-    marks = {*labels_of(document), *annotations_of(document)}
-    marks.update(f"{key}={value}" for key, value in labels_of(document).items())
-    marks.update(entry.get("manager") for entry in dig(document, "metadata", "managedFields") or ())
-    return next((tool for tool, signs in _GITOPS.items() if marks.intersection(signs)), None)
 
 
 def is_notebook(pod: Json) -> bool:

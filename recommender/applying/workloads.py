@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from collectors.kube.client import ApiError
 from models.errors import RightsizerError
+from models.kube.gitops import managed_by
 from models.kube.opt_outs import is_opted_in, is_opted_out
 from models.resize.advice import WorkloadResize
 from models.resize.edits import make
@@ -156,7 +157,7 @@ def _judged(document: Json) -> tuple[object, ...]:
     """All that the decision rested on. Status, and what controllers annotate, may change freely."""
     marks = is_opted_in(document), is_opted_out([document])
     metadata = document["metadata"]
-    ownership = (metadata["uid"], metadata.get("ownerReferences"), refusals.managed_by(document))
+    ownership = (metadata["uid"], metadata.get("ownerReferences"), managed_by(document))
     return (*ownership, document.get("spec"), read_steps(document), *marks)
 
 
@@ -186,7 +187,7 @@ def wait_for_rollout(session: Session, applied: Applied, settle_seconds: float) 
         if failure := watch_of(session, applied).failure(settle_seconds):
             raise roll_back(session, owner, applied.step, failure)
     except Reverted as error:
-        tool = refusals.managed_by(owner.reread(session.client).document) or "Something"
+        tool = managed_by(owner.reread(session.client).document) or "Something"
         cause = f"{tool} reverted the change while it rolled out."
         record_event(session.client, owner.document, "Reverted", cause, applied.step.at)
         raise StopRun(cause, refusals.USE_PATCH) from error

@@ -1,11 +1,12 @@
 """The one client that writes. Whether a write is a dry run is decided here and nowhere else."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from collectors.kube.client import ApiError, KubeClient
 from models.errors import RightsizerError
+from models.kube.json_patch import json_patch
 from models.values import Json
 
 # Controllers and kubelets write status all the time, so a conflict is usually harmless and worth a retry.
@@ -82,23 +83,3 @@ class Writer(KubeClient):
         query = {"dryRun": "All"} if self.dry_run else {}
         content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
         return self._send(method, path, query, body, content_type)
-
-
-def json_patch(before: Any, after: Any, pointer: str = "") -> Iterator[Json]:
-    """The operations that turn one document into the other, touching only what differs."""
-    if before == after:
-        return
-    if isinstance(before, dict) and isinstance(after, dict):
-        for key in {**before, **after}:
-            path = f"{pointer}/{key.replace('~', '~0').replace('/', '~1')}"
-            if key not in after:
-                yield {"op": "remove", "path": path}
-            elif key not in before:
-                yield {"op": "add", "path": path, "value": after[key]}
-            else:
-                yield from json_patch(before[key], after[key], path)
-    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
-        for index, (old, new) in enumerate(zip(before, after, strict=True)):
-            yield from json_patch(old, new, f"{pointer}/{index}")
-    else:
-        yield {"op": "replace", "path": pointer, "value": after}

@@ -22,6 +22,7 @@ from models.devices.nvidia import (
     OPERATOR_NAMESPACES,
 )
 from models.errors import RightsizerError
+from models.kube.gitops import managed_by
 from models.kube.nodes import Node
 from models.kube.objects import is_ready, is_terminating
 from models.quantities import MIB
@@ -32,7 +33,6 @@ from recommender.applying.events import record_event
 from recommender.applying.mig.states import UNPARTITIONED, PolicyRecord
 from recommender.applying.objects import require_names
 from recommender.applying.records import read_record, write_record
-from recommender.applying.refusals import managed_by
 from recommender.applying.session import Session, StopRun, polls
 from recommender.applying.writer import Writer
 

@@ -11,6 +11,7 @@ from collectors.kube.groups import Groups
 from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from collectors.kube.quotas import read_gpu_quotas
 from models.errors import RightsizerError
+from models.kube.gitops import managed_by
 from models.kube.nodes import BoundPod, Node, bound_pod_of
 from models.kube.pod_resources import read_amount
 from models.kube.scheduling import ClusterState
@@ -23,7 +24,6 @@ from models.values import Json, dig
 from recommender.applying.events import record_event
 from recommender.applying.mig.states import QuotaRecord
 from recommender.applying.records import read_record, write_record
-from recommender.applying.refusals import managed_by
 from recommender.applying.runs import RunSummary
 from recommender.applying.session import Session, StopRun, polls, say
 from recommender.applying.undoing import OnConflict

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 
+from models.kube.gitops import managed_by
 from models.kube.objects import controller_of, has_ended, is_finished, is_terminating, labels_of
 from models.kube.opt_outs import STOP_IDLE_AFTER_ANNOTATION, opt_out_of
 from models.kube.placement import QUEUE_LABEL
@@ -12,7 +13,6 @@ from recommender.applying.objects import Owner
 from recommender.applying.reclaim.candidates import LiveWorkload
 from recommender.applying.reclaim.fresh_check import WITHOUT_GPU, FreshCheck
 from recommender.applying.reclaim.marks import Mark
-from recommender.applying.refusals import managed_by
 from recommender.applying.scalers import Scalers
 from recommender.applying.session import Session
 from recommender.formats import words

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from models.kube.json_patch import json_patch
 from models.kube.pod_resources import pod_requests
 from models.kube.scheduling import ClusterState
 from models.quantities import GIB
@@ -16,7 +17,6 @@ from models.resize.edits import edits_for, make, revert
 from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
 from recommender.applying.records import MAX_STEPS, UndoStep, read_steps, template_edits, write_steps
-from recommender.applying.writer import json_patch
 from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
 from tests.scenarios import manifests
 from tests.servers import nodes
