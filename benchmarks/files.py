@@ -23,7 +23,7 @@ MOST_SECONDS, MOST_MIB, MOST_GROWTH = 15, 1024, 1.3
 
 def samples(rows, names, step):
     """The time, the number of the workload or GPU, and two random shares for each row."""
-    shares = np.random.default_rng(1).random((2, rows)).tolist()
+    names, shares = max(names, 1), np.random.default_rng(1).random((2, rows)).tolist()
     for row, (first, second) in enumerate(zip(*shares, strict=True)):
         yield datetime.fromtimestamp(END - (rows - row) // names * step, UTC), row % names, first, second
 

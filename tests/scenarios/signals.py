@@ -12,7 +12,9 @@ from tests.servers.prometheus import STALE, Series
 
 def sample(signal, times):
     values = signal(times) if callable(signal) else np.nan if signal is None else signal
-    return np.broadcast_to(np.asarray(values, dtype=float), times.shape)
+    samples = np.empty(times.shape)  # on a short pod's few samples, several times as quick as broadcast_to
+    samples[...] = values
+    return samples
 
 
 def epoch(moment):
@@ -39,8 +41,8 @@ def noise(low, high, seed=0):
 def scraped(name, labels, times, values, stale_at=None):
     """The Series that a scrape leaves: no sample for a NaN, and a staleness marker at `stale_at`."""
     values = sample(values, times)
-    present = ~np.isnan(values)
-    times, values = times[present], values[present]
+    if np.count_nonzero(missing := np.isnan(values)):
+        times, values = times[~missing], values[~missing]
     if stale_at is not None and len(times):
-        times, values = np.append(times, stale_at), np.append(values, STALE)
+        times, values = np.concatenate((times, [stale_at])), np.concatenate((values, [STALE]))
     return Series({"__name__": name, **labels}, times, values)

@@ -8,6 +8,7 @@ History may be written in any order of series, but each series only forwards in 
 """
 
 import contextlib
+import functools
 import shutil
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ from tests.servers import binaries, processes
 # The NaN with which Prometheus marks that a scraped series has gone.
 STALE = np.array([0x7FF0000000000002], dtype="<u8").view("<f8")[0]
 _BATCH_BYTES = 4 << 20
+_SAMPLE = np.dtype([("head", "u1", 3), ("value", "<f8"), ("time_tag", "u1"), ("time", "u1", 6)])
 
 
 class Series(NamedTuple):
@@ -153,22 +155,28 @@ class VictoriaMetrics(Prometheus):
 
 def _encode(series):
     """One `WriteRequest.timeseries` field of Prometheus's remote-write protobuf."""
-    labels = b"".join(
-        _field(1, _field(1, name.encode()) + _field(2, value.encode()))
-        for name, value in sorted(series.labels.items())
-        if value
-    )
+    labels = b"".join(map(_label, sorted(series.labels.items())))
+    packed = _samples_without_values(np.asarray(series.times, dtype=float).tobytes()).copy()
+    packed["value"] = series.values
+    return _field(1, labels + packed.tobytes())
+
+
+@functools.lru_cache(maxsize=4096)  # a pod's series repeat most of their labels
+def _label(pair):
+    name, value = pair
+    return _field(1, _field(1, name.encode()) + _field(2, value.encode())) if value else b""
+
+
+@functools.lru_cache(maxsize=8)  # and their times
+def _samples_without_values(times):
     # Every time from 1971 to 2109 is a six-byte varint, so all samples have one length and numpy packs them.
-    millis = np.rint(np.asarray(series.times, dtype=float) * 1000).astype(np.int64)
+    millis = np.rint(np.frombuffer(times) * 1000).astype(np.int64)
     if millis.min() < 1 << 35 or millis.max() >= 1 << 42:
         raise ValueError("times must be epoch seconds between 1971 and 2109")
-    packed = np.empty((len(millis), 18), dtype=np.uint8)
-    packed[:, :3] = (0x12, 16, 0x09)
-    packed[:, 3:11] = np.ascontiguousarray(series.values, dtype="<f8").view(np.uint8).reshape(-1, 8)
-    packed[:, 11] = 0x10
-    for position in range(6):
-        packed[:, 12 + position] = (millis >> 7 * position) & 0x7F | (0x80 if position < 5 else 0)
-    return _field(1, labels + packed.tobytes())
+    packed = np.zeros(len(millis), dtype=_SAMPLE)
+    packed["head"], packed["time_tag"] = (0x12, 16, 0x09), 0x10
+    packed["time"] = (millis[:, None] >> 7 * np.arange(6)) & 0x7F | (0x80, 0x80, 0x80, 0x80, 0x80, 0)
+    return packed
 
 
 def _field(number, payload):
