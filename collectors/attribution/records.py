@@ -104,7 +104,7 @@ def _record(
 def run_fingerprint(owner: Ref, container: str, role: str | None, view: ClusterView) -> Fingerprint | None:
     """From the owner, which is what gets submitted. Operators add arguments and variables to its pods."""
     template = view.container(owner, container, role)
-    return template and fingerprint_of(template, view.inventory.objects[owner])
+    return fingerprint_of(template, view.inventory.objects[owner]) if template else None
 
 
 def _role(chain: Sequence[Ref], container: str, labels: Mapping[str, str], view: ClusterView) -> str | None:

@@ -139,7 +139,7 @@ def _add_settings(parser: argparse.ArgumentParser, group: str) -> None:
         choices = next((get_args(member) for member in types if get_origin(member) is Literal), None)
         choices = None if field.default == () else choices  # a list may come as one word, with commas
         metavar = None if choices else about.get("metavar", "FILE" if Path in types else "VALUE")
-        action = "append" if field.default == () else "store"
+        action = "append" if field.default == () or about.get("repeats") else "store"
         section.add_argument(*about["flags"], action=action, choices=choices, metavar=metavar, **common)  # type: ignore[arg-type]
 
 

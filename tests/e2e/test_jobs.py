@@ -108,5 +108,7 @@ def test_unseen_arguments_keep_the_gpu_unless_asked_and_the_image_still_counts(s
 
 
 def test_several_labels_pool_by_all_their_values(scene, recommend):
-    report = scene.report(recommend, "--window", "12h", "--group-by-label", "team,study")
+    report = scene.report(
+        recommend, "--window", "12h", "--group-by-label", "team", "--group-by-label", "study"
+    )
     assert [report[name]["observed"]["runs"] for name in ("nlp-a", "nlp-b")] == [1, 2]
