@@ -44,4 +44,5 @@ def test_the_cronjob_warns_and_then_stops_once_confirmed(release, start_promethe
     assert {"StopScheduled", "StoppedIdle"} <= {
         event["reason"] for event in api.list("Event", scene.namespace)
     }
-    assert release.gateway.refused == set()
+    # The report asks for quotas across the cluster, and does without them.
+    assert {right.resource for right in release.gateway.refused} <= {"resourcequotas", "localqueues"}

@@ -272,17 +272,17 @@ def test_starting_it_again_keeps_the_sizes_that_it_ran_with(team):
     assert state() == (1, "4") and UNDO not in team.annotations("web")
 
 
-def test_a_snooze_holds_for_apply_and_patch_until_it_has_passed(team, tmp_path):
+def test_a_snooze_holds_for_apply_and_patch_until_it_has_passed(team, tmp_path, recommend):
     team.deployment("web", requests={"cpu": 2})
     team.make_report()
     manifest = tmp_path / "web.json"
     for day, holds in ((stamp(-24)[:10], True), (stamp(24)[:10], False)):
         team.annotate("web", {UNTIL: day})
         manifest.write_text(json.dumps(team.live("web")))
-        with contextlib.redirect_stdout(patched := io.StringIO()):
-            main(["patch", "--report", str(team.report), "-f", str(manifest)])
-        assert (patched.getvalue() == manifest.read_text()) == holds
-        said = team.run("apply", "--report", team.report, "web", "--allow-low-confidence", code=int(holds))
+        patched = recommend("patch", "--report", team.report, "-f", manifest)
+        assert patched.code == 0 and (patched.stdout == manifest.read_text()) == holds
+        overrides = ("--allow-low-confidence", "--allow-no-room")
+        said = team.run("apply", "--report", team.report, "web", *overrides, code=int(holds))
         assert (f'{UNTIL}: "{day}"' in said) == holds
 
 
