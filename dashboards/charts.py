@@ -21,6 +21,7 @@ MOST_POINTS = 480  # about one for each pixel
 
 _USED, _FREE, _GREY = "#3b7df0", "#f0a02e", "#8792a2"
 _LEVELS = {"current": (_GREY, [1, 0]), "performance": ("#14a37a", [7, 4]), "cost": ("#b060e0", [2, 3])}
+_LEGEND = {"title": None, "orient": "bottom", "labelFontSize": 12, "columnPadding": 10, "padding": 0}
 _DAY_OR_HOUR = "utcFormat(datum.value, datum.value % 86400000 ? '%H:%M' : '%b %-d')"
 _TIME = {
     "field": "time",
@@ -71,7 +72,7 @@ def usage_chart(gauge: UsageGauge, series: Series) -> Json:
         "encoding": {"x": x},
         "layer": [_without_default_tooltip(layer) for layer in use],
     }
-    return _chart([*_levels(gauge, unit, y), marker, drawn], f"{gauge.title} over time")
+    return _chart([*_levels(gauge, unit, y), marker, drawn], gauge.title, _peak(gauge))
 
 
 def daily_chart(gauge: UsageGauge, series: Series) -> Json:
@@ -102,7 +103,7 @@ def daily_chart(gauge: UsageGauge, series: Series) -> Json:
         _layer(rows, {"type": "rect", "color": _USED, "fillOpacity": 0.35, "stroke": _USED}, **across, **box),
         _layer(rows, {"type": "rule", "color": _USED, "strokeWidth": 2}, **across, y=y | {"field": "median"}),
     ]
-    return _chart([*_levels(gauge, unit, y), *layers], f"{gauge.title} by day")
+    return _chart([*_levels(gauge, unit, y), *layers], f"{gauge.title} by day", _peak(gauge))
 
 
 def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
@@ -134,10 +135,10 @@ def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
             "title": None,
             "axis": {"tickCount": 4, "labelFlush": False},
         },
-        color={"field": "what", "type": "nominal", "scale": colours, "legend": None},
+        color={"field": "what", "type": "nominal", "scale": colours, "legend": _LEGEND},
         tooltip={"field": "tip"},
     )
-    return _chart([layer], "GPUs held, used and recoverable in past reports")
+    return _chart([layer], "Trend", f"GPUs on average over the time covered, in {len(past)} reports")
 
 
 def _time_axis(start: float, end: float) -> Json:
@@ -148,7 +149,7 @@ def _time_axis(start: float, end: float) -> Json:
 def _scale(gauge: UsageGauge, series: Series) -> tuple[float, Json]:
     """The unit that values are drawn in, and an axis with room for both the peak and every size."""
     top = max(gauge.top, float(np.nanmax(series.peak)))
-    unit, suffix = {"gpu": (0.01, "%"), "cpu": (1, "")}.get(gauge.name) or (
+    unit, suffix = {"gpu": (0.01, "%"), "cpu": (1, " cores")}.get(gauge.name) or (
         (GIB, "Gi") if top > 2 * GIB else (MIB, "Mi")
     )
     axis = {
@@ -162,20 +163,22 @@ def _scale(gauge: UsageGauge, series: Series) -> tuple[float, Json]:
 
 
 def _levels(gauge: UsageGauge, unit: float, y: Json) -> list[Json]:
-    return [
-        _layer(
-            [{"size": level.value / unit, "tip": f"{level.whose}: {level.text}"}],
-            {
-                "type": "rule",
-                "strokeWidth": 2,
-                "color": _LEVELS[level.whose][0],
-                "strokeDash": _LEVELS[level.whose][1],
-            },
-            y=y | {"field": "size"},
-            tooltip={"field": "tip"},
-        )
-        for level in gauge.levels
-    ]
+    """A line for each size, and the legend that names them."""
+    rows = [{"size": level.value / unit, "tip": f"{level.whose} {level.text}"} for level in gauge.levels]
+
+    def by_size(styles: Sequence[object]) -> Json:
+        scale = {"domain": [row["tip"] for row in rows], "range": styles}
+        return {"field": "tip", "type": "nominal", "scale": scale, "legend": _LEGEND}
+
+    lines = _layer(
+        rows,
+        {"type": "rule", "strokeWidth": 2},
+        y=y | {"field": "size"},
+        color=by_size([_LEVELS[level.whose][0] for level in gauge.levels]),
+        strokeDash=by_size([_LEVELS[level.whose][1] for level in gauge.levels]),
+        tooltip={"field": "tip"},
+    )
+    return [lines] if rows else []
 
 
 def _layer(rows: Sequence[Json], mark: Json, **encoding: object) -> Json:
@@ -187,8 +190,19 @@ def _without_default_tooltip(layer: Json) -> Json:
     return layer | {"mark": layer["mark"] | {"tooltip": None, "aria": False}}
 
 
-def _chart(layers: Sequence[Json], description: str) -> Json:
-    return {"description": description, "height": 200, "background": "transparent", "layer": layers}
+def _chart(layers: Sequence[Json], title: str, subtitle: str) -> Json:
+    """The title and the legend are part of the chart, so that they stay with it on a full screen."""
+    return {
+        "title": {"text": title, "subtitle": subtitle, "fontSize": 15, "subtitleColor": _GREY, "offset": 10},
+        "description": f"{title}: {subtitle}",
+        "height": 280,
+        "background": "transparent",
+        "layer": layers,
+    }
+
+
+def _peak(gauge: UsageGauge) -> str:
+    return "" if gauge.peak is None else f"peak {gauge.format(gauge.peak)}"
 
 
 def _describe(gauge: UsageGauge, peak: float, mean: float) -> str:

@@ -10,6 +10,7 @@ from dashboards.freed import Freed
 from dashboards.selection import workload_table
 from models.backtest.results import Trial
 from models.errors import RightsizerError
+from models.kube.nodes import Node
 from models.plan import Move, Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
@@ -26,10 +27,15 @@ class Contents:
     omissions: Omissions = field(default_factory=Omissions)
     past: tuple[Report, ...] = ()  # totals only, oldest first, the report's own last
     freed: Freed | None = None
+    patch_nodes: tuple[Node, ...] | None = (
+        None  # never drawn: a patch takes its selector and toleration from them
+    )
     plan: Plan | None = None  # its cards and totals tell of every namespace
+    plan_omissions: Omissions = field(default_factory=Omissions)
     moves: tuple[Move, ...] | None = None  # the plan's
     trials: tuple[Trial, ...] | None = None  # the back-test's
     diagnosis: Diagnosis | None = None
+    check_omissions: Omissions = field(default_factory=Omissions)
     problems: tuple[RightsizerError, ...] = ()
     only: frozenset[str] | None = None  # set on a part
 
@@ -60,9 +66,12 @@ class Contents:
             omissions=self.omissions.within(names),
             past=trend_of(self.past, names),
             freed=self.freed and self.freed.within(names),
+            patch_nodes=self.patch_nodes,
+            plan_omissions=self.plan_omissions.within(names),
             moves=self.moves and tuple(move for move in self.moves if move.namespace in names),
             trials=self.trials and tuple(trial for trial in self.trials if trial.namespace in names),
             diagnosis=diagnosis,
+            check_omissions=self.check_omissions.within(names),
             problems=self.problems,
             only=names,
         )

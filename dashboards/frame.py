@@ -24,7 +24,7 @@ _REFRESH_SECONDS = 60
 _ABOUT = "GPU right-sizer shows saved reports. It changes nothing in a cluster."
 _FILES = resources.files("dashboards").joinpath("templates")
 _STYLE = f"<style>{stylesheet()}{_FILES.joinpath('frame.css').read_text('utf-8')}</style>"
-_SCRIPT = f"<script>{_FILES.joinpath('links.js').read_text('utf-8')}</script>"
+_SCRIPT = f"<script>{_FILES.joinpath('frame.js').read_text('utf-8')}</script>"
 _ICON = _FILES.joinpath("icon.svg").read_text("utf-8")
 
 # By path: the title, the view, and whether it needs a report.
@@ -49,9 +49,7 @@ def show_app(app: DashboardApp) -> None:
 
 def _show_page(app: DashboardApp, path: str) -> None:
     title, view, needs_report = _VIEWS[path]
-    st.set_page_config(
-        page_title=f"{title} · GPU right-sizer", page_icon=_ICON, layout="wide", menu_items={"About": _ABOUT}
-    )
+    st.set_page_config(page_icon=_ICON, layout="wide", menu_items={"About": _ABOUT})
     st.html(_STYLE)
     with st.container(key="script"):
         st.html(_SCRIPT, unsafe_allow_javascript=True)
@@ -61,6 +59,7 @@ def _show_page(app: DashboardApp, path: str) -> None:
     except Exception as error:
         refusal = _for_viewer(error)
     context = _context(app, path, contents)
+    context.set_title(title)
     _show_header(app, context)
     with st.container(key=f"page-{path}"):
         try:
@@ -74,6 +73,8 @@ def _show_page(app: DashboardApp, path: str) -> None:
                 view(context)
         except Exception as error:
             context.show("frame", "failure", failure=_for_viewer(error))
+    with st.container(key="drawn"):
+        context.show("frame", "drawn", paths=_VIEWS, search=st.query_params.get("search", ""))
 
 
 def _for_viewer(error: Exception) -> RightsizerError:

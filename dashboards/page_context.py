@@ -17,10 +17,11 @@ from models.report import Report
 from models.sizes import ModelName
 from recommender.dashboard_process.launch import Launch
 from recommender.formats.html_markup import environment
+from recommender.formats.terminal import printable
 
 T = TypeVar("T")
 
-TEMPLATES = environment(PackageLoader("dashboards"), svg=False, links=links)
+TEMPLATES = environment(PackageLoader("dashboards"), svg=False, links=links, address_of=links.workload)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class PageContext:
         number = min(max(int(asked[:9]), 1), last) if asked.isdecimal() else 1
         start = (number - 1) * size
         return ResultPage(items[start : start + size], parameter, number, last, start + 1, len(items))
+
+    def set_title(self, title: str) -> None:
+        """Names the browser's tab."""
+        st.set_page_config(page_title=f"{printable(title)} · GPU right-sizer")
 
     def show(self, template: str, part: str, **values: Any) -> None:
         """Draws one part of a template. Text reaches the page escaped, and never as Markdown."""

@@ -5,7 +5,6 @@ import logging
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 
 from collectors.documents import read_document
 from dashboards.contents import Contents, namespaces_of, trend_of
@@ -21,8 +20,7 @@ from models.reporting.merging import failed_namespaces
 from recommender.dashboard_process.launch import Launch
 from recommender.serving.file_versions import file_version
 from recommender.store.documents import DocumentStore
-from recommender.store.latest import Omissions, choose_report
-from recommender.store.packed import Document
+from recommender.store.latest import Omissions, Result, choose_report, choose_result
 
 _LOG = logging.getLogger(__name__)
 
@@ -62,20 +60,12 @@ class ContentsReader:
         """What cannot be read becomes a problem to show, and the rest is still shown."""
         launch, errors = self._launch, dict[str, RightsizerError]()
         store = DocumentStore(launch.store) if launch.store else None
-
-        def latest(
-            shape: type[Document], path: Path | None = None, source: str | None = None
-        ) -> Document | None:
-            with _collecting(errors):
-                return read_document(path, shape) if path else store.latest(shape, source) if store else None
-            return None
-
+        fresh_for = timedelta(seconds=launch.stale_after_seconds)
         report, omissions = None, Omissions()
-        if launch.report:
-            report = latest(Report, launch.report)
-        elif store:
-            with _collecting(errors):
-                fresh_for = timedelta(seconds=launch.stale_after_seconds)
+        with _collecting(errors):
+            if launch.report:
+                report = read_document(launch.report, Report)
+            elif store:
                 report, omissions = choose_report(store, launch.namespaces, fresh_for)
         # A file that is being rewritten is empty for a while: the last good report stays, with the problem.
         if report is None and (errors or (store and store.damaged)) and self._contents:
@@ -90,18 +80,31 @@ class ContentsReader:
                 if before := baseline(store, report, past[:-1]):
                     freed = freed_since(before, report, self._catalog)
         source = report.source if report else None
-        plan, backtest = latest(Plan, launch.plan, source), latest(Backtest, None, source)
-        diagnosis = latest(Diagnosis)
+        wanted = frozenset(launch.namespaces) or namespaces_of(report)
+
+        def chosen(shape: type[Result], source: str | None) -> tuple[Result | None, Omissions]:
+            with _collecting(errors):
+                if shape is Plan and launch.plan:
+                    return read_document(launch.plan, shape), Omissions()
+                if store:
+                    return choose_result(store, shape, source, wanted, fresh_for)
+            return None, Omissions()
+
+        (plan, plan_omissions), (backtest, _) = chosen(Plan, source), chosen(Backtest, source)
+        diagnosis, check_omissions = chosen(Diagnosis, None)
         damaged = store.damaged.values() if store else ()
         return Contents(
             report=report,
             omissions=omissions,
             past=past,
             freed=freed,
+            patch_nodes=report.nodes if report else None,
             plan=plan,
+            plan_omissions=plan_omissions,
             moves=plan.moves if plan else None,
             trials=backtest.workloads if backtest else None,
             diagnosis=diagnosis,
+            check_omissions=check_omissions,
             problems=(*errors.values(), *(RightsizerError(cause, "It was skipped.") for cause in damaged)),
         )
 

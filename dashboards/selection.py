@@ -15,6 +15,7 @@ ADVICE = {
     "resize": "Resize",
     "fix": "At risk",
     "keep": "Keep",
+    "none": "No advice",
     "ended": "Ended",
 }
 
@@ -49,11 +50,18 @@ def select(table: pd.DataFrame, search: str, filters: Mapping[str, str | None], 
 
 def _row(entry: Recommendation, report: Report, model: ModelName) -> dict[str, object]:
     codes = summaries.listed_codes(entry)
-    text = [f"{entry.namespace}/{entry.name}", words.workload(entry), entry.gpu_model or "", *codes]
+    text = [
+        f"{entry.namespace}/{entry.name}",
+        words.workload(entry),
+        entry.gpu_model or "",
+        entry.owner or "",
+        *codes,
+    ]
     return {
         "text": " ".join(text).casefold(),
         "name": entry.name.casefold(),
         "namespace": entry.namespace,
+        "owner": entry.owner,
         "gpu": gpu_type(entry),
         "advice": ADVICE[advice_label(entry, report, model).action],
         "finding": codes,

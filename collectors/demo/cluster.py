@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 
 from collectors.demo import hardware
 from collectors.demo.pods import pod_name, pods_of
@@ -81,6 +82,7 @@ def _snapshot(
 
 def _workload(spec: DemoWorkload, kind: Kind, window: Window) -> Workload:
     pods, load = pods_of(spec, window), spec.load
+    end = datetime.fromtimestamp(window.end, UTC)
     uid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{spec.namespace}/{spec.kind}/{spec.name}"))
     target = Target(api_version=kind.api_version(), uid=uid, resource_version="1", generation=1)
     reading = Reading(cpu_cores=load.cpu_cores, memory_bytes=round(load.memory_gib * GIB))
@@ -101,6 +103,8 @@ def _workload(spec: DemoWorkload, kind: Kind, window: Window) -> Workload:
         whole_cores=kind.whole_cores,
         init=spec.init,
         ignored=spec.ignored,
+        owner=spec.owner,
+        stop_at=end + timedelta(hours=spec.stop_in_hours) if spec.stop_in_hours else None,
         autoscalers={"cpu": f"HorizontalPodAutoscaler {spec.name}"} if spec.autoscaled else {},
         reading=None if spec.scraped else reading,
         findings=tuple(_gaps(load, window)),

@@ -40,6 +40,7 @@ class DemoWorkload(Value):
     name: str
     role: str | None = None
     container: str = "main"
+    owner: str | None = None
     image: str = "example/app:1.0"
     arguments: tuple[str, ...] = ()
     labels: dict[str, str] = Field(default_factory=dict)
@@ -53,6 +54,7 @@ class DemoWorkload(Value):
     running_seconds: float = 900
     since_days_ago: float = 1e6
     until_days_ago: float = -1
+    stop_in_hours: float | None = None
     distributed: bool = False
     init: bool = False
     ignored: bool = False

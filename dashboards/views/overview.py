@@ -4,6 +4,7 @@ import streamlit as st
 
 from dashboards.charts import trend_chart
 from dashboards.page_context import PageContext
+from models.reporting.cards import count_cards
 
 
 def show(context: PageContext) -> None:
@@ -11,11 +12,10 @@ def show(context: PageContext) -> None:
     if not context.report.recommendations:
         context.show("frame", "no-workloads")
         return
-    context.show("overview", "now")
+    context.show("overview", "now", cards=count_cards(context.report, context.model, context.catalog))
     if len(contents.past) > 1:
         trend, freed = st.columns(2, border=True)
         with trend:
-            context.show("overview", "trend")
             st.vega_lite_chart(spec=trend_chart(contents.past, context.model), width="stretch")
         with freed:
             context.show("overview", "freed", freed=contents.freed)

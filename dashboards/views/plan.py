@@ -12,7 +12,6 @@ from models.devices.catalog import GpuModel
 from models.plan import Card, NodePlan
 from models.report import Report
 from models.sizes import ModelName
-from recommender.formats.terminal import printable
 
 NODES, MOVES = 12, 25
 _MOST_SLICES = 8  # on any card; a damaged plan must not draw a million
@@ -55,7 +54,7 @@ def show(context: PageContext) -> None:
         context.show("plan", "moves", results=context.paginate(contents.moves, MOVES, "moves"))
     if plan and any(node.changed for node in plan.nodes):
         with st.expander("The configuration for NVIDIA's MIG manager"):
-            st.code(printable(plan.mig_parted_config, lines=True), language=None)
+            context.show("plan", "configuration", text=plan.mig_parted_config)
 
 
 def drawings(node: NodePlan) -> list[Drawing]:

@@ -13,15 +13,15 @@ from models.kube.owners import WorkloadKey
 from models.report import TERM_DAYS, Recommendation
 from models.resize.alternatives import why_not_taken
 from models.usage.buckets import Window
-from recommender.formats.explanation import explain
+from recommender.formats import explanation
 from recommender.formats.html_gauges import gauges_of
-from recommender.formats.terminal import printable
 from recommender.patching.snippets import patch_snippet
 from recommender.store.histories import read_history
 
 
 def show(context: PageContext) -> None:
     asked = dict(zip(WorkloadKey._fields, map(st.query_params.get, KEY_PARAMETERS), strict=True))
+    asked["namespace"] = asked["namespace"] or st.query_params.get("namespace")  # as the list spells it
     # A short address such as ?ns=ml0&name=embedder will do where it names one entry.
     matches = [
         entry
@@ -34,15 +34,18 @@ def show(context: PageContext) -> None:
         context.show("workload", "choose", matches=matches[:100])
         return
     entry = entry or matches[0]
-    context.show("workload", "head", entry=entry)
+    context.set_title(f"{entry.name} in {entry.namespace}")
+    siblings = [
+        other
+        for other in context.report.recommendations
+        if other.key[:3] == entry.key[:3] and other is not entry
+    ]
+    context.show("workload", "head", entry=entry, siblings=siblings)
     _show_usage(context, entry)
+    context.show("workload", "patches", entry=entry, patches=_patches(context, entry))
     trial = next((trial for trial in context.contents.trials or () if key_of(trial) == entry.key), None)
     context.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
-    why, patch = st.columns([2, 1], border=True)
-    with why:
-        context.show("workload", "why", explanation=explain(context.report, entry))
-    with patch:
-        _show_patch(context, entry)
+    context.show("explanation", "all", entry=entry, explanation=explanation)
 
 
 def _show_usage(context: PageContext, entry: Recommendation) -> None:
@@ -56,10 +59,11 @@ def _show_usage(context: PageContext, entry: Recommendation) -> None:
         for pair in (gauges[:2], gauges[2:]):
             for column, gauge in zip(st.columns(2, gap="medium") if pair else (), pair, strict=True):
                 with column:
-                    context.show("workload", "chart", gauge=gauge, measured=gauge.name in series)
                     if gauge.name in series:
                         chart = (daily_chart if daily else usage_chart)(gauge, series[gauge.name])
                         st.vega_lite_chart(spec=chart, width="stretch")
+                    else:
+                        context.show("workload", "unmeasured", gauge=gauge)
 
 
 def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str, Series], str | None]:
@@ -79,11 +83,13 @@ def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str,
     return series_of(entry, history.tracks, window, context.catalog), damage
 
 
-def _show_patch(context: PageContext, entry: Recommendation) -> None:
-    options = (option.type for option in entry.alternatives if not why_not_taken(entry, option))
-    for accept in ((), *((name,) for name in options)):
-        nodes = context.report.nodes
-        snippet = patch_snippet(entry, context.model, context.kinds, nodes, context.catalog, accept)
-        context.show("workload", "patch", entry=entry, changes=bool(snippet), accept=accept)
-        if snippet:
-            st.code(printable(snippet, lines=True), language=None, wrap_lines=True)
+def _patches(context: PageContext, entry: Recommendation) -> dict[str | None, str]:
+    """The model's own patch under None, and one for each type of alternative that `--accept` can take."""
+    types = [option.type for option in entry.alternatives if not why_not_taken(entry, option)]
+    nodes = context.contents.patch_nodes
+    return {
+        name: patch_snippet(
+            entry, context.model, context.kinds, nodes, context.catalog, [name] if name else []
+        )
+        for name in (None, *types)
+    }

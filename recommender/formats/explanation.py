@@ -83,9 +83,11 @@ def _known(templates: Sequence[str], values: Iterable[str]) -> str:
 
 def measured_rows(entry: Recommendation) -> Iterator[tuple[str, str]]:
     seen, reading = entry.observed, entry.observed.reading
+    pods = words.counted(seen.pods, "pod")
     runs = f" in {words.counted(seen.runs, 'run')}" if seen.runs else ""
+    now = f", {entry.placement.replicas} of them now" * (0 < (entry.placement.replicas or 0) < seen.pods)
     start = "a start was seen" if seen.start_seen else "no start was seen"
-    running = f"{words.hours(seen.running_hours)} hours over {words.counted(seen.pods, 'pod')}{runs}; {start}"
+    running = f"{words.hours(seen.running_hours)} hours over {pods}{runs}{now}; {start}"
     yield "running", running if seen.running_hours else "not seen running in the window"
     if seen.waiting_hours:
         yield "waiting", f"{words.hours(seen.waiting_hours)} hours on a node, without running"

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from models.costs.totals import add_known, totals_of
-from models.findings import FindingCode
+from models.findings import Finding, FindingCode
 from models.report import Recommendation, Report, Totals
-from models.reporting.coverage import ENDED_AFTER
+from models.reporting.coverage import ENDED_AFTER, was_just_stopped
 from models.sizes import ModelName
 from recommender.formats import words
 
@@ -73,7 +74,7 @@ class GpuHours:
 
 
 class AdviceLabel(NamedTuple):
-    action: Literal["stop", "gpu", "fix", "resize", "keep", "ended"]
+    action: Literal["stop", "gpu", "fix", "resize", "keep", "none", "ended"]
     label: str
     tone: Tone
 
@@ -137,13 +138,13 @@ def last_ran(entry: Recommendation, report: Report) -> datetime | None:
 def has_ended(entry: Recommendation, report: Report) -> bool:
     """Nothing is left to resize. Batch work, and what is scaled to zero, may run again."""
     gone = entry.target is None and not entry.placement.replicas and entry.lifecycle != "batch"
-    return gone and last_ran(entry, report) is not None
+    return was_just_stopped(entry) or (gone and last_ran(entry, report) is not None)
 
 
 def advice_label(entry: Recommendation, report: Report, model: ModelName) -> AdviceLabel:
     """The one thing to do about an entry."""
     if has_ended(entry, report):
-        return AdviceLabel("ended", "Ended", "plain")
+        return AdviceLabel("ended", "Stopped" if was_just_stopped(entry) else "Ended", "plain")
     codes = [finding.code for finding in entry.findings]
     if FindingCode.GPU_IDLE in codes:
         return AdviceLabel("stop" if entry.should_stop else "gpu", f"{idle_label(entry)}: idle", "warn")
@@ -154,7 +155,14 @@ def advice_label(entry: Recommendation, report: Report, model: ModelName) -> Adv
         return AdviceLabel("gpu", "Change GPU", "info")
     if advised != entry.current:
         return AdviceLabel("resize", "Resize", "good")
+    if withholding(entry):
+        return AdviceLabel("none", "No advice", "plain")
     return AdviceLabel("keep", "Keep", "plain")
+
+
+def withholding(entry: Recommendation) -> list[Finding]:
+    """The findings because of which some resource gets no advice."""
+    return [finding for finding in entry.findings if finding.keeps]
 
 
 def idle_label(entry: Recommendation) -> str:
@@ -174,6 +182,12 @@ def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendat
     return heapq.nlargest(most, useful, key=gain)
 
 
+def growth(report: Report, model: ModelName) -> tuple[int, float]:
+    """How many containers are advised more GPU, and the GPU-hours that this takes off the total."""
+    added = [-hours for entry in report.recommendations if (hours := recoverable(entry, model) or 0) < 0]
+    return len(added), sum(added)
+
+
 def risk_of(entry: Recommendation) -> str:
     return next((label for code, label in _RISKS.items() if entry.has(code)), "")
 
@@ -184,8 +198,23 @@ def at_risk(report: Report) -> list[Recommendation]:
 
 
 def idle_entries(report: Report) -> list[Recommendation]:
-    idle = (entry for entry in report.recommendations if entry.has(FindingCode.GPU_IDLE))
+    idle = (
+        entry
+        for entry in report.recommendations
+        if entry.has(FindingCode.GPU_IDLE) and not was_just_stopped(entry)
+    )
     return sorted(idle, key=lambda entry: -(entry.spend.gpu_hours_idle or 0))
+
+
+def coming_stops(report: Report) -> list[Recommendation]:
+    """What `reclaim` has warned that it will stop, soonest first."""
+    warned = (entry for entry in idle_entries(report) if entry.stop_at and entry.should_stop)
+    return sorted(warned, key=attrgetter("stop_at"))
+
+
+def card_count(cards: float) -> str:
+    """`26`, `25.9`."""
+    return f"{cards:,.1f}".removesuffix(".0")
 
 
 def gpus(amount: float) -> str:

@@ -7,13 +7,18 @@ from markupsafe import Markup
 
 from models.reporting import coverage
 from recommender.formats import html_figures, summaries, words
+from recommender.formats.entry_rows import LABELS
 from recommender.formats.terminal import printable
 
 _PACKAGE, _FOLDER = "recommender.formats", "html_templates"
 
 
 def environment(*loaders: PackageLoader, **names: object) -> Environment:
-    """The shared parts need two `names`: `svg`, whether bars may be SVG, and `links`, which may be None."""
+    """The shared parts need some `names`, given here or when rendering.
+
+    `svg` says whether bars may be SVG. `address_of` gives the link to an entry's details, or None. `links`,
+    which may be None, has the dashboard's other addresses.
+    """
     templates = Environment(
         loader=ChoiceLoader([*loaders, PackageLoader(_PACKAGE, _FOLDER)]),
         autoescape=True,
@@ -26,7 +31,7 @@ def environment(*loaders: PackageLoader, **names: object) -> Environment:
     templates.globals.update(
         words=words, summaries=summaries, figures=html_figures, coverage=coverage, **names
     )
-    templates.filters["prose"] = prose
+    templates.filters.update(prose=prose, resource=LABELS.get)
     return templates
 
 

@@ -57,20 +57,18 @@ def _card_lines(cards: Cards) -> list[str]:
         "by resizing": cards.resizing,
         "by alternatives": cards.alternatives,
     }
-    parts = ", ".join(f"{_count(amount)} {way}" for way, amount in ways.items() if abs(amount) >= 0.05)
+    parts = ", ".join(
+        f"{figures.card_count(amount)} {way}" for way, amount in ways.items() if abs(amount) >= 0.05
+    )
     freed = (
-        f"Can be freed: {_count(cards.can_be_freed)} ({parts})."
+        f"Can be freed: {figures.card_count(cards.can_be_freed)} ({parts})."
         if cards.can_be_freed >= 0.05
         else "This advice frees none."
     )
     unknown = f" Not counted: {words.counted(cards.uncounted, 'container')} with an unknown share." * bool(
         cards.uncounted
     )
-    return [f"Cards held: {_count(cards.held)}. {freed}{unknown}"]
-
-
-def _count(cards: float) -> str:
-    return f"{cards:,.1f}".removesuffix(".0")
+    return [f"Cards held: {figures.card_count(cards.held)}. {freed}{unknown}"]
 
 
 def gain_of(entry: Recommendation) -> tuple[float, float]:

@@ -51,11 +51,9 @@ def cores(amount: float | None) -> str:
 
 
 def memory(size_bytes: float | None) -> str:
-    """Exact where it is a whole number of Mi, as all advice is; else rounded, in Mi or Gi."""
+    """As a manifest would have it where it is a whole number of Mi, as all advice is; else rounded."""
     if size_bytes is None:
         return UNSET
-    if size_bytes >= 1024 * MIB and size_bytes % (256 * MIB) == 0:
-        return f"{size_bytes / (1024 * MIB):.10g}Gi"
     if 0 < size_bytes < MIB or size_bytes % MIB == 0:
         return format_bytes(int(size_bytes))
     return describe_bytes(size_bytes)

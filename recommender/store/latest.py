@@ -1,12 +1,15 @@
-"""Which stored report is the current one, so that someone's ad-hoc run does not replace the shared view."""
+"""Which stored results are the current ones, so that an ad-hoc run does not replace the shared view."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from models.backtest.results import Backtest
+from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report
 from models.reporting.coverage import ENDED_AFTER
+from models.reporting.diagnosis import Diagnosis
 from models.reporting.merging import failed_namespaces, restrict
 from recommender.settings import Settings
 from recommender.store.documents import DocumentStore, Saved
@@ -14,6 +17,9 @@ from recommender.store.documents import DocumentStore, Saved
 _SOURCES = ("cluster", "files", "demo")  # in order of preference
 _NEWEST, _OLDER = 200, 30  # how many reports are weighed: the newest, and a sample of the others
 _MISSED_FOR = timedelta(days=30)
+_MOST_RESULTS = 30  # plans, back-tests or diagnoses; each is read whole
+
+Result = TypeVar("Result", Plan, Backtest, Diagnosis)
 
 
 class _Candidate(NamedTuple):
@@ -24,7 +30,7 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Omissions:
-    """What the store holds beyond the report that was chosen."""
+    """What the store holds beyond the report, or other result, that was chosen."""
 
     missing: frozenset[str] = frozenset()  # namespaces that were running when another report last saw them
     passed_over: frozenset[str] = frozenset()  # the namespaces of later runs
@@ -48,6 +54,45 @@ def choose_report(
         if report:
             return report, omissions
     return None, Omissions()
+
+
+def choose_result(
+    store: DocumentStore,
+    shape: type[Result],
+    source: str | None,
+    namespaces: frozenset[str],
+    fresh_for: timedelta,
+) -> tuple[Result | None, Omissions]:
+    """Of the results within `fresh_for` of the newest, the latest with the most of `namespaces` (empty: all).
+
+    A plan by Kruize's rules is taken only where there is no other.
+    """
+    fresh: list[tuple[Saved, Result, frozenset[str]]] = []
+    for_comparison = None
+    for saved in reversed(store.saved(shape, source)[-_MOST_RESULTS:]):
+        if fresh and saved.saved_at < fresh[0][0].saved_at - fresh_for:
+            break
+        result = store.load(saved, shape)
+        if isinstance(result, Plan) and result.policy != "default":
+            for_comparison = for_comparison or result
+        elif result:
+            # One that names no namespace, as when doctor can list none, is about the whole cluster.
+            scope = _scope_of(result) or namespaces
+            fresh.append((saved, result, scope & (namespaces or scope)))
+            if namespaces and scope >= namespaces:
+                break
+    if not fresh:
+        return for_comparison, Omissions()
+    chosen, result, scope = max(fresh, key=lambda candidate: len(candidate[2]))
+    later = (names for saved, _, names in fresh if saved.saved_at > chosen.saved_at)
+    return result, Omissions(missing=namespaces - scope, passed_over=frozenset[str]().union(*later))
+
+
+def _scope_of(result: Plan | Backtest | Diagnosis) -> frozenset[str]:
+    if isinstance(result, Plan):
+        return frozenset(result.namespaces or ())
+    parts = result.checks if isinstance(result, Diagnosis) else result.workloads
+    return frozenset(part.namespace for part in parts if part.namespace)
 
 
 def report_like_a_run(store: DocumentStore, settings: Settings, namespaces: Sequence[str]) -> Report | None:

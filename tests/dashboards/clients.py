@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import json
 import re
 import shutil
 import subprocess
@@ -27,8 +28,16 @@ class Shown:
         elements = [each.delta.new_element for each in messages if each.delta.HasField("new_element")]
         self.kinds = [each.WhichOneof("type") for each in elements]
         self.html = "".join(each.html.body for each in elements if each.html.body.startswith("<div"))
-        code = " ".join(each.code.code_text for each in elements)
-        self.text = " ".join(f"{html.unescape(re.sub('<[^>]*>', ' ', self.html))} {code}".split())
+        self.text = " ".join(html.unescape(re.sub("<[^>]*>", " ", self.html)).split())
+        self.to_copy = [html.unescape(text) for text in re.findall("</button><pre>([^<]*)", self.html)]
+        self.charts = [
+            json.loads(element.vega_lite_chart.spec)
+            for element in elements
+            if element.HasField("vega_lite_chart")
+        ]
+        self.title = [
+            message.page_config_changed.title for message in messages if message.page_config_changed.title
+        ][-1]
         self.wire = b"".join(each.SerializeToString() for each in messages).decode(errors="replace")
         self.config = next(each.new_session.config for each in messages if each.HasField("new_session"))
         assert "exception" not in self.kinds

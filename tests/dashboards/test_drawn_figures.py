@@ -1,14 +1,18 @@
 """Averages, ended workloads and cards, as the HTML report and the dashboard draw them."""
 
+import re
 from datetime import timedelta
 
 import pytest
 
 from dashboards.views.plan import drawings, slices
+from models.devices.catalog import load_catalog
+from models.findings import Finding
 from models.kube.placement import Placement
 from models.plan import Card, NodePlan
-from models.report import NamespaceSummary, Period, Run, Spend
-from recommender.formats.html_figures import advice_label, first_steps
+from models.report import NamespaceSummary, Outcome, Period, Run, Spend
+from models.reporting.cards import count_cards
+from recommender.formats.html_figures import advice_label, first_steps, idle_entries
 from recommender.formats.html_report import render_html
 from tests.dashboards.test_freed import DAY, ENDED, NOW, SERVER, changed, report
 
@@ -70,3 +74,28 @@ def test_cards_are_marked_as_freed_or_taken_and_slices_as_spare():
     drawn = drawings(node)
     assert [(each.freed, each.taken) for each in drawn] == [(False, False), (True, False), (False, True)]
     assert [sum(piece.spare for piece in slices(each.after, None, each.spare)) for each in drawn] == [0, 0, 5]
+
+
+@pytest.mark.parametrize("target", [SERVER.target, None], ids=["stopped", "deleted"])
+def test_an_idle_workload_leaves_every_list_as_soon_as_it_is_stopped(target):
+    idle = changed(spend=Spend(gpu_hours_idle=20), findings=(Finding(code="gpu-idle", message=""),))
+    before, after = (
+        report(entry, NOW) for entry in (idle, changed(idle, placement=Placement(replicas=0), target=target))
+    )
+    for whole, listed in ((before, 1), (after, 0)):
+        cards = count_cards(whole, "cost", load_catalog())
+        assert (len(idle_entries(whole)), len(first_steps(whole, "cost", 5)), cards.idle) == (listed,) * 3
+    assert advice_label(after.recommendations[0], after, "cost").label == "Stopped"
+
+
+def test_the_first_steps_less_what_grows_add_up_to_the_total():
+    entries = tuple(
+        changed(name=name, outcomes={"performance": Outcome(gpu_hours_saved=hours)})
+        for name, hours in (("shrinks", 41), ("grows", -12))
+    )
+    page = render_html(report(None, NOW).model_copy(update={"recommendations": entries}))
+    steps = page.partition('class="steps"')[2].partition("</table>")[0]
+    assert (re.findall("<b>(.*?)</b> GPU-hours", steps), "<strong>29</strong>" in page) == (
+        ["41", "-12"],
+        True,
+    )

@@ -9,10 +9,15 @@ from playwright.sync_api import expect
 
 from models.findings import Finding
 from recommender.formats.html_report import render_html
-from tests.dashboards.clients import Dashboard, open_tab
+from tests.dashboards.clients import PAGES, Dashboard, open_tab
 
 # It would fetch only from the dashboard itself, if it were ever taken for markup.
 HOSTILE = '<img src="/marked-up"> ![x](/marked-up) **$1 & $2** :red[x] {{ 7 * 7 }}'
+
+# The start of each table that is wider than the room it has.
+CUT_OFF = """[...document.querySelectorAll(".rs table")]
+    .filter((table) => table.scrollWidth > table.parentElement.clientWidth + 1)
+    .map((table) => table.innerText.slice(0, 40))"""
 
 
 @pytest.fixture
@@ -57,7 +62,7 @@ def test_an_operator_walks_from_the_overview_to_a_patch_and_back(demo, tab):
     assert tab.locator(".mark-area path").first.bounding_box()["width"] > 400
     tab.locator(".vega-embed").first.hover()
     expect(tab.locator("#vg-tooltip-element")).to_contain_text("UTC: peak")
-    expect(tab.get_by_test_id("stCode")).to_contain_text("nvidia.com/mig-1g.5gb")
+    expect(tab.locator(".copy pre")).to_contain_text("nvidia.com/mig-1g.5gb")
 
     tab.get_by_role("link", name="Daily box plots").click()
     expect(tab.locator(".vega-embed").first.locator(".mark-rect path").nth(14)).to_be_attached()
@@ -116,6 +121,51 @@ def test_colours_follow_the_theme(demo, tab):
     tab.get_by_test_id("stMainMenu").get_by_role("button").click()
     tab.get_by_role("menuitemradio", name="Light").click()
     expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(245, 247, 250)")
+    go_to(tab, "MIG plan")
+    tab.reload()
+    expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(245, 247, 250)")
+
+
+def test_a_search_without_enter_reaches_the_export_and_the_other_model(demo, tab):
+    tab.goto(f"{demo.url}/workloads")
+    rows, box = tab.locator(".rows .who a"), tab.get_by_label("Search")
+    for name in ("redis", "embedder", "diarize"):
+        box.fill(name)
+        assert [(row["name"], bool(row["advice"])) for row in exported(tab)] == [(name, True)]
+    box.fill("reranker")
+    tab.get_by_role("link", name="Cost", exact=True).click()
+    expect(tab.get_by_role("link", name="Cost", exact=True)).to_have_attribute("aria-current", "true")
+    expect(rows).to_have_text(["reranker"])
+    assert (box.input_value(), query_of(tab)) == ("reranker", {"search": "reranker", "model": "cost"})
+
+
+def test_one_key_copies_a_patch(demo, tab):
+    tab.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    tab.goto(f"{demo.url}/workload?name=embedder")
+    tab.get_by_role("button", name="Copy").press("Enter")
+    expect(tab.get_by_role("button", name="Copied")).to_be_visible()
+    assert [tab.evaluate("navigator.clipboard.readText()")] == demo.visit("workload?name=embedder").to_copy
+
+
+def test_links_keep_the_place_and_the_focus(demo, tab):
+    tab.goto(f"{demo.url}/workloads")
+    last = tab.locator(".rows .who a").nth(24)
+    last.click()
+    expect(tab.locator(".st-key-page-workload")).to_be_focused()
+    tab.go_back()
+    expect(last).to_be_focused()
+    expect(last).to_be_in_viewport()
+    tab.get_by_role("link", name="Next").click()
+    expect(tab.locator(".pager a:focus")).to_have_count(1)
+    expect(tab.locator(".rows .who a").first).to_be_in_viewport()
+
+
+def test_nothing_is_off_a_phones_screen(demo, tab):
+    tab.set_viewport_size({"width": 390, "height": 800})
+    for address in PAGES:
+        tab.goto(f"{demo.url}/{address}")
+        expect(tab.locator("[data-drawn]")).to_be_attached()
+        assert (address, tab.evaluate(CUT_OFF)) == (address, [])
 
 
 def test_text_from_a_report_stays_text(command, hostile_report, tab, tmp_path):
@@ -139,6 +189,8 @@ def test_the_html_report_is_one_file_that_draws_its_charts(demo_report, tab, tmp
     path.write_text(render_html(demo_report))
     tab.goto(path.as_uri())
     assert tab.locator(".breakdown rect.free").first.bounding_box()["width"] > 20
-    tab.set_viewport_size({"width": 400, "height": 800})
-    assert tab.evaluate("document.documentElement.scrollWidth") == 400
+    for media, width in (("screen", 375), ("print", 703)):  # A4, less the margins
+        tab.emulate_media(media=media)
+        tab.set_viewport_size({"width": width, "height": 800})
+        assert (tab.evaluate("document.documentElement.scrollWidth"), tab.evaluate(CUT_OFF)) == (width, [])
     assert tab.fetched == [path.as_uri()]

@@ -6,12 +6,17 @@ from datetime import timedelta
 
 import pytest
 
+from collectors.documents import read_document
 from dashboards import links
+from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.plan import Plan
-from models.report import Period
-from models.reporting.cards import accepted_hours
+from models.planning.fitting import Spare
+from models.planning.planner import make_plan
+from models.report import Period, Report
+from models.reporting.merging import restrict
 from recommender.formats import words
+from recommender.formats.opening import opening_of
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import PAGES, Dashboard
 from tests.servers.processes import wait_for
@@ -38,7 +43,7 @@ def test_the_overview_gives_the_reports_own_totals(demo, demo_report, model):
 def test_the_overview_has_the_trend_and_what_was_really_freed(demo):
     page = demo.visit()
     assert "vega_lite_chart" in page.kinds
-    assert "in 6 reports" in page.text
+    assert "in 6 reports" in page.charts[0]["title"]["subtitle"]
     # Two cards became two of seven slices, and an idle notebook was deleted.
     assert "2.7 GPUs, or 456 GPU-hours a week" in page.text
 
@@ -56,15 +61,10 @@ def test_every_sort_of_entry_has_a_page_at_its_own_address(demo, demo_report):
     }
     for entry in sorts.values():
         page = demo.visit(links.workload(entry, "cost").removeprefix("./"))
-        assert f"== {entry.namespace} {words.workload(entry)}" in page.text
+        assert page.title == f"{entry.name} in {entry.namespace} · GPU right-sizer"
+        assert all(step.text.replace("`", "").split()[0] in page.text for step in entry.steps)
         assert all(finding.code in page.text for finding in entry.findings)
-        assert ("code" in page.kinds) == (entry.cost != entry.current or bool(accepted_hours(entry)))
-
-
-def test_a_workloads_page_has_a_patch_for_an_alternative(demo):
-    text = demo.visit("workload?name=llm-chat").text
-    for expected in ("with the alternative lower-reservation", "--gpu-memory-utilization=0.9", "mig-3g.40gb"):
-        assert expected in text
+        assert any("metadata:" in text for text in page.to_copy) == (entry.cost != entry.current)
 
 
 def test_a_workloads_page_has_four_charts_the_terms_the_back_test_and_a_patch(demo):
@@ -84,6 +84,7 @@ def test_an_address_that_names_several_entries_or_none_says_so(demo):
     assert names(demo.visit("workload?name=torch-dist")) == ["torch-dist"] * 2
     assert "No such workload" in demo.visit("workload?name=nobody").text
     assert "No such workload" in demo.visit("workload").text
+    assert "No such workload" in demo.visit("workload?namespace=speech&name=embedder").text
 
 
 @pytest.mark.parametrize(
@@ -94,6 +95,10 @@ def test_an_address_that_names_several_entries_or_none_says_so(demo):
         ("finding=oom-killed", ["feature-builder"]),
         ("namespace=speech&gpu=L4&sort=Least+GPU+use", ["latency-reference", "text-to-speech"]),
         ("search=.*", []),
+        ("namespace=nope", []),
+        ("finding=regresed", []),
+        ("advice=No+advice&namespace=data-science&sort=Name", ["finetune-queued", "smoke-test"]),
+        ("owner=noor@example.com&sort=Name", ["detector", "label-ui"]),
     ],
 )
 def test_the_address_searches_filters_and_sorts(demo, query, expected):
@@ -112,10 +117,77 @@ def test_nonsense_in_the_address_is_ignored(demo, query):
     assert names(demo.visit(f"workloads?{query}"))
 
 
-def test_idle_gpus_come_with_their_hours_and_the_command_that_stops_them(demo):
+def test_idle_gpus_come_with_their_hours_and_the_command_that_stops_them(demo, demo_report):
     page = demo.visit("idle")
-    assert names(page) == ["workbench", "data-explore"]
-    assert ("290" in page.text, "kubeflow-resource-stopped" in page.text) == (True, True)
+    assert names(page)[:2] == ["data-explore", "workbench"]  # a coming stop first
+    assert ("290" in page.text, "Owner: tomas@example.com" in page.text) == (True, True)
+    entries = [entry for entry in demo_report.recommendations if entry.stop_command]
+    assert sorted(page.to_copy) == sorted(entry.stop_command for entry in entries)
+    assert page.text.count("kubeflow-resource-stopped") == 2
+    assert "detector" in page.text.partition("Not judged")[2]
+
+
+def test_a_coming_stop_is_on_the_overview_the_idle_page_and_its_own(demo, demo_report):
+    when = f"after {words.moment(demo_report.window.end + timedelta(hours=9))} UTC"
+    assert f"Coming stops: data-explore ({when})" in demo.visit().text
+    for address in ("idle", "workload?name=data-explore"):
+        assert f"Stops {when}" in demo.visit(address).text
+
+
+def test_the_overview_counts_cards_as_the_terminal_does(demo, demo_report):
+    held, freed = re.match(
+        r"Cards held: (\S+)\. Can be freed: (\S+)", opening_of(demo_report).cards[0]
+    ).groups()
+    assert f"Cards that can be freed {freed} of {held} held" in demo.visit().text
+
+
+def test_an_alternative_has_its_hours_and_its_own_patch(demo):
+    page = demo.visit("workload?name=llm-chat")
+    assert "With --accept lower-reservation it frees 206 GPU-hours." in page.text
+    assert ["gpu-memory-utilization" in patch for patch in page.to_copy] == [False, True]
+
+
+def test_a_workload_without_advice_says_so_and_why(demo):
+    text = demo.visit("workload?name=finetune-queued").text
+    assert "No advice for GPU, CPU, memory. Has" in text
+    assert [word for word in ("Keep ", "nothing to change", "No change") if word in text] == []
+
+
+def test_a_workloads_page_gives_one_account(demo):
+    embedder, reranker = (demo.visit(f"workload?name={name}").text for name in ("embedder", "reranker"))
+    assert ("1 free" in embedder, "No node offers" in embedder) == (True, False)
+    assert ("3 pods now" in embedder, "1,080 hours over 6 pods, 3 of them now" in embedder) == (True, True)
+    assert "Confidence is low: its highest memory peak is well above" in reranker
+    assert ("memory: 6400Mi" in reranker, "6.25Gi" in reranker) == (True, False)
+
+
+def test_a_role_links_to_the_others_of_its_workload(demo):
+    page = demo.visit("workload?name=torch-dist&role=Master")
+    assert re.search('Also in this PyTorchJob: <a href="[^"]*role=Worker[^"]*">Worker pytorch', page.html)
+
+
+def test_a_chart_carries_its_title_legend_and_unit_to_a_full_screen(demo):
+    cpu = demo.visit("workload?name=embedder").charts[2]
+    sizes = cpu["layer"][0]["encoding"]
+    assert (cpu["title"]["text"], "cores" in sizes["y"]["axis"]["labelExpr"]) == ("CPU", True)
+    assert (sizes["color"]["scale"]["domain"][0], bool(sizes["color"]["legend"])) == ("current 4", True)
+
+
+def test_a_plans_counts_agree_without_real_nodes_and_with_spares(command, demo_store, tmp_path):
+    stored, path = DocumentStore(demo_store).saved(Report)[-1].path, tmp_path / "plan.json"
+    report = restrict(read_document(stored, Report), {"speech"})  # as "No plan yet" says to read it
+    plan = make_plan(report, "cost", load_catalog(), spares=[Spare(profile="whole", count=9, gpu_model="L4")])
+    path.write_text(plan.model_dump_json())
+    added = plan.gpus_after - plan.gpus_before
+    with Dashboard(command, "--report", stored, "--plan", path) as dashboard:
+        overview, page = dashboard.visit().text, dashboard.visit("plan")
+    assert f"Cards a MIG plan adds {added} to {plan.gpus_before}" in overview
+    assert (added > 0, f"Added {added} whole" in page.text) == (True, True)
+    marked = page.html.count(">repartition</span>")
+    assert (marked > 0, f"{words.counted(marked, 'example node')} to repartition" in page.text) == (
+        True,
+        True,
+    )
 
 
 def test_the_plan_draws_every_card_before_and_after(demo, demo_store):

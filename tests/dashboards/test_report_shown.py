@@ -8,7 +8,9 @@ from dashboards.charts import trend_chart
 from dashboards.reading import ContentsReader
 from models.devices.catalog import load_catalog
 from models.findings import Finding
+from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
+from models.reporting.diagnosis import Check, Diagnosis
 from recommender.dashboard_process.launch import Launch
 from recommender.store.documents import DocumentStore
 
@@ -110,3 +112,38 @@ def test_a_fuller_earlier_report_says_what_a_later_run_could_not_read(read):
     contents = read(report(0.01), without_ml1(0))
     assert (contents.report, contents.omissions.failed) == (report(0.01), {"ml1"})
     assert contents.within(frozenset({"ml0"})).omissions.failed == frozenset()
+
+
+def diagnosis(*namespaces):
+    checks = (Check(name="a", status="ok", detail="", namespace=name) for name in (None, *namespaces))
+    return Diagnosis(generated_at=NOW, checks=tuple(checks))
+
+
+def plan(*namespaces, **fields):
+    return Plan(gpus_before=1, gpus_after=1, nodes=(), mig_parted_config="", namespaces=namespaces, **fields)
+
+
+def test_an_ad_hoc_doctor_or_plan_does_not_replace_the_clusters(read):
+    whole = diagnosis(*BOTH), plan(*BOTH)
+    contents = read(report(0), *whole, diagnosis("ml1"), plan("ml1"), plan(*BOTH, policy="kruize"))
+    assert (contents.diagnosis, contents.plan) == whole
+    assert contents.check_omissions.passed_over == contents.plan_omissions.passed_over == {"ml1"}
+    assert not contents.within(frozenset({"ml0"})).check_omissions.passed_over
+
+
+@pytest.mark.parametrize(
+    ("later", "namespaces"),
+    [
+        pytest.param(diagnosis("ml1", "ml0"), (), id="as wide"),
+        pytest.param(diagnosis("ml1"), ("ml1",), id="all that this dashboard shows"),
+        pytest.param(diagnosis(), (), id="it could list no namespace"),
+    ],
+)
+def test_a_later_diagnosis_that_leaves_nothing_out_is_shown(read, later, namespaces):
+    assert read(report(0), diagnosis(*BOTH, "gone"), later, namespaces=namespaces).diagnosis == later
+
+
+def test_a_stale_plan_gives_way_and_what_is_missing_is_named(read, tmp_path):
+    DocumentStore(tmp_path).save(plan(*BOTH), NOW - 3 * DAY)
+    contents = read(report(0), plan("ml1"))
+    assert (contents.plan, contents.plan_omissions.missing) == (plan("ml1"), {"ml0"})

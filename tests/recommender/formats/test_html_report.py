@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime
 from html.parser import HTMLParser
 
@@ -57,7 +58,11 @@ def test_the_demo_has_every_entry_its_charts_and_nothing_to_run_or_fetch():
     assert page.tags.count("article") == len(report.recommendations)
     assert "svg" in page.tags
     assert not {"script", "link", "img", "iframe"} & set(page.tags)
-    assert not {"src", "href"} & page.attributes
+    assert "src" not in page.attributes
+    text = render_html(report)
+    assert set(re.findall('href="([^"]*)"', text)) == {
+        f"#{name}" for name in re.findall(' id="([^"]*)"', text)
+    }
     assert not [each for each in ("url(", "@import") if each in page.text]
 
 

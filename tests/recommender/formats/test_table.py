@@ -30,7 +30,7 @@ def test_now_cost_and_performance_stand_side_by_side_with_the_biggest_gpu_saving
     assert text.index("Deployment/embedder main") < text.index("Deployment/api main")
     assert ["GPU", "10%", "1 GPU", "1g.5gb", "2g.10gb", "60 / 50 GPU-h"] in rows(text)
     assert ["CPU", "-", "4", "500m", "no change", "165 / 137 USD"] in rows(text)
-    assert ["memory", "-", "16Gi/16Gi", "3.5Gi/3.5Gi", "4Gi/4Gi", "needs repartitioning"] in rows(text)
+    assert ["memory", "-", "16Gi/16Gi", "3584Mi/3584Mi", "4Gi/4Gi", "needs repartitioning"] in rows(text)
 
 
 def test_no_change_is_told_from_no_advice_and_the_reason_is_given():
@@ -117,7 +117,7 @@ def test_a_command_in_a_message_is_not_broken_across_lines():
     [
         (780 * 2**20, "780Mi"),
         (2**30, "1Gi"),
-        (3584 * 2**20, "3.5Gi"),
+        (3584 * 2**20, "3584Mi"),
         (1100 * 2**20, "1100Mi"),
         (129e6, "123Mi"),
         (0, "0"),
