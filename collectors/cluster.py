@@ -126,7 +126,7 @@ class ClusterReader:
         self, scope: Sequence[str], in_shard: Sequence[str], window: Window, named: bool
     ) -> Collection:
         """Reads this shard's part of `scope`. `named` says that the user typed the namespaces."""
-        nodes = read_nodes(self.api.client, set(scope)) if self.api else None
+        nodes = read_nodes(self.api.client, set(scope), named) if self.api else None
         cluster_wide = read_cluster_wide(self.api) if self.api else Constraints()
         if self.api and nodes:
             nodes = with_dra_gpus(self.api, nodes, cluster_wide.dra)
@@ -145,7 +145,7 @@ class ClusterReader:
             nodes=nodes,
             cluster=self.api.client.server if self.api else None,
             kueue_version=next(iter(kueue), None),
-            gpu_quotas=read_gpu_quotas(self.api, set(scope)) if self.api and nodes else None,
+            gpu_quotas=read_gpu_quotas(self.api, set(scope), named) if self.api and nodes else None,
             findings=tuple(findings),
         )
 

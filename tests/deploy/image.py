@@ -12,6 +12,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("collectors", "dashboards", "models", "recommender")
 
@@ -26,7 +28,7 @@ class Image:
         folder.chmod(0o755)
         for package in PACKAGES:
             shutil.copytree(ROOT / package, folder / "product" / package)
-        libraries = self.reachable(Path(sysconfig.get_path("purelib")))
+        libraries = self.reachable(Path(pytest.__file__).parents[1])
         home, python = self._interpreter()
         (folder / "bin").mkdir()
         launch = "-P -c 'from recommender.cli.main import main; raise SystemExit(main())'"

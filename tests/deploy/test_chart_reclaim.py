@@ -45,4 +45,4 @@ def test_the_cronjob_warns_and_then_stops_once_confirmed(release, start_promethe
         event["reason"] for event in api.list("Event", scene.namespace)
     }
     # The report asks for quotas across the cluster, and does without them.
-    assert {right.resource for right in release.gateway.refused} <= {"resourcequotas", "localqueues"}
+    assert not release.gateway.refused
