@@ -88,6 +88,7 @@ class FindingCode(StrEnum):
     NOT_PROVED_BEST = "not-proved-best"
     FREED_AT_NEXT_START = "freed-at-next-start"
     QUOTA_HOLE = "quota-hole"
+    QUOTA_TOO_LOW = "quota-too-low"
     QUEUE_STRANDED = "queue-stranded"
 
 

@@ -12,6 +12,7 @@ from models.planning.fitting import FittedPlan
 from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.pod_demands import SPARE, PodDemand
+from models.planning.quota_changes import is_raise
 from models.report import Report
 from models.sizing.wording import counted, listed
 from models.values import dig
@@ -134,7 +135,14 @@ def on_restarts(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
 
 def on_quotas(plan: Plan, report: Report) -> Iterator[Finding]:
     fix = "`apply --plan --patch-quotas` makes the changes, and refuses to go on without them."
-    if holes := [change.title for change in plan.quota_changes if change.kind == "ResourceQuota"]:
+    limits = [change for change in plan.quota_changes if change.kind == "ResourceQuota"]
+    if too_low := [change.title for change in limits if is_raise(change)]:
+        message = (
+            f"The moves need more slices than {some(too_low)} allows. `apply --plan --patch-quotas` "
+            "raises a limit that it set itself; any other is for you to raise (--only quotas)."
+        )
+        yield Finding(code=FindingCode.QUOTA_TOO_LOW, message=message)
+    if holes := [change.title for change in limits if not is_raise(change)]:
         message = f"The new slices would not count against {some(holes)}. {fix}"
         yield Finding(code=FindingCode.QUOTA_HOLE, message=message)
     if queues := [change.title for change in plan.quota_changes if change.kind == "ClusterQueue"]:

@@ -129,6 +129,8 @@ def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
     labels = node.labels
     if model is None:
         return "has a card that is not in the catalogue"
+    if model.unlisted_mig and not model.profiles and node.mig_capable:
+        return "has cards whose MIG slices the catalogue lacks (add them under [[gpus]] in the settings)"
     if not model.profiles or not node.mig_capable:
         return "has cards without MIG"
     if GKE_PARTITION_LABEL in labels or (GKE_ACCELERATOR_LABEL in labels and PRODUCT_LABEL not in labels):

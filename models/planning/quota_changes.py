@@ -22,18 +22,56 @@ from models.values import Json, dig, put
 def quota_changes(quotas: GpuQuotas, plan: Plan, nodes: Sequence[Node]) -> list[QuotaChange]:
     """Nothing once they have been made, and nothing for what could not be read."""
     offers = offers_of_plan(plan, nodes)
+    raised = list(_raise_limits(quotas.resource_quotas or (), plan))
     if not offers.new_resources:
-        return []
+        return raised
     held: Counter[tuple[str | None, str]] = Counter()
     for pod in (pod for node in nodes for pod in node.occupants or ()):
         held.update({(pod.namespace, resource): count for resource, count in pod.gpus.items()})
     holes = _close_holes(quotas.resource_quotas or (), offers, plan, held)
-    return [*holes, *_fit_queues(quotas, offers, plan.moves)]
+    limits = sorted((*holes, *raised), key=lambda change: (change.namespace, change.name))
+    return [*limits, *_fit_queues(quotas, offers, plan.moves)]
+
+
+def is_raise(change: QuotaChange) -> bool:
+    """Whether it lets a tenant have more. Without it a move is refused, but nothing escapes a quota."""
+    return change.kind == "ResourceQuota" and change.before is not None
 
 
 def _devices(move: Move) -> int:
     """At its peak. A plan of an earlier release has no `pods`, only the owner's replicas."""
     return move.planned.count * max(move.pods, (move.target and move.target.replicas) or 0)
+
+
+def _needed_by_namespace(moves: Iterable[Move]) -> Counter[tuple[str, str]]:
+    """The devices that the moves take, by namespace and resource, with one more pod for a rolling update."""
+    needed: Counter[tuple[str, str]] = Counter()
+    surge: Counter[tuple[str, str]] = Counter()
+    for move in moves:
+        key = move.namespace, move.planned.resource
+        needed[key] += _devices(move)
+        surge[key] = max(surge[key], move.planned.count * move.rolls)
+    return needed + surge
+
+
+def _raise_limits(quotas: Iterable[Json], plan: Plan) -> Iterator[QuotaChange]:
+    """Room for the moves under a limit on slices, up to as many as the same quota allows of whole cards."""
+    needed = _needed_by_namespace(m for m in plan.moves if m.planned.resource != m.current.resource)
+    for quota in quotas:
+        namespace, limits = quota["metadata"]["namespace"], hard_limits([quota])
+        cards = next((limit.hard for limit in limits if limit.resource == WHOLE_GPU), 0)
+        for limit in limits:
+            today = plan.slices_today.get(namespace, {}).get(limit.resource, 0)
+            moved = needed[namespace, limit.resource]
+            if moved and (after := min(today + moved, cards)) > limit.hard:
+                yield QuotaChange(
+                    kind="ResourceQuota",
+                    namespace=namespace,
+                    name=limit.quota,
+                    resource=limit.resource,
+                    before=quota["spec"]["hard"][limit.key],
+                    after=after,
+                )
 
 
 def _close_holes(
@@ -43,12 +81,7 @@ def _close_holes(
 
     It is never below what running pods hold, since they could not be replaced.
     """
-    needed: Counter[tuple[str, str]] = Counter()
-    surge: Counter[tuple[str, str]] = Counter()  # one more pod, for a rolling update
-    for move in plan.moves:
-        key = move.namespace, move.planned.resource
-        needed[key] += _devices(move)
-        surge[key] = max(surge[key], move.planned.count * move.rolls)
+    needed = _needed_by_namespace(plan.moves)
     limits: dict[str, list[HardLimit]] = defaultdict(list)
     for quota in quotas:
         limits[quota["metadata"]["namespace"]] += (
@@ -65,7 +98,7 @@ def _close_holes(
                 key = namespace, resource
                 today = max(plan.slices_today.get(namespace, {}).get(resource, 0), held[key])
                 allowed = sum(limit.hard for limit in own)
-                after = max(min(today + needed[key] + surge[key], allowed), held[key])
+                after = max(min(today + needed[key], allowed), held[key])
                 yield QuotaChange(
                     kind="ResourceQuota", namespace=namespace, name=name, resource=resource, after=after
                 )

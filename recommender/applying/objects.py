@@ -85,6 +85,14 @@ class Owner:
         return self.kind.role_values.get(value) or self.kind.role_values.get("*") or value
 
 
+def find_named(client: KubeClient, kind: Kind, namespace: str, name: str) -> Owner | None:
+    """The object, in the first of its kind's API versions that has it."""
+    require_names(namespace, name)
+    paths = (kind.path(namespace, name, kind.api_version(version)) for version in kind.versions)
+    document = next(filter(None, map(client.find, paths)), None)
+    return Owner(kind, document) if document else None
+
+
 def require_names(*names: str) -> None:
     """Names from a file or a command line become parts of a URL."""
     for name in names:

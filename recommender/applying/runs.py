@@ -31,6 +31,7 @@ class RunSummary:
 
     counts: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # the title of each
+    hints_at_opt_in: bool = True
 
     def attempt(self, title: str, action: Callable[[], None], *, required: bool) -> None:
         """A refusal fails the command only if the thing was `required`. Only StopRun ends the run."""
@@ -61,7 +62,7 @@ class RunSummary:
         """Prints the totals, and raises what went wrong."""
         totals = ", ".join(f"{count} {what}" for what, count in (+self.counts).items()) or "no change"
         say(f"{'Dry run; nothing was changed' if dry_run else 'Result'}: {totals}.", 0)
-        if self.counts[_UNASKED]:
+        if self.counts[_UNASKED] and self.hints_at_opt_in:
             say(f'To include a workload, name it or annotate it {APPLY_ANNOTATION}: "true".', 0)
         if dry_run and any(what.startswith("would") for what in +self.counts):
             say("Add --yes to go ahead.", 0)

@@ -14,7 +14,7 @@ from recommender.applying.capacity import Rollout
 from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
 from recommender.applying.in_place import resize_back
-from recommender.applying.objects import Owner, require_names
+from recommender.applying.objects import Owner, find_named
 from recommender.applying.records import (
     UndoStep,
     net_edits,
@@ -45,13 +45,11 @@ def find_owner(session: Session, namespace: str, text: str) -> Owner:
         raise UsageError(
             f"{text} is not a workload that apply or reclaim changes.", "Give NAME or KIND/NAME, with -n."
         )
-    require_names(namespace, name)
     found, forbidden = [], None
     for kind in kinds:
         try:
-            paths = (kind.path(namespace, name, kind.api_version(version)) for version in kind.versions)
-            if document := next(filter(None, map(session.client.find, paths)), None):
-                found.append(Owner(kind, document))
+            if owner := find_named(session.client, kind, namespace, name):
+                found.append(owner)
         except ApiError as error:
             if error.status != 403:
                 raise

@@ -1,7 +1,7 @@
 """How a report opens: cards held and cards that can be freed, what is at risk, and what to do first."""
 
-import heapq
 import shlex
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from models.devices.catalog import load_catalog
@@ -15,6 +15,7 @@ from recommender.formats import words
 _MODEL: ModelName = "performance"
 _MOST_RISKS, _MOST_STEPS = 3, 5
 _REPORT = "report.json"
+_PLAN = f"recommend plan --report {_REPORT}"
 
 
 class Action(NamedTuple):
@@ -35,11 +36,10 @@ def opening_of(report: Report) -> Opening:
         for entry in report.recommendations
         if gain_of(entry) > (0, 0) and not figures.has_ended(entry, report)
     )
-    steps = heapq.nlargest(_MOST_STEPS, useful, key=gain_of)
     more = f" (the first {_MOST_RISKS} of {len(risks)})" if len(risks) > _MOST_RISKS else ""
     sections = [
         (f"At risk{more}", [_risk(entry, report) for entry in risks[:_MOST_RISKS]]),
-        ("Do this first", [_step(entry, report) for entry in steps]),
+        ("Do this first", _steps(useful, report)),
     ]
     uses_file = any(_REPORT in action.command for _, actions in sections for action in actions)
     return Opening(
@@ -47,6 +47,19 @@ def opening_of(report: Report) -> Opening:
         [(title, actions) for title, actions in sections if actions],
         [f"To make {_REPORT}, run this with `-o json > {_REPORT}`. `apply` needs --yes to act."] * uses_file,
     )
+
+
+def _steps(entries: Iterable[Recommendation], report: Report) -> list[Action]:
+    """The biggest gains. One plan serves all that need repartitioning, so they share one step."""
+    steps = [(_step(entry, report), entry) for entry in sorted(entries, key=gain_of, reverse=True)]
+    planned = [entry for step, entry in steps if step.command == _PLAN]
+    hours = words.hours(sum(gain_of(entry)[0] for entry in planned[1:]))
+    more = f" The same plan serves {len(planned) - 1:,} more ({hours} GPU-hours)." * (len(planned) > 1)
+    return [
+        Action(step.text + more, _PLAN) if step.command == _PLAN else step
+        for step, entry in steps
+        if step.command != _PLAN or entry is planned[0]
+    ][:_MOST_STEPS]
 
 
 def _card_lines(cards: Cards) -> list[str]:
@@ -112,11 +125,7 @@ def _step(entry: Recommendation, report: Report) -> Action:
         command = _change(entry, report)
         if availability in ("repartition", "blocked"):
             what += f", {words.AVAILABILITY[availability]}"
-            command = (
-                f"recommend plan --report {_REPORT}"
-                if availability == "repartition"
-                else explain_command(entry, report)
-            )
+            command = _PLAN if availability == "repartition" else explain_command(entry, report)
     doubt = ", low confidence" * (entry.confidence == "low" and not entry.should_stop)
     return Action(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
 

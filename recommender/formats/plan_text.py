@@ -79,9 +79,9 @@ def _quota_changes(changes: Iterable[QuotaChange]) -> Iterator[str]:
             yield from _wrap(change.describe(), "    ")
 
 
-def _wrap(text: str, lead: str = "") -> Iterator[str]:
+def _wrap(text: str, lead: str = "", hanging: int = 0) -> Iterator[str]:
     """A command in backticks gets a line of its own, so that it can be copied."""
-    indent = " " * len(lead)
+    indent = " " * (len(lead) + hanging)
     for number, part in enumerate(re.split(r" `(kubectl [^`]*)`,? ?", printable(text))):
         if number % 2:
             pieces = textwrap.wrap(
@@ -149,8 +149,7 @@ def _moves(moves: Sequence[Move]) -> Iterator[str]:
         selector = "".join(f", selecting {key}={value}" for key, value in move.node_selector.items())
         also = f", with {move.flag.name} {move.flag.value}" if move.flag else ""
         also += ", scaling to zero" * bool(move.scale_to_zero)
-        yield from _wrap(
-            f"{name}: {words.gpu(move.current)} -> {words.gpu(move.planned)}{where}{selector}{also}", "  "
-        )
+        sizes = f"{words.gpu(move.current)} -> {words.gpu(move.planned)}"
+        yield from _wrap(f"{name}: {sizes}{where}{selector}{also}", "  ", hanging=2)
     if len(moves) > _MAX_MOVES:
         yield f"  and {len(moves) - _MAX_MOVES:,} more; -o json lists them all"

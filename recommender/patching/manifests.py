@@ -145,7 +145,7 @@ class Patcher:
         if any(isinstance(each, dict) and not each.get("kind") and _has_containers(each) for each in wanted):
             outcome.warnings.append(f"{name} has a document with containers but no kind; it is left as it is")
         elif not objects:
-            outcome.warnings.append(f"{name} holds no Kubernetes object")
+            outcome.warnings.append(f"{name} holds no Kubernetes object; for Helm values, add --at PATH")
         ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and is_opted_out([each])}
         for each in objects:
             self._patch_object(each, ignored, outcome)

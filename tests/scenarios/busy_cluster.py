@@ -16,14 +16,13 @@ h100-1     three vLLM servers with almost empty caches
 h100-2     nothing
 
 Deployments and Jobs get their pods from the real controllers and scheduler. No operator runs for the other
-kinds, so their pods are made here, and `stop_pods_of_stopped_owners` does what their operators would.
+kinds, so their pods are made here, and `play_operators` stops and starts those as the operators would.
 Nodes are added one at a time, and cordoned until the end, so that each pod lands where the table says.
 """
 
 import datetime
 import time
 
-from models.kube.kinds import load_kinds
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, change, noise
 from tests.servers.nodes import gpu_node
@@ -36,7 +35,9 @@ ARGO_CD = {"argocd.argoproj.io/tracking-id": "embedder:apps/Deployment:serving/e
 VLLM = "example.invalid/vllm/vllm-openai:1"
 GPU_QUOTAS = {"notebooks": 12, "research": 16, "serving": 16, "interns": 0}
 REQUESTS = {"cpu": "2", "memory": "8Gi"}
+CARDS_PER_NODE = 4
 EARLIER_RUNS = 30
+AHEAD_SECONDS = 3600  # samples run this far into the future, so that they are fresh whenever a test asks
 
 
 class BusyCluster:
@@ -44,7 +45,8 @@ class BusyCluster:
 
     def __init__(self, api, prometheus, hours=8 * 24, step=300):
         self.api, self.prometheus, self.owners = api, prometheus, {}
-        self.telemetry = Telemetry(end=time.time() // 60 * 60, hours=hours, step=step)
+        self.now, self._operator_pods = time.time() // 60 * 60, []
+        self.telemetry = Telemetry(self.now + AHEAD_SECONDS, hours + AHEAD_SECONDS / 3600, step)
         self._add_quotas_and_queues()
         self._add_training_and_notebooks()
         self._add_services()
@@ -57,7 +59,7 @@ class BusyCluster:
     def arguments(self, end=None):
         """The flags that make a report of it."""
         servers = ["--prometheus-url", self.prometheus.url, "--kubeconfig", self.api.kubeconfig]
-        return ["-A", *servers, "--end", end or self.telemetry.end_rfc3339]
+        return ["-A", *servers, "--end", end or self.hours_ago(0)]
 
     def gpu_pods(self):
         """Each pod that holds a GPU now, with its devices by resource name."""
@@ -70,20 +72,29 @@ class BusyCluster:
             if devices and not ended:
                 yield pod, devices
 
-    def stop_pods_of_stopped_owners(self):
-        kinds = load_kinds()
-        for pod, _ in list(self.gpu_pods()):
-            reference = pod["metadata"]["ownerReferences"][0]
-            if reference["kind"] in ("Notebook", "RayCluster", "InferenceService", "PyTorchJob"):
-                owner = self.api.get(self.owners[reference["name"]])
-                if kinds[owner["kind"]].is_stopped(owner):
-                    self.api.delete(pod, gracePeriodSeconds=0)
+    def cards_in_use(self):
+        """The whole cards that pods hold, and every partitioned card, however empty its slices are."""
+        nodes = self.api.list("Node")
+        partitioned = sum(CARDS_PER_NODE - int(node["status"]["allocatable"][WHOLE]) for node in nodes)
+        return partitioned + sum(devices.get(WHOLE, 0) for _, devices in self.gpu_pods())
+
+    def play_operators(self):
+        """Deletes the pods of each stopped or sleeping owner, and makes those of the others again."""
+        for owner, pod in self._operator_pods:
+            stopped, exists = _wants_no_pods(self.api.get(owner)), self.api.find(pod)
+            if stopped and exists:
+                self.api.delete(pod, gracePeriodSeconds=0)
+            elif not stopped and not exists:
+                self.api.create(pod)
 
     def sweep_manifest(self, name):
         """One more run of the sweep, as its owner would submit it."""
         job = manifests.job("research", name, labels=QUEUE, **_sizes())
         job["metadata"]["generateName"] = "sweep-"
         return job
+
+    def _ago(self, **duration):
+        return self.now - datetime.timedelta(**duration).total_seconds()
 
     def _add_quotas_and_queues(self):
         for namespace, cards in GPU_QUOTAS.items():
@@ -128,14 +139,14 @@ class BusyCluster:
     def _add_sweep(self):
         gpu, names = Gpu(util=20, fb_mib=6500), (f"sweep-{_suffix(number)}" for number in range(100))
         for number in range(EARLIER_RUNS):  # four at a time, for three hours
-            name, start = next(names), self.telemetry.ago(hours=8 + 4 * (number // 4))
+            name, start = next(names), self._ago(hours=8 + 4 * (number // 4))
             history = {"start": start, "stop": start + 3 * 3600, "node": f"a100-{6 + number % 2}"}
             usage = {"cpu": 1, "memory": 2 * GIB, "gpus": [gpu], "labels": QUEUE} | _sizes()
             self.telemetry.pod("research", f"{name}-bcdfg", owners=[("Job", name)], **history, **usage)
         for node in ("a100-6", "a100-7"):
             self._node(node)
             for _ in range(2):
-                self._run(self.sweep_manifest(next(names)), 1, [gpu], start=self.telemetry.ago(hours=2))
+                self._run(self.sweep_manifest(next(names)), 1, [gpu], start=self._ago(hours=2))
 
     def _add_h100s(self):
         self._node("h100-0")
@@ -150,10 +161,10 @@ class BusyCluster:
         """Adds the only node that takes pods for now."""
         for node in self.api.list("Node"):
             self.api.patch(node, {"spec": {"unschedulable": True}})
-        self.api.create(gpu_node(name, "H100-80GB" if name.startswith("h") else "A100-40GB", gpus=4))
+        self.api.create(gpu_node(name, "H100-80GB" if name.startswith("h") else "A100-40GB", CARDS_PER_NODE))
 
     def _idle(self, days):
-        return Gpu(util=change(30, 0, at=self.telemetry.ago(days=days)), fb_mib=9000)
+        return Gpu(util=change(30, 0, at=self._ago(days=days)), fb_mib=9000)
 
     def _deployment(self, name, gpu, replicas=1, annotations=OPT_IN, **container):
         made = manifests.deployment(
@@ -171,9 +182,7 @@ class BusyCluster:
         self.telemetry.raw("vllm:kv_cache_usage_perc", labels | {"container": _container(pod)["name"]}, usage)
 
     def _job(self, name, gpus):
-        self._run(
-            manifests.job("research", name, **_sizes(len(gpus))), 1, gpus, start=self.telemetry.ago(days=2)
-        )
+        self._run(manifests.job("research", name, **_sizes(len(gpus))), 1, gpus, start=self._ago(days=2))
 
     def _run(self, manifest, count, gpus, **usage):
         """Creates a workload of a built-in kind, and records the history of the pods that it gets."""
@@ -195,7 +204,7 @@ class BusyCluster:
         specs = {role: {"replicas": count, "template": template} for role, count in roles.items()}
         owner = self._own(manifests.custom("PyTorchJob", "research", name, {"pytorchReplicaSpecs": specs}))
         for role, rank in (("master", 0), ("worker", 0), ("worker", 1)):
-            labels, start = {"training.kubeflow.org/replica-type": role}, self.telemetry.ago(days=2)
+            labels, start = {"training.kubeflow.org/replica-type": role}, self._ago(days=2)
             self._operator_pod(
                 owner, f"{name}-{role}-{rank}", "pytorch", labels, _busy(), "OnFailure", start=start
             )
@@ -229,14 +238,16 @@ class BusyCluster:
             "serving.knative.dev/service": f"{name}-predictor",
             "component": "predictor",
         }
-        gpu = Gpu(util=change(30, 0, at=self.telemetry.ago(days=2)), fb_mib=36900)
+        gpu = Gpu(util=change(30, 0, at=self._ago(days=2)), fb_mib=36900)
         pod_name = f"{name}-predictor-00001-deployment-7d9f8b6c5-bcdfg"
         self._kv_cache(self._operator_pod(owner, pod_name, container, labels, gpu, fields=fields), model, 0)
 
     def _operator_pod(self, owner, name, container, labels, gpu, restart="Always", fields=None, **usage):
         namespace = owner["metadata"]["namespace"]
         options = {"container": container, "labels": labels, "pod_spec": {"restartPolicy": restart}}
-        self.api.create(manifests.pod(namespace, name, owner=owner, **options, **_sizes(), **fields or {}))
+        manifest = manifests.pod(namespace, name, owner=owner, **options, **_sizes(), **fields or {})
+        self._operator_pods.append((owner, manifest))
+        self.api.create(manifest)
         (pod,) = self._await_running(namespace, 1, fieldSelector=f"metadata.name={name}")
         self._record(pod, owner, [gpu], **usage)
         return pod
@@ -277,7 +288,14 @@ class BusyCluster:
 
     def hours_ago(self, hours):
         """For `arguments`."""
-        return datetime.datetime.fromtimestamp(self.telemetry.ago(hours=hours), datetime.UTC).isoformat()
+        return datetime.datetime.fromtimestamp(self._ago(hours=hours), datetime.UTC).isoformat()
+
+
+def _wants_no_pods(owner):
+    """A server that may scale to zero does so, since nothing here sends it a request."""
+    spec, annotations = owner["spec"], owner["metadata"].get("annotations", {})
+    sleeps = spec.get("predictor", {}).get("minReplicas") == 0
+    return sleeps or spec.get("suspend") or "kubeflow-resource-stopped" in annotations
 
 
 def _sizes(cards=1):

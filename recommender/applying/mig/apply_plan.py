@@ -62,6 +62,7 @@ def _apply_plan(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize], opti
     changed = sorted((node for node in plan.nodes if node.changed), key=lambda n: rank.get(n.name, len(rank)))
     if not changed:
         say("The plan changes no node.", 0)
+        secure_quotas(session, run.summary, plan, state, options.patch_quotas)
         run.apply_all(moves)
         return
     operator = find_operator(session.client, options.operator_namespace)
@@ -189,6 +190,7 @@ class _PlanRollout:
             self._move()
         while not self.at_limit and any(self._attempt(node) for node in list(self.pending)):
             self._move()
+        self.pending.sort(key=lambda node: not isinstance(self.waiting.get(node.name), BatchWorkRunning))
         for node in self.pending:
             say(f"Node {node.name}", 0)
             if isinstance(problem := self.waiting.get(node.name), BatchWorkRunning):
@@ -197,6 +199,9 @@ class _PlanRollout:
                 )
             elif self.at_limit:
                 say(f"Left for the next run: --max-nodes is {self.options.max_nodes}.")
+            elif self.cordoned and problem:
+                say(f"Left for the next run, since a node that waits may make room. For now: {problem.cause}")
+                self.run.summary.counts["left for the next run"] += 1
             else:
                 self.run.summary.note(f"Node {node.name}", self.waiting[node.name], required=True)
         if not self.pending or not self.at_limit:
@@ -217,8 +222,8 @@ class _PlanRollout:
             summary.counts["would wait for batch work"] += 1
         else:
             say(f"It is cordoned until that has ended. A run after {until} gives it back.")
+            say("The plan is not finished: run this command again once that work has ended.")
             summary.counts["waiting for batch work"] += 1
-            summary.fail(f"Node {node.name}", str(running))
 
     def _was_interrupted(self, node: NodePlan) -> bool:
         raw = self.session.client.find(node_path(node.name))

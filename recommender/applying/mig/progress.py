@@ -5,19 +5,21 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from models.errors import RightsizerError
-from models.kube.objects import has_ended, is_terminating
+from models.kube.kinds import find_kind
+from models.kube.objects import has_ended, is_finished, is_terminating
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
-from models.plan import WHOLE, Plan
+from models.plan import WHOLE, IdleWorkload, Plan
+from models.planning.findings import some
 from models.planning.layouts import cards_for, layout_of
 from models.resize.advice import WorkloadResize
 from models.resize.edits import find_container
 from models.sizes import Gpu
 from models.values import Json, dig
 from recommender.applying import workloads
-from recommender.applying.objects import Owner
+from recommender.applying.objects import Owner, find_named
 from recommender.applying.runs import ApplyRun
-from recommender.applying.session import say
+from recommender.applying.session import Session, say
 
 _LAGGING = "Its template is changed, but its pods keep the old GPU until they are replaced."
 
@@ -57,10 +59,25 @@ def say_progress(run: ApplyRun, plan: Plan, moves: Sequence[WorkloadResize]) -> 
         )
         if "moves" not in plan.model_fields_set and freed < planned:
             say("The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`.", 0)
+    if running := [f"{idle.namespace}/{idle.name}" for idle in plan.idle if _still_runs(run.session, idle)]:
+        say(f"Still to stop: {some(running)}.", 0)
+        say("The plan counts these idle workloads as stopped. Use `recommend reclaim`, or ask their owners.")
     if left:
         say(f"Still to move: {len(left)} of {len(moves)} workloads.", 0)
     for status in left:
         say(f"{status.move.workload}: {status.obstacle}")
+    run.summary.hints_at_opt_in = False  # each has been told its own way, and most cannot be opted in
+
+
+def _still_runs(session: Session, idle: IdleWorkload) -> bool:
+    """One that cannot be read is taken to."""
+    if (kind := find_kind(session.kinds, idle.kind, None)) is None:
+        return True
+    try:
+        owner = find_named(session.client, kind, idle.namespace, idle.name)
+    except RightsizerError:
+        return True
+    return owner is not None and not (kind.is_stopped(owner.document) or is_finished(owner.document))
 
 
 def _move_status(run: ApplyRun, move: WorkloadResize) -> _MoveStatus:

@@ -18,7 +18,7 @@ from models.kube.scheduling import ClusterState
 from models.plan import Plan, QuotaChange
 from models.planning.findings import some
 from models.planning.offers import offers_of_plan
-from models.planning.quota_changes import amount_in, changes_by_object, quota_changes, set_amount
+from models.planning.quota_changes import amount_in, changes_by_object, is_raise, quota_changes, set_amount
 from models.resize.guards import Refusal
 from models.values import Json, dig
 from recommender.applying.events import record_event
@@ -39,7 +39,7 @@ def secure_quotas(
 ) -> None:
     """Raises Refusal while the plan would open a quota or strand a queue, unless `patch` mends that."""
     try:
-        needed = _needed_changes(session, plan, _with_pods(state))
+        needed = _needed_changes(session, plan, _with_pods(state), patch)
         for _, changes in needed:
             say(changes[0].title, 0)
             for change in changes:
@@ -64,8 +64,9 @@ def _with_pods(state: ClusterState) -> list[Node]:
     return [node.model_copy(update={"occupants": pods_on(name)}) for name, node in state.nodes.items()]
 
 
-def _needed_changes(session: Session, plan: Plan, nodes: Sequence[Node]) -> _ObjectChanges:
-    if not offers_of_plan(plan, nodes).new_resources:
+def _needed_changes(session: Session, plan: Plan, nodes: Sequence[Node], patch: bool) -> _ObjectChanges:
+    """Limits are raised only with `patch`. One that is too low holds up a move, but no node."""
+    if not offers_of_plan(plan, nodes).new_resources and not (patch and plan.moves):
         return []
     quotas = read_gpu_quotas(Groups(session.client))
     unread = [name.replace("_", "") for name, listed in quotas if listed is None]
@@ -75,7 +76,26 @@ def _needed_changes(session: Session, plan: Plan, nodes: Sequence[Node]) -> _Obj
         )
         session.refuse_unless(_OVERRIDE, cause, "Ask an admin; docs/repartitioning.md lists the permissions.")
     documents = (*(quotas.resource_quotas or ()), *(quotas.cluster_queues or ()))
-    return changes_by_object(documents, quota_changes(quotas, plan, nodes))
+    changes = quota_changes(quotas, plan, nodes)
+    return changes_by_object(
+        documents,
+        (change for change in changes if not is_raise(change) or (patch and _may_raise(session, change))),
+    )
+
+
+def _may_raise(session: Session, change: QuotaChange) -> bool:
+    """Only a limit that an earlier plan set. Anyone else's may be meant to hold the tenant back."""
+    live = session.client.get(f"/api/v1/namespaces/{change.namespace}/resourcequotas/{change.name}")
+    record = read_record(live, QuotaRecord) or QuotaRecord()
+    set_by_us = {earlier.resource: earlier.after for earlier in record.changes}
+    if set_by_us.get(change.resource) == _amount_before(change):
+        return True
+    _LOG.warning(
+        "%s needs %s for the moves. Someone else set that limit, so it stays.",
+        change.title,
+        change.describe(),
+    )
+    return False
 
 
 def _patch(session: Session, summary: RunSummary, needed: _ObjectChanges) -> None:

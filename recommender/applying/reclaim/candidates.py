@@ -12,7 +12,7 @@ from models.kube.opt_outs import STOP_IDLE_AFTER_ANNOTATION, annotation_text
 from models.report import Recommendation, Report
 from models.resize.guards import Refusal
 from models.values import Json
-from recommender.applying.objects import Owner, require_names
+from recommender.applying.objects import Owner, find_named
 from recommender.applying.reclaim.marks import Mark, read_mark
 from recommender.applying.session import Session
 from recommender.settings import parse_duration
@@ -76,10 +76,9 @@ def read_live(session: Session, candidate: Candidate) -> LiveWorkload | None:
     if kind is None:
         fix = "Describe it under [[kinds]] in the settings."
         raise Refusal(f"{candidate.kind} is not a kind that is known.", fix)
-    require_names(candidate.namespace, candidate.name)
-    paths = (kind.path(candidate.namespace, candidate.name, kind.api_version(v)) for v in kind.versions)
-    if (document := next(filter(None, map(session.client.find, paths)), None)) is None:
+    if (owner := find_named(session.client, kind, candidate.namespace, candidate.name)) is None:
         return None
+    document = owner.document
     reported = {entry.target.uid for entry in candidate.entries if entry.target and entry.target.uid}
     if reported - {document["metadata"]["uid"]}:
         raise Refusal("It is not the object that the report measured.", "Make a new report of this cluster.")
@@ -90,7 +89,7 @@ def read_live(session: Session, candidate: Candidate) -> LiveWorkload | None:
             raise
         fix = "Ask an admin for the right to get that namespace."
         raise Refusal("Its namespace cannot be read, so a snooze there would be missed.", fix) from error
-    return LiveWorkload(candidate, Owner(kind, document), namespace, _idle_limit(document, namespace))
+    return LiveWorkload(candidate, owner, namespace, _idle_limit(document, namespace))
 
 
 def _idle_limit(document: Json, namespace: Json) -> timedelta | None:

@@ -67,6 +67,25 @@ def test_a_quota_never_gets_more_slices_than_it_had_devices():
     assert changes(planned(WEB, quotas=[quota("ml0", {WHOLE: 3})])) == {("ml0", None, SLICE): 3}
 
 
+@pytest.mark.parametrize(
+    ("limits", "after"),
+    [
+        ({WHOLE: 8, SLICE: 0}, 4),
+        ({WHOLE: 3, SLICE: 1}, 3),
+        ({WHOLE: 8, SLICE: 4}, None),
+        ({WHOLE: 0, SLICE: 0}, None),
+        ({SLICE: 1}, None),
+    ],
+)
+@pytest.mark.parametrize("sliced", [[], [node("b", mig=[{"1g.5gb": 7}])]])
+def test_a_limit_on_slices_is_raised_for_the_moves_but_never_above_the_whole_cards(limits, after, sliced):
+    plan = planned(WEB, nodes=[node("a"), *sliced], quotas=[quota("ml0", limits), quota("ml1", limits)])
+    assert bool(plan.order) != bool(sliced)
+    assert changes(plan) == ({("ml0", None, SLICE): after} if after else {})
+    codes = {finding.code for finding in plan.findings}
+    assert ("quota-too-low" in codes) == bool(after) and "quota-hole" not in codes
+
+
 def test_a_new_limit_leaves_room_for_the_slices_that_a_tenant_uses_already():
     running = service("old", "1g.5gb", ["b"] * 5, now="1g.5gb", namespace="ml1")
     nightly = job("nightly", "1g.5gb", (0, 10), (0, 10), now="1g.5gb", namespace="ml2")

@@ -166,6 +166,11 @@ def test_a_node_that_cannot_be_repartitioned_safely_stays_and_says_why(options, 
     assert reason in said(plan, "node-left-alone") and reason in said(plan, "does-not-fit")
 
 
+def test_cards_whose_slices_the_catalogue_lacks_are_not_said_to_have_no_mig():
+    plan = plan_of([node("a", labels={PRODUCT: "NVIDIA-H20"})], service("web", None, ["a"]))
+    assert "the catalogue lacks" in said(plan, "node-left-alone")
+
+
 def test_cards_without_mig_and_unknown_cards_are_counted():
     nodes = [node("t4", "T4"), node("odd", labels={PRODUCT: "Acme-9000"})]
     plan = plan_of(

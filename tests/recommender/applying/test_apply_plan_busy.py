@@ -47,8 +47,9 @@ def test_a_node_waits_across_runs_for_its_batch_work(site, training):
     assert "It would be cordoned" in ok(site.apply(training)).stdout
     fails(site.apply(training, "--yes", "--drain-deadline", "0"), "a training job")
     assert site.state() == site.before
-    first, second = (fails(site.apply(training, "--yes"), "a training job").stdout for _ in range(2))
+    first, second = (ok(site.apply(training, "--yes")).stdout for _ in range(2))
     assert "of Job train, running since" in first and "1 waiting for batch work" in first
+    assert "The plan is not finished" in first
     assert first == second  # the deadline is the first run's
     assert site.nodes() == CORDONED and site.api.list("Node", labelSelector=WAITING_LABEL)
     end_the_job(site)
@@ -59,15 +60,23 @@ def test_a_node_waits_across_runs_for_its_batch_work(site, training):
     assert site.state() == site.before
 
 
+def test_a_node_that_needs_the_room_of_a_waiting_one_is_left_for_the_next_run(site, training):
+    site.rig.node("b", gpus=1)
+    site.rig.service(gpu=WHOLE)
+    shown = ok(site.apply(site.plan(["b", "a"]), "--yes")).stdout
+    assert "1 waiting for batch work, 1 left for the next run" in shown
+    assert site.nodes() == CORDONED | {"b": ("all-disabled", False)}
+
+
 def test_undo_gives_a_waiting_node_back(site, training):
-    fails(site.apply(training, "--yes"))
+    ok(site.apply(training, "--yes"))
     assert "It no longer waits" in ok(site.undo("--yes")).stdout
     assert site.state() == site.before
 
 
 @pytest.mark.parametrize("ending", ["deadline", "stale plan", "uncordoned"])
 def test_a_node_is_given_back_and_not_cordoned_again_for_the_same_work(site, training, ending):
-    fails(site.apply(training, "--yes", "--drain-deadline", "1h" if ending == "uncordoned" else "3s"))
+    ok(site.apply(training, "--yes", "--drain-deadline", "1h" if ending == "uncordoned" else "3s"))
     assert site.nodes() == CORDONED
     if ending == "uncordoned":
         site.api.patch("/api/v1/nodes/a", {"spec": {"unschedulable": None}})
@@ -82,7 +91,7 @@ def test_a_node_is_given_back_and_not_cordoned_again_for_the_same_work(site, tra
 
 
 def test_work_that_ended_after_the_deadline_still_frees_the_node(site, training):
-    fails(site.apply(training, "--yes", "--drain-deadline", "2s"))
+    ok(site.apply(training, "--yes", "--drain-deadline", "2s"))
     time.sleep(2)
     end_the_job(site)
     ok(site.apply(training, "--yes"))
@@ -161,6 +170,38 @@ def test_undo_keeps_a_hole_closed_while_slices_remain_and_a_limit_that_someone_c
     fails(site.undo("--yes"), "Someone has since changed its quota")
     ok(site.undo("--yes", "--on-conflict", "keep"))
     assert site.api.get(limits[0])["spec"]["hard"][key] == "2" and site.rig.is_as(limits[1])
+
+
+def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site):
+    rig, key = site.rig, f"requests.{SLICE.resource}"
+    limit = site.api.create(quota(rig.namespace, {"nvidia.com/gpu": 3}))
+    first = Plan.model_validate_json(site.plan(["a"]).read_text())
+    ok(site.apply(rig.save(first), "--yes", "--patch-quotas"))
+    assert site.api.get(limit)["spec"]["hard"][key] == "0"
+
+    def later(pods):
+        whole = Gpu(resource="nvidia.com/gpu", count=1)
+        move = Move(
+            namespace=rig.namespace,
+            kind="Job",
+            name="run",
+            container="app",
+            current=whole,
+            planned=SLICE,
+            pods=pods,
+        )
+        nodes = tuple(node.model_copy(update={"changed": False}) for node in first.nodes)
+        return rig.save(first.model_copy(update={"moves": (move,), "nodes": nodes}))
+
+    for pods, flags, expected in ((2, (), "0"), (2, ["--patch-quotas"], "2"), (5, ["--patch-quotas"], "3")):
+        ok(site.apply(later(pods), "--yes", *flags))
+        assert site.api.get(limit)["spec"]["hard"][key] == expected
+    site.api.patch(limit, {"spec": {"hard": {key: "1"}}})
+    assert "Someone else set that limit" in ok(site.apply(later(2), "--yes", "--patch-quotas")).stderr
+    assert site.api.get(limit)["spec"]["hard"][key] == "1"
+    site.api.patch(limit, {"spec": {"hard": {key: "3"}}})
+    ok(site.undo("--yes"))
+    assert rig.is_as(limit)
 
 
 def test_quotas_in_git_or_out_of_sight_are_refused_unless_allowed(site, limits):

@@ -67,6 +67,14 @@ def test_each_thing_to_do_has_the_command_that_fits_it():
     ]
 
 
+def test_all_that_one_plan_serves_share_a_step_and_leave_room_for_others():
+    small = [entry(f"small-{number}", SLICE, pods=7, availability="repartition") for number in range(6)]
+    report = REPORT.model_copy(update={"recommendations": (*small, REPORT.recommendations[2])})
+    ((_, (plan, stop)),) = opening_of(report).sections
+    assert plan.text.endswith("(600 GPU-hours). The same plan serves 5 more (3,000 GPU-hours).")
+    assert stop.command == "kubectl scale lab"
+
+
 def test_the_summary_is_the_block_that_the_table_and_the_markdown_open_with():
     summary = render(REPORT, "summary")
     assert "Cards held: 11. Can be freed: 8.4" in summary and "PEAK USE" not in summary
