@@ -126,7 +126,7 @@ class ClusterReader:
         self, scope: Sequence[str], in_shard: Sequence[str], window: Window, named: bool
     ) -> Collection:
         """Reads this shard's part of `scope`. `named` says that the user typed the namespaces."""
-        nodes = read_nodes(self.api.client, set(scope), named) if self.api else None
+        nodes = read_nodes(self.api.client, set(scope)) if self.api else None
         cluster_wide = read_cluster_wide(self.api) if self.api else Constraints()
         if self.api and nodes:
             nodes = with_dra_gpus(self.api, nodes, cluster_wide.dra)
