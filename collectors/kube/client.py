@@ -20,6 +20,7 @@ PAGE_SIZE = 500
 BRIEF_OUTAGE_SECONDS = 5.0  # long enough for a load balancer to fail over
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
+_WATCH_SECONDS = 60
 _OUTAGE_STATUSES = (429, 500, 502, 503, 504)
 _ADD_ON_PATH = re.compile(r"/apis/[^/]*\.")
 _LOG = logging.getLogger(__name__)
@@ -88,6 +89,21 @@ class KubeClient:
                 return () if error.status == 404 else None
             raise
 
+    def watch(self, path: str, resource_version: str) -> Iterator[Json]:
+        """The events after that version, until the server ends the call, as it is asked to in a minute."""
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": resource_version}
+        url = self._url(path, query | {"timeoutSeconds": str(_WATCH_SECONDS)})
+        timeouts = (self.timeout_seconds, self.timeout_seconds + _WATCH_SECONDS)
+        try:
+            with self.api_client.call_api(
+                "GET", url, self._headers(), None, None, timeouts
+            ).response as reply:
+                if reply.status >= 400:
+                    raise self._api_error(reply.status, f"watch {path}", {})
+                yield from map(orjson.loads, reply)
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(getattr(error, "reason", None) or error) from error
+
     def _send(
         self,
         method: str,
@@ -131,11 +147,7 @@ class KubeClient:
     ) -> Json:
         from kubernetes.client.exceptions import ApiException
 
-        headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": "gpu-rightsizer"}
-        for setting in self.api_client.configuration.auth_settings().values():
-            if setting["value"]:
-                headers[setting["key"]] = setting["value"]
-        url = self.server + quote(path, safe="/:") + (f"?{urlencode(query)}" if query else "")
+        url, headers = self._url(path, query), self._headers(content_type)
         try:
             response = self.api_client.call_api(method, url, headers, body, None, self.timeout_seconds)
             data = response.read()
@@ -153,6 +165,16 @@ class KubeClient:
                 "Use the API server's own address, as `kubectl cluster-info` shows it.",
             )
         return content
+
+    def _url(self, path: str, query: Mapping[str, str | int]) -> str:
+        return self.server + quote(path, safe="/:") + (f"?{urlencode(query)}" if query else "")
+
+    def _headers(self, content_type: str = "application/json") -> dict[str, str]:
+        headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": "gpu-rightsizer"}
+        for setting in self.api_client.configuration.auth_settings().values():
+            if setting["value"]:
+                headers[setting["key"]] = setting["value"]
+        return headers
 
     def _unreachable(self, reason: object) -> RightsizerError:
         where = f"the Kubernetes API server at {self.server}"

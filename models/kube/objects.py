@@ -2,7 +2,8 @@
 
 from models.values import Json, dig
 
-_FINISHED = ("Complete", "Completed", "Succeeded", "Failed", "Error", "Aborted", "Terminated")
+_FAILED = ("Failed", "Error", "Aborted", "Terminated")
+_FINISHED = ("Complete", "Completed", "Succeeded", *_FAILED)
 
 
 def labels_of(document: Json) -> dict[str, str]:
@@ -38,11 +39,21 @@ def has_ended(pod: Json) -> bool:
 
 def is_finished(document: Json) -> bool:
     """Whether a pod, or a job of any kind, has run to its end."""
+    return any(state in _FINISHED for state in _states(document))
+
+
+def has_failed(document: Json) -> bool:
+    """Whether a pod, or a job of any kind, has ended without doing its work."""
+    ray_failed = dig(document, "status", "jobStatus") == "FAILED"
+    return ray_failed or any(state in _FAILED for state in _states(document))
+
+
+def _states(document: Json) -> list[object]:
     status = document.get("status")
     states = [dig(item, "type") for item in dig(status, "conditions") or () if dig(item, "status") == "True"]
     states += [dig(status, key) for key in ("phase", "state", "jobDeploymentStatus")]
     states.append(dig(status, "state", "phase"))  # Volcano
-    return any(state in _FINISHED for state in states)
+    return states
 
 
 def condition(document: Json, name: str) -> Json:

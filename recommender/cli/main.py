@@ -37,6 +37,7 @@ COMMANDS = {
     "merge": "join the reports of several shards",
     "dashboard": "the dashboard, over a store, a report or the demo",
     "serve": "run on a schedule, and serve metrics and the latest report",
+    "webhook": "warn of, or resize, jobs and notebooks as they are submitted",
 }
 _ABOUT = """Says what GPU, MIG slice, CPU and memory each container should ask for.
 

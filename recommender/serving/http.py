@@ -199,6 +199,8 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._tcp, server = transport, self._server
+        with contextlib.suppress(OSError):  # or a reply's body waits 40 ms for its headers to be acknowledged
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if len(server.clients) >= server.limits.connections:
             min(server.clients, key=_Connection.is_being_answered).drop()
         self._await_request()

@@ -1,0 +1,57 @@
+"""What a submitter reads about the sizes."""
+
+from collections.abc import Iterator, Sequence
+
+from models.report import Recommendation
+from models.resize.edits import Edit
+from recommender.formats import words
+from recommender.webhook.resizing import Advised, Resized, Submission, advises_slice
+
+
+def suggestions(submission: Submission, resized: Resized) -> Iterator[str]:
+    """For each container that should change: what earlier runs used, and what to ask for."""
+    for advised in submission.advised:
+        asks = [
+            f"{edit.area}.{edit.key}={edit.after or 'unset'}" for edit in _edits_of(advised, resized.edits)
+        ]
+        if advises_slice(submission, advised):
+            offered = not advised.advice.needs_repartition and not advised.advice.obstacles
+            asks.append(
+                f"a {words.gpu(advised.advice.wanted.gpu)} slice {'if' if offered else 'once'} a node offers it"
+            )
+        if asks:
+            yield f"{_where(submission, advised)}{_use(advised.entry)}; ask for {', '.join(asks)}"
+
+
+def changes(submission: Submission, resized: Resized) -> Iterator[str]:
+    """For each container that was changed: what earlier runs used, and each size before and after."""
+    for advised in submission.advised:
+        if edits := _edits_of(advised, resized.edits):
+            steps = (
+                f"{edit.area}.{edit.key} {edit.before or 'unset'} -> {edit.after or 'unset'}"
+                for edit in edits
+            )
+            yield f"{_where(submission, advised)}{_use(advised.entry)}"
+            yield f"{_where(submission, advised)}resized: {', '.join(steps)}"
+
+
+def _edits_of(advised: Advised, edits: Sequence[Edit]) -> list[Edit]:
+    own = (advised.container.role, advised.container.name)
+    return [edit for edit in edits if (edit.role, edit.container) == own and edit.area != "tolerations"]
+
+
+def _where(submission: Submission, advised: Advised) -> str:
+    name = " ".join(filter(None, (advised.container.role, advised.container.name)))
+    return f"{name}: " if submission.containers[1:] else ""
+
+
+def _use(entry: Recommendation) -> str:
+    observed = entry.observed
+    peaks = [
+        observed.cpu_peak_cores and f"CPU {words.cores(observed.cpu_peak_cores)}",
+        observed.memory_peak_bytes and f"memory {words.memory(observed.memory_peak_bytes)}",
+        observed.gpu_memory_peak_mib and f"GPU memory {observed.gpu_memory_peak_mib:,.0f} MiB",
+    ]
+    runs = words.counted(observed.runs, "earlier run") if observed.runs else "earlier runs"
+    used = ", ".join(str(peak) for peak in peaks if peak)
+    return f"{runs} of {entry.name[:63]} used at most {used}" if used else f"from {runs} of {entry.name[:63]}"

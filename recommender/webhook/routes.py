@@ -1,0 +1,96 @@
+"""POST /mutate, /healthz and /metrics. Every review is answered with `allowed: true`."""
+
+import base64
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import get_args
+
+import orjson
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from collectors.kube.watching import Watch
+from models.values import Json, dig
+from recommender.formats.terminal import printable
+from recommender.serving.http import text_reply
+from recommender.serving.metrics import CONTENT_TYPE
+from recommender.webhook.decisions import Decider, Decision, Result
+
+MOST_JUDGED_BYTES = 256 * 1024  # a larger review passes unchanged: judging it would hold up the others
+_MOST_WARNINGS, _LONGEST_WARNING = 12, 256  # within what the API server passes on
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2)
+_LOG = logging.getLogger(__name__)
+
+
+def answer(decider: Decider, review: Json, size: int) -> tuple[Result, Json]:
+    """The result, and the AdmissionReview to send back. Nothing is kept of it, so a dry run is like any other."""
+    request, decision = review["request"], Decision("skipped")
+    namespace = request.get("namespace")
+    try:
+        judged = request.get("operation") == "CREATE" and not request.get("subResource")
+        if judged and namespace and size <= MOST_JUDGED_BYTES:
+            decision = decider.decide(request["object"], namespace, datetime.now(UTC))
+    except Exception as error:  # only the type, since the text could quote the object
+        _LOG.warning("An object in %.63s passed unchanged, after a %s.", namespace, type(error).__name__)
+        decision = Decision("error")
+    response: Json = {"uid": request["uid"], "allowed": True}
+    if decision.warnings:
+        lines = (printable(f"gpu-rightsizer: {text}")[:_LONGEST_WARNING] for text in decision.warnings)
+        response["warnings"] = list(dict.fromkeys(lines))[:_MOST_WARNINGS]
+    if decision.patch:
+        response |= {
+            "patchType": "JSONPatch",
+            "patch": base64.b64encode(orjson.dumps(decision.patch)).decode(),
+        }
+    return decision.result, {
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "response": response,
+    }
+
+
+def webhook_routes(decider: Decider, watches: Sequence[Watch]) -> list[Route]:
+    registry, prefix = CollectorRegistry(), "gpu_rightsizer_webhook_"
+    reviews = Counter(f"{prefix}reviews", "Admission reviews, by result.", ["result"], registry=registry)
+    seconds = Histogram(f"{prefix}review_seconds", "The time to decide.", buckets=_BUCKETS, registry=registry)
+    for result in get_args(Result):
+        reviews.labels(result)
+    Gauge(f"{prefix}report_usable", "1 while there is a fresh report.", registry=registry).set_function(
+        lambda: decider.reports.usable(datetime.now(UTC)) is not None
+    )
+    Gauge(f"{prefix}failing_watches", "Kinds that cannot be read.", registry=registry).set_function(
+        lambda: sum(not watch.is_current for watch in watches)
+    )
+    Gauge(f"{prefix}paused_jobs", "Jobs whose resized run failed.", registry=registry).set_function(
+        lambda: decider.runs.paused_jobs() if decider.runs else 0
+    )
+
+    async def mutate(request: Request) -> Response:
+        body = await request.body()
+        started = time.perf_counter()
+        try:
+            review = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            review = None
+        if not isinstance(dig(review, "request", "uid"), str):
+            return text_reply("This is not an AdmissionReview: it has no request.uid.", 400)
+        result, reply = answer(decider, review, len(body))
+        reviews.labels(result).inc()
+        seconds.observe(time.perf_counter() - started)
+        return Response(orjson.dumps(reply), media_type="application/json")
+
+    async def healthz(_: Request) -> Response:
+        return text_reply("ok")  # also without a report: a restart would not make one
+
+    async def metrics(_: Request) -> Response:
+        return Response(generate_latest(registry), headers={"Content-Type": CONTENT_TYPE})
+
+    return [
+        Route("/mutate", mutate, methods=["POST"]),
+        Route("/healthz", healthz),
+        Route("/metrics", metrics),
+    ]

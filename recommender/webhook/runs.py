@@ -1,0 +1,217 @@
+"""How the resized runs ended. It is kept in a ConfigMap, to outlast a restart and the runs themselves.
+
+That is a stored format. JOB is a digest of a job's namespace, kind and name; times are epoch seconds.
+
+    v1.failed.JOB     when a resized run last failed
+    v1.succeeded.JOB  when the last run that then succeeded at the owner's size was submitted
+    v1.submitted.JOB  when it was last resized, and a digest of the sizes that its owner had asked for
+    v1.running.UID    the kind and the JOB of a resized run that has not ended
+
+Replicas see the same events and write the same values, so they need no leader.
+"""
+
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+
+from collectors.kube.client import KubeClient
+from collectors.kube.watching import Watch
+from models.errors import RightsizerError
+from models.kube.kinds import Kind
+from models.kube.objects import controller_of
+from models.resize.matching import Matcher, UnmatchedError
+from models.resize.submissions import is_sized_at_submission, outcome_of, record_of
+from models.values import Json, dig
+from recommender.applying.writer import Writer
+
+_LOG = logging.getLogger(__name__)
+_KEPT_SECONDS = 90 * 86400
+_RETRY_SECONDS = 5
+
+
+def job_key(namespace: str, kind: str, name: str) -> str:
+    return hashlib.sha256(f"{namespace}/{kind}/{name}".encode()).hexdigest()[:16]
+
+
+class RunLog:
+    def __init__(
+        self,
+        client: KubeClient,
+        config_map: tuple[str, str],
+        kinds: Mapping[str, Kind],
+        matcher: Callable[[], Matcher | None],
+    ) -> None:
+        self._writer = Writer(client, dry_run=False)
+        self._namespace, self._name = config_map
+        self._facts: dict[str, str] = {}
+        self._unsaved: dict[str, str | None] = {}
+        self._lock = threading.Lock()
+        self._loaded, self._problem, self._next_try, self._day = False, "", 0.0, 0.0
+        self._watches = {
+            (kind.kind, kind.group): Watch(
+                client, kind.group, kind.versions, kind.resource, _Runs(self, kind, matcher)
+            )
+            for kind in kinds.values()
+            if is_sized_at_submission(kind) and not kind.runs_as
+        }
+        self.watches = list(self._watches.values())
+
+    def can_follow(self, kind: Kind) -> bool:
+        """Whether a failure of such a run would be seen, and remembered."""
+        watch = self._watches.get((kind.runs_as or kind.kind, kind.group))
+        return self._loaded and not self._problem and watch is not None and watch.is_current
+
+    def is_paused(self, job: str) -> bool:
+        """Whether a resized run failed, and none has succeeded at the owner's size since."""
+        return self.time_of("failed", job) > self.time_of("succeeded", job)
+
+    def paused_jobs(self) -> int:
+        return sum(map(self.is_paused, self.all("failed")))
+
+    def submitted_sizes(self, job: str) -> str:
+        """The digest of what the owner asked for, the last time that the job was resized."""
+        return self._facts.get(f"v1.submitted.{job}", "").partition(" ")[2]
+
+    def time_of(self, what: str, job: str) -> int:
+        text = self._facts.get(f"v1.{what}.{job}", "").partition(" ")[0]
+        return int(text) if text.isdecimal() else 0
+
+    def all(self, what: str) -> dict[str, str]:
+        prefix = f"v1.{what}."
+        return {
+            key.removeprefix(prefix): text
+            for key, text in self._facts.copy().items()
+            if key.startswith(prefix)
+        }
+
+    def note(self, what: str, subject: str, value: str | None) -> None:
+        """None forgets it."""
+        key = f"v1.{what}.{subject}"
+        with self._lock:
+            if self._facts.get(key) != value:
+                self._unsaved[key] = value
+                if value is None:
+                    del self._facts[key]
+                else:
+                    self._facts[key] = value
+
+    def note_time(self, what: str, job: str, seconds: int, detail: str = "") -> None:
+        """Events may be seen twice or out of order, so the latest time stands."""
+        if seconds >= self.time_of(what, job):
+            self.note(what, job, f"{seconds} {detail}".strip())
+
+    def sync(self) -> None:
+        """Reads the ConfigMap once and starts the watches. From then on, writes what has changed."""
+        if time.monotonic() < self._next_try:
+            return
+        collection = f"/api/v1/namespaces/{self._namespace}/configmaps"
+        try:
+            if not self._loaded:
+                self._facts = dig(self._writer.find(f"{collection}/{self._name}"), "data") or {}
+                self._loaded = True
+                for watch in self.watches:
+                    watch.start()
+            self._forget_old_jobs()
+            self._save(collection)
+            self._problem = ""
+        except RightsizerError as error:
+            if error.cause != self._problem:
+                where = f"ConfigMap {self._namespace}/{self._name}"
+                _LOG.warning(
+                    "Nothing is resized while failed runs cannot be kept in %s. %s", where, error.cause
+                )
+            self._problem, self._next_try = error.cause, time.monotonic() + _RETRY_SECONDS
+
+    def _save(self, collection: str) -> None:
+        if not (changes := self._unsaved.copy()):
+            return
+
+        def edit(config_map: Json) -> None:
+            merged = (config_map.get("data") or {}) | changes
+            config_map["data"] = {key: value for key, value in merged.items() if value is not None}
+
+        if self._writer.find(f"{collection}/{self._name}") is None:
+            self._writer.create(collection, {"metadata": {"name": self._name}, "data": self._facts.copy()})
+        self._writer.update(f"{collection}/{self._name}", edit)
+        with self._lock:
+            self._unsaved = dict(self._unsaved.items() - changes.items())
+
+    def _forget_old_jobs(self) -> None:
+        """Once a day. A pause never expires."""
+        now, facts = time.time(), ("failed", "succeeded", "submitted")
+        if now // 86400 == self._day:
+            return
+        self._day = now // 86400
+        for job in {job for what in facts for job in self.all(what)}:
+            if (
+                not self.is_paused(job)
+                and max(self.time_of(what, job) for what in facts) < now - _KEPT_SECONDS
+            ):
+                for what in facts:
+                    self.note(what, job, None)
+
+
+class _Runs:
+    """Follows the objects of one kind."""
+
+    def __init__(self, log: RunLog, kind: Kind, matcher: Callable[[], Matcher | None]) -> None:
+        self._log, self._kind, self._matcher = log, kind, matcher
+        self._name = f"{kind.kind}.{kind.group}"
+
+    def replace(self, documents: Iterable[Json]) -> None:
+        """A resized run that went while nobody was watching counts as failed: it may have."""
+        vanished, successes = self._log.all("running"), []
+        for document in documents:
+            vanished.pop(document["metadata"]["uid"], None)
+            successes += self._read(document, deleted=False)
+        for uid, text in vanished.items():
+            kind, _, job = text.partition(" ")
+            if kind == self._name:
+                self._log.note_time("failed", job, int(time.time()))
+                self._log.note("running", uid, None)
+        self._resume(successes)
+
+    def change(self, document: Json, *, deleted: bool) -> None:
+        self._resume(self._read(document, deleted=deleted))
+
+    def _read(self, document: Json, *, deleted: bool) -> list[tuple[str, int]]:
+        """Notes a resized run. Of one that succeeded at its owner's size, returns the job and its start."""
+        with suppress(ValueError, TypeError, AttributeError):  # the server does not check every custom kind
+            metadata, outcome = document["metadata"], outcome_of(self._kind, document)
+            created = _seconds(metadata["creationTimestamp"])
+            if (record := record_of(self._kind, document)) is None:
+                job = self._job_of(document) if outcome == "succeeded" else None
+                return [(job, created)] if job else []
+            job = job_key(metadata["namespace"], record.kind, record.job)
+            self._log.note_time("submitted", job, created, record.submitted)
+            if outcome == "failed":
+                conditions = dig(document, "status", "conditions") or ()
+                times = filter(None, (dig(condition, "lastTransitionTime") for condition in conditions))
+                self._log.note_time("failed", job, max([created, *map(_seconds, times)]))
+            self._log.note("running", metadata["uid"], None if outcome or deleted else f"{self._name} {job}")
+        return []
+
+    def _resume(self, successes: Iterable[tuple[str, int]]) -> None:
+        for job, created in successes:
+            if 0 < self._log.time_of("failed", job) <= created:
+                self._log.note_time("succeeded", job, created)
+
+    def _job_of(self, document: Json) -> str | None:
+        namespace, matcher = document["metadata"]["namespace"], self._matcher()
+        if parent := controller_of(document):
+            return job_key(namespace, parent["kind"], parent["name"]) if parent["kind"] == "CronJob" else None
+        try:
+            entries = (
+                matcher.entries(document, self._kind, self._kind.containers(document)) if matcher else []
+            )
+        except UnmatchedError:
+            return None
+        return job_key(namespace, entries[0].kind, entries[0].name) if entries else None
+
+
+def _seconds(text: str) -> int:
+    return int(datetime.fromisoformat(text).timestamp())
