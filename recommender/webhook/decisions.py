@@ -112,7 +112,7 @@ class Decider:
         notes = []
         if any(advised.entry.arguments_unseen for advised in submission.advised):
             notes.append(
-                "the arguments of its earlier runs were never seen, so this may be another job; its GPU is kept"
+                "its earlier runs' arguments were never seen, so it may be another job; its GPU is kept"
             )
         if mode not in _MODES:
             notes.append(f"{MODE_ANNOTATION} must be one of {', '.join(_MODES)}; it was taken as warn")

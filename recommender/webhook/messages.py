@@ -16,9 +16,8 @@ def suggestions(submission: Submission, resized: Resized) -> Iterator[str]:
         ]
         if advises_slice(submission, advised):
             offered = not advised.advice.needs_repartition and not advised.advice.obstacles
-            asks.append(
-                f"a {words.gpu(advised.advice.wanted.gpu)} slice {'if' if offered else 'once'} a node offers it"
-            )
+            profile = words.gpu(advised.advice.wanted.gpu)
+            asks.append(f"a {profile} slice {'if' if offered else 'once'} a node offers it")
         if asks:
             yield f"{_where(submission, advised)}{_use(advised.entry)}; ask for {', '.join(asks)}"
 

@@ -42,7 +42,7 @@ class IndexedReport:
 
 
 class Reports:
-    """Follows a file or a store. While a new report cannot be read, the one before stays until it is stale."""
+    """Follows a file or a store. While a new report cannot be read, the last stays until it is stale."""
 
     def __init__(
         self, file: Path | None, store: Path | None, kinds: Mapping[str, Kind], max_age_seconds: float

@@ -27,7 +27,7 @@ _LOG = logging.getLogger(__name__)
 
 
 def answer(decider: Decider, review: Json, size: int) -> tuple[Result, Json]:
-    """The result, and the AdmissionReview to send back. Nothing is kept of it, so a dry run is like any other."""
+    """The result, and the AdmissionReview to send back. It has no side effect, as a dry run needs."""
     request, decision = review["request"], Decision("skipped")
     namespace = request.get("namespace")
     try:

@@ -39,6 +39,22 @@ findNamespaces:
 tenancy:
   - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [get]}
 
+# The webhook, across the cluster: opt-outs, what would admit a new size, and how resized runs end.
+webhook:
+  - {apiGroups: [""], resources: [namespaces, nodes, resourcequotas, limitranges], verbs: [list, watch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues, clusterqueues, resourceflavors, cohorts], verbs: [list, watch]}
+  - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs, jaxjobs, xgboostjobs, paddlejobs, mxjobs], verbs: [list, watch]}
+  - {apiGroups: [workload.codeflare.dev], resources: [appwrappers], verbs: [list, watch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+  - {apiGroups: [ray.io], resources: [rayjobs], verbs: [list, watch]}
+  - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [list, watch]}
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [list, watch]}
+# Its memory of failed runs. The chart narrows this to the one ConfigMap that it makes for it.
+webhookState:
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, patch]}
+
 # The dashboard behind a login proxy asks what each viewer may see.
 review:
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

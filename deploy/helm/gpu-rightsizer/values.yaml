@@ -134,6 +134,26 @@ notify:
   repeatAfter: 7d
   confirm: false  # Until it is true, the messages go only to the pod's log.
 
+# Warns of, or resizes, jobs and notebooks as they are submitted. See docs/webhook.md.
+webhook:
+  enabled: false
+  replicas: 1
+  timeoutSeconds: 2  # After that, the API server admits the object as it is.
+  maxAge: 24h  # With an older report, objects pass unchanged.
+  excludedNamespaces: [kube-system, kube-public, kube-node-lease]  # And the release's own.
+  extraKinds: []  # Batch kinds that `config` adds, as {apiGroups: [...], resources: [...]}.
+  certificate:
+    from: cert-manager  # Or openshift, or secret.
+    issuerRef: {}  # For cert-manager; by default the chart makes a private CA.
+    secret: ""  # For secret: with the keys tls.crt and tls.key.
+    caBundle: ""  # For secret: the PEM of its CA.
+  # Two ways to admit only the API server as a caller.
+  clientCaSecret: {name: "", key: ca.crt}  # The CA of its client certificate.
+  callersFrom: []  # NetworkPolicy peers, such as the control plane's ipBlock. If empty: anyone.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
 # An account that may change the MIG layout of nodes. Nothing runs under it by itself.
 mig:
   enabled: false
