@@ -12,6 +12,7 @@ from models.costs.totals import add_totals
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
 from models.findings import Finding
+from models.followup.changes import follow_up
 from models.kube.kinds import load_kinds
 from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
 from models.reporting.merging import failed_namespaces
@@ -26,6 +27,7 @@ from models.usage.buckets import HOUR_SECONDS, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 from recommender.settings import Settings
+from recommender.store.regressions import Remembered, recall, remember
 from recommender.store.windows import window_length
 
 
@@ -41,6 +43,8 @@ def run(settings: Settings, now: datetime) -> Report:
         from recommender.store.persistence import save_report
 
         save_report(report, settings, now)
+        if report.source == "cluster":
+            remember(settings.store, report, now)
     return report
 
 
@@ -96,17 +100,22 @@ def collect(settings: Settings, now: datetime) -> Collection:
     return collect_cluster(settings, window_of(settings, now), now)
 
 
-def size_snapshot(snapshot: Snapshot, options: Options) -> list[Recommendation]:
+def size_snapshot(
+    snapshot: Snapshot, options: Options, remembered: Remembered | None = None
+) -> list[Recommendation]:
     """One entry for each workload, in the snapshot's order."""
     size: Callable[[Workload, Snapshot, Options], Recommendation] = size_workload
     if options.policy == "kruize":
         from models.peers.kruize import size_like_kruize
 
         size = size_like_kruize
-    entries = []
+    entries, remembered = [], remembered or {}
     for workload in snapshot.workloads:
         with confined_to(snapshot.namespace, partial("/".join, (workload.key.kind, workload.key.name))):
-            entries.append(size(workload, snapshot, options))
+            entry = size(workload, snapshot, options)
+            if options.policy != "kruize":
+                entry = follow_up(entry, workload, snapshot.window, options, remembered.get(workload.key, ()))
+            entries.append(entry)
     return entries if options.policy == "kruize" else reconcile_pods(snapshot.workloads, entries)
 
 
@@ -122,13 +131,17 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     namespaces: list[NamespaceSummary] = []
     failures: list[NamespaceError] = []
     evaluator = CostEvaluator(options, prices)
+    store = settings.store if collection.source == "cluster" else None
     for snapshot in collection.snapshots:
         if failed_namespaces(snapshot.findings):  # it gets no summary, which would count as zero
             findings += snapshot.findings
             continue
         try:
             with confined_to(snapshot.namespace):
-                evaluated, summary = evaluator.evaluate(snapshot, size_snapshot(snapshot, options))
+                remembered = recall(store, snapshot.namespace, collection.window.end) if store else {}
+                evaluated, summary = evaluator.evaluate(
+                    snapshot, size_snapshot(snapshot, options, remembered)
+                )
         except NamespaceError as error:
             failures.append(error)
             findings.append(error.logged_finding())

@@ -10,6 +10,7 @@ from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.inherited import gpu_in_runtime_too, merged_size
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
+from collectors.attribution.recorded_changes import recorded_changes
 from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
@@ -112,6 +113,7 @@ def workload_of(
         waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
         stated_weights=stated_weights([document, described.pod if described else None]),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
+        recorded_changes=recorded_changes(document, template),
         reading=_busiest(list(filter(None, readings))),
         findings=(
             *missing_samples(interactive, () if init else pods, view, window),

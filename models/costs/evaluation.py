@@ -83,7 +83,7 @@ def _update(
     }
     found = (_not_schedulable(verdicts), _no_saving(outcomes), _slice_not_cheaper(costs.savings))
     findings = (*entry.findings, *filter(None, found))
-    return {"spend": costs.spend, "outcomes": outcomes, "findings": findings}
+    return {"spend": costs.spend, "outcomes": outcomes, "findings": findings, "changes": costs.changes}
 
 
 def _not_schedulable(verdicts: Mapping[ModelName, Verdict]) -> Finding | None:

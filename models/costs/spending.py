@@ -1,7 +1,8 @@
 """What each container held and cost over the hours that it ran, and what each model would have saved."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 from models.costs.billing import Charge, gpu_hour, hourly
@@ -13,10 +14,12 @@ from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Recommendation, Spend
 from models.resize.pods import Pod
+from models.size_changes import SizeChange
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
 from models.sizing.statistics import total
 from models.usage.buckets import HOUR_SECONDS, Metric, Window
-from models.usage.workloads import PodUsage, Workload
+from models.usage.pod_sizes import gpu_then
+from models.usage.workloads import Workload
 
 
 class Saving(NamedTuple):
@@ -29,12 +32,14 @@ class Saving(NamedTuple):
 
 
 _Priced = tuple[Charge, float | None]  # with its part of the pod's hourly price
+_Rate = tuple[float | None, float | None]  # cards held, and the hourly price
 _Period = tuple[float, float | None, float | None]  # hours at one size, the cards held, and the hourly price
 
 
 class EntryCosts(NamedTuple):
     spend: Spend
     savings: Mapping[ModelName, Saving]
+    changes: tuple[SizeChange, ...] = ()  # the entry's, priced
 
 
 class Rates:
@@ -72,12 +77,10 @@ def costs_of(pod: Pod, window: Window, rates: Rates) -> Iterator[tuple[Recommend
         not_cheaper[model] = _not_cheaper(pod, now, advised[model], rates.prices)
     for index, (entry, workload) in enumerate(pairs):
         if not entry.observed.held_hours:
-            yield entry, EntryCosts(Spend(), dict.fromkeys(MODEL_NAMES, Saving()))
+            yield entry, EntryCosts(Spend(), dict.fromkeys(MODEL_NAMES, Saving()), entry.changes)
             continue
-        past = []
-        for size, hours in _earlier_sizes(entry, workload, window).items():
-            then = [*charges[:index], _charge(entry, size, workload, rates), *charges[index + 1 :]]
-            past.append((hours, then[index].cards, _hourly_parts(pod, then, rates.prices)[index]))
+        rate_at = partial(_rate_at, pod, charges, index, rates)
+        past = [(hours, *rate_at(size)) for size, hours in _earlier_sizes(entry, workload, window).items()]
         spend = _spend(entry, now[index], past)
         savings = {
             model: _saving(
@@ -85,7 +88,33 @@ def costs_of(pod: Pod, window: Window, rates: Rates) -> Iterator[tuple[Recommend
             )
             for model in advised
         }
-        yield entry, EntryCosts(spend, savings)
+        yield entry, EntryCosts(spend, savings, tuple(_priced(change, rate_at) for change in entry.changes))
+
+
+def _rate_at(pod: Pod, charges: Sequence[Charge], index: int, rates: Rates, size: Size) -> _Rate:
+    """The cards that one container holds at another size, and its part of the pod's hourly price."""
+    charge = _charge(pod.entries[index], size, pod.workloads[index], rates)
+    then = [*charges[:index], charge, *charges[index + 1 :]]
+    return charge.cards, _hourly_parts(pod, then, rates.prices)[index]
+
+
+def _priced(change: SizeChange, rate_at: Callable[[Size], _Rate]) -> SizeChange:
+    """Hours without telemetry save nothing, but cost what they cost."""
+    if (saving := change.saving) is None:
+        return change
+    gpu_hours, money = (
+        None
+        if old is None or new is None
+        else rounded(
+            old * saving.baseline_hours
+            - new * saving.held_hours
+            + min(old - new, 0) * saving.unmeasured_hours
+        )
+        for old, new in zip(rate_at(saving.baseline), rate_at(change.after), strict=True)
+    )
+    return change.model_copy(
+        update={"saving": saving.model_copy(update={"gpu_hours": gpu_hours, "money": money})}
+    )
 
 
 def _not_cheaper(
@@ -153,25 +182,10 @@ def _earlier_sizes(entry: Recommendation, workload: Workload | None, window: Win
     hours: dict[Size, float] = {}
     for pod in workload.pods if workload else ():
         if pod.size is not None and pod.size != entry.current:
-            size = pod.size.model_copy(update={"gpu": _gpu_then(pod, pod.size.gpu, entry.current.gpu)})
+            size = pod.size.model_copy(update={"gpu": gpu_then(pod, pod.size.gpu, entry.current.gpu)})
             seconds = total(pod.usage.within(window), Metric.RUNNING_SECONDS)
             hours[size] = hours.get(size, 0) + seconds / HOUR_SECONDS
     return hours
-
-
-def _gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
-    """A past request says neither that its node shared cards nor, under `single`, which slice it got."""
-    if asked and asked.is_claim and asked.share and asked.share.fraction:
-        return asked
-    if asked is None and now and now.is_claim:  # kube-state-metrics does not show a claim
-        asked = now.model_copy(update={"profile": None})
-    if asked is None or now is None:
-        return asked or (now if now and (now.share or pod.devices) else None)
-    same = asked.resource == now.resource
-    profile = pod.devices[0].device.profile if pod.devices else now.profile if same else None
-    stated = asked.share is not None and asked.share.by != "time-slicing"
-    share = now.share if same and not stated else asked.share
-    return asked.model_copy(update={"profile": asked.profile or profile, "share": share})
 
 
 def _idle_hours(entry: Recommendation) -> float:

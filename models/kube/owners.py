@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -18,6 +19,10 @@ class WorkloadKey(NamedTuple):
     name: str
     role: str | None
     container: str
+
+
+def undo_command(namespace: str, kind: str, name: str) -> str:
+    return shlex.join(["recommend", "undo", "-n", namespace, f"{kind}/{name}", "--yes"])
 
 
 class Target(Value):

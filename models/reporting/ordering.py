@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from models.findings import FindingCode
 from models.report import Recommendation
 from models.reporting.cards import accepted_hours
 
@@ -13,9 +14,12 @@ def recoverable_gpu_hours(entry: Recommendation) -> float:
 
 
 def biggest_saving_first(entries: Iterable[Recommendation]) -> tuple[Recommendation, ...]:
+    """After whatever regressed."""
+
     def rank(entry: Recommendation) -> tuple[object, ...]:
         money = entry.outcome("cost").money_saved or 0
         name = (entry.namespace, entry.name, entry.kind, entry.role or "", entry.container)
-        return -recoverable_gpu_hours(entry), -accepted_hours(entry), entry.current.gpu is None, -money, name
+        saving = -recoverable_gpu_hours(entry), -accepted_hours(entry), entry.current.gpu is None, -money
+        return not entry.has(FindingCode.REGRESSED), saving, name
 
     return tuple(sorted(entries, key=rank))

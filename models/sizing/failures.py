@@ -62,7 +62,7 @@ def find_oom_kill(context: SizingContext) -> OomKill | None:
     if limit is None:
         return _find_probable_kill(context)
     limit = limit if is_real_limit(limit) else 0
-    kills = sum(map(_kills, timeline.pods))
+    kills = sum(map(oom_kills, timeline.pods))
     where = f"at a limit of {describe_bytes(limit)}" if limit else "with no known limit"
     context.add_finding(
         FindingCode.OOM_KILLED,
@@ -77,11 +77,9 @@ def _find_probable_kill(context: SizingContext) -> OomKill | None:
     """When the kernel kills a child process, or under some runtimes, the reason given is only `Error`."""
     limits = []
     for pod in context.history("memory").pods:
-        # A service's pod that ended with 137 and never restarted was too slow to stop in a rollout.
-        if pod.exit_code == _KILLED and (_restarts(pod) or context.workload.lifecycle == "batch"):
-            limit = (pod.size or context.workload.current).memory_limit_bytes
-            if limit and (highest(pod.usage.series.get(Metric.MEMORY_PEAK)) or 0) >= limit * _AT_LIMIT:
-                limits.append(limit)
+        limit = (pod.size or context.workload.current).memory_limit_bytes
+        if limit and probably_oom_killed(pod, limit, context.workload.lifecycle == "batch"):
+            limits.append(limit)
     if not limits:
         _find_unexplained_kill(context)
         return None
@@ -92,6 +90,13 @@ def _find_probable_kill(context: SizingContext) -> OomKill | None:
         *ALL_RESOURCES,
     )
     return OomKill(max(limits), limited=True)
+
+
+def probably_oom_killed(pod: PodUsage, limit: int | None, batch: bool) -> bool:
+    """A service's pod that ended with 137 and never restarted was too slow to stop in a rollout."""
+    if not (limit and pod.exit_code == _KILLED and (_restarts(pod) or batch)):
+        return False
+    return (highest(pod.usage.series.get(Metric.MEMORY_PEAK)) or 0) >= limit * _AT_LIMIT
 
 
 def _find_unexplained_kill(context: SizingContext) -> None:
@@ -107,7 +112,7 @@ def _find_unexplained_kill(context: SizingContext) -> None:
         )
 
 
-def _kills(pod: PodUsage) -> int:
+def oom_kills(pod: PodUsage) -> int:
     """A kill's reason and its restart can fall in adjacent buckets. Only a second restart makes that two."""
     if Metric.OOM_LIMIT not in pod.usage.series:
         return 0
@@ -120,7 +125,7 @@ def _kills(pod: PodUsage) -> int:
     )
 
 
-def _ended_in_error(pod: PodUsage) -> bool:
+def ended_in_error(pod: PodUsage) -> bool:
     return pod.failed if pod.exit_code is None else pod.exit_code not in _STOPPED_FROM_OUTSIDE
 
 
@@ -146,6 +151,6 @@ def _is_looping(pod: PodUsage, since: int) -> bool:
 def _failed_runs(pods: tuple[PodUsage, ...]) -> list[PodUsage]:
     """The newest pods, if they all failed: a Job replaces a failed pod instead of restarting it."""
     newest = sorted(pods, key=lambda pod: pod.usage.last_bucket)[-_LOOP_RESTARTS:]
-    ended = [pod for pod in newest if _ended_in_error(pod) and not pod.restarts]
+    ended = [pod for pod in newest if ended_in_error(pod) and not pod.restarts]
     never_started = bool(ended) and all(pod.exit_code in (126, 127) for pod in newest)
     return ended if never_started or len(ended) == _LOOP_RESTARTS else []

@@ -1,17 +1,26 @@
 """A CPU limit that holds a container back. It hides CPU demand, and makes a starved GPU look oversized."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from models.findings import FindingCode
 from models.quantities import format_cores
 from models.sizing.context import SizingContext
 from models.sizing.statistics import highest, known
-from models.usage.buckets import Metric
+from models.usage.buckets import Metric, Usage
 
 _THROTTLED = 0.25  # of CFS periods, where the usual Kubernetes alert fires
 _AT_LIMIT = 0.95
 _OFTEN = 0.25  # of running time; less is a start-up or a nightly task
 _BUSY_GPU = 0.7  # a GPU as active as this is being fed
+
+
+def throttled_buckets(usage: Usage, limit: float | None) -> NDArray[np.bool_]:
+    held = usage.get(Metric.CPU_THROTTLED) >= _THROTTLED
+    if limit:  # use well above the limit is from before that limit was set
+        cores = usage.get(Metric.CPU_MEAN)
+        held |= (cores >= limit * _AT_LIMIT) & (cores <= limit / _AT_LIMIT)
+    return held
 
 
 def find_throttling(context: SizingContext) -> float | None:
@@ -24,9 +33,7 @@ def find_throttling(context: SizingContext) -> float | None:
         if not limit and Metric.CPU_THROTTLED not in pod.usage.series:
             continue
         cores = pod.usage.get(Metric.CPU_MEAN)
-        held = pod.usage.get(Metric.CPU_THROTTLED) >= _THROTTLED
-        if limit:  # use well above the limit is from before that limit was set
-            held |= (cores >= limit * _AT_LIMIT) & (cores <= limit / _AT_LIMIT)
+        held = throttled_buckets(pod.usage, limit)
         if held.any():
             offset = pod.usage.first_bucket - usage.first_bucket
             hit[offset : offset + len(held)] |= held

@@ -12,6 +12,7 @@ from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.kube.pod_resources import Amounts, Resources
 from models.kube.waking import Waker
+from models.size_changes import ChangedBy
 from models.sizes import Resource, Size
 from models.usage.buckets import Usage
 from models.usage.readings import Reading
@@ -77,6 +78,16 @@ class Change:
 
 
 @dataclass(frozen=True)
+class RecordedChange:
+    """A change of size of which `apply` or the webhook left a record."""
+
+    by: ChangedBy
+    at: datetime
+    before: Size
+    after: Size
+
+
+@dataclass(frozen=True)
 class Workload:
     key: WorkloadKey
     current: Size
@@ -102,5 +113,6 @@ class Workload:
     waker: Waker | None = None  # what would start it again on a request
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
     changes: tuple[Change, ...] = ()  # oldest first
+    recorded_changes: tuple[RecordedChange, ...] = ()  # oldest first
     reading: Reading | None = None
     findings: tuple[Finding, ...] = ()  # from collection; carried into the report

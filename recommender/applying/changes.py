@@ -13,11 +13,11 @@ from models.kube.obstacles import Obstacle
 from models.kube.owners import spec_digest
 from models.resize.advice import ContainerResize, WorkloadResize
 from models.resize.edits import Edit, find_container
+from models.resize.records import read_steps, without
 from models.resize.resizer import ResizeOptions, Resizer
 from models.sizes import Size
 from models.values import Json, dig
 from recommender.applying.objects import Owner
-from recommender.applying.records import read_steps, without
 from recommender.formats import words
 
 _USUAL_REPLICAS = range(129)

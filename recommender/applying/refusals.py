@@ -11,10 +11,10 @@ from models.kube.opt_outs import opt_out_of
 from models.kube.placement import QUEUE_LABEL
 from models.resize.edits import Edit, holds
 from models.resize.guards import Refusal
+from models.resize.records import UndoStep, read_steps, template_edits
 from models.values import Json, dig
 from recommender.applying.changes import WorkloadChange
 from recommender.applying.objects import Owner
-from recommender.applying.records import UndoStep, read_steps, template_edits
 from recommender.applying.session import Session
 
 USE_PATCH = "Change its manifest instead: recommend patch --report REPORT -f MANIFEST."

@@ -10,12 +10,12 @@ from models.resize.accepted_edits import scaling_edits
 from models.resize.advice import WorkloadResize
 from models.resize.edits import Edit, make
 from models.resize.guards import Refusal
+from models.resize.records import UndoStep, read_steps, still_ours, write_steps
 from models.values import Json, dig
 from recommender.applying import refusals
 from recommender.applying.changes import Changed, WorkloadChange
 from recommender.applying.events import record_event
 from recommender.applying.objects import Owner, require_names
-from recommender.applying.records import UndoStep, read_steps, still_ours, write_steps
 from recommender.applying.session import Session
 from recommender.applying.writer import Writer
 

@@ -5,8 +5,8 @@ from datetime import datetime
 from models.kube.kinds import Kind
 from models.resize.edits import prune
 from models.resize.guards import Refusal
+from models.resize.records import StopRecord, read_stop, write_stop
 from models.values import Json, dig, put
-from recommender.applying.records import StopRecord, read_stop, write_stop
 
 
 def stop_and_record(kind: Kind, document: Json, now: datetime) -> None:

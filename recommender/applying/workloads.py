@@ -12,6 +12,7 @@ from models.kube.opt_outs import is_opted_in, is_opted_out
 from models.resize.advice import WorkloadResize
 from models.resize.edits import make
 from models.resize.guards import Refusal
+from models.resize.records import UndoStep, net_edits, read_steps, still_ours, write_steps
 from models.values import Json
 from recommender.applying import refusals
 from recommender.applying.admission import refuse_inadmissible
@@ -27,7 +28,6 @@ from recommender.applying.cluster import Cluster
 from recommender.applying.events import record_event
 from recommender.applying.in_place import in_place_change, resize
 from recommender.applying.objects import Owner, require_names
-from recommender.applying.records import UndoStep, net_edits, read_steps, still_ours, write_steps
 from recommender.applying.rollouts import Reverted, RolloutWatch
 from recommender.applying.scalers import Scalers
 from recommender.applying.session import Session, StopRun

@@ -28,11 +28,11 @@ from models.kube.objects import is_ready, is_terminating
 from models.quantities import MIB
 from models.resize.edits import prune
 from models.resize.guards import Refusal
+from models.resize.records import read_record, write_record
 from models.values import Json, dig, put
 from recommender.applying.events import record_event
 from recommender.applying.mig.states import UNPARTITIONED, PolicyRecord
 from recommender.applying.objects import require_names
-from recommender.applying.records import read_record, write_record
 from recommender.applying.session import Session, StopRun, polls
 from recommender.applying.writer import Writer
 

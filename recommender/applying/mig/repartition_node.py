@@ -13,12 +13,12 @@ from models.kube.nodes import read_node
 from models.kube.objects import labels_of
 from models.plan import WAITING_LABEL
 from models.resize.guards import Refusal
+from models.resize.records import read_record, write_record
 from models.values import Json, put
 from recommender.applying.events import record_event
 from recommender.applying.mig.draining import drain
 from recommender.applying.mig.states import NodeLayout, NodeRecord, Repartition, layout_of
 from recommender.applying.objects import require_names
-from recommender.applying.records import read_record, write_record
 from recommender.applying.session import Session, StopRun, polls
 from recommender.applying.writer import Writer
 

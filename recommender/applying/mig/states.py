@@ -12,8 +12,8 @@ from pydantic import AwareDatetime, Field
 from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX
 from models.kube.nodes import Node
 from models.plan import WHOLE, QuotaChange, describe_devices
+from models.resize.records import Record
 from models.values import Value
-from recommender.applying.records import Record
 
 UNPARTITIONED = "all-disabled"
 

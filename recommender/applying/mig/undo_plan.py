@@ -10,6 +10,7 @@ from models.errors import RightsizerError
 from models.kube.nodes import read_node
 from models.plan import Plan
 from models.resize.guards import Refusal
+from models.resize.records import read_record, read_steps, template_edits, write_record
 from models.values import Json
 from recommender.applying.capacity import Rollout
 from recommender.applying.cluster import Cluster
@@ -20,7 +21,6 @@ from recommender.applying.mig.quotas import restore_quotas
 from recommender.applying.mig.repartition_node import abandon, cordon, node_path, repartition
 from recommender.applying.mig.states import NodeRecord
 from recommender.applying.objects import Owner
-from recommender.applying.records import read_record, read_steps, template_edits, write_record
 from recommender.applying.refusals import refuse_ignored
 from recommender.applying.rollouts import await_rollout
 from recommender.applying.runs import WOULD, RunSummary

@@ -11,12 +11,12 @@ from models.errors import RightsizerError
 from models.kube.nodes import read_node
 from models.kube.objects import controller_of, pod_name
 from models.resize.guards import Refusal
+from models.resize.records import read_record
 from models.values import Json, dig
 from recommender.applying.events import record_event
 from recommender.applying.mig.draining import BatchWorkRunning, batch_pods, require_cluster_state
 from recommender.applying.mig.repartition_node import cordon, give_back, node_path, repartition_in_progress
 from recommender.applying.mig.states import NodeLayout, NodeRecord
-from recommender.applying.records import read_record
 from recommender.applying.session import Session, say
 from recommender.formats import words
 

@@ -9,13 +9,13 @@ from models.errors import RightsizerError
 from models.kube.objects import annotations_of, labels_of
 from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION, STOP_IDLE_AFTER_ANNOTATION
 from models.resize.guards import Refusal
+from models.resize.records import read_stop
 from models.values import Json
 from recommender.applying.events import record_event
 from recommender.applying.objects import Owner
 from recommender.applying.reclaim.candidates import Candidate, LiveWorkload, read_live
 from recommender.applying.reclaim.decisions import Action, Decision, Judge, is_running
 from recommender.applying.reclaim.marks import Mark, write_mark
-from recommender.applying.records import read_stop
 from recommender.applying.runs import RunSummary
 from recommender.applying.session import Session, say
 from recommender.applying.stops import is_stopped_by_us, stop_and_record

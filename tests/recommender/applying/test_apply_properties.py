@@ -14,9 +14,9 @@ from models.kube.scheduling import ClusterState
 from models.quantities import GIB
 from models.resize.advice import ContainerResize
 from models.resize.edits import edits_for, make, revert
+from models.resize.records import MAX_STEPS, UndoStep, read_steps, template_edits, write_steps
 from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
-from recommender.applying.records import MAX_STEPS, UndoStep, read_steps, template_edits, write_steps
 from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
 from tests.scenarios import manifests
 from tests.servers import nodes

@@ -1,0 +1,101 @@
+"""Gives an entry its changes of size, each with its verdict and the command that takes it back."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from models.devices.catalog import GpuModel
+from models.followup.amounts import differing, gives_less
+from models.followup.measures import Measures
+from models.followup.periods import periods_of, record_of
+from models.followup.restoring import without_regressed_sizes
+from models.followup.savings import saving_of
+from models.followup.verdicts import judge
+from models.kube.owners import undo_command
+from models.report import Recommendation
+from models.size_changes import SizeChange
+from models.sizes import Size
+from models.sizing.options import Options
+from models.usage.buckets import Window, bucket_of
+from models.usage.workloads import Workload
+
+
+def follow_up(
+    entry: Recommendation,
+    workload: Workload,
+    window: Window,
+    options: Options,
+    remembered: Sequence[SizeChange] = (),
+) -> Recommendation:
+    """`remembered` are its regressions in earlier reports, which the window may no longer reach."""
+    found = list(_changes(workload, window, options))
+    changes = _with_remembered(found, remembered, workload)
+    if not changes:
+        return entry
+    card = options.catalog.find(entry.gpu_model)
+    now = found[-1].after if found else workload.current
+    changes = [_as_of_now(change, now, workload, card) for change in changes]
+    return without_regressed_sizes(entry.model_copy(update={"changes": tuple(changes)}), card)
+
+
+def _changes(workload: Workload, window: Window, options: Options) -> Iterator[SizeChange]:
+    periods = periods_of(workload, window)
+    measures = [Measures(workload, period.size, period.pods, window, options.catalog) for period in periods]
+    for index, period in enumerate(periods[1:], 1):
+        before, after = measures[index - 1 : index + 1]
+        record = record_of(workload, before.size, after.size)
+        verdict, reason, signals = judge(before, after, period.start, options.max_slowdown)
+        following = periods[index + 1] if index + 1 < len(periods) else None
+        yield SizeChange(
+            at=datetime.fromtimestamp(period.start, UTC),
+            until=following and datetime.fromtimestamp(following.start, UTC),
+            before=before.size,
+            after=after.size,
+            by=record.by if record else "other",
+            verdict=verdict,
+            reason=reason,
+            signals=signals,
+            saving=saving_of(measures[0], after),
+            cards_before=before.cards,
+            cards_after=after.cards,
+        )
+
+
+def _with_remembered(
+    found: list[SizeChange], remembered: Sequence[SizeChange], workload: Workload
+) -> list[SizeChange]:
+    """A verdict stands when the window loses what it rested on. Once restored, new code gets a new try."""
+    changes = list(found)
+    for old in remembered:
+        same = [
+            change
+            for change in changes
+            if not (differing(change.before, old.before) or differing(change.after, old.after))
+        ]
+        if any(change.verdict == "regressed" for change in same):
+            continue
+        if same:
+            kept = {"verdict": old.verdict, "reason": old.reason, "signals": old.signals}
+            changes[changes.index(same[0])] = same[0].model_copy(update=kept)
+            continue
+        restored_at = old.until.timestamp() if old.restored and old.until else None
+        if not (
+            restored_at and any(edit.last_old_bucket > bucket_of(restored_at) for edit in workload.changes)
+        ):
+            changes.append(old.model_copy(update={"saving": None, "cards_before": None, "cards_after": None}))
+    return sorted(changes, key=lambda change: change.at) if remembered else changes
+
+
+def _as_of_now(change: SizeChange, now: Size, workload: Workload, card: GpuModel | None) -> SizeChange:
+    """Adds whether it has been restored and, while it has not, how to."""
+    regressed = change.verdict == "regressed"
+    restored = regressed and all(
+        any(gives_less(change.after, now, resource, card) for resource in signal.blames)
+        for signal in change.signals
+        if signal.blames
+    )
+    record, key, command = record_of(workload, change.before, change.after), workload.key, None
+    if record and record.by == "apply" and not restored:
+        command = undo_command(key.namespace, key.kind, key.name)
+    elif regressed and not restored:  # the entry's advice is the earlier size
+        command = "recommend patch --report report.json -f MANIFEST"
+    return change.model_copy(update={"restored": restored, "restore_command": command})

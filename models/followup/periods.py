@@ -1,0 +1,171 @@
+"""Parts a workload's history into the periods that it spent at each size."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+
+from models.devices.nvidia import WHOLE_GPU, mig_resource
+from models.followup.amounts import RESOURCES, differing, identity, with_resource
+from models.sizes import FIELDS, Resource, Size
+from models.sizing.timeline import bucket_end, pod_within
+from models.usage.buckets import Window, bucket_of
+from models.usage.pod_sizes import gpu_then
+from models.usage.workloads import PodUsage, RecordedChange, Workload
+
+_MOST_PERIODS = 20  # the newest; it bounds an entry's size
+_MOST_RETURNS = 2  # a size that comes back more often runs beside the others
+_NO_SIZE = Size()
+
+
+@dataclass(frozen=True)
+class SizePeriod:
+    size: Size
+    start: float
+    pods: tuple[PodUsage, ...]
+    """None of them has any use where the size is set but nothing has run with it yet."""
+
+
+def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
+    """Oldest first. There are none, or one, where the size never changed."""
+    if not workload.recorded_changes and _never_changed(workload):
+        return []
+    parts = sorted(
+        _sized_parts(workload, window), key=lambda pod: (pod.usage.first_bucket, pod.usage.last_bucket)
+    )
+    groups = [(key, list(pods)) for key, pods in groupby(parts, key=_key_of)]
+    if groups and max(Counter(key for key, _ in groups).values()) > _MOST_RETURNS:
+        together: dict[object, list[PodUsage]] = {}
+        for key, pods in groups:
+            together.setdefault(key, []).extend(pods)
+        groups = list(together.items())
+    periods = [
+        SizePeriod(
+            pods[0].size or _NO_SIZE,
+            max(bucket_end(pods[0].usage.first_bucket - 1), window.start),
+            tuple(pods),
+        )
+        for _, pods in groups
+    ]
+    if not periods:
+        return []
+    if _is_pending(workload, periods[-1].size):
+        record = record_of(workload, periods[-1].size, workload.current)
+        periods.append(SizePeriod(workload.current, record.at.timestamp() if record else window.end, ()))
+    # A pod that dies at once has no sample, and is the plainest sign of all.
+    unsampled = (pod for pod in workload.pods if pod.size and not pod.usage.length)
+    last = periods[-1]
+    alike = (pod for pod in unsampled if not differing(_held(pod, workload), last.size))
+    periods[-1] = replace(last, pods=(*last.pods, *alike))
+    return periods[-_MOST_PERIODS:]
+
+
+def record_of(workload: Workload, before: Size, after: Size) -> RecordedChange | None:
+    """The record of that change. Matched by size, since a CronJob's first run may come days after it."""
+    changed = set(differing(before, after))
+    for record in reversed(workload.recorded_changes):
+        edited = differing(record.before, record.after)
+        if changed.intersection(edited) and all(_as_asked(record.after, after, name) for name in edited):
+            return record
+    return None
+
+
+def _as_asked(asked: Size, held: Size, resource: Resource) -> bool:
+    if resource == "gpu" and asked.gpu and held.gpu:  # a request need not name the slice that it gets
+        return (asked.gpu.resource, asked.gpu.count) == (held.gpu.resource, held.gpu.count)
+    return identity(asked, resource) == identity(held, resource)
+
+
+def _never_changed(workload: Workload) -> bool:
+    """The usual case, and quick."""
+    current = workload.current
+    profile = current.gpu.profile if current.gpu else None
+    return all(
+        (pod.size is None or pod.size == current)
+        and all(held.device.profile == profile for held in pod.devices)
+        for pod in workload.pods
+    )
+
+
+def _key_of(pod: PodUsage) -> object:
+    return tuple(identity(pod.size or _NO_SIZE, resource) for resource in RESOURCES)
+
+
+def _held(pod: PodUsage, workload: Workload) -> Size:
+    size = pod.size or workload.current
+    return size.model_copy(update={"gpu": gpu_then(pod, size.gpu, workload.current.gpu)})
+
+
+def _sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
+    """Each pod with the size that it held. A pod's record has only its last, so some are cut in two."""
+    any_known = any(pod.size and pod.usage.length for pod in workload.pods)
+    for whole in workload.pods:
+        if not (pod := pod_within(whole, window)).usage.length:
+            continue
+        for start, end in pairwise(_edges(pod, workload.recorded_changes)):
+            part = pod_within(pod, Window(bucket_end(start), bucket_end(end)))
+            part = replace(part, usage=part.usage.trimmed())
+            if end < pod.usage.last_bucket:  # how it ended is of its last part
+                part = replace(
+                    part, restarts=0, waiting_reason=None, exit_code=None, failed=False, ended=True
+                )
+            size = _size_of_part(part, pod, workload)
+            guessed = pod.size is None and any_known and not differing(size, workload.current)
+            # No size at all may only mean that the metrics of requests were missing.
+            unset = size == _NO_SIZE and not any(
+                record.before == size for record in workload.recorded_changes
+            )
+            if part.usage.length and not (guessed or unset):
+                yield replace(part, size=size)
+
+
+def _edges(pod: PodUsage, records: Sequence[RecordedChange]) -> list[int]:
+    """The bucket before its first, the last before each change inside its life, and its last."""
+    first, last = pod.usage.first_bucket, pod.usage.last_bucket
+    inside = {bucket_of(record.at.timestamp()) - 1 for record in records}
+    devices = sorted(pod.devices, key=lambda held: held.usage.first_bucket)
+    inside.update(
+        old.usage.last_bucket
+        for old, new in pairwise(devices)
+        if old.device.profile != new.device.profile and old.usage.last_bucket <= new.usage.first_bucket + 1
+    )
+    return [first - 1, *sorted(edge for edge in inside if first <= edge < last), last]
+
+
+def _size_of_part(part: PodUsage, pod: PodUsage, workload: Workload) -> Size:
+    """Its pod's last size, without the changes that came later: in place, or to a StatefulSet's pod."""
+    size = _held(pod, workload)
+    for record in reversed(workload.recorded_changes):
+        changed = bucket_of(record.at.timestamp())
+        edited = differing(record.before, record.after)
+        later = part.usage.last_bucket < changed and (changed <= pod.usage.last_bucket or pod.size is None)
+        if later and all(_as_asked(record.after, size, name) for name in edited):
+            for resource in edited:
+                size = with_resource(size, record.before, resource)
+    if size.gpu and part.devices and not size.gpu.is_claim and (part.size is None or len(pod.devices) > 1):
+        profile = max(part.devices, key=lambda held: held.usage.length).device.profile
+        if profile != size.gpu.profile and (profile or part.size is None or _saw(pod, size.gpu.profile)):
+            name = mig_resource(profile) if profile and size.gpu.resource != WHOLE_GPU else WHOLE_GPU
+            size = size.model_copy(
+                update={"gpu": size.gpu.model_copy(update={"resource": name, "profile": profile})}
+            )
+    return size
+
+
+def _saw(pod: PodUsage, profile: str | None) -> bool:
+    return any(held.device.profile == profile for held in pod.devices)
+
+
+def _is_pending(workload: Workload, last: Size) -> bool:
+    """Whether the owner now asks for a size that no pod has had. Defaults and autoscalers do not count."""
+    current = workload.current
+    if record := record_of(workload, last, current):
+        return record.by == "apply"
+    if any(record.after == last for record in workload.recorded_changes):  # the template never had it
+        return False
+    return any(
+        getattr(current, field) is not None and getattr(current, field) != getattr(last, field)
+        for resource in differing(last, current)
+        if resource not in workload.autoscalers
+        for field in FIELDS[resource]
+    )

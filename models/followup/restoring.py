@@ -1,0 +1,95 @@
+"""Keeps a size that regressed out of the advice, and advises the earlier one while it is in force."""
+
+from models.devices.catalog import GpuModel
+from models.findings import Finding, FindingCode
+from models.followup.amounts import RESOURCES, differing, gives_less, spelt, with_resource
+from models.report import Outcome, Recommendation, Step, TermSizes
+from models.size_changes import SizeChange
+from models.sizes import MODEL_NAMES, Resource, Size
+
+_CLEAR_OF = 1.25  # less than this above a size that failed is the same size
+_SMALLER_GPUS = ("fraction", "time-slicing", "lower-reservation", "fewer-gpus")
+
+
+def without_regressed_sizes(entry: Recommendation, card: GpuModel | None) -> Recommendation:
+    for change in entry.changes:
+        if change.verdict == "regressed":
+            entry = _without(entry, change, card)
+    return entry
+
+
+def _without(entry: Recommendation, change: SizeChange, card: GpuModel | None) -> Recommendation:
+    def safe(size: Size) -> Size:
+        return size if entry.has(FindingCode.IGNORED) else _safe_size(size, entry.current, change, card)
+
+    sizes = {model: safe(entry.size(model)) for model in MODEL_NAMES}
+    finding = _finding(change, entry)
+    steps = (
+        Step(
+            resource=name, model=model, text=f"It is {spelt(size, name)} instead, because of {finding.code}."
+        )
+        for model, size in sizes.items()
+        for name in differing(entry.size(model), size)
+    )
+    keeps_gpu = "gpu" in change.blamed or not change.restored
+    return entry.model_copy(
+        update={
+            **sizes,
+            "terms": {
+                term: TermSizes(cost=safe(pair.cost), performance=safe(pair.performance))
+                for term, pair in entry.terms.items()
+            },
+            "outcomes": {
+                model: outcome if sizes[model].gpu == entry.size(model).gpu else Outcome()
+                for model, outcome in entry.outcomes.items()
+            },
+            "alternatives": tuple(
+                option for option in entry.alternatives if not (keeps_gpu and option.type in _SMALLER_GPUS)
+            ),
+            "findings": (finding, *entry.findings),
+            "steps": (*entry.steps, *steps),
+        }
+    )
+
+
+def _safe_size(advised: Size, current: Size, change: SizeChange, card: GpuModel | None) -> Size:
+    """Until it is restored nothing shrinks. After that, what was to blame stays clear of what failed."""
+    for resource in RESOURCES:
+        blamed = resource in change.blamed
+        if blamed and not change.restored and _can_be_set(change.before, resource):
+            if not gives_less(change.before, advised, resource, card) or gives_less(
+                advised, change.before, resource, card
+            ):
+                advised = with_resource(advised, change.before, resource)
+        elif gives_less(advised, current, resource, card) and (
+            not change.restored or (blamed and _is_near(advised, change.after, resource, card))
+        ):
+            advised = with_resource(advised, current, resource)
+    return advised
+
+
+def _is_near(advised: Size, failed: Size, resource: Resource, card: GpuModel | None) -> bool:
+    if resource == "gpu":  # the next slice up may add only compute, or only memory
+        return not gives_less(failed, advised, resource, card) or gives_less(advised, failed, resource, card)
+    return gives_less(advised, failed, resource, card, _CLEAR_OF)
+
+
+def _can_be_set(size: Size, resource: Resource) -> bool:
+    """A claim's devices are not part of a size."""
+    return not (resource == "gpu" and size.gpu and size.gpu.is_claim)
+
+
+def _finding(change: SizeChange, entry: Recommendation) -> Finding:
+    earlier, failed = (
+        ", ".join(spelt(size, name) for name in change.blamed) for size in (change.before, change.after)
+    )
+    seen = f"On {change.at:%Y-%m-%d} it went from {earlier} to {failed}. {change.reason}"
+    if change.restored:
+        message = f"{seen} That has been restored, and is not advised again."
+        return Finding(code=FindingCode.REGRESSED_BEFORE, message=message, keeps=change.blamed)
+    remedy = f"To restore it, run `{change.restore_command}`."
+    if entry.has(FindingCode.IGNORED):
+        remedy = "It has opted out of advice, so restore it by hand."
+    elif change.by == "webhook":
+        remedy = f"The webhook now leaves its runs as submitted. {remedy}"
+    return Finding(code=FindingCode.REGRESSED, message=f"{seen} {remedy}", keeps=RESOURCES)
