@@ -107,6 +107,7 @@ class Prometheus:
             binaries.binary("prometheus"),
             f"--web.listen-address={self._address}",
             "--web.enable-remote-write-receiver",
+            "--storage.tsdb.path=data",  # Debian's build has another default
             "--storage.tsdb.retention.time=100y",
             "--storage.tsdb.min-block-duration=20y",
             "--storage.tsdb.max-block-duration=20y",
