@@ -25,7 +25,8 @@ _LIMIT_MIB = 16
 
 
 class _Regression(Value):
-    workload: WorkloadKey
+    workload: tuple[str, str, str, str | None, str]
+    """A WorkloadKey."""
     change: SizeChange
 
 
@@ -39,7 +40,7 @@ def recall(store: Path, namespace: str, end: float) -> Remembered:
     found: dict[WorkloadKey, list[SizeChange]] = defaultdict(list)
     for kept in _read(_path(store, namespace)):
         if 0 <= end - kept.change.at.timestamp() <= _KEPT_FOR.total_seconds():
-            found[kept.workload].append(kept.change)
+            found[WorkloadKey(*kept.workload)].append(kept.change)
     return found
 
 
