@@ -32,8 +32,8 @@ _EXITS = {
 class Kubelet(Poller):
     """Acts on one namespace, or on all."""
 
-    def __init__(self, control_plane, namespace=None, fate=lambda pod: READY):
-        super().__init__(every_seconds=0.15)
+    def __init__(self, control_plane, namespace=None, fate=lambda pod: READY, every_seconds=0.15):
+        super().__init__(every_seconds)
         self.fate = fate
         self._api = control_plane
         self._namespace = namespace

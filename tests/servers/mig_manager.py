@@ -56,8 +56,8 @@ def known_layouts(control_plane):
 class MigManager(Poller):
     """Start it once the nodes exist. `made` lists each (node, layout); `harms` what should never be."""
 
-    def __init__(self, control_plane):
-        super().__init__(every_seconds=0.1)
+    def __init__(self, control_plane, every_seconds=0.1):
+        super().__init__(every_seconds)
         self.fate = lambda node, layout: WORKS
         self.made, self.harms = [], []
         self._api = control_plane

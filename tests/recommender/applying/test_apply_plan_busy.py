@@ -172,9 +172,10 @@ def test_undo_keeps_a_hole_closed_while_slices_remain_and_a_limit_that_someone_c
     assert site.api.get(limits[0])["spec"]["hard"][key] == "2" and site.rig.is_as(limits[1])
 
 
-def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site):
+def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site, request):
     rig, key = site.rig, f"requests.{SLICE.resource}"
     limit = site.api.create(quota(rig.namespace, {"nvidia.com/gpu": 3}))
+    request.addfinalizer(lambda: site.api.delete(limit))
     first = Plan.model_validate_json(site.plan(["a"]).read_text())
     ok(site.apply(rig.save(first), "--yes", "--patch-quotas"))
     assert site.api.get(limit)["spec"]["hard"][key] == "0"
