@@ -87,6 +87,8 @@ def _move_status(run: ApplyRun, move: WorkloadResize) -> _MoveStatus:
         kind = move.kind_in(session.kinds)
         if owner is None and kind and kind.live_patch != "never":
             return _MoveStatus(move)  # it is gone
+        if owner is None and _runs_have_moved(session, move):
+            return _MoveStatus(move)
         pods = [pod for pod in owner.pods(session.client) if not has_ended(pod)] if owner else []
         if move.workload in run.would_change:
             return _MoveStatus(move, pods)
@@ -103,6 +105,21 @@ def _move_status(run: ApplyRun, move: WorkloadResize) -> _MoveStatus:
     return _MoveStatus(
         move, pods, opt_in or "Run this again once it has room and no limit on the run holds it."
     )
+
+
+def _runs_have_moved(session: Session, move: WorkloadResize) -> bool:
+    """For a pool of runs, which has no object of its own: whether all that run now have the new GPU."""
+    namespace, prefix = move.workload.namespace, f"{move.workload.name}-"
+    held = {
+        resource
+        for pod in session.client.try_list(f"/api/v1/namespaces/{namespace}/pods") or ()
+        if pod["metadata"]["name"].startswith(prefix) and not has_ended(pod)
+        for resource in gpus_of(pod)
+    }
+    changed = [advice for advice in move.containers if advice.wanted.gpu != advice.current.gpu]
+    wanted = {advice.wanted.gpu.resource for advice in changed if advice.wanted.gpu}
+    old = {advice.current.gpu.resource for advice in changed if advice.current.gpu}
+    return bool(held & wanted) and not held & old
 
 
 def _has_moved(owner: Owner, move: WorkloadResize) -> bool:
