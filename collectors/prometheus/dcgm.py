@@ -64,7 +64,7 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
     activity = partial(share, peak=Metric.GPU_PEAK, mean=Metric.GPU_MEAN)
     # Most cards never use their video engines, so only those that did are read in full.
     video = (
-        share(names.ENCODER, peak=Metric.GPU_ENCODER_PEAK),
+        share(names.ENCODER, peak=Metric.GPU_ENCODER_PEAK, wanted=_may_encode(reader, catalog)),
         share(names.DECODER, peak=Metric.GPU_DECODER_PEAK),
     )
     in_use = reader.ever_positive(*(gauge.queries()[0] for gauge in video))
@@ -107,6 +107,18 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
             if (row := usage.series.get(metric)) is not None:
                 row[row == 0] = np.nan  # as on a card that was not read in full
     return merged(_of_device(key, usage) for key, usage in found.items())
+
+
+def _may_encode(reader: Reader, catalog: Catalog) -> dict[SeriesKey, None]:
+    """The devices that have a video encoder, or may. Exporters give a series of zeros for the others too."""
+
+    @lru_cache
+    def has_encoder(model_name: str) -> bool:
+        return (model := catalog.find(model_name)) is None or model.has_encoder
+
+    families = (names.GPU_UTIL, names.ENGINE_ACTIVE, names.SM_ACTIVE, names.FRAMEBUFFER)
+    keys = (key for family in families for key in reader.keys(family, DEVICE_LABELS))
+    return {key: None for key in keys if has_encoder(key.extra[_MODEL])}
 
 
 def _of_device(key: SeriesKey, usage: Usage) -> tuple[tuple[str, str, Device], Usage]:

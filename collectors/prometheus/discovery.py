@@ -90,16 +90,30 @@ def pod_and_container(labels: Labels) -> tuple[str, str]:
 
 
 class SeriesIndex:
-    """The series of one namespace in a window."""
+    """The series of one namespace in a window. Metrics that few pods need are listed on first use."""
 
-    def __init__(self, namespace: str) -> None:
-        self._namespace = namespace
+    def __init__(self, prometheus: Prometheus, namespace: str, window: Window) -> None:
+        self._prometheus, self._namespace, self._window = prometheus, namespace, window
+        self._unlisted = set(chain(*names.SELDOM_READ))
         self._sources: dict[str, dict[tuple[LabelStyle, str], MetricSource]] = defaultdict(dict)
-        self._lock = threading.Lock()
+        self._adding, self._listing = threading.Lock(), threading.Lock()
+        self._list([name for name in chain(*names.ALL) if name not in self._unlisted])
 
-    def add(self, reply: Iterable[Labels]) -> None:
+    def _list(self, metric_names: list[str]) -> None:
+        selectors = []
+        for name in in_both_cases(metric_names):
+            # A pod has a series for each of five phases; only one matters.
+            phase = [matcher("phase", "=", "Running")] if name in names.PHASE else []
+            for label in NAMESPACE_LABELS:
+                if label != "pod_namespace" or name.lower().startswith("dcgm_"):
+                    scope = matcher(label, "=", self._namespace)
+                    selectors.append(self._prometheus.selector(name, scope, *phase))
+        list_series(self._prometheus, selectors, self._window, self._namespace, self._add)
+        self._settle(metric_names)
+
+    def _add(self, reply: Iterable[Labels]) -> None:
         """Takes series as the server spells them. Those of no pod or of another namespace are left out."""
-        with self._lock:
+        with self._adding:
             for written in reply:
                 labels = canonical(written)
                 name, style = labels.get("__name__", ""), label_style_of(labels)
@@ -113,15 +127,22 @@ class SeriesIndex:
                 if written.keys() != labels.keys():
                     source.written_labels.update((canonical_key(label), label) for label in written)
 
-    def settle(self) -> None:
+    def _settle(self, metric_names: list[str]) -> None:
         """Drops series that were listed twice, and sorts the rest, since replies come in any order."""
-        for sources in self._sources.values():
-            for source in sources.values():
+        for name in metric_names:
+            for source in self._sources.get(name, {}).values():
                 distinct = {tuple(labels.values()): labels for labels in source.series}
                 source.series[:] = [distinct[values] for values in sorted(distinct)]
 
     def sources(self, metric_names: Iterable[str]) -> list[MetricSource]:
-        by_style = [self._sources.get(name, {}) for name in metric_names]
+        asked = list(metric_names)
+        if not self._unlisted.isdisjoint(asked):
+            with self._listing:
+                families = (family for family in names.SELDOM_READ if not family.keys().isdisjoint(asked))
+                if missing := [name for name in chain(*families) if name in self._unlisted]:
+                    self._list(missing)
+                    self._unlisted = self._unlisted.difference(missing)
+        by_style = [self._sources.get(name, {}) for name in asked]
         return [sources[key] for sources in by_style for key in sorted(sources)]
 
     def series(self, metric_names: Iterable[str]) -> Iterator[Labels]:
@@ -141,20 +162,6 @@ def _names_a_workload(name: str, style: LabelStyle, labels: Labels) -> bool:
     if name in _CADVISOR:
         return bool(style.pod) and labels.get(style.container, "POD") != "POD"
     return name not in _DCGM or bool(pod_and_container(labels)[0])
-
-
-def discover(prometheus: Prometheus, namespace: str, window: Window) -> SeriesIndex:
-    selectors = []
-    for name in in_both_cases(chain(*names.ALL)):
-        # A pod has a series for each of five phases; only one matters.
-        phase = [matcher("phase", "=", "Running")] if name in names.PHASE else []
-        for label in NAMESPACE_LABELS:
-            if label != "pod_namespace" or name.lower().startswith("dcgm_"):
-                selectors.append(prometheus.selector(name, matcher(label, "=", namespace), *phase))
-    index = SeriesIndex(namespace)
-    list_series(prometheus, selectors, window, namespace, index.add)
-    index.settle()
-    return index
 
 
 def namespaces_with_metrics(prometheus: Prometheus, window: Window) -> list[str]:

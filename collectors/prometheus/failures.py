@@ -7,11 +7,11 @@ from collectors.prometheus import names
 from collectors.prometheus.promql import duration
 from collectors.prometheus.queries import (
     MetricQuery,
+    OverTime,
     RangeSelector,
     SeriesByContainer,
     buckets_where,
     joined,
-    over_time,
 )
 from collectors.prometheus.reader import Reader
 from models.usage.buckets import Metric, Usage, merge
@@ -25,8 +25,8 @@ def read_failures(reader: Reader) -> SeriesByContainer:
         MetricQuery(
             Metric.RESTARTS, names.RESTARTS, _rise, wanted=reader.nonzero_counters(names.RESTARTS, "uid")
         ),
-        MetricQuery(Metric.OOM_LIMIT, names.LAST_REASON, over_time("max", " > 0"), filters=_OOM),
-        MetricQuery(Metric.OOM_LIMIT, names.END_REASON, over_time("max", " > 0"), filters=_OOM),
+        MetricQuery(Metric.OOM_LIMIT, names.LAST_REASON, OverTime("max", only_positive=True), filters=_OOM),
+        MetricQuery(Metric.OOM_LIMIT, names.END_REASON, OverTime("max", only_positive=True), filters=_OOM),
         # The kernel may kill a child process and leave the container running. Only cAdvisor sees that.
         MetricQuery(
             Metric.OOM_LIMIT, names.OOM_EVENTS, _rise, wanted=reader.nonzero_counters(names.OOM_EVENTS, "id")

@@ -19,11 +19,11 @@ from collectors.prometheus.queries import (
     Buckets,
     LabelFilters,
     MetricQuery,
+    OverTime,
     RangeSelector,
     SeriesByContainer,
     SeriesKey,
     joined,
-    over_time,
 )
 from collectors.prometheus.reader import USUAL_INTERVAL_SECONDS, Reader
 from models.usage.buckets import Metric, Usage
@@ -41,7 +41,7 @@ class Gauge:
 
     def queries(self) -> list[MetricQuery]:
         return [
-            MetricQuery(metric, self.names, over_time(function), self.labels, self.filters, self.wanted)
+            MetricQuery(metric, self.names, OverTime(function), self.labels, self.filters, self.wanted)
             for function, metric in self.reductions
         ]
 
@@ -57,7 +57,7 @@ def read_gauges(reader: Reader, *gauges: Gauge) -> list[SeriesByContainer]:
         [
             replace(gauge, names={name: unit})
             for name, unit in gauge.names.items()
-            if reader.index.sources([name])
+            if gauge.wanted != {} and reader.index.sources([name])
         ]
         for gauge in gauges
     ]

@@ -80,3 +80,5 @@ KUBE_STATE = (
     (POD_INFO, POD_OWNER, POD_LABELS, REPLICA_SET_OWNER, JOB_OWNER, JOB_LABELS),
 )
 ALL = (*DCGM, *CADVISOR, KV_CACHE, QUEUE, *KUBE_STATE)
+SELDOM_READ = (MEMORY_ACTIVE, ENCODER, POWER, RSS, PERIODS)
+"""Read only where other metrics call for them, and listed only then."""

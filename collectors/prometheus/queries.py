@@ -46,16 +46,22 @@ class RangeSelector(NamedTuple):
         return f"{self.selector}[{half_open(self.seconds)}]"
 
 
-def over_time(function: str, condition: str = "") -> Callable[[RangeSelector], str]:
-    """Builds `<function>_over_time(...)`, followed by a condition such as ` > 0`."""
-    return lambda selected: f"{function}_over_time({selected.range}){condition}"
+@dataclass(frozen=True)
+class OverTime:
+    """Builds `<function>_over_time(...)`, which can also be worked out from raw samples."""
+
+    function: str  # max, avg, sum or count
+    only_positive: bool = False
+
+    def __call__(self, selected: RangeSelector) -> str:
+        return f"{self.function}_over_time({selected.range}){' > 0' if self.only_positive else ''}"
 
 
 @dataclass(frozen=True)
 class MetricQuery:
     metric: Metric  # the name under which the values come back
     names: MetricNames
-    expression: Callable[[RangeSelector], str] = over_time("max")  # noqa: RUF009
+    expression: Callable[[RangeSelector], str] = OverTime("max")
     labels: tuple[str, ...] = ()  # that tell series of one container apart
     filters: LabelFilters = ()
     wanted: Mapping[SeriesKey, Buckets | None] | None = None  # None is all keys, or all buckets

@@ -7,30 +7,25 @@ from itertools import chain, compress
 
 import numpy as np
 
-from collectors.prometheus.client import Prometheus, RangeQuery
-from collectors.prometheus.discovery import NAMESPACE_LABELS, MetricSource, discover
+from collectors.prometheus.client import Prometheus, RangeQuery, SeriesValues
+from collectors.prometheus.discovery import NAMESPACE_LABELS, MetricSource, SeriesIndex
 from collectors.prometheus.labels import Labels, canonical
-from collectors.prometheus.names import (
-    DCGM,
-    FRAMEBUFFER,
-    KUBE_STATE,
-    PHASE,
-    POD_INFO,
-    WORKING_SET,
-    MetricNames,
-)
+from collectors.prometheus.names import PHASE, MetricNames
 from collectors.prometheus.promql import duration, matcher, one_of
 from collectors.prometheus.queries import (
     Buckets,
     MetricQuery,
+    OverTime,
     RangeSelector,
     SeriesByContainer,
     SeriesKey,
     key_of,
     merged,
-    over_time,
 )
-from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window
+from collectors.prometheus.raw_samples import RawSamples, fetch_raw
+from collectors.prometheus.transport import OverloadedError
+from collectors.prometheus.turnover import Turnover
+from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
 
 USUAL_INTERVAL_SECONDS = 30
 """Between samples, where there are too few to tell."""
@@ -42,6 +37,7 @@ ANY_METRIC = Metric.RUNNING_SECONDS
 
 _MAX_SPANS = 4  # so that the number of queries does not grow with the number of pods
 _MIN_GAP_STEPS = 16
+_MAX_RAW_SAMPLES = 64  # in the average series; sending more costs as much as a range query
 _COMMON_INTERVALS = (1, 5, 10, 15, 20, 30, 60, 120, 300)
 
 
@@ -53,30 +49,36 @@ class Reader:
         self.tail_seconds = window.end % BUCKET_SECONDS
         self.first = window.first_bucket - 1
         self.last = window.last_bucket + (not self.tail_seconds)
-        self.index = discover(prometheus, namespace, Window((self.first - 1) * BUCKET_SECONDS, window.end))
+        self.index = SeriesIndex(prometheus, namespace, Window((self.first - 1) * BUCKET_SECONDS, window.end))
         self.queries: set[str] = set()
         self._known_keys: dict[object, list[SeriesKey]] = {}
-        self._shares_at_once: dict[tuple[str, ...], float] = {}
+        self._turnover = Turnover(prometheus, namespace, window, self.index)
+        self._raw_samples: dict[str, list[RawSamples] | None] = {}  # by selector
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
         """The result of each query. They are sent together, so that the server is never left waiting."""
-        planned = [
-            (position, source, request)
-            for position, query in enumerate(queries)
-            for source in self.index.sources(query.names)
-            for request in self._range_queries(query, source)
-        ]
-        replies = self.prometheus.query_ranges([request for _, _, request in planned], self.namespace)
+        replies: list[tuple[int, MetricSource, Iterable[SeriesValues]]] = []
+        planned: list[tuple[int, MetricSource, RangeQuery]] = []
+        for position, query in enumerate(queries):
+            for source in self.index.sources(query.names) if query.wanted != {} else ():
+                requests = list(self._range_queries(query, source))
+                if (reduced := self._from_raw_samples(query, source, requests)) is not None:
+                    replies.append((position, source, reduced))
+                else:
+                    planned += [(position, source, request) for request in requests]
+        ranges = self.prometheus.query_ranges([request for _, _, request in planned], self.namespace)
+        replies += [(*plan[:2], reply) for plan, reply in zip(planned, ranges, strict=True)]
         parts: list[list[tuple[SeriesKey, Usage]]] = [[] for _ in queries]
-        for (position, source, _), reply in zip(planned, replies, strict=True):
+        for position, source, reply in replies:
             query = queries[position]
             unit = 1 if query.counts else query.names[source.name]
+            is_mean = query.expression == OverTime("avg")
             for labels, first_bucket, values in reply:
                 key = key_of(labels, query.labels)
                 if self._is_ours(labels, key) and (query.wanted is None or key in query.wanted):
-                    parts[position].append(
-                        (key, Usage(first_bucket, {query.metric: values if unit == 1 else values / unit}))
-                    )
+                    row = _without_rounding_error(values) if is_mean else values
+                    usage = Usage(first_bucket, {query.metric: row if unit == 1 else row / unit})
+                    parts[position].append((key, usage))
         return [_only_wanted(merged(found), query) for found, query in zip(parts, queries, strict=True)]
 
     def latest(self, names: MetricNames, labels: tuple[str, ...] = ()) -> dict[SeriesKey, float]:
@@ -100,7 +102,7 @@ class Reader:
 
     def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
         """For each query, the keys with any sample above zero. Long steps and empty replies make it cheap."""
-        positive = over_time("max", " > 0")
+        positive = OverTime("max", only_positive=True)
         coarse = (replace(query, expression=positive, step_buckets=COARSE_STEP_BUCKETS) for query in queries)
         return [dict.fromkeys(found) for found in self.read(*coarse)]
 
@@ -148,8 +150,6 @@ class Reader:
 
     def _range_queries(self, query: MetricQuery, source: MetricSource) -> Iterator[RangeQuery]:
         """Narrows a query to the pods and the stretches of time that are wanted."""
-        if query.wanted is not None and not query.wanted:
-            return
         keys = self._keys(source, query.labels)
         if query.filters:
             keys = list(compress(keys, map(query.passes_filters, source.series)))
@@ -158,7 +158,7 @@ class Reader:
         if not pods or not source.style.pod:
             return
         step = BUCKET_SECONDS * query.step_buckets
-        matchers = [matcher(source.written(label), sign, value) for label, sign, value in query.filters]
+        matchers = _filters(query, source)
         # Grouping costs the server more than it saves, unless there are copies to drop.
         grouped = len(keys) > 1.5 * len(set(keys))
 
@@ -177,26 +177,39 @@ class Reader:
         for start, end, seconds in self._spans((wanted[key] for key in keys if key in wanted), step):
             request = RangeQuery(expression(seconds), start, end, series, step)
             if request.steps > 1 and series * request.steps > self.prometheus.max_points:
-                request = replace(request, share_at_once=self._share_at_once(source))
+                request = replace(request, share_at_once=self._turnover.share_at_once(source))
             yield request
 
-    def _share_at_once(self, source: MetricSource) -> float:
-        """The largest share of an exporter's series that exist at one time. Short jobs make it tiny."""
-        family: tuple[str, ...] = tuple(WORKING_SET)
-        if source.name in chain(*DCGM):
-            family = tuple(FRAMEBUFFER)
-        elif source.name in chain(*KUBE_STATE):  # which lists a pod from its creation to its deletion
-            family = (POD_INFO,)
-        if family not in self._shares_at_once:
-            step, sources = COARSE_STEP_BUCKETS * BUCKET_SECONDS, self.index.sources(family)
-            end = int(self.window.end)
-            start = end - int(self.window.seconds) // step * step
-            counts = [RangeQuery(f"count({self.selector(own)})", start, end, 1, step) for own in sources]
-            replies = chain(*self.prometheus.query_ranges(counts, self.namespace))
-            at_once = sum(float(np.nanmax(reply.values)) for reply in replies)
-            total = sum(len(own.series) for own in sources)
-            self._shares_at_once[family] = min(at_once / total, 1) if total else 1
-        return self._shares_at_once[family]
+    def _from_raw_samples(
+        self, query: MetricQuery, source: MetricSource, requests: list[RangeQuery]
+    ) -> Iterator[SeriesValues] | None:
+        """The reply to those range queries, from raw samples. None where the server does it for less."""
+        reduction = query.expression
+        if not isinstance(reduction, OverTime) or query.step_buckets > 1:
+            return None
+        sparse = max((request.series for request in requests if request.share_at_once < 1), default=0)
+        if 4 * sparse < len(source.series):  # they do not come and go, or only a few of them are wanted
+            return None
+        selector = self.selector(source, *_filters(query, source))
+        if selector not in self._raw_samples:
+            self._raw_samples[selector] = self._fetch_if_few(source, selector)
+        replies = self._raw_samples[selector]
+        return None if replies is None else chain(*(reply.reduced(reduction) for reply in replies))
+
+    def _fetch_if_few(self, source: MetricSource, selector: str) -> list[RawSamples] | None:
+        # VictoriaMetrics gives staleness markers as samples, which would pass for junk.
+        if self.prometheus.rate_looks_back(self.window.end, self.namespace):
+            return None
+        start, end = (self.first - 1) * BUCKET_SECONDS, int(self.window.end)
+        if not end % BUCKET_SECONDS:
+            end = self.last * BUCKET_SECONDS
+        try:
+            each = self._turnover.samples_in_series(source)
+            if each > _MAX_RAW_SAMPLES:
+                return None
+            return fetch_raw(self.prometheus, self.namespace, selector, start, end, each * len(source.series))
+        except OverloadedError:  # range queries can be halved until they fit
+            return None
 
     def _spans(self, wanted: Iterable[Buckets | None], step: int) -> Iterator[tuple[int, int, float]]:
         """The first and last step of a few stretches that cover the buckets, and the seconds in a step."""
@@ -218,20 +231,32 @@ class Reader:
                 yield int(span[0]), int(span[-1]), step
 
 
+def _filters(query: MetricQuery, source: MetricSource) -> list[str]:
+    return [matcher(source.written(label), sign, value) for label, sign, value in query.filters]
+
+
+def _without_rounding_error(means: Array) -> Array:
+    """To nine decimals. Servers, and we, add samples up in different ways, which moves the last digits."""
+    return np.rint(means.clip(-1e290, 1e290) * 1e9) / 1e9
+
+
 def _only_wanted(found: SeriesByContainer, query: MetricQuery) -> SeriesByContainer:
     """A query covers more pods and time than were wanted. What is kept must not depend on that."""
     if query.wanted is None:
         return found
     kept = {}
     for key, usage in found.items():
+        values = usage.series[query.metric]
         if (buckets := query.wanted[key]) is not None:
-            values, positions = usage.series[query.metric], buckets - usage.first_bucket
+            positions = buckets - usage.first_bucket
             positions = positions[(positions >= 0) & (positions < len(values))]
             if len(positions) < len(values):
                 chosen = values[positions]
                 values[:] = np.nan
                 values[positions] = chosen
-        if (trimmed := usage.trimmed()).series:
+        if not (math.isnan(values[0]) or math.isnan(values[-1])):  # the usual case, and quick
+            kept[key] = usage
+        elif (trimmed := usage.trimmed()).series:
             kept[key] = trimmed
     return kept
 

@@ -15,12 +15,12 @@ from collectors.prometheus.containers import ContainerUsage, counter_range
 from collectors.prometheus.queries import (
     Buckets,
     MetricQuery,
+    OverTime,
     RangeSelector,
     SeriesByContainer,
     SeriesKey,
     buckets_where,
     merged,
-    over_time,
 )
 from collectors.prometheus.reader import Reader
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, merge
@@ -47,9 +47,9 @@ def with_running_time(
         return f"deriv({counter_range(selected, interval)})"
 
     sampled = merged((key.pod, _sampled_flags(usage)) for key, usage in found.items())
-    in_phase = over_time("sum", " > 0")
+    in_phase = OverTime("sum", only_positive=True)
     counts, slopes, phases = reader.read(
-        MetricQuery(_SECONDS, names.WORKING_SET, over_time("count"), wanted=edges),
+        MetricQuery(_SECONDS, names.WORKING_SET, OverTime("count"), wanted=edges),
         MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, slope, wanted=partly_run),
         MetricQuery(_SECONDS, names.PHASE, in_phase, filters=_RUNNING, wanted=_unsampled(reader, sampled)),
     )

@@ -37,6 +37,8 @@ class GpuModel(Value):
     """Smallest first; the last is the whole card as one instance. Empty without MIG."""
     unlisted_mig: bool = False
     """It has MIG, but `profiles` is empty since their usable sizes are not known."""
+    has_encoder: bool = True
+    """False if it is known to have no video encoder (NVENC), so that its use need not be read."""
 
     def profile(self, name: str | None) -> MigProfile | None:
         """A variant such as `1g.5gb+me` is sized like its base profile."""

@@ -58,10 +58,10 @@ def assert_same_tracks(found, expected):
 @pytest.mark.parametrize("generation", ["old", "new", "legacy"])
 def test_video_engines_are_read_as_shares(prometheus, generation):
     scene = Scene(prometheus, hours=6, generation=generation)
-    scene.pod("encodes", gpus=[Gpu(util=0, encoder=98)])
+    scene.pod("encodes", gpus=[Gpu("Tesla T4", util=0, encoder=98)])
     scene.pod("decodes", gpus=[Gpu(decoder=spike(0, 90, scene.ago(hours=3), 60))])
-    scene.pod("just-now", gpus=[Gpu(encoder=change(0, 40, scene.ago(minutes=1)))])
-    scene.pod("junk", gpus=[Gpu(encoder=spike(0, 2147483632, scene.ago(hours=3), 60))])
+    scene.pod("just-now", gpus=[Gpu("A card of tomorrow", encoder=change(0, 40, scene.ago(minutes=1)))])
+    scene.pod("junk", gpus=[Gpu("Tesla T4", encoder=spike(0, 2147483632, scene.ago(hours=3), 60))])
     measured = read(scene)
     assert values(measured, "encodes", Metric.GPU_ENCODER_PEAK) == pytest.approx([0.98] * 25)
     assert values(measured, "decodes", Metric.GPU_DECODER_PEAK) == pytest.approx([0.9])
@@ -181,10 +181,48 @@ def test_short_jobs_take_few_chunks_and_read_the_same(short_jobs, start_proxy):
     proxy = start_proxy(short_jobs.prometheus.url)
     chunked = read(short_jobs, Prometheus(PrometheusAccess(proxy.url), max_query_points=1000))
     assert_same_tracks(chunked, read(short_jobs))
-    ranges = [
-        request for request in proxy.requests if request.query.startswith("max_over_time(DCGM_FI_DEV_FB")
-    ]
+    ranges = [request for request in proxy.requests if request.query.startswith("rate(container_cpu")]
     assert 1 < len(ranges) <= 5  # 12, if all 60 pods were taken to run throughout
+
+
+def test_what_cannot_change_advice_is_neither_listed_nor_read(short_jobs, start_proxy):
+    """An A100 has no encoder, and these pods are neither pinned at 0 or 100% nor near their memory limit."""
+    proxy = start_proxy(short_jobs.prometheus.url)
+    read(short_jobs, Prometheus(PrometheusAccess(proxy.url)))
+    asked = repr(proxy.requests)
+    assert "DEC_UTIL" in asked and "kube_pod_owner" in asked
+    assert not [name for name in ("ENC_UTIL", "POWER_USAGE", "MEM_COPY", "memory_rss") if name in asked]
+
+
+@pytest.mark.parametrize(("past_the_grid", "duplicate"), [(0, False), (420, True)])
+def test_raw_samples_give_the_same_buckets_as_range_queries(
+    prometheus, start_proxy, past_the_grid, duplicate
+):
+    end = time.time() // 900 * 900 - 1800 + past_the_grid
+    scene = Scene(prometheus, end=end, hours=24, duplicate=duplicate, omit=("pod-level", "other-phases"))
+    for run in range(16):
+        start = scene.ago(minutes=97 * run + 10)
+        odd = (None, 2147483632, -1, 0)[run % 4]  # a gap of two whole buckets, junk, and idleness
+        util = spike(noise(1, 99, run), odd, start + 300, 1800 if odd is None else 120)
+        memory = None if run == 5 else noise(GIB, 2 * GIB, run)
+        gpu = Gpu(util=util, profile="1g.5gb" if run % 3 == 0 else None)
+        scene.pod(f"run-{run}", start=start, stop=start + 2700, memory=memory, gpus=[gpu], **RESOURCES)
+    labels = {"namespace": scene.namespace, "pod": "not-a-number", "container": "app", "UUID": "GPU-1"}
+    life = {"start": scene.ago(hours=2), "stop": scene.ago(hours=1)}
+    scene.telemetry.raw("DCGM_FI_DEV_GPU_UTIL", labels, spike(7, None, scene.ago(minutes=99), 60), **life)
+
+    def is_raw(request):
+        return request.path.endswith("/query") and request.query.endswith("999ms]")
+
+    expected = read(scene)
+    for faults in ((), lambda request: status(413) if is_raw(request) else None):
+        proxy = start_proxy(prometheus.url, faults=faults)
+        assert_same_tracks(
+            read(scene, Prometheus(PrometheusAccess(proxy.url), max_query_points=400)), expected
+        )
+        assert any(is_raw(request) and "FB_USED" in request.query for request in proxy.requests)
+        reduced = [request for request in proxy.requests if "max_over_time(DCGM_FI_DEV_FB" in request.query]
+        assert bool(reduced) == bool(faults)
 
 
 def test_a_second_of_503s_leaves_no_lasting_cost(short_jobs, start_proxy):
