@@ -1,32 +1,45 @@
 """The changes of size that `apply` and the webhook have recorded on an owner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from models.devices.requests import read_size
 from models.errors import RightsizerError
-from models.kube.kinds import ContainerRef
+from models.kube.kinds import ContainerRef, Kind
+from models.resize import submissions
+from models.resize.edits import Edit
 from models.resize.records import read_steps
+from models.size_changes import ChangedBy
 from models.usage.workloads import RecordedChange
-from models.values import Json, put
+from models.values import Json, dig, put
 
 
-def recorded_changes(document: Json | None, container: ContainerRef | None) -> tuple[RecordedChange, ...]:
+def recorded_changes(
+    kind: Kind | None, document: Json | None, container: ContainerRef | None
+) -> tuple[RecordedChange, ...]:
     """Oldest first. Anyone may edit an annotation, and a damaged one only costs the name of who did it."""
-    if document is None or container is None:
+    if kind is None or container is None or document is None or not dig(document, "metadata", "annotations"):
         return ()
     try:
-        return tuple(_applied(document, container))[::-1]
+        steps: list[tuple[ChangedBy, datetime, Sequence[Edit]]] = []
+        if record := submissions.record_of(kind, document):
+            created = datetime.fromisoformat(dig(document, "metadata", "creationTimestamp") or "")
+            steps.append(("webhook", created, record.edits))
+        steps += (("apply", step.at, step.edits) for step in read_steps(document))
+        return tuple(_newest_first(steps, container))[::-1]
     except (RightsizerError, ValueError):
         return ()
 
 
-def _applied(document: Json, container: ContainerRef) -> Iterator[RecordedChange]:
-    """Newest first, going back from the present resources."""
+def _newest_first(
+    steps: Sequence[tuple[ChangedBy, datetime, Sequence[Edit]]], container: ContainerRef
+) -> Iterator[RecordedChange]:
+    """Goes back from the present resources."""
     resources = {side: dict(container.resources.get(side) or {}) for side in ("requests", "limits")}
-    for step in reversed(read_steps(document)):
+    for by, at, all_edits in reversed(steps):
         edits = [
             edit
-            for edit in step.edits
+            for edit in all_edits
             if (edit.role, edit.container) == (container.role, container.name) and edit.area in resources
         ]
         if edits:
@@ -35,4 +48,4 @@ def _applied(document: Json, container: ContainerRef) -> Iterator[RecordedChange
             after = read_size(resources)
             for edit in edits:
                 put(resources, (edit.area, edit.key), edit.before)
-            yield RecordedChange("apply", step.at, read_size(resources), after)
+            yield RecordedChange(by, at, read_size(resources), after)

@@ -113,7 +113,7 @@ def workload_of(
         waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
         stated_weights=stated_weights([document, described.pod if described else None]),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
-        recorded_changes=recorded_changes(document, template),
+        recorded_changes=recorded_changes(kind, document, template),
         reading=_busiest(list(filter(None, readings))),
         findings=(
             *missing_samples(interactive, () if init else pods, view, window),

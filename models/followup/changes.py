@@ -10,13 +10,13 @@ from models.followup.periods import periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
 from models.followup.savings import saving_of
 from models.followup.verdicts import judge
-from models.kube.owners import undo_command
+from models.kube.owners import WorkloadKey, undo_command
 from models.report import Recommendation
 from models.size_changes import SizeChange
 from models.sizes import Size
 from models.sizing.options import Options
 from models.usage.buckets import Window, bucket_of
-from models.usage.workloads import Workload
+from models.usage.workloads import RecordedChange, Workload
 
 
 def follow_up(
@@ -33,7 +33,7 @@ def follow_up(
         return entry
     card = options.catalog.find(entry.gpu_model)
     now = found[-1].after if found else workload.current
-    changes = [_as_of_now(change, now, workload, card) for change in changes]
+    changes = [_as_of_now(change, now, entry.key, workload.recorded_changes, card) for change in changes]
     return without_regressed_sizes(entry.model_copy(update={"changes": tuple(changes)}), card)
 
 
@@ -42,7 +42,6 @@ def _changes(workload: Workload, window: Window, options: Options) -> Iterator[S
     measures = [Measures(workload, period.size, period.pods, window, options.catalog) for period in periods]
     for index, period in enumerate(periods[1:], 1):
         before, after = measures[index - 1 : index + 1]
-        record = record_of(workload, before.size, after.size)
         verdict, reason, signals = judge(before, after, period.start, options.max_slowdown)
         following = periods[index + 1] if index + 1 < len(periods) else None
         yield SizeChange(
@@ -50,7 +49,6 @@ def _changes(workload: Workload, window: Window, options: Options) -> Iterator[S
             until=following and datetime.fromtimestamp(following.start, UTC),
             before=before.size,
             after=after.size,
-            by=record.by if record else "other",
             verdict=verdict,
             reason=reason,
             signals=signals,
@@ -74,7 +72,7 @@ def _with_remembered(
         if any(change.verdict == "regressed" for change in same):
             continue
         if same:
-            kept = {"verdict": old.verdict, "reason": old.reason, "signals": old.signals}
+            kept = {"by": old.by, "verdict": old.verdict, "reason": old.reason, "signals": old.signals}
             changes[changes.index(same[0])] = same[0].model_copy(update=kept)
             continue
         restored_at = old.until.timestamp() if old.restored and old.until else None
@@ -85,17 +83,43 @@ def _with_remembered(
     return sorted(changes, key=lambda change: change.at) if remembered else changes
 
 
-def _as_of_now(change: SizeChange, now: Size, workload: Workload, card: GpuModel | None) -> SizeChange:
-    """Adds whether it has been restored and, while it has not, how to."""
+def brought_up_to_date(
+    entry: Recommendation, records: Sequence[RecordedChange], made_at: datetime | None, card: GpuModel | None
+) -> Recommendation:
+    """Adds what a report could not know: records that it did not read, and what was applied since."""
+    if not records:
+        return entry
+    since = [
+        SizeChange(
+            at=record.at,
+            before=record.before,
+            after=record.after,
+            verdict="too-early",
+            reason="It was made after the report.",
+        )
+        for record in records
+        if made_at and record.at >= made_at
+        if not any(record_of([record], change.before, change.after) for change in entry.changes)
+    ]
+    changes = [*entry.changes, *since]
+    updated = (_as_of_now(change, changes[-1].after, entry.key, records, card) for change in changes)
+    return entry.model_copy(update={"changes": tuple(updated)})
+
+
+def _as_of_now(
+    change: SizeChange, now: Size, key: WorkloadKey, records: Sequence[RecordedChange], card: GpuModel | None
+) -> SizeChange:
+    """Adds who made it, whether it has been restored and, while it has not, how to."""
     regressed = change.verdict == "regressed"
     restored = regressed and all(
         any(gives_less(change.after, now, resource, card) for resource in signal.blames)
         for signal in change.signals
         if signal.blames
     )
-    record, key, command = record_of(workload, change.before, change.after), workload.key, None
+    record, command = record_of(records, change.before, change.after), None
     if record and record.by == "apply" and not restored:
         command = undo_command(key.namespace, key.kind, key.name)
     elif regressed and not restored:  # the entry's advice is the earlier size
         command = "recommend patch --report report.json -f MANIFEST"
-    return change.model_copy(update={"restored": restored, "restore_command": command})
+    by = record.by if record else change.by
+    return change.model_copy(update={"by": by, "restored": restored, "restore_command": command})

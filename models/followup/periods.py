@@ -50,7 +50,7 @@ def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
     if not periods:
         return []
     if _is_pending(workload, periods[-1].size):
-        record = record_of(workload, periods[-1].size, workload.current)
+        record = record_of(workload.recorded_changes, periods[-1].size, workload.current)
         periods.append(SizePeriod(workload.current, record.at.timestamp() if record else window.end, ()))
     # A pod that dies at once has no sample, and is the plainest sign of all.
     unsampled = (pod for pod in workload.pods if pod.size and not pod.usage.length)
@@ -60,10 +60,10 @@ def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
     return periods[-_MOST_PERIODS:]
 
 
-def record_of(workload: Workload, before: Size, after: Size) -> RecordedChange | None:
+def record_of(records: Sequence[RecordedChange], before: Size, after: Size) -> RecordedChange | None:
     """The record of that change. Matched by size, since a CronJob's first run may come days after it."""
     changed = set(differing(before, after))
-    for record in reversed(workload.recorded_changes):
+    for record in reversed(records):
         edited = differing(record.before, record.after)
         if changed.intersection(edited) and all(_as_asked(record.after, after, name) for name in edited):
             return record
@@ -159,8 +159,8 @@ def _saw(pod: PodUsage, profile: str | None) -> bool:
 def _is_pending(workload: Workload, last: Size) -> bool:
     """Whether the owner now asks for a size that no pod has had. Defaults and autoscalers do not count."""
     current = workload.current
-    if record := record_of(workload, last, current):
-        return record.by == "apply"
+    if record_of(workload.recorded_changes, last, current):
+        return True
     if any(record.after == last for record in workload.recorded_changes):  # the template never had it
         return False
     return any(

@@ -33,6 +33,7 @@ COMMANDS = {
     "apply": "a diff and a dry run; with --yes, the change",
     "reclaim": "warn the owners of idle GPUs; on a later run, stop the workloads",
     "undo": "put back what apply changed, or start what reclaim stopped",
+    "status": "what came of each change of size, and the saving really made",
     "notify": "tell each owner what to change, in Slack, Teams or e-mail",
     "merge": "join the reports of several shards",
     "dashboard": "the dashboard, over a store, a report or the demo",

@@ -1,6 +1,7 @@
 """`recommend undo`: puts back what `apply` or `reclaim` changed, from the records on the objects."""
 
 import argparse
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 GROUPS = ("scope", "kubernetes")
 OUTPUTS = ()
-USAGE = "%(prog)s (-n NS NAME ... | --plan [P]) [--yes] [options]"
+USAGE = "%(prog)s (-n NS NAME ... | --plan [P] | --regressed R) [--yes] [options]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="",
         metavar="P",
         help="undo `apply --plan`: moves, nodes, quotas and the ClusterPolicy; with a file, only that plan's",
+    )
+    parser.add_argument(
+        "--regressed",
+        type=Path,
+        metavar="R",
+        help="undo what `apply` changed and this report calls regressed, in workloads that opted in to apply",
     )
     parser.add_argument(
         "--on-conflict",
@@ -39,19 +46,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from collectors.documents import read_document
     from models.plan import Plan
+    from models.report import Report
+    from models.usage.buckets import DAY_SECONDS
     from recommender.applying.runs import RunSummary
+    from recommender.applying.trust import require_trusted
 
-    if bool(arguments.names) == (arguments.plan is not None):
+    if bool(arguments.names) + (arguments.plan is not None) + bool(arguments.regressed) != 1:
         raise UsageError(
-            "undo needs either the names of workloads or --plan.", "Try: recommend undo -n NS NAME"
+            "undo needs either the names of workloads or --plan, or else --regressed.",
+            "Try: recommend undo -n NS NAME",
         )
     if arguments.names and (settings.all_namespaces or len(settings.namespaces) > 1):
         raise UsageError("undo works in one namespace at a time.", "Give one with -n.")
     plan = read_document(Path(arguments.plan), Plan) if arguments.plan else None
+    report = read_document(arguments.regressed, Report) if arguments.regressed else None
+    if report:
+        require_trusted(report, datetime.now(UTC), DAY_SECONDS)
     session, summary = flags.open_session(arguments, settings), RunSummary()
     try:
         if arguments.names:
             _undo_named(session, summary, arguments, settings)
+        elif report:
+            from recommender.applying.regressions import undo_regressed
+
+            undo_regressed(session, summary, report, settings.namespaces)
         else:
             from recommender.applying.mig.undo_plan import undo_plan
 

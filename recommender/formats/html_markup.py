@@ -6,7 +6,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from models.reporting import coverage
-from recommender.formats import html_figures, summaries, words
+from recommender.formats import html_figures, status_words, summaries, words
 from recommender.formats.entry_rows import LABELS
 from recommender.formats.terminal import printable
 
@@ -29,7 +29,12 @@ def environment(*loaders: PackageLoader, **names: object) -> Environment:
         auto_reload=False,
     )
     templates.globals.update(
-        words=words, summaries=summaries, figures=html_figures, coverage=coverage, **names
+        words=words,
+        status_words=status_words,
+        summaries=summaries,
+        figures=html_figures,
+        coverage=coverage,
+        **names,
     )
     templates.filters.update(prose=prose, resource=LABELS.get)
     return templates

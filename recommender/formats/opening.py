@@ -103,6 +103,9 @@ def explain_command(entry: Recommendation, report: Report) -> str:
 
 
 def _risk(entry: Recommendation, report: Report) -> Action:
+    if harm := next((change for change in reversed(entry.changes) if change.needs_restoring), None):
+        text = f"{_name(entry)}: regressed; it had {words.size(harm.before)}. {harm.reason}"
+        return Action(text, harm.restore_command or explain_command(entry, report))
     return Action(f"{_name(entry)}: {figures.risk_of(entry)}.", explain_command(entry, report))
 
 

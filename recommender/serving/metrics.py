@@ -7,6 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from models.followup.status import status_of
 from models.report import Recommendation, Report
 from models.reporting.merging import failed_namespaces
 from models.sizes import MODEL_NAMES
@@ -53,6 +54,7 @@ def report_metrics(report: Report) -> bytes:
             "namespace_failed", "It could not be read, so it has no other series.", ("namespace",), failed
         ),
         *_hours(report),
+        *_changes(report),
         *_sizes(report.recommendations),
     )
 
@@ -70,6 +72,21 @@ def _hours(report: Report) -> Iterator[Metric]:
     ]
     about = "Whole-card hours in the window that resizing, and stopping what is idle, would free."
     yield _gauge("recoverable_gpu_hours", about, ("namespace", "model"), recoverable)
+
+
+def _changes(report: Report) -> Iterator[Metric]:
+    status = status_of(report)
+    regressed = {
+        (change.namespace, change.kind, change.name, change.role or "", change.container): 1
+        for change in status.changes
+        if change.needs_restoring
+    }
+    about = "A change of its size did harm, and has not been restored."
+    yield _gauge("regressed", about, _ENTRY_LABELS[:-1], regressed.items())
+    saved = [((name,), saving.gpu_hours) for name, saving in status.namespaces.items()]
+    yield _gauge(
+        "saved_gpu_hours", "Whole-card hours that changes in the window saved.", ("namespace",), saved
+    )
 
 
 def _sizes(entries: Iterable[Recommendation]) -> Iterator[Metric]:

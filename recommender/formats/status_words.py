@@ -1,0 +1,117 @@
+"""A status in words. Every format and the dashboard use them, so that they agree."""
+
+from models.followup.amounts import differing
+from models.followup.status import RealSaving, Status, WorkloadChange
+from models.sizes import Resource, Size
+from recommender.formats import words
+
+NO_CHANGES = "No size changed in this window."
+SYNTHETIC = "Synthetic data: this is the built-in demo cluster, and nothing here was measured."
+METHOD = (
+    "Savings are against each workload's first size in the window, net of what grew, of added replicas, "
+    "of longer runs and of reruns. A slice counts as its share of a card in GPU-hours; cards are physical."
+)
+TONES = {"regressed": "bad", "regressed, restored": "warn", "too-early": "plain", "ok": "good"}
+_BY = {"apply": "by apply", "webhook": "by the webhook", "other": "by Git or a person"}
+
+
+def workload(change: WorkloadChange) -> str:
+    return " ".join(filter(None, (f"{change.kind}/{change.name}", change.role, change.container)))
+
+
+def verdict(change: WorkloadChange) -> str:
+    return "regressed, restored" if change.restored else change.verdict
+
+
+def when(change: WorkloadChange) -> str:
+    return f"{words.moment(change.at)} UTC, {_BY[change.by]}"
+
+
+def moves(change: WorkloadChange) -> list[tuple[str, str]]:
+    """Each resource that changed, before and after."""
+    return [
+        (_amount(change.before, name), _amount(change.after, name))
+        for name in differing(change.before, change.after)
+    ]
+
+
+def _amount(size: Size, resource: Resource) -> str:
+    if resource == "gpu":
+        return words.gpu(size.gpu) if size.gpu else "no GPU"
+    return f"CPU {words.cpu_of(size)}" if resource == "cpu" else f"memory {words.memory_of(size)}"
+
+
+def moved(change: WorkloadChange) -> str:
+    return ", ".join(f"{before} -> {after}" for before, after in moves(change))
+
+
+def saved(change: WorkloadChange, status: Status) -> str:
+    saving = change.saving
+    if saving is None or (saving.gpu_hours is None and saving.money is None):
+        return "not counted"
+    amounts = [f"{words.hours(saving.gpu_hours)} GPU-hours"] * bool(saving.gpu_hours)
+    amounts += [words.money(saving.money, status.prices)] * bool(saving.money)
+    return ", ".join(amounts) or "nothing"
+
+
+def tally(status: Status) -> str:
+    """`4 changes: 3 regressed, 1 ok.`"""
+    verdicts = [verdict(change) for change in status.changes]
+    counts = (f"{verdicts.count(name)} {name.replace(',', ' and')}" for name in TONES if name in verdicts)
+    return f"{words.counted(len(verdicts), 'change')}: {', '.join(counts)}." if verdicts else NO_CHANGES
+
+
+def cards(saving: RealSaving) -> str:
+    return f"{saving.cards_before} before, {saving.cards_after} now"
+
+
+def headline(status: Status) -> list[str]:
+    if not status.changes:
+        return [NO_CHANGES]
+    saving = status.saving
+    money = "" if saving.money is None else f" and {words.money(saving.money, status.prices)}"
+    return [
+        *[f"Cards in use by the resized workloads: {cards(saving)}."]
+        * bool(saving.cards_before or saving.cards_after),
+        f"Saved so far: {words.hours(saving.gpu_hours)} GPU-hours{money}.",
+        tally(status),
+    ]
+
+
+def caveats(status: Status) -> list[str]:
+    """What a reader must know before quoting the saving."""
+    saving, lines = status.saving, []
+    if saving.gpu_hours_regressed > 0:
+        lines.append(
+            f"{words.hours(saving.gpu_hours_regressed)} of the GPU-hours came from changes that regressed."
+        )
+    if saving.cards_after_restoring > saving.cards_after:
+        lines.append(f"Once what regressed is restored, {saving.cards_after_restoring} cards will be in use.")
+    if saving.unmeasured_hours >= 0.5:
+        lines.append(f"{words.hours(saving.unmeasured_hours)} pod-hours have no telemetry, and save nothing.")
+    if saving.uncounted_changes:
+        lines.append(
+            f"Not counted, for lack of figures: {words.counted(saving.uncounted_changes, 'change')}."
+        )
+    return [*lines, *(finding.message for finding in status.findings)]
+
+
+def scope(status: Status) -> list[str]:
+    return [
+        *[SYNTHETIC] * (status.source == "demo"),
+        *([words.period(status.window)] if status.window else []),
+    ]
+
+
+def price_note(status: Status) -> str:
+    prices = status.prices
+    return f"Prices: {prices.source}, {prices.date}." if prices and status.saving.money is not None else ""
+
+
+def namespace_rows(status: Status) -> list[tuple[str, ...]]:
+    """With its header. Empty unless there are several."""
+    rows = [
+        (name, cards(saving), words.hours(saving.gpu_hours), words.money(saving.money, status.prices))
+        for name, saving in status.namespaces.items()
+    ]
+    return [("Namespace", "Cards", "GPU-hours saved", "Money saved"), *rows] if len(rows) > 1 else []
