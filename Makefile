@@ -4,7 +4,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 # The resolver has an environment of its own, so `make lock` works while .venv cannot be installed.
 UV := .venv/uv/bin/uv
-BENCH ?= cluster stored files planning dashboard
+BENCH ?= cluster stored files planning dashboard webhook
 IMAGE ?= gpu-rightsizer:0.1.0
 ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(if $(shell command -v $(engine)),$(engine))))
 
