@@ -21,7 +21,13 @@ MOST_POINTS = 480  # about one for each pixel
 
 _USED, _FREE, _GREY = "#3b7df0", "#f0a02e", "#8792a2"
 _LEVELS = {"current": (_GREY, [1, 0]), "performance": ("#14a37a", [7, 4]), "cost": ("#b060e0", [2, 3])}
-_LEGEND = {"title": None, "orient": "bottom", "labelFontSize": 12, "columnPadding": 10, "padding": 0}
+_LEGEND = {
+    "title": None,
+    "orient": "bottom",
+    "labelFontSize": 12,
+    "padding": 0,
+    "columns": {"expr": "width < 360 ? 2 : 3"},
+}
 _DAY_OR_HOUR = "utcFormat(datum.value, datum.value % 86400000 ? '%H:%M' : '%b %-d')"
 _TIME = {
     "field": "time",

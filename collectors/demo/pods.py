@@ -9,7 +9,7 @@ import numpy as np
 
 from collectors.demo import hardware
 from collectors.demo.signals import BUCKETS_PER_DAY, BUCKETS_PER_HOUR, container_series, device_series
-from collectors.demo.workloads import DemoPod, DemoWorkload, Schedule
+from collectors.demo.workloads import DemoWorkload, Schedule
 from models.kube.run_names import SUFFIX_CHARACTERS
 from models.usage.buckets import BUCKET_SECONDS, Usage, Window
 from models.usage.workloads import DeviceUsage, PodUsage
@@ -24,13 +24,15 @@ class _Lifetime:
     newest: int
     running_seconds: float
     run: str | None = None
+    replaced: bool = False
 
 
 def pods_of(spec: DemoWorkload, window: Window) -> tuple[PodUsage, ...]:
     oldest = window.last_bucket - window.first_bucket
+    forms = {False: spec, True: spec.before_rollout()}
     return tuple(
-        _pod(spec, pod, lifetime, window)
-        for ordinal, pod in enumerate(spec.pods)
+        _pod(forms[lifetime.replaced], ordinal, lifetime, window)
+        for ordinal in range(len(spec.pods))
         for lifetime in _lifetimes(spec, ordinal, oldest)
         if lifetime.newest <= lifetime.oldest and spec.scraped
     )
@@ -55,7 +57,7 @@ def _lifetimes(spec: DemoWorkload, ordinal: int, oldest: int) -> Iterator[_Lifet
     if spec.replaced_days_ago is not None:
         replaced = round(spec.replaced_days_ago * BUCKETS_PER_DAY)
         earlier = f"{spec.name}-{_suffix(f'{ordinal} earlier {spec.name}')}"
-        yield _Lifetime(earlier, min(started, oldest), replaced, spec.running_seconds)
+        yield _Lifetime(earlier, min(started, oldest), replaced, spec.running_seconds, replaced=True)
         started = replaced - 1
     newest = started if spec.init else 0
     yield _Lifetime(pod_name(spec, ordinal), min(started, oldest), newest, spec.running_seconds)
@@ -72,7 +74,8 @@ def _runs(name: str, schedule: Schedule, oldest: int) -> Iterator[_Lifetime]:
         yield _Lifetime(pod, min(newest + buckets - 1, oldest), newest, schedule.seconds / buckets, run)
 
 
-def _pod(spec: DemoWorkload, pod: DemoPod, lifetime: _Lifetime, window: Window) -> PodUsage:
+def _pod(spec: DemoWorkload, ordinal: int, lifetime: _Lifetime, window: Window) -> PodUsage:
+    pod = spec.pods[ordinal]
     load = spec.load if pod.gpu_share is None else replace(spec.load, gpu_share=pod.gpu_share)
     ages = np.arange(lifetime.oldest, lifetime.newest - 1, -1, dtype=np.int64)
     first_bucket, seed, size = window.last_bucket - lifetime.oldest, lifetime.pod + spec.container, spec.size

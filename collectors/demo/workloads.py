@@ -30,6 +30,15 @@ class Schedule(Value):
     last_ended_hours_ago: float = 0
 
 
+class EarlierForm(Value):
+    """How a workload was before a change of size."""
+
+    requests: dict[str, str]
+    limits: dict[str, str]
+    pods: tuple[DemoPod, ...] = (DemoPod(),)
+    load: TypicalUsage
+
+
 class DemoWorkload(Value):
     """workloads.toml explains the fields."""
 
@@ -50,6 +59,7 @@ class DemoWorkload(Value):
     load: TypicalUsage = TypicalUsage(cpu_cores=0, memory_gib=0)
     started_days_ago: float | None = None
     replaced_days_ago: float | None = None
+    earlier: EarlierForm | None = None
     schedule: Schedule | None = None
     running_seconds: float = 900
     since_days_ago: float = 1e6
@@ -73,9 +83,20 @@ class DemoWorkload(Value):
             return size.model_copy(update={"gpu": hardware.node(self.pods[0].node, ()).resolve(size.gpu)})
         return size
 
+    def before_rollout(self) -> "DemoWorkload":
+        return self.model_copy(update={**dict(self.earlier or {}), "earlier": None})
+
+    def as_of(self, days_ago: float) -> "DemoWorkload":
+        """With its change of size that much more recent, or still to come."""
+        if not (self.earlier and self.replaced_days_ago):
+            return self
+        if self.replaced_days_ago <= days_ago:
+            return self.before_rollout()
+        return self.model_copy(update={"replaced_days_ago": self.replaced_days_ago - days_ago})
+
 
 def load_workloads(days_ago: float) -> list[DemoWorkload]:
     """The workloads that existed so many days before the end of the demo's history."""
     document = tomllib.loads(resources.files("collectors.demo").joinpath("workloads.toml").read_text("utf-8"))
     own = map(DemoWorkload.model_validate, document["workloads"])
-    return [spec for spec in own if spec.until_days_ago < days_ago <= spec.since_days_ago]
+    return [spec.as_of(days_ago) for spec in own if spec.until_days_ago < days_ago <= spec.since_days_ago]

@@ -18,7 +18,9 @@ from recommender.formats import words
 Tone = Literal["good", "warn", "bad", "info", "plain"]
 
 
+# The gravest first.
 _RISKS: dict[str, str] = {
+    FindingCode.REGRESSED: "Regressed",
     FindingCode.OOM_KILLED: "Ran out of memory",
     FindingCode.CRASH_LOOPING: "Crash-looping",
     FindingCode.CPU_STARVED: "Starved of CPU",
@@ -145,11 +147,10 @@ def advice_label(entry: Recommendation, report: Report, model: ModelName) -> Adv
     """The one thing to do about an entry."""
     if has_ended(entry, report):
         return AdviceLabel("ended", "Stopped" if was_just_stopped(entry) else "Ended", "plain")
-    codes = [finding.code for finding in entry.findings]
-    if FindingCode.GPU_IDLE in codes:
+    if entry.has(FindingCode.GPU_IDLE) and not entry.has(FindingCode.REGRESSED):
         return AdviceLabel("stop" if entry.should_stop else "gpu", f"{idle_label(entry)}: idle", "warn")
-    if risk := next((code for code in codes if code in _RISKS), None):
-        return AdviceLabel("fix", _RISKS[risk], "bad")
+    if risk := risk_of(entry):
+        return AdviceLabel("fix", risk, "bad")
     advised = entry.size(model)
     if advised.gpu != entry.current.gpu:
         return AdviceLabel("gpu", "Change GPU", "info")
@@ -193,8 +194,9 @@ def risk_of(entry: Recommendation) -> str:
 
 
 def at_risk(report: Report) -> list[Recommendation]:
-    risky = (entry for entry in report.recommendations if any(map(entry.has, _RISKS)))
-    return [entry for entry in risky if not has_ended(entry, report)]
+    """What regressed first, and otherwise in the report's order."""
+    risky = (entry for entry in report.recommendations if risk_of(entry) and not has_ended(entry, report))
+    return sorted(risky, key=lambda entry: not entry.has(FindingCode.REGRESSED))
 
 
 def idle_entries(report: Report) -> list[Recommendation]:

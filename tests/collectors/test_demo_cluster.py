@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from models.devices.catalog import load_catalog
+from models.followup.status import status_of
 from models.planning.planner import make_plan
 from recommender import pipeline
 from recommender.settings import Settings
@@ -91,3 +92,13 @@ def test_its_plan_frees_cards_and_everything_fits(report):
 def test_a_crash_looping_pod_is_billed_for_all_the_time_that_it_held_its_card(report):
     (trial,) = (entry for entry in named(report, "nni-trial") if entry.current.gpu)
     assert (trial.observed.running_hours, trial.spend.gpu_hours_held) == (2.4, 48)
+
+
+def test_it_has_a_change_with_each_verdict_owners_and_a_coming_stop(report):
+    status = status_of(report)
+    verdicts = {change.name: change.verdict for change in status.changes}
+    assert verdicts == {"ocr": "regressed", "keyword-spotter": "ok", "label-ui": "too-early"}
+    # Two cards became two slices in seven for 10 days, and two slices became one for 6.
+    assert status.saving.gpu_hours == pytest.approx(24 * (10 * 2 * 6 / 7 + 6 / 7))
+    (notebook,) = named(report, "data-explore")
+    assert (notebook.owner, notebook.stop_at) == ("amara@example.com", report.window.end + timedelta(hours=9))

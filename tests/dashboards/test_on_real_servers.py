@@ -1,0 +1,119 @@
+"""The dashboard over a run on the real Prometheus and API server, and what is copied from it."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from models.devices.requests import read_size
+from models.sizes import Size
+from tests.dashboards.clients import Dashboard
+from tests.dashboards.test_pages import names, wait_until_shown
+from tests.scenarios.cluster import Scene
+from tests.scenarios.signals import change, spike
+from tests.scenarios.telemetry import GIB, Gpu
+from tests.servers import binaries
+from tests.servers.nodes import gpu_node
+from tests.servers.processes import WAIT_TIMEOUT_S
+
+ASKS = {"requests": {"cpu": "4", "memory": "16Gi"}, "limits": {"memory": "16Gi"}}
+SLIVER = {"util": 5, "fb_mib": 3000}
+UNUSED = {"util": 0, "fb_mib": 500}
+
+
+def on(node):
+    return {"node": node, "pod_spec": {"nodeSelector": {"pool": node}}}
+
+
+@pytest.fixture(scope="module")
+def scene(prometheus, own_control_plane):
+    for name, layout, strategy in (
+        ("mixed", [{"1g.5gb": 7}, {}, {}, {}, {}], "mixed"),
+        ("single", {"3g.20gb": 2}, "single"),
+    ):
+        own_control_plane.create(gpu_node(name, mig=layout, strategy=strategy, labels={"pool": name}))
+    own_control_plane.create(
+        gpu_node("small", mig={"1g.5gb": 7}, strategy="single", labels={"pool": "single"})
+    )
+    scene = Scene(prometheus, own_control_plane, hours=26)
+    memory, early = spike(2 * GIB, 6 * GIB, scene.ago(hours=9, minutes=7), 120), scene.ago(hours=2)
+    scene.deployment("mixed", cpu=0.5, memory=memory, gpus=[Gpu(**SLIVER)], **on("mixed"), **ASKS)
+    scene.deployment("single", gpus=[Gpu(profile="3g.20gb", **SLIVER)], **on("single"), **ASKS)
+    scene.deployment("idle", gpus=[Gpu(**UNUSED)], **on("mixed"))
+    scene.deployment("unscraped", gpus=[Gpu(**UNUSED)], stop=early, **on("mixed"))
+    lost = Gpu(util=change(0, None, early), fb_mib=change(500, None, early), encoder=None, decoder=None)
+    scene.deployment("exporter-down", gpus=[lost], **on("mixed"))
+    return scene
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="module")
+def report(scene, store, command):
+    return scene.report(command, "--store", store)
+
+
+@pytest.fixture(scope="module")
+def dashboard(report, store, command):
+    with Dashboard(command, "--store", store) as started:
+        yield started
+
+
+def kubectl(scene, *arguments):
+    program = [binaries.binary("kubectl"), "--kubeconfig", scene.api.kubeconfig, "--cache-dir", ""]
+    result = subprocess.run([*program, *arguments], capture_output=True, text=True, timeout=WAIT_TIMEOUT_S)
+    assert result.returncode == 0, result.stderr
+
+
+def test_charts_draw_what_prometheus_held(dashboard):
+    drawn = {
+        chart["title"]["text"]: [row["peak"] for row in chart["layer"][-1]["data"]["values"] if row["peak"]]
+        for chart in dashboard.visit("workload?name=mixed").charts
+    }
+    peaks = {"GPU activity": 5, "GPU memory": 3000 / 1024, "CPU": 0.5, "Memory": 6}
+    assert {title: max(values) for title, values in drawn.items()} == pytest.approx(peaks, rel=0.01)
+    assert (min(drawn["Memory"]), len(drawn["Memory"])) == (2, pytest.approx(26 * 4, abs=3))
+
+
+def test_a_limited_views_patch_equals_the_full_views(dashboard, scene, store, command):
+    with Dashboard(command, "--store", store, "-n", scene.namespace) as limited:
+        full, own = (server.visit("workload?name=single") for server in (dashboard, limited))
+    assert ("Limited to" in own.text, "MIG-1g.5gb" in own.to_copy[0]) == (True, True)
+    assert own.to_copy == full.to_copy
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "product"),
+    [
+        ("mixed", "nvidia.com/mig-1g.5gb", None),
+        ("single", "nvidia.com/gpu", "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb"),
+    ],
+)
+def test_a_copied_patch_applies(dashboard, scene, report, name, gpu, product):
+    patch = dashboard.visit(f"workload?name={name}").to_copy[0]
+    kubectl(scene, "-n", scene.namespace, "patch", "deployment", name, "--patch", patch)
+    pod = scene.api.get("Deployment", name, scene.namespace)["spec"]["template"]["spec"]
+    resources = pod["containers"][0]["resources"]
+    size, advised = read_size(resources), Size.model_validate(report[name]["performance"])
+    assert (
+        size.model_copy(update={"gpu": advised.gpu})
+        == advised
+        != Size.model_validate(report[name]["current"])
+    )
+    assert resources["limits"].keys() == {"memory", gpu}
+    assert (pod["nodeSelector"]["pool"], pod["nodeSelector"].get("nvidia.com/gpu.product")) == (name, product)
+
+
+def test_a_copied_command_stops_what_is_idle_and_lost_metrics_are_no_all_clear(
+    dashboard, scene, store, command
+):
+    page = dashboard.visit("idle")
+    assert (names(page)[0], sorted(names(page)[1:])) == ("idle", ["exporter-down", "unscraped"])
+    kubectl(scene, *shlex.split(page.to_copy[0])[1:])
+    scene.report(command, "--store", store)
+    page = wait_until_shown(dashboard, "idle", "no other GPU was found idle")
+    assert sorted(names(page)) == ["exporter-down", "unscraped"]
+    assert "Stop it" not in dashboard.visit().text
