@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.attribution.claims import claim_as_seen
-from models.devices.nvidia import MIG_PREFIX, SHARED_SUFFIX, WHOLE_GPU
+from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU
 from models.kube.nodes import Node
 from models.kube.objects import container_status, is_finished, last_termination
 from models.sizes import Size
@@ -82,7 +82,7 @@ def _waiting_since(document: Json | None, status: Json) -> float | None:
 def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:
     """`nvidia.com/gpu` can be a slice or a time-sliced share. DCGM knows best, since nodes get relabelled."""
     gpu = size.gpu
-    if gpu is None or gpu.resource.startswith(MIG_PREFIX):
+    if gpu is None:
         return size
     if gpu.is_claim:
         return size.model_copy(update={"gpu": claim_as_seen(gpu, devices)})
