@@ -158,5 +158,6 @@ def test_newer_cards_are_known_and_no_slice_is_guessed():
     assert profiles(advise(pod(card(model="NVIDIA GB200")))) == ("1g.23gb", "1g.23gb")
     for name in ("NVIDIA B300 SXM6 AC", "NVIDIA GB300", "NVIDIA H20", "NVIDIA H800", "NVIDIA A800-SXM4-80GB"):
         assert gpu_is_kept(advise(pod(card(model=name))), "slices-unknown")
-    for name in ("NVIDIA L40", "NVIDIA RTX A6000", "NVIDIA GeForce RTX 4090", "GeForce GTX 1080 Ti"):
+    geforce = [f"NVIDIA GeForce RTX {model}" for model in ("4090", "4090 D", "3080 Ti")]
+    for name in ("NVIDIA L40", "NVIDIA RTX A6000", "GeForce GTX 1080 Ti", *geforce):
         assert gpu_is_kept(advise(pod(card(model=name))), "no-mig")
