@@ -68,7 +68,7 @@ def _pod_budgets(workload: Workload, containers: Sequence[Recommendation]) -> It
             )
         yield Finding(
             code=FindingCode.POD_LEVEL_RESOURCES,
-            message=f"The pod sets {spell(resource, amount)} of {resource} for all its containers, in "
+            message=f"The pod sets {resource} to {spell(resource, amount)} for all its containers, in "
             f"spec.resources, so theirs stay as they are. {advice}",
             keeps=(resource,),
         )

@@ -61,7 +61,7 @@ def test_a_pods_own_budget_is_named_with_what_its_containers_need():
     main, _ = reconciled(("app", SMALL, False), ("proxy", None, False), budget={"limits": {"memory": "64Gi"}})
     assert main.cost == Size(cpu_request_cores=0.75, gpu=SMALL)
     (finding,) = main.findings
-    assert "64Gi of memory" in finding.message and "need 4Gi" in finding.message
+    assert "memory to 64Gi" in finding.message and "need 4Gi" in finding.message
 
 
 @pytest.mark.parametrize(
