@@ -53,8 +53,9 @@ class Setting(Value):
         spellings = []
         for flag in self.flags:
             joined = "" if flag.startswith("--") else r"|(?=[\d$])"  # as in -Xmx8g
+            colon = "" if flag.startswith("-") else r"|:\s*"
             either = "[-_]".join(map(re.escape, re.split(r"(?<=\w)[-_]", flag)))
-            spellings.append(rf"({either}(?:=|\s+|\Z{joined}))")
+            spellings.append(rf"({either}(?:=|\s+|\Z{joined}{colon}))")
         return re.compile(rf"""(?<![^\s'"=])(?:{"|".join(spellings)})""") if spellings else None
 
 

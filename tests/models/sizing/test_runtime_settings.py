@@ -53,6 +53,23 @@ def limits_gib(entry):
         (program("ray start --object-store-memory=8589934592"), 12, "--object-store-memory"),
         (program("dask", "worker", "--memory-limit=12GiB"), 12.5, "--memory-limit"),
         (program("redis-server", "--maxmemory", "8gb"), 10, "--maxmemory"),
+        (program("java", "-mx8g"), 10, "-mx"),
+        (program(MAX_HEAP_SIZE="8G"), 10, "MAX_HEAP_SIZE"),
+        (program(SOLR_HEAP="8g"), 10, "SOLR_HEAP"),
+        (
+            program(NEO4J_server_memory_heap_max__size="6G", NEO4J_server_memory_pagecache_size="2G"),
+            10,
+            "NEO4J_server_memory_heap_max__size",
+        ),
+        (program("memcached", "-m", "8192"), 10, "-m"),
+        (program("-c", "shared_buffers=8GB"), 10, "shared_buffers"),
+        (program("--innodb_buffer_pool_size=8G"), 10, "--innodb-buffer-pool-size"),
+        (program("--wiredTigerCacheSizeGB", "8"), 10, "--wiredTigerCacheSizeGB"),
+        (
+            program(FLINK_PROPERTIES="rest.port: 8081\ntaskmanager.memory.process.size: 10112m\n"),
+            10,
+            "taskmanager.memory.process.size",
+        ),
         (program("vllm", "serve", "--swap-space", "4", "-tp", "2"), 12, "--swap-space"),
     ],
 )
@@ -61,6 +78,12 @@ def test_memory_stays_above_the_setting_which_is_named(command, gib, name):
     assert limits_gib(entry) == (gib, gib) and entry.cost.memory_request_bytes == gib * GIB
     assert message(entry, "runtime-setting").startswith(name)
     assert "hunter2" not in entry.model_dump_json()
+
+
+def test_a_short_flag_counts_only_for_its_own_program():
+    client = program("python", "-m", "app", "-w", "8", "--cache", "memcached", MEMCACHED_HOST="cache")
+    assert "runtime-setting" not in codes(told(client))
+    assert told(program("gunicorn", "-w", "8", "app:app")).cost.cpu_request_cores == 8
 
 
 def test_the_value_that_it_suggests_frees_what_it_says():
