@@ -102,7 +102,7 @@ def test_an_init_container_with_a_card_keeps_the_pods_gpu_and_claims_no_saving(r
 
 
 def test_a_pods_own_budget_is_named_and_its_containers_get_none(report, patched):
-    assert "64Gi of memory" in message(report["roomy"], "pod-level-resources")
+    assert "memory to 64Gi" in message(report["roomy"], "pod-level-resources")
     (container,) = patched["tight"]["spec"]["template"]["spec"]["containers"]
     assert container["resources"] == {"limits": {"nvidia.com/mig-1g.5gb": "1"}}
 
