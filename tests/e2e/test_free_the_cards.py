@@ -1,0 +1,234 @@
+"""The story of docs/freeing-cards.md: the product's commands free the busy cluster's cards, and undo it all.
+
+The test plays only what surrounds the product: kubelets, operators, Kueue, Argo CD, the MIG manager, and the
+people who opt in and submit work. With `pytest -s` it prints each command and its output.
+"""
+
+import re
+import shlex
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.scenarios import manifests
+from tests.scenarios.busy_cluster import GPU_QUOTAS, WHOLE, BusyCluster
+from tests.servers import mig_manager
+from tests.servers.api_client import ApiError
+from tests.servers.kubelet import READY, SUCCEEDED, Kubelet
+
+GUIDE = Path(__file__).parents[2] / "docs" / "freeing-cards.md"
+AT_WORK = (
+    *("finetune", "one-card-unused", "pretrain"),
+    *("nb-busy-0", "nb-busy-1", "nb-light-0", "nb-light-1", "nb-light-2"),
+)
+SWEEP = {"labelSelector": "kueue.x-k8s.io/queue-name"}
+HELM_VALUES = """\
+replicaCount: 2
+resources:
+  requests:
+    cpu: "2"
+    memory: 8Gi
+  limits:
+    memory: 8Gi
+    nvidia.com/gpu: "1"
+"""
+
+
+class Story:
+    """An operator's shell on the busy cluster, and the others who act on that cluster."""
+
+    def __init__(self, cluster, kubelet, recommend):
+        self.cluster, self.api, self._kubelet, self._recommend = cluster, cluster.api, kubelet, recommend
+        self.commands, self.folder = [], recommend.cwd
+
+    def run(self, line):
+        """Runs a command line, which may end in `> FILE`, and gives all that it showed. It must succeed."""
+        command, _, file = line.partition(" > ")
+        servers = {"KUBECONFIG": self.api.kubeconfig, "PROMETHEUS_URL": self.cluster.prometheus.url}
+        result = self._recommend(*shlex.split(command)[1:], env=servers)
+        if file:
+            (self.folder / file).write_text(result.stdout)
+        shown = result.stderr + ("" if file else result.stdout)
+        print(f"$ {line}\n{shown}")
+        assert result.code == 0, shown
+        self.commands.append(line)
+        return shown
+
+    def cards_in_use(self):
+        """Once the operators have acted, and every pod that they and the controllers want is running."""
+        self.cluster.play_operators()
+        self.api.wait_for(self._is_settled, "every rollout to finish and every pod to run")
+        cards = self.cluster.cards_in_use()
+        print(f"# {cards} cards in use\n")
+        return cards
+
+    def _is_settled(self):
+        for deployment in self.api.list("Deployment"):
+            status, replicas = deployment["status"], deployment["spec"]["replicas"]
+            counts = {status.get(count) for count in ("replicas", "updatedReplicas", "readyReplicas")}
+            if counts != {replicas} or status["observedGeneration"] != deployment["metadata"]["generation"]:
+                return False
+        return not self.api.list("Pod", fieldSelector="status.phase=Pending")
+
+    def sync_embedder(self, values):
+        """As Argo CD would, for a chart that copies `resources` from its values. Helm drops nulls."""
+        resources = {
+            side: {name: str(amount) for name, amount in amounts.items() if amount is not None}
+            for side, amounts in yaml.safe_load(values)["resources"].items()
+        }
+        edit = {"op": "replace", "path": "/spec/template/spec/containers/0/resources", "value": resources}
+        self.api.patch(self.cluster.owners["embedder"], [edit])
+
+    def run_next_of_sweep(self, manifest, runs=4):
+        """Lets the running jobs end. As Kueue would, admits the next only within the quota."""
+        ending = {pod["metadata"]["uid"] for pod in self._kubelet.wait_until_ready(runs, "research", **SWEEP)}
+        self._kubelet.fate = lambda pod: SUCCEEDED if pod["metadata"]["uid"] in ending else READY
+        self._kubelet.wait_until_ready(0, "research", **SWEEP)
+        job = yaml.safe_load(manifest)
+        (group,) = self.api.get("ClusterQueue", "batch")["spec"]["resourceGroups"]
+        quota = {entry["name"]: entry["nominalQuota"] for entry in group["flavors"][0]["resources"]}
+        for name, count in job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"].items():
+            if name.startswith("nvidia.com/"):
+                assert name in group["coveredResources"] and runs * int(count) <= int(quota[name])
+        for _ in range(runs):
+            self.api.create(job)
+        self._kubelet.wait_until_ready(runs, "research", **SWEEP)
+
+    def work(self):
+        """Changes if a working notebook or training run is edited, or loses a pod."""
+        generations = {
+            name: self.api.get(self.cluster.owners[name])["metadata"]["generation"] for name in AT_WORK
+        }
+        pods = {pod["metadata"]["uid"]: _owner_name(pod) for pod, _ in self.cluster.gpu_pods()}
+        return generations, {uid: owner for uid, owner in pods.items() if owner in AT_WORK}
+
+    def state(self):
+        """All that the commands may write, and the devices that nodes offer and pods hold."""
+        api = self.api
+        objects = [api.get(owner) for owner in self.cluster.owners.values()]
+        for kind in ("Node", "ResourceQuota", "ClusterQueue", "ClusterPolicy"):
+            objects += api.list(kind)
+        objects += api.list("ConfigMap", mig_manager.NAMESPACE)
+        state = {api.path(document): _written_part(document) for document in objects}
+        held = sum((Counter(devices) for _, devices in self.cluster.gpu_pods()), Counter())
+        return state | {"offered": self.offered(), "held": held}
+
+    def offered(self):
+        return Counter(
+            {
+                (node["metadata"]["name"], name): int(count)
+                for node in self.api.list("Node")
+                for name, count in node["status"]["allocatable"].items()
+                if name.startswith("nvidia.com/") and int(count)
+            }
+        )
+
+
+def _owner_name(pod):
+    return pod["metadata"]["ownerReferences"][0]["name"]
+
+
+def _written_part(document):
+    metadata = document["metadata"]
+    annotations = dict(metadata.get("annotations", {}))
+    annotations.pop("deployment.kubernetes.io/revision", None)
+    return metadata.get("labels"), annotations, document.get("spec"), document.get("data")
+
+
+@pytest.fixture
+def story(own_control_plane, start_prometheus, recommend):
+    own_control_plane.install_crds()
+    mig_manager.install_operator(own_control_plane)
+    with Kubelet(own_control_plane, every_seconds=0.3) as kubelet:
+        cluster = BusyCluster(own_control_plane, start_prometheus())
+        with mig_manager.MigManager(own_control_plane, every_seconds=1) as manager:
+            yield Story(cluster, kubelet, recommend)
+    assert not manager.harms
+
+
+def test_the_commands_of_the_guide_free_14_of_33_cards_and_undo_puts_them_back(story):
+    before, work = story.state(), story.work()
+    assert story.cards_in_use() == 33 and len(work[1]) == 10
+    sweep = story.cluster.sweep_manifest(None)
+    (story.folder / "sweep.yaml").write_text(yaml.safe_dump(sweep))
+    (story.folder / "values.yaml").write_text(HELM_VALUES)
+
+    look_and_plan(story)
+    assert story.state() == before
+    stop_what_is_idle(story)
+    assert story.cards_in_use() == 28
+    repartition_and_move(story)
+    assert story.cards_in_use() == 25
+    move_what_is_in_git_and_the_next_runs(story)
+    assert story.cards_in_use() == 19
+    shown = story.run("recommend apply --plan plan.json --yes")
+    assert "Cards freed: 14 of" in shown and "Still to move: 3 of" in shown
+    assert story.work() == work
+    require_closed_quotas(story)
+
+    undo_everything(story, yaml.safe_dump(sweep))
+    assert story.cards_in_use() == 33
+    assert story.state() == before and story.work() == work
+
+    in_the_guide = re.findall(r"^\$ (recommend .*)$", GUIDE.read_text(), re.MULTILINE)
+    assert in_the_guide == story.commands
+
+
+def look_and_plan(story):
+    story.run("recommend -A -o json > report.json")
+    story.run("recommend -A -o summary")
+    plan = "recommend plan --report report.json --accept stop-idle,lower-reservation,scale-to-zero"
+    assert "33 before" in story.run(plan)
+    story.run(f"{plan} -o json > plan.json")
+    assert "recommend reclaim" in story.run("recommend apply --plan plan.json --patch-quotas")
+
+
+def stop_what_is_idle(story):
+    for namespace in ("notebooks", "research"):
+        opt_in = {"metadata": {"annotations": {"gpu-rightsizer/stop-idle-after": "24h"}}}
+        story.api.patch(f"/api/v1/namespaces/{namespace}", opt_in)
+    reclaim = "recommend reclaim --report report.json --grace 1s --yes"
+    assert "4 warned" in story.run(reclaim)
+    assert story.cards_in_use() == 33
+    time.sleep(2)
+    assert "4 stopped" in story.run(reclaim)
+
+
+def repartition_and_move(story):
+    shown = story.run("recommend apply --plan plan.json --patch-quotas --settle 0 --yes")
+    assert "Still to move: 5 of" in shown
+    require_closed_quotas(story)
+
+
+def move_what_is_in_git_and_the_next_runs(story):
+    story.run("recommend -A -o json > report.json")
+    shown = story.run("recommend patch --report report.json -f values.yaml -i --like embedder --at resources")
+    story.sync_embedder((story.folder / "values.yaml").read_text())
+    shown += story.run("recommend patch --report report.json -f sweep.yaml -i --like sweep")
+    story.run_next_of_sweep((story.folder / "sweep.yaml").read_text())
+    assert "cannot run today" not in shown
+
+
+def require_closed_quotas(story):
+    """Each tenant has a limit on every device on offer, no higher than before, and the server enforces it."""
+    resources = {name for _, name in story.offered()}
+    assert len(resources) > 1
+    for namespace, cards in GPU_QUOTAS.items():
+        hard = story.api.get("ResourceQuota", "gpus", namespace)["status"]["hard"]
+        assert all(int(hard[f"requests.{name}"]) <= cards for name in resources)
+        assert int(hard[f"requests.{WHOLE}"]) == cards
+    for name in resources:
+        with pytest.raises(ApiError, match="exceeded quota"):
+            story.api.create(manifests.pod("interns", "greedy", limits={name: 1}))
+
+
+def undo_everything(story, old_sweep):
+    """What went through Git goes back through Git, first, so that the slices are empty."""
+    story.sync_embedder(HELM_VALUES)
+    story.run_next_of_sweep(old_sweep)
+    story.run("recommend undo --plan --yes")
+    story.run("recommend undo -n notebooks nb-idle-0 nb-idle-1 nb-idle-2 --yes")
+    story.run("recommend undo -n research ray --yes")
