@@ -75,10 +75,15 @@ class Comparison:
         )
 
     def _failures(self) -> Iterator[Signal]:
-        """An OOM kill under a lowered limit is that limit's doing, whatever else changed."""
+        """An OOM kill under a lowered limit is that limit's doing, whatever else changed.
+
+        Under the same limit it may be another cut's: work piles up in memory behind a slower GPU.
+        """
         before, after, code = self.before, self.after, self._code
+        for_kills: tuple[Sequence[Resource], _Explanation]
+        for_kills = (("memory",), None) if "memory" in self.cut else (self.cut, code)
         counts: list[tuple[str, str, int, int, int, Sequence[Resource], _Explanation]] = [
-            ("oom-kills", "OOM kill", before.oom_kills, after.oom_kills, 1, ("memory",), None),
+            ("oom-kills", "OOM kill", before.oom_kills, after.oom_kills, 1, *for_kills),
             ("restarts", "restart", before.restarts, after.restarts, _FEWEST_RESTARTS, self.cut, code),
             (
                 "failed-pods",

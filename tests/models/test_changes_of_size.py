@@ -111,8 +111,8 @@ def test_each_harm_is_a_regression_and_the_earlier_size_is_advised(signal):
         (service(SLICED, busy=once(1, otherwise=0.4)), "ok", "no harm"),
         (
             service(SLICED, series={"oom_limit": once(32 * GIB)}),
-            "ok",
-            "Not put down to the change: 1 OOM kill",
+            "regressed",
+            "1 OOM kill in 24 h",
         ),
         (service(SLICED, earlier={"series": {"restarts": 1}}, series={"restarts": 1}), "ok", "no harm"),
         (service(LARGE, old=SLICED, series={"restarts": 1}), "ok", "Not put down"),
