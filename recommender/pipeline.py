@@ -43,7 +43,7 @@ def run(settings: Settings, now: datetime) -> Report:
         from recommender.store.persistence import save_report
 
         save_report(report, settings, now)
-        if report.source == "cluster":
+        if report.source == "cluster" and report.policy == "default":
             remember(settings.store, report, now)
     return report
 

@@ -11,7 +11,7 @@ import orjson
 from pydantic import ValidationError
 
 from models.kube.owners import WorkloadKey
-from models.report import Report
+from models.report import Recommendation, Report
 from models.size_changes import SizeChange
 from models.values import Value, dig
 from recommender.store import layout
@@ -45,23 +45,30 @@ def recall(store: Path, namespace: str, end: float) -> Remembered:
 
 
 def remember(store: Path, report: Report, now: datetime) -> None:
-    """Adds the report's to those of other reports, which may cover other workloads or other days."""
-    found: dict[str, list[_Regression]] = defaultdict(list)
+    """The report's take the place of those that it was given. Other workloads' and later ones stay."""
+    entries: dict[str, list[Recommendation]] = defaultdict(list)
     for entry in report.recommendations:
-        for change in entry.changes:
-            if change.verdict == "regressed":
-                found[entry.namespace].append(_Regression(workload=entry.key, change=change))
-    folder = Folder(store)
-    for namespace, regressions in found.items():
-        path = _path(store, namespace)
+        entries[entry.namespace].append(entry)
+    folder, end = Folder(store), report.window.end if report.window else now
+    for namespace, own in entries.items():
+        path, keys = _path(store, namespace), {entry.key for entry in own}
+        found = [
+            _Regression(workload=entry.key, change=change)
+            for entry in own
+            for change in entry.changes
+            if change.verdict == "regressed"
+        ]
+        if not (found or path.exists()):
+            continue
         try:
             with folder.locked(path.parent):
-                recent = (kept for kept in _read(path) if now - kept.change.at <= _KEPT_FOR)
-                newest = {
-                    (kept.workload, kept.change.before, kept.change.after): kept
-                    for kept in (*recent, *regressions)
-                }
-                folder.write(path, _File(regressions=tuple(newest.values())).model_dump_json().encode())
+                others = (
+                    kept
+                    for kept in _read(path)
+                    if (kept.workload not in keys or kept.change.at > end)
+                    and now - kept.change.at <= _KEPT_FOR
+                )
+                folder.write(path, _File(regressions=(*others, *found)).model_dump_json().encode())
         except ReadOnlyStore:
             _LOG.warning("The store is read-only, so what regressed in %s is not remembered.", namespace)
 

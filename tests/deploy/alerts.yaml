@@ -10,7 +10,15 @@ tests:
         values: 144+0x480
       - series: gpu_rightsizer_idle_gpu_hours{job="gpu-rightsizer-serve", namespace="ml1"}
         values: 7+0x480
+      - series: gpu_rightsizer_regressed{job="gpu-rightsizer-serve", namespace="ml0", kind="Deployment", name="web"}
+        values: 1+0x12
     alert_rule_test:
+      - eval_time: 5m
+        alertname: GpuRightsizerRegressed
+        exp_alerts:
+          - exp_labels: {job: gpu-rightsizer-serve, namespace: ml0, kind: Deployment, name: web, severity: warning}
+            exp_annotations: {summary: Deployment/web in ml0 got worse after a change of size. recommend status says how to restore it.}
+      - {eval_time: 2h, alertname: GpuRightsizerRegressed, exp_alerts: []}
       - {eval_time: 35h, alertname: GpuRightsizerReportStale, exp_alerts: []}
       - eval_time: 37h
         alertname: GpuRightsizerReportStale

@@ -44,6 +44,11 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: No run has succeeded for {{ int64 .staleAfterHours }} hours. The pod's log has the cause.
+        - alert: GpuRightsizerRegressed
+          expr: gpu_rightsizer_regressed{ {{- $job -}} } > 0
+          labels: {severity: warning}
+          annotations:
+            summary: {{ `'{{ $labels.kind }}/{{ $labels.name }} in {{ or $labels.exported_namespace $labels.namespace }} got worse after a change of size. recommend status says how to restore it.'` }}
         - alert: GpuRightsizerIdleGpus
           expr: gpu_rightsizer_idle_gpu_hours{ {{- $job -}} } > {{ int64 .idleGpuHours }}
           for: 1h

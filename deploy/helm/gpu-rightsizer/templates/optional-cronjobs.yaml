@@ -14,6 +14,12 @@ spec:
           {{- include "rightsizer.reportVolumes" $ | nindent 10 }}
           initContainers:
             {{- include "rightsizer.freshReport" $ | nindent 12 }}
+            {{- if .undoRegressed }}
+            - name: undo
+              command: [recommend]
+              args: [undo, --regressed=/tmp/report.json{{ if .confirm }}, --yes{{ end }}]
+              {{- include "rightsizer.reportContainer" $ | nindent 14 }}
+            {{- end }}
           containers:
             - name: apply
               command: [recommend]

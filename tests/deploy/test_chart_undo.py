@@ -1,0 +1,20 @@
+"""The applier undoes what regressed only when asked to, and only once confirmed."""
+
+import pytest
+
+from tests.deploy.helm import pick, render
+
+
+@pytest.mark.parametrize(
+    ("values", "undos"),
+    [
+        ({"confirm": True}, []),
+        ({"undoRegressed": True}, [["undo", "--regressed=/tmp/report.json"]]),
+        ({"undoRegressed": True, "confirm": True}, [["undo", "--regressed=/tmp/report.json", "--yes"]]),
+    ],
+)
+def test_the_undo_comes_between_the_report_and_apply(values, undos):
+    job = pick(render(applier={"enabled": True, "schedule": "0 3 * * *", **values}), "CronJob", "-applier")
+    report, *rest = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["initContainers"]
+    assert report["name"] == "report"
+    assert [container["args"] for container in rest] == undos
