@@ -108,9 +108,10 @@ class QuotaChange(Value):
     def title(self) -> str:
         return f"{self.kind} {'/'.join(filter(None, (self.namespace, self.name)))}"
 
-    def describe(self) -> str:
+    def describe(self, undone: bool = False) -> str:
         what = f"{self.resource} in flavor {self.flavor}" if self.flavor else f"requests.{self.resource}"
-        return f"{what}: {'(unset)' if self.before is None else self.before} -> {self.after}"
+        before = "(unset)" if self.before is None else self.before
+        return f"{what}: {self.after} -> {before}" if undone else f"{what}: {before} -> {self.after}"
 
 
 class Plan(Value):

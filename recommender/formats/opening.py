@@ -1,6 +1,7 @@
 """How a report opens: cards held and cards that can be freed, what is at risk, and what to do first."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from models.devices.catalog import load_catalog
 from models.findings import FindingCode
 from models.report import Recommendation, Report
 from models.reporting.cards import Cards, accepted_hours, count_cards
-from models.sizes import ModelName
+from models.sizes import Gpu, ModelName
 from recommender.formats import html_figures as figures
 from recommender.formats import words
 
@@ -50,16 +51,21 @@ def opening_of(report: Report) -> Opening:
 
 
 def _steps(entries: Iterable[Recommendation], report: Report) -> list[Action]:
-    """The biggest gains. One plan serves all that need repartitioning, so they share one step."""
-    steps = [(_step(entry, report), entry) for entry in sorted(entries, key=gain_of, reverse=True)]
-    planned = [entry for step, entry in steps if step.command == _PLAN]
-    hours = words.hours(sum(gain_of(entry)[0] for entry in planned[1:]))
-    more = f" The same plan serves {len(planned) - 1:,} more ({hours} GPU-hours)." * (len(planned) > 1)
-    return [
-        Action(step.text + more, _PLAN) if step.command == _PLAN else step
-        for step, entry in steps
-        if step.command != _PLAN or entry is planned[0]
-    ][:_MOST_STEPS]
+    """The biggest gains. All that the same plan serves share one step."""
+    steps: list[Action] = []
+    served: dict[str, list[float]] = defaultdict(list)  # by a plan's command, the GPU-hours of each entry
+    for entry in sorted(entries, key=gain_of, reverse=True):
+        step = _step(entry, report)
+        if step.command not in served:
+            steps.append(step)
+        if step.command.startswith(_PLAN):
+            served[step.command].append(gain_of(entry)[0])
+    return [_with_others(step, served[step.command][1:]) for step in steps[:_MOST_STEPS]]
+
+
+def _with_others(step: Action, hours: list[float]) -> Action:
+    more = f" The same plan serves {len(hours):,} more ({words.hours(sum(hours))} GPU-hours)."
+    return step._replace(text=step.text + more) if hours else step
 
 
 def _card_lines(cards: Cards) -> list[str]:
@@ -117,7 +123,8 @@ def _step(entry: Recommendation, report: Report) -> Action:
         what, command = "stop it if its owner agrees", entry.stop_command or explain_command(entry, report)
     elif hours and hours == accepted_hours(entry):
         best = max(entry.alternatives, key=lambda option: option.gpu_hours_saved or 0)
-        what, command = f"weigh the alternative {best.type}", f"{_change(entry, report)} --accept {best.type}"
+        how = _PLAN if _is_new_slice(best.gpu, report) else _change(entry, report)
+        what, command = f"weigh the alternative {best.type}", f"{how} --accept {best.type}"
     elif entry.has(FindingCode.GPU_IDLE):
         what, command = "restart it without its idle GPU", explain_command(entry, report)
     else:
@@ -131,6 +138,13 @@ def _step(entry: Recommendation, report: Report) -> Action:
             command = _PLAN if availability == "repartition" else explain_command(entry, report)
     doubt = ", low confidence" * (entry.confidence == "low" and not entry.should_stop)
     return Action(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
+
+
+def _is_new_slice(gpu: Gpu | None, report: Report) -> bool:
+    """Whether the nodes are known, and none offers it."""
+    if not (gpu and gpu.profile and report.nodes):
+        return False
+    return not any(node.gpus.get(gpu.resource) for node in report.nodes)
 
 
 def _change(entry: Recommendation, report: Report) -> str:

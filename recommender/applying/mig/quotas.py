@@ -166,7 +166,7 @@ def _restore(session: Session, summary: RunSummary, document: Json, on_conflict:
         return
     say(record.changes[0].title, 0)
     for change in reversed(record.changes):
-        say(f"-   {change.describe()}")
+        say(f"-   {change.describe(undone=True)}")
     session.client.update(_path(document), partial(_revert, on_conflict))
     summary.counts["would have its quota restored" if session.client.dry_run else "with quota restored"] += 1
 

@@ -201,7 +201,7 @@ def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site, reques
     assert "Someone else set that limit" in ok(site.apply(later(2), "--yes", "--patch-quotas")).stderr
     assert site.api.get(limit)["spec"]["hard"][key] == "1"
     site.api.patch(limit, {"spec": {"hard": {key: "3"}}})
-    ok(site.undo("--yes"))
+    assert f"{key}: 0 -> (unset)" in ok(site.undo("--yes")).stdout
     assert rig.is_as(limit)
 
 

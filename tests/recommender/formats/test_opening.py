@@ -7,6 +7,7 @@ import pytest
 
 from models.devices.catalog import load_catalog
 from models.findings import Finding
+from models.kube.nodes import Node
 from models.kube.owners import Target
 from models.report import Alternative, Outcome, Period, Recommendation, Report, Run, Spend
 from models.reporting.cards import Cards, count_cards
@@ -73,6 +74,17 @@ def test_all_that_one_plan_serves_share_a_step_and_leave_room_for_others():
     ((_, (plan, stop)),) = opening_of(report).sections
     assert plan.text.endswith("(600 GPU-hours). The same plan serves 5 more (3,000 GPU-hours).")
     assert stop.command == "kubectl scale lab"
+
+
+@pytest.mark.parametrize(("offered", "command"), [(CARD, "plan"), (SLICE, "apply")])
+def test_an_alternative_needs_a_plan_while_no_node_offers_its_slice(offered, command):
+    lower = Alternative(type="lower-reservation", message="", gpu=SLICE.gpu, gpu_hours_saved=50)
+    nodes = (Node(name="a", gpus={offered.gpu.resource: 1}),)
+    report = REPORT.model_copy(
+        update={"recommendations": (entry("llm", alternatives=[lower]),), "nodes": nodes}
+    )
+    ((_, (step,)),) = opening_of(report).sections
+    assert step.command.startswith(f"recommend {command} ") and step.command.endswith("lower-reservation")
 
 
 def test_the_summary_is_the_block_that_the_table_and_the_markdown_open_with():
