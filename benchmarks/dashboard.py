@@ -33,6 +33,7 @@ PAGES = {
     "One workload": ("workload?ns=ml0&name=embedder", ".st-key-page-workload .mark-area"),
     "Idle GPUs": ("idle", ".st-key-page-idle .rows"),
     "MIG plan": ("plan", ".st-key-page-plan .card"),
+    "Changes": ("changes", ".st-key-page-changes .rs"),
     "Health": ("health", ".st-key-page-health .checks"),
 }
 APPEARED = "([shown, count]) => document.querySelectorAll(shown).length >= count"

@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 
 import pandas as pd
 
-from dashboards.freed import Freed
 from dashboards.selection import workload_table
 from models.backtest.results import Trial
 from models.errors import RightsizerError
+from models.followup.status import Status, status_of
 from models.kube.nodes import Node
 from models.plan import Move, Plan
 from models.report import Report
@@ -26,7 +26,7 @@ class Contents:
     report: Report | None = None
     omissions: Omissions = field(default_factory=Omissions)
     past: tuple[Report, ...] = ()  # totals only, oldest first, the report's own last
-    freed: Freed | None = None
+    status: Status | None = None
     patch_nodes: tuple[Node, ...] | None = (
         None  # never drawn: a patch takes its selector and toleration from them
     )
@@ -65,7 +65,8 @@ class Contents:
             report=self.report and restrict(self.report, names),
             omissions=self.omissions.within(names),
             past=trend_of(self.past, names),
-            freed=self.freed and self.freed.within(names),
+            # From the whole report: a card that was left to another namespace's pods is not freed.
+            status=status_of(self.report, names) if self.report and names else None,
             patch_nodes=self.patch_nodes,
             plan_omissions=self.plan_omissions.within(names),
             moves=self.moves and tuple(move for move in self.moves if move.namespace in names),

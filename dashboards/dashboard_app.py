@@ -19,7 +19,7 @@ class DashboardApp:
     def __init__(self, launch: Launch, settings: Settings) -> None:
         self.launch = launch
         self.catalog, self.kinds = load_catalog(settings.gpus), load_kinds(settings.kinds)
-        self.reader = ContentsReader(launch, self.catalog)
+        self.reader = ContentsReader(launch)
         self._reviewer = AccessReviewer(require_kube(settings)) if launch.login else None
 
     def contents_for(self, header: Callable[[str], Iterable[str]]) -> Contents:

@@ -12,7 +12,7 @@ import streamlit as st
 from dashboards.contents import Contents
 from dashboards.dashboard_app import DashboardApp
 from dashboards.page_context import PageContext
-from dashboards.views import health, idle, overview, plan, workload, workloads
+from dashboards.views import changes, health, idle, overview, plan, workload, workloads
 from models.errors import RightsizerError
 from recommender.formats.html_markup import stylesheet
 from recommender.formats.terminal import printable
@@ -34,6 +34,7 @@ _VIEWS: dict[str, tuple[str, Callable[[PageContext], None], bool]] = {
     "workloads": ("Workloads", workloads.show, True),
     "workload": ("Workload", workload.show, True),
     "idle": ("Idle GPUs", idle.show, True),
+    "changes": ("Changes", changes.show, True),
     "plan": ("MIG plan", plan.show, False),
     "health": ("Health", health.show, False),
 }

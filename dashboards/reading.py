@@ -8,11 +8,10 @@ from datetime import timedelta
 
 from collectors.documents import read_document
 from dashboards.contents import Contents, namespaces_of, trend_of
-from dashboards.freed import freed_since
-from dashboards.trend import baseline, earlier_totals
+from dashboards.trend import earlier_totals
 from models.backtest.results import Backtest
-from models.devices.catalog import Catalog
 from models.errors import RightsizerError
+from models.followup.status import status_of
 from models.plan import Plan
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
@@ -28,8 +27,8 @@ _LOG = logging.getLogger(__name__)
 class ContentsReader:
     """Reads again when a file or the store has changed. Never writes."""
 
-    def __init__(self, launch: Launch, catalog: Catalog) -> None:
-        self._launch, self._catalog = launch, catalog
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self._lock = threading.Lock()
         self._stamp: object = None
         self._contents: Contents | None = None
@@ -70,15 +69,13 @@ class ContentsReader:
         # A file that is being rewritten is empty for a while: the last good report stays, with the problem.
         if report is None and (errors or (store and store.damaged)) and self._contents:
             report = self._contents.report
-        past, freed = tuple[Report, ...](), None
+        past: tuple[Report, ...] = ()
         if report and store:
             with _collecting(errors):
                 own = report.model_copy(update={"recommendations": (), "findings": (), "nodes": None})
                 # A namespace that could not be read leaves the whole trend, or it would show as a fall.
                 read = namespaces_of(report) - failed_namespaces(report.findings)
                 past = trend_of((*earlier_totals(store, report), own), read)
-                if before := baseline(store, report, past[:-1]):
-                    freed = freed_since(before, report, self._catalog)
         source = report.source if report else None
         wanted = frozenset(launch.namespaces) or namespaces_of(report)
 
@@ -97,7 +94,7 @@ class ContentsReader:
             report=report,
             omissions=omissions,
             past=past,
-            freed=freed,
+            status=report and status_of(report),
             patch_nodes=report.nodes if report else None,
             plan=plan,
             plan_omissions=plan_omissions,

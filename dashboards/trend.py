@@ -1,8 +1,7 @@
 """Which past reports can be compared with the one that is shown."""
 
-import itertools
-from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Iterable
+from datetime import datetime
 
 from models.report import Report
 from models.reporting.coverage import ENDED_AFTER, covered
@@ -10,7 +9,6 @@ from recommender.store.documents import DocumentStore
 from recommender.store.latest import names_of
 
 TREND_POINTS = 90
-FREED_WITHIN = timedelta(days=30)
 
 
 def earlier_totals(store: DocumentStore, report: Report) -> list[Report]:
@@ -29,19 +27,6 @@ def earlier_totals(store: DocumentStore, report: Report) -> list[Report]:
         if all(name in began and began[name] >= other.window.end for name in holders - names_of(other))
     }
     return [by_end[end] for end in sorted(by_end)]
-
-
-def baseline(store: DocumentStore, report: Report, earlier: Sequence[Report]) -> Report | None:
-    """The oldest recent one of the earlier reports, whole. Those are large, so only a few are tried."""
-    points = {(other.generated_at, other.window, other.policy) for other in earlier}
-    alike = (
-        saved
-        for saved in store.saved(Report, report.source)
-        if points and report.generated_at and saved.saved_at >= report.generated_at - FREED_WITHIN
-        if (totals := store.load_totals(saved))
-        and (totals.generated_at, totals.window, totals.policy) in points
-    )
-    return next(filter(None, (store.load(saved, Report) for saved in itertools.islice(alike, 3))), None)
 
 
 def _beginnings(reports: Iterable[Report]) -> dict[str, datetime]:

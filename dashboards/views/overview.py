@@ -13,10 +13,9 @@ def show(context: PageContext) -> None:
         context.show("frame", "no-workloads")
         return
     context.show("overview", "now", cards=count_cards(context.report, context.model, context.catalog))
-    if len(contents.past) > 1:
-        trend, freed = st.columns(2, border=True)
-        with trend:
-            st.vega_lite_chart(spec=trend_chart(contents.past, context.model), width="stretch")
-        with freed:
-            context.show("overview", "freed", freed=contents.freed)
+    saved, *trend = st.columns(2 if len(contents.past) > 1 else 1, border=True)
+    with saved:
+        context.show("overview", "saved")
+    for column in trend:
+        column.vega_lite_chart(spec=trend_chart(contents.past, context.model), width="stretch")
     context.show("overview", "end")

@@ -40,7 +40,9 @@ def show(context: PageContext) -> None:
         for other in context.report.recommendations
         if other.key[:3] == entry.key[:3] and other is not entry
     ]
-    context.show("workload", "head", entry=entry, siblings=siblings)
+    status = context.contents.status
+    changes = [change for change in status.changes if key_of(change) == entry.key] if status else []
+    context.show("workload", "head", entry=entry, siblings=siblings, changes=changes)
     _show_usage(context, entry)
     context.show("workload", "patches", entry=entry, patches=_patches(context, entry))
     trial = next((trial for trial in context.contents.trials or () if key_of(trial) == entry.key), None)

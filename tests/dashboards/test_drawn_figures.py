@@ -1,20 +1,57 @@
 """Averages, ended workloads and cards, as the HTML report and the dashboard draw them."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from dashboards.views.plan import drawings, slices
 from models.devices.catalog import load_catalog
 from models.findings import Finding
+from models.kube.owners import Target
 from models.kube.placement import Placement
 from models.plan import Card, NodePlan
-from models.report import NamespaceSummary, Outcome, Period, Run, Spend
+from models.report import NamespaceSummary, Observed, Outcome, Period, Recommendation, Report, Run, Spend
 from models.reporting.cards import count_cards
+from models.sizes import Gpu, Size
 from recommender.formats.html_figures import advice_label, first_steps, idle_entries
 from recommender.formats.html_report import render_html
-from tests.dashboards.test_freed import DAY, ENDED, NOW, SERVER, changed, report
+
+NOW, DAY = datetime(2026, 12, 1, tzinfo=UTC), timedelta(days=1)
+WHOLE = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))
+SLICE = Size(gpu=Gpu(resource="nvidia.com/mig-1g.5gb", count=1, profile="1g.5gb"))
+SERVER = Recommendation(
+    namespace="ml0",
+    kind="Deployment",
+    name="a",
+    container="main",
+    confidence="high",
+    current=WHOLE,
+    cost=SLICE,
+    performance=SLICE,
+    gpu_model="A100-40GB",
+    observed=Observed(running_hours=48),
+    outcomes={"cost": Outcome(gpu_hours_saved=41)},
+    placement=Placement(replicas=2),
+    target=Target(api_version="apps/v1"),
+    runs=(Run(pod="a", start=NOW - DAY, end=NOW),),
+)
+
+
+def changed(entry=SERVER, **fields):
+    return entry.model_copy(update=fields)
+
+
+ENDED = (Run(pod="a", start=NOW - DAY, end=NOW - DAY / 2),)
+
+
+def report(entry, end, namespace="ml0"):
+    return Report(
+        window=Period(start=end - DAY, end=end),
+        recommendations=(entry,) if entry else (),
+        namespaces=(NamespaceSummary(namespace=namespace),),
+    )
+
 
 GONE = changed(runs=ENDED, target=None, placement=Placement(replicas=0))
 

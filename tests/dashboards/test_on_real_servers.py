@@ -22,7 +22,8 @@ UNUSED = {"util": 0, "fb_mib": 500}
 
 
 def on(node):
-    return {"node": node, "pod_spec": {"nodeSelector": {"pool": node}}}
+    product = {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"} if node == "single" else {}
+    return {"node": node, "pod_spec": {"nodeSelector": {"pool": node, **product}}}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +76,7 @@ def test_charts_draw_what_prometheus_held(dashboard):
     }
     peaks = {"GPU activity": 5, "GPU memory": 3000 / 1024, "CPU": 0.5, "Memory": 6}
     assert {title: max(values) for title, values in drawn.items()} == pytest.approx(peaks, rel=0.01)
-    assert (min(drawn["Memory"]), len(drawn["Memory"])) == (2, pytest.approx(26 * 4, abs=3))
+    assert sorted(set(drawn["Memory"])) == [2, 6]
 
 
 def test_a_limited_views_patch_equals_the_full_views(dashboard, scene, store, command):
@@ -116,4 +117,5 @@ def test_a_copied_command_stops_what_is_idle_and_lost_metrics_are_no_all_clear(
     scene.report(command, "--store", store)
     page = wait_until_shown(dashboard, "idle", "no other GPU was found idle")
     assert sorted(names(page)) == ["exporter-down", "unscraped"]
-    assert "Stop it" not in dashboard.visit().text
+    overview = dashboard.visit().text
+    assert ("Stop it" in overview, "Saved so far: 0 GPU-hours" in overview) == (False, True)

@@ -10,12 +10,13 @@ from collectors.documents import read_document
 from dashboards import links
 from models.devices.catalog import load_catalog
 from models.findings import Finding
+from models.followup.status import status_of
 from models.plan import Plan
 from models.planning.fitting import Spare
 from models.planning.planner import make_plan
 from models.report import Period, Report
 from models.reporting.merging import restrict
-from recommender.formats import words
+from recommender.formats import status_words, words
 from recommender.formats.opening import opening_of
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import PAGES, Dashboard
@@ -40,12 +41,25 @@ def test_the_overview_gives_the_reports_own_totals(demo, demo_report, model):
     assert f"Recoverable {words.hours(savings.gpu_hours + spend.gpu_hours_idle)} GPU-hours {money}" in text
 
 
-def test_the_overview_has_the_trend_and_what_was_really_freed(demo):
+def test_the_overview_has_the_trend_and_what_was_really_saved(demo, demo_report):
     page = demo.visit()
     assert "vega_lite_chart" in page.kinds
     assert "in 6 reports" in page.charts[0]["title"]["subtitle"]
-    # Two cards became two of seven slices, and an idle notebook was deleted.
-    assert "2.7 GPUs, or 456 GPU-hours a week" in page.text
+    assert " ".join(status_words.headline(status_of(demo_report))) in page.text
+    assert "At risk: ocr (Regressed)," in page.text
+
+
+def test_the_changes_page_gives_the_verdicts_the_saving_and_what_to_restore(demo, demo_report):
+    page, status = demo.visit("changes"), status_of(demo_report)
+    assert names(page) == ["ocr", "label-ui", "keyword-spotter"]
+    assert re.findall('class="pill [a-z]*">([^<]*)', page.html) == ["regressed", "too-early", "ok"]
+    assert "Saved so far 432 GPU-hours" in page.text
+    assert page.to_copy == [status.changes[0].restore_command]
+
+
+def test_a_regressed_workloads_page_has_the_change_and_the_patch_that_restores_it(demo):
+    page = demo.visit("workload?name=ocr")
+    assert ("2g.10gb → 1g.5gb" in page.text, "nvidia.com/mig-2g.10gb: 1" in page.to_copy[0]) == (True, True)
 
 
 @pytest.mark.parametrize("address", PAGES)

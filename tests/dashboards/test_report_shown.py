@@ -6,7 +6,6 @@ import pytest
 
 from dashboards.charts import trend_chart
 from dashboards.reading import ContentsReader
-from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report, Spend, Totals
@@ -34,7 +33,7 @@ def read(tmp_path):
     def contents(*reports, **launch):
         for place, each in enumerate(reports):
             DocumentStore(tmp_path).save(each, NOW + timedelta(seconds=place))
-        return ContentsReader(Launch(store=tmp_path, **launch), load_catalog()).contents()
+        return ContentsReader(Launch(store=tmp_path, **launch)).contents()
 
     return contents
 
@@ -87,9 +86,9 @@ def test_the_trend_is_flat_while_short_retention_fills_the_window(read):
     assert held(read(report(5, young), report(2, young), report(0, young))) == [2, 2, 2]
 
 
-def test_the_trend_and_its_baseline_leave_out_narrower_reports(read):
+def test_the_trend_leaves_out_narrower_reports(read):
     contents = read(report(20, {"ml0": (99, 0)}), report(5), report(2, {"ml0": (99, 0)}), report(0))
-    assert (held(contents), contents.freed.since) == ([2, 2], NOW - 5 * DAY)
+    assert held(contents) == [2, 2]
 
 
 def test_a_new_namespace_is_growth_and_keeps_the_trend(read):
@@ -101,10 +100,10 @@ def without_ml1(ago):
     return report(ago, {"ml0": (99, 0)}, findings=(failure,))
 
 
-def test_a_namespace_that_could_not_be_read_is_no_fall_in_the_trend_and_frees_nothing(read):
+def test_a_namespace_that_could_not_be_read_is_no_fall_in_the_trend(read):
     contents = read(report(9), report(6), without_ml1(0))
     assert held(contents) == [1, 1, 1]
-    assert (contents.freed.releases, contents.omissions.missing) == ((), frozenset())
+    assert contents.omissions.missing == frozenset()
     assert held(read(report(-3))) == [2, 2, 2]
 
 

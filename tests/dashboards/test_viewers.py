@@ -95,7 +95,7 @@ def test_a_tenants_totals_trend_and_plan_are_their_own(guarded, demo_report):
     overview, plan = (guarded.visit(address, as_user("ada")) for address in ("", "plan"))
     held = restrict(demo_report, {"speech"}).totals.spend.gpu_hours_held
     assert f"Held {words.hours(held)} GPU-hours" in overview.text
-    assert ("1.7 GPUs, or" in overview.text, "old-experiment" in overview.wire) == (True, False)
+    assert ("Saved so far: 411 GPU-hours" in overview.text, "regressed" in overview.wire) == (True, False)
     assert ("UTC, 1 namespace:" in overview.wire, "namespaces:" in overview.wire) == (True, False)
     assert ("transcribe" in plan.text, "whole card" in plan.text) == (True, False)
 
