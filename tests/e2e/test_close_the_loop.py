@@ -1,5 +1,6 @@
 """Advice is applied on the real servers. One workload then does well, and three others do not."""
 
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import pytest
 
 from models.kube.kinds import load_kinds
+from tests.dashboards.clients import Dashboard
 from tests.recommender.applying.rig import OPT_IN, RECORD, ok
 from tests.scenarios import manifests
 from tests.scenarios.cluster import Entries, Scene, codes, message
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
 from tests.servers import nodes
 from tests.servers.kubelet import Kubelet
+from tests.servers.receivers import Mailbox
 
 ASKS = {"requests": {"cpu": "4", "memory": "16Gi"}, "limits": {"memory": "16Gi", "nvidia.com/gpu": 1}}
 OWNERS = {name: f"{name}-owner@example.com" for name in ("good", "saturated", "killed", "slower")}
@@ -161,6 +164,34 @@ def test_the_report_opens_with_those_three_and_how_to_restore_them(loop, recomme
         != entries["good"]["cost"]["gpu"]
     )
     assert entries["killed"]["cost"]["memory_limit_bytes"] == 16 * GIB
+
+
+def test_the_dashboard_names_the_same_three_and_the_same_saving(loop, recommend):
+    with Dashboard(recommend, "--store", loop.store) as dashboard:
+        page = dashboard.visit("changes")
+    assert set(re.findall(r"Restore (\S+) in", page.text)) == HARMED.keys()
+    assert f"Saved so far {GPU_HOURS_SAVED:.0f} GPU-hours" in page.text
+
+
+def test_their_owners_get_one_message_each(loop, recommend):
+    notify = (
+        "notify",
+        "--report",
+        loop.report,
+        "--store",
+        loop.store,
+        "--email-domain",
+        "example.com",
+        "--yes",
+    )
+    with Mailbox() as mailbox:
+        for _ in range(2):
+            ok(recommend(*notify, env={"GPU_RIGHTSIZER_NOTIFY_URL": mailbox.url}))
+    assert sorted(address for (address,), _ in mailbox.mails) == sorted(OWNERS[name] for name in HARMED)
+    for (address,), mail in mailbox.mails:
+        name, text = address.partition("-")[0], mail.get_body().get_content()
+        assert f"{loop.entries[name]['kind']}/{name} --yes" in text
+        assert not any(f"/{other}" in text for other in OWNERS.keys() - {name})
 
 
 def test_a_report_from_before_lists_what_was_applied_since(loop, recommend):
