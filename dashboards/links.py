@@ -3,7 +3,7 @@
 from urllib.parse import urlencode
 
 from models.backtest.results import Trial
-from models.followup.status import WorkloadChange
+from models.followup.status import ChangeStatus
 from models.kube.owners import WorkloadKey
 from models.plan import Move
 from models.report import Recommendation
@@ -21,9 +21,9 @@ def page(path: str, model: ModelName, /, **query: str | int | None) -> str:
     return f"./{path}?{urlencode(given)}" if given else f"./{path}"
 
 
-def workload(entry: Recommendation | Move | WorkloadChange, model: ModelName) -> str:
+def workload(entry: Recommendation | Move | ChangeStatus, model: ModelName) -> str:
     return page("workload", model, **dict(zip(KEY_PARAMETERS, key_of(entry), strict=True)))
 
 
-def key_of(named: Recommendation | Move | Trial | WorkloadChange) -> WorkloadKey:
+def key_of(named: Recommendation | Move | Trial | ChangeStatus) -> WorkloadKey:
     return WorkloadKey(named.namespace, named.kind, named.name, named.role, named.container)

@@ -19,7 +19,7 @@ from models.values import Value
 _BUCKET = timedelta(seconds=BUCKET_SECONDS)
 
 
-class WorkloadChange(SizeChange):
+class ChangeStatus(SizeChange):
     namespace: str
     kind: str
     name: str
@@ -57,7 +57,7 @@ class Status(Value):
     saving: RealSaving = RealSaving()
     namespaces: dict[str, RealSaving] = Field(default_factory=dict)
     """Each namespace that has a change. Namespaces can share a card, so their cards need not add up."""
-    changes: tuple[WorkloadChange, ...] = ()
+    changes: tuple[ChangeStatus, ...] = ()
     """Those that need restoring first, then the newest."""
     findings: tuple[Finding, ...] = ()
     """The namespaces that could not be read, whose changes are missing here."""
@@ -71,7 +71,7 @@ def status_of(report: Report, namespaces: Collection[str] = ()) -> Status:
             changed[entry.namespace].append(entry)
     entries = [entry for group in changed.values() for entry in group]
     changes = (
-        WorkloadChange(**dict(change), **entry.key._asdict(), owner=entry.owner)
+        ChangeStatus(**dict(change), **entry.key._asdict(), owner=entry.owner)
         for entry in entries
         for change in entry.changes
     )

@@ -42,9 +42,9 @@ def merge_quotas(parts: Sequence[GpuQuotas]) -> GpuQuotas | None:
     for name in GpuQuotas.model_fields:
         if None not in (lists := [getattr(part, name) for part in parts]):
             by_name = {
-                (dig(each, "metadata", "namespace") or "", dig(each, "metadata", "name")): each
+                (dig(quota, "metadata", "namespace") or "", dig(quota, "metadata", "name")): quota
                 for found in lists
-                for each in found
+                for quota in found
             }
             merged[name] = tuple(by_name[key] for key in sorted(by_name))
     return GpuQuotas(**merged)

@@ -22,9 +22,9 @@ class LimitRanges:
     def __init__(self, objects: Iterable[Json]) -> None:
         self._rules: list[_Rule] = []
         self._defaults = Resources({}, {})
-        for each in objects:
-            for item in dig(each, "spec", "limits") or ():
-                self._add(dig(each, "metadata", "name"), item)
+        for limit_range in objects:
+            for item in dig(limit_range, "spec", "limits") or ():
+                self._add(dig(limit_range, "metadata", "name"), item)
 
     def _add(self, name: str, item: Json) -> None:
         stated = item.get("maxLimitRequestRatio") or {}

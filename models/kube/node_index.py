@@ -69,7 +69,7 @@ class NodeIndex:
                 if gpu.is_claim:
                     counts[:, index] = self._claimable(node, gpu.profile or WHOLE_CARD, card_id)
                 elif self._has_card(index, card_id) and node.offers(gpu):
-                    held = sum(each.gpus.get(resource, 0) for each in node.occupants or ())
+                    held = sum(pod.gpus.get(resource, 0) for pod in node.occupants or ())
                     counts[:, index] = node.gpus[resource], max(node.gpus[resource] - held, 0)
             self._offers[key] = counts[0], counts[1]
         return self._offers[key]

@@ -57,9 +57,8 @@ def _states(document: Json) -> list[object]:
 
 
 def condition(document: Json, name: str) -> Json:
-    return next(
-        (each for each in dig(document, "status", "conditions") or () if each.get("type") == name), {}
-    )
+    conditions = dig(document, "status", "conditions") or ()
+    return next((stated for stated in conditions if stated.get("type") == name), {})
 
 
 def is_ready(document: Json) -> bool:

@@ -55,7 +55,7 @@ def placement_of(
         priority_class=dig(pod, "spec", "priorityClassName") or None,
         has_deadline=dig(pod, "spec", "activeDeadlineSeconds") is not None,
         gpu_taint_tolerated=any(
-            dig(each, "key") == WHOLE_GPU for each in dig(live_pod, "spec", "tolerations") or ()
+            dig(toleration, "key") == WHOLE_GPU for toleration in dig(live_pod, "spec", "tolerations") or ()
         ),
     )
 

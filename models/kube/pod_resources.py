@@ -78,9 +78,10 @@ def pod_resources(pod: Json) -> Resources:
     """Of a pod or a pod template."""
     spec = pod.get("spec") or {}
     inits = [
-        (container_resources(each), runs_to_completion(each)) for each in spec.get("initContainers") or ()
+        (container_resources(container), runs_to_completion(container))
+        for container in spec.get("initContainers") or ()
     ]
-    others = [(container_resources(each), False) for each in spec.get("containers") or ()]
+    others = [(container_resources(container), False) for container in spec.get("containers") or ()]
     return pod_total([*inits, *others], read_amounts(spec.get("overhead")), pod_budget(pod))
 
 

@@ -75,7 +75,7 @@ def check_container(
 
 def check_owner(limits: Iterable[HardLimit], roles: Sequence[PodsResized]) -> Iterator[Obstacle]:
     """Whether all of an owner's pods fit once they have been replaced."""
-    for limit in (each for each in limits if kind_of(each.resource)):
+    for limit in (candidate for candidate in limits if kind_of(candidate.resource)):
         counted = [role for role in roles if limit.counts(role.placement)]
         wanted = sum((limit.charge(role.after) or 0) * role.replicas for role in counted)
         earlier = sum((limit.charge(role.before) or 0) * role.replicas for role in counted)

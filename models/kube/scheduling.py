@@ -108,9 +108,9 @@ class ClusterState:
     def _forbidden_domains(self, pod: Json, admitted: list[Node]) -> set[tuple[str, str]]:
         """The domains that anti-affinity, either way, host ports and hard spread constraints rule out."""
         forbidden = {
-            each
+            domain
             for term in anti_affinity_terms(dig(pod, "spec", "affinity"))
-            for each in self._domains(term["topologyKey"], term, pod)
+            for domain in self._domains(term["topologyKey"], term, pod)
         }
         ports = _host_ports(pod)
         for other, name in self._pods.values():
@@ -130,13 +130,15 @@ class ClusterState:
                 counts = {domain: held.count(domain) for domain in domains}
                 least = min(counts.values(), default=0)
                 forbidden.update(
-                    each for each, count in counts.items() if count + 1 - least > rule["maxSkew"]
+                    domain for domain, count in counts.items() if count + 1 - least > rule["maxSkew"]
                 )
         return forbidden
 
 
 def _host_ports(pod: Json) -> set[int]:
-    ports = (port for each in dig(pod, "spec", "containers") or () for port in each.get("ports") or ())
+    ports = (
+        port for container in dig(pod, "spec", "containers") or () for port in container.get("ports") or ()
+    )
     return {port["hostPort"] for port in ports if port.get("hostPort")}
 
 

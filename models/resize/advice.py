@@ -71,7 +71,7 @@ class WorkloadResize:
 
     @property
     def target(self) -> Target | None:
-        return next((each.target for each in self.containers if each.target), None)
+        return next((container.target for container in self.containers if container.target), None)
 
     @property
     def has_advice(self) -> bool:

@@ -153,7 +153,9 @@ def _allowed_nodes(
         )
         for flavor in flavors
     ]
-    masks = [nodes.admitted(each, any_slice=any_slice) for each in placements or [placement]]
+    masks = [
+        nodes.admitted(pod_placement, any_slice=any_slice) for pod_placement in placements or [placement]
+    ]
     return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
 
 
@@ -182,4 +184,4 @@ def _blame(
 def _verdict(obstacles: Sequence[Obstacle]) -> Verdict:
     met = {obstacle.availability for obstacle in obstacles}
     found = tuple(dict.fromkeys(obstacle for obstacle in obstacles if obstacle.availability != "unknown"))
-    return Verdict(next((each for each in _WORST_FIRST if each in met), "now"), found)
+    return Verdict(next((availability for availability in _WORST_FIRST if availability in met), "now"), found)

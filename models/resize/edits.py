@@ -66,8 +66,8 @@ class Edit(Value):
 
 def find_container(kind: Kind, document: Json, role: str | None, name: str) -> ContainerRef | None:
     """A pod has no roles, and stands for whichever it plays."""
-    named = (each for each in kind.containers(document) if each.name == name)
-    return next((each for each in named if each.role == role or kind.kind == "Pod"), None)
+    named = (container for container in kind.containers(document) if container.name == name)
+    return next((container for container in named if container.role == role or kind.kind == "Pod"), None)
 
 
 def container_in(document: Json, container: ContainerRef) -> Json:
@@ -128,7 +128,7 @@ def _set(document: Json, block: Path, key: str, value: Any) -> None:
     if block[-1] != "tolerations":
         put(document, (*block, key), value)
     elif _get(document, block, key) != value:
-        others = [each for each in dig(document, *block) or () if each != _toleration(key)]
+        others = [toleration for toleration in dig(document, *block) or () if toleration != _toleration(key)]
         put(document, block, others if value is None else [*others, _toleration(key)])
 
 

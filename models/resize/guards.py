@@ -38,7 +38,7 @@ def refuse_mixed_gpus(
 ) -> None:
     """`others` is the advice for the rest of the workload. A container without any keeps what it has."""
     advised = {
-        each.container: each.wanted.gpu for each in others if each.role == advice.role and each.advised
+        other.container: other.wanted.gpu for other in others if other.role == advice.role and other.advised
     }
     for section in ("initContainers", "containers"):
         for spec in dig(container.pod, "spec", section) or ():

@@ -31,7 +31,7 @@ class _Clue(NamedTuple):
 def kind_of(document: Json, kinds: Mapping[str, Kind]) -> Kind | None:
     """Volcano's Job is not the built-in one, so the group must agree too."""
     name = kind_id_of(kinds, document)
-    kind = kinds.get(name) or next((each for each in kinds.values() if name in each.aliases), None)
+    kind = kinds.get(name) or next((known for known in kinds.values() if name in known.aliases), None)
     group = str(document.get("apiVersion") or "").rpartition("/")[0]
     return kind if kind and (group == kind.group or not document.get("apiVersion")) else None
 
@@ -138,7 +138,7 @@ def entry_for(
     if len(named) == 1 == sum(other.name == container.name for other in containers):
         return named[0]
     # It need not name the container either. That is beyond doubt only if there is one of each.
-    only = [each for each in containers if not each.init] == [container] and len(entries) == 1
+    only = [other for other in containers if not other.init] == [container] and len(entries) == 1
     return entries[0] if only and (entries[0].kind != kind.kind or _is_unnamed(entries[0])) else None
 
 

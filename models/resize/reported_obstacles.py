@@ -19,7 +19,9 @@ def blocking_obstacles(entry: Recommendation, model: ModelName) -> tuple[Obstacl
 
 def _from_message(entry: Recommendation, model: ModelName) -> tuple[Obstacle, ...]:
     """Such a report has a sentence for each model, or one for both. It does not name the resource."""
-    message = " ".join(each.message for each in entry.findings if each.code == FindingCode.NOT_SCHEDULABLE)
+    message = " ".join(
+        finding.message for finding in entry.findings if finding.code == FindingCode.NOT_SCHEDULABLE
+    )
     sentence = re.search(rf"The (?:advice|{model} size) cannot run today: (.*?)\.(?: [A-Z`]|$)", message)
     reasons = re.split(r"; (?!set a limit)", sentence[1] if sentence else message.removesuffix("."))
     return tuple(

@@ -42,7 +42,7 @@ def selector_changes(
         labels = [node.labels for node in allowed if model] or _expected_labels(held, model)
     if not labels:
         raise _nodes_unread(new) if nodes is None else not_offered(new)
-    selectors = (nvidia.node_selector(each, new.profile) for each in labels)
+    selectors = (nvidia.node_selector(node_labels, new.profile) for node_labels in labels)
     # One that the template already has comes first, so that a rerun changes nothing.
     return stale | max(selectors, key=lambda selector: selector.items() <= held.items())
 

@@ -41,16 +41,18 @@ class NamespaceRules:
         ranges, limits = LimitRanges(self._ranges or ()), quotas.hard_limits(self._quotas or ())
         placement = placement_of(containers[0].pod)
         containers = sorted(containers, key=lambda each: (each.start_order is None, each.start_order))
-        asked = [ranges.with_defaults(container_resources(each.spec)) for each in containers]
+        asked = [ranges.with_defaults(container_resources(container.spec)) for container in containers]
         for container, resources in zip(containers, asked, strict=True):
             found = (
                 *ranges.check_container(container.name, resources),
                 *quotas.check_container(limits, placement, container.name, None, resources),
             )
             yield from (f"{obstacle.message} (container {container.name})" for obstacle in found)
-        total = pod_total(zip(asked, (each.init for each in containers), strict=True))
+        total = pod_total(zip(asked, (container.init for container in containers), strict=True))
         one_pod = [quotas.PodsResized(placement, total, total)]
-        yield from (each.message for each in (*ranges.check_pod(total), *quotas.check_owner(limits, one_pod)))
+        yield from (
+            obstacle.message for obstacle in (*ranges.check_pod(total), *quotas.check_owner(limits, one_pod))
+        )
 
     def against_edits(
         self, session: Session, owner: Owner, edits: Sequence[Edit], pods: Sequence[Json]

@@ -94,7 +94,7 @@ def reported_version(owner: Owner, request: WorkloadResize) -> Json | None:
     # The generation also rises with an annotation, a rollback or an undo, which leave the spec as it was.
     versions = list(_versions(owner, request))
     candidates = itertools.chain(versions, _rescaled(versions, request))
-    return next((each for each in candidates if spec_digest(each) == target.spec_digest), None)
+    return next((candidate for candidate in candidates if spec_digest(candidate) == target.spec_digest), None)
 
 
 def _rescaled(versions: Sequence[Json], request: WorkloadResize) -> Iterator[Json]:
@@ -105,9 +105,9 @@ def _rescaled(versions: Sequence[Json], request: WorkloadResize) -> Iterator[Jso
         *_USUAL_REPLICAS,
     )
     for count in [target.replicas] if target and target.replicas is not None else guesses:
-        for each in versions:
-            if dig(each, "spec", "replicas") is not None:
-                yield {**each, "spec": {**each["spec"], "replicas": count}}
+        for version in versions:
+            if dig(version, "spec", "replicas") is not None:
+                yield {**version, "spec": {**version["spec"], "replicas": count}}
 
 
 def _versions(owner: Owner, request: WorkloadResize) -> Iterator[Json]:
@@ -150,9 +150,9 @@ def require_same_sizes(change: WorkloadChange, running: Sequence[ContainerRef]) 
         reported = _in_effect(advice.current)
         stated = zip(_in_effect(container.size()), reported, strict=True)
         same = (
-            _in_effect(each.size()) == reported
-            for each in (container, *running)
-            if each.name == container.name
+            _in_effect(source.size()) == reported
+            for source in (container, *running)
+            if source.name == container.name
         )
         if any(ours not in (None, theirs) for ours, theirs in stated) or not any(same):
             raise _resized(container, advice)

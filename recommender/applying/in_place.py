@@ -92,7 +92,7 @@ def _resize(client: Writer, pod_kind: Kind, pod: Json, edits: Sequence[Edit]) ->
 
 def granted(pod: Json, edits: Sequence[Edit]) -> bool:
     """Whether the kubelet runs the pod with what its spec now says of the edited values."""
-    held = {each["name"]: each for each in container_statuses(pod)}
+    held = {status["name"]: status for status in container_statuses(pod)}
     specs = [*(dig(pod, "spec", "containers") or ()), *(dig(pod, "spec", "initContainers") or ())]
     return all(
         edit.means(

@@ -23,7 +23,7 @@ _NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
 
 
 def is_notebook(pod: Json) -> bool:
-    images = (each.get("image", "") for each in dig(pod, "spec", "containers") or ())
+    images = (container.get("image", "") for container in dig(pod, "spec", "containers") or ())
     return any(label in labels_of(pod) for label in _NOTEBOOK_LABELS) or any("jupyter" in i for i in images)
 
 
@@ -127,16 +127,19 @@ def refuse_interruption(client: KubeClient, owner: Owner, pods: Sequence[Json]) 
 
 def _admitted(client: KubeClient, owner: Owner, running: Sequence[Json]) -> bool:
     # Kueue lets pods run only once it has admitted them, so its own objects are a second opinion.
-    if any(QUEUE_LABEL in labels_of(each) for each in (owner.document, *running)) and running:
+    if any(QUEUE_LABEL in labels_of(document) for document in (owner.document, *running)) and running:
         return True
-    uids = {each["metadata"]["uid"] for each in (owner.document, *running)}
+    uids = {document["metadata"]["uid"] for document in (owner.document, *running)}
     for version in KUEUE_VERSIONS:
         path = f"/apis/{KUEUE}/{version}/namespaces/{owner.namespace}/workloads"
         if workloads := client.try_list(path):
             return any(
                 dig(workload, "status", "admission") is not None
                 and condition(workload, "Finished").get("status") != "True"
-                and any(each["uid"] in uids for each in dig(workload, "metadata", "ownerReferences") or ())
+                and any(
+                    reference["uid"] in uids
+                    for reference in dig(workload, "metadata", "ownerReferences") or ()
+                )
                 for workload in workloads
             )
     return False

@@ -106,7 +106,7 @@ class RolloutWatch:
         if dig(pod, "status", "phase") == "Failed":
             return f"pod {pod_name(pod)} failed ({dig(pod, 'status', 'reason') or 'it exited with an error'})"
         before = self._before(pod) or {}
-        restarts = {each["name"]: each.get("restartCount") for each in container_statuses(before)}
+        restarts = {status["name"]: status.get("restartCount") for status in container_statuses(before)}
         for status in container_statuses(pod):
             if status.get("ready") and status.get("restartCount") == restarts.get(status["name"]):
                 continue  # its last exit was before the change

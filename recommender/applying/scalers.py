@@ -29,7 +29,7 @@ class Scalers:
         for group, versions, plural in AUTOSCALERS:
             path = f"/apis/{group}/{versions[0]}/namespaces/{owner.namespace}/{plural}"
             found = session.client.try_list(path)
-            self._documents += [{**each, "kind": _KINDS[plural]} for each in found or ()]
+            self._documents += [{**scaler, "kind": _KINDS[plural]} for scaler in found or ()]
             self._unread += [f"{_KINDS[plural]}s"] if found is None else []
         # An operator's autoscaler targets what the operator made, such as a KServe predictor's Deployment.
         parents: dict[Ref, Ref | None] = dict.fromkeys(_controllers(pods), self._ref)
@@ -38,8 +38,10 @@ class Scalers:
 
     @property
     def set_replicas(self) -> bool:
-        targets = filter(None, (dig(each, "spec", "scaleTargetRef") for each in self._documents))
-        return any((each.get("kind") or "Deployment", each.get("name")) == self._ref for each in targets)
+        targets = filter(None, (dig(scaler, "spec", "scaleTargetRef") for scaler in self._documents))
+        return any(
+            (target.get("kind") or "Deployment", target.get("name")) == self._ref for target in targets
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -62,7 +64,7 @@ class Scalers:
 
 
 def _controllers(pods: Sequence[Json]) -> list[Ref]:
-    refs = [(each["kind"], each["name"]) for each in filter(None, map(controller_of, pods))]
+    refs = [(owner["kind"], owner["name"]) for owner in filter(None, map(controller_of, pods))]
     return refs + [("Deployment", name.rpartition("-")[0]) for kind, name in refs if kind == "ReplicaSet"]
 
 

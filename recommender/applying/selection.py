@@ -15,7 +15,7 @@ def choose(
     kinds: Mapping[str, Kind],
 ) -> list[WorkloadResize]:
     """The named ones or, with no names, all that have advice. Whether they opted in is read live."""
-    scoped = [each for each in requests if not namespaces or each.workload.namespace in namespaces]
+    scoped = [request for request in requests if not namespaces or request.workload.namespace in namespaces]
     if not names:
         return [request for request in scoped if request.has_advice]
     by_ref = {request.workload: request for request in scoped}

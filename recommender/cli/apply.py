@@ -126,8 +126,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
                 arguments.operator_namespace, arguments.max_nodes, deadline, arguments.patch_quotas
             )
             apply_plan(this_run, plan, chosen, options)
-            named = {each.workload: each for each in chosen}
-            say_progress(this_run, plan, [named.get(each.workload, each) for each in requests])
+            named = {request.workload: request for request in chosen}
+            say_progress(this_run, plan, [named.get(request.workload, request) for request in requests])
         else:
             this_run.apply_all(chosen)
     except KeyboardInterrupt:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from models.followup.status import Status, WorkloadChange
+from models.followup.status import ChangeStatus, Status
 from recommender.formats import status_words
 from recommender.formats.layout import Page
 from recommender.formats.render import render_value
@@ -23,7 +23,7 @@ def render_status(status: Status, output: str, encoding: str | None = None) -> s
     return render_value(status, output)
 
 
-def _name(change: WorkloadChange) -> str:
+def _name(change: ChangeStatus) -> str:
     return f"{change.namespace} {status_words.workload(change)}"
 
 

@@ -1,7 +1,7 @@
 """A status in words. Every format and the dashboard use them, so that they agree."""
 
 from models.followup.amounts import differing
-from models.followup.status import RealSaving, Status, WorkloadChange
+from models.followup.status import ChangeStatus, RealSaving, Status
 from models.sizes import Resource, Size
 from recommender.formats import words
 
@@ -15,19 +15,19 @@ TONES = {"regressed": "bad", "regressed, restored": "warn", "too-early": "plain"
 _BY = {"apply": "by apply", "webhook": "by the webhook", "other": "by Git or a person"}
 
 
-def workload(change: WorkloadChange) -> str:
+def workload(change: ChangeStatus) -> str:
     return " ".join(filter(None, (f"{change.kind}/{change.name}", change.role, change.container)))
 
 
-def verdict(change: WorkloadChange) -> str:
+def verdict(change: ChangeStatus) -> str:
     return "regressed, restored" if change.restored else change.verdict
 
 
-def when(change: WorkloadChange) -> str:
+def when(change: ChangeStatus) -> str:
     return f"{words.moment(change.at)} UTC, {_BY[change.by]}"
 
 
-def moves(change: WorkloadChange) -> list[tuple[str, str]]:
+def moves(change: ChangeStatus) -> list[tuple[str, str]]:
     """Each resource that changed, before and after."""
     return [
         (_amount(change.before, name), _amount(change.after, name))
@@ -41,11 +41,11 @@ def _amount(size: Size, resource: Resource) -> str:
     return f"CPU {words.cpu_of(size)}" if resource == "cpu" else f"memory {words.memory_of(size)}"
 
 
-def moved(change: WorkloadChange) -> str:
+def moved(change: ChangeStatus) -> str:
     return ", ".join(f"{before} -> {after}" for before, after in moves(change))
 
 
-def saved(change: WorkloadChange, status: Status) -> str:
+def saved(change: ChangeStatus, status: Status) -> str:
     saving = change.saving
     if saving is None or (saving.gpu_hours is None and saving.money is None):
         return "not counted"

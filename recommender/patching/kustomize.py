@@ -50,7 +50,7 @@ def component(
         target |= {key: re.sub(r"([^\w-])", r"\\\1", target.get(key, "")) for key in ("name", "namespace")}
         lines += yaml_text.block([{"target": {key: value for key, value in target.items() if value}}])
         lines += ["  options: {allowKindChange: true}"] * (before["kind"] != after["kind"])
-        operations = [f"    - {yaml_text.flow(each)}" for each in _operations(before, after, ())]
+        operations = [f"    - {yaml_text.flow(operation)}" for operation in _operations(before, after, ())]
         lines += ["  patch: |-", *operations]
     generators = [document["metadata"] | {"options": {"disableNameSuffixHash": True}} for document in new]
     generated = [_WHY_GENERATED, *yaml_text.block({"configMapGenerator": generators})] if new else []

@@ -75,13 +75,13 @@ class Patcher:
         except UnreadableError as error:
             raise RightsizerError(f"{name}, {error.args[0]}.", error.args[1]) from error
         wanted = [unshared(tree.value) for tree in trees]
-        objects = [each for document in wanted for each in _objects(document)]
+        objects = [manifest for document in wanted for manifest in _objects(document)]
         outcome.read = objects
         if self._at:
             self._patch_at(self._at, wanted, name, outcome)
         else:
             self._patch_objects(wanted, objects, name, outcome)
-        present = {_identity(each) for each in objects}
+        present = {_identity(manifest) for manifest in objects}
         outcome.created = [new for new in outcome.created if _identity(new) not in present]
         try:
             result = rewrite(text, trees, wanted) if edit else text
@@ -99,7 +99,11 @@ class Patcher:
 
     def _patch_at(self, path: str, documents: list[Any], name: str, outcome: PatchedManifest) -> None:
         entry = only_entry(self._like)
-        places = [(each, found) for each in documents if (found := container_at(each, path, entry.container))]
+        places = [
+            (document, found)
+            for document in documents
+            if (found := container_at(document, path, entry.container))
+        ]
         if len(places) != 1:
             cause = (
                 f"{len(places)} documents of {name} have a place for {path}."
@@ -137,18 +141,25 @@ class Patcher:
     def _patch_objects(
         self, wanted: list[Any], objects: list[Json], name: str, outcome: PatchedManifest
     ) -> None:
-        workloads = [each for each in objects if kind_of(each, self._kinds)]
+        workloads = [manifest for manifest in objects if kind_of(manifest, self._kinds)]
         if self._like and len(workloads) > 1:
             raise RightsizerError(
                 f"--like is for one workload, and {name} has {len(workloads)}.", "Give it one by itself."
             )
-        if any(isinstance(each, dict) and not each.get("kind") and _has_containers(each) for each in wanted):
+        if any(
+            isinstance(document, dict) and not document.get("kind") and _has_containers(document)
+            for document in wanted
+        ):
             outcome.warnings.append(f"{name} has a document with containers but no kind; it is left as it is")
         elif not objects:
             outcome.warnings.append(f"{name} holds no Kubernetes object; for Helm values, add --at PATH")
-        ignored = {name_of(each) for each in objects if each["kind"] == "Namespace" and is_opted_out([each])}
-        for each in objects:
-            self._patch_object(each, ignored, outcome)
+        ignored = {
+            name_of(manifest)
+            for manifest in objects
+            if manifest["kind"] == "Namespace" and is_opted_out([manifest])
+        }
+        for manifest in objects:
+            self._patch_object(manifest, ignored, outcome)
 
     def _patch_object(self, document: Json, ignored: set[str], outcome: PatchedManifest) -> None:
         label = f"{document['kind']} {name_of(document)}"

@@ -87,7 +87,7 @@ def _workload_patch(
     for path, value in _with_requests(values, container).items():
         put(patch, path, "")
         dig(patch, *path[:-1])[path[-1]] = value
-    comments = [*_advice(entry, kind), *(f"Note: {each}" for each in (*resize.refusals, *resize.warnings))]
+    comments = [*_advice(entry, kind), *(f"Note: {note}" for note in (*resize.refusals, *resize.warnings))]
     comments += [flag_by_hand(advice)] if advice.flag else []
     created = []
     if change := resize.claim:

@@ -41,8 +41,8 @@ class _Splicer:
 
     def document(self, tree: Tree, data: Any) -> None:
         quoted = tree.kind == "list" or tree.children[0].style == '"'
-        self._json = tree.flow and quoted and not any(each.anchor for each in tree.walk())
-        nested = (pair for each in tree.walk() if each.kind == "map" and not each.flow for pair in each.pairs)
+        self._json = tree.flow and quoted and not any(node.anchor for node in tree.walk())
+        nested = (pair for node in tree.walk() if node.kind == "map" and not node.flow for pair in node.pairs)
         steps = (
             self._column(value.children[0].start) - self._column(key.start)
             for key, value in nested
@@ -92,7 +92,7 @@ class _Splicer:
         return self._anchored.get(tree.target, tree.value) if tree.target else tree.value
 
     def _forget(self, *trees: Tree) -> None:
-        self._anchored.update((each, _GONE) for tree in trees for each in tree.walk() if each.anchor)
+        self._anchored.update((node, _GONE) for tree in trees for node in tree.walk() if node.anchor)
 
     def _replace(self, tree: Tree, data: Any, key: Tree | None, flow: bool) -> None:
         self._forget(*tree.children)
@@ -151,19 +151,19 @@ class _Splicer:
             (kept if stays else dropped).append((key, value))
             if not stays:
                 self._forget(key, value)
-        new = {name: each for name, each in data.items() if name not in own and base.get(name, _GONE) != each}
+        new = {name: item for name, item in data.items() if name not in own and base.get(name, _GONE) != item}
         if new or dropped:
             (self._edit_flow if tree.flow else self._edit_block)(tree, kept, dropped, new)
 
     def _merged(self, value: Tree) -> dict[Any, Any] | None:
-        sources = [self._now(each) for each in (value.children if value.kind == "list" else [value])]
+        sources = [self._now(merged) for merged in (value.children if value.kind == "list" else [value])]
         return None if any(source is _GONE for source in sources) else inherited(sources)
 
     def _keep(self, source: Tree, flow: bool) -> None:
         """A map written in place after `<<` keeps its meaning, whatever becomes of the anchors in it."""
-        for each in source.children if source.kind == "list" else [source]:
-            if each.kind == "map":
-                self._visit(each, each.value, None, flow)
+        for merged in source.children if source.kind == "list" else [source]:
+            if merged.kind == "map":
+                self._visit(merged, merged.value, None, flow)
 
     def _edit_block(self, tree: Tree, kept: list[Pair], dropped: list[Pair], new: dict[Any, Any]) -> None:
         first = tree.children[0]
@@ -197,8 +197,8 @@ class _Splicer:
             step = indent.removeprefix(outer) or self._step
         comma = ", " if indent is None else f",\n{indent}"
         entries = [
-            yaml_text.flow_entry(name, each, self._json, step, indent or "")
-            for name, each in self._typed(new).items()
+            yaml_text.flow_entry(name, item, self._json, step, indent or "")
+            for name, item in self._typed(new).items()
         ]
         stay = pairs.index(kept[-1]) if kept else 0
         if kept:
@@ -225,7 +225,7 @@ class _Splicer:
     def _typed(self, data: Any) -> Any:
         """In JSON a quantity is always text, as the API server writes it."""
         if self._json and isinstance(data, dict):
-            return {key: self._typed(each) for key, each in data.items()}
+            return {key: self._typed(item) for key, item in data.items()}
         return str(data) if self._json and type(data) is Plain else data
 
     def _add_lines(self, after: int, lines: list[str], indent: str) -> None:
@@ -277,7 +277,7 @@ def _match_end(pattern: re.Pattern[str], text: str, position: int) -> int:
 
 def _heir(name: Any, added: list[Any]) -> str | None:
     """A new GPU key takes the place, and the comment, of the old one."""
-    gpu_keys = (each for each in (name, *added) if is_gpu_key(str(each)))
+    gpu_keys = (key for key in (name, *added) if is_gpu_key(str(key)))
     return next(gpu_keys, None) if next(gpu_keys, None) is name else None
 
 

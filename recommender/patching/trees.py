@@ -178,8 +178,8 @@ class _Builder:
 def unshared(value: Any) -> Any:
     """A copy in which no two places are the same object, as they are after an alias."""
     if isinstance(value, dict):
-        return {key: unshared(each) for key, each in value.items()}
-    return [unshared(each) for each in value] if isinstance(value, list) else value
+        return {key: unshared(item) for key, item in value.items()}
+    return [unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def manifest_value(edit: Edit) -> str | None:
