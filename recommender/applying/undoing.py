@@ -8,14 +8,7 @@ from models.errors import RightsizerError, UsageError
 from models.kube.objects import is_ready
 from models.resize.edits import Edit, applies, diff_lines, holds, revert, value_of
 from models.resize.guards import Refusal
-from models.values import Json
-from recommender.applying.admission import NamespaceRules
-from recommender.applying.capacity import Rollout
-from recommender.applying.cluster import Cluster
-from recommender.applying.events import record_event
-from recommender.applying.in_place import resize_back
-from recommender.applying.objects import Owner, find_named
-from recommender.applying.records import (
+from models.resize.records import (
     UndoStep,
     net_edits,
     read_steps,
@@ -23,6 +16,13 @@ from recommender.applying.records import (
     template_edits,
     write_steps,
 )
+from models.values import Json
+from recommender.applying.admission import NamespaceRules
+from recommender.applying.capacity import Rollout
+from recommender.applying.cluster import Cluster
+from recommender.applying.events import record_event
+from recommender.applying.in_place import resize_back
+from recommender.applying.objects import Owner, find_named
 from recommender.applying.refusals import refuse_interruption
 from recommender.applying.rollouts import RolloutWatch, release_stuck_pods
 from recommender.applying.session import Session, StopRun, say

@@ -20,10 +20,10 @@ from models.planning.findings import some
 from models.planning.offers import offers_of_plan
 from models.planning.quota_changes import amount_in, changes_by_object, is_raise, quota_changes, set_amount
 from models.resize.guards import Refusal
+from models.resize.records import read_record, write_record
 from models.values import Json, dig
 from recommender.applying.events import record_event
 from recommender.applying.mig.states import QuotaRecord
-from recommender.applying.records import read_record, write_record
 from recommender.applying.runs import RunSummary
 from recommender.applying.session import Session, StopRun, polls, say
 from recommender.applying.undoing import OnConflict
