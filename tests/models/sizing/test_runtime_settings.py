@@ -228,6 +228,22 @@ def test_a_scraped_vllm_server_with_no_lower_setting_is_told_the_real_reason(arg
     assert reason in said and "Scrape" not in said and not entry.alternatives
 
 
+@pytest.mark.parametrize(
+    ("image", "arguments", "serves"),
+    [
+        ("mirror.invalid/nim/meta/llama-3.1-8b-instruct:1.3", (), True),
+        ("mirror.invalid/ggml-org/llama.cpp:server-cuda", (), True),
+        ("ocr:3", ("uvicorn", "app:app"), True),
+        ("ocr:3", ("sh", "-c", "exec /venv/bin/gunicorn -k gthread app:app"), True),
+        ("ocr:3", ("serve", "run", "app:model"), True),
+        ("cuda:12", ("python", "/home/nim/train.py"), False),
+        ("cuda:12", ("jupyter", "lab"), False),
+    ],
+)
+def test_a_server_is_known_from_a_mirror_and_by_its_http_server(image, arguments, serves):
+    assert told(ContainerCommand(image=image, arguments=arguments)).model_server == serves
+
+
 def test_a_model_server_is_known_by_its_program_its_kind_or_its_metrics():
     servers = [
         told(program("tritonserver")),
