@@ -95,6 +95,8 @@ workloads:
   - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
   - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  # Only for --accept scale-to-zero, and to undo it:
+  - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [get, patch]}
   # Only to replace the stuck pod of a StatefulSet that is rolled back:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # Only for --in-place; `pods` is for the undo record of a pod that has no owner:

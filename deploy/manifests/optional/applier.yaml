@@ -130,6 +130,13 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - keda.sh
+  resources:
+  - scaledobjects
+  verbs:
+  - get
+  - patch
+- apiGroups:
   - ''
   resources:
   - pods/eviction
