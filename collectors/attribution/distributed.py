@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from collectors.attribution.cluster_view import ClusterView
 from models.findings import Finding, FindingCode
-from models.kube.kinds import Kind, Ref, kind_id
+from models.kube.kinds import Ref, kind_id
 from models.usage.buckets import BUCKET_SECONDS, Metric, summed
 from models.usage.workloads import PodUsage, Workload
 
@@ -53,19 +53,12 @@ def _work_together(owner: Ref, parts: Sequence[Workload], view: ClusterView) -> 
     objects = [(owner[0], name) for name in parts[0].pool.members] if parts[0].pool else [owner]
     return (
         len({part.key.role for part in holders}) > 1
-        or any(_asks_for_several(kind, ref, view) for ref in objects)
+        or any(
+            kind.asks_for_several_gpu_pods(view.inventory.objects.get(ref, {}), view.containers(ref))
+            for ref in objects
+        )
         or any(map(_overlap, runs.values()))
     )
-
-
-def _asks_for_several(kind: Kind, owner: Ref, view: ClusterView) -> bool:
-    holders = (  # the GPU may come from a runtime
-        container
-        for container in view.containers(owner)
-        if (container.size().gpu or kind.inherits_resources) and not container.init
-    )
-    several = sum(holder.replicas or 1 for holder in holders) > 1
-    return several or kind.has_pod_groups(view.inventory.objects.get(owner, {}))
 
 
 def _overlap(pods: Iterable[PodUsage]) -> bool:

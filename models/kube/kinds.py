@@ -122,6 +122,15 @@ class Kind(Value):
         """Whether each replica is several pods."""
         return bool(self.pod_group_size and dig(document, *self.pod_group_size.split(".")) not in (None, 1))
 
+    def asks_for_several_gpu_pods(self, document: Json, containers: Iterable["ContainerRef"]) -> bool:
+        """Whether the object, which has these containers, would run more than one pod with a GPU."""
+        holders = (  # the GPU may come from a runtime
+            container
+            for container in containers
+            if (container.size().gpu or self.inherits_resources) and not container.init
+        )
+        return sum(holder.replicas or 1 for holder in holders) > 1 or self.has_pod_groups(document)
+
     def match_child(self, child: Ref, *, distinctive: bool = False) -> Iterator[re.Match[str]]:
         """The ways in which this kind could have given the name. Group 1 is the owner's own name."""
         for kind, pattern in self.distinctive_child_names if distinctive else self.child_names:
