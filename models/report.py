@@ -147,6 +147,8 @@ class Alternative(Value):
     scale_to_zero: ScaleToZero | None = Field(default=None, exclude_if=lambda how: how is None)
     flag: FlagValue | None = Field(default=None, exclude_if=lambda flag: flag is None)
     """With `lower-reservation`: what to set, on `gpu` if there is one. Absent where it is not known."""
+    change_first: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    """With `fewer-gpus`: the name of a setting that counts on more GPUs than would be left."""
     gpu_hours_saved: float | None = Field(default=None, exclude_if=lambda hours: hours is None)
     """What `--accept` of it would have freed in the window. Absent where that cannot take it."""
 

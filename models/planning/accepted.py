@@ -6,7 +6,7 @@ from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.plan import Move, Plan
 from models.planning.idle import OwnerKey
-from models.report import Report
+from models.report import Recommendation, Report
 from models.resize.alternatives import Accepted, take_alternatives
 from models.sizing.wording import listed
 
@@ -15,7 +15,7 @@ class AcceptedChanges:
     def __init__(self, report: Report, types: Collection[str]) -> None:
         offering = (entry for entry in report.recommendations if entry.alternatives) if types else ()
         self._taken: dict[WorkloadKey, Accepted] = {
-            entry.key: take_alternatives(entry, types) for entry in offering
+            entry.key: _taken_unattended(entry, types) for entry in offering
         }
 
     def with_sizes(self, report: Report) -> Report:
@@ -73,6 +73,18 @@ class AcceptedChanges:
                     flag=flag,
                     scale_to_zero=scale_to_zero,
                 )
+
+
+def _taken_unattended(entry: Recommendation, types: Collection[str]) -> Accepted:
+    """Leaves out what `apply` would refuse until the owner has changed a setting."""
+    waiting = [option for option in entry.alternatives if option.change_first and option.type in types]
+    taken = take_alternatives(entry, set(types) - {option.type for option in waiting})
+    notes = (
+        f"{option.type} is not taken for {entry.container}: its {option.change_first} counts on more GPUs. "
+        "Change that in its manifest, and use `recommend patch`."
+        for option in waiting
+    )
+    return taken._replace(notes=(*taken.notes, *notes))
 
 
 def _key(move: Move) -> WorkloadKey:

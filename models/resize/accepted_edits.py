@@ -1,10 +1,13 @@
 """The edits that accepted alternatives need besides a size: a flag's value, and a scale to zero."""
 
+from dataclasses import replace
+
 from models.kube.kinds import ContainerRef
 from models.report import FlagValue, ScaleToZero
 from models.resize import flags
 from models.resize.edits import Edit, container_in, flag_key
 from models.resize.guards import Refusal
+from models.runtimes.gpu_counts import setting_for_more_gpus
 from models.sizes import Gpu
 from models.values import Json, dig
 
@@ -52,8 +55,9 @@ def refuse_needed_gpus(document: Json, container: ContainerRef, held: Gpu | None
     """With fewer GPUs, a program that counts on the old number would not start."""
     if not (held and wanted and wanted.count < held.count):
         return
-    spec = document["spec"] if isinstance(document.get("spec"), dict) else {}
-    if name := flags.setting_for_more_gpus(container_in(document, container), spec, wanted.count):
+    fields = {"nprocPerNode": str(dig(document, "spec", "nprocPerNode"))}
+    command = replace(flags.command_in(container_in(document, container)), owner_fields=fields)
+    if name := setting_for_more_gpus(command, wanted.count):
         raise Refusal(
             f"Its {name} counts on more GPUs than the {wanted.count} that it would have.",
             "Change that in its manifest first, and use `recommend patch`.",

@@ -25,12 +25,6 @@ _SERVER_START = re.compile(
     r"|vllm\.entrypoints\.[\w.]+|-m[ \t]+huggingfaceserver)(?![^\s;&|])"
 )
 _COMMENT = re.compile(r"(?:^|\s)#")
-_GPU_COUNTS = re.compile(
-    r"(?<![\w-])(?:--?)?(nproc[-_]?per[-_]?node|pet_nproc_per_node|tensor[-_]parallel[-_]size|tp|tp[-_]size"
-    r"|num[-_](?:gpus|shard|processes))[= ]+['\"]?(\d{1,4})\b",
-    re.IGNORECASE,
-)
-_GPU_INDEXES = re.compile(r"(CUDA_VISIBLE_DEVICES=|cuda:)['\"]?((?:\d{1,3},){0,64}\d{1,3})\b")
 
 
 class _Place(NamedTuple):
@@ -79,15 +73,12 @@ def set_flag(container: Json, flag: str, index: int, value: str | None) -> None:
         place.write(f" {flag}={value}")
 
 
-def setting_for_more_gpus(container: Json, owner_spec: Json, count: int) -> str | None:
-    """The name of a setting that counts on more than `count` GPUs, if there is one."""
-    variables = (f"{name}={item['value']}" for name, item in _variables(container).items())
-    own = f"nprocPerNode={owner_spec.get('nprocPerNode')}"
-    text = " ".join((*(str(words[index]) for words, index in _words(container)), *variables, own))
-    counts = [(name, int(number)) for name, number in _GPU_COUNTS.findall(text)]
-    for name, indexes in _GPU_INDEXES.findall(text):
-        counts.append((name.replace(":", ":N").rstrip("="), max(map(int, indexes.split(","))) + 1))
-    return next((name for name, needed in counts if needed > count), None)
+def command_in(container: Json) -> ContainerCommand:
+    """Its arguments, and the variables whose values stand in it."""
+    return ContainerCommand(
+        arguments=tuple(str(words[index]) for words, index in _words(container)),
+        environment={name: item["value"] for name, item in _variables(container).items()},
+    )
 
 
 def _words(container: Json) -> list[tuple[list[Any], int]]:
@@ -109,17 +100,19 @@ def _runtime_with(flag: str) -> Runtime:
 
 def _places(container: Json, flag: str) -> list[_Place]:
     words, variables = _words(container), _variables(container)
-    command = ContainerCommand(
-        arguments=tuple(str(holder[index]) for holder, index in words),
-        environment={name: item["value"] for name, item in variables.items()},
-    )
-    locations = dict.fromkeys(found.location for found in find_settings(_runtime_with(flag), command))
-    return [
+    spelt = find_settings(_runtime_with(flag), command_in(container))
+    locations = dict.fromkeys(found.location for found in spelt)
+    places = (
         _Place(*words[key], start, end)
         if isinstance(key, int)
         else _Place(variables[key], "value", start, end)
         for _, key, start, end in reversed(locations)
-    ]
+    )
+    return [place for place in places if not _is_commented_out(place)]
+
+
+def _is_commented_out(place: _Place) -> bool:
+    return place.text[: place.start].rpartition("\n")[2].lstrip().startswith("#")
 
 
 def _runs_script(container: Json) -> bool:

@@ -7,6 +7,7 @@ from models.devices.nvidia import WHOLE_GPU
 from models.findings import Finding
 from models.planning.planner import make_plan
 from models.report import FlagValue
+from models.resize import flags
 from models.runtimes.weights import weights_mib
 from models.usage.workloads import ContainerCommand
 from recommender.formats.render import render
@@ -96,3 +97,26 @@ def test_only_a_server_that_is_idle_now_frees_its_card_by_sleeping():
     plan = plan_of(idle, holding(sleep("keda"), name="awake"))
     assert (plan.gpus_before, plan.gpus_after, plan.moves, plan.idle) == (2, 1, (), ())
     assert {move.name for move in plan.other_changes if move.scale_to_zero} == {"idle", "awake"}
+
+
+@pytest.mark.parametrize(
+    ("program", "setting"),
+    [
+        (ContainerCommand(arguments=("torchrun", "--nproc_per_node=2")), "nproc_per_node"),
+        (ContainerCommand(owner_fields={"nprocPerNode": "2"}), "nprocPerNode"),
+        (ContainerCommand(arguments=("torchrun", "--nproc_per_node=1")), None),
+    ],
+)
+def test_a_plan_frees_no_card_that_a_setting_still_counts_on(program, setting):
+    usage, two = pod(card(0.9, index=0), card(0, 4, index=1)), fewer(2).gpu
+    (offer,) = advise(usage, gpu=two, program=program).alternatives
+    assert offer.change_first == setting
+    plan = plan_of(holding(offer, gpu=two), accept=("fewer-gpus",))
+    assert (plan.gpus_after, len(plan.moves)) == ((2, 0) if setting else (1, 1))
+
+
+def test_a_flag_in_a_shell_comment_is_not_the_flag():
+    script = f"# was {FLAG} 0.5\nexec vllm serve m"
+    container = {"command": ["bash", "-c", script]}
+    flags.set_flag(container, FLAG, 0, "0.25")
+    assert container["command"][2] == f"{script} {FLAG}=0.25"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from models.findings import FindingCode
 from models.report import Alternative
+from models.runtimes.gpu_counts import setting_for_more_gpus
 from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE
@@ -111,12 +112,13 @@ def _offer_fewer(context: SizingContext, held: Gpu, ranks: list[_Rank]) -> None:
         return  # a card that did not report is not known to be unused
     needed = max(sum(cards) for cards in seen.values())
     if 0 < needed < held.count:
-        advice = (
-            f"Ask for {counted(needed, 'GPU')}, and change the process count or parallelism flags to match."
-        )
+        setting = setting_for_more_gpus(context.workload.program, needed)
+        what = f"its {setting}" if setting else "the process count or parallelism flags"
+        advice = f"Ask for {counted(needed, 'GPU')}, and change {what} to match."
         message = f"No pod used more than {needed} of its {held.count} GPUs. {advice}"
         fewer = held.model_copy(update={"count": needed})
-        context.alternatives.append(Alternative(type="fewer-gpus", message=message, gpu=fewer))
+        offer = Alternative(type="fewer-gpus", message=message, gpu=fewer, change_first=setting)
+        context.alternatives.append(offer)
 
 
 def _holds_data(usage: Usage) -> bool:
