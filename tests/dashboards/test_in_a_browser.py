@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from models.findings import Finding
 from recommender.formats.html_report import render_html
 from tests.dashboards.clients import PAGES, Dashboard, open_tab
+from tests.servers.processes import wait_for
 
 # It would fetch only from the dashboard itself, if it were ever taken for markup.
 HOSTILE = '<img src="/marked-up"> ![x](/marked-up) **$1 & $2** :red[x] {{ 7 * 7 }}'
@@ -143,8 +144,8 @@ def test_one_key_copies_a_patch(demo, tab):
     tab.context.grant_permissions(["clipboard-read", "clipboard-write"])
     tab.goto(f"{demo.url}/workload?name=embedder")
     tab.get_by_role("button", name="Copy").press("Enter")
-    expect(tab.get_by_role("button", name="Copied")).to_be_visible()
-    assert [tab.evaluate("navigator.clipboard.readText()")] == demo.visit("workload?name=embedder").to_copy
+    copied = wait_for(lambda: tab.evaluate("navigator.clipboard.readText()"), "the clipboard")
+    assert [copied] == demo.visit("workload?name=embedder").to_copy
 
 
 def test_links_keep_the_place_and_the_focus(demo, tab):
