@@ -34,7 +34,8 @@ def _without(entry: Recommendation, change: SizeChange, card: GpuModel | None) -
     keeps_gpu = "gpu" in change.blamed or not change.restored
     return entry.model_copy(
         update={
-            **sizes,
+            "cost": sizes["cost"],
+            "performance": sizes["performance"],
             "terms": {
                 term: TermSizes(cost=safe(pair.cost), performance=safe(pair.performance))
                 for term, pair in entry.terms.items()

@@ -6,6 +6,7 @@ from statistics import median
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from models.devices.shares import cards_held
 from models.followup.measures import BUCKET_HOURS, Measures, mean_of
@@ -15,7 +16,7 @@ from models.sizing.gpu.load import ACTIVE, SATURATED, card_use
 from models.sizing.statistics import known
 from models.sizing.throttling import throttled_buckets
 from models.sizing.wording import counted, duration
-from models.usage.buckets import HOUR_SECONDS, Array, Metric
+from models.usage.buckets import HOUR_SECONDS, Metric
 
 FEWEST_RUNS = 3
 SLOWER = 1.25  # the least that counts as longer runs
@@ -138,14 +139,14 @@ class Comparison:
     def _share_signal(
         self,
         name: str,
-        old: Array,
-        new: Array,
+        old: NDArray[np.bool_],
+        new: NDArray[np.bool_],
         what: str,
         suspects: Sequence[Resource],
         explained_by: _Explanation = None,
     ) -> Signal | None:
         """From whether something held in each measured bucket. It must last an hour in all to count."""
-        before, after = mean_of(old), mean_of(new)
+        before, after = mean_of(old.astype(float)), mean_of(new.astype(float))
         if after is None:
             return None
         earlier = "with no figure from" if before is None else f"against {before:.0%}"

@@ -1,7 +1,6 @@
 """A live top owner, and the pods that belong to it."""
 
 import re
-import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from collectors.kube.client import KubeClient
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
 from models.kube.objects import controller_of, is_terminating, labels_of
+from models.kube.owners import undo_command
 from models.kube.placement import selects
 from models.values import Json, dig
 
@@ -36,9 +36,7 @@ class Owner:
 
     @property
     def undo_command(self) -> str:
-        return shlex.join(
-            ["recommend", "undo", "-n", self.namespace, f"{self.kind.kind}/{self.name}", "--yes"]
-        )
+        return undo_command(self.namespace, self.kind.kind, self.name)
 
     def spec(self, *path: str) -> Any:
         return dig(self.document, "spec", *path)
