@@ -13,12 +13,13 @@ def command_of(container: ContainerRef) -> ContainerCommand:
     words = (*(spec.get("command") or ()), *(spec.get("args") or ()), *filter(None, runtime))
     listed = (item for item in spec.get("env") or () if isinstance(item, dict))
     # A variable that is read from the container's own resources follows a resize, and so pins nothing.
-    variables = (item for item in listed if not dig(item, "valueFrom", "resourceFieldRef"))
+    variables = [item for item in listed if not dig(item, "valueFrom", "resourceFieldRef")]
     return ContainerCommand(
         image=str(spec.get("image") or ""),
         arguments=tuple(map(str, words)),
         environment={str(item.get("name")): str(item.get("value", "")) for item in variables},
         shared_memory_bytes=_shared_memory(container),
+        referenced_variables=frozenset(str(item.get("name")) for item in variables if item.get("valueFrom")),
     )
 
 

@@ -24,6 +24,7 @@ class Setting(Value):
     flags: tuple[_Word, ...] = ()
     variables: tuple[_Word, ...] = ()
     fields: tuple[_Word, ...] = ()
+    carried_by: tuple[_Word, ...] = ()
     unit: Literal["bytes", "MiB", "GiB", "percent"] | None = None
     hexadecimal: bool = False
     lowercase_is_decimal: bool = False

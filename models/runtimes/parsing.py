@@ -38,6 +38,7 @@ class SettingValue(NamedTuple):
     name: str  # the flag, variable or field in use, as the runtime's description spells it
     value: float | None  # bytes, a share or a count; None if it cannot be read or makes no sense
     location: Location
+    bare: bool = False  # spelt as a number with no suffix, so in the setting's own unit
 
 
 class DetectedRuntime(NamedTuple):
@@ -101,7 +102,7 @@ def find_settings(runtime: Runtime, command: ContainerCommand) -> Iterator[Setti
             location = _followed(place, command)
             text = _text_at(location, command).strip()
             if text.lower() not in setting.unset:
-                yield SettingValue(setting, name, _parse(setting, text), location)
+                yield SettingValue(setting, name, _parse(setting, text), location, text[-1:].isdigit())
 
 
 def _named_places(setting: Setting, command: ContainerCommand) -> Iterator[tuple[str, Location]]:
@@ -112,6 +113,9 @@ def _named_places(setting: Setting, command: ContainerCommand) -> Iterator[tuple
             if name in argument:
                 for match in re.finditer(rf"(?<![\w-]){re.escape(name)}=", argument):
                     yield name, Location("argument", index, *_value_span(argument, match.end()))
+    for name in setting.carried_by:  # its flags cannot be seen, so it counts as a value that is unreadable
+        if name in command.referenced_variables:
+            yield name, Location("variable", name, 0, 0)
     for name in setting.fields:
         if name in command.owner_fields:
             yield name, Location("field", name, 0, len(command.owner_fields[name]))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from models.findings import FindingCode
-from models.quantities import MIB, describe_bytes, format_bytes, format_cores
+from models.quantities import GIB, MIB, describe_bytes, format_bytes, format_cores
 from models.runtimes.catalog import Setting
 from models.runtimes.parsing import DetectedRuntime, SettingValue
 from models.sizes import Resource
@@ -34,16 +34,17 @@ class Floor(NamedTuple):
 def find_unreadable(context: SizingContext) -> None:
     """Keeps the resource of a setting whose value is in a Secret, a shell or a file, or makes no sense."""
     unreadable = {
-        found.name: resource
+        found.name: (resource, found.name in found.setting.carried_by)
         for detected in context.runtimes
         for found in detected.values
         if found.value is None and (resource := _RESOURCES.get(found.setting.sets))
     }
-    for name, resource in unreadable.items():
+    for name, (resource, holds_flags) in unreadable.items():
+        remedy = "Write its flags in the manifest." if holds_flags else "Give it a plain number."
         context.add_finding(
             FindingCode.RUNTIME_SETTING,
             f"It sets {name} to a value that cannot be read or makes no sense, so "
-            f"{'CPU' if resource == 'cpu' else resource} does not shrink. Give it a plain number.",
+            f"{'CPU' if resource == 'cpu' else resource} does not shrink. {remedy}",
             resource,
         )
     for runtime, setting in _not_set(context):
@@ -168,11 +169,22 @@ def _amount_floors(detected: DetectedRuntime, peak: float, wanted: float) -> Ite
         return Sum("MiB", *terms, (overhead, "overhead"), (beside / MIB, "peak of the process"))
 
     largest, times = max(told, key=lambda pair: amounts[pair[0].name])
-    enough = round_bytes(wanted / largest.setting.usable / times)
+    enough, spelt = _as_it_is_written(largest, round_bytes(wanted / largest.setting.usable / times))
     need, after = needed(amounts), needed(amounts | {largest.name: enough * times})
-    remedy = f"Lower {largest.name} to {enough // MIB} MiB, and {_about(after.total * MIB)} would do."
+    remedy = f"Lower {largest.name} to {spelt}, and {_about(after.total * MIB)} would do."
     cause = f"{largest.name} is {describe_bytes(largest.value or 0)}{_for_each(times)}"
     yield Floor(need.total * MIB, cause, remedy if after.total < need.total * _WORTH_SAYING else "", need)
+
+
+def _as_it_is_written(found: SettingValue, size_bytes: int) -> tuple[int, str]:
+    """A new value and its text. Where the setting takes a bare number, that is what to type."""
+    if found.setting.hexadecimal:
+        return size_bytes, f"{size_bytes:#x} ({describe_bytes(size_bytes)})"
+    if not found.bare:
+        return size_bytes, f"{size_bytes // MIB} MiB"
+    unit = {"GiB": GIB, "MiB": MIB}.get(found.setting.unit or "", 1)
+    count = math.ceil(size_bytes / unit)
+    return count * unit, f"{count} ({describe_bytes(count * unit)})"
 
 
 def _share_floors(detected: DetectedRuntime, peak: float, wanted: float) -> Iterator[Floor]:

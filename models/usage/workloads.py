@@ -27,6 +27,8 @@ class ContainerCommand:
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     owner_fields: Mapping[str, str] = field(default_factory=dict, repr=False)  # such as numProcPerNode
     shared_memory_bytes: int | None = None  # sizeLimit of its memory-backed emptyDirs; 0 if unlimited
+    referenced_variables: frozenset[str] = frozenset()
+    """Those whose value is elsewhere, as in a Secret or a ConfigMap. They are empty in `environment`."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from collectors.attribution.specs import command_of
+from models.kube.kinds import load_kinds
 from models.quantities import GIB
 from models.runtimes.catalog import Runtime, load_runtimes
 from models.sizes import Size
@@ -78,6 +80,33 @@ def test_memory_stays_above_the_setting_which_is_named(command, gib, name):
     assert limits_gib(entry) == (gib, gib) and entry.cost.memory_request_bytes == gib * GIB
     assert message(entry, "runtime-setting").startswith(name)
     assert "hunter2" not in entry.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("spelt", "before", "after"),
+    [
+        (lambda value: program("--wiredTigerCacheSizeGB", value), "8", "4"),
+        (lambda value: program("node", f"--max-old-space-size={value}"), "8192", "3712"),
+        (lambda value: program(f"ray start --object-store-memory={value}"), "10000000000", "3892314112"),
+        (lambda value: program(DOTNET_GCHeapHardLimit=value), "0x200000000", "0xe8000000"),
+    ],
+)
+def test_a_setting_that_takes_a_bare_number_is_told_the_number_to_type(spelt, before, after):
+    hint = message(told(spelt(before)), "runtime-setting")
+    assert f" to {after} (" in hint
+    assert f"about {limits_gib(told(spelt(after)))[1]:g}Gi would do" in hint
+
+
+@pytest.mark.parametrize("name", ["JAVA_OPTS", "KAFKA_HEAP_OPTS", "NODE_OPTIONS"])
+def test_flags_in_a_config_map_may_set_the_heap_but_an_empty_variable_does_not(name):
+    def with_variable(**source):
+        pod_document = {"spec": {"containers": [{"name": "app", "env": [{"name": name, **source}]}]}}
+        (container,) = load_kinds()["Pod"].containers(pod_document)
+        return told(command_of(container))
+
+    hidden = with_variable(valueFrom={"configMapKeyRef": {"name": "app", "key": "flags"}})
+    assert limits_gib(hidden) == (16, 16) and name in message(hidden, "runtime-setting")
+    assert max(limits_gib(with_variable(value=""))) < 16
 
 
 def test_a_short_flag_counts_only_for_its_own_program():
