@@ -16,3 +16,10 @@ class UsageError(RightsizerError):
     """The flags or settings are wrong."""
 
     exit_status = 2
+
+
+def caused_by(error: BaseException | None, *types: type[Exception]) -> bool:
+    """Whether the error, or one that a library wrapped in it, is of one of the types."""
+    while error and not isinstance(error, (*types, RightsizerError)):
+        error = error.__cause__ or error.__context__
+    return isinstance(error, types)

@@ -5,6 +5,7 @@ The generated typed API is not used: it is 20 times slower, and one odd object f
 
 import logging
 import re
+import ssl
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from urllib.parse import quote, urlencode
 import orjson
 import urllib3
 
-from models.errors import RightsizerError
+from models.errors import RightsizerError, caused_by
 from models.values import Json, dig
 
 PAGE_SIZE = 500
@@ -102,7 +103,7 @@ class KubeClient:
                     raise self._api_error(reply.status, f"watch {path}", {})
                 yield from map(orjson.loads, reply)
         except urllib3.exceptions.HTTPError as error:
-            raise self._unreachable(getattr(error, "reason", None) or error) from error
+            raise self._unreachable(error) from error
 
     def _send(
         self,
@@ -152,7 +153,7 @@ class KubeClient:
             response = self.api_client.call_api(method, url, headers, body, None, self.timeout_seconds)
             data = response.read()
         except (urllib3.exceptions.HTTPError, ApiException) as error:
-            raise self._unreachable(getattr(error, "reason", None) or error) from error
+            raise self._unreachable(error) from error
         try:
             content = orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -176,9 +177,11 @@ class KubeClient:
                 headers[setting["key"]] = setting["value"]
         return headers
 
-    def _unreachable(self, reason: object) -> RightsizerError:
+    def _unreachable(self, error: Exception) -> RightsizerError:
+        reason = getattr(error, "reason", None) or error
         where = f"the Kubernetes API server at {self.server}"
-        if isinstance(reason, urllib3.exceptions.SSLError) or "SSL" in str(reason):
+        hung_up = caused_by(error, ssl.SSLEOFError, ssl.SSLZeroReturnError)  # as a load balancer does
+        if caused_by(error, urllib3.exceptions.SSLError, ssl.SSLError) and not hung_up:
             return _NoAnswer(
                 f"The TLS connection to {where} could not be verified.",
                 "Give its CA in the kubeconfig or in KUBE_CA_DATA.",

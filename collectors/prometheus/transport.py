@@ -20,7 +20,7 @@ from urllib3.exceptions import ProtocolError
 
 from collectors.prometheus.cloud_login import Cloud, cloud_login, cloud_of
 from collectors.text_files import read_text
-from models.errors import RightsizerError, UsageError
+from models.errors import RightsizerError, UsageError, caused_by
 from models.values import Json
 
 _PAUSES_SECONDS = (0.3, 1.0, 2.0)  # one for each retry
@@ -197,13 +197,13 @@ class Transport(requests.Session):
 
     def _unreachable(self, error: Exception) -> RightsizerError:
         where = f"Prometheus at {self.url}"
-        if _caused_by(error, requests.exceptions.SSLError, ssl.SSLError):
+        if caused_by(error, requests.exceptions.SSLError, ssl.SSLError):
             return RightsizerError(
                 f"The TLS connection to {where} failed, or its certificate could not be verified.",
                 "Give its CA with --prometheus-ca-file, and any client certificate with "
                 "--prometheus-cert-file.",
             )
-        if _caused_by(error, requests.Timeout, TimeoutError):
+        if caused_by(error, requests.Timeout, TimeoutError):
             return RightsizerError(
                 f"Timed out after {self._access.timeout_seconds:g} s waiting for {where}.",
                 "Retry, raise --timeout, or lower --max-query-points.",
@@ -222,14 +222,7 @@ def is_tenant(header: str) -> bool:
 
 def _was_cut_off(error: Exception) -> bool:
     """Whether a connection was made, and broke before the whole reply had come."""
-    return _caused_by(error, ProtocolError)
-
-
-def _caused_by(error: BaseException | None, *types: type[Exception]) -> bool:
-    """Whether the error, or one that requests and urllib3 wrapped in it, is of one of the types."""
-    while error and not isinstance(error, (*types, RightsizerError)):
-        error = error.__cause__ or error.__context__
-    return isinstance(error, types)
+    return caused_by(error, ProtocolError)
 
 
 def _address(access: PrometheusAccess) -> tuple[str, str | None]:
