@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from models.findings import FindingCode
 from models.kube.kinds import ContainerRef, Kind, kind_id, kind_id_of
 from models.kube.owners import DEFAULT_CONTAINER, DEFAULT_NAMESPACE
 from models.kube.run_names import stems
@@ -76,6 +77,7 @@ class Matcher:
                 if len(namespaces := sorted({entry.namespace for entry in here})) > 1:
                     raise UnmatchedError(f"the report has it in {', '.join(namespaces)}; choose with -n")
                 _refuse_another_job(document, kind, containers, here)
+                _refuse_more_gpu_pods(document, kind, containers, here)
                 return here
         if elsewhere := sorted({place for by_namespace in found for place in by_namespace}):
             raise UnmatchedError(f"the report has it in {', '.join(elsewhere)}, not in {namespace}")
@@ -99,6 +101,8 @@ class Matcher:
                 if (value := dig(holder, "metadata", "labels", key))
             }
             yield _Clue(identifier, "labels", str(sorted(labels.items())))
+        if prefix := dig(document, "metadata", "generateName"):  # a copy of a run can have a name as well
+            yield _Clue(identifier, "stem", str(prefix).rstrip("-."))
         if len(name) <= _LONGEST_NAME:
             yield _Clue(identifier, "stem", stems([name]).get(name, name))
             words = name.split("-")
@@ -117,6 +121,24 @@ def _refuse_another_job(
         if job and (reason := job.difference(container, document if kind.is_one_run else None)):
             where = " ".join(filter(None, (container.role, container.name)))
             raise AnotherJobError(f"it is another job: {reason}" + (f" ({where})" if containers[1:] else ""))
+
+
+def _refuse_more_gpu_pods(
+    document: Json, kind: Kind, containers: Sequence[ContainerRef], entries: Sequence[Recommendation]
+) -> None:
+    """Advice from one GPU pod does not hold for several that work together: slices cannot exchange data."""
+    holders = [entry for entry in entries if entry.current.gpu and entry.kind == kind.kind]
+    had_one_role = len({entry.role for entry in holders}) == 1
+    if not (kind.distributed and had_one_role) or any(
+        entry.has(FindingCode.DISTRIBUTED) for entry in holders
+    ):
+        return
+    try:
+        several = kind.asks_for_several_gpu_pods(document, containers)
+    except (ValueError, TypeError, AttributeError):
+        raise UnmatchedError("its sizes cannot all be read, so its GPU pods cannot be counted") from None
+    if several:
+        raise AnotherJobError("it now has several GPU pods that work together, and was measured with one")
 
 
 def with_gpu_kept(advice: ContainerResize) -> ContainerResize:
