@@ -58,7 +58,7 @@ class SizeChange(Value):
     restored: bool = False
     """It regressed, and what was to blame has since been raised again."""
     restore_command: str | None = None
-    """Null once it is no longer in force."""
+    """Null once it is no longer in force, and where only an edit by hand can restore it."""
     saving: ChangeSaving | None = None
     """Null where nothing can be counted yet."""
     cards_before: tuple[str, ...] | None = None

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from models.devices.catalog import GpuModel
+from models.findings import FindingCode
 from models.followup.amounts import differing, gives_less
 from models.followup.measures import Measures
 from models.followup.periods import periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
 from models.followup.savings import saving_of
 from models.followup.verdicts import judge
-from models.kube.owners import WorkloadKey, undo_command
+from models.kube.owners import undo_command
 from models.report import Recommendation
 from models.size_changes import SizeChange
 from models.sizes import Size
@@ -33,7 +34,7 @@ def follow_up(
         return entry
     card = options.catalog.find(entry.gpu_model)
     now = found[-1].after if found else workload.current
-    changes = [_as_of_now(change, now, entry.key, workload.recorded_changes, card) for change in changes]
+    changes = [_as_of_now(change, now, entry, workload.recorded_changes, card) for change in changes]
     return without_regressed_sizes(entry.model_copy(update={"changes": tuple(changes)}), card)
 
 
@@ -102,12 +103,16 @@ def brought_up_to_date(
         if not any(record_of([record], change.before, change.after) for change in entry.changes)
     ]
     changes = [*entry.changes, *since]
-    updated = (_as_of_now(change, changes[-1].after, entry.key, records, card) for change in changes)
+    updated = (_as_of_now(change, changes[-1].after, entry, records, card) for change in changes)
     return entry.model_copy(update={"changes": tuple(updated)})
 
 
 def _as_of_now(
-    change: SizeChange, now: Size, key: WorkloadKey, records: Sequence[RecordedChange], card: GpuModel | None
+    change: SizeChange,
+    now: Size,
+    entry: Recommendation,
+    records: Sequence[RecordedChange],
+    card: GpuModel | None,
 ) -> SizeChange:
     """Adds who made it, whether it has been restored and, while it has not, how to."""
     regressed = change.verdict == "regressed"
@@ -118,8 +123,9 @@ def _as_of_now(
     )
     record, command = record_of(records, change.before, change.after), None
     if record and record.by == "apply" and not restored:
-        command = undo_command(key.namespace, key.kind, key.name)
-    elif regressed and not restored:  # the entry's advice is the earlier size
+        command = undo_command(entry.namespace, entry.kind, entry.name)
+    elif regressed and not restored and not entry.has(FindingCode.IGNORED):
+        # The entry's advice is the earlier size, unless it has opted out of advice.
         command = "recommend patch --report report.json -f MANIFEST"
     by = record.by if record else change.by
     return change.model_copy(update={"by": by, "restored": restored, "restore_command": command})

@@ -80,8 +80,8 @@ def _what_is_lacking(comparison: Comparison) -> str | None:
             return f"{counted(finished, 'measured run')} finished at the new size; {FEWEST_RUNS} are needed."
     for resource in comparison.cut or differing(before.size, after.size):
         if (hours := after.hours_measured(resource)) < _ENOUGH_HOURS:
-            seen = duration(hours * HOUR_SECONDS) if hours else "no time"
-            return f"Its {_NAMES[resource]} has been measured for {seen} since; {_ENOUGH_HOURS} h are needed."
+            seen = f"been measured for {duration(hours * HOUR_SECONDS)}" if hours else "had no telemetry"
+            return f"Its {_NAMES[resource]} has {seen} since; {_ENOUGH_HOURS} h are needed."
     if "gpu" in comparison.cut and comparison.went_quiet:
         return "Its GPU has had no work since, so the new size is untested."
     return None

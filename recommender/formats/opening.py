@@ -11,11 +11,12 @@ from models.report import Recommendation, Report
 from models.reporting.cards import Cards, accepted_hours, count_cards
 from models.sizes import Gpu, ModelName
 from recommender.formats import html_figures as figures
-from recommender.formats import words
+from recommender.formats import status_words, words
 
 _MODEL: ModelName = "performance"
 _MOST_RISKS, _MOST_STEPS = 3, 5
 _REPORT = "report.json"
+_APPLY = f"recommend apply --report {_REPORT}"
 _PLAN = f"recommend plan --report {_REPORT}"
 
 
@@ -110,7 +111,7 @@ def explain_command(entry: Recommendation, report: Report) -> str:
 
 def _risk(entry: Recommendation, report: Report) -> Action:
     if harm := next((change for change in reversed(entry.changes) if change.needs_restoring), None):
-        text = f"{_name(entry)}: regressed; it had {words.size(harm.before)}. {harm.reason}"
+        text = f"{_name(entry)}: regressed; it had {words.size(harm.before)}. {status_words.why(harm)}"
         return Action(text, harm.restore_command or explain_command(entry, report))
     return Action(f"{_name(entry)}: {figures.risk_of(entry)}.", explain_command(entry, report))
 
@@ -119,7 +120,10 @@ def _step(entry: Recommendation, report: Report) -> Action:
     hours, money = gain_of(entry)
     gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
     advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
-    if entry.should_stop:
+    if entry.stop_at:  # a command to stop it now would cut short the time that its owner was given
+        what = f"warned, and due to be stopped after {words.moment(entry.stop_at)} UTC"
+        command = f"recommend reclaim --report {_REPORT}"
+    elif entry.should_stop:
         what, command = "stop it if its owner agrees", entry.stop_command or explain_command(entry, report)
     elif hours and hours == accepted_hours(entry):
         best = max(entry.alternatives, key=lambda option: option.gpu_hours_saved or 0)
@@ -137,6 +141,8 @@ def _step(entry: Recommendation, report: Report) -> Action:
             what += f", {words.AVAILABILITY[availability]}"
             command = _PLAN if availability == "repartition" else explain_command(entry, report)
     doubt = ", low confidence" * (entry.confidence == "low" and not entry.should_stop)
+    if doubt and command.startswith(_APPLY):  # which would refuse it
+        command = explain_command(entry, report)
     return Action(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
 
 
@@ -152,4 +158,4 @@ def _change(entry: Recommendation, report: Report) -> str:
     if report.source == "files" or entry.target is None or entry.lifecycle != "service" or entry.claim:
         like = f" --like={shlex.quote(entry.name)}" if report.source == "files" else ""
         return f"recommend patch --report {_REPORT} -f MANIFEST{like}"
-    return f"recommend apply --report {_REPORT} {shlex.quote(f'{entry.namespace}/{entry.name}')}"
+    return f"{_APPLY} {shlex.quote(f'{entry.namespace}/{entry.kind}/{entry.name}')}"

@@ -40,7 +40,7 @@ def _terminal(status: Status, page: Page) -> Iterator[str]:
         yield from page.wrap(
             f"{status_words.when(change)}. Saved: {status_words.saved(change, status)}.", "  "
         )
-        yield from page.wrap(change.reason, "  ")
+        yield from page.wrap(status_words.why(change), "  ")
         if change.needs_restoring and change.restore_command:
             yield from page.command(change.restore_command, "   ")
     if status.changes:
@@ -62,7 +62,8 @@ def _markdown(status: Status) -> Iterator[list[str]]:
         for change in harmed:
             # A command is one line that begins with a program's name, so it cannot close its fence.
             command = ["  ```sh", f"  {printable(change.restore_command or '')}", "  ```"]
-            yield [f"- {escape(f'{_name(change)}: {change.reason}')}", *command]
+            text = f"{_name(change)}: {status_words.why(change)}"
+            yield [f"- {escape(text)}", *command * bool(change.restore_command)]
     if status.changes:
         yield ["## Changes"]
         yield markdown_table(

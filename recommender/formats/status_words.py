@@ -2,6 +2,7 @@
 
 from models.followup.amounts import differing
 from models.followup.status import ChangeStatus, RealSaving, Status
+from models.size_changes import SizeChange
 from models.sizes import Resource, Size
 from recommender.formats import words
 
@@ -43,6 +44,12 @@ def _amount(size: Size, resource: Resource) -> str:
 
 def moved(change: ChangeStatus) -> str:
     return ", ".join(f"{before} -> {after}" for before, after in moves(change))
+
+
+def why(change: SizeChange) -> str:
+    """The reason for its verdict, and what to do where no command restores it."""
+    by_hand = change.needs_restoring and not change.restore_command
+    return change.reason + " It has opted out of advice, so restore it by hand." * by_hand
 
 
 def saved(change: ChangeStatus, status: Status) -> str:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 from models.findings import FindingCode
 from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
@@ -23,6 +23,7 @@ _MOST_ADVICE = 3  # workloads in one message, beside stops and regressions
 _MOST_NOTICES = 10  # so that a message stays well within Slack's and Teams' limits
 _LONGEST_TEXT = 600
 _LEAST_GPU_HOURS = 1.0
+_RISKS_OF_LESS_MEMORY = (FindingCode.NO_START_OBSERVED, FindingCode.SHARED_MEMORY)
 _SNOOZE = timedelta(days=30)
 # A mention, a tag or a link in a chat program: `<!channel>`, `@all`, `[text](url)`, `https://`, `www.`.
 _ACTIVE = {"<": "(", "@": "(at)", "](": "] (", "://": ": //", "www.": "www(.)"}
@@ -90,26 +91,32 @@ def _notices(entries: Sequence[Recommendation]) -> Iterator[Notice]:
     rest = []
     for entry in entries:
         if entry.stop_at and entry.current.gpu:
-            when = (
-                f"It will be stopped, no sooner than {words.moment(entry.stop_at)}, unless it does GPU work."
-            )
-            lines = _lines(
-                entry,
-                [*_said(entry, FindingCode.GPU_IDLE), when, "Nothing is deleted, but unsaved state is lost."],
-            )
-            yield Notice(stop_key(entry.namespace, entry.kind, entry.name, entry.stop_at), lines)
+            yield _stop(entry, entry.stop_at)
         elif not entry.stop_at:
             rest.append(entry)
-    for entry in (entry for entry in rest if entry.has(FindingCode.REGRESSED)):
-        lines = _lines(
-            entry, ["It got worse after its size was changed.", *_said(entry, FindingCode.REGRESSED)]
-        )
-        yield Notice(_key(entry, "regressed", entry.current), lines)
+    yield from (_regression(entry) for entry in rest if entry.has(FindingCode.REGRESSED))
     worth = (entry for entry in rest if not entry.has(FindingCode.REGRESSED) and _matters(entry))
     for entry in heapq.nlargest(
         _MOST_ADVICE, worth, key=lambda entry: (bool(figures.risk_of(entry)), gain_of(entry))
     ):
         yield _advice(entry)
+
+
+def _stop(entry: Recommendation, stop_at: datetime) -> Notice:
+    texts = [
+        *_said(entry, FindingCode.GPU_IDLE),
+        f"It will be stopped, no sooner than {words.moment(stop_at)} UTC, unless it does GPU work.",
+        "Nothing is deleted, but unsaved state is lost.",
+    ]
+    return Notice(stop_key(entry.namespace, entry.kind, entry.name, stop_at), _lines(entry, texts))
+
+
+def _regression(entry: Recommendation) -> Notice:
+    """The owner has no report to give to `patch`, so the size comes as lines to paste."""
+    texts = ["It got worse after its size was changed.", *_said(entry, FindingCode.REGRESSED)]
+    if entry.performance != entry.current and (block := resources_block(entry)):
+        texts += ["Or set this in its manifest:", *(f"  {line}" for line in block)]
+    return Notice(_key(entry, "regressed", entry.current), _lines(entry, texts))
 
 
 def _matters(entry: Recommendation) -> bool:
@@ -127,13 +134,19 @@ def _advice(entry: Recommendation) -> Notice:
     texts = [f"It asks for {words.size(entry.current)}. At its peak it used: {used}."]
     risk, idle = figures.risk_of(entry), entry.has(FindingCode.GPU_IDLE)
     texts += (finding.message for finding in entry.findings if needs_reading(entry, finding))
-    texts += (option.message for option in entry.alternatives if option.gpu_hours_saved)
+    said = " ".join(texts)
+    texts += (
+        option.message
+        for option in entry.alternatives
+        if option.gpu_hours_saved and option.message not in said
+    )
     block = resources_block(entry) if entry.performance != entry.current and not entry.should_stop else []
     if block:
         hours = entry.outcome("performance").gpu_hours_saved or 0
         frees = f", and would have freed {words.hours(hours)} GPU-hours" if hours > 0 else ""
         texts.append(f"This would do ({entry.confidence} confidence){frees}:")
         texts += (f"  {line}" for line in block)
+        texts += _said(entry, *_RISKS_OF_LESS_MEMORY)
         if entry.outcome("performance").availability in ("repartition", "blocked"):
             texts.append("The cluster cannot run that size yet: ask an admin before you change it.")
     return Notice(_key(entry, "advice", risk, idle, entry.performance.gpu), _lines(entry, texts))

@@ -106,7 +106,7 @@ def test_each_harm_is_a_regression_and_the_earlier_size_is_advised(signal):
     [
         (service(SLICED, busy=0.4), "ok", "no harm in 24 h"),
         (service(SLICED, 6 * HOUR, busy=0.4), "too-early", "for 6 h since"),
-        (service(SLICED, busy=None), "too-early", "GPU has been measured for no time"),
+        (service(SLICED, busy=None), "too-early", "GPU has had no telemetry"),
         (service(SLICED, busy=0), "too-early", "no work since"),
         (service(SLICED, busy=once(1, otherwise=0.4)), "ok", "no harm"),
         (

@@ -8,10 +8,10 @@ import yaml
 
 from models.findings import Finding
 from models.kube.contacts import owner_of
-from models.report import Period, Report
+from models.report import Alternative, Period, Report
 from recommender.cli.main import main
 from recommender.store.sent_notices import SentNotices, stop_key
-from tests.recommender.formats.test_opening import END, SLICE, START, entry
+from tests.recommender.formats.test_opening import CARD, END, SLICE, START, entry
 from tests.servers.receivers import Mailbox, Receiver
 
 WEB = entry("web", SLICE, owner="ada@example.org")
@@ -83,7 +83,7 @@ def test_a_failed_send_is_an_error_hides_the_url_and_is_retried(notify, receiver
     assert sent.in_use and key not in sent.delivered()
     receiver.status = 200
     assert notify(url, [stopping], "--yes")[0] == 0 and key in sent.delivered()
-    assert "will be stopped, no sooner than 2026-12-01 12:00" in receiver.posts[0][1]["message"]
+    assert "will be stopped, no sooner than 2026-12-01 12:00 UTC" in receiver.posts[0][1]["message"]
     assert b"hunter2" not in b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*.json"))
 
 
@@ -153,3 +153,21 @@ def test_the_nearest_object_names_the_owner():
     }
     assert [owner_of([nearest, namespace]) for nearest in (notebook, {}, None)] == ["ada", "lead", "lead"]
     assert owner_of([notebook, namespace], ["team"]) == "vision" and owner_of([namespace], ["team"]) is None
+
+
+def test_a_regression_comes_with_the_earlier_size_to_paste(notify):
+    shown = notify("", [entry("web", CARD, current=SLICE, codes=["regressed"])])[1]
+    pasted = shown[shown.index("    resources:") : shown.index("\n\nTo snooze")]
+    assert yaml.safe_load(pasted) == {"resources": {"limits": {"nvidia.com/gpu": "1"}}}
+
+
+@pytest.mark.parametrize("code", ["no-start-observed", "shared-memory"])
+def test_lines_that_lower_memory_come_with_what_could_go_wrong(notify, code):
+    risky = entry("web", SLICE, findings=[Finding(code=code, message="It may need more.")])
+    assert "It may need more." in notify("", [risky])[1]
+
+
+def test_an_alternative_that_a_finding_already_gives_is_said_once(notify):
+    finding = Finding(code="gpu-memory-preallocated", message="It reserves. Lower it.", keeps=("gpu",))
+    lower = Alternative(type="lower-reservation", message="Lower it.", gpu_hours_saved=50)
+    assert notify("", [entry("llm", findings=[finding], alternatives=[lower])])[1].count("Lower it.") == 1

@@ -77,3 +77,10 @@ def test_a_regression_has_a_series_until_it_is_restored(report):
     ]
     assert 'gpu_rightsizer_saved_gpu_hours{namespace="ml1"} 20.57' in text
     assert b"gpu_rightsizer_regressed" not in report_metrics(report_of(restored()))
+
+
+@pytest.mark.parametrize("output", ["table", "markdown"])
+def test_a_workload_that_opted_out_gets_no_command_that_would_leave_it_as_it_is(status, output):
+    Path("snoozed.json").write_text(report_of(replace(HARMS["oom-kills"], ignored=True)).model_dump_json())
+    text = " ".join(status("-o", output, file="snoozed.json")[1].split())
+    assert "restore it by hand" in text and "recommend patch" not in text and "```" not in text

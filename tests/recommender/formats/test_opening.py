@@ -60,11 +60,11 @@ def test_each_thing_to_do_has_the_command_that_fits_it():
     (_, risks), (_, steps) = opening_of(REPORT).sections
     assert [action.command for action in (*risks, *steps)] == [
         "recommend explain train -n ml0",
-        "recommend apply --report report.json ml0/web",
+        "recommend apply --report report.json ml0/Deployment/web",
         "recommend patch --report report.json -f MANIFEST",
         "kubectl scale lab",
         "recommend plan --report report.json",
-        "recommend apply --report report.json ml0/llm --accept lower-reservation",
+        "recommend apply --report report.json ml0/Deployment/llm --accept lower-reservation",
     ]
 
 
@@ -98,4 +98,19 @@ def test_the_summary_is_the_block_that_the_table_and_the_markdown_open_with():
 def test_a_name_stays_one_argument():
     report = REPORT.model_copy(update={"recommendations": (entry("a b; `c`", SLICE),)})
     ((_, (step,)),) = opening_of(report).sections
-    assert shlex.split(step.command)[-1] == "ml0/a b; `c`"
+    assert shlex.split(step.command)[-1] == "ml0/Deployment/a b; `c`"
+
+
+def only_step(subject):
+    ((_, (step,)),) = opening_of(REPORT.model_copy(update={"recommendations": (subject,)})).sections
+    return step
+
+
+def test_advice_that_apply_would_refuse_is_to_be_read_first():
+    step = only_step(entry("web", SLICE).model_copy(update={"confidence": "low"}))
+    assert "low confidence" in step.text and step.command == "recommend explain web -n ml0"
+
+
+def test_a_workload_whose_owner_was_warned_is_left_to_reclaim():
+    step = only_step(REPORT.recommendations[2].model_copy(update={"stop_at": END + timedelta(hours=12)}))
+    assert "2026-12-01 12:00 UTC" in step.text and step.command == "recommend reclaim --report report.json"
