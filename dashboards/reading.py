@@ -94,7 +94,7 @@ class ContentsReader:
             report=report,
             omissions=omissions,
             past=past,
-            status=report and status_of(report),
+            status=status_of(report) if report else None,
             patch_nodes=report.nodes if report else None,
             plan=plan,
             plan_omissions=plan_omissions,
