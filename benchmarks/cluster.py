@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, show, whole
+from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, scaled, show, whole
 from benchmarks.short_jobs import short_jobs
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise
@@ -77,9 +77,9 @@ def servers(folder):
         yield prometheus, api, run
 
 
-def fourteen_days(folder, end, repeats):
+def fourteen_days(folder, end, repeats, scale):
     with servers(folder) as (prometheus, api, run):
-        load(prometheus, api, "bench", 100, 14, end)
+        load(prometheus, api, "bench", scaled(100, scale), 14, end)
         stored, store = folder / "stored", folder / "store"
         run("bench", 14, end - 3600, "--store", stored)
         floors, firsts, laters = [], [], []
@@ -96,10 +96,10 @@ def fourteen_days(folder, end, repeats):
     yield "The same with a store", later / least, 0.25
 
 
-def two_days(folder, end, repeats):
+def two_days(folder, end, repeats, scale):
     with servers(folder) as (prometheus, api, run):
-        load(prometheus, api, "hundred", 100, 2, end)
-        load(prometheus, api, "thousand", 1000, 2, end)
+        load(prometheus, api, "hundred", scaled(100, scale), 2, end)
+        load(prometheus, api, "thousand", scaled(1000, scale), 2, end)
         hundred = show("100 Deployments, 2 days", [run("hundred", 2, end) for _ in range(repeats)])
         thousand = show("1,000 Deployments, 2 days", [run("thousand", 2, end) for _ in range(repeats)])
     yield "1,000 Deployments, against 100", thousand.cpu_seconds / hundred.cpu_seconds, 11
@@ -111,10 +111,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--scale", type=float, default=1, help="of each cluster, such as 0.01 for a trial")
     options = parser.parse_args()
+    if options.scale != 1:
+        print(f"Each cluster is {options.scale:g} times its stated size, so the targets do not apply.")
     end = time.time() // 60 * 60
     with tempfile.TemporaryDirectory() as folder:
-        targets = [row for name in options.only for row in parts[name](Path(folder), end, options.repeats)]
+        arguments = Path(folder), end, options.repeats, options.scale
+        targets = [row for name in options.only for row in parts[name](*arguments)]
     print(f"\n{'':<48}{'Measured':>9}{'At most':>9}")
     for label, measured, most in targets:
         print(f"{label:<48}{round(measured, 2):>9g}{most:>9g}  {'met' if measured <= most else 'MISSED'}")

@@ -30,6 +30,10 @@ class Cost(NamedTuple):
         return self.client_seconds + self.server_seconds
 
 
+def scaled(count, scale):
+    return max(round(count * scale), 1)
+
+
 def whole(signal):
     return lambda times: signal(times).round()
 
@@ -38,7 +42,7 @@ def run_command(prometheus, folder, namespace, days, end, *flags):
     """The cost of one report, in which every entry must have its GPU's memory."""
     ending = datetime.datetime.fromtimestamp(end, datetime.UTC).isoformat()
     command = [SCRIPT, "-n", namespace, "--window", f"{days}d", "--end", ending, "-q", "-o", "json"]
-    command += ["--prometheus-url", prometheus.url, *flags]
+    command += ["--prometheus-url", prometheus.url, "--timeout", "600", *flags]  # as patient as the floor
     report, before, started = folder / "report.json", _counters(prometheus), time.perf_counter()
     with report.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, cwd=folder, env={"HOME": str(folder)})

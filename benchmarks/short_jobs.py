@@ -1,6 +1,8 @@
 """Thousands of twenty-minute Job pods over 14 days, all gone. `benchmarks.cluster` runs this part."""
 
-from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, show, whole
+import os
+
+from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, scaled, show, whole
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise
 from tests.servers.prometheus import Prometheus
 
@@ -18,14 +20,16 @@ FLOOR_METRICS = {
 
 def load(prometheus, namespace, pods, end):
     """That many runs of 20 kinds of Job, evenly spread, with a sample a minute."""
-    telemetry = Telemetry(end, hours=24 * 14, omit=("pod-level", "other-phases"))
+    cores = min(os.cpu_count() or 1, 8)
+    parts = [Telemetry(end, hours=24 * 14, omit=("pod-level", "other-phases")) for _ in range(cores)]
     for run in range(pods):
         job, start = f"task{run % 20}-{run:08x}", end - 1800 - (14 * DAY - 3600) * run // pods
         gpu = Gpu(util=whole(noise(1, 30, run)), fb_mib=whole(noise(2000, 3000 + 500 * (run % 20), run)))
         usage = {"cpu": noise(0.2, 1.5, run), "memory": noise(2 * GIB, 3 * GIB, run), "gpus": [gpu]}
         life = {"start": start, "stop": start + 1200, "node": f"gpu-{run % 25}"}
+        telemetry = parts[run % 25 % cores]  # a node's cards are numbered within one part
         telemetry.pod(namespace, f"{job}-x2k4q", owners=[("Job", job)], **life, **usage, **RESOURCES)
-    prometheus.write(telemetry)
+    prometheus.write_in_parallel(parts)
 
 
 def floor(prometheus, namespace, end):
@@ -38,12 +42,12 @@ def floor(prometheus, namespace, end):
     return run_floor(prometheus, "query", forms)
 
 
-def short_jobs(folder, end, repeats):
+def short_jobs(folder, end, repeats, scale):
     """Yields each target's name, the figure measured and the most that it may be."""
     costs, floors = {}, {}
     for pods in (2000, 8000, 20_000):
         with Prometheus() as prometheus:
-            load(prometheus, "jobs", pods, end)
+            load(prometheus, "jobs", scaled(pods, scale), end)
             turns = [
                 (floor(prometheus, "jobs", end), run_command(prometheus, folder, "jobs", 14, end))
                 for _ in range(repeats)

@@ -9,6 +9,7 @@ History may be written in any order of series, but each series only forwards in 
 
 import contextlib
 import functools
+import multiprocessing
 import shutil
 import tempfile
 from pathlib import Path
@@ -74,6 +75,18 @@ class Prometheus:
         if batch:
             self._send(batch)
         return samples
+
+    def write_in_parallel(self, parts):
+        """Writes each iterable of Series from a process of its own. No series may be in two of them."""
+        self._session.close()  # or the processes would share its connection
+        context = multiprocessing.get_context("fork")
+        writers = [context.Process(target=self.write, args=(part,)) for part in parts]
+        for writer in writers:
+            writer.start()
+        for writer in writers:
+            writer.join()
+        if any(writer.exitcode for writer in writers):
+            raise RuntimeError("a writer failed; its error is above")
 
     def query(self, promql, at=None):
         """The `result` of an instant query, at epoch seconds `at` or now."""
