@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from collectors.attribution.owners import Owners
 from models.kube.kinds import Ref
+from models.kube.objects import scale_target
 from models.sizes import Resource
 from models.values import Json, dig
 
@@ -18,10 +19,8 @@ class Autoscalers:
     def __init__(self, documents: list[Json], owners: Owners) -> None:
         self._by_owner: dict[Ref, list[Json]] = defaultdict(list)
         for document in documents:
-            target = dig(document, "spec", "scaleTargetRef") or dig(document, "spec", "targetRef")
-            if dig(target, "name"):
-                top = owners.chain((target.get("kind") or "Deployment", target["name"]))[-1]
-                self._by_owner[top].append(document)
+            if (target := scale_target(document))[1]:
+                self._by_owner[owners.chain(target)[-1]].append(document)
 
     def targeting(self, owner: Ref) -> list[Json]:
         return self._by_owner.get(owner, [])

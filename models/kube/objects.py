@@ -80,3 +80,9 @@ def container_status(pod: Json | None, container: str) -> Json:
 
 def last_termination(status: Json) -> Json:
     return dig(status, "state", "terminated") or dig(status, "lastState", "terminated") or {}
+
+
+def scale_target(autoscaler: Json) -> tuple[str, str]:
+    """The kind and name that an HPA, a VPA or a ScaledObject acts on. KEDA lets the kind be left out."""
+    target = dig(autoscaler, "spec", "scaleTargetRef") or dig(autoscaler, "spec", "targetRef")
+    return dig(target, "kind") or "Deployment", dig(target, "name") or ""

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from models.kube.kinds import Kind
+from models.kube.objects import scale_target
 from models.kube.waking import keda_waker
 from models.resize.accepted_edits import scaling_edits
 from models.resize.advice import WorkloadResize
 from models.resize.edits import Edit, make
 from models.resize.guards import Refusal
 from models.resize.records import UndoStep, read_steps, still_ours, write_steps
-from models.values import Json, dig
+from models.values import Json
 from recommender.applying import refusals
 from recommender.applying.changes import Changed, WorkloadChange
 from recommender.applying.events import record_event
@@ -75,5 +76,4 @@ def changed_scalers(session: Session, owner: Owner) -> list[Owner]:
 
 
 def _targets(scaler: Json, owner: Owner) -> bool:
-    target = dig(scaler, "spec", "scaleTargetRef") or {}
-    return (target.get("kind") or "Deployment", target.get("name")) == (owner.kind.kind, owner.name)
+    return scale_target(scaler) == (owner.kind.kind, owner.name)

@@ -6,7 +6,7 @@ from collectors.attribution.autoscalers import Autoscalers
 from collectors.attribution.owners import Owners
 from collectors.kube.inventory import AUTOSCALERS, Inventory
 from models.kube.kinds import Ref
-from models.kube.objects import controller_of
+from models.kube.objects import controller_of, scale_target
 from models.resize.guards import Refusal
 from models.sizes import Resource, Size
 from models.values import Json, dig
@@ -38,10 +38,8 @@ class Scalers:
 
     @property
     def set_replicas(self) -> bool:
-        targets = filter(None, (dig(scaler, "spec", "scaleTargetRef") for scaler in self._documents))
-        return any(
-            (target.get("kind") or "Deployment", target.get("name")) == self._ref for target in targets
-        )
+        horizontal = (scaler for scaler in self._documents if dig(scaler, "spec", "scaleTargetRef"))
+        return self._ref in map(scale_target, horizontal)
 
     @property
     def notes(self) -> list[str]:

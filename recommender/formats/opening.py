@@ -20,14 +20,14 @@ _APPLY = f"recommend apply --report {_REPORT}"
 _PLAN = f"recommend plan --report {_REPORT}"
 
 
-class Action(NamedTuple):
+class NextStep(NamedTuple):
     text: str
     command: str
 
 
 class Opening(NamedTuple):
     cards: list[str]
-    sections: list[tuple[str, list[Action]]]
+    sections: list[tuple[str, list[NextStep]]]
     closing: list[str]
 
 
@@ -51,9 +51,9 @@ def opening_of(report: Report) -> Opening:
     )
 
 
-def _steps(entries: Iterable[Recommendation], report: Report) -> list[Action]:
+def _steps(entries: Iterable[Recommendation], report: Report) -> list[NextStep]:
     """The biggest gains. All that the same plan serves share one step."""
-    steps: list[Action] = []
+    steps: list[NextStep] = []
     served: dict[str, list[float]] = defaultdict(list)  # by a plan's command, the GPU-hours of each entry
     for entry in sorted(entries, key=gain_of, reverse=True):
         step = _step(entry, report)
@@ -64,7 +64,7 @@ def _steps(entries: Iterable[Recommendation], report: Report) -> list[Action]:
     return [_with_others(step, served[step.command][1:]) for step in steps[:_MOST_STEPS]]
 
 
-def _with_others(step: Action, hours: list[float]) -> Action:
+def _with_others(step: NextStep, hours: list[float]) -> NextStep:
     more = f" The same plan serves {len(hours):,} more ({words.hours(sum(hours))} GPU-hours)."
     return step._replace(text=step.text + more) if hours else step
 
@@ -109,14 +109,14 @@ def explain_command(entry: Recommendation, report: Report) -> str:
     return f"recommend explain {'NAME' if entry.name.startswith('-') else shlex.quote(entry.name)} {source}"
 
 
-def _risk(entry: Recommendation, report: Report) -> Action:
+def _risk(entry: Recommendation, report: Report) -> NextStep:
     if harm := next((change for change in reversed(entry.changes) if change.needs_restoring), None):
         text = f"{_name(entry)}: regressed; it had {words.size(harm.before)}. {status_words.why(harm)}"
-        return Action(text, harm.restore_command or explain_command(entry, report))
-    return Action(f"{_name(entry)}: {figures.risk_of(entry)}.", explain_command(entry, report))
+        return NextStep(text, harm.restore_command or explain_command(entry, report))
+    return NextStep(f"{_name(entry)}: {figures.risk_of(entry)}.", explain_command(entry, report))
 
 
-def _step(entry: Recommendation, report: Report) -> Action:
+def _step(entry: Recommendation, report: Report) -> NextStep:
     hours, money = gain_of(entry)
     gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
     advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
@@ -143,7 +143,7 @@ def _step(entry: Recommendation, report: Report) -> Action:
     doubt = ", low confidence" * (entry.confidence == "low" and not entry.should_stop)
     if doubt and command.startswith(_APPLY):  # which would refuse it
         command = explain_command(entry, report)
-    return Action(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
+    return NextStep(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
 
 
 def _is_new_slice(gpu: Gpu | None, report: Report) -> bool:

@@ -187,10 +187,12 @@ def test_their_owners_get_one_message_each(loop, recommend):
     with Mailbox() as mailbox:
         for _ in range(2):
             ok(recommend(*notify, env={"GPU_RIGHTSIZER_NOTIFY_URL": mailbox.url}))
-    assert sorted(address for (address,), _ in mailbox.mails) == sorted(OWNERS[name] for name in HARMED)
+    # The fourth hears that its memory, which `apply` held back, can be lowered too.
+    assert sorted(address for (address,), _ in mailbox.mails) == sorted(OWNERS.values())
     for (address,), mail in mailbox.mails:
         name, text = address.partition("-")[0], mail.get_body().get_content()
-        assert f"{loop.entries[name]['kind']}/{name} --yes" in text
+        restore = f"{loop.entries[name]['kind']}/{name} --yes"
+        assert ("got worse" in text) == (restore in text) == (name in HARMED)
         assert not any(f"/{other}" in text for other in OWNERS.keys() - {name})
 
 
