@@ -322,6 +322,11 @@ class Report(Value):
     shard_settings: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     """On a part, a digest of the namespaces asked for and the sizing settings. Parts must agree on it."""
 
+    def not_covering(self, namespaces: Iterable[str]) -> list[str]:
+        """Those of the namespaces about which it says nothing."""
+        parts = (*self.namespaces, *self.recommendations, *self.findings)
+        return sorted(set(namespaces) - {part.namespace for part in parts})
+
 
 def span_of(entries: Iterable[Recommendation]) -> Period | None:
     """From the first to the last time that any of their pods was seen running."""
