@@ -125,11 +125,16 @@ def _gap(workload: Workload, reading: _Reading, since: float) -> str | None:
     timeline = timeline_of(workload, window)
     pods = {pod.pod: pod for pod in (*timeline.since(since).pods, *timeline.running_pods)}
     objects = reading.view.inventory.objects
-    running = sum(dig(objects.get(("Pod", pod.pod)), "status", "phase") == "Running" for pod in workload.pods)
+    names = (pod.pod for pod in workload.pods)
+    running = {name for name in names if dig(objects.get(("Pod", name)), "status", "phase") == "Running"}
     whole = [pod for pod in workload.pods if pod.pod in pods]
-    watched = len(whole) >= max(running, 1) and all(
-        reading.reporting[pod.pod] >= count and _reports_throughout(pod, count, since, window)
-        for pod in whole
+    watched = (
+        whole
+        and running <= pods.keys()
+        and all(
+            reading.reporting[pod.pod] >= count and _reports_throughout(pod, count, since, window)
+            for pod in whole
+        )
     )
     if not watched:
         return "There is a gap in its GPU's telemetry since the warning."

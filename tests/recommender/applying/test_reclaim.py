@@ -293,3 +293,14 @@ def test_a_pod_that_started_after_the_warning_cancels_the_stop(team):
     team.annotate("web", {STOP_AT: stamp(1), WARNED_AT: stamp(2)})
     assert "started a pod since" in team.reclaim("--yes")
     assert team.marked() == set() and team.live("web")["spec"]["replicas"] == 1
+
+
+def test_samples_under_an_old_pods_name_do_not_vouch_for_the_pod_that_runs_now(team):
+    team.deployment("web")
+    team.make_report()
+    assert "1 warned" in team.reclaim("--yes")
+    team.api.wait_for(lambda: team.api.list("Pod", team.namespace), "its pod")
+    team.api.patch_status(team.api.list("Pod", team.namespace)[0], {"phase": "Running"})
+    team.make_due()
+    assert "gap in its GPU's telemetry" in team.reclaim("--yes")
+    assert team.live("web")["spec"]["replicas"] == 1
