@@ -147,6 +147,8 @@ def _shortfall(context: SizingContext, timeline: Timeline) -> str:
     missing, text = needed - have, f"Has {duration(have)} of running history and needs {duration(needed)}."
     if not have:
         return f"{text} No pod was seen running in the window; queued or suspended time does not count."
+    if context.options.target_gpu:  # a trial run's log
+        return f"{text} If the trial went through every phase, accept less with --min-history."
     if context.workload.init:
         return f"{text} An init container seldom runs for long enough: size it by hand."
     running = len(timeline.running_pods)

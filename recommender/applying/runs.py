@@ -85,8 +85,14 @@ class ApplyRun:
         return self.max_changes is not None and made >= self.max_changes
 
     def apply_all(self, requests: Iterable[WorkloadResize]) -> None:
-        for request in requests:
-            self.apply(request)
+        waiting = iter(requests)
+        try:
+            for request in waiting:
+                self.apply(request)
+        except StopRun:
+            if untried := sum(1 for _ in waiting):
+                say(f"The run stops here, with {untried} more not tried.", 0)
+            raise
 
     def apply(
         self, request: WorkloadResize, *, check_room: bool = True, settle: bool = True

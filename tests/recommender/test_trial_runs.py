@@ -36,6 +36,7 @@ def test_less_than_an_hour_is_sized_only_when_asked_and_at_low_confidence(run):
     entry, codes = entry_of(run("-o", "json", "--min-history", "10m", **a100))
     assert (entry["performance"]["gpu"]["profile"], entry["confidence"]) == ("1g.5gb", "low")
     assert "short-history" in codes
+    assert "--min-history" in run("--target-gpu", "A100-40GB")[1]
 
 
 @pytest.mark.parametrize(

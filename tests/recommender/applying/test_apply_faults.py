@@ -72,7 +72,8 @@ def test_a_failed_rollout_is_rolled_back_and_a_rerun_finishes(rig, maker, fate, 
     report = rig.report(web, later)
     doom(rig, fate)
     patience = 2 if fate == kubelet.UNREADY else 60
-    fails(rig.apply(report, "web", "later", "--yes", "--wait-timeout", patience), "Rolled back", phrase)
+    result = rig.apply(report, "web", "later", "--yes", "--wait-timeout", patience)
+    assert "1 more not tried" in fails(result, "Rolled back", phrase).stdout
     assert rig.is_as(web)
     assert rig.is_as(later)
     rig.api.wait_for(lambda: [shrunk(pod) for pod in rig.pods()] == [False], "the old pod")
