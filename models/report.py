@@ -324,8 +324,10 @@ class Report(Value):
 
     def not_covering(self, namespaces: Iterable[str]) -> list[str]:
         """Those of the namespaces about which it says nothing."""
-        parts = (*self.namespaces, *self.recommendations, *self.findings)
-        return sorted(set(namespaces) - {part.namespace for part in parts})
+        covered = {finding.namespace for finding in self.findings}
+        covered.update(summary.namespace for summary in self.namespaces)
+        covered.update(entry.namespace for entry in self.recommendations)
+        return sorted(set(namespaces) - covered)
 
 
 def span_of(entries: Iterable[Recommendation]) -> Period | None:

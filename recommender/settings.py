@@ -111,7 +111,7 @@ class Settings(BaseModel):
 
     namespaces: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
         "scope",
-        "namespace; repeat for more (default: the context's)",
+        "namespace; repeat for more (default: the context's, or all in a saved report)",
         (),
         meta={"flags": ["-n", "--namespace"], "metavar": "NS"},
     )

@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if (report := _report(arguments.report, settings)) is None:
         _log.warning("The store has no report yet, so there is nothing to send.")
         return 0
+    if missing := report.not_covering(settings.namespaces):
+        _log.warning("The report has nothing on %s, so nobody there is told.", ", ".join(missing))
     sent, now = SentNotices(settings.store) if settings.store else None, datetime.now(UTC)
     repeat_after, failed = timedelta(seconds=settings.notify_repeat_after), 0
     with sent.locked() if sent and arguments.yes else contextlib.nullcontext():

@@ -40,7 +40,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 def _report(path: Path | None, settings: Settings) -> "Report":
     from collectors.documents import read_document
     from models.report import Report
-    from models.reporting.merging import failed_namespaces
     from recommender.store.documents import DocumentStore
 
     again = "Make one with `recommend -n NS -o json`."
@@ -57,8 +56,6 @@ def _report(path: Path | None, settings: Settings) -> "Report":
         raise RightsizerError("A report made with --policy kruize does not follow changes.", again)
     if any("changes" not in entry.model_fields_set for entry in report.recommendations):
         raise RightsizerError("The report has no `changes`: an earlier release made it.", again)
-    covered = {summary.namespace for summary in report.namespaces} | failed_namespaces(report.findings)
-    covered.update(entry.namespace for entry in report.recommendations)
-    if missing := sorted(set(settings.namespaces) - covered):
+    if missing := report.not_covering(settings.namespaces):
         raise RightsizerError(f"The report does not cover {', '.join(missing)}.", again)
     return report

@@ -121,8 +121,8 @@ def _step(entry: Recommendation, report: Report) -> NextStep:
     gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
     advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
     if entry.stop_at:  # a command to stop it now would cut short the time that its owner was given
-        what = f"warned, and due to be stopped after {words.moment(entry.stop_at)} UTC"
-        command = f"recommend reclaim --report {_REPORT}"
+        what = f"warned; `reclaim` stops it after {words.moment(entry.stop_at)} UTC"
+        command = explain_command(entry, report)
     elif entry.should_stop:
         what, command = "stop it if its owner agrees", entry.stop_command or explain_command(entry, report)
     elif hours and hours == accepted_hours(entry):

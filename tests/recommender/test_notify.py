@@ -171,3 +171,8 @@ def test_an_alternative_that_a_finding_already_gives_is_said_once(notify):
     finding = Finding(code="gpu-memory-preallocated", message="It reserves. Lower it.", keeps=("gpu",))
     lower = Alternative(type="lower-reservation", message="Lower it.", gpu_hours_saved=50)
     assert notify("", [entry("llm", findings=[finding], alternatives=[lower])])[1].count("Lower it.") == 1
+
+
+def test_a_namespace_that_is_not_in_the_report_is_named(notify):
+    shown = notify("", [WEB], "-n", "ml0", "-n", "typo")[1]
+    assert "nothing on typo" in shown and "Deployment/web" in shown

@@ -113,4 +113,4 @@ def test_advice_that_apply_would_refuse_is_to_be_read_first():
 
 def test_a_workload_whose_owner_was_warned_is_left_to_reclaim():
     step = only_step(REPORT.recommendations[2].model_copy(update={"stop_at": END + timedelta(hours=12)}))
-    assert "2026-12-01 12:00 UTC" in step.text and step.command == "recommend reclaim --report report.json"
+    assert "2026-12-01 12:00 UTC" in step.text and step.command == "recommend explain lab -n ml0"
