@@ -237,7 +237,7 @@ def _filters(query: MetricQuery, source: MetricSource) -> list[str]:
 
 def _without_rounding_error(means: Array) -> Array:
     """To nine decimals. Servers, and we, add samples up in different ways, which moves the last digits."""
-    return np.rint(means.clip(-1e290, 1e290) * 1e9) / 1e9
+    return np.asarray(np.rint(means.clip(-1e290, 1e290) * 1e9) / 1e9)
 
 
 def _only_wanted(found: SeriesByContainer, query: MetricQuery) -> SeriesByContainer:

@@ -123,7 +123,7 @@ def confidence_of(context: SizingContext) -> tuple[Confidence, str | None]:
         (context.timeline, *context.restarted.values()), key=lambda history: history.window.seconds
     )
     # Time on the clock, not pooled time: a hundred replicas for an hour have not seen a night.
-    seconds = BUCKET_SECONDS * np.count_nonzero(timeline.running > 0)
+    seconds = BUCKET_SECONDS * int(np.count_nonzero(timeline.running > 0))
     by_runs = context.workload.lifecycle == "batch" or context.workload.pool is not None
     runs = timeline.runs if by_runs else 0
     coverage = _coverage(timeline)

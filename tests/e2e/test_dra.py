@@ -160,12 +160,10 @@ def test_plan_counts_the_node_and_leaves_it_alone(report, module_recommend):
     assert codes(plan) == {"node-left-alone", "cut-but-free"} and "DRA" in message(plan, "node-left-alone")
 
 
-def test_apply_refuses_a_new_template_and_changes_the_rest(scene, report, module_recommend):
+def test_apply_leaves_a_new_template_to_patch_and_changes_the_rest(scene, report, module_recommend):
     arguments = ("apply", "--report", "report.json", "--kubeconfig", scene.api.kubeconfig)
-    before = scene.api.get("Deployment", "web", scene.namespace)["spec"]
-    refused = module_recommend(*arguments, "web", "--yes")
-    assert refused.code != 0 and "recommend patch" in refused.stdout + refused.stderr
-    assert scene.api.get("Deployment", "web", scene.namespace)["spec"] == before
+    shown = module_recommend(*arguments, "web")
+    assert shown.code == 0 and "recommend patch" in shown.stdout and "requests.cpu" in shown.stdout
     rehearsed = module_recommend(*arguments, "network")
     assert rehearsed.code == 0 and "requests.cpu" in rehearsed.stdout, rehearsed.stderr
 

@@ -103,4 +103,4 @@ def sleep_in(timeline: Timeline) -> tuple[float, int]:
 def _throughout_the_wait(flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """For each bucket, whether the flag was set in all of the buckets just before it."""
     padded = np.concatenate([np.zeros(_AWAKE_BUCKETS, dtype=bool), flags])
-    return np.all([padded[shift : shift + len(flags)] for shift in range(_AWAKE_BUCKETS)], axis=0)
+    return np.asarray(np.all([padded[at : at + len(flags)] for at in range(_AWAKE_BUCKETS)], axis=0))
