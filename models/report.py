@@ -209,6 +209,8 @@ class Recommendation(Value):
     """Whom to tell, as an annotation or a label has it: a user's own text. Null if unknown."""
     stop_command: str | None = Field(default=None, exclude_if=lambda command: command is None)
     """What stops it, where it is idle and that is the advice."""
+    reclaimed_at: AwareDatetime | None = Field(default=None, exclude_if=lambda time: time is None)
+    """When `reclaim` stopped it, while it stays stopped."""
     stop_at: AwareDatetime | None = Field(default=None, exclude_if=lambda time: time is None)
     """When `reclaim` has warned that it will stop the workload."""
     target: Target | None = None

@@ -1,4 +1,4 @@
-"""The changes of size that `apply` and the webhook have recorded on an owner."""
+"""What `apply`, the webhook and `reclaim` have recorded on an owner."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -8,7 +8,7 @@ from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef, Kind
 from models.resize import submissions
 from models.resize.edits import Edit
-from models.resize.records import read_steps
+from models.resize.records import read_steps, stop_in_force
 from models.size_changes import ChangedBy
 from models.usage.workloads import RecordedChange
 from models.values import Json, dig, put
@@ -29,6 +29,15 @@ def recorded_changes(
         return tuple(_newest_first(steps, container))[::-1]
     except (RightsizerError, ValueError):
         return ()
+
+
+def reclaimed_at(document: Json | None) -> datetime | None:
+    """When `reclaim` stopped it, if nobody has started it since."""
+    try:
+        stop = stop_in_force(document) if document else None
+    except RightsizerError:
+        return None
+    return stop.at if stop else None
 
 
 def _newest_first(

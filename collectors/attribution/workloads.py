@@ -10,7 +10,7 @@ from collectors.attribution.gaps import milli_bytes, missing_samples
 from collectors.attribution.inherited import gpu_in_runtime_too, merged_size
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
-from collectors.attribution.recorded_changes import recorded_changes
+from collectors.attribution.recorded_changes import reclaimed_at, recorded_changes
 from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
@@ -109,6 +109,7 @@ def workload_of(
         ignored=opt_out is not None,
         ignored_by=opt_out or "",
         owner=owner_of(metadata, view.owner_keys),
+        reclaimed_at=None if placement.replicas else reclaimed_at(document),
         stop_at=min(filter(None, stops), default=None),
         waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
         stated_weights=stated_weights([document, described.pod if described else None]),

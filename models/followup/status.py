@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding, FindingCode
+from models.followup.stops import StoppedIdle, stopped_idle
 from models.report import Period, Prices, Recommendation, Report
 from models.size_changes import SizeChange
 from models.usage.buckets import BUCKET_SECONDS
@@ -55,6 +56,8 @@ class Status(Value):
     window: Period | None = None
     prices: Prices | None = None
     saving: RealSaving = RealSaving()
+    stopped_idle: StoppedIdle = StoppedIdle()
+    """Apart from `saving`, which is for changes of size."""
     namespaces: dict[str, RealSaving] = Field(default_factory=dict)
     """Each namespace that has a change. Namespaces can share a card, so their cards need not add up."""
     changes: tuple[ChangeStatus, ...] = ()
@@ -82,6 +85,7 @@ def status_of(report: Report, namespaces: Collection[str] = ()) -> Status:
         window=report.window,
         prices=report.prices,
         saving=_saving(entries, occupied),
+        stopped_idle=stopped_idle(report, namespaces),
         namespaces={name: _saving(changed[name], occupied) for name in sorted(changed)},
         changes=tuple(
             sorted(changes, key=lambda change: (not change.needs_restoring, -change.at.timestamp()))

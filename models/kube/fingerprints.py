@@ -5,6 +5,7 @@ So a value that may be a secret is left out, and any other keeps 12 bits. docs/j
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -67,6 +68,12 @@ def arguments_of(container: ContainerRef, owner: Json | None) -> list[Argument]:
                 _argument(f"{noun} {dig(item, 'name')}", str(dig(item, "value") or ""))
                 for item in _listed(items)
             )
+        # These decide what runs too. A ConfigMap is known only by its name.
+        found += (
+            _argument(field, json.dumps(container.spec[field], sort_keys=True))
+            for field in ("envFrom", "workingDir")
+            if container.spec.get(field)
+        )
     return found
 
 

@@ -116,6 +116,12 @@ def read_stop(document: Json) -> StopRecord | None:
     return record.stop if record else None
 
 
+def stop_in_force(document: Json) -> StopRecord | None:
+    """None once someone has started it, even though the record is still there."""
+    record = read_stop(document)
+    return record if record and dig(document, *record.path) == record.after else None
+
+
 def write_stop(document: Json, stop: StopRecord | None) -> None:
     _write_workload_record(document, read_steps(document), stop)
 

@@ -32,6 +32,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         init=workload.init,
         target=workload.target,
         owner=workload.owner,
+        reclaimed_at=workload.reclaimed_at,
         stop_at=workload.stop_at,
         api_group=workload.api_group,
         pool=workload.pool,

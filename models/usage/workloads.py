@@ -111,6 +111,7 @@ class Workload:
     ignored: bool = False
     stated_weights: str | None = None  # the size of its model's weights, as its owner annotated it
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
+    reclaimed_at: datetime | None = None  # when `reclaim` stopped it, while it stays stopped
     stop_at: datetime | None = None  # when `reclaim` has warned that it will stop the owner
     waker: Waker | None = None  # what would start it again on a request
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"

@@ -5,7 +5,7 @@ from datetime import datetime
 from models.kube.kinds import Kind
 from models.resize.edits import prune
 from models.resize.guards import Refusal
-from models.resize.records import StopRecord, read_stop, write_stop
+from models.resize.records import StopRecord, read_stop, stop_in_force, write_stop
 from models.values import Json, dig, put
 
 
@@ -17,16 +17,10 @@ def stop_and_record(kind: Kind, document: Json, now: datetime) -> None:
     put(document, path, value)
 
 
-def is_stopped_by_us(document: Json) -> bool:
-    """False once someone has started it, even though the record is still there."""
-    record = read_stop(document)
-    return record is not None and dig(document, *record.path) == record.after
-
-
 def take_back_stop(kind: Kind, document: Json) -> None:
     """Removes the record, and puts the old value back unless someone has set another since."""
     record = read_stop(document)
-    if record and is_stopped_by_us(document):
+    if record and stop_in_force(document):
         if kind.stop is None or record.path != kind.stop.path:
             raise Refusal(f"Its record names a field that does not stop a {kind.kind}.", "Start it by hand.")
         put(document, record.path, record.before)

@@ -13,6 +13,7 @@ from models.resize.records import (
     net_edits,
     read_steps,
     read_stop,
+    stop_in_force,
     template_edits,
     write_steps,
 )
@@ -26,7 +27,7 @@ from recommender.applying.objects import Owner, find_named
 from recommender.applying.refusals import refuse_interruption
 from recommender.applying.rollouts import RolloutWatch, release_stuck_pods
 from recommender.applying.session import Session, StopRun, say
-from recommender.applying.stops import is_stopped_by_us, take_back_stop
+from recommender.applying.stops import take_back_stop
 from recommender.applying.writer import Writer
 
 OnConflict = Literal["stop", "keep", "overwrite"]
@@ -74,7 +75,7 @@ def start_or_undo(session: Session, cluster: Cluster, owner: Owner, on_conflict:
     stop = read_stop(owner.document)
     if stop is None:
         return undo(session, cluster, owner, on_conflict)
-    stopped, steps = is_stopped_by_us(owner.document), read_steps(owner.document)
+    stopped, steps = stop_in_force(owner.document) is not None, read_steps(owner.document)
     earlier = sum(step.at < stop.at for step in steps)
     if stopped and steps[earlier:]:
         undo(session, cluster, owner, on_conflict, earlier)

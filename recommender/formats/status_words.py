@@ -72,9 +72,18 @@ def cards(saving: RealSaving) -> str:
     return f"{saving.cards_before} before, {saving.cards_after} now"
 
 
+def stops(status: Status) -> list[str]:
+    stopped = status.stopped_idle
+    money = "" if stopped.money is None else f" and {words.money(stopped.money, status.prices)}"
+    return [
+        f"Stopped by reclaim, and counted apart: {words.counted(stopped.workloads, 'idle workload')}, which "
+        f"freed {words.counted(stopped.cards, 'card')}, {words.hours(stopped.gpu_hours)} GPU-hours{money}."
+    ] * bool(stopped.workloads)
+
+
 def headline(status: Status) -> list[str]:
     if not status.changes:
-        return [NO_CHANGES]
+        return [NO_CHANGES, *stops(status)]
     saving = status.saving
     money = "" if saving.money is None else f" and {words.money(saving.money, status.prices)}"
     return [
@@ -82,6 +91,7 @@ def headline(status: Status) -> list[str]:
         * bool(saving.cards_before or saving.cards_after),
         f"Saved so far: {words.hours(saving.gpu_hours)} GPU-hours{money}.",
         tally(status),
+        *stops(status),
     ]
 
 

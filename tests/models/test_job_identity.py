@@ -60,6 +60,8 @@ SWEEP = [run(job("--model", "small", "--seed", seed), gib=4 + seed / 10) for see
         (job("--model", "small", "--seed", 1, "--fp32"), "in --fp32"),
         (job("--seed", 1), "lacks an argument"),
         (job("--model", "small", env=[{"name": "BATCH", "value": "huge"}]), "in variable BATCH"),
+        (job("--model", "small", envFrom=[{"configMapRef": {"name": "huge"}}]), "in envFrom"),
+        (job("--model", "small", workingDir="/huge"), "in workingDir"),
         (job("--model", "small", "--seed", 1, image="huge:1"), "its image"),
         (job("--model", "small", "--seed", 1, command=["python", "huge.py"]), "its command"),
     ],

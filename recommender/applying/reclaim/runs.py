@@ -9,7 +9,7 @@ from models.errors import RightsizerError
 from models.kube.objects import annotations_of, labels_of
 from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION, STOP_IDLE_AFTER_ANNOTATION
 from models.resize.guards import Refusal
-from models.resize.records import read_stop
+from models.resize.records import read_stop, stop_in_force
 from models.values import Json
 from recommender.applying.events import record_event
 from recommender.applying.objects import Owner
@@ -18,7 +18,7 @@ from recommender.applying.reclaim.decisions import Action, Decision, Judge, is_r
 from recommender.applying.reclaim.marks import Mark, write_mark
 from recommender.applying.runs import RunSummary
 from recommender.applying.session import Session, say
-from recommender.applying.stops import is_stopped_by_us, stop_and_record
+from recommender.applying.stops import stop_and_record
 from recommender.formats import words
 
 _NOT_OPTED_IN = "not opted in"
@@ -68,7 +68,7 @@ class ReclaimRun:
         """One that is not running, or has not opted in, gets no line of its own."""
         owner = workload.owner
         if not is_running(owner):
-            if is_stopped_by_us(owner.document):  # a killed run may not have said so
+            if stop_in_force(owner.document):  # a killed run may not have said so
                 self._announce_stop(owner)
             return False
         self.summary.counts[_NOT_OPTED_IN] += workload.idle_limit is None

@@ -37,3 +37,4 @@ def test_a_stop_waits_for_its_warning_to_be_delivered_and_then_for_the_grace_per
     assert "delivered late" in team.reclaim("--yes", *store) and STOPPED not in team.annotations("nb")
     time.sleep(1)
     assert "1 stopped" in team.reclaim("--yes", "--grace=1s", *store)
+    assert {name for name, entry in team.make_report().items() if "reclaimed_at" in entry} == {"nb"}
