@@ -80,6 +80,7 @@ def queues_notebooks_and_ray(scene):
     scene.pod("lab-0", "lab", owners=[("StatefulSet", "lab")], gpus=[idle], **ASKS)
     scene.pod("lab-0", "oauth-proxy", cpu=0.002, memory=GIB / 32)
     workers = {"groupName": "gpu-group", "replicas": 2, "template": template("ray-worker", **ASKS)}
+    workers["rayStartParams"] = {"num-cpus": "2"}  # otherwise KubeRay counts from the request, which is kept
     head = {"template": template("ray-head", limits={"cpu": "8", "memory": "8Gi"})}
     scene.api.create(
         custom("RayCluster", "ml0", "ray", {"headGroupSpec": head, "workerGroupSpecs": [workers]})
