@@ -24,13 +24,15 @@ from tests.servers.control_plane import ControlPlane
 
 NAMESPACES, NODES = 50, 100
 MODES = ("warn", "cpu-memory", "all")
+LEFT_ALONE = ("ignored", "regressed")
 
 
 def report_text(command, count):
     demo = command("--demo", "--namespace", "ml0", "-o", "json").json["recommendations"]
     bulk = [{key: entry[key] for key in ("steps", "terms", "spend", "runs", "findings")} for entry in demo]
     bulk = [
-        fields | {"findings": [f for f in fields["findings"] if f["code"] != "ignored"]} for fields in bulk
+        fields | {"findings": [f for f in fields["findings"] if f["code"] not in LEFT_ALONE]}
+        for fields in bulk
     ]
     job, entries = sweep.entry().model_dump(mode="json"), []
     for index in range(count):

@@ -51,7 +51,9 @@ def test_only_the_mig_account_can_apply_a_plan_and_undo_it(release, telemetry_ur
     assert all("nvidia.com/gpu" in resources_of(api, team)["limits"] for team in TEAMS)
     assert release.gateway.refused == set()
     unused = rights_in(RULES["room"] + RULES["layouts"] + RULES["operator"]) - release.gateway.used
-    assert all(right.resource.startswith("persistentvolume") for right in unused)  # no pod here has one
+    # No pod here has a volume, and there is no quota to patch.
+    unneeded = {"persistentvolumes", "persistentvolumeclaims", "resourcequotas", "clusterqueues"}
+    assert {right.resource for right in unused} <= unneeded
 
 
 def test_the_applier_changes_nothing_until_confirmed_and_only_in_scope(release, telemetry_url):
