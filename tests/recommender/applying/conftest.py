@@ -19,7 +19,7 @@ def plane():
 
 @pytest.fixture
 def rig(plane, tmp_path, monkeypatch):
-    """An empty cluster: no nodes, and no pods left from an earlier test."""
+    """An empty cluster: no nodes, and no pods or quotas left from an earlier test."""
     for name in [name for name in os.environ if name.startswith(("KUBE", "GPU_RIGHTSIZER"))]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
@@ -28,5 +28,6 @@ def rig(plane, tmp_path, monkeypatch):
     with Kubelet(plane, namespace) as kubelet:
         yield Rig(plane, namespace, kubelet, tmp_path, monkeypatch)
     at_once = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
-    for kind in ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job", "ReplicaSet", "Pod", "Node"):
+    workloads = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job", "ReplicaSet", "Pod")
+    for kind in (*workloads, "Node", "ResourceQuota"):  # `apply --plan` reads every namespace's quotas
         plane.request("DELETE", plane.path(kind, None, namespace), at_once)
