@@ -82,11 +82,13 @@ class Story:
         edit = {"op": "replace", "path": "/spec/template/spec/containers/0/resources", "value": resources}
         self.api.patch(self.cluster.owners["embedder"], [edit])
 
-    def run_next_of_sweep(self, manifest, runs=4):
-        """Lets the running jobs end. As Kueue would, admits the next only within the quota."""
+    def let_sweep_end(self, runs=4):
         ending = {pod["metadata"]["uid"] for pod in self._kubelet.wait_until_ready(runs, "research", **SWEEP)}
         self._kubelet.fate = lambda pod: SUCCEEDED if pod["metadata"]["uid"] in ending else READY
         self._kubelet.wait_until_ready(0, "research", **SWEEP)
+
+    def run_next_of_sweep(self, manifest, runs=4):
+        """As Kueue would, admits the runs only within the quota."""
         job = yaml.safe_load(manifest)
         (group,) = self.api.get("ClusterQueue", "batch")["spec"]["resourceGroups"]
         quota = {entry["name"]: entry["nominalQuota"] for entry in group["flavors"][0]["resources"]}
@@ -208,6 +210,7 @@ def move_what_is_in_git_and_the_next_runs(story):
     shown = story.run("recommend patch --report report.json -f values.yaml -i --like embedder --at resources")
     story.sync_embedder((story.folder / "values.yaml").read_text())
     shown += story.run("recommend patch --report report.json -f sweep.yaml -i --like sweep")
+    story.let_sweep_end()
     story.run_next_of_sweep((story.folder / "sweep.yaml").read_text())
     assert "cannot run today" not in shown
 
@@ -228,7 +231,9 @@ def require_closed_quotas(story):
 def undo_everything(story, old_sweep):
     """What went through Git goes back through Git, first, so that the slices are empty."""
     story.sync_embedder(HELM_VALUES)
-    story.run_next_of_sweep(old_sweep)
+    story.let_sweep_end()
     story.run("recommend undo --plan --yes")
     story.run("recommend undo -n notebooks nb-idle-0 nb-idle-1 nb-idle-2 --yes")
     story.run("recommend undo -n research ray --yes")
+    # Only now: a run that landed on a repartitioned node's whole card would rightly hold up its undo.
+    story.run_next_of_sweep(old_sweep)
