@@ -1,5 +1,6 @@
 """What surrounds every page: the routes, the check on the viewer, the header, and the failures."""
 
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -24,7 +25,6 @@ _REFRESH_SECONDS = 60
 _ABOUT = "GPU right-sizer shows saved reports. It changes nothing in a cluster."
 _FILES = resources.files("dashboards").joinpath("templates")
 _STYLE = f"<style>{stylesheet()}{_FILES.joinpath('frame.css').read_text('utf-8')}</style>"
-_SCRIPT = f"<script>{_FILES.joinpath('frame.js').read_text('utf-8')}</script>"
 _ICON = _FILES.joinpath("icon.svg").read_text("utf-8")
 
 # By path: the title, the view, and whether it needs a report.
@@ -38,6 +38,7 @@ _VIEWS: dict[str, tuple[str, Callable[[PageContext], None], bool]] = {
     "plan": ("MIG plan", plan.show, False),
     "health": ("Health", health.show, False),
 }
+_SCRIPT = f"<script>({_FILES.joinpath('frame.js').read_text('utf-8')})({json.dumps(list(_VIEWS))})</script>"
 
 
 def show_app(app: DashboardApp) -> None:
@@ -75,7 +76,7 @@ def _show_page(app: DashboardApp, path: str) -> None:
         except Exception as error:
             context.show("frame", "failure", failure=_for_viewer(error))
     with st.container(key="drawn"):
-        context.show("frame", "drawn", paths=_VIEWS, search=st.query_params.get("search", ""))
+        context.show("frame", "drawn", search=st.query_params.get("search", ""))
 
 
 def _for_viewer(error: Exception) -> RightsizerError:

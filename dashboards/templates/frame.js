@@ -1,5 +1,6 @@
-// What Streamlit's page lacks. Without this script, links are still ordinary links.
-(() => {
+// Adds what Streamlit's page lacks. Without this script, links are still ordinary links.
+// frame.py calls this function with the path of every page.
+(paths) => {
   if (window.rightsizerScript) return;
   window.rightsizerScript = true;
 
@@ -11,12 +12,22 @@
   const loadedPath = new URL(performance.getEntriesByType("navigation")[0].name).pathname;
   const places = new Map(); // by address: how far it was scrolled, and the link that left it
 
-  async function redrawn() {
-    const before = lastDrawn().drawn;
-    for (let tries = 400; tries > 0; tries--) {
+  const PATIENCE_MS = 30000;
+  let turns = 0;
+
+  // Calls `act`, and waits until the page is drawn anew and has the element that `wanted` finds. In between,
+  // Streamlit shows an empty page and says that it is not running, so a missing marker proves nothing.
+  // Returns nothing if the element does not come, or if the viewer has gone on to something else.
+  async function afterRedraw(act, wanted) {
+    const [turn, before, deadline] = [++turns, lastDrawn().drawn, performance.now() + PATIENCE_MS];
+    act();
+    while (deadline > performance.now()) {
       await new Promise((resolve) => setTimeout(resolve, 25));
-      if (lastDrawn().drawn !== before && find('[data-test-script-state="notRunning"]')) return;
+      if (turn !== turns) return null;
+      const { drawn } = lastDrawn();
+      if (drawn && drawn !== before && find('[data-test-script-state="notRunning"]') && wanted()) break;
     }
+    return wanted();
   }
 
   // A redraw replaces links. This finds the one that took the place of a link in a `nav`.
@@ -32,11 +43,13 @@
     const paging = link.closest(".pager");
     const stays = paging || link.closest(".switch");
     places.set(location.href, { top: main().scrollTop, href: link.href });
-    history.pushState(null, "", link.href);
-    dispatchEvent(new PopStateEvent("popstate"));
-    if (!stays) main().scrollTo(0, 0);
-    await redrawn();
-    const page = find('[class*="st-key-page-"]');
+    const go = () => {
+      history.pushState(null, "", link.href);
+      if (!stays) main().scrollTo(0, 0);
+      dispatchEvent(new PopStateEvent("popstate"));
+    };
+    const page = await afterRedraw(go, () => find(`.st-key-page-${link.pathname.split("/").pop()}`));
+    if (!page) return;
     page.tabIndex = -1;
     const focused = (stays && successor(link)) || page;
     if (document.activeElement === document.body || !stays) focused.focus({ preventScroll: true });
@@ -45,10 +58,11 @@
   }
 
   addEventListener("popstate", async (event) => {
-    const place = event.isTrusted && places.get(location.href);
-    if (!place) return;
-    await redrawn();
-    main().scrollTo(0, place.top);
+    if (!event.isTrusted) return;
+    const place = places.get(location.href);
+    const page = await afterRedraw(() => {}, main);
+    if (!page || !place) return;
+    page.scrollTo(0, place.top);
     [...document.querySelectorAll(OUR_LINK)].find((link) => link.href === place.href)?.focus({ preventScroll: true });
   });
 
@@ -69,9 +83,8 @@
     if (link || box) event.preventDefault();
     if (box) {
       event.stopPropagation();
-      box.blur();
-      await redrawn();
-      (link ? successor(link) : find(EXPORT)).click();
+      const target = await afterRedraw(() => box.blur(), () => (link ? successor(link) : find(EXPORT)));
+      target?.click();
     } else if (link) {
       follow(link);
     }
@@ -96,11 +109,11 @@
   function shareTheme() {
     const prefix = `stActiveTheme-${loadedPath}-v`;
     const key = Object.keys(localStorage).find((name) => name.startsWith(prefix));
-    for (const path of key ? (lastDrawn().paths?.split(" ") ?? []) : []) {
-      const other = `stActiveTheme-${new URL(path, location).pathname}-v${key.slice(prefix.length)}`;
+    for (const path of key ? paths : []) {
+      const other = `stActiveTheme-${new URL(`./${path}`, location).pathname}-v${key.slice(prefix.length)}`;
       localStorage.setItem(other, localStorage.getItem(key));
     }
   }
   addEventListener("pagehide", shareTheme);
   addEventListener("blur", shareTheme);
-})();
+}

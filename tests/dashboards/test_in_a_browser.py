@@ -38,6 +38,34 @@ def hostile_report(demo_report):
     return demo_report.model_copy(update={"recommendations": (entry,), "findings": (finding,)})
 
 
+class SlowServer:
+    """Holds back what the dashboard sends to a tab, as a busy machine would."""
+
+    def __init__(self, tab):
+        self._tab, self._held = tab, None
+        tab.route_web_socket("**/_stcore/stream", self._connect)
+
+    def _connect(self, socket):
+        self._socket, self._held = socket, None  # a reloaded page starts afresh
+        socket.connect_to_server().on_message(self._pass_on)
+
+    def _pass_on(self, message):
+        if self._held is None:
+            self._socket.send(message)
+        else:
+            self._held.append(message)
+
+    def __enter__(self):
+        expect(self._tab.locator("[data-drawn]")).to_be_attached()
+        self._held = []
+
+    def __exit__(self, *_):
+        self._tab.wait_for_timeout(300)  # the script looks at the page a dozen times
+        while self._held:
+            self._socket.send(self._held.pop(0))
+        self._held = None
+
+
 def query_of(tab):
     return {name: values[0] for name, values in parse_qs(urlsplit(tab.url).query).items()}
 
@@ -115,15 +143,17 @@ def test_filters_live_in_the_address_and_the_export_follows_them(demo, tab):
     expect(rows).to_have_text(["data-explore"])
 
 
-def test_colours_follow_the_theme(demo, tab):
+def test_colours_follow_the_theme_on_every_page(demo, tab):
+    slow_server = SlowServer(tab)
     tab.emulate_media(color_scheme="dark")
     tab.goto(f"{demo.url}/idle")
     expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(23, 30, 40)")
     tab.get_by_test_id("stMainMenu").get_by_role("button").click()
     tab.get_by_role("menuitemradio", name="Light").click()
     expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(245, 247, 250)")
-    go_to(tab, "MIG plan")
-    tab.reload()
+    with slow_server:
+        tab.get_by_role("link", name="MIG plan").click()
+        tab.reload(wait_until="commit")  # before that page was drawn
     expect(tab.locator(".tile").first).to_have_css("background-color", "rgb(245, 247, 250)")
 
 
@@ -148,12 +178,16 @@ def test_one_key_copies_a_patch(demo, tab):
     assert [copied] == demo.visit("workload?name=embedder").to_copy
 
 
-def test_links_keep_the_place_and_the_focus(demo, tab):
+def test_links_keep_the_place_and_the_focus_however_late_the_page_comes(demo, tab):
+    slow_server = SlowServer(tab)
     tab.goto(f"{demo.url}/workloads")
     last = tab.locator(".rows .who a").nth(24)
-    last.click()
+    with slow_server:
+        last.click()
+    assert tab.errors == []
     expect(tab.locator(".st-key-page-workload")).to_be_focused()
-    tab.go_back()
+    with slow_server:
+        tab.go_back()
     expect(last).to_be_focused()
     expect(last).to_be_in_viewport()
     tab.get_by_role("link", name="Next").click()
