@@ -63,6 +63,12 @@ class Size(Value):
     def reserved_bytes(self) -> int | None:
         return self.memory_limit_bytes if self.memory_request_bytes is None else self.memory_request_bytes
 
+    def part(self, resource: Resource) -> tuple[float | None, float | None] | Gpu | None:
+        """Returns what is asked of one resource: the request and limit of CPU or memory, or the GPU."""
+        if resource == "cpu":
+            return self.cpu_request_cores, self.cpu_limit_cores
+        return self.gpu if resource == "gpu" else (self.memory_request_bytes, self.memory_limit_bytes)
+
 
 FIELDS: dict[Resource, tuple[str, ...]] = {
     "cpu": ("cpu_request_cores", "cpu_limit_cores"),

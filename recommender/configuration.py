@@ -2,11 +2,12 @@
 
 import difflib
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from collectors.documents import first_problem, read_toml
 from collectors.text_files import read_text
@@ -15,6 +16,7 @@ from recommender.settings import Settings
 
 VARIABLE_PREFIX = "GPU_RIGHTSIZER_"
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
+Model = TypeVar("Model", bound=BaseModel)
 
 # Settings that answer one question. A layer that sets either side hides the other side in lower layers.
 _EXCLUSIVE = (
@@ -26,9 +28,9 @@ _EXCLUSIVE = (
 )
 
 
-def declared(name: str) -> dict[str, Any]:
-    """A setting's group, flags and variable; empty for a table that only the file can hold."""
-    extra = cast("dict[str, Any] | None", Settings.model_fields[name].json_schema_extra)
+def declared(name: str, model: type[BaseModel] = Settings) -> dict[str, Any]:
+    """Returns a field's group, flags and variable, or nothing for a table that only the file can hold."""
+    extra = cast("dict[str, Any] | None", model.model_fields[name].json_schema_extra)
     derived = {"flags": ["--" + name.replace("_", "-")], "variable": VARIABLE_PREFIX + name.upper()}
     return derived | extra if extra else {}
 
@@ -50,11 +52,17 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], conf
         for pair in _EXCLUSIVE:
             _override_exclusive(pair, layer, chosen)
         chosen |= layer
+    return validated(Settings, chosen)
+
+
+def validated(model: type[Model], chosen: Mapping[str, tuple[Any, str]]) -> Model:
+    """Builds the model from pairs of a value and where it was given, so that an error can name the place."""
     try:
-        return Settings.model_validate({name: value for name, (value, _) in chosen.items()})
+        return model.model_validate({name: value for name, (value, _) in chosen.items()})
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        problem = first_problem(error).removeprefix(name).lstrip(".: ")
+        # A list's position is left out, unless it leads to a key of one of several tables.
+        problem = re.sub(r"^[0-9]+: ", "", first_problem(error).removeprefix(name).lstrip(".: "))
         raise UsageError(f"Bad value for {chosen[name][1]}: {problem}.") from None
 
 

@@ -1,6 +1,7 @@
 """Every setting, declared once. Flags, variables and the TOML file's keys are all derived from here."""
 
 import re
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -20,10 +21,10 @@ def parse_duration(text: object) -> float:
     """Seconds, from `90d`, `36h` or `1h30m`."""
     spelt = str(text).strip().lower()
     if not re.fullmatch(f"(?:{_DURATION_PART})+", spelt):
-        raise ValueError("give a length with its unit, such as 30m, 36h or 90d")
+        raise ValueError("give a duration with its unit, such as 30m, 36h or 90d")
     seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_DURATION_PART, spelt))
     if not 0 < seconds <= MAX_WINDOW_DAYS * 86400:
-        raise ValueError(f"give a length above zero and up to {MAX_WINDOW_DAYS}d")
+        raise ValueError(f"give a duration above zero and up to {MAX_WINDOW_DAYS}d")
     return seconds
 
 
@@ -79,16 +80,27 @@ def _token(secret: SecretStr) -> SecretStr:
     return SecretStr(token)
 
 
-def _setting(group: str, about: str, default: Any = None, *, meta: Any = None, **limits: Any) -> Any:
-    """`meta` may hold `flags` (none for a secret), `variable`, `metavar` and `repeats`, if not derived."""
-    return Field(default, description=about, json_schema_extra={"group": group, **(meta or {})}, **limits)
+def _setting(group: str, about: str, default: Any = None, **options: Any) -> Any:
+    """Declares a setting, whose `flags`, `variable`, `metavar` and `repeats` are derived unless given.
+
+    Any other option is pydantic's, such as `ge`.
+    """
+    limits = {name: options.pop(name) for name in ("ge", "gt", "le", "repr") if name in options}
+    return Field(default, description=about, json_schema_extra={"group": group, **options}, **limits)
 
 
 def _secret(group: str, about: str, variable: str) -> Any:
-    return _setting(group, about, meta={"flags": [], "variable": variable})
+    return _setting(group, about, flags=[], variable=variable)
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration)]
+@dataclass(frozen=True)
+class Metavar:
+    """What the help calls a value of the type that this annotates."""
+
+    name: str
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration), Metavar("DURATION")]
 Acceptable = Literal["lower-reservation", "fewer-gpus", "scale-to-zero", "stop-idle"]
 Token = Annotated[SecretStr, AfterValidator(_token)]
 
@@ -113,59 +125,55 @@ class Settings(BaseModel):
         "scope",
         "namespace; repeat for more (default: the context's, or all in a saved report)",
         (),
-        meta={"flags": ["-n", "--namespace"], "metavar": "NS"},
+        flags=["-n", "--namespace"],
+        metavar="NS",
     )
-    all_namespaces: bool = _setting(
-        "scope", "every namespace", False, meta={"flags": ["-A", "--all-namespaces"]}
-    )
+    all_namespaces: bool = _setting("scope", "every namespace", False, flags=["-A", "--all-namespaces"])
 
     term: Literal["short", "medium", "long"] | None = _setting("window", "1, 7 or 15 days (default: long)")
-    window: Duration | None = _setting("window", "any length, such as 90d", meta={"metavar": "LENGTH"})
+    window: Duration | None = _setting("window", "any duration, such as 90d")
     end: Annotated[datetime, BeforeValidator(_time)] | None = _setting(
-        "window", "RFC 3339 (default: now; with --from, the last sample)", meta={"metavar": "TIME"}
+        "window", "RFC 3339 (default: now; with --from, the last sample)", metavar="TIME"
     )
 
     demo: bool = _setting("source", "use a built-in synthetic cluster", False)
     files: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = _setting(
-        "source", "read usage from a file; repeat for more", (), meta={"flags": ["--from"], "metavar": "FILE"}
+        "source", "read usage from a file; repeat for more", (), flags=["--from"], metavar="FILE"
     )
     columns: str | None = _setting("source", "the fields of an nvidia-smi log that has no header")
     gpu_model: str | None = _setting("source", "the card, for a file that does not name it")
-    target_gpu: str | None = _setting(
-        "source", "with --from: size for this card instead", meta={"metavar": "CARD"}
-    )
+    target_gpu: str | None = _setting("source", "with --from: size for this card instead", metavar="CARD")
     min_history: Duration | None = _setting(
-        "source", "with --from: advise from this much history (default: 1h)", meta={"metavar": "LENGTH"}
+        "source", "with --from: advise from this much history (default: 1h)"
     )
     date_order: Literal["dmy", "mdy"] | None = _setting("source", "how a file means 01/02/2026")
     decimal: Literal["point", "comma"] | None = _setting("source", "how a file means 1,234")
     prometheus_only: bool = _setting("prometheus", "do not contact the Kubernetes API server", False)
 
     prometheus_url: str | None = _setting(
-        "prometheus", "with any path prefix", meta={"variable": "PROMETHEUS_URL", "metavar": "URL"}
+        "prometheus", "with any path prefix", variable="PROMETHEUS_URL", metavar="URL"
     )
     prometheus_token: Token | None = _secret("prometheus", "bearer token", "PROMETHEUS_TOKEN")
     prometheus_token_file: Path | None = _setting("prometheus", "bearer token, reread for each request")
-    prometheus_username: str | None = _setting("prometheus", "for basic auth", meta={"metavar": "NAME"})
+    prometheus_username: str | None = _setting("prometheus", "for basic auth", metavar="NAME")
     prometheus_password: SecretStr | None = _secret("prometheus", "for basic auth", "PROMETHEUS_PASSWORD")
     prometheus_auth: Literal["aws", "google", "azure"] | None = _setting(
         "prometheus", "log in to that cloud's managed service; needs the extra of the same name"
     )
-    prometheus_region: str | None = _setting(
-        "prometheus", "for aws (default: the URL's)", meta={"metavar": "NAME"}
-    )
+    prometheus_region: str | None = _setting("prometheus", "for aws (default: the URL's)", metavar="NAME")
     prometheus_headers: Annotated[tuple[str, ...], BeforeValidator(_listed)] = _setting(
         "prometheus",
         "extra header, such as 'X-Scope-OrgID: team'; repeat for more",
         (),
-        meta={"flags": ["--prometheus-header"], "metavar": "HEADER"},
+        flags=["--prometheus-header"],
+        metavar="HEADER",
         repr=False,
     )
     prometheus_ca_file: Path | None = _setting("prometheus", "private CA")
     prometheus_cert_file: Path | None = _setting("prometheus", "client certificate")
     prometheus_key_file: Path | None = _setting("prometheus", "its key")
     cluster_label: str | None = _setting(
-        "prometheus", "picks one cluster out of a shared store", meta={"metavar": "NAME=VALUE"}
+        "prometheus", "picks one cluster out of a shared store", metavar="NAME=VALUE"
     )
     concurrency: int = _setting("prometheus", "queries at a time (default: 2)", 2, ge=1, le=32)
     max_query_points: int = _setting(
@@ -175,30 +183,24 @@ class Settings(BaseModel):
     kubeconfig: str | None = _setting(
         "kubernetes",
         "else KUBE_SERVER with KUBE_TOKEN and KUBE_CA_DATA, else the in-cluster account, else ~/.kube/config",
-        meta={"variable": "KUBECONFIG", "metavar": "FILE"},
+        variable="KUBECONFIG",
+        metavar="FILE",
     )
-    context: str | None = _setting("kubernetes", "the kubeconfig's context", meta={"metavar": "NAME"})
+    context: str | None = _setting("kubernetes", "the kubeconfig's context", metavar="NAME")
     kube_server: str | None = _secret("kubernetes", "the API server's URL", "KUBE_SERVER")
     kube_token: Token | None = _secret("kubernetes", "its bearer token", "KUBE_TOKEN")
     kube_ca_data: str | None = _secret("kubernetes", "its CA, in base64", "KUBE_CA_DATA")
-    service_account_dir: Path | None = _setting(
-        "kubernetes", "where its token is mounted", meta={"flags": []}
-    )
+    service_account_dir: Path | None = _setting("kubernetes", "where its token is mounted", flags=[])
     timeout: Annotated[float, BeforeValidator(_seconds)] = _setting(
-        "kubernetes",
-        "for each call to a server (default: 60)",
-        60,
-        meta={"metavar": "SECONDS"},
-        gt=0,
-        le=3600,
+        "kubernetes", "for each call to a server (default: 60)", 60, metavar="SECONDS", gt=0, le=3600
     )
 
     policy: Literal["default", "kruize"] = _setting("sizing", "kruize: its rules, for comparison", "default")
     max_slowdown: Annotated[float, BeforeValidator(_share)] = _setting(
-        "sizing", "for the performance model (default: 10%)", 0.10, meta={"metavar": "PERCENT"}, ge=0
+        "sizing", "for the performance model (default: 10%)", 0.10, metavar="PERCENT", ge=0
     )
     group_by_label: Annotated[str | None, BeforeValidator(_comma_joined)] = _setting(
-        "sizing", "pool runs by this label; repeat for more", meta={"metavar": "LABEL", "repeats": True}
+        "sizing", "pool runs by this label; repeat for more", metavar="LABEL", repeats=True
     )
     sharing: Literal["kai", "runai", "hami"] | None = _setting(
         "sizing", "advise fractions for this scheduler"
@@ -211,21 +213,18 @@ class Settings(BaseModel):
         "accept",
         f"take these alternatives as changes: {', '.join(get_args(Acceptable))}",
         (),
-        meta={"metavar": "TYPE,..."},
+        metavar="TYPE,...",
     )
 
-    store: Path | None = _setting("store", "keeps history and reports", meta={"metavar": "DIR"})
+    store: Path | None = _setting("store", "keeps history and reports", metavar="DIR")
     retention: Duration = _setting(
-        "history",
-        "how long the store keeps things (default: 400d)",
-        400 * 86400.0,
-        meta={"metavar": "LENGTH"},
+        "history", "how long the store keeps things (default: 400d)", 400 * 86400.0
     )
     shard: Annotated[tuple[int, int], BeforeValidator(_shard)] | None = _setting(
-        "history", "take one share of the namespaces; I counts from 0", meta={"metavar": "I/N"}
+        "history", "take one share of the namespaces; I counts from 0", metavar="I/N"
     )
     shard_run: str | None = _setting(
-        "history", "a name that the shards of one run share, such as their Job's", meta={"metavar": "NAME"}
+        "history", "a name that the shards of one run share, such as their Job's", metavar="NAME"
     )
     same_cluster: bool = _setting("history", "the store's cluster is this one, at a new address", False)
 
@@ -233,26 +232,28 @@ class Settings(BaseModel):
         "sizing",
         "an annotation or label that names the owner; repeat for more",
         (),
-        meta={"flags": ["--owner-key"], "metavar": "KEY"},
+        flags=["--owner-key"],
+        metavar="KEY",
     )
     notify_url: SecretStr | None = _secret("notify", "an Apprise URL", "GPU_RIGHTSIZER_NOTIFY_URL")
     notify_email_domains: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
         "notify",
         "e-mail goes to an owner whose address is in this domain; repeat for more",
         (),
-        meta={"flags": ["--email-domain"], "metavar": "DOMAIN"},
+        flags=["--email-domain"],
+        metavar="DOMAIN",
     )
     notify_repeat_after: Duration = _setting(
         "notify",
         "how long before the same thing is said again (default: 7d)",
         7 * 86400.0,
-        meta={"flags": ["--repeat-after"], "metavar": "LENGTH"},
+        flags=["--repeat-after"],
     )
 
     output: Literal["table", "json", "yaml", "csv", "markdown", "html", "summary"] = _setting(
-        "output", "default: table", "table", meta={"flags": ["-o", "--output"]}
+        "output", "default: table", "table", flags=["-o", "--output"]
     )
-    quiet: bool = _setting("general", "no progress on stderr", False, meta={"flags": ["-q", "--quiet"]})
+    quiet: bool = _setting("general", "no progress on stderr", False, flags=["-q", "--quiet"])
 
     # Tables that only the TOML file can hold.
     cost: dict[str, float] = Field(default_factory=dict)

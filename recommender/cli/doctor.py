@@ -1,6 +1,5 @@
 """`recommend doctor`: what a first run depends on, and the fix for whatever is missing."""
 
-import argparse
 import sys
 from collections import Counter
 from datetime import UTC, datetime
@@ -8,16 +7,19 @@ from itertools import groupby
 
 from models.errors import UsageError
 from models.reporting.diagnosis import Diagnosis
+from recommender.checking.doctor import diagnose
+from recommender.cli.flags import CommandFlags
+from recommender.formats.layout import Page
+from recommender.formats.render import render_value
+from recommender.pipeline import window_of
 from recommender.settings import Settings
+from recommender.store.persistence import save_result
 
 GROUPS = ("scope", "window", "prometheus", "kubernetes", "store")
 OUTPUTS = ("table", "json", "yaml")
 
 
-def run(_: argparse.Namespace, settings: Settings) -> int:
-    from recommender.checking.doctor import diagnose
-    from recommender.formats.render import render_value
-    from recommender.pipeline import window_of
+def run(_: CommandFlags, settings: Settings) -> int:
 
     if settings.demo or settings.files:
         raise UsageError("doctor checks a cluster, not the demo or files.", "Unset `demo` and `from`.")
@@ -27,14 +29,11 @@ def run(_: argparse.Namespace, settings: Settings) -> int:
         _table(diagnosis) if settings.output == "table" else render_value(diagnosis, settings.output)
     )
     if settings.store:
-        from recommender.store.persistence import save_result
-
         save_result(diagnosis, settings, now)
     return int(any(check.status == "failed" for check in diagnosis.checks))
 
 
 def _table(diagnosis: Diagnosis) -> str:
-    from recommender.formats.layout import Page
 
     page, lines = Page(sys.stdout.encoding), []
     for namespace, checks in groupby(diagnosis.checks, lambda check: check.namespace):

@@ -1,18 +1,21 @@
 """`recommend explain NAME`: how each number for one workload came about."""
 
-import argparse
 import difflib
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from models.costs.totals import totals_of
 from models.errors import RightsizerError, UsageError
+from models.report import NamespaceSummary, Recommendation, Report
+from models.sizing.wording import listed
+from recommender import pipeline
+from recommender.cli.flags import CommandFlags, flag, positional
+from recommender.cli.saved_reports import load_report
+from recommender.formats.explanation import explain_all
+from recommender.formats.render import render_value
 from recommender.settings import Settings
-
-if TYPE_CHECKING:
-    from models.report import Recommendation, Report
 
 GROUPS = ("scope", "window", "source", "prometheus", "kubernetes", "sizing", "store")
 OUTPUTS = ("table", "json", "yaml")
@@ -20,21 +23,19 @@ USAGE = "%(prog)s NAME [options]"
 _SIZING_FLAGS = {"demo", "files", "window", "term", "end", "prices", "policy", "max_slowdown"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="a workload, KIND/NAME, or one of its pods or runs")
-    parser.add_argument("--report", type=Path, metavar="FILE", help="a report saved with -o json")
-    parser.add_argument("-c", "--container", metavar="NAME", help="only this container")
+class Flags(CommandFlags):
+    name: str = positional("a workload, KIND/NAME, or one of its pods or runs", ..., metavar="NAME")
+    report: Path | None = flag("a report saved with -o json")
+    container: str | None = flag("only this container", flags=["-c", "--container"], metavar="NAME")
 
 
-def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from recommender.formats.explanation import explain_all
-    from recommender.formats.render import render_value
+def run(flags: Flags, settings: Settings) -> int:
 
-    report = _report(arguments, settings)
+    report = _report(flags, settings)
     entries = report.recommendations
-    if arguments.report and settings.namespaces and not settings.all_namespaces:
+    if flags.report and settings.namespaces and not settings.all_namespaces:
         entries = tuple(entry for entry in entries if entry.namespace in settings.namespaces)
-    chosen = _in_container(_named(entries, arguments.name), arguments.container)
+    chosen = _in_container(_named(entries, flags.name), flags.container)
     if settings.output == "table":
         sys.stdout.write(explain_all(report, chosen, sys.stdout.encoding or "utf-8"))
     else:
@@ -42,25 +43,21 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _report(arguments: argparse.Namespace, settings: Settings) -> "Report":
-    if arguments.report is None:
-        from recommender import pipeline
-
+def _report(flags: Flags, settings: Settings) -> Report:
+    if flags.report is None:
         now = datetime.now(UTC)  # not `pipeline.run`: a look at one workload adds no report to the store
         return pipeline.build_report(pipeline.collect(settings, now), settings, now)
     # A setting from the environment or a file is a default; a flag that would do nothing is a mistake.
-    if _SIZING_FLAGS & vars(arguments).keys():
+    if any(map(flags.given, _SIZING_FLAGS)):
         raise UsageError(
             "--report explains a saved report as it stands.",
             "Leave out --report, or the options for a source, a window and sizing.",
         )
-    from collectors.documents import read_document
-    from models.report import Report
 
-    return read_document(arguments.report, Report)
+    return load_report(flags.report)
 
 
-def _named(entries: Sequence["Recommendation"], name: str) -> list["Recommendation"]:
+def _named(entries: Sequence[Recommendation], name: str) -> list[Recommendation]:
     kind, _, bare = name.partition("/")
     kinds = (kind.lower(), kind.lower().removesuffix("s"))
     found = (
@@ -76,13 +73,12 @@ def _named(entries: Sequence["Recommendation"], name: str) -> list["Recommendati
     return sorted(found, key=lambda entry: (entry.namespace, entry.kind, entry.name, entry.role or ""))
 
 
-def _ran_as(entry: "Recommendation", name: str) -> bool:
+def _ran_as(entry: Recommendation, name: str) -> bool:
     members = entry.pool.members if entry.pool else ()
     return name != entry.name and (name in members or any(run.pod == name for run in entry.runs))
 
 
-def _hint(entries: Sequence["Recommendation"], name: str) -> str:
-    from models.sizing.wording import listed
+def _hint(entries: Sequence[Recommendation], name: str) -> str:
 
     spelt = {entry.name.lower(): f"{entry.kind}/{entry.name}" for entry in entries}
     wanted = name.lower()[:300]
@@ -94,7 +90,7 @@ def _hint(entries: Sequence["Recommendation"], name: str) -> str:
     return f"Check --namespace. It has {listed(list(spelt.values()))}."
 
 
-def _in_container(entries: list["Recommendation"], container: str | None) -> list["Recommendation"]:
+def _in_container(entries: list[Recommendation], container: str | None) -> list[Recommendation]:
     chosen = [entry for entry in entries if container in (None, entry.container)]
     if not chosen:
         names = ", ".join(dict.fromkeys(entry.container for entry in entries))
@@ -102,10 +98,8 @@ def _in_container(entries: list["Recommendation"], container: str | None) -> lis
     return chosen
 
 
-def _only(report: "Report", entries: list["Recommendation"]) -> "Report":
+def _only(report: Report, entries: list[Recommendation]) -> Report:
     """A report of these entries alone, whose totals are theirs."""
-    from models.costs.totals import totals_of
-    from models.report import NamespaceSummary
 
     names = {entry.namespace for entry in entries}
     own = {name: totals_of([entry for entry in entries if entry.namespace == name]) for name in names}

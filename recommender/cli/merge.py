@@ -1,33 +1,34 @@
 """`recommend merge`: the shards' reports as one."""
 
-import argparse
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
 from models.errors import RightsizerError, UsageError
+from models.reporting.merging import merge_reports
+from recommender.cli.flags import CommandFlags, positional
+from recommender.cli.saved_reports import load_report
+from recommender.formats.render import render
 from recommender.settings import Settings
+from recommender.store.persistence import save_result
+from recommender.store.shard_runs import ShardRuns
 
 USAGE = "%(prog)s [REPORT ...] [options]"
 GROUPS = ("store",)
 OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html", "summary")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "a shard's report, saved with -o json (default: the parts of the latest sharded run in --store)"
-    parser.add_argument("reports", nargs="*", type=Path, metavar="REPORT", help=about)
+class Flags(CommandFlags):
+    reports: tuple[Path, ...] = positional(
+        "a shard's report, saved with -o json (default: the parts of the latest sharded run in --store)",
+        metavar="REPORT",
+    )
 
 
-def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from collectors.documents import read_document
-    from models.report import Report
-    from models.reporting.merging import merge_reports
-    from recommender.formats.render import render
-    from recommender.store.persistence import save_result
-    from recommender.store.shard_runs import ShardRuns
+def run(flags: Flags, settings: Settings) -> int:
 
-    if arguments.reports:
-        parts = [read_document(path, Report) for path in arguments.reports]
+    if flags.reports:
+        parts = [load_report(path) for path in flags.reports]
     elif not settings.store:
         raise UsageError("There is nothing to merge.", "Name the shards' reports, or their --store.")
     elif not (parts := ShardRuns(settings.store).newest_parts()):

@@ -7,14 +7,21 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from collectors.text_files import read_bytes
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError, UsageError
+from models.kube.kinds import load_kinds
+from models.values import dig
 from recommender.cli.accepting import accepted_changes
+from recommender.cli.flags import CommandFlags, flag
+from recommender.cli.saved_reports import load_report
+from recommender.patching.choosing import entries_like
+from recommender.patching.kustomize import component
+from recommender.patching.manifests import PatchedManifest, Patcher
+from recommender.patching.overrides import is_chart_default, is_kustomize_patch
+from recommender.patching.trees import MAX_MIB
 from recommender.settings import Settings
-
-if TYPE_CHECKING:
-    from recommender.patching.manifests import PatchedManifest
 
 GROUPS = ("model", "accept")
 OUTPUTS = ()
@@ -23,79 +30,61 @@ USAGE = "%(prog)s --report FILE -f MANIFEST [options]"
 _log = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--report", type=Path, required=True, metavar="FILE", help="saved with -o json")
-    add(
-        "-f",
-        "--filename",
-        type=Path,
-        required=True,
-        action="extend",
+class Flags(CommandFlags):
+    report: Path = flag("saved with -o json", ...)
+    filename: tuple[Path, ...] = flag(
+        "YAML or JSON; - is stdin; several need --in-place or --kustomize",
+        ...,
+        flags=["-f", "--filename"],
         nargs="+",
         metavar="MANIFEST",
-        help="YAML or JSON; - is stdin; several need --in-place or --kustomize",
     )
-    add(
-        "-n",
-        "--namespace",
+    namespace: str | None = flag(
+        "for objects that name none (default: wherever the report has them)",
+        flags=["-n", "--namespace"],
         metavar="NS",
-        help="for objects that name none (default: wherever the report has them)",
     )
-    add(
-        "--like",
-        metavar="NAME",
-        help="use the sizes of this workload of the report, whatever the manifest is called",
+    like: str | None = flag(
+        "use the sizes of this workload of the report, whatever the manifest is called", metavar="NAME"
     )
-    add("--at", metavar="PATH", help="write one container's resources at this dotted path, as in Helm values")
-    add("--container", metavar="[ROLE/]NAME", help="with --like or --at, where the workload has several")
-    how = parser.add_mutually_exclusive_group()
-    how.add_argument("-i", "--in-place", action="store_true", help="rewrite the files and print nothing")
-    how.add_argument("--kustomize", action="store_true", help="print a Kustomize component with the changes")
+    at: str | None = flag(
+        "write one container's resources at this dotted path, as in Helm values", metavar="PATH"
+    )
+    container: str | None = flag("with --like or --at, where the workload has several", metavar="[ROLE/]NAME")
+    in_place: bool = flag("rewrite the files and print nothing", False, flags=["-i", "--in-place"])
+    kustomize: bool = flag("print a Kustomize component with the changes", False)
 
 
-def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from collectors.documents import read_document
-    from collectors.text_files import read_bytes
-    from models.devices.catalog import load_catalog
-    from models.kube.kinds import load_kinds
-    from models.report import Report
-    from recommender.patching.choosing import entries_like
-    from recommender.patching.manifests import Patcher
-    from recommender.patching.trees import MAX_MIB
+def run(flags: Flags, settings: Settings) -> int:
 
-    paths: list[Path] = list(dict.fromkeys(arguments.filename))
-    _check(paths, arguments)
-    accept = accepted_changes(arguments, settings)
-    report = read_document(arguments.report, Report)
+    paths: list[Path] = list(dict.fromkeys(flags.filename))
+    _check(paths, flags)
+    accept = accepted_changes(argparse.Namespace(**flags.given_settings), settings)
+    report = load_report(flags.report)
     if report.source == "demo" or report.policy != "default":
         what = "synthetic demo data" if report.source == "demo" else "Kruize's rules, for comparison only"
         _log.warning("The sizes in this report come from %s.", what)
     kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
-    chosen = arguments.like or arguments.at
-    like = (
-        entries_like(report, arguments.like, arguments.namespace, arguments.container, kinds)
-        if chosen
-        else ()
-    )
+    chosen = flags.like or flags.at
+    like = entries_like(report, flags.like, flags.namespace, flags.container, kinds) if chosen else ()
     patcher = Patcher(
-        report, settings.model, kinds, catalog, arguments.namespace, like=like, at=arguments.at, accept=accept
+        report, settings.model, kinds, catalog, flags.namespace, like=like, at=flags.at, accept=accept
     )
     # Every file is read and checked before any is written.
     outcomes = {
         path: patcher.patch(
             read_bytes(path, MAX_MIB),
             str(path),
-            edit=not arguments.kustomize,
-            overrides=_overrides(path, arguments),
+            edit=not flags.kustomize,
+            overrides=_overrides(path, flags),
         )
         for path in paths
     }
     for path, outcome in outcomes.items():
         _tell(outcome, f"{path}: " * (len(paths) > 1))
-    if arguments.kustomize:
+    if flags.kustomize:
         sys.stdout.write(_component(list(outcomes.values())))
-    elif arguments.in_place:
+    elif flags.in_place:
         for path in (path for path in paths if outcomes[path].changed):
             _overwrite(path, outcomes[path].data)
     else:
@@ -105,36 +94,35 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _overrides(path: Path, arguments: argparse.Namespace) -> bool:
-    from recommender.patching.overrides import is_chart_default, is_kustomize_patch
+def _overrides(path: Path, flags: Flags) -> bool:
 
-    return not is_chart_default(path) if arguments.at else is_kustomize_patch(path)
+    return not is_chart_default(path) if flags.at else is_kustomize_patch(path)
 
 
-def _check(paths: list[Path], arguments: argparse.Namespace) -> None:
-    if arguments.at and arguments.kustomize:
+def _check(paths: list[Path], flags: Flags) -> None:
+    if flags.in_place and flags.kustomize:
+        raise UsageError("--in-place and --kustomize exclude each other.", "Drop one.")
+    if flags.at and flags.kustomize:
         raise UsageError("--at cannot go with --kustomize.", "Add --in-place instead, or neither.")
-    if arguments.container and not (arguments.like or arguments.at):
+    if flags.container and not (flags.like or flags.at):
         raise UsageError("--container chooses within one workload.", "Add --like NAME.")
-    if len(paths) > 1 and not (arguments.in_place or arguments.kustomize):
+    if len(paths) > 1 and not (flags.in_place or flags.kustomize):
         raise UsageError("Only one manifest can go to stdout.", "Add --in-place or --kustomize.")
-    if Path("-") in paths and (arguments.in_place or arguments.report == Path("-")):
-        other = "--in-place" if arguments.in_place else "--report -"
+    if Path("-") in paths and (flags.in_place or flags.report == Path("-")):
+        other = "--in-place" if flags.in_place else "--report -"
         raise UsageError(f"-f - cannot go with {other}.", "Name the manifest's file.")
     if folder := next((path for path in paths if path.is_dir()), None):
         raise UsageError(f"{folder} is a folder.", f"Name its files, as in -f {folder}/*.yaml --in-place.")
 
 
-def _tell(outcome: "PatchedManifest", prefix: str) -> None:
+def _tell(outcome: PatchedManifest, prefix: str) -> None:
     for line in (*outcome.changed, *outcome.notes):
         _log.info("%s%s", prefix, line)
     for line in outcome.warnings:
         _log.warning("%s%s", prefix, line)
 
 
-def _component(outcomes: list["PatchedManifest"]) -> str:
-    from models.values import dig
-    from recommender.patching.kustomize import component
+def _component(outcomes: list[PatchedManifest]) -> str:
 
     objects = [pair for outcome in outcomes for pair in outcome.objects]
     everything = [document for outcome in outcomes for document in outcome.read]

@@ -1,6 +1,5 @@
 """`recommend plan`: MIG layouts for the nodes, and the whole cards that they free."""
 
-import argparse
 import contextlib
 import gc
 import logging
@@ -10,11 +9,20 @@ import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from models.devices.catalog import load_catalog
 from models.errors import UsageError
 from models.findings import FindingCode
+from models.kube.kinds import load_kinds
+from models.planning.accepted import AcceptedChanges
+from recommender.cli.flags import CommandFlags, flag
+from recommender.cli.saved_reports import load_report
+from recommender.formats import plan_text
+from recommender.formats.render import render_value
 from recommender.settings import Settings
+from recommender.store.lean_reports import read_lean_report
+from recommender.store.persistence import save_result
 
 if TYPE_CHECKING:
     from models.planning.fitting import Spare
@@ -26,57 +34,32 @@ USAGE = "%(prog)s --report FILE [options]"
 _log = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--report", type=Path, required=True, metavar="FILE", help="saved with -o json; - is stdin")
-    add(
-        "--spare",
-        action="append",
-        default=[],
-        metavar="[CARD:]PROFILE=N",
-        help="keep empty, such as 1g.5gb=4 or whole=2; repeat for more",
+class Flags(CommandFlags):
+    report: Path = flag("saved with -o json; - is stdin", ...)
+    spare: tuple[str, ...] = flag(
+        "keep empty, such as 1g.5gb=4 or whole=2; repeat for more", (), metavar="[CARD:]PROFILE=N"
     )
-    add(
-        "--leave",
-        action="append",
-        default=[],
-        metavar="NODE",
-        help="keep its layout; a name or a pattern such as 'prod-*'; repeat for more",
+    leave: tuple[str, ...] = flag(
+        "keep its layout; a name or a pattern such as 'prod-*'; repeat for more", (), metavar="NODE"
     )
-    add(
-        "--mig-strategy",
-        choices=("single", "mixed"),
-        default=argparse.SUPPRESS,
-        help="for nodes that do not state one (default: mixed)",
-    )
-    add("--only", choices=("mig-parted", "quotas", "kueue", "hardware-profiles"), help="print just this file")
+    mig_strategy: Literal["single", "mixed"] | None = flag("for nodes that do not state one (default: mixed)")
+    only: Literal["mig-parted", "quotas", "kueue", "hardware-profiles"] | None = flag("print just this file")
 
 
-def run(arguments: argparse.Namespace, settings: Settings) -> int:
+def run(flags: Flags, settings: Settings) -> int:
     # A large report is millions of objects and no cycles: searching them for garbage doubles the run.
     gc.disable()
     try:
-        return _plan(arguments, settings)
+        return _plan(flags, settings)
     finally:
         gc.enable()
 
 
-def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
-    from collectors.documents import read_document
-    from models.devices.catalog import load_catalog
-    from models.kube.kinds import load_kinds
-    from models.planning.accepted import AcceptedChanges
-    from models.planning.planner import make_plan
-    from models.report import Report
-    from recommender.formats import plan_text
-    from recommender.formats.render import render_value
-    from recommender.store.lean_reports import read_lean_report
-    from recommender.store.persistence import save_result
+def _plan(flags: Flags, settings: Settings) -> int:
+    from models.planning.planner import make_plan  # loads scipy
 
-    spares = [_spare(text) for text in arguments.spare]
-    report = (
-        read_document(arguments.report, Report) if settings.accept else read_lean_report(arguments.report)
-    )
+    spares = [_spare(text) for text in flags.spare]
+    report = load_report(flags.report) if settings.accept else read_lean_report(flags.report)
     for note in AcceptedChanges(report, settings.accept).notes:
         _log.warning("%s", note)
     catalog = load_catalog(settings.gpus)
@@ -86,22 +69,18 @@ def _plan(arguments: argparse.Namespace, settings: Settings) -> int:
             settings.model,
             catalog,
             spares=spares,
-            leave=[name.strip() for names in arguments.leave for name in names.split(",")],
+            leave=[name.strip() for names in flags.leave for name in names.split(",")],
             strategy=settings.mig_strategy,
             accept=settings.accept,
             kinds=load_kinds(settings.kinds),
         )
-    if settings.output == "table" and not arguments.only:
+    if settings.output == "table" and not flags.only:
         sys.stdout.write(plan_text.render_plan(plan, catalog))
     else:
-        text = (
-            plan_text.plan_file(plan, arguments.only)
-            if arguments.only
-            else render_value(plan, settings.output)
-        )
+        text = plan_text.plan_file(plan, flags.only) if flags.only else render_value(plan, settings.output)
         sys.stdout.write(text)
         if not text:
-            _log.info("The plan has nothing for --only %s.", arguments.only)
+            _log.info("The plan has nothing for --only %s.", flags.only)
         _log.info("%s", plan_text.headline(plan))
         if unfit := sum(finding.code == FindingCode.DOES_NOT_FIT for finding in plan.findings):
             _log.warning("Not everything fits: see the plan's does-not-fit findings (%d).", unfit)

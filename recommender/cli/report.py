@@ -1,16 +1,16 @@
 """`recommend`: the report."""
 
-import argparse
 import sys
 from datetime import UTC, datetime
 
+from recommender.cli.flags import CommandFlags
 from recommender.settings import Settings
 
 GROUPS = ("scope", "window", "source", "prometheus", "kubernetes", "sizing", "store", "history")
 OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html", "summary")
 
 
-def run(_: argparse.Namespace, settings: Settings) -> int:
+def run(_: CommandFlags, settings: Settings) -> int:
     from models.findings import FindingCode
     from recommender import pipeline
     from recommender.formats.render import render

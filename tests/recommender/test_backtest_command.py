@@ -61,7 +61,7 @@ def test_the_demo_is_labelled_and_kept_in_the_store(recommend, tmp_path):
     ("flags", "code", "message"),
     [
         (["--size-on", "2d"], 1, "1 with nothing later to score on"),
-        (["--size-on", "2"], 2, "give a length with its unit"),
+        (["--size-on", "2"], 2, "give a duration with its unit"),
         (["--min-coverage", "nan"], 2, "give a percentage"),
         (["--policy", "kruize"], 2, "Leave out --policy"),
         (["--from", "absent.csv"], 1, "Cannot read absent.csv"),

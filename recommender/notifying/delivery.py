@@ -1,0 +1,50 @@
+"""Sends each owner what they have not heard lately, and remembers what was delivered."""
+
+import contextlib
+import logging
+from datetime import datetime, timedelta
+
+from models.errors import RightsizerError
+from models.report import Report
+from recommender.formats.terminal import printable
+from recommender.notifying.messages import messages_of
+from recommender.notifying.routes import Routes
+from recommender.settings import Settings
+from recommender.store.sent_notices import SentNotices
+
+_LOG = logging.getLogger(__name__)
+
+
+def deliver(report: Report, routes: Routes, settings: Settings, now: datetime, *, send: bool) -> int:
+    """Sends the messages that are due and returns their number. Without `send` or a store, it prints them.
+
+    A message that fails does not hold up the others: the error is raised after the last one.
+    """
+    if missing := report.not_covering(settings.namespaces):
+        _LOG.warning("The report has nothing on %s, so nobody there is told.", ", ".join(missing))
+    sent = SentNotices(settings.store) if settings.store else None
+    repeat_after, failed = timedelta(seconds=settings.notify_repeat_after), 0
+    with sent.locked() if sent and send else contextlib.nullcontext():
+        recent = {key for key, at in (sent.delivered() if sent else {}).items() if now - at < repeat_after}
+        messages = messages_of(report, settings.namespaces, recent)
+        for message in messages:
+            destination = routes.destination(message.namespace, message.owner)
+            body = message.body(report, now.date())
+            whom = printable(f"{message.namespace}, {message.owner or 'no known owner'}"[:200])
+            if not (send and sent):
+                print(f"To: {whom}, through {destination.name if destination else 'no route'}")
+                print(f"Subject: {message.title}\n\n{body}\n")
+            elif destination is None:
+                _LOG.warning("%s: no route matches, so nothing was sent.", whom)
+            elif destination.send(message.title, body):
+                sent.record((notice.key for notice in message.notices), repeat_after)
+                _LOG.info("%s: sent to %s.", whom, destination.name)
+            else:
+                _LOG.error("%s: could not send to %s.", whom, destination.name)
+                failed += 1
+    if failed:
+        raise RightsizerError(
+            f"{failed} of {len(messages)} messages were not delivered.",
+            "Check that the server is up and takes the URL's credentials. The next run tries them again.",
+        )
+    return len(messages)
