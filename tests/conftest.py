@@ -11,6 +11,7 @@ import pytest
 from tests.servers import binaries
 from tests.servers.command import Command
 from tests.servers.control_plane import ControlPlane
+from tests.servers.fork_server import ForkServer
 from tests.servers.metrics_api import MetricsApi
 from tests.servers.prometheus import Prometheus, VictoriaMetrics
 from tests.servers.proxies import Proxy
@@ -133,13 +134,20 @@ def shared_data(request):
     return folder
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    """An interpreter with the product imported, which `recommend` forks for each call."""
+    with ForkServer() as server:
+        yield server
+
+
 @pytest.fixture(scope="module")
-def module_recommend(tmp_path_factory):
+def module_recommend(tmp_path_factory, fork_server):
     """`recommend`, for a fixture whose one report serves all of a module's tests."""
-    return Command(tmp_path_factory.mktemp("recommend"))
+    return Command(tmp_path_factory.mktemp("recommend"), fork_server)
 
 
 @pytest.fixture
-def recommend(tmp_path_factory):
-    """Runs the installed command in a clean environment; the result has code, stdout, stderr and json."""
-    return Command(tmp_path_factory.mktemp("recommend"))
+def recommend(tmp_path_factory, fork_server):
+    """Runs the command in its own clean process; the result has code, stdout, stderr and json."""
+    return Command(tmp_path_factory.mktemp("recommend"), fork_server)
