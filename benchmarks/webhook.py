@@ -7,6 +7,7 @@ reviews are warned, a third resized and a third given a slice, in turn on one co
 """
 
 import argparse
+import contextlib
 import http.client
 import os
 import ssl
@@ -70,6 +71,17 @@ def cpu_seconds(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def resident_mib(pid):
+    """The memory of the process and of its children, one of which reads each new report."""
+    pages = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # it has just ended
+            fields = path.read_text().rpartition(")")[2].split()
+            if str(pid) in (path.parent.name, fields[1]):
+                pages += int(fields[21])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def show(label, seconds, extra=""):
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
     median, high, worst = (1000 * value for value in (cuts[49], cuts[98], max(seconds)))
@@ -84,14 +96,16 @@ def measure(process, connection, report, reviews):
     show("steady", seconds, f"  {(cpu_seconds(process.pid) - before) / len(seconds) * 1000:.2f} CPU-ms each")
     os.utime(report)
     os.set_blocking(process.stderr.fileno(), False)
-    seconds, log = [], b""
+    seconds, log, together, started = [], b"", 0, time.monotonic()
     while b"Loaded" not in log:
+        if len(seconds) % 5 == 0:
+            together = max(together, resident_mib(process.pid))
         seconds.append(time_answer(connection, *reviews[len(seconds) % len(reviews)]))
         log += process.stderr.buffer.read() or b""
         time.sleep(0.01)
-    show("taking up a new report", seconds)
+    show("taking up a new report", seconds, f"  for {time.monotonic() - started:.1f} s")
     peak = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    print(f"peak memory {int(peak) / 1024:.0f} MiB; load average {os.getloadavg()[0]:.1f}")
+    print(f"peak memory {max(int(peak) / 1024, together):.0f} MiB; load average {os.getloadavg()[0]:.1f}")
 
 
 def main():

@@ -1,16 +1,22 @@
-"""Opens the documents that users hand us: saved reports and plans in JSON, settings and prices in TOML."""
+"""Opens documents: reports, plans and a store's records in JSON, and settings and prices in TOML."""
 
+import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from collectors.text_files import read_text
+from collectors.text_files import DamagedFile, read_text
 from models.errors import RightsizerError
 from models.quantities import MIB
+from models.report import Report
+from models.reporting.migrations import with_model_servers
+from models.values import dig
+from models.versions import upgraded
 
 MAX_DOCUMENT_MIB = 512
 MAX_TOML_DEPTH = 32
@@ -23,35 +29,49 @@ _LONG_DOTTED_KEY = re.compile(rf"\.(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{MAX_TOML_DE
 Document = TypeVar("Document", bound=BaseModel)
 
 
-def read_document(path: Path, shape: type[Document]) -> Document:
-    """A Report, Plan or other versioned JSON document."""
-    what = shape.__name__.lower()
-    fix = f"Pass a {what} saved with `-o json`."
-    text = read_text(path, MAX_DOCUMENT_MIB)
+class NoVersion(DamagedFile):
+    """The file is JSON with no format version, so another program may have written it."""
+
+
+def read_document(path: Path, shape: type[Document], parse: Callable[[str], Any] = orjson.loads) -> Document:
+    """Reads a Report, Plan or other versioned JSON document that a user has named."""
+    try:
+        return load_document(read_text(path, MAX_DOCUMENT_MIB), shape, path, parse=parse)
+    except DamagedFile as damage:
+        what = shape.__name__.lower()
+        fix = f"Pass a {what} saved with `-o json`."
+        raise RightsizerError(f"{path} is not a {what}: {damage}.", fix) from damage
+
+
+def load_document(
+    text: str,
+    shape: type[Document],
+    path: Path,
+    *,
+    version_field: str = "schema_version",
+    parse: Callable[[str], Any] = orjson.loads,
+) -> Document:
+    """Parses, migrates and validates any versioned JSON. Raises DamagedFile or NewerFormat."""
     if (objects := text.count("{") + text.count("[")) > max(len(text), MIB) // _LEAST_BYTES_PER_OBJECT:
-        raise RightsizerError(
-            f"{path} is not a {what}: it has {objects:,} objects with next to nothing in them.", fix
-        )
+        raise DamagedFile(f"it has {objects:,} objects with next to nothing in them")
     try:
-        content = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise RightsizerError(f"{path}, line {error.lineno}, is not JSON: {error.msg}.", fix) from error
-    version = content.get("schema_version") if isinstance(content, dict) else None
+        content = parse(text)
+    except (ValueError, RecursionError) as error:
+        where = f" at line {error.lineno} ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
+        raise DamagedFile(f"it is not JSON{where}") from error
+    if (version := dig(content, version_field)) is None:
+        raise NoVersion(f"it has no {version_field}")
     if not isinstance(version, int):
-        raise RightsizerError(f"{path} is not a {what}: it has no schema_version.", fix)
-    if version > shape.model_fields["schema_version"].default:
-        raise RightsizerError(
-            f"{path} has schema_version {version}, which is newer than this release.",
-            "Upgrade gpu-rightsizer to open it.",
-        )
+        raise DamagedFile(f"its {version_field} is not a whole number")
+    content = upgraded(content, version, str(path))
     try:
-        return shape.model_validate(content)
+        return shape.model_validate(with_model_servers(content) if shape is Report else content)
     except ValidationError as error:
-        raise RightsizerError(f"{path} is not a {what}: {first_problem(error)}.", fix) from error
+        raise DamagedFile(first_problem(error)) from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Refuses nesting past MAX_TOML_DEPTH, and integers past TOML's own 64 bits."""
+    """Reads a TOML file. It refuses nesting past MAX_TOML_DEPTH, and integers past TOML's own 64 bits."""
     text, fix = read_text(path), "Check that it is the right file."
     try:
         if _LONG_DOTTED_KEY.search(text):  # tomllib's memory grows with the square of such a key's length
@@ -77,7 +97,7 @@ def _check_toml_limits(value: object, levels_left: int) -> None:
 
 
 def first_problem(error: ValidationError) -> str:
-    """Where and what, without the value, which may be a secret."""
+    """Says where the first problem is and what it is, without the value, which may be a secret."""
     problem = error.errors()[0]
     where = ".".join(str(part) for part in problem["loc"])
     what = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]

@@ -8,9 +8,15 @@ from pathlib import Path
 from models.errors import RightsizerError
 from models.quantities import MIB
 
+SAVE_AS_UTF8 = "Save it as UTF-8."
+
+
+class DamagedFile(Exception):
+    """A file does not hold what it should. The argument says how, as in "it is empty"."""
+
 
 def read_bytes(path: Path, limit_mib: int) -> bytes:
-    """The file, or standard input for `-`. Refuses one past the limit without reading it all."""
+    """Reads the file, or standard input for `-`. One past the limit is refused before it is all read."""
     limit = limit_mib * MIB
     try:
         if str(path) == "-":
@@ -26,16 +32,16 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
 
 
 def gunzip(data: bytes, limit_mib: int) -> bytes:
-    """Unpacks one whole gzip stream, and no more than the limit. Raises ValueError with the reason."""
+    """Unpacks one whole gzip stream, and no more than the limit. Raises DamagedFile."""
     stream = zlib.decompressobj(wbits=31)
     try:
         unpacked = stream.decompress(data, limit_mib * MIB + 1)
     except zlib.error as error:
-        raise ValueError("it is not a whole gzip file") from error
+        raise DamagedFile("it is not a whole gzip file") from error
     if len(unpacked) > limit_mib * MIB:
-        raise ValueError(f"it unpacks to more than {limit_mib} MiB")
+        raise DamagedFile(f"it unpacks to more than {limit_mib} MiB")
     if not unpacked or not stream.eof or stream.unused_data:
-        raise ValueError("it is not a whole gzip file" if data else "it is empty")
+        raise DamagedFile("it is not a whole gzip file" if data else "it is empty")
     return unpacked
 
 
@@ -48,17 +54,24 @@ def encoding_of(data: bytes) -> str:
     return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
 
 
-def read_text(path: Path, limit_mib: int = 1) -> str:
-    """The file's text. It may be gzipped, as the documents in a store are."""
-    data = read_bytes(path, limit_mib)
-    try:
-        data = gunzip(data, limit_mib) if data.startswith(b"\x1f\x8b") else data
-    except ValueError as error:
-        raise RightsizerError(
-            f"Cannot unpack {path}: {error}.", "Check the path, or copy it again."
-        ) from error
+def decode_text(data: bytes) -> str:
     try:
         return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise RightsizerError(f"{path}, line {line}, is not UTF-8 text.", "Save it as UTF-8.") from error
+        raise DamagedFile(f"line {line} is not UTF-8 text") from error
+
+
+def read_text(path: Path, limit_mib: int = 1) -> str:
+    """Reads the file as text. It may be gzipped, as the documents in a store are."""
+    data = read_bytes(path, limit_mib)
+    try:
+        data = gunzip(data, limit_mib) if data.startswith(b"\x1f\x8b") else data
+    except DamagedFile as error:
+        raise RightsizerError(
+            f"Cannot unpack {path}: {error}.", "Check the path, or copy it again."
+        ) from error
+    try:
+        return decode_text(data)
+    except DamagedFile as damage:
+        raise RightsizerError(f"Cannot read {path}: {damage}.", SAVE_AS_UTF8) from damage

@@ -16,8 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collectors.arrow import strings
+from collectors.text_files import DamagedFile
+from models.versions import upgraded
 from recommender.store.days import BUCKETS_PER_DAY, Day, SeriesKey
-from recommender.store.folders import DamagedFile, newer_format, read_file
+from recommender.store.folders import read_file
 from recommender.store.layout import day_path, digest, namespace_folder
 from recommender.store.manifest import FORMAT_VERSION
 from recommender.store.records import StoredRecord
@@ -90,8 +92,7 @@ def read_day(folder: Path, number: int, known: KnownKeys | None = None) -> tuple
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
         metadata = file.metadata.metadata
         header = orjson.loads(metadata[_HEADER])
-        if header["format"] > FORMAT_VERSION:
-            raise newer_format(path, header["format"])
+        header = upgraded(header, header["format"], str(path))
         if header["day"] != number or namespace_folder(folder, header["namespace"]).name != folder.name:
             raise DamagedFile("it belongs to another day or namespace")
         return header["namespace"], _day(file, header, metadata[_RECORDS], {} if known is None else known)

@@ -1,5 +1,6 @@
 """The reports, plans, back-tests and diagnoses in a store. Only `save` writes."""
 
+import gzip
 import logging
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,12 +8,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from collectors.documents import MAX_DOCUMENT_MIB, Document, load_document
+from collectors.text_files import DamagedFile, decode_text, gunzip
 from models.findings import FindingCode
 from models.report import NamespaceSummary, Report
 from recommender.store import layout
-from recommender.store.folders import DamagedFile, Folder, names_in
+from recommender.store.folders import Folder, names_in, read_file
 from recommender.store.manifest import read_manifest, update_manifest
-from recommender.store.packed import Document, pack, unpack, unzip
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +71,14 @@ class DocumentStore:
             return None
 
     def latest(self, shape: type[Document], source: str | None = None) -> Document | None:
-        """The newest one that is whole."""
+        """Returns the newest document of that type that is not damaged."""
         loaded = (self.load(saved, shape) for saved in reversed(self.saved(shape, source)))
         return next((document for document in loaded if document is not None), None)
 
     def totals(self, source: str | None = None, limit: int | None = None) -> list[Report]:
-        """Past reports, oldest first, with only their window, prices, totals and failed namespaces.
+        """Returns past reports, oldest first, with only their window, prices, totals and failed namespaces.
 
-        With a `limit`, as many as that, spread evenly and with the newest among them.
+        With a `limit`, it returns as many as that, spread evenly and with the newest among them.
         """
         saved = self.saved(Report, source)
         if limit and len(saved) > limit:
@@ -85,7 +87,7 @@ class DocumentStore:
 
     def _quarantine_if_damaged(self, saved: Saved) -> None:
         try:
-            unzip(saved.path)
+            _unzip(saved.path)
         except DamagedFile as damage:
             with self._folder.locked(self._folder.root):
                 if saved.path.exists():
@@ -102,6 +104,22 @@ class DocumentStore:
 
     def _folder_of(self, shape: type[BaseModel]) -> Path:
         return self._folder.root / layout.DOCUMENT_FOLDERS[shape.__name__]
+
+
+def pack(document: BaseModel) -> bytes:
+    """Returns what `-o json` prints, gzipped for gzip's checksum as well as for size."""
+    return gzip.compress(document.model_dump_json().encode(), compresslevel=3, mtime=0)
+
+
+def unpack(path: Path, shape: type[Document]) -> Document | None:
+    """Returns the file's document, or None if there is no such file. Raises DamagedFile."""
+    text = _unzip(path)
+    return None if text is None else load_document(text, shape, path)
+
+
+def _unzip(path: Path) -> str | None:
+    data = read_file(path, MAX_DOCUMENT_MIB)
+    return None if data is None else decode_text(gunzip(data, MAX_DOCUMENT_MIB))
 
 
 def _totals_path(path: Path) -> Path:

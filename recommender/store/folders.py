@@ -11,9 +11,10 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from collectors.text_files import DamagedFile
 from models.errors import RightsizerError
 
 LOCK_WAIT_SECONDS = 300
@@ -21,23 +22,12 @@ DAMAGED_FOLDER = "damaged"
 TEMPORARY_NAME = re.compile(r"\.writing-[0-9a-f]{16}")
 
 
-class DamagedFile(Exception):
-    """A stored file is not as it was written. The argument says how."""
-
-
 class ReadOnlyStore(RightsizerError):
     """This user, or this mount, may not write to the store."""
 
 
-def newer_format(path: Path, version: int) -> RightsizerError:
-    return RightsizerError(
-        f"{path} is in format {version}, which is newer than this release. It was left as it is.",
-        "Upgrade gpu-rightsizer, or pass another --store.",
-    )
-
-
 def read_file(path: Path, limit_mib: int) -> bytes | None:
-    """The file's bytes; None if there is no such file."""
+    """Returns the file's bytes, or None if there is no such file."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # reading a named pipe would hang the run
@@ -51,8 +41,28 @@ def read_file(path: Path, limit_mib: int) -> bytes | None:
         raise _unreadable(path, error) from error
 
 
+def write_atomically(path: Path, data: bytes, set_permissions: Callable[[Path], None]) -> None:
+    """Writes a new file beside the path and renames it, so that an interruption leaves the old file whole.
+
+    `set_permissions` is given the new file while it is still empty. Raises OSError.
+    """
+    temporary = path.with_name(f".writing-{os.urandom(8).hex()}")
+    try:
+        with temporary.open("xb") as file:
+            set_permissions(temporary)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+    _sync(path.parent)
+
+
 def names_in(folder: Path) -> list[str]:
-    """The folder's entries, sorted; empty if there is no such folder."""
+    """Returns the folder's entries in order, or none if there is no such folder."""
     try:
         return sorted(path.name for path in folder.iterdir())
     except FileNotFoundError:
@@ -73,21 +83,9 @@ class Folder:
         self.root = root
 
     def write(self, path: Path, data: bytes) -> None:
-        temporary = path.with_name(f".writing-{os.urandom(8).hex()}")
         with self._explaining_errors(path):
             self.make(path.parent)
-            try:
-                with temporary.open("xb") as file:
-                    self._share_with_group(temporary)
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                temporary.replace(path)
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    temporary.unlink()
-                raise
-            _sync(path.parent)
+            write_atomically(path, data, self._share_with_group)
 
     @contextlib.contextmanager
     def locked(self, folder: Path) -> Iterator[None]:

@@ -9,13 +9,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from collectors.text_files import DamagedFile
 from models.errors import RightsizerError
 from models.usage.buckets import BUCKET_SECONDS, Window
 from models.usage.history import History, PodRecord
 from recommender.store.day_files import read_day
 from recommender.store.day_split import split_into_days
 from recommender.store.days import Day, day_of, days_of, is_other_cluster, merge_day
-from recommender.store.folders import DamagedFile, Folder
+from recommender.store.folders import Folder
 from recommender.store.lag import last_final_bucket
 from recommender.store.layout import days_in, digest, namespace_folders
 from recommender.store.manifest import read_manifest, register_cluster, source_of, update_manifest

@@ -9,15 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import orjson
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
-from collectors.documents import first_problem
-from collectors.text_files import encoding_of
+from collectors.documents import NoVersion, load_document
+from collectors.text_files import DamagedFile, decode_text
 from models.errors import RightsizerError
 from models.usage.buckets import DAY_SECONDS
 from models.values import Value
-from recommender.store.folders import DamagedFile, Folder, names_in, newer_format, read_file
+from recommender.store.folders import Folder, names_in, read_file
 from recommender.store.layout import days_in, namespace_folders
 
 FORMAT_VERSION = 1
@@ -152,19 +151,10 @@ def _holds_history(root: Path) -> bool:
 
 
 def _parse(path: Path) -> Manifest | None:
-    data = read_file(path, limit_mib=1)
-    if data is None:
+    if (data := read_file(path, limit_mib=1)) is None:
         return None
     try:
-        content = orjson.loads(data.decode(encoding_of(data)))
-    except ValueError as error:
-        raise DamagedFile("it is not JSON") from error
-    version = content.get("gpu_rightsizer_store") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise newer_format(path, version)
-    if version is None:
-        raise RightsizerError(f"{path} is not gpu-rightsizer's.", "Give --store a folder of its own.")
-    try:
-        return Manifest.model_validate(content)
-    except ValidationError as error:
-        raise DamagedFile(first_problem(error)) from error
+        return load_document(decode_text(data), Manifest, path, version_field="gpu_rightsizer_store")
+    except NoVersion as error:
+        fix = "Give --store a folder of its own."
+        raise RightsizerError(f"{path} is not gpu-rightsizer's.", fix) from error

@@ -5,13 +5,14 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
+from collectors.text_files import DamagedFile
 from models.findings import Finding, FindingCode
 from models.usage.buckets import BUCKET_SECONDS, Window
 from models.usage.history import History, PodRecord
 from recommender.store.day_files import KnownKeys, encode, read_day
 from recommender.store.day_split import join_days
 from recommender.store.days import PARTIAL, PARTIAL_FOR_GOOD, Day, days_of
-from recommender.store.folders import DamagedFile, Folder
+from recommender.store.folders import Folder
 from recommender.store.layout import day_path, namespace_folder
 from recommender.store.records import StoredRecords, merge_records
 

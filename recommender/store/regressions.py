@@ -7,15 +7,14 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
-import orjson
-from pydantic import ValidationError
-
+from collectors.documents import load_document
+from collectors.text_files import DamagedFile, decode_text
 from models.kube.owners import WorkloadKey
 from models.report import Recommendation, Report
 from models.size_changes import SizeChange
-from models.values import Value, dig
+from models.values import Value
 from recommender.store import layout
-from recommender.store.folders import DamagedFile, Folder, ReadOnlyStore, newer_format, read_file
+from recommender.store.folders import Folder, ReadOnlyStore, read_file
 
 Remembered = Mapping[WorkloadKey, Sequence[SizeChange]]
 
@@ -36,7 +35,7 @@ class _File(Value):
 
 
 def recall(store: Path, namespace: str, end: float) -> Remembered:
-    """Those of the 90 days up to an epoch second."""
+    """Returns the namespace's regressions of the 90 days before `end`, which is in epoch seconds."""
     found: dict[WorkloadKey, list[SizeChange]] = defaultdict(list)
     for kept in _read(_path(store, namespace)):
         if 0 <= end - kept.change.at.timestamp() <= _KEPT_FOR.total_seconds():
@@ -45,7 +44,7 @@ def recall(store: Path, namespace: str, end: float) -> Remembered:
 
 
 def remember(store: Path, report: Report, now: datetime) -> None:
-    """The report's take the place of those that it was given. Other workloads' and later ones stay."""
+    """Replaces the stored regressions of the report's workloads, except those later than its window."""
     entries: dict[str, list[Recommendation]] = defaultdict(list)
     for entry in report.recommendations:
         entries[entry.namespace].append(entry)
@@ -79,10 +78,8 @@ def _path(store: Path, namespace: str) -> Path:
 
 def _read(path: Path) -> tuple[_Regression, ...]:
     try:
-        content = orjson.loads(read_file(path, _LIMIT_MIB) or b"{}")
-        if isinstance(version := dig(content, "schema_version"), int) and version > 1:
-            raise newer_format(path, version)
-        return _File.model_validate(content).regressions
-    except (DamagedFile, orjson.JSONDecodeError, ValidationError):
+        data = read_file(path, _LIMIT_MIB)
+        return load_document(decode_text(data), _File, path).regressions if data else ()
+    except DamagedFile:
         _LOG.warning("%s is damaged, so only regressions inside the window are known. Remove it.", path)
         return ()

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from collectors.text_files import DamagedFile
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
 from recommender.store import layout
-from recommender.store.folders import TEMPORARY_NAME, DamagedFile, Folder, names_in, read_file
+from recommender.store.folders import TEMPORARY_NAME, Folder, names_in, read_file
 from recommender.store.manifest import read_manifest, update_manifest
 
 DEFAULT_RETENTION_SECONDS = 400.0 * DAY_SECONDS  # a year, and time to compare with the one before

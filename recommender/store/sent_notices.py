@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 import orjson
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import AwareDatetime, BaseModel
 
+from collectors.documents import load_document
+from collectors.text_files import DamagedFile, decode_text
 from models.errors import RightsizerError
-from models.values import dig
 from recommender.store import layout
-from recommender.store.folders import DamagedFile, Folder, newer_format, read_file
+from recommender.store.folders import Folder, read_file
 from recommender.store.manifest import update_manifest
 
 _KEPT_FOR = timedelta(days=100)  # longer than `reclaim` lets a warning stand
@@ -45,18 +46,16 @@ class SentNotices:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Held from reading to recording, so that two runs do not send the same message."""
+        """Holds a lock from reading to recording, so that two runs do not send the same message."""
         update_manifest(self._folder, lambda manifest: manifest)
         with self._folder.locked(self._path.parent):
             yield
 
     def delivered(self) -> dict[str, datetime]:
         try:
-            content = orjson.loads(read_file(self._path, _LIMIT_MIB) or b"{}")
-            if isinstance(version := dig(content, "schema_version"), int) and version > 1:
-                raise newer_format(self._path, version)
-            return _File.model_validate(content).delivered
-        except (DamagedFile, orjson.JSONDecodeError, ValidationError) as error:
+            data = read_file(self._path, _LIMIT_MIB)
+            return load_document(decode_text(data), _File, self._path).delivered if data else {}
+        except DamagedFile as error:
             fix = "Remove it. Owners then hear their last messages once more."
             raise RightsizerError(f"{self._path} is damaged.", fix) from error
 

@@ -7,12 +7,13 @@ import logging
 from datetime import datetime
 from pathlib import Path
 
+from collectors.text_files import DamagedFile
 from models.report import Report
 from models.usage.buckets import DAY_SECONDS
 from recommender.store import layout
-from recommender.store.folders import DamagedFile, Folder, names_in
+from recommender.store.documents import pack, unpack
+from recommender.store.folders import Folder, names_in
 from recommender.store.manifest import read_manifest, update_manifest
-from recommender.store.packed import pack, unpack
 
 # How long after the first shard another may start and still belong to its run.
 UNNAMED_SECONDS = 1800  # a guess, which is all there is to go by

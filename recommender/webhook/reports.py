@@ -1,38 +1,30 @@
-"""The report that answers come from. It is read an entry at a time, so a large one never stalls them."""
+"""The report that answers come from. A child process reads it, so that a large one never stalls them."""
 
 import gc
-import json
 import logging
-import re
-from collections.abc import Callable, Mapping
+import pickle
+import subprocess
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-from pydantic import ValidationError
-
-from collectors.documents import MAX_DOCUMENT_MIB, first_problem
-from collectors.text_files import read_text
+from collectors.documents import Document
 from models.errors import RightsizerError
-from models.findings import FindingCode
-from models.kube.kinds import Kind, find_kind
-from models.report import Recommendation, Report
+from models.kube.kinds import Kind
+from models.report import Report
 from models.resize.matching import Matcher
-from models.resize.submissions import is_sized_at_submission
-from models.values import Json, dig
 from recommender.applying.trust import require_trusted
 from recommender.serving.file_versions import file_version
+from recommender.store import lean_reports
 from recommender.store.documents import DocumentStore, Saved
 from recommender.store.latest import choose_report
-from recommender.store.packed import Document
 
 _LOG = logging.getLogger(__name__)
-_UNREAD = ("steps", "terms", "spend", "alternatives", "runs", "placement")
-_FINDINGS_READ = (FindingCode.IGNORED, FindingCode.REGRESSED)
-_SHARED = ("current", "cost", "performance", "outcomes", "findings")
-_PUNCTUATION = re.compile(r"[ \t\r\n]*([{}\[\],:]?)[ \t\r\n]*")
-_DECODER = json.JSONDecoder()
+_SMALL_FILE_BYTES = 64 * 1024  # parsed in milliseconds, far less than a process takes to start
+_READ_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -114,91 +106,22 @@ class _LeanStore(DocumentStore):
 
 
 def read_for_admission(path: Path, kinds: Mapping[str, Kind]) -> Report:
-    """A report's entries of jobs and notebooks, with only the fields that an answer needs."""
-    cursor, fix = _Cursor(read_text(path, MAX_DOCUMENT_MIB)), "Pass a report saved with `-o json`."
-    head: Json = {}
-    shared: dict[str, Any] = {}
-
-    def read_entry() -> None:
-        content = cursor.value()
-        entry = (
-            _lean_entry(content, shared)
-            if isinstance(content, dict)
-            else Recommendation.model_validate(content)
-        )
-        if (kind := find_kind(kinds, entry.kind, entry.api_group)) and is_sized_at_submission(kind):
-            head["recommendations"].append(entry)
-
-    def read_field() -> None:
-        name = str(cursor.value())
-        cursor.expect(":")
-        if name == "recommendations":
-            head[name] = []
-            cursor.each("[]", read_entry)
-        elif name in ("nodes", "namespaces") and cursor.text.startswith("[", cursor.at):
-            cursor.each("[]", cursor.value)
-        else:
-            head[name] = cursor.value()
-
+    """Returns a report's entries of jobs and notebooks. A child process parses any but a small file."""
+    if not path.is_file() or path.stat().st_size <= _SMALL_FILE_BYTES:
+        return lean_reports.read_submitted_entries(path, kinds)
+    command = [sys.executable, "-P", "-m", lean_reports.__name__]  # -P keeps a user's `models` folder out
     try:
-        cursor.each("{}", read_field)
-        if cursor.at < len(cursor.text):
-            raise json.JSONDecodeError("more follows the report", cursor.text, cursor.at)
-        if head.get("schema_version") != 1:
-            raise RightsizerError(f"{path} is not a report with schema_version 1.", f"{fix} Or upgrade.")
-        return Report.model_validate(head)
-    except json.JSONDecodeError as error:
-        raise RightsizerError(f"{path}, line {error.lineno}, is not a report: {error.msg}.", fix) from error
-    except ValidationError as error:
-        raise RightsizerError(f"{path} is not a report: {first_problem(error)}.", fix) from error
-    except (ValueError, TypeError, RecursionError) as error:
-        raise RightsizerError(f"{path} is not a report.", fix) from error
-
-
-def _lean_entry(content: Json, shared: dict[str, Any]) -> Recommendation:
-    """Values that an earlier entry has too are taken from `shared`, and so are held once."""
-    for name in _UNREAD:
-        content.pop(name, None)
-    codes = [dig(finding, "code") for finding in content.get("findings") or ()]
-    content["findings"] = [{"code": code, "message": ""} for code in _FINDINGS_READ if code in codes]
-    content["outcomes"] = {
-        model: {"availability": dig(content, "outcomes", model, "availability") or "unknown"}
-        for model in content.get("outcomes") or ()
-    }
-    keys = {name: repr(content[name]) for name in _SHARED if name in content}
-    entry = Recommendation.model_validate(
-        content | {name: shared[key] for name, key in keys.items() if key in shared}
-    )
-    shared.update({key: getattr(entry, name) for name, key in keys.items() if key not in shared})
-    return entry
-
-
-class _Cursor:
-    """A place in JSON text."""
-
-    def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-
-    def value(self) -> Any:
-        value, self.at = _DECODER.raw_decode(self.text, self.at)
-        return value
-
-    def skips(self, mark: str) -> bool:
-        found = _PUNCTUATION.match(self.text, self.at)
-        if found is None or found[1] != mark:
-            return False
-        self.at = found.end()
-        return True
-
-    def expect(self, mark: str) -> None:
-        if not self.skips(mark):
-            raise json.JSONDecodeError(f"expected {mark}", self.text, self.at)
-
-    def each(self, brackets: str, read: Callable[[], object]) -> None:
-        """Calls `read` at each member of the object or array that starts here."""
-        self.expect(brackets[0])
-        if not self.skips(brackets[1]):
-            read()
-            while self.skips(","):
-                read()
-            self.expect(brackets[1])
+        child = subprocess.run(
+            command,
+            input=pickle.dumps((path, dict(kinds))),
+            capture_output=True,
+            timeout=_READ_SECONDS,
+            check=True,
+        )
+    except (subprocess.SubprocessError, OSError) as error:
+        fix = "Give the webhook more memory and CPU, or a report on fewer namespaces."
+        raise RightsizerError(f"The process that reads {path} failed or ran out of time.", fix) from error
+    result: Report | RightsizerError = pickle.loads(child.stdout)
+    if isinstance(result, RightsizerError):
+        raise result
+    return result
