@@ -21,6 +21,7 @@ PAGE_SIZE = 500
 BRIEF_OUTAGE_SECONDS = 5.0  # long enough for a load balancer to fail over
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
+_BLIP_SECONDS = 0.5  # any call is repeated for this long, which allows for three tries
 _WATCH_SECONDS = 60
 _OUTAGE_STATUSES = (429, 500, 502, 503, 504)
 _ADD_ON_PATH = re.compile(r"/apis/[^/]*\.")
@@ -43,7 +44,7 @@ class _NoAnswer(RightsizerError):
 
 
 class KubeClient:
-    """Reads only. The applier has the one subclass that writes."""
+    """Reads from the API server. The applier has the one subclass that writes."""
 
     def __init__(self, api_client: Any, timeout_seconds: float, namespace: str | None = None) -> None:
         self.api_client = api_client
@@ -62,7 +63,7 @@ class KubeClient:
         return self._send("GET", path, query)
 
     def find(self, path: str) -> Json | None:
-        """The object, or None if it does not exist."""
+        """Returns the object, or None if it does not exist."""
         try:
             return self.get(path)
         except ApiError as error:
@@ -71,7 +72,7 @@ class KubeClient:
             raise
 
     def list(self, path: str, **query: str | int) -> Iterator[Json]:
-        """Every item, a page at a time, with the `kind` and `apiVersion` that lists leave out."""
+        """Yields every item, a page at a time, with the `kind` and `apiVersion` that lists leave out."""
         query["limit"] = PAGE_SIZE
         while True:
             page = self.get(path, **query)
@@ -82,7 +83,7 @@ class KubeClient:
             query["continue"] = token
 
     def try_list(self, path: str, **query: str | int) -> tuple[Json, ...] | None:
-        """The items; none if the kind is not installed; None if this account may not list them."""
+        """Returns the items: none for a kind that is not installed, and None if listing is forbidden."""
         try:
             return tuple(self.list(path, **query))
         except ApiError as error:
@@ -91,7 +92,7 @@ class KubeClient:
             raise
 
     def watch(self, path: str, resource_version: str) -> Iterator[Json]:
-        """The events after that version, until the server ends the call, as it is asked to in a minute."""
+        """Yields the events after that version, until the server ends the call after a minute."""
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": resource_version}
         url = self._url(path, query | {"timeoutSeconds": str(_WATCH_SECONDS)})
         timeouts = (self.timeout_seconds, self.timeout_seconds + _WATCH_SECONDS)
@@ -114,34 +115,42 @@ class KubeClient:
         content_type: str = "application/json",
     ) -> Json:
         """Makes the call, and repeats it through an outage. All calls share the time that one may last."""
-        pause = _FIRST_PAUSE_SECONDS
+        pause, began = _FIRST_PAUSE_SECONDS, time.monotonic()
         while True:
-            began = time.monotonic()
             try:
                 content = self._send_once(method, path, query, body, content_type)
             except RightsizerError as error:
-                if not self._is_outage(error, method, path):
+                if not self._can_repeat(error, method):
                     self._down_since = None if isinstance(error, ApiError) else self._down_since
                     raise
-                is_new, self._down_since = self._down_since is None, self._down_since or began
-                if time.monotonic() - self._down_since >= self._outage_seconds:
+                if not self._waits_for(error, path, began) and time.monotonic() - began >= _BLIP_SECONDS:
                     raise
-                if is_new:
-                    _LOG.warning("%s Trying again for up to %g s.", error.cause, self._outage_seconds)
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
                 self._down_since, self._outage_seconds = None, self._outage_seconds or BRIEF_OUTAGE_SECONDS
                 return content
 
-    def _is_outage(self, error: RightsizerError, method: str, path: str) -> bool:
-        """Whether the call may succeed later, and is safe to repeat. A write is only if it was not taken."""
+    def _can_repeat(self, error: RightsizerError, method: str) -> bool:
+        """Says whether the call may succeed later. A write is repeated only if it was surely not taken."""
         if not isinstance(error, ApiError):
             return isinstance(error, _NoAnswer) and (method == "GET" or error.unsent)
-        if method != "GET":
-            return self._watching and error.status == 503
-        # An add-on, such as metrics-server, may be down for days. A report does without it.
-        return error.status in _OUTAGE_STATUSES and (self._watching or not _ADD_ON_PATH.match(path))
+        if method == "GET":
+            return error.status in _OUTAGE_STATUSES
+        # The API server's own 503 comes as a Status. A proxy's may come after it has passed the write on.
+        return self._watching and error.status == 503 and error.body.get("kind") == "Status"
+
+    def _waits_for(self, error: RightsizerError, path: str, began: float) -> bool:
+        """Notes an outage, and says whether any time is left to wait for its end."""
+        if isinstance(error, ApiError) and error.status == 429:  # it is the right server, and asks for time
+            self._outage_seconds = self._outage_seconds or BRIEF_OUTAGE_SECONDS
+        elif isinstance(error, ApiError) and _ADD_ON_PATH.match(path) and not self._watching:
+            return False  # an add-on, such as metrics-server, may be down for days; a report does without it
+        is_new, self._down_since = self._down_since is None, self._down_since or began
+        waits = time.monotonic() - self._down_since < self._outage_seconds
+        if is_new and waits:
+            _LOG.warning("%s Trying again for up to %g s.", error.cause, self._outage_seconds)
+        return waits
 
     def _send_once(
         self, method: str, path: str, query: Mapping[str, str | int], body: Any, content_type: str

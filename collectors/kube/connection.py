@@ -53,17 +53,7 @@ def connect(access: KubeAccess, environment: Mapping[str, str]) -> KubeClient | 
 
     configuration = Configuration()
     namespace = load(access, configuration)
-    # A timeout is not retried, so that the wait is the one that was set. Writes are never repeated.
-    configuration.retries = urllib3.Retry(
-        total=2,
-        read=False,
-        other=0,
-        redirect=False,
-        status_forcelist=(429, 502, 503, 504),
-        allowed_methods=("GET",),
-        backoff_factor=0.3,
-        raise_on_status=False,
-    )
+    configuration.retries = False  # KubeClient alone decides which calls are safe to repeat
     if not configuration.verify_ssl:
         _LOG.warning("The kubeconfig turns off TLS verification for %s.", configuration.host)
         urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,12 +17,7 @@ from prometheus_api_client import PrometheusConnect
 
 from collectors.prometheus.labels import Labels, canonical
 from collectors.prometheus.promql import duration, matcher
-from collectors.prometheus.transport import (
-    OverloadedError,
-    PrometheusAccess,
-    Transport,
-    is_tenant,
-)
+from collectors.prometheus.transport import OverloadedError, PrometheusAccess, Transport, is_tenant
 from models.errors import UsageError
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Window, bucket_of
 from models.values import Json
@@ -34,7 +28,6 @@ MAX_RANGE_SECONDS = 30 * DAY_SECONDS
 """Of one request. Azure allows 32 days, ranges within the query included, and so did Amazon."""
 
 _TIME, _VALUE = itemgetter(0), itemgetter(1)
-_OUTAGE_PAUSES_SECONDS = (0.5, 1.0, 2.0)
 # Each server ignores the others' parameters.
 _WHOLE_ANSWERS = {
     "partial_response": "false",  # Thanos
@@ -95,7 +88,6 @@ class Prometheus:
         self._looks_back: bool | None = None
         # Lowered when the server says that a query is too large, and only for that namespace.
         self._max_steps: dict[str, int] = defaultdict(lambda: MAX_RANGE_SECONDS // BUCKET_SECONDS)
-        self._slow_seconds = access.timeout_seconds / 4
         self.cuts_series: bool | None = None  # whether the series API leaves out all but the last hours
         # The server gives up just before we would, which frees it and lets us ask for less.
         self._timeout = duration(access.timeout_seconds * 0.9)
@@ -146,10 +138,7 @@ class Prometheus:
     def query_ranges(self, queries: Sequence[RangeQuery], namespace: str) -> list[list[SeriesValues]]:
         """The reply to each. A series may come several times, once for each chunk of time."""
         chunks = [list(self._chunks(query, namespace)) for query in queries]
-        pauses = _OUTAGE_PAUSES_SECONDS
-        replies = iter(
-            self.run_all(partial(self._fetch, chunk, namespace, pauses) for chunk in chain(*chunks))
-        )
+        replies = iter(self.run_all(partial(self._fetch, chunk, namespace) for chunk in chain(*chunks)))
         return [[series for _ in own for series in next(replies)] for own in chunks]
 
     def run_all(self, calls: Iterable[Callable[[], T]]) -> list[T]:
@@ -173,13 +162,13 @@ class Prometheus:
             # It is within the budget of points, so only the limit on steps can split it again.
             yield replace(query, start=start, end=min(start + length - query.step, query.end), series=1)
 
-    def _fetch(self, query: RangeQuery, namespace: str, pauses: Sequence[float] = ()) -> list[SeriesValues]:
-        """Waits out an outage. Halves a query that is too large, first half first, so as to fail early."""
+    def _fetch(self, query: RangeQuery, namespace: str) -> list[SeriesValues]:
+        """Halves a query that is too large, first half first, so as to fail early."""
         if query.start == query.end:  # query frontends move a range's steps, but not an instant
             result = self.instant(query.expression, query.end, namespace)
             return [_bucketed(series["metric"], [series["value"]]) for series in result]
         if query.steps <= self._max_steps[namespace]:
-            started, times = time.monotonic(), (_time(query.start), _time(query.end))
+            times = _time(query.start), _time(query.end)
             try:
                 result = self._api.custom_query_range(
                     query.expression, *times, str(query.step), self._params(namespace)
@@ -187,11 +176,7 @@ class Prometheus:
                 return [
                     _bucketed(series["metric"], series["values"]) for series in result if series.get("values")
                 ]
-            except OverloadedError as error:
-                # Prometheus answers 503 to a query that timed out, too, but only after working on it.
-                if pauses and error.status in (503, 504) and time.monotonic() - started < self._slow_seconds:
-                    time.sleep(pauses[0])
-                    return self._fetch(query, namespace, pauses[1:])
+            except OverloadedError:
                 self._max_steps[namespace] = min(self._max_steps[namespace], math.ceil(query.steps / 2))
         return [
             series for chunk in self._chunks(query, namespace) for series in self._fetch(chunk, namespace)

@@ -65,6 +65,7 @@ class Transport(requests.Session):
         self.warnings: list[str] = []
         self.can_post = True
         self._access = access
+        self._halving = False  # whether the last range was refused for good, so that its halves come next
         self._concurrency = threading.Semaphore(concurrency)
         self._login = None
         if access.cloud:
@@ -85,10 +86,19 @@ class Transport(requests.Session):
             self.cert = (str(access.cert_file), str(access.key_file or access.cert_file))
 
     def request(self, method: str, url: str, **options: Any) -> requests.Response:  # type: ignore[override]
-        """A successful reply, or a RightsizerError."""
+        """Returns a successful reply, or raises a RightsizerError."""
         params = {key: value for key, value in options["params"].items() if value is not None}
-        # A range that can still be halved is not sent again whole to a server that is struggling.
-        divisible = url.endswith("_range") and params["end"] > params["start"]
+        response = self._exchange_with_retries(method, url, params)
+        content = self._content(response)
+        self.warnings.extend(self._without_secrets(str(warning)) for warning in content.get("warnings") or ())
+        if content.get("isPartial"):  # VictoriaMetrics
+            self.warnings.append("some storage nodes did not answer")
+        response.json = lambda **_: content  # type: ignore[method-assign]
+        return response
+
+    def _exchange_with_retries(self, method: str, url: str, params: Json) -> requests.Response:
+        """Repeats a request after a passing fault. This is the only place that does."""
+        can_be_halved = url.endswith("_range") and params["end"] > params["start"]
         for pause in (*_PAUSES_SECONDS, None):
             try:
                 with self._concurrency:
@@ -98,16 +108,20 @@ class Transport(requests.Session):
                     raise self._unreachable(error) from None  # the library's text repeats the whole URL
                 time.sleep(pause)
                 continue
-            status = response.status_code
-            if pause is None or status not in _TRANSIENT or (divisible and status in (503, 504)):
+            # Prometheus also answers 503 to a query that timed out, after working on it. Such a range is
+            # not sent again whole, nor are the halves of one that was still refused after every pause.
+            overloaded = can_be_halved and response.status_code in (503, 504)
+            was_slow = response.elapsed.total_seconds() >= self._access.timeout_seconds / 4
+            if (
+                pause is None
+                or response.status_code not in _TRANSIENT
+                or (overloaded and (was_slow or self._halving))
+            ):
                 break
             asked = response.headers.get("Retry-After", "")
             time.sleep(min(int(asked), _MAX_RETRY_AFTER_SECONDS) if asked.isdecimal() else pause)
-        content = self._content(response)
-        self.warnings.extend(self._without_secrets(str(warning)) for warning in content.get("warnings") or ())
-        if content.get("isPartial"):  # VictoriaMetrics
-            self.warnings.append("some storage nodes did not answer")
-        response.json = lambda **_: content  # type: ignore[method-assign]
+        if can_be_halved:
+            self._halving = overloaded
         return response
 
     def _exchange(self, method: str, url: str, params: Json) -> requests.Response:
@@ -208,11 +222,10 @@ class Transport(requests.Session):
                 f"Timed out after {self._access.timeout_seconds:g} s waiting for {where}.",
                 "Retry, raise --timeout, or lower --max-query-points.",
             )
-        certificate = " It may want --prometheus-cert-file." if _was_cut_off(error) else ""
-        return RightsizerError(
-            f"Cannot reach {where}.",
-            "Check --prometheus-url, and any port-forward." + certificate * self.url.startswith("https"),
-        )
+        fix = "Check --prometheus-url, and any port-forward."
+        if _was_cut_off(error) and self.url.startswith("https"):
+            fix += " It may want --prometheus-cert-file."
+        return RightsizerError(f"Cannot reach {where}.", fix)
 
 
 def is_tenant(header: str) -> bool:
