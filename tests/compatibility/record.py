@@ -2,7 +2,8 @@
 
 It runs under the release that it records. From a checkout of that release, after `make test`:
 
-    PYTHONPATH=. .venv/bin/python THIS_FOLDER/record.py THIS_FOLDER/bc62479
+    PYTHONPATH=. .venv/bin/python THIS_FOLDER/record.py THIS_FOLDER/bc62479 interface documents
+    PYTHONPATH=. .venv/bin/python THIS_FOLDER/record.py THIS_FOLDER/19f67eb interface store
 
 A recording is never edited to make a test pass. A later release gets a folder of its own.
 """
@@ -12,6 +13,7 @@ import json
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import serving
@@ -117,8 +119,62 @@ def record_documents(folder, recommend):
         save_objects(api, folder / "cluster-after.json")
 
 
+def changed_usage(end):
+    """Two services move from a card to a slice. `good` does well there, and `saturated` fills its slice."""
+    before, after = Telemetry(end - 26 * 3600, hours=26, step=300), Telemetry(end, hours=26, step=300)
+    size = {"requests": {"cpu": "4", "memory": "8Gi"}, "limits": {"memory": "8Gi"}}
+    for index, (name, busy) in enumerate({"good": 0.4, "saturated": 1}.items()):
+        card = Gpu(util=4, fb_mib=2000, index=index)
+        part = Gpu(
+            profile="1g.5gb", engine=busy, fb_mib=2000, uuid="GPU-sliced", index=0, instance_id=7 + index
+        )
+        for telemetry, version, node, gpu, resource in (
+            (before, "7d9f8b6c5", "whole", card, "nvidia.com/gpu"),
+            (after, "5c6b8f9d7", "sliced", part, "nvidia.com/mig-1g.5gb"),
+        ):
+            owners = [("ReplicaSet", f"{name}-{version}"), ("Deployment", name)]
+            asks = size | {"limits": size["limits"] | {resource: 1}}
+            use = LIGHT_GPU_USE | {"gpus": [gpu], "start": telemetry.start + 300}
+            telemetry.pod(NAMESPACE, f"{name}-{version}-x2k4q", owners=owners, node=node, **asks, **use)
+    owners = [("ReplicaSet", "embedder-7d9f8b6c5"), ("Deployment", "embedder")]
+    asks = size | {"limits": size["limits"] | {"nvidia.com/gpu": 1}}
+    use = LIGHT_GPU_USE | {"start": before.start}
+    after.pod(NAMESPACE, "embedder-7d9f8b6c5-x2k4q", owners=owners, node="whole-2", **asks, **use)
+    return before, after
+
+
+def record_store(folder, recommend):
+    """A store with every kind of file in it, and what `status` said of it."""
+    from tests.servers.receivers import Receiver  # bc62479 has none
+
+    def run(*words, **options):
+        result = recommend(*words, "--store", folder / "store", **options)
+        assert result.code == 0 or words[0] == "doctor", result.stdout + result.stderr
+        return result.stdout
+
+    with Prometheus() as prometheus, ControlPlane() as api, Receiver() as receiver:
+        api.create_namespace(NAMESPACE)
+        api.create(nodes.gpu_node("whole-2", gpus=1))
+        api.create(nodes.gpu_node("sliced", gpus=1, mig={"1g.5gb": 7}))
+        for telemetry in changed_usage(time.time() // 900 * 900):
+            prometheus.write(telemetry)
+        reading = ("-n", NAMESPACE, "--prometheus-url", prometheus.url, "--kubeconfig", api.kubeconfig)
+        report = folder / "report.json"
+        report.write_text(run(*reading, "--window", "3d", "-o", "json"))
+        (folder / "plan.json").write_text(run("plan", "--report", report, "-o", "json"))
+        (folder / "status.json").write_text(run("status", "-o", "json"))
+        run("backtest", *reading, "--size-on", "1d", "--score-on", "1d")
+        run("doctor", *reading)
+        run("notify", "--yes", env={"GPU_RIGHTSIZER_NOTIFY_URL": receiver.apprise_url})
+        assert receiver.posts
+    for lock in folder.rglob(".lock"):
+        lock.unlink()
+
+
 if __name__ == "__main__":
+    parts = {"interface": record_interface, "documents": record_documents, "store": record_store}
     with tempfile.TemporaryDirectory() as scratch:
         target, command = Path(sys.argv[1]).resolve(), Command(Path(scratch))
-        record_interface(target, command)
-        record_documents(target, command)
+        target.mkdir(exist_ok=True)
+        for part in sys.argv[2:]:
+            parts[part](target, command)

@@ -1,6 +1,7 @@
-"""The first promise: all that release bc62479 offered keeps working. Additions are free."""
+"""The first promise: all that releases bc62479 and 19f67eb offered keeps working. Additions are free."""
 
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,10 +11,22 @@ from tests.compatibility import serving, surface
 from tests.dashboards.clients import Dashboard
 from tests.deploy import helm
 
+RECORDINGS = [Path(__file__).parent / release for release in ("bc62479", "19f67eb")]
+
+
+@pytest.fixture(scope="module", params=RECORDINGS, ids=lambda folder: folder.name)
+def recording(request):
+    return request.param
+
 
 @pytest.fixture(scope="module")
-def promised(released):
-    return yaml.safe_load((released / "interface.yaml").read_text())
+def promised(recording):
+    return yaml.load((recording / "interface.yaml").read_text(), yaml.CSafeLoader)
+
+
+@pytest.fixture(scope="module")
+def served(module_recommend):
+    return serving.routes_and_metrics(module_recommend)
 
 
 def lost(before, today):
@@ -47,16 +60,16 @@ def test_every_finding_code_is_still_defined(promised):
     assert set(promised["finding_codes"]) - {code.value for code in FindingCode} == set()
 
 
-def test_the_settings_file_is_found_by_its_variable_and_tunes_both_models(released, monkeypatch):
-    monkeypatch.setenv("GPU_RIGHTSIZER_CONFIG", str(released / "settings.toml"))
+def test_the_settings_file_is_found_by_its_variable_and_tunes_both_models(recording, monkeypatch):
+    monkeypatch.setenv("GPU_RIGHTSIZER_CONFIG", str(recording / "settings.toml"))
     (entry,) = json.loads(surface.run_on_usage("-o", "json"))["recommendations"]
     # The file gives both models the same value for every key.
     for amount in ("cpu_request_cores", "memory_request_bytes"):
         assert entry["cost"][amount] == entry["performance"][amount] > 0
 
 
-def test_serve_keeps_its_routes_and_metrics(promised, recommend):
-    assert lost(promised["serve"], serving.routes_and_metrics(recommend)) == []
+def test_serve_keeps_its_routes_and_metrics(promised, served):
+    assert lost(promised["serve"], served) == []
 
 
 def test_the_dashboard_keeps_its_addresses_and_shows_the_released_documents(released, recommend):
@@ -75,7 +88,7 @@ def test_the_dashboard_keeps_its_addresses_and_shows_the_released_documents(rele
     assert len(set(pages.values())) == len(pages)  # An unknown address would show the overview.
 
 
-def test_the_released_values_still_install_the_chart(released):
-    objects = helm.render(**yaml.safe_load((released / "values.yaml").read_text()) | {"prometheus": {}})
+def test_the_released_values_still_install_the_chart(recording):
+    objects = helm.render(**yaml.safe_load((recording / "values.yaml").read_text()) | {"prometheus": {}})
     assert helm.pick(objects, "CronJob")["spec"]["schedule"] == "17 */6 * * *"
     assert helm.pick(objects, "Service", "-dashboard")
