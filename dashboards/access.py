@@ -28,7 +28,7 @@ class Viewer:
 
 
 def identify(login: Login, header: Callable[[str], Iterable[str]]) -> Viewer:
-    """`header` gives every value that the request has for a name."""
+    """Reads who the viewer is. `header` gives every value that the request has for a name."""
     users = [_decoded(value).strip() for value in header(login.user_header)]
     # Two values mean that the proxy added its own to one that the browser sent.
     if len(users) != 1 or not users[0]:
@@ -50,11 +50,8 @@ def identify(login: Login, header: Callable[[str], Iterable[str]]) -> Viewer:
 
 
 def _decoded(value: str) -> str:
-    """Proxies send names in UTF-8, which HTTP servers hand over as Latin-1."""
-    try:
-        return value.encode("latin-1").decode("utf-8")
-    except UnicodeError:
-        return value
+    """Reads a header as the UTF-8 that proxies send. The HTTP server hands its bytes over as Latin-1."""
+    return value.encode("latin-1").decode("utf-8", "backslashreplace")
 
 
 class AccessReviewer(KubeClient):
@@ -67,7 +64,7 @@ class AccessReviewer(KubeClient):
         self._answers: dict[Viewer, tuple[float, dict[str, bool | None]]] = {}
 
     def visible(self, viewer: Viewer, namespaces: Collection[str]) -> frozenset[str] | None:
-        """Those of the namespaces where the viewer may list pods; None if they may across the cluster."""
+        """Returns the namespaces in which the viewer may list pods, or None if they may in all."""
         answers = self._cached(viewer)
         try:
             if _EVERYWHERE not in answers:
@@ -107,7 +104,7 @@ class AccessReviewer(KubeClient):
         return self._review(viewer, f"{_API}/namespaces/{namespace}/localsubjectaccessreviews", namespace)
 
     def _review(self, viewer: Viewer, path: str, namespace: str) -> bool | None:
-        """None where this account may not ask."""
+        """Asks whether the viewer may list pods there. Returns None if this account may not ask."""
         attributes = {"namespace": namespace, "verb": "list", "group": "", "resource": "pods"}
         spec = {"user": viewer.user, "groups": list(viewer.groups), "resourceAttributes": attributes}
         try:

@@ -2,8 +2,8 @@
 
 import sys
 
-from dashboards.dashboard_app import open_app
 from dashboards.frame import show_app
+from dashboards.reading import open_app
 
 if __name__ == "__main__":
     show_app(open_app(sys.argv[1]))

@@ -14,8 +14,7 @@ from models.sizes import ModelName
 from models.usage.buckets import DAY_SECONDS
 from models.values import Json
 from recommender.formats import words
-from recommender.formats.html_figures import GpuHours, gpus
-from recommender.formats.html_gauges import UsageGauge
+from recommender.formats.html_figures import GpuHours, UsageGauge
 
 MOST_POINTS = 480  # about one for each pixel
 
@@ -28,6 +27,8 @@ _LEGEND = {
     "padding": 0,
     "columns": {"expr": "width < 360 ? 2 : 3"},
 }
+_AMOUNT: Json = {"type": "quantitative", "title": None}
+_TICKS: Json = {"tickCount": 4, "labelFlush": False}
 _DAY_OR_HOUR = "utcFormat(datum.value, datum.value % 86400000 ? '%H:%M' : '%b %-d')"
 _TIME = {
     "field": "time",
@@ -82,7 +83,7 @@ def usage_chart(gauge: UsageGauge, series: Series) -> Json:
 
 
 def daily_chart(gauge: UsageGauge, series: Series) -> Json:
-    """A box for each day. The whiskers reach the extremes: a peak is never an outlier here."""
+    """Draws a box for each day. The whiskers reach the extremes: a peak is never an outlier here."""
     unit, y = _scale(gauge, series)
     rows = []
     for day, values in series.days().items():
@@ -113,34 +114,24 @@ def daily_chart(gauge: UsageGauge, series: Series) -> Json:
 
 
 def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
-    """In GPUs on average, which unlike GPU-hours does not depend on how long each report measured."""
+    """Draws the average number of GPUs, which unlike GPU-hours does not depend on a report's window."""
     rows = []
     for report in past:
         hours, span = GpuHours.of(report.totals, model), covered_hours(report)
+        if not (span and report.window):
+            continue
+        end, where = report.window.end, words.counted(len(report.namespaces), "namespace")
         for name, value in (("Held", hours.held), ("Used", hours.used), ("Recoverable", hours.recoverable)):
-            if value is not None and span and report.window:
-                where = words.counted(len(report.namespaces), "namespace")
-                tip = f"{words.moment(report.window.end)} UTC, {where}: {gpus(value / span)}"
+            if value is not None:
+                tip = f"{words.moment(end)} UTC, {where}: {words.gpus(value / span)}"
                 tip += f" over the {words.length(span * 3600)} covered"
-                rows.append(
-                    {
-                        "time": report.window.end.timestamp() * 1000,
-                        "what": name,
-                        "gpus": value / span,
-                        "tip": tip,
-                    }
-                )
+                rows.append({"time": end.timestamp() * 1000, "what": name, "gpus": value / span, "tip": tip})
     colours = {"domain": ["Held", "Used", "Recoverable"], "range": [_GREY, _USED, _FREE]}
     layer = _layer(
         rows,
         {"type": "line", "point": {"size": 40}, "strokeWidth": 2},
         x=_TIME,
-        y={
-            "field": "gpus",
-            "type": "quantitative",
-            "title": None,
-            "axis": {"tickCount": 4, "labelFlush": False},
-        },
+        y=_AMOUNT | {"field": "gpus", "axis": _TICKS},
         color={"field": "what", "type": "nominal", "scale": colours, "legend": _LEGEND},
         tooltip={"field": "tip"},
     )
@@ -153,23 +144,18 @@ def _time_axis(start: float, end: float) -> Json:
 
 
 def _scale(gauge: UsageGauge, series: Series) -> tuple[float, Json]:
-    """The unit that values are drawn in, and an axis with room for both the peak and every size."""
+    """Picks the unit that values are drawn in, and an axis with room for both the peak and every size."""
     top = max(gauge.top, float(np.nanmax(series.peak)))
     unit, suffix = {"gpu": (0.01, "%"), "cpu": (1, " cores")}.get(gauge.name) or (
         (GIB, "Gi") if top > 2 * GIB else (MIB, "Mi")
     )
-    axis = {
-        "labelExpr": f"format(datum.value, '~g') + '{suffix}'",
-        "tickCount": 4,
-        "minExtent": 40,
-        "labelFlush": False,
-    }
+    axis = _TICKS | {"labelExpr": f"format(datum.value, '~g') + '{suffix}'", "minExtent": 40}
     scale = {"domain": [0, top * 1.06 / unit], "nice": False}
-    return unit, {"type": "quantitative", "title": None, "axis": axis, "scale": scale}
+    return unit, _AMOUNT | {"axis": axis, "scale": scale}
 
 
 def _levels(gauge: UsageGauge, unit: float, y: Json) -> list[Json]:
-    """A line for each size, and the legend that names them."""
+    """Draws a line for each size, and the legend that names them."""
     rows = [{"size": level.value / unit, "tip": f"{level.whose} {level.text}"} for level in gauge.levels]
 
     def by_size(styles: Sequence[object]) -> Json:
@@ -192,12 +178,12 @@ def _layer(rows: Sequence[Json], mark: Json, **encoding: object) -> Json:
 
 
 def _without_default_tooltip(layer: Json) -> Json:
-    """Without the tooltip of raw fields that Streamlit adds, and without a label on each of many marks."""
+    """Turns off the tooltip of raw fields that Streamlit adds, and the ARIA label on each of many marks."""
     return layer | {"mark": layer["mark"] | {"tooltip": None, "aria": False}}
 
 
 def _chart(layers: Sequence[Json], title: str, subtitle: str) -> Json:
-    """The title and the legend are part of the chart, so that they stay with it on a full screen."""
+    """Joins layers into a chart. The title and legend are part of it, so they stay on a full screen."""
     return {
         "title": {"text": title, "subtitle": subtitle, "fontSize": 15, "subtitleColor": _GREY, "offset": 10},
         "description": f"{title}: {subtitle}",

@@ -27,9 +27,7 @@ class Contents:
     omissions: Omissions = field(default_factory=Omissions)
     past: tuple[Report, ...] = ()  # totals only, oldest first, the report's own last
     status: Status | None = None
-    patch_nodes: tuple[Node, ...] | None = (
-        None  # never drawn: a patch takes its selector and toleration from them
-    )
+    patch_nodes: tuple[Node, ...] | None = None  # never drawn: they give a patch its selector and toleration
     plan: Plan | None = None  # its cards and totals tell of every namespace
     plan_omissions: Omissions = field(default_factory=Omissions)
     moves: tuple[Move, ...] | None = None  # the plan's
@@ -41,7 +39,7 @@ class Contents:
 
     @cached_property
     def namespaces(self) -> frozenset[str]:
-        """Every one that a page could name."""
+        """Lists every namespace that a page could name."""
         checks = self.diagnosis.checks if self.diagnosis else ()
         names = {check.namespace for check in checks} | {move.namespace for move in self.moves or ()}
         return frozenset(filter(None, names)) | namespaces_of(self.report) | self.omissions.missing
@@ -56,7 +54,7 @@ class Contents:
         return lru_cache(_CACHED_PARTS)(self._within)
 
     def _within(self, names: frozenset[str]) -> "Contents":
-        """Built field by field, so that a new one stays out until someone has thought about it."""
+        """Copies the part field by field, so that a new field stays hidden until it is added here."""
         diagnosis = self.diagnosis and Diagnosis(
             generated_at=self.diagnosis.generated_at,
             checks=tuple(check for check in self.diagnosis.checks if check.namespace in names),
@@ -88,5 +86,5 @@ def namespaces_of(report: Report | None) -> frozenset[str]:
 
 
 def trend_of(past: tuple[Report, ...], names: frozenset[str]) -> tuple[Report, ...]:
-    """A report that covered none of the namespaces says nothing of them, which is not a zero."""
+    """Restricts past reports to some namespaces. One that covered none of them is left out, not zero."""
     return tuple(part for part in (restrict(report, names) for report in past) if part.namespaces)

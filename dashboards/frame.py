@@ -10,12 +10,12 @@ from importlib import resources
 
 import streamlit as st
 
+from dashboards import pages, plan_page, workload_page
 from dashboards.contents import Contents
-from dashboards.dashboard_app import DashboardApp
 from dashboards.page_context import PageContext
-from dashboards.views import changes, health, idle, overview, plan, workload, workloads
+from dashboards.reading import DashboardApp
 from models.errors import RightsizerError
-from recommender.formats.html_markup import stylesheet
+from recommender.formats.html_pages import STYLESHEET
 from recommender.formats.terminal import printable
 
 _LOG = logging.getLogger(__name__)
@@ -24,29 +24,29 @@ _REFRESH_SECONDS = 60
 # Streamlit offers its choice of theme only in a menu that has something else in it.
 _ABOUT = "GPU right-sizer shows saved reports. It changes nothing in a cluster."
 _FILES = resources.files("dashboards").joinpath("templates")
-_STYLE = f"<style>{stylesheet()}{_FILES.joinpath('frame.css').read_text('utf-8')}</style>"
+_STYLE = f"<style>{STYLESHEET}{_FILES.joinpath('frame.css').read_text('utf-8')}</style>"
 _ICON = _FILES.joinpath("icon.svg").read_text("utf-8")
 
 # By path: the title, the view, and whether it needs a report.
 _VIEWS: dict[str, tuple[str, Callable[[PageContext], None], bool]] = {
-    "": ("Overview", overview.show, True),
-    "overview": ("Overview", overview.show, True),
-    "workloads": ("Workloads", workloads.show, True),
-    "workload": ("Workload", workload.show, True),
-    "idle": ("Idle GPUs", idle.show, True),
-    "changes": ("Changes", changes.show, True),
-    "plan": ("MIG plan", plan.show, False),
-    "health": ("Health", health.show, False),
+    "": ("Overview", pages.overview, True),
+    "overview": ("Overview", pages.overview, True),
+    "workloads": ("Workloads", pages.workloads, True),
+    "workload": ("Workload", workload_page.show, True),
+    "idle": ("Idle GPUs", pages.idle, True),
+    "changes": ("Changes", pages.changes, True),
+    "plan": ("MIG plan", plan_page.show, False),
+    "health": ("Health", pages.health, False),
 }
 _SCRIPT = f"<script>({_FILES.joinpath('frame.js').read_text('utf-8')})({json.dumps(list(_VIEWS))})</script>"
 
 
 def show_app(app: DashboardApp) -> None:
-    pages = [
+    routes = [
         st.Page(partial(_show_page, app, path), title=title, url_path=path or "home", default=not path)
         for path, (title, _, _) in _VIEWS.items()
     ]
-    st.navigation(pages, position="hidden").run()
+    st.navigation(routes, position="hidden").run()
 
 
 def _show_page(app: DashboardApp, path: str) -> None:
@@ -80,7 +80,7 @@ def _show_page(app: DashboardApp, path: str) -> None:
 
 
 def _for_viewer(error: Exception) -> RightsizerError:
-    """The text of an unexpected error goes to the log alone: it could quote any namespace's data."""
+    """Hides an unexpected error from the viewer and logs it, since it could quote any namespace's data."""
     if isinstance(error, RightsizerError):
         return error
     if os.environ.get("GPU_RIGHTSIZER_DEBUG"):

@@ -1,27 +1,36 @@
 """Reads the store and the saved documents, once for all viewers, and again when they change."""
 
 import contextlib
+import functools
 import logging
+import os
 import threading
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timedelta
 
 from collectors.documents import read_document
+from dashboards.access import AccessReviewer, identify
 from dashboards.contents import Contents, namespaces_of, trend_of
-from dashboards.trend import earlier_totals
 from models.backtest.results import Backtest
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from models.followup.status import status_of
+from models.kube.kinds import load_kinds
 from models.plan import Plan
 from models.report import Report
+from models.reporting.coverage import ENDED_AFTER, covered
 from models.reporting.diagnosis import Diagnosis
 from models.reporting.merging import failed_namespaces
+from recommender.configuration import load_settings
 from recommender.dashboard_process.launch import Launch
 from recommender.serving.file_versions import file_version
+from recommender.settings import Settings
+from recommender.sources.connections import require_kube
 from recommender.store.documents import DocumentStore
-from recommender.store.latest import Omissions, Result, choose_report, choose_result
+from recommender.store.latest import Omissions, Result, choose_report, choose_result, names_of
 
 _LOG = logging.getLogger(__name__)
+_TREND_POINTS = 90
 
 
 class ContentsReader:
@@ -56,7 +65,7 @@ class ContentsReader:
         return stamp
 
     def _read(self) -> Contents:
-        """What cannot be read becomes a problem to show, and the rest is still shown."""
+        """Reads every document. One that cannot be read is shown as a problem, beside the rest."""
         launch, errors = self._launch, dict[str, RightsizerError]()
         store = DocumentStore(launch.store) if launch.store else None
         fresh_for = timedelta(seconds=launch.stale_after_seconds)
@@ -75,7 +84,7 @@ class ContentsReader:
                 own = report.model_copy(update={"recommendations": (), "findings": (), "nodes": None})
                 # A namespace that could not be read leaves the whole trend, or it would show as a fall.
                 read = namespaces_of(report) - failed_namespaces(report.findings)
-                past = trend_of((*earlier_totals(store, report), own), read)
+                past = trend_of((*_earlier_totals(store, report), own), read)
         source = report.source if report else None
         wanted = frozenset(launch.namespaces) or namespaces_of(report)
 
@@ -114,3 +123,61 @@ def _collecting(errors: dict[str, RightsizerError]) -> Iterator[None]:
     except RightsizerError as error:
         if errors.setdefault(error.cause, error) is error:
             _LOG.warning("%s", error)
+
+
+def _earlier_totals(store: DocumentStore, report: Report) -> list[Report]:
+    """Finds the earlier reports that the trend compares with this one: oldest first, one for each end.
+
+    Each has the same policy, and covers every namespace that holds GPUs now, unless that began later.
+    """
+    past = store.totals(report.source, _TREND_POINTS)
+    holders = {summary.namespace for summary in report.namespaces if summary.totals.spend.gpu_hours_held}
+    began = _beginnings((*past, report))
+    by_end = {
+        other.window.end: other
+        for other in past
+        if other.window and report.window and other.window.end < report.window.end
+        if other.policy == report.policy
+        if all(name in began and began[name] >= other.window.end for name in holders - names_of(other))
+    }
+    return [by_end[end] for end in sorted(by_end)]
+
+
+def _beginnings(reports: Iterable[Report]) -> dict[str, datetime]:
+    """Finds when each namespace first ran, if some report's metrics reach back to before that."""
+    first: dict[str, tuple[datetime, bool]] = {}
+    for report in reports:
+        span = covered(report)
+        for summary in report.namespaces:
+            if span and summary.covered:
+                seen = summary.covered.start, summary.covered.start <= span.start + ENDED_AFTER
+                first[summary.namespace] = min(seen, first.get(summary.namespace, seen))
+    return {name: start for name, (start, cut_off) in first.items() if not cut_off}
+
+
+class DashboardApp:
+    """One running dashboard. `contents_for` is the only way by which a viewer gets any of what it reads."""
+
+    def __init__(self, launch: Launch, settings: Settings) -> None:
+        self.launch = launch
+        self.catalog, self.kinds = load_catalog(settings.gpus), load_kinds(settings.kinds)
+        self.reader = ContentsReader(launch)
+        self._reviewer = AccessReviewer(require_kube(settings)) if launch.login else None
+
+    def contents_for(self, header: Callable[[str], Iterable[str]]) -> Contents:
+        """Returns what the viewer with these headers may see. Raises if that cannot be told."""
+        viewer = identify(self.launch.login, header) if self.launch.login else None
+        contents = self.reader.contents()
+        names = frozenset(self.launch.namespaces) or None
+        if viewer:
+            assert self._reviewer
+            visible = self._reviewer.visible(viewer, sorted(names or contents.namespaces))
+            names = names if visible is None else visible
+        return contents if names is None else contents.within(names)
+
+
+@functools.cache
+def open_app(launch_json: str) -> DashboardApp:
+    """Opens the app once. Streamlit runs its script anew for every page, and all those runs share it."""
+    launch = Launch.model_validate_json(launch_json)
+    return DashboardApp(launch, load_settings(launch.flags, os.environ, launch.config))

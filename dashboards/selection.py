@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import pandas as pd
 
 from models.report import Recommendation, Report
+from models.reporting.priorities import money_recoverable, recoverable
 from models.sizes import ModelName
 from recommender.formats import summaries, words
-from recommender.formats.html_figures import advice_label, gpu_type, money_recoverable, recoverable
+from recommender.formats.html_figures import advice_label, gpu_type
 
 ADVICE = {
     "stop": "Stop",
@@ -32,12 +33,12 @@ ORDERS = {
 
 
 def workload_table(report: Report, model: ModelName) -> pd.DataFrame:
-    """A row for each entry, indexed by its place in the report."""
+    """Makes a row for each entry, indexed by its place in the report."""
     return pd.DataFrame([_row(entry, report, model) for entry in report.recommendations])
 
 
 def select(table: pd.DataFrame, search: str, filters: Mapping[str, str | None], order: str) -> list[int]:
-    """The places of the entries that have every word of `search`, and each filter's value in its column."""
+    """Finds the places of the entries that have every word of `search` and each filter's value, in order."""
     for word in search.casefold().split():
         table = table[table["text"].str.contains(word, regex=False)]
     for column, value in filters.items():

@@ -13,7 +13,7 @@ from models.quantities import MIB
 from models.report import Recommendation, Run
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Window, bucket_of
 from models.usage.history import Track
-from recommender.formats.html_gauges import relative_compute
+from recommender.formats.html_figures import relative_compute
 
 # For each gauge: whether a device has it, its mean and peak, and what brings them to the gauge's unit.
 _SOURCES = {
@@ -38,7 +38,7 @@ class Series:
         return self.start + len(self.peak) * self.step
 
     def thinned(self, most: int) -> "Series":
-        """No more than `most` values. Each peak is the highest of those it stands for, so none is lost."""
+        """Reduces it to at most `most` values. Each peak is the highest of those that it stands for."""
         size = math.ceil(len(self.peak) / most)
         groups = np.arange(len(self.peak)) // size
         mean = None if self.mean is None else np.asarray(pd.Series(self.mean).groupby(groups).mean())
@@ -47,7 +47,7 @@ class Series:
         )
 
     def days(self) -> dict[float, list[float]]:
-        """By the start of each UTC day: the least, quartiles and greatest of its peaks."""
+        """Gives the least, the quartiles and the greatest of each UTC day's peaks, by the day's start."""
         days = (self.start + np.arange(len(self.peak)) * self.step) // DAY_SECONDS * DAY_SECONDS
         quartiles = pd.Series(self.peak).groupby(days).quantile(np.linspace(0, 1, 5)).unstack().dropna()
         return dict(zip(quartiles.index, quartiles.to_numpy().tolist(), strict=True))
@@ -56,7 +56,7 @@ class Series:
 def series_of(
     entry: Recommendation, tracks: Iterable[Track], window: Window, catalog: Catalog
 ) -> dict[str, Series]:
-    """By the name of its gauge; one that was never measured is absent."""
+    """Builds a series for each gauge, by the gauge's name. What was never measured is left out."""
     first, last = window.first_bucket, window.last_bucket
     runs: dict[str, list[Run]] = defaultdict(list)
     for run in entry.runs:
@@ -96,7 +96,7 @@ def _keep_highest(
 
 
 def _compute_scale(entry: Recommendation, track: Track, catalog: Catalog) -> float:
-    """Activity on a slice or card held earlier, in terms of the device held now."""
+    """Gives the factor that turns activity on an earlier slice or card into that on the device held now."""
     held = entry.current.gpu
     if held is None or track.device is None:
         return 1

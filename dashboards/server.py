@@ -13,8 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from dashboards.dashboard_app import open_app
-from dashboards.reading import ContentsReader
+from dashboards.reading import ContentsReader, open_app
 from models.errors import RightsizerError
 from recommender.dashboard_process.launch import Launch
 

@@ -1,17 +1,15 @@
 """A back-test as a table for the terminal, as Markdown or as CSV."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from models.backtest.results import RULE_TITLES, Backtest, RunScore, Score
-from models.findings import Finding
+from models.backtest.results import RULE_TITLES, Backtest, Rule
 from models.kube.job_identity import ENOUGH_RUNS
 from models.sizes import MODEL_NAMES
-from recommender.formats import words
+from models.sizing.wording import counted, listed
+from recommender.formats.blocks import Block, Section, Table, to_markdown, to_terminal
 from recommender.formats.csv_rows import Cell, write_csv
-from recommender.formats.markdown import escape, markdown_table
+from recommender.formats.layout import Page
 from recommender.formats.render import render_value
-from recommender.formats.terminal import printable
 
 _WIDTH = 80
 _MOST_OVERRUNS_NAMED = 10
@@ -21,63 +19,51 @@ _CSV_FIELDS = {
     "gpu": ("workloads", "cards", "below_seen_peak", "overruns"),
 }
 
-Rows = list[list[str]]
-
 
 def render_backtest(result: Backtest, output: str) -> str:
     if output in ("json", "yaml"):
         return render_value(result, output)
     if output == "csv":
-        rows = [
-            {
-                "rule": rule,
-                **_cells(score),
-                "source": result.source,
-                **_run_cells(result.run_totals.get(rule)),
-            }
-            for rule, score in result.totals.items()
-        ]
+        rows = [_csv_row(result, rule) for rule in result.totals]
         return write_csv(list(rows[0]), rows)
-    paragraph, table = (escape, _markdown_table) if output == "markdown" else (_wrapped, _plain_table)
-    parts = [paragraph(text) for text in dict.fromkeys(map(_noted, result.findings))]
-    parts += [paragraph(_summary(result)), table(_score_rows(result))]
-    parts.append(paragraph(" ".join(_legend(result))))
-    if result.by_confidence:
-        parts.append(table(_confidence_rows(result)))
-    parts += map(paragraph, _overrun_names(result))
+    document = [Section("", [block]) for block in _blocks(result)]
+    return to_markdown("", document) if output == "markdown" else to_terminal(document, Page(width=_WIDTH))
+
+
+def _csv_row(result: Backtest, rule: Rule) -> dict[str, Cell]:
+    row: dict[str, Cell] = {"rule": rule}
+    for resource, names in _CSV_FIELDS.items():
+        score = getattr(result.totals[rule], resource)
+        row |= {f"{resource}_{name}": getattr(score, name, None) for name in names}
+    row["source"] = result.source
+    return row | {f"batch_{name}": value for name, value in result.run_totals.get(rule) or ()}
+
+
+def _blocks(result: Backtest) -> Iterator[Block]:
+    yield from dict.fromkeys(
+        f"In {finding.namespace}: {finding.message}" if finding.namespace else finding.message
+        for finding in result.findings
+    )
+    yield from (_summary(result), _scores(result), " ".join(_legend(result)), _by_confidence(result))
+    overrun = [trial for trial in result.workloads if trial.scores["performance"].overrun]
+    if overrun:
+        names = listed([f"{trial.namespace}/{trial.name}" for trial in overrun], _MOST_OVERRUNS_NAMED)
+        yield f"Overrun under Performance: {names}. -o json has every workload."
     if result.run_totals:
-        parts += [paragraph(_run_summary(result)), table(_run_rows(result))]
-    return "\n\n".join(parts) + "\n"
-
-
-def _cells(score: Score) -> dict[str, Cell]:
-    return {
-        f"{resource}_{name}": getattr(getattr(score, resource), name, None)
-        for resource, names in _CSV_FIELDS.items()
-        for name in names
-    }
-
-
-def _run_cells(score: RunScore | None) -> dict[str, Cell]:
-    return {f"batch_{name}": value for name, value in score or ()}
-
-
-def _noted(finding: Finding) -> str:
-    return f"In {finding.namespace}: {finding.message}" if finding.namespace else finding.message
+        yield from (_run_summary(result), _run_scores(result))
 
 
 def _summary(result: Backtest) -> str:
     left_out = "; ".join(f"{count:,} with {reason}" for reason, count in result.left_out.items())
-    summary = f"Back-test of {words.counted(len(result.workloads), 'workload')}. {result.split}"
+    summary = f"Back-test of {counted(len(result.workloads), 'workload')}. {result.split}"
     return f"{summary} Left out: {left_out}." if left_out else summary
 
 
-def _score_rows(result: Backtest) -> Rows:
-    ours = result.totals["cost"]
-    rows = [["Rule"]]
-    rows[0] += ["Cores", "Unmet"] if ours.cpu else []
-    rows[0] += ["GiB", "Over"] if ours.memory else []
-    rows[0] += ["Cards", "Below peak", "GPU over"] if ours.gpu else []
+def _scores(result: Backtest) -> Table:
+    ours, header, rows = result.totals["cost"], ["Rule"], []
+    header += ["Cores", "Unmet"] if ours.cpu else []
+    header += ["GiB", "Over"] if ours.memory else []
+    header += ["Cards", "Below peak", "GPU over"] if ours.gpu else []
     for rule, score in result.totals.items():
         row = [RULE_TITLES[rule]]
         if cpu := score.cpu:
@@ -86,8 +72,8 @@ def _score_rows(result: Backtest) -> Rows:
             row += [_amount(memory.gib), f"{memory.overruns:,}"]
         if gpu := score.gpu:
             row += [_amount(gpu.cards), f"{gpu.below_seen_peak:,}", f"{gpu.overruns:,}"]
-        rows.append(row + ["-"] * (len(rows[0]) - len(row)))
-    return rows
+        rows.append(row + ["-"] * (len(header) - len(row)))
+    return Table(header, rows, numeric=True)
 
 
 def _amount(value: float) -> str:
@@ -109,54 +95,29 @@ def _legend(result: Backtest) -> Iterator[str]:
         yield "Each 15 minutes has only a mean and a peak here, so Unmet is a lower bound."
 
 
-def _confidence_rows(result: Backtest) -> Rows:
-    rows = [["Confidence", "Workloads", *(f"{RULE_TITLES[model]} overrun" for model in MODEL_NAMES)]]
+def _by_confidence(result: Backtest) -> Table:
+    header = ["Confidence", "Workloads", *(f"{RULE_TITLES[model]} overrun" for model in MODEL_NAMES)]
+    rows = []
     for level in result.by_confidence:
         counts = (level.overruns[model] for model in MODEL_NAMES)
         shares = (f"{count:,} ({count / level.workloads:.0%})" for count in counts)
         rows.append([level.confidence, f"{level.workloads:,}", *shares])
-    return rows
+    return Table(header, rows, numeric=True)
 
 
 def _run_summary(result: Backtest) -> str:
     sized, runs = result.run_totals["cost"].runs, sum(trial.runs for trial in result.run_by_run)
     return (
         f"Batch work, run by run: {sized:,} of the {runs:,} runs of "
-        f"{words.counted(len(result.run_by_run), 'workload')}, each sized on the {ENOUGH_RUNS} or more "
+        f"{counted(len(result.run_by_run), 'workload')}, each sized on the {ENOUGH_RUNS} or more "
         "that had finished before it began. A killed run is charged twice."
     )
 
 
-def _run_rows(result: Backtest) -> Rows:
-    rows = [["Rule", "Killed", "GiB-hours", "Saved"]]
+def _run_scores(result: Backtest) -> Table:
+    rows = []
     for rule, score in result.run_totals.items():
         saved = f"{1 - score.gib_hours / score.requested_gib_hours:.1%}" if score.requested_gib_hours else "-"
         killed = f"{score.killed:,} ({score.killed / score.runs:.2%})"
         rows.append([RULE_TITLES[rule], killed, _amount(score.gib_hours), saved])
-    return rows
-
-
-def _overrun_names(result: Backtest) -> Iterator[str]:
-    overrun = [trial for trial in result.workloads if trial.scores["performance"].overrun]
-    names = [f"{trial.namespace}/{trial.name}" for trial in overrun[:_MOST_OVERRUNS_NAMED]]
-    if names:
-        more = f" and {len(overrun) - len(names):,} more" if len(overrun) > len(names) else ""
-        yield f"Overrun under Performance: {', '.join(names)}{more}. -o json has every workload."
-
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False, break_long_words=False)
-
-
-def _plain_table(rows: Rows) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def line(row: Sequence[str]) -> str:
-        rest = (cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))
-        return "  ".join((row[0].ljust(widths[0]), *rest))
-
-    return "\n".join(map(line, rows))
-
-
-def _markdown_table(rows: Rows) -> str:
-    return "\n".join(markdown_table(rows[0], rows[1:]))
+    return Table(("Rule", "Killed", "GiB-hours", "Saved"), rows, numeric=True)

@@ -23,18 +23,18 @@ _OBSERVED = (
 )
 
 
-def render_csv(report: Report, entries: Iterable[Recommendation] | None = None) -> str:
-    """`entries` picks some of the report's rows; the header is there even if none is."""
+def render_csv(report: Report) -> str:
+    """Writes the report's entries. A report that has none still gets the header."""
     blank = Recommendation(
         namespace="", kind="", name="", container="", confidence="low",
         current=Size(), cost=Size(), performance=Size(),
     )  # fmt: skip
-    rows = (entry_row(report, entry) for entry in (report.recommendations if entries is None else entries))
+    rows = (entry_row(report, entry) for entry in report.recommendations)
     return write_csv(list(entry_row(report, blank)), rows)
 
 
 def write_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Cell]]) -> str:
-    """Any table, with every cell made safe to open in a spreadsheet."""
+    """Writes any table, with every cell made safe to open in a spreadsheet."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(safe_cell, columns))
@@ -57,7 +57,7 @@ def safe_cell(value: Cell) -> str:
 
 
 def entry_row(report: Report, entry: Recommendation) -> dict[str, Cell]:
-    """The cells as values, before any escaping."""
+    """Gives an entry's cells as values, before any escaping."""
     row: dict[str, Cell] = {
         **entry.key._asdict(),
         "confidence": entry.confidence,

@@ -63,16 +63,14 @@ def resource_rows(entry: Recommendation) -> list[ResourceRow]:
     for resource, (peak, latest) in measured.items():
         if resource == "gpu" and not (entry.current.gpu or entry.cost.gpu or entry.performance.gpu):
             continue
-        now, advice = (
-            _FORMATTERS[resource](entry.current),
-            [advised(entry, entry.size(m), resource) for m in MODEL_NAMES],
-        )
+        now = _FORMATTERS[resource](entry.current)
+        advice = (_advised(entry, entry.size(model), resource) for model in MODEL_NAMES)
         rows.append(ResourceRow(LABELS[resource], peak or "-", latest, now, *advice))
     return rows
 
 
-def advised(entry: Recommendation, size: Size, resource: Resource) -> str:
-    """The new value; else `kept` where a finding withholds advice, or `no change` where it is right."""
+def _advised(entry: Recommendation, size: Size, resource: Resource) -> str:
+    """Gives the new value, or `kept` if a finding withholds advice, or `no change` if the size is right."""
     text = _FORMATTERS[resource](size)
     if text != _FORMATTERS[resource](entry.current):
         return text
@@ -92,7 +90,7 @@ def used_bytes(size_bytes: float | None) -> str:
 
 
 def facts(entry: Recommendation) -> str:
-    """`3 pods, A100-40GB, high confidence`."""
+    """Describes an entry in brief: `3 pods, A100-40GB, high confidence`."""
     seen = entry.observed
     pods = entry.placement.replicas or seen.pods
     repeats = entry.pool is not None or entry.kind == "CronJob"
@@ -107,7 +105,7 @@ def facts(entry: Recommendation) -> str:
 
 
 def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
-    """GPU-hours, money, availability and slowdown: once if the models agree, else `cost / performance`."""
+    """Lists GPU-hours, money, availability and slowdown, as `cost / performance` where the models differ."""
     if entry.spend.gpu_hours_idle:
         money = [words.money(entry.spend.money_idle, prices)] if entry.spend.money_idle else []
         how = "if stopped" if entry.should_stop else "idle"
@@ -129,7 +127,7 @@ def saving_lines(entry: Recommendation, prices: Prices | None) -> list[str]:
 
 
 def _availability(entry: Recommendation, outcomes: list[Outcome]) -> list[str]:
-    """Said where a GPU changes or something is in the way; new CPU and memory usually just work."""
+    """Says whether the new size can run, but only if the GPU changes or something is in the way."""
     states = [
         outcome.availability
         for model, outcome in zip(MODEL_NAMES, outcomes, strict=True)
@@ -145,7 +143,7 @@ def _pair(texts: list[str]) -> str:
 
 
 def needs_reading(entry: Recommendation, finding: Finding) -> bool:
-    """Whether a short report spells this finding out: it explains missing advice, or calls for action."""
+    """True if a short report spells this finding out: it explains missing advice or calls for action."""
     if finding.code == FindingCode.NOT_SCHEDULABLE:
         return any(outcome.availability == "blocked" for outcome in entry.outcomes.values())
     return bool(finding.keeps) or finding.code in _URGENT

@@ -1,30 +1,19 @@
-"""The sums and labels that the HTML report and the dashboard both draw. They come from the report alone."""
+"""The sums, labels and gauges that the HTML report and the dashboard both draw, from the report alone."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from operator import attrgetter
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from models.costs.totals import add_known, totals_of
-from models.findings import Finding, FindingCode
+from models.devices.catalog import Catalog, GpuModel
+from models.findings import FindingCode
+from models.quantities import MIB, describe_bytes
 from models.report import Recommendation, Report, Totals
-from models.reporting.coverage import ENDED_AFTER, was_just_stopped
-from models.sizes import ModelName
-from recommender.formats import words
-
-Tone = Literal["good", "warn", "bad", "info", "plain"]
-
-
-# The gravest first.
-_RISKS: dict[str, str] = {
-    FindingCode.REGRESSED: "Regressed",
-    FindingCode.OOM_KILLED: "Ran out of memory",
-    FindingCode.CRASH_LOOPING: "Crash-looping",
-    FindingCode.CPU_STARVED: "Starved of CPU",
-}
+from models.reporting.coverage import was_just_stopped
+from models.reporting.priorities import has_ended, risk_of
+from models.sizes import Gpu, ModelName, Size
+from recommender.formats import summaries, words
 
 
 @dataclass(frozen=True)
@@ -56,7 +45,7 @@ class GpuHours:
 
     @property
     def recoverable(self) -> float | None:
-        """Unknown, and not zero, where no GPU was measured."""
+        """Adds up idle and oversized hours. The sum is unknown, not zero, where no GPU was measured."""
         total = self.idle + self.resizing
         return total if total or self.used is not None else None
 
@@ -67,7 +56,7 @@ class GpuHours:
 
     @property
     def parts(self) -> dict[str, float]:
-        """A bar's segments, which add up to what was held."""
+        """Splits the hours that were held into the segments of a bar."""
         left, parts = self.held or 0, {}
         for name, hours in (("unmeasured", self.unmeasured), ("used", self.used), ("free", self.recoverable)):
             parts[name] = min(max(hours or 0, 0), left)
@@ -78,7 +67,7 @@ class GpuHours:
 class AdviceLabel(NamedTuple):
     action: Literal["stop", "gpu", "fix", "resize", "keep", "none", "ended"]
     label: str
-    tone: Tone
+    tone: Literal["good", "warn", "bad", "info", "plain"]
 
 
 def hours_of(entries: Sequence[Recommendation], model: ModelName) -> GpuHours:
@@ -104,7 +93,7 @@ def gpu_type(entry: Recommendation) -> str:
 def _grouped(
     entries: Iterable[Recommendation], name_of: Callable[[Recommendation], str], model: ModelName, most: int
 ) -> list[tuple[str | None, GpuHours]]:
-    """The groups that held GPUs, largest first. Past `most`, the last, named None, holds the rest."""
+    """Sums each group that held GPUs, largest first. Groups beyond `most` are summed under the name None."""
     groups: dict[str | None, list[Recommendation]] = defaultdict(list)
     for entry in entries:
         groups[name_of(entry)].append(entry)
@@ -116,35 +105,8 @@ def _grouped(
     return [(name, hours_of(groups[name], model)) for name in names]
 
 
-def recoverable(entry: Recommendation, model: ModelName) -> float | None:
-    outcome = entry.outcomes.get(model)
-    return add_known([entry.spend.gpu_hours_idle, outcome.gpu_hours_saved if outcome else None])
-
-
-def money_recoverable(entry: Recommendation, model: ModelName) -> float | None:
-    outcome = entry.outcomes.get(model)
-    return add_known([entry.spend.money_idle, outcome.money_saved if outcome else None])
-
-
-def most_recoverable_first(entries: Iterable[Recommendation], model: ModelName) -> list[Recommendation]:
-    """Ties keep the report's order."""
-    return sorted(entries, key=lambda entry: -max(recoverable(entry, model) or 0, 0))
-
-
-def last_ran(entry: Recommendation, report: Report) -> datetime | None:
-    """None if it still ran at the end of the window, or has no history."""
-    end = max((run.end for run in entry.runs), default=None)
-    return end if end and report.window and end < report.window.end - ENDED_AFTER else None
-
-
-def has_ended(entry: Recommendation, report: Report) -> bool:
-    """Nothing is left to resize. Batch work, and what is scaled to zero, may run again."""
-    gone = entry.target is None and not entry.placement.replicas and entry.lifecycle != "batch"
-    return was_just_stopped(entry) or (gone and last_ran(entry, report) is not None)
-
-
 def advice_label(entry: Recommendation, report: Report, model: ModelName) -> AdviceLabel:
-    """The one thing to do about an entry."""
+    """Names the one thing to do about an entry."""
     if has_ended(entry, report):
         return AdviceLabel("ended", "Stopped" if was_just_stopped(entry) else "Ended", "plain")
     if entry.has(FindingCode.GPU_IDLE) and not entry.has(FindingCode.REGRESSED):
@@ -156,14 +118,9 @@ def advice_label(entry: Recommendation, report: Report, model: ModelName) -> Adv
         return AdviceLabel("gpu", "Change GPU", "info")
     if advised != entry.current:
         return AdviceLabel("resize", "Resize", "good")
-    if withholding(entry):
+    if summaries.withholding(entry):
         return AdviceLabel("none", "No advice", "plain")
     return AdviceLabel("keep", "Keep", "plain")
-
-
-def withholding(entry: Recommendation) -> list[Finding]:
-    """The findings because of which some resource gets no advice."""
-    return [finding for finding in entry.findings if finding.keeps]
 
 
 def idle_label(entry: Recommendation) -> str:
@@ -171,55 +128,95 @@ def idle_label(entry: Recommendation) -> str:
     return remedy[0].upper() + remedy[1:]
 
 
-def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendation]:
-    """What frees the most GPU-hours or, after those, the most money."""
+@dataclass(frozen=True)
+class Level:
+    """A size, as a height on the resource's scale."""
 
-    def gain(entry: Recommendation) -> tuple[float, float]:
-        return recoverable(entry, model) or 0, money_recoverable(entry, model) or 0
+    whose: str  # current, cost or performance
+    value: float
+    text: str
 
-    useful = (
-        entry for entry in report.recommendations if gain(entry) > (0, 0) and not has_ended(entry, report)
+
+@dataclass(frozen=True)
+class UsageGauge:
+    """One resource's use beside its current and advised sizes, on one scale."""
+
+    name: str  # gpu, gpu-memory, cpu or memory
+    title: str
+    format: Callable[[float], str]
+    mean: float | None
+    peak: float | None
+    levels: tuple[Level, ...]
+
+    @property
+    def top(self) -> float:
+        return max([self.mean or 0, self.peak or 0, *(level.value for level in self.levels)]) or 1
+
+
+def gauges_of(entry: Recommendation, catalog: Catalog) -> list[UsageGauge]:
+    """GPU activity is a share of the device held now, CPU is in cores, and both memories are in bytes."""
+    seen, card = entry.observed, catalog.find(entry.gpu_model)
+    cpu = _levels(entry, lambda size: size.reserved_cores, lambda size: words.cores(size.reserved_cores))
+    memory = _levels(entry, _memory_ceiling, lambda size: words.memory(_memory_ceiling(size)))
+    host = [
+        UsageGauge("cpu", "CPU", _cores, seen.cpu_mean_cores, seen.cpu_peak_cores, cpu),
+        UsageGauge("memory", "Memory", describe_bytes, None, seen.memory_peak_bytes, memory),
+    ]
+    held = entry.current.gpu
+    if held is None:
+        return host
+
+    def name(size: Size) -> str:
+        return words.gpu(size.gpu)
+
+    compute = _levels(entry, lambda size: relative_compute(size.gpu, held, card), name)
+    room = _levels(entry, lambda size: _gpu_memory_bytes(size.gpu, card), name)
+    room = tuple(replace(level, text=describe_bytes(level.value)) for level in room)
+    peak = None if seen.gpu_memory_peak_mib is None else seen.gpu_memory_peak_mib * MIB
+    return [
+        UsageGauge("gpu", "GPU activity", words.percent, seen.gpu_mean_share, seen.gpu_peak_share, compute),
+        UsageGauge("gpu-memory", "GPU memory", describe_bytes, None, peak, room),
+        *host,
+    ]
+
+
+def relative_compute(gpu: Gpu | None, held: Gpu, card: GpuModel | None) -> float | None:
+    """Divides a device's compute by that of the one held now. Returns None if the catalogue cannot say."""
+    if gpu is None or (not gpu.is_exclusive and gpu != held):
+        return None
+    if gpu.profile == held.profile:
+        return 1.0
+    if card is None or any(device.profile and not card.profile(device.profile) for device in (gpu, held)):
+        return None
+    return card.sm_share(card.profile(gpu.profile)) / card.sm_share(card.profile(held.profile))
+
+
+def _levels(
+    entry: Recommendation, value_of: Callable[[Size], float | None], text_of: Callable[[Size], str]
+) -> tuple[Level, ...]:
+    sizes = {"current": entry.current, "performance": entry.performance, "cost": entry.cost}
+    values = {whose: value_of(size) for whose, size in sizes.items()}
+    return tuple(Level(whose, value, text_of(sizes[whose])) for whose, value in values.items() if value)
+
+
+def _cores(amount: float) -> str:
+    return f"{amount:.3g} cores" if 0.01 <= amount < 1000 else words.cores(amount)
+
+
+def _memory_ceiling(size: Size) -> int | None:
+    return size.memory_limit_bytes or size.memory_request_bytes
+
+
+def _gpu_memory_bytes(gpu: Gpu | None, card: GpuModel | None) -> float | None:
+    if gpu and gpu.share and gpu.share.memory_mib:
+        return gpu.share.memory_mib * MIB
+    if gpu is None or card is None:
+        return None
+    profile = card.profile(gpu.profile)
+    if gpu.profile and not profile:
+        return None
+    # Time-slicing and MPS divide time; the figures are the whole device's.
+    fraction = (
+        gpu.share.fraction if gpu.share and gpu.share.by not in ("time-slicing", "mps", "dra") else None
     )
-    return heapq.nlargest(most, useful, key=gain)
-
-
-def growth(report: Report, model: ModelName) -> tuple[int, float]:
-    """How many containers are advised more GPU, and the GPU-hours that this takes off the total."""
-    added = [-hours for entry in report.recommendations if (hours := recoverable(entry, model) or 0) < 0]
-    return len(added), sum(added)
-
-
-def risk_of(entry: Recommendation) -> str:
-    return next((label for code, label in _RISKS.items() if entry.has(code)), "")
-
-
-def at_risk(report: Report) -> list[Recommendation]:
-    """What regressed first, and otherwise in the report's order."""
-    risky = (entry for entry in report.recommendations if risk_of(entry) and not has_ended(entry, report))
-    return sorted(risky, key=lambda entry: not entry.has(FindingCode.REGRESSED))
-
-
-def idle_entries(report: Report) -> list[Recommendation]:
-    idle = (
-        entry
-        for entry in report.recommendations
-        if entry.has(FindingCode.GPU_IDLE) and not was_just_stopped(entry)
-    )
-    return sorted(idle, key=lambda entry: -(entry.spend.gpu_hours_idle or 0))
-
-
-def coming_stops(report: Report) -> list[Recommendation]:
-    """What `reclaim` has warned that it will stop, soonest first."""
-    warned = (entry for entry in idle_entries(report) if entry.stop_at and entry.should_stop)
-    return sorted(warned, key=attrgetter("stop_at"))
-
-
-def card_count(cards: float) -> str:
-    """`26`, `25.9`."""
-    return f"{cards:,.1f}".removesuffix(".0")
-
-
-def gpus(amount: float) -> str:
-    """`1 GPU`, `2.5 GPUs`."""
-    number = words.hours(amount)
-    return f"{number} {'GPU' if number == '1' else 'GPUs'}"
+    return (profile.usable_mib if profile else card.memory_mib) * MIB * (fraction or 1)

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from recommender.formats.terminal import printable
 
-WIDTH = 100
 _GAP = "  "
 _COMMAND = re.compile(r"`([^`]*)`[.,]?")
 _ARGUMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
@@ -23,9 +23,10 @@ def columns_of(text: str) -> int:
 
 @dataclass(frozen=True)
 class Page:
-    """Characters that the encoding lacks are spelt out before anything is measured."""
+    """Lays text out for one terminal. Characters that its encoding lacks are spelt out as escapes."""
 
     encoding: str = "utf-8"
+    width: int = 100
 
     def safe(self, text: str) -> str:
         if text.isascii() and text.isprintable():
@@ -33,51 +34,56 @@ class Page:
         return printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def wrap(self, text: str, first: str = "", rest: str | None = None) -> list[str]:
-        """`first` and `rest` are the indents of the first line and of the others."""
+        """Wraps a paragraph. `first` goes before its first line, and `rest` before the others."""
         rest = " " * len(first) if rest is None else rest
-        text, room = self.safe(text), WIDTH - len(rest)
+        text, room = self.safe(text), self.width - len(rest)
         lines: list[str] = []
         done = 0
         for command in _COMMAND.finditer(text):
             if len(command[0]) > room:
                 before = text[done : command.start()].strip()
-                lines += _fold(before, room if lines else WIDTH - len(first), room) if before else []
+                lines += _fold(before, room if lines else self.width - len(first), room) if before else []
                 lines += _continued(command[1], room)
                 done = command.end()
         if not done or text[done:].strip():
-            lines += _fold(text[done:].strip(), room if lines else WIDTH - len(first), room)
+            lines += _fold(text[done:].strip(), room if lines else self.width - len(first), room)
         return [((rest if index else first) + line).rstrip() for index, line in enumerate(lines)]
 
     def command(self, text: str, indent: str) -> list[str]:
-        """A command on lines of its own, so that it pastes."""
-        return [indent + line for line in _continued(self.safe(text), WIDTH - len(indent))]
+        """Puts a command on lines of its own, so that it can be pasted."""
+        return [indent + line for line in _continued(self.safe(text), self.width - len(indent))]
 
     def widths(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[int]:
-        """Each column as wide as its cells; the widest give way until the row fits."""
+        """Makes each column as wide as its cells, then narrows the widest until a row fits."""
         widths = [
             max(columns_of(self.safe(cell)) for cell in set(cells)) for cells in zip(*rows, strict=True)
         ]
-        widths = [min(width, WIDTH) for width in widths]
-        while indent + sum(widths) + len(_GAP) * (len(widths) - 1) > WIDTH:
+        widths = [min(width, self.width) for width in widths]
+        while indent + sum(widths) + len(_GAP) * (len(widths) - 1) > self.width:
             widths[widths.index(max(widths))] -= 1
         return widths
 
-    def row(self, cells: Sequence[str], widths: Sequence[int], indent: int = 0) -> Iterator[str]:
+    def row(
+        self, cells: Sequence[str], widths: Sequence[int], indent: int, numeric: bool = False
+    ) -> list[str]:
+        """Lays out one row of a table. `numeric` aligns all cells but the first to the right."""
         folded = [_fold(self.safe(cell), width, width) for cell, width in zip(cells, widths, strict=True)]
-        for line in range(max(map(len, folded))):
-            parts = (cell[line] if line < len(cell) else "" for cell in folded)
-            padded = (
-                part + " " * (width - columns_of(part)) for part, width in zip(parts, widths, strict=True)
-            )
-            yield (" " * indent + _GAP.join(padded)).rstrip()
+        lines = []
+        for parts in zip_longest(*folded, fillvalue=""):
+            line = " " * indent
+            for column, part in enumerate(parts):
+                padding = " " * (widths[column] - columns_of(part))
+                line += (padding + part if numeric and column else part + padding) + _GAP
+            lines.append(line.rstrip())
+        return lines
 
-    def grid(self, rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
+    def grid(self, rows: Sequence[Sequence[str]], indent: int, numeric: bool) -> list[str]:
         widths = self.widths(rows, indent)
-        return [line for cells in rows for line in self.row(cells, widths, indent)]
+        return [line for cells in rows for line in self.row(cells, widths, indent, numeric)]
 
 
 def _continued(command: str, width: int) -> list[str]:
-    """A command too long for a line stands alone, broken only where a shell lets it be, so that it pastes."""
+    """Breaks a command between its arguments, with backslashes, so that a shell still reads it as one."""
     lines = [" "]
     for argument in _ARGUMENT.findall(command):
         if lines[-1].strip() and columns_of(f"{lines[-1]} {argument} \\") > width:

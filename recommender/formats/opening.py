@@ -2,16 +2,16 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import replace
 
 from models.devices.catalog import load_catalog
 from models.findings import FindingCode
 from models.report import Recommendation, Report
 from models.reporting.cards import Cards, accepted_hours, count_cards
+from models.reporting.priorities import at_risk, gain_of, has_ended, risk_of
 from models.sizes import Gpu, ModelName
-from recommender.formats import html_figures as figures
 from recommender.formats import status_words, words
+from recommender.formats.blocks import Item, Prose, Section, Strong
 
 _MODEL: ModelName = "performance"
 _MOST_RISKS, _MOST_STEPS = 3, 5
@@ -20,86 +20,55 @@ _APPLY = f"recommend apply --report {_REPORT}"
 _PLAN = f"recommend plan --report {_REPORT}"
 
 
-class NextStep(NamedTuple):
-    text: str
-    command: str
-
-
-class Opening(NamedTuple):
-    cards: list[str]
-    sections: list[tuple[str, list[NextStep]]]
-    closing: list[str]
-
-
-def opening_of(report: Report) -> Opening:
-    risks = figures.at_risk(report)
-    useful = (
-        entry
-        for entry in report.recommendations
-        if gain_of(entry) > (0, 0) and not figures.has_ended(entry, report)
-    )
-    more = f" (the first {_MOST_RISKS} of {len(risks)})" if len(risks) > _MOST_RISKS else ""
-    sections = [
-        (f"At risk{more}", [_risk(entry, report) for entry in risks[:_MOST_RISKS]]),
-        ("Do this first", _steps(useful, report)),
+def opening_of(report: Report) -> list[Section]:
+    risky = at_risk(report)
+    risks, steps = [_risk(entry, report) for entry in risky[:_MOST_RISKS]], _steps(report)
+    more = f" (the first {_MOST_RISKS} of {len(risky)})" if len(risky) > _MOST_RISKS else ""
+    cards = count_cards(report, _MODEL, load_catalog())
+    uses_file = any(_REPORT in (item.command or "") for item in (*risks, *steps))
+    how = f"To make {_REPORT}, run this with `-o json > {_REPORT}`. `apply` needs --yes to act."
+    return [
+        Section("", [Strong(_cards_line(cards))] if cards.held else []),
+        Section(f"At risk{more}", risks),
+        Section("Do this first", steps),
+        Section("", [Prose(how)] if uses_file else []),
     ]
-    uses_file = any(_REPORT in action.command for _, actions in sections for action in actions)
-    return Opening(
-        _card_lines(count_cards(report, _MODEL, load_catalog())),
-        [(title, actions) for title, actions in sections if actions],
-        [f"To make {_REPORT}, run this with `-o json > {_REPORT}`. `apply` needs --yes to act."] * uses_file,
-    )
 
 
-def _steps(entries: Iterable[Recommendation], report: Report) -> list[NextStep]:
-    """The biggest gains. All that the same plan serves share one step."""
-    steps: list[NextStep] = []
-    served: dict[str, list[float]] = defaultdict(list)  # by a plan's command, the GPU-hours of each entry
-    for entry in sorted(entries, key=gain_of, reverse=True):
-        step = _step(entry, report)
-        if step.command not in served:
-            steps.append(step)
-        if step.command.startswith(_PLAN):
-            served[step.command].append(gain_of(entry)[0])
+def _steps(report: Report) -> list[Item]:
+    """Lists the biggest gains. All the entries that the same plan serves share one step."""
+    steps: list[Item] = []
+    served: dict[str | None, list[float]] = defaultdict(list)  # by a plan's command, each entry's GPU-hours
+    for entry in sorted(report.recommendations, key=gain_of, reverse=True):
+        if gain_of(entry) > (0, 0) and not has_ended(entry, report):
+            step = _step(entry, report)
+            if step.command not in served:
+                steps.append(step)
+            if step.command and step.command.startswith(_PLAN):
+                served[step.command].append(gain_of(entry)[0])
     return [_with_others(step, served[step.command][1:]) for step in steps[:_MOST_STEPS]]
 
 
-def _with_others(step: NextStep, hours: list[float]) -> NextStep:
+def _with_others(step: Item, hours: list[float]) -> Item:
     more = f" The same plan serves {len(hours):,} more ({words.hours(sum(hours))} GPU-hours)."
-    return step._replace(text=step.text + more) if hours else step
+    return replace(step, text=step.text + more) if hours else step
 
 
-def _card_lines(cards: Cards) -> list[str]:
-    if not cards.held:
-        return []
+def _cards_line(cards: Cards) -> str:
     ways = {
         "by stopping what is idle": cards.idle,
         "by resizing": cards.resizing,
         "by alternatives": cards.alternatives,
     }
-    parts = ", ".join(
-        f"{figures.card_count(amount)} {way}" for way, amount in ways.items() if abs(amount) >= 0.05
-    )
-    freed = (
-        f"Can be freed: {figures.card_count(cards.can_be_freed)} ({parts})."
-        if cards.can_be_freed >= 0.05
-        else "This advice frees none."
-    )
-    unknown = f" Not counted: {words.counted(cards.uncounted, 'container')} with an unknown share." * bool(
-        cards.uncounted
-    )
-    return [f"Cards held: {figures.card_count(cards.held)}. {freed}{unknown}"]
-
-
-def gain_of(entry: Recommendation) -> tuple[float, float]:
-    """GPU-hours, then money. An idle model server frees only what an alternative of its own does."""
-    waits = entry.has(FindingCode.GPU_IDLE) and entry.model_server
-    hours = 0 if waits else figures.recoverable(entry, _MODEL) or 0
-    return max(hours, accepted_hours(entry)), 0 if waits else figures.money_recoverable(entry, _MODEL) or 0
-
-
-def _name(entry: Recommendation) -> str:
-    return f"{entry.namespace} {words.workload(entry)}"
+    parts = ", ".join(f"{words.card_count(count)} {way}" for way, count in ways.items() if abs(count) >= 0.05)
+    line = f"Cards held: {words.card_count(cards.held)}."
+    if cards.can_be_freed >= 0.05:
+        line += f" Can be freed: {words.card_count(cards.can_be_freed)} ({parts})."
+    else:
+        line += " This advice frees none."
+    if cards.uncounted:
+        line += f" Not counted: {words.counted(cards.uncounted, 'container')} with an unknown share."
+    return line
 
 
 def explain_command(entry: Recommendation, report: Report) -> str:
@@ -109,14 +78,16 @@ def explain_command(entry: Recommendation, report: Report) -> str:
     return f"recommend explain {'NAME' if entry.name.startswith('-') else shlex.quote(entry.name)} {source}"
 
 
-def _risk(entry: Recommendation, report: Report) -> NextStep:
+def _risk(entry: Recommendation, report: Report) -> Item:
     if harm := next((change for change in reversed(entry.changes) if change.needs_restoring), None):
-        text = f"{_name(entry)}: regressed; it had {words.size(harm.before)}. {status_words.why(harm)}"
-        return NextStep(text, harm.restore_command or explain_command(entry, report))
-    return NextStep(f"{_name(entry)}: {figures.risk_of(entry)}.", explain_command(entry, report))
+        text = (
+            f"{words.full_name(entry)}: regressed; it had {words.size(harm.before)}. {status_words.why(harm)}"
+        )
+        return Item(text, command=harm.restore_command or explain_command(entry, report))
+    return Item(f"{words.full_name(entry)}: {risk_of(entry)}.", command=explain_command(entry, report))
 
 
-def _step(entry: Recommendation, report: Report) -> NextStep:
+def _step(entry: Recommendation, report: Report) -> Item:
     hours, money = gain_of(entry)
     gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
     advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
@@ -140,21 +111,21 @@ def _step(entry: Recommendation, report: Report) -> NextStep:
         if availability in ("repartition", "blocked"):
             what += f", {words.AVAILABILITY[availability]}"
             command = _PLAN if availability == "repartition" else explain_command(entry, report)
-    doubt = ", low confidence" * (entry.confidence == "low" and not entry.should_stop)
+    doubt = ", low confidence" if entry.confidence == "low" and not entry.should_stop else ""
     if doubt and command.startswith(_APPLY):  # which would refuse it
         command = explain_command(entry, report)
-    return NextStep(f"{_name(entry)}: {what} ({gain}{doubt}).", command)
+    return Item(f"{words.full_name(entry)}: {what} ({gain}{doubt}).", command=command)
 
 
 def _is_new_slice(gpu: Gpu | None, report: Report) -> bool:
-    """Whether the nodes are known, and none offers it."""
+    """True if it is a slice, the nodes are known, and none of them offers it."""
     if not (gpu and gpu.profile and report.nodes):
         return False
     return not any(node.gpus.get(gpu.resource) for node in report.nodes)
 
 
 def _change(entry: Recommendation, report: Report) -> str:
-    """`apply` for a live service; `patch` for what only its next manifest can change."""
+    """Gives `apply` for a live service, and `patch` for what only its next manifest can change."""
     if report.source == "files" or entry.target is None or entry.lifecycle != "service" or entry.claim:
         like = f" --like={shlex.quote(entry.name)}" if report.source == "files" else ""
         return f"recommend patch --report {_REPORT} -f MANIFEST{like}"

@@ -6,14 +6,14 @@ from models.devices.nvidia import WHOLE_GPU
 from models.devices.requests import annotation_changes, resource_changes
 from models.findings import FindingCode
 from models.report import Recommendation
-from models.sizes import ModelName, Size
+from models.sizes import Size
 from recommender.formats import words, yaml_text
 from recommender.formats.terminal import printable
 
 
-def resources_block(entry: Recommendation, model: ModelName = "performance") -> list[str]:
-    """The whole size, with a comment for what must be set outside the block. Empty if nothing is known."""
-    size = entry.size(model)
+def resources_block(entry: Recommendation) -> list[str]:
+    """Writes the performance model's size, with a comment for what must be set outside the block."""
+    size = entry.performance
     if entry.has(FindingCode.CARD_TOO_SMALL) or not (resources := resource_changes({}, size)):
         return []
     notes = (f"# {printable(note)}" for note in _outside_the_block(entry, size))
@@ -21,17 +21,13 @@ def resources_block(entry: Recommendation, model: ModelName = "performance") -> 
 
 
 def titled_blocks(entries: Iterable[Recommendation]) -> list[str]:
-    """A block for each entry, under a comment that names it."""
-    return [
-        line
-        for entry in entries
-        if (block := resources_block(entry))
-        for line in (
-            "",
-            printable(f"# {words.workload(entry)}: performance model, {entry.confidence} confidence"),
-            *block,
-        )
-    ]
+    """Writes a block for each entry, after a blank line and a comment that names it."""
+    lines = []
+    for entry in entries:
+        if block := resources_block(entry):
+            title = f"# {words.workload(entry)}: performance model, {entry.confidence} confidence"
+            lines += ["", printable(title), *block]
+    return lines
 
 
 def _outside_the_block(entry: Recommendation, size: Size) -> list[str]:

@@ -7,7 +7,7 @@ from models.report import Report
 
 
 def report_schema() -> str:
-    """Open to unknown fields and lenient about those with defaults, so that it holds for every release."""
+    """Writes a schema that every release meets: unknown fields are allowed, and defaults optional."""
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
     schema["required"] = ["schema_version", *schema["required"]]
     for definition in (schema, *schema["$defs"].values()):

@@ -5,7 +5,9 @@ from models.followup.status import ChangeStatus, RealSaving, Status
 from models.size_changes import SizeChange
 from models.sizes import Resource, Size
 from recommender.formats import words
+from recommender.formats.blocks import Table
 
+TITLE = "What came of each change of size"
 NO_CHANGES = "No size changed in this window."
 SYNTHETIC = "Synthetic data: this is the built-in demo cluster, and nothing here was measured."
 METHOD = (
@@ -14,10 +16,6 @@ METHOD = (
 )
 TONES = {"regressed": "bad", "regressed, restored": "warn", "too-early": "plain", "ok": "good"}
 _BY = {"apply": "by apply", "webhook": "by the webhook", "other": "by Git or a person"}
-
-
-def workload(change: ChangeStatus) -> str:
-    return " ".join(filter(None, (f"{change.kind}/{change.name}", change.role, change.container)))
 
 
 def verdict(change: ChangeStatus) -> str:
@@ -29,7 +27,7 @@ def when(change: ChangeStatus) -> str:
 
 
 def moves(change: ChangeStatus) -> list[tuple[str, str]]:
-    """Each resource that changed, before and after."""
+    """Gives the amount before and after, for each resource that changed."""
     return [
         (_amount(change.before, name), _amount(change.after, name))
         for name in differing(change.before, change.after)
@@ -42,27 +40,24 @@ def _amount(size: Size, resource: Resource) -> str:
     return f"CPU {words.cpu_of(size)}" if resource == "cpu" else f"memory {words.memory_of(size)}"
 
 
-def moved(change: ChangeStatus) -> str:
-    return ", ".join(f"{before} -> {after}" for before, after in moves(change))
-
-
 def why(change: SizeChange) -> str:
-    """The reason for its verdict, and what to do where no command restores it."""
-    by_hand = change.needs_restoring and not change.restore_command
-    return change.reason + " It has opted out of advice, so restore it by hand." * by_hand
+    """Gives the reason for its verdict, and says what to do if no command restores it."""
+    if change.needs_restoring and not change.restore_command:
+        return f"{change.reason} It has opted out of advice, so restore it by hand."
+    return change.reason
 
 
 def saved(change: ChangeStatus, status: Status) -> str:
     saving = change.saving
     if saving is None or (saving.gpu_hours is None and saving.money is None):
         return "not counted"
-    amounts = [f"{words.hours(saving.gpu_hours)} GPU-hours"] * bool(saving.gpu_hours)
-    amounts += [words.money(saving.money, status.prices)] * bool(saving.money)
-    return ", ".join(amounts) or "nothing"
+    hours = f"{words.hours(saving.gpu_hours)} GPU-hours" if saving.gpu_hours else ""
+    money = words.money(saving.money, status.prices) if saving.money else ""
+    return ", ".join(filter(None, (hours, money))) or "nothing"
 
 
 def tally(status: Status) -> str:
-    """`4 changes: 3 regressed, 1 ok.`"""
+    """Counts the verdicts: `4 changes: 3 regressed, 1 ok.`"""
     verdicts = [verdict(change) for change in status.changes]
     counts = (f"{verdicts.count(name)} {name.replace(',', ' and')}" for name in TONES if name in verdicts)
     return f"{words.counted(len(verdicts), 'change')}: {', '.join(counts)}." if verdicts else NO_CHANGES
@@ -72,31 +67,30 @@ def cards(saving: RealSaving) -> str:
     return f"{saving.cards_before} before, {saving.cards_after} now"
 
 
+def _hours_and_money(hours: float | None, money: float | None, status: Status) -> str:
+    text = f"{words.hours(hours)} GPU-hours"
+    return text if money is None else f"{text} and {words.money(money, status.prices)}"
+
+
 def stops(status: Status) -> list[str]:
     stopped = status.stopped_idle
-    money = "" if stopped.money is None else f" and {words.money(stopped.money, status.prices)}"
-    return [
-        f"Stopped by reclaim, and counted apart: {words.counted(stopped.workloads, 'idle workload')}, which "
-        f"freed {words.counted(stopped.cards, 'card')}, {words.hours(stopped.gpu_hours)} GPU-hours{money}."
-    ] * bool(stopped.workloads)
+    count, freed = words.counted(stopped.workloads, "idle workload"), words.counted(stopped.cards, "card")
+    saving = _hours_and_money(stopped.gpu_hours, stopped.money, status)
+    line = f"Stopped by reclaim, and counted apart: {count}, which freed {freed}, {saving}."
+    return [line] if stopped.workloads else []
 
 
 def headline(status: Status) -> list[str]:
-    if not status.changes:
-        return [NO_CHANGES, *stops(status)]
-    saving = status.saving
-    money = "" if saving.money is None else f" and {words.money(saving.money, status.prices)}"
-    return [
-        *[f"Cards in use by the resized workloads: {cards(saving)}."]
-        * bool(saving.cards_before or saving.cards_after),
-        f"Saved so far: {words.hours(saving.gpu_hours)} GPU-hours{money}.",
-        tally(status),
-        *stops(status),
-    ]
+    saving, lines = status.saving, []
+    if status.changes:
+        if saving.cards_before or saving.cards_after:
+            lines.append(f"Cards in use by the resized workloads: {cards(saving)}.")
+        lines.append(f"Saved so far: {_hours_and_money(saving.gpu_hours, saving.money, status)}.")
+    return [*lines, tally(status), *stops(status)]
 
 
 def caveats(status: Status) -> list[str]:
-    """What a reader must know before quoting the saving."""
+    """Lists what a reader must know before quoting the saving."""
     saving, lines = status.saving, []
     if saving.gpu_hours_regressed > 0:
         lines.append(
@@ -114,10 +108,8 @@ def caveats(status: Status) -> list[str]:
 
 
 def scope(status: Status) -> list[str]:
-    return [
-        *[SYNTHETIC] * (status.source == "demo"),
-        *([words.period(status.window)] if status.window else []),
-    ]
+    lines = [SYNTHETIC] if status.source == "demo" else []
+    return [*lines, words.period(status.window)] if status.window else lines
 
 
 def price_note(status: Status) -> str:
@@ -125,10 +117,10 @@ def price_note(status: Status) -> str:
     return f"Prices: {prices.source}, {prices.date}." if prices and status.saving.money is not None else ""
 
 
-def namespace_rows(status: Status) -> list[tuple[str, ...]]:
-    """With its header. Empty unless there are several."""
+def namespace_table(status: Status) -> Table:
+    """Gives the saving in each namespace. The table has no rows unless there are several."""
     rows = [
         (name, cards(saving), words.hours(saving.gpu_hours), words.money(saving.money, status.prices))
         for name, saving in status.namespaces.items()
     ]
-    return [("Namespace", "Cards", "GPU-hours saved", "Money saved"), *rows] if len(rows) > 1 else []
+    return Table(("Namespace", "Cards", "GPU-hours saved", "Money saved"), rows if len(rows) > 1 else [])

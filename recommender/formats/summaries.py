@@ -1,15 +1,19 @@
 """What a whole report comes to, in words and rows that every format for people shares."""
 
+from collections.abc import Iterable
+from datetime import timedelta
+
 from models.findings import Finding, FindingCode
 from models.report import NamespaceSummary, Recommendation, Report, Savings, span_of
 from models.sizes import MODEL_NAMES
 from recommender.formats import words
+from recommender.formats.blocks import Item, Table
 
 SYNTHETIC = "SYNTHETIC DATA: this is the built-in demo cluster, and nothing here was measured."
 # True of most entries, and rarely a reason to act. JSON, YAML, CSV and `explain` keep them.
 QUIET_CODES = frozenset({FindingCode.QOS_CHANGES, FindingCode.SLICE_LATENCY})
 _NAMESPACES_NAMED = 5
-_SHORTER_BY_SECONDS = 3600  # runs are only known to the nearest 15 minutes
+_SHORTER_BY = timedelta(hours=1)  # runs are only known to the nearest 15 minutes
 
 
 def title(report: Report) -> str:
@@ -22,7 +26,7 @@ def title(report: Report) -> str:
 
 
 def heading_lines(report: Report) -> list[str]:
-    """Where the data is from, and the time that it really covers."""
+    """Says where the data is from, and what time it really covers."""
     lines = [SYNTHETIC] if report.source == "demo" else []
     if report.policy == "kruize":
         lines.append("Sized by Kruize's rules, for comparison only: `apply` refuses this report.")
@@ -34,15 +38,13 @@ def heading_lines(report: Report) -> list[str]:
     seen = span_of(report.recommendations)
     if seen is None:
         lines.append("No running time was seen in it.")
-    elif (
-        report.window.end - report.window.start - (seen.end - seen.start)
-    ).total_seconds() > _SHORTER_BY_SECONDS:
+    elif (report.window.end - report.window.start) - (seen.end - seen.start) > _SHORTER_BY:
         lines.append(f"Usage covers only {words.period(seen)}")
     return lines
 
 
 def spend_line(report: Report) -> str:
-    """`Held 7,469 GPU-hours and used 1,358. ...`, with what those figures leave out."""
+    """Says how many GPU-hours were held and used, what they cost, and what those figures leave out."""
     spend, sentences = report.totals.spend, []
     ran = [entry for entry in report.recommendations if entry.observed.running_hours]
     holders = [entry.spend for entry in ran if entry.current.gpu]
@@ -73,32 +75,29 @@ def spend_line(report: Report) -> str:
     return " ".join(sentences)
 
 
-def totals_rows(report: Report) -> list[tuple[str, str, str]]:
-    """A label, then the figure for the cost and for the performance model. Rows of zeros are left out."""
+def totals_table(report: Report, part_of: str) -> Table:
+    """Gives each model's savings, without rows of zeros. `part_of` marks a row as part of the one above."""
     savings = [report.totals.savings.get(model, Savings()) for model in MODEL_NAMES]
     spend, rows = report.totals.spend, []
-    parts = {
-        "  available now": [saving.gpu_hours_now for saving in savings],
-        "  after repartitioning": [saving.gpu_hours_after_repartitioning for saving in savings],
-        "  blocked by a quota, limit or node": [blocked(saving) for saving in savings],
-        "  not checked against nodes or queues": [saving.gpu_hours_unchecked for saving in savings],
-    }
     if spend.gpu_hours_used is not None or any(saving.gpu_hours for saving in savings):
         rows.append(["GPU-hours saved by resizing", *(words.hours(saving.gpu_hours) for saving in savings)])
-        rows += [[label, *map(words.hours, hours)] for label, hours in parts.items() if any(hours)]
-    if spend.gpu_hours_idle:
-        rows.append(["GPU-hours freed by releasing idle GPUs", *[words.hours(spend.gpu_hours_idle)] * 2])
-    if any(accepted := [saving.gpu_hours_by_alternatives for saving in savings]):
-        rows.append(["More GPU-hours with --accept", *map(words.hours, accepted)])
-    if any(saving.money for saving in savings):
-        rows.append(
-            ["Money saved by resizing", *(words.money(saving.money, report.prices) for saving in savings)]
-        )
-    if spend.money_idle:
-        rows.append(
-            ["Money saved by releasing idle GPUs", *[words.money(spend.money_idle, report.prices)] * 2]
-        )
-    return [(label, cost, performance) for label, cost, performance in rows]
+    hours: dict[str, list[float]] = {
+        f"{part_of}available now": [saving.gpu_hours_now for saving in savings],
+        f"{part_of}after repartitioning": [saving.gpu_hours_after_repartitioning for saving in savings],
+        f"{part_of}blocked by a quota, limit or node": [blocked(saving) for saving in savings],
+        f"{part_of}not checked against nodes or queues": [saving.gpu_hours_unchecked for saving in savings],
+        "GPU-hours freed by releasing idle GPUs": [spend.gpu_hours_idle or 0] * 2,
+        "More GPU-hours with --accept": [saving.gpu_hours_by_alternatives for saving in savings],
+    }
+    money = {
+        "Money saved by resizing": [saving.money for saving in savings],
+        "Money saved by releasing idle GPUs": [spend.money_idle] * 2,
+    }
+    rows += ([label, *map(words.hours, amounts)] for label, amounts in hours.items() if any(amounts))
+    for label, amounts in money.items():
+        if any(amounts):
+            rows.append([label, *(words.money(amount, report.prices) for amount in amounts)])
+    return Table(("Over the hours that they ran", "Cost", "Performance"), rows, numeric=True, capitals=True)
 
 
 def blocked(savings: Savings) -> float:
@@ -107,7 +106,7 @@ def blocked(savings: Savings) -> float:
 
 
 def suggestions(summary: NamespaceSummary) -> list[tuple[str, str]]:
-    """A label and its text, for each kind of default that the namespace has a suggestion for."""
+    """Gives a label and a text for each kind of default that the namespace has a suggestion for."""
     defaults = (
         f"{section} " + " ".join(f"{name}={amount}" for name, amount in values.items())
         for section, values in summary.limit_range.items()
@@ -121,7 +120,7 @@ def suggestions(summary: NamespaceSummary) -> list[tuple[str, str]]:
 
 
 def listed_findings(entry: Recommendation) -> list[Finding]:
-    """The findings of an entry that are worth a line in the table, Markdown, HTML and the dashboard."""
+    """Lists the findings of an entry that are worth a line in the table, Markdown, HTML and the dashboard."""
     return [finding for finding in entry.findings if finding.code not in QUIET_CODES]
 
 
@@ -129,11 +128,23 @@ def listed_codes(entry: Recommendation) -> list[str]:
     return list(dict.fromkeys(finding.code for finding in listed_findings(entry)))
 
 
-def report_findings(report: Report) -> list[tuple[Finding, str]]:
-    """Each finding once, with where it holds: ` (in ml0, ml1)`, or nothing. The heading labels the demo."""
-    places: dict[tuple[str, str], tuple[Finding, list[str]]] = {}
-    for finding in report.findings:
-        if not (finding.code == FindingCode.SYNTHETIC_DATA and report.source == "demo"):
-            namespaces = places.setdefault((finding.code, finding.message), (finding, []))[1]
-            namespaces += [finding.namespace] if finding.namespace else []
-    return [(finding, f" (in {', '.join(names)})" if names else "") for finding, names in places.values()]
+def withholding(entry: Recommendation) -> list[Finding]:
+    """Lists the findings because of which some resource gets no advice."""
+    return [finding for finding in entry.findings if finding.keeps]
+
+
+def data_findings(report: Report) -> list[Finding]:
+    """Lists the findings on the whole report, without the one that the demo's heading already gives."""
+    said = FindingCode.SYNTHETIC_DATA if report.source == "demo" else None
+    return [finding for finding in report.findings if finding.code != said]
+
+
+def finding_items(findings: Iterable[Finding], marker: str = "- ") -> list[Item]:
+    """Gives each finding once, with the namespaces that have it."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for finding in findings:
+        places.setdefault((finding.code, finding.message), []).extend(filter(None, [finding.namespace]))
+    return [
+        Item(message, f"{code} (in {', '.join(names)})" if names else code, marker=marker)
+        for (code, message), names in places.items()
+    ]

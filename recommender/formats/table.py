@@ -1,57 +1,95 @@
-"""The report for a terminal: 100 columns, no colour, and nothing but ASCII of our own."""
+"""The report as a table: for a terminal (100 columns, no colour), or in Markdown for a wiki or a team."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby, zip_longest
 
 from models.findings import FindingCode
 from models.report import Recommendation, Report
 from models.reporting.ordering import recoverable_gpu_hours
+from models.sizes import ModelName
 from recommender.formats import summaries, words
-from recommender.formats.entry_rows import facts, needs_reading, resource_rows, saving_lines
-from recommender.formats.layout import WIDTH, Page
+from recommender.formats.blocks import Block, Code, Item, Section, Table, to_markdown, to_terminal
+from recommender.formats.entry_rows import KEPT, facts, needs_reading, resource_rows, saving_lines
+from recommender.formats.layout import Page
 from recommender.formats.opening import explain_command, opening_of
+from recommender.formats.resources_block import titled_blocks
 
 _HEADER = ("", "PEAK USE", "LATEST", "NOW", "COST", "PERFORMANCE", "SAVES")
+_MARKDOWN_HEADER = ("Namespace", "Workload", "Peak use", "Now", "Cost", "Performance", "Saves", "Findings")
 _LATEST = _HEADER.index("LATEST")
 _INDENT = 2
 _COMMON_FROM = 4  # entries
+_DEFAULTS = "Defaults to suit the performance sizes"
 _LEGEND = "Sizes are request/limit; two savings are cost / performance."
 
 
-def render_table(report: Report, encoding: str = "utf-8") -> str:
-    page = Page(encoding)
-    sections = (
-        *_opening(report, page),
-        list(_entries(report, page)),
-        list(_findings(report, page)),
-        list(_suggestions(report, page)),
-        list(_totals(report, page)),
-        list(_footer(report, page)),
+def render_table(report: Report, output: str, encoding: str) -> str:
+    """`output` is `table`, `markdown`, or `summary` for the opening and the findings on the whole report."""
+    title, heading, opening = summaries.title(report), summaries.heading_lines(report), opening_of(report)
+    findings = Section("", summaries.finding_items(summaries.data_findings(report), "! "))
+    if output == "markdown":
+        return to_markdown(
+            f"Sizes for {title}", [Section("", heading), *opening, findings, *_details(report)]
+        )
+    page, top = Page(encoding), [Section("", [title, *heading]), *opening]
+    if output == "summary":
+        return to_terminal([*top, findings], page)
+    # Defaults are for one namespace only; for more, they would outweigh the advice.
+    has_defaults = len(report.namespaces) == 1 and report.source != "files"
+    defaults = summaries.suggestions(report.namespaces[0]) if has_defaults else []
+    spend, totals = summaries.spend_line(report), summaries.totals_table(report, "  ")
+    document = [
+        *top,
+        Section("", [Code(list(_entries(report, page)))]),
+        findings,
+        Section(f"{_DEFAULTS}, once those are applied:", [Table((), defaults)]),
+        Section(spend, [totals]) if totals.rows else Section("", [spend]),
+        Section("", _footer(report) if report.recommendations else []),
+    ]
+    return to_terminal(document, page)
+
+
+def _details(report: Report) -> list[Section]:
+    """Gives what follows the opening in Markdown, which has room for every finding and size to paste."""
+    entries = report.recommendations
+    advice = Table(_MARKDOWN_HEADER, [_markdown_row(entry, report) for entry in entries])
+    to_paste = titled_blocks(entry for entry in entries if entry.performance != entry.current)
+    defaults = [(each.namespace, *row) for each in report.namespaces for row in summaries.suggestions(each)]
+    return [
+        Section("Totals", [summaries.spend_line(report), summaries.totals_table(report, "of which ")]),
+        Section("Advice", [f"Biggest GPU saving first. {_LEGEND}", advice] if entries else []),
+        Section("Findings and alternatives", [_all_findings(entry) for entry in entries]),
+        Section("To paste", [Code(to_paste[1:], "yaml")]),
+        Section(_DEFAULTS, [Table(("Namespace", "For", "Suggested"), defaults)]),
+    ]
+
+
+def _markdown_row(entry: Recommendation, report: Report) -> tuple[str, ...]:
+    rows = resource_rows(entry)
+    peaks = (f"{row.label} {row.peak}" + (f" (latest {row.reading})" if row.reading else "") for row in rows)
+    return (
+        entry.namespace,
+        f"{words.workload(entry)} ({facts(entry)})",
+        "; ".join(peaks),
+        words.size(entry.current),
+        _advised(entry, "cost"),
+        _advised(entry, "performance"),
+        "; ".join(saving_lines(entry, report.prices)),
+        ", ".join(summaries.listed_codes(entry)),
     )
-    return _joined(sections)
 
 
-def render_summary(report: Report, encoding: str = "utf-8") -> str:
-    """The opening block, with the findings on the whole report: those say what it leaves out."""
-    page = Page(encoding)
-    return _joined([*_opening(report, page), list(_findings(report, page))])
+def _advised(entry: Recommendation, model: ModelName) -> str:
+    if entry.size(model) != entry.current:
+        return words.size(entry.size(model))
+    return KEPT if summaries.withholding(entry) else words.NO_CHANGE
 
 
-def _joined(sections: Iterable[list[str]]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
-
-
-def _opening(report: Report, page: Page) -> Iterator[list[str]]:
-    opening = opening_of(report)
-    for texts in ([summaries.title(report), *summaries.heading_lines(report)], opening.cards):
-        yield [line for text in texts for line in page.wrap(text)]
-    for title, actions in opening.sections:
-        lines = [title]
-        for action in actions:
-            lines += [*page.wrap(action.text, "  - "), *page.command(action.command, "    ")]
-        yield lines
-    yield [line for text in opening.closing for line in page.wrap(text)]
+def _all_findings(entry: Recommendation) -> Section:
+    items = [Item(finding.message, finding.code) for finding in summaries.listed_findings(entry)]
+    items += (Item(option.message, f"Alternative, {option.type}") for option in entry.alternatives)
+    return Section(f"In {entry.namespace}, {words.workload(entry)}", items)
 
 
 def _has_readings(report: Report) -> bool:
@@ -59,6 +97,7 @@ def _has_readings(report: Report) -> bool:
 
 
 def _entries(report: Report, page: Page) -> Iterator[str]:
+    """Lays out the entries for a terminal. Their rows share one set of columns, with notes in between."""
     if not report.recommendations:
         return
     blocks = [[list(_HEADER)], *(_cells(entry, report) for entry in report.recommendations)]
@@ -69,11 +108,12 @@ def _entries(report: Report, page: Page) -> Iterator[str]:
     common = _common_notes(report)
     pairs = zip(report.recommendations, blocks[1:], strict=True)
     for index, (title, members) in enumerate(groupby(pairs, key=lambda pair: _section(pair[0]))):
-        yield from [""] * bool(index)
-        yield f"-- {title} ".ljust(WIDTH, "-")
+        if index:
+            yield ""
+        yield f"-- {title} ".ljust(page.width, "-")
         yield from page.row(blocks[0][0], widths, _INDENT)
         for entry, block in members:
-            name = f"{entry.namespace} " * several + words.workload(entry)
+            name = words.full_name(entry) if several else words.workload(entry)
             yield from page.wrap(f"{name} ({facts(entry)}){'' if block else _verdict(entry)}", "", " " * 4)
             for row in block:
                 yield from page.row(row, widths, _INDENT)
@@ -90,11 +130,11 @@ def _section(entry: Recommendation) -> str:
 
 
 def _verdict(entry: Recommendation) -> str:
-    return ": no advice" if any(finding.keeps for finding in entry.findings) else ": no change"
+    return ": no advice" if summaries.withholding(entry) else ": no change"
 
 
 def _cells(entry: Recommendation, report: Report) -> list[list[str]]:
-    """The GPU always; CPU and memory where they change or have a reading to show."""
+    """Gives a row for the GPU, and for CPU and memory where they change or have a reading to show."""
     rows = [row for row in resource_rows(entry) if row.label == "GPU" or row.changes or row.reading]
     savings = saving_lines(entry, report.prices)
     blank = [""] * (len(_HEADER) - 1)
@@ -110,7 +150,7 @@ def _minor_codes(entry: Recommendation) -> list[str]:
 
 
 def _common_notes(report: Report) -> dict[str, int]:
-    """Said once, at the end: under every other entry, they would hide the notes that are rare."""
+    """Counts the notes that many entries have. They are said once, or they would hide the rare ones."""
     counts = Counter(code for entry in report.recommendations for code in _minor_codes(entry))
     least = max(_COMMON_FROM, len(report.recommendations) / 3)
     return {code: count for code, count in counts.most_common() if count >= least}
@@ -128,35 +168,10 @@ def _notes(entry: Recommendation, common: Container[str], page: Page) -> Iterato
         yield from page.wrap(text, "  ", "    ")
 
 
-def _findings(report: Report, page: Page) -> Iterator[str]:
-    for finding, where in summaries.report_findings(report):
-        yield from page.wrap(f"{finding.code}{where}: {finding.message}", "! ")
-
-
-def _suggestions(report: Report, page: Page) -> Iterator[str]:
-    """For one namespace only; for more, they would outweigh the advice."""
-    rows = summaries.suggestions(report.namespaces[0]) if len(report.namespaces) == 1 else []
-    if rows and report.source != "files":
-        yield "Defaults to suit the performance sizes, once those are applied:"
-        yield from page.grid(rows, _INDENT)
-
-
-def _totals(report: Report, page: Page) -> Iterator[str]:
-    if spend := summaries.spend_line(report):
-        yield from page.wrap(spend)
-    if rows := summaries.totals_rows(report):
-        rows = [("Over the hours that they ran", "COST", "PERFORMANCE"), *rows]
-        cost, performance = (max(len(row[column]) for row in rows) for column in (1, 2))
-        yield from page.grid(
-            [(label, one.rjust(cost), two.rjust(performance)) for label, one, two in rows], _INDENT
-        )
-
-
-def _footer(report: Report, page: Page) -> Iterator[str]:
-    if not report.recommendations:
-        return
-    yield from page.wrap(_LEGEND + " LATEST is from metrics.k8s.io." * _has_readings(report))
-    first = report.recommendations[0]
-    yield from page.wrap(f"For the steps, notes and alternatives: `{explain_command(first, report)}`")
-    if report.source == "demo":
-        yield summaries.SYNTHETIC
+def _footer(report: Report) -> list[Block]:
+    command = explain_command(report.recommendations[0], report)
+    return [
+        f"{_LEGEND} LATEST is from metrics.k8s.io." if _has_readings(report) else _LEGEND,
+        f"For the steps, notes and alternatives: `{command}`",
+        summaries.SYNTHETIC if report.source == "demo" else "",
+    ]

@@ -1,10 +1,13 @@
 """Short text for sizes, hours and money. Every format and the dashboard use it, so that they agree."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 
+from models.followup.status import ChangeStatus
 from models.quantities import MIB, describe_bytes, format_bytes, format_cores
 from models.report import Period, Prices, Recommendation, Slowdown
 from models.sizes import Gpu, Size
+from models.sizing.wording import counted as counted
 
 UNKNOWN = "unknown"
 UNSET = "unset"
@@ -17,13 +20,17 @@ AVAILABILITY = {
 }
 
 
-def workload(entry: Recommendation) -> str:
-    """`PyTorchJob/torch-dist Worker pytorch`: all that tells an entry from the others in its namespace."""
+def workload(entry: Recommendation | ChangeStatus) -> str:
+    """Names an entry within its namespace: `PyTorchJob/torch-dist Worker pytorch`."""
     return " ".join(part for part in (f"{entry.kind}/{entry.name}", entry.role, entry.container) if part)
 
 
+def full_name(entry: Recommendation | ChangeStatus) -> str:
+    return f"{entry.namespace} {workload(entry)}"
+
+
 def gpu(held: Gpu | None) -> str:
-    """`1 GPU`, `4 GPUs`, `1g.5gb`, `2 x 1g.5gb`, `0.25 GPU`, `1/4 GPU shared` or `none`."""
+    """Writes `1 GPU`, `4 GPUs`, `1g.5gb`, `2 x 1g.5gb`, `0.25 GPU`, `1/4 GPU shared` or `none`."""
     if held is None:
         return "none"
     share, device = held.share, held.profile or "GPU"
@@ -46,12 +53,12 @@ def gpu(held: Gpu | None) -> str:
 
 
 def cores(amount: float | None) -> str:
-    """As a manifest would have it: `2`, `1500m`."""
+    """Writes cores as a manifest would: `2`, `1500m`."""
     return UNSET if amount is None else format_cores(amount)
 
 
 def memory(size_bytes: float | None) -> str:
-    """As a manifest would have it where it is a whole number of Mi, as all advice is; else rounded."""
+    """Writes a whole number of Mi exactly, as a manifest would, and rounds any other. All advice is whole."""
     if size_bytes is None:
         return UNSET
     if 0 < size_bytes < MIB or size_bytes % MIB == 0:
@@ -60,27 +67,28 @@ def memory(size_bytes: float | None) -> str:
 
 
 def cpu_of(size: Size) -> str:
-    """`500m`, or `500m/2` with a limit; `-/2` has a limit and no request."""
-    request, limit = size.cpu_request_cores, size.cpu_limit_cores
-    return cores(request) if limit is None else f"{'-' if request is None else cores(request)}/{cores(limit)}"
+    return _request_and_limit(size.cpu_request_cores, size.cpu_limit_cores, cores)
 
 
 def memory_of(size: Size) -> str:
-    """Request and limit, as for `cpu_of`."""
-    request, limit = size.memory_request_bytes, size.memory_limit_bytes
-    return (
-        memory(request) if limit is None else f"{'-' if request is None else memory(request)}/{memory(limit)}"
-    )
+    return _request_and_limit(size.memory_request_bytes, size.memory_limit_bytes, memory)
+
+
+def _request_and_limit(
+    request: float | None, limit: float | None, write: Callable[[float | None], str]
+) -> str:
+    """Writes `500m` for a request alone, `500m/2` with a limit, and `-/2` for a limit alone."""
+    return write(request) if limit is None else f"{'-' if request is None else write(request)}/{write(limit)}"
 
 
 def size(value: Size) -> str:
-    """`1g.5gb, CPU 500m, memory 4Gi/4Gi`."""
+    """Writes `1g.5gb, CPU 500m, memory 4Gi/4Gi`."""
     device = f"{gpu(value.gpu)}, " if value.gpu else ""
     return f"{device}CPU {cpu_of(value)}, memory {memory_of(value)}"
 
 
 def hours(amount: float | None) -> str:
-    """The number alone: `1,234`, `8.5`, `0.02`."""
+    """Writes the number without a unit: `1,234`, `8.5`, `0.02`."""
     if amount is None:
         return UNKNOWN
     places = 0 if abs(amount) >= 10 else 1 if abs(amount) >= 1 else 2
@@ -88,7 +96,7 @@ def hours(amount: float | None) -> str:
 
 
 def money(amount: float | None, prices: Prices | None) -> str:
-    """`1,234 USD`, `3.50 USD`. The code, not a sign: dollar signs start formulas in Markdown."""
+    """Writes `1,234 USD` or `3.50 USD`. A dollar sign would start a formula in Markdown."""
     if amount is None or prices is None:
         return UNKNOWN
     places = 0 if abs(amount) >= 100 or amount == 0 else 2
@@ -102,17 +110,24 @@ def percent(share: float | None) -> str:
 
 
 def slowdown(value: Slowdown) -> str:
-    """`1.20x (1.05x to 1.40x)`."""
+    """Writes `1.20x (1.05x to 1.40x)`."""
     spread = f" ({value.low:.2f}x to {value.high:.2f}x)" if value.high - value.low >= 0.005 else ""
     return f"{value.expected:.2f}x{spread}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def card_count(cards: float) -> str:
+    """Writes `26` or `25.9`."""
+    return f"{cards:,.1f}".removesuffix(".0")
+
+
+def gpus(amount: float) -> str:
+    """Writes an average number of GPUs: `1 GPU`, `2.5 GPUs`."""
+    number = hours(amount)
+    return f"{number} {'GPU' if number == '1' else 'GPUs'}"
 
 
 def length(seconds: float) -> str:
-    """`15 days`, `36 hours`, `20 minutes`."""
+    """Writes `15 days`, `36 hours`, `20 minutes`."""
     for unit, noun, least in ((86400, "day", 2), (3600, "hour", 1), (60, "minute", 0)):
         if seconds >= least * unit:
             count = round(seconds / unit, 1)
@@ -125,13 +140,13 @@ def moment(time: datetime) -> str:
 
 
 def period(span: Period) -> str:
-    """`2026-12-10 05:30 to 2026-12-25 05:30 UTC (15 days)`."""
+    """Writes `2026-12-10 05:30 to 2026-12-25 05:30 UTC (15 days)`."""
     seconds = (span.end - span.start).total_seconds()
     return f"{moment(span.start)} to {moment(span.end)} UTC ({length(seconds)})"
 
 
 def idle_remedy(entry: Recommendation) -> str:
-    """What to do about an idle GPU, in a word or two."""
+    """Says what to do about an idle GPU, in a word or two."""
     if entry.model_server:
         return "sleep" if any(option.scale_to_zero for option in entry.alternatives) else "share"
     return "stop" if entry.should_stop else "drop GPU"

@@ -23,12 +23,12 @@ class Plain(str):
 
 
 def to_yaml(data: Any) -> str:
-    """A whole document, in ASCII."""
+    """Writes a whole document, in ASCII."""
     return _ascii("\n".join(_lines(data, "", "  ", ""))) + "\n"
 
 
 def block(value: Any, step: str = "  ") -> list[str]:
-    """The lines of a value in block style, with each level indented by `step`."""
+    """Writes the lines of a value in block style, with each level indented by `step`."""
     return list(_lines(value, "", step, step))
 
 
@@ -60,7 +60,7 @@ def _lines(value: Any, indent: str, step: str, list_step: str) -> Iterator[str]:
 
 
 def flow(value: Any, as_json: bool = False, step: str | None = None, indent: str = "") -> str:
-    """A value in flow style: on one line or, given the `step` of indentation, on several."""
+    """Writes a value in flow style: on one line or, given the `step` of indentation, on several."""
     if not isinstance(value, dict | list):
         return scalar(value, as_json=as_json)
     inner = indent + (step or "")
@@ -79,7 +79,7 @@ def flow_entry(key: Any, value: Any, as_json: bool, step: str | None, indent: st
 
 
 def scalar(value: str | float | None, quote: str = "", as_json: bool = False) -> str:
-    """Text stays text: it is quoted wherever a reader could take it for something else."""
+    """Writes one value. Text is quoted wherever a reader could take it for something else."""
     if not isinstance(value, str):
         literal = "null" if value is None else str(value).lower()
         needs_point = isinstance(value, float) and "." not in literal  # YAML 1.1 reads 1e-07 as text
@@ -99,7 +99,7 @@ def scalar(value: str | float | None, quote: str = "", as_json: bool = False) ->
 
 
 def _ascii(text: str) -> str:
-    """Escapes all other characters, which `scalar` writes only between double quotes."""
+    """Escapes what is not ASCII. That is safe, since `scalar` writes it only between double quotes."""
     return text if text.isascii() else _NOT_ASCII.sub(_escape, text)
 
 

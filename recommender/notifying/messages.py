@@ -11,10 +11,9 @@ from models.findings import FindingCode
 from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
 from models.quantities import GIB
 from models.report import Recommendation, Report
-from recommender.formats import html_figures as figures
+from models.reporting.priorities import gain_of, has_ended, risk_of
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import needs_reading, resource_rows
-from recommender.formats.opening import gain_of
 from recommender.formats.resources_block import resources_block
 from recommender.formats.terminal import printable
 from recommender.store.sent_notices import notice_key, stop_key
@@ -54,7 +53,7 @@ class Message:
         period = f", from {words.period(report.window)}" if report.window else ""
         snooze = f"{IGNORE_UNTIL_ANNOTATION}={today + _SNOOZE}"
         paragraphs = [
-            [summaries.SYNTHETIC] * (report.source == "demo"),
+            [summaries.SYNTHETIC] if report.source == "demo" else [],
             [as_text(f"{whom} the namespace {self.namespace}{period}.")],
             *(notice.lines for notice in self.notices),
             [
@@ -67,16 +66,16 @@ class Message:
 
 
 def as_text(line: str) -> str:
-    """One line, in which nothing that a user wrote can mention, link or start a header."""
+    """Makes one line of it, in which nothing that a user wrote can mention, link or start a header."""
     return _ACTIVE_PATTERN.sub(lambda found: _ACTIVE[found[0].lower()], printable(line)[:_LONGEST_TEXT])
 
 
 def messages_of(report: Report, namespaces: Sequence[str], already_sent: Container[str]) -> list[Message]:
-    """One for each namespace and owner that has something new to hear."""
+    """Makes one message for each namespace and owner that has something new to hear."""
     by_owner: dict[tuple[str, str | None], list[Recommendation]] = defaultdict(list)
     for entry in report.recommendations:
         wanted = not namespaces or entry.namespace in namespaces
-        if wanted and not entry.has(FindingCode.IGNORED) and not figures.has_ended(entry, report):
+        if wanted and not entry.has(FindingCode.IGNORED) and not has_ended(entry, report):
             by_owner[entry.namespace, entry.owner].append(entry)
     messages = []
     for (namespace, owner), entries in by_owner.items():
@@ -87,7 +86,10 @@ def messages_of(report: Report, namespaces: Sequence[str], already_sent: Contain
 
 
 def _notices(entries: Sequence[Recommendation]) -> Iterator[Notice]:
-    """The most urgent first. Advice is chosen before repeats are dropped, so the rest never follows."""
+    """Lists stops, then regressions, then the few workloads with the most to gain.
+
+    Those few are chosen before sent notices are dropped, or each run would go on to the next few.
+    """
     rest = []
     for entry in entries:
         if entry.stop_at and entry.current.gpu:
@@ -97,7 +99,7 @@ def _notices(entries: Sequence[Recommendation]) -> Iterator[Notice]:
     yield from (_regression(entry) for entry in rest if entry.has(FindingCode.REGRESSED))
     worth = (entry for entry in rest if not entry.has(FindingCode.REGRESSED) and _matters(entry))
     for entry in heapq.nlargest(
-        _MOST_ADVICE, worth, key=lambda entry: (bool(figures.risk_of(entry)), gain_of(entry))
+        _MOST_ADVICE, worth, key=lambda entry: (bool(risk_of(entry)), gain_of(entry))
     ):
         yield _advice(entry)
 
@@ -112,7 +114,7 @@ def _stop(entry: Recommendation, stop_at: datetime) -> Notice:
 
 
 def _regression(entry: Recommendation) -> Notice:
-    """The owner has no report to give to `patch`, so the size comes as lines to paste."""
+    """Tells of a regression, with the size as lines to paste: the owner has no report to give to `patch`."""
     texts = ["It got worse after its size was changed.", *_said(entry, FindingCode.REGRESSED)]
     if entry.performance != entry.current and (block := resources_block(entry)):
         texts += ["Or set this in its manifest:", *(f"  {line}" for line in block)]
@@ -120,8 +122,8 @@ def _regression(entry: Recommendation) -> Notice:
 
 
 def _matters(entry: Recommendation) -> bool:
-    """Idle, failing, a GPU to free, or CPU or memory that can be halved."""
-    if entry.has(FindingCode.GPU_IDLE) or figures.risk_of(entry) or gain_of(entry)[0] >= _LEAST_GPU_HOURS:
+    """True if it is idle or failing, has GPU time to free, or can halve its CPU or memory."""
+    if entry.has(FindingCode.GPU_IDLE) or risk_of(entry) or gain_of(entry)[0] >= _LEAST_GPU_HOURS:
         return True
     now, then = entry.current, entry.performance
     amounts = ((now.reserved_cores, then.reserved_cores, 1), (now.reserved_bytes, then.reserved_bytes, GIB))
@@ -129,10 +131,10 @@ def _matters(entry: Recommendation) -> bool:
 
 
 def _advice(entry: Recommendation) -> Notice:
-    """Its key leaves out the amounts of CPU and memory, which drift from one report to the next."""
+    """Advises a size. The key leaves out CPU and memory, whose amounts drift from report to report."""
     used = "; ".join(f"{row.label} {row.peak}" for row in resource_rows(entry))
     texts = [f"It asks for {words.size(entry.current)}. At its peak it used: {used}."]
-    risk, idle = figures.risk_of(entry), entry.has(FindingCode.GPU_IDLE)
+    risk, idle = risk_of(entry), entry.has(FindingCode.GPU_IDLE)
     texts += (finding.message for finding in entry.findings if needs_reading(entry, finding))
     said = " ".join(texts)
     texts += (

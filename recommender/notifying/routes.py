@@ -44,7 +44,7 @@ class Routes:
         return bool(self._routes)
 
     def destination(self, namespace: str, owner: str | None) -> Destination | None:
-        """By the first route that matches. E-mail goes to the owner, if that is an allowed address."""
+        """Picks the first route that matches. E-mail goes to the owner, if that is an allowed address."""
         for name, route, url in self._routes:
             if _matches(namespace, route.namespaces) and _matches(owner or "", route.owners):
                 service, address = _service(name, url), _ADDRESS.fullmatch(owner or "")

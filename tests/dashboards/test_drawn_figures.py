@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dashboards.views.plan import drawings, slices
+from dashboards.plan_page import drawings, slices
 from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.kube.owners import Target
@@ -13,9 +13,10 @@ from models.kube.placement import Placement
 from models.plan import Card, NodePlan
 from models.report import NamespaceSummary, Observed, Outcome, Period, Recommendation, Report, Run, Spend
 from models.reporting.cards import count_cards
+from models.reporting.priorities import first_steps, idle_entries
 from models.sizes import Gpu, Size
-from recommender.formats.html_figures import advice_label, first_steps, idle_entries
-from recommender.formats.html_report import render_html
+from recommender.formats.html_figures import advice_label
+from recommender.formats.html_pages import render_html
 
 NOW, DAY = datetime(2026, 12, 1, tzinfo=UTC), timedelta(days=1)
 WHOLE = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from models.findings import Finding
-from recommender.formats.html_report import render_html
+from recommender.formats.html_pages import render_html
 from tests.dashboards.clients import PAGES, Dashboard, open_tab
 from tests.servers.processes import wait_for
 

@@ -1,13 +1,15 @@
 """What each page says, from a running dashboard."""
 
+import html
 import json
 import re
+from collections import Counter
 from datetime import timedelta
 
 import pytest
 
 from collectors.documents import read_document
-from dashboards import links
+from dashboards.page_context import workload_url
 from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.followup.status import status_of
@@ -17,7 +19,8 @@ from models.planning.planner import make_plan
 from models.report import Period, Report
 from models.reporting.merging import restrict
 from recommender.formats import status_words, words
-from recommender.formats.opening import opening_of
+from recommender.formats.entry_rows import LABELS
+from recommender.formats.render import render
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import PAGES, Dashboard
 from tests.servers.processes import wait_for
@@ -29,6 +32,17 @@ LEAST |= {"current": SIZE, "cost": SIZE, "performance": SIZE}
 
 def names(page):
     return re.findall(r'<div class="who">\s*<a [^>]*>([^<]*)</a>', page.html)
+
+
+def steps_on(page):
+    """Counts each step's whole text, with the resource and the model that it is listed under."""
+    steps = Counter()
+    for resource, body in re.findall("<h3>Steps for (.*?)</h3>(.*?)</div>", page.html, re.DOTALL):
+        for whose, items in re.findall(r'(?:<p class="dim">(\w+):</p>\s*)?<ul>(.*?)</ul>', body, re.DOTALL):
+            model = None if whose in ("", "Both") else whose.lower()
+            for item in re.findall("<li>(.*?)</li>", items):
+                steps[resource, model, html.unescape(re.sub("</?code>", "", item))] += 1
+    return steps
 
 
 @pytest.mark.parametrize("model", ["performance", "cost"])
@@ -74,9 +88,11 @@ def test_every_sort_of_entry_has_a_page_at_its_own_address(demo, demo_report):
         for each in demo_report.recommendations
     }
     for entry in sorts.values():
-        page = demo.visit(links.workload(entry, "cost").removeprefix("./"))
+        page = demo.visit(workload_url(entry, "cost").removeprefix("./"))
         assert page.title == f"{entry.name} in {entry.namespace} · GPU right-sizer"
-        assert all(step.text.replace("`", "").split()[0] in page.text for step in entry.steps)
+        assert steps_on(page) == Counter(
+            (LABELS[step.resource], step.model, step.text.replace("`", "")) for step in entry.steps
+        )
         assert all(finding.code in page.text for finding in entry.findings)
         assert any("metadata:" in text for text in page.to_copy) == (entry.cost != entry.current)
 
@@ -149,8 +165,8 @@ def test_a_coming_stop_is_on_the_overview_the_idle_page_and_its_own(demo, demo_r
 
 
 def test_the_overview_counts_cards_as_the_terminal_does(demo, demo_report):
-    held, freed = re.match(
-        r"Cards held: (\S+)\. Can be freed: (\S+)", opening_of(demo_report).cards[0]
+    held, freed = re.search(
+        r"Cards held: (\S+)\. Can be freed: (\S+)", render(demo_report, "summary")
     ).groups()
     assert f"Cards that can be freed {freed} of {held} held" in demo.visit().text
 

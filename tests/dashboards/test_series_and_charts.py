@@ -16,7 +16,7 @@ from models.sizes import Gpu, Size
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.history import Track
 from models.usage.workloads import Device
-from recommender.formats.html_gauges import gauges_of
+from recommender.formats.html_figures import gauges_of
 
 CATALOG, NAN = load_catalog(), float("nan")
 WHOLE = Size(memory_limit_bytes=8 * GIB, gpu=Gpu(resource="nvidia.com/gpu", count=1))

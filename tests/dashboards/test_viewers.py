@@ -8,7 +8,7 @@ import pytest
 
 from collectors.kube.connection import KubeAccess, connect
 from dashboards.access import CACHE_SECONDS, MAX_GROUPS, AccessReviewer, Viewer, identify
-from dashboards.dashboard_app import DashboardApp
+from dashboards.reading import DashboardApp
 from models.errors import RightsizerError
 from models.reporting.merging import restrict
 from recommender.dashboard_process.launch import Launch, Login

@@ -12,7 +12,7 @@ from models.sizes import Gpu, Size
 from recommender import pipeline
 from recommender.formats import words
 from recommender.formats.html_figures import GpuHours, by_namespace
-from recommender.formats.html_report import MOST_DETAILED, render_html
+from recommender.formats.html_pages import MOST_DETAILED, render_html
 from recommender.settings import Settings
 
 GPU = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))

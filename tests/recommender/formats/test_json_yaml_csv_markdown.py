@@ -16,8 +16,8 @@ from markdown_it import MarkdownIt
 from models.findings import Finding
 from models.report import Report
 from recommender import pipeline
-from recommender.formats.csv_rows import render_csv, safe_cell
-from recommender.formats.markdown import escape, markdown_table
+from recommender.formats.blocks import Code, Item, Section, Table, escape, to_markdown
+from recommender.formats.csv_rows import safe_cell
 from recommender.formats.render import render
 from recommender.formats.schema import report_schema
 from recommender.formats.terminal import printable
@@ -86,7 +86,7 @@ def test_csv_has_plain_numbers_and_empty_cells_for_the_unknown():
 
 def test_csv_has_the_same_header_with_no_rows_and_labels_the_demo(demo):
     lines = render(demo, "csv").splitlines()
-    assert render_csv(demo, []).splitlines() == lines[:1]
+    assert render(Report(recommendations=()), "csv").splitlines() == lines[:1]
     assert len(lines) == len(demo.recommendations) + 1 and all("synthetic" in line for line in lines[1:])
 
 
@@ -103,8 +103,15 @@ def test_no_text_cell_starts_a_formula(text):
 )
 def test_markdown_renders_text_as_that_text(text):
     expected = html.escape(printable(text).strip(), quote=False)
-    assert f"<td>{expected}</td>" in MARKDOWN.render("\n".join(markdown_table(["h"], [[text]])))
+    page = MARKDOWN.render(to_markdown("", [Section("", [Table(["h"], [[text]]), Item(text)])]))
+    assert f"<td>{expected}</td>" in page and f"<li>{expected}</li>" in page
     assert MARKDOWN.render(escape(text)) == (f"<p>{expected}</p>\n" if expected else "")
+
+
+def test_no_line_of_code_closes_its_fence():
+    lines = ["```", "# a", "  ````", "b\n```"]
+    (fence,) = MARKDOWN.parse(to_markdown("", [Section("", [Code(lines)])]))
+    assert fence.content.splitlines() == list(map(printable, lines))
 
 
 def test_a_markdown_report_has_no_markup_of_its_users():

@@ -51,13 +51,19 @@ REPORT = Report(
 )
 
 
+def actions(report):
+    """Returns what is at risk, and what to do first."""
+    _, risks, steps, _ = opening_of(report)
+    return risks.blocks, steps.blocks
+
+
 def test_cards_are_counted_from_the_pods_that_still_run():
     cards = count_cards(REPORT, "performance", load_catalog())
     assert cards == Cards(held=11, idle=1, resizing=pytest.approx(48 / 7), alternatives=0.5, uncounted=1)
 
 
 def test_each_thing_to_do_has_the_command_that_fits_it():
-    (_, risks), (_, steps) = opening_of(REPORT).sections
+    risks, steps = actions(REPORT)
     assert [action.command for action in (*risks, *steps)] == [
         "recommend explain train -n ml0",
         "recommend apply --report report.json ml0/Deployment/web",
@@ -71,7 +77,7 @@ def test_each_thing_to_do_has_the_command_that_fits_it():
 def test_all_that_one_plan_serves_share_a_step_and_leave_room_for_others():
     small = [entry(f"small-{number}", SLICE, pods=7, availability="repartition") for number in range(6)]
     report = REPORT.model_copy(update={"recommendations": (*small, REPORT.recommendations[2])})
-    ((_, (plan, stop)),) = opening_of(report).sections
+    _, (plan, stop) = actions(report)
     assert plan.text.endswith("(600 GPU-hours). The same plan serves 5 more (3,000 GPU-hours).")
     assert stop.command == "kubectl scale lab"
 
@@ -83,7 +89,7 @@ def test_an_alternative_needs_a_plan_while_no_node_offers_its_slice(offered, com
     report = REPORT.model_copy(
         update={"recommendations": (entry("llm", alternatives=[lower]),), "nodes": nodes}
     )
-    ((_, (step,)),) = opening_of(report).sections
+    _, (step,) = actions(report)
     assert step.command.startswith(f"recommend {command} ") and step.command.endswith("lower-reservation")
 
 
@@ -97,12 +103,12 @@ def test_the_summary_is_the_block_that_the_table_and_the_markdown_open_with():
 
 def test_a_name_stays_one_argument():
     report = REPORT.model_copy(update={"recommendations": (entry("a b; `c`", SLICE),)})
-    ((_, (step,)),) = opening_of(report).sections
+    _, (step,) = actions(report)
     assert shlex.split(step.command)[-1] == "ml0/Deployment/a b; `c`"
 
 
 def only_step(subject):
-    ((_, (step,)),) = opening_of(REPORT.model_copy(update={"recommendations": (subject,)})).sections
+    _, (step,) = actions(REPORT.model_copy(update={"recommendations": (subject,)}))
     return step
 
 

@@ -41,10 +41,8 @@ def show(context: PageContext) -> None:
         nodes = sorted(
             plan.nodes, key=lambda node: (place.get(node.name, len(place)), node.gpus == node.gpus_before)
         )
-        results, taken = (
-            context.paginate(nodes, NODES),
-            sum(drawing.taken for node in nodes for drawing in drawings(node)),
-        )
+        results = context.paginate(nodes, NODES)
+        taken = sum(drawing.taken for node in nodes for drawing in drawings(node))
         context.show(
             "plan", "cards", plan=plan, results=results, taken=taken, drawings=drawings, slices=slices
         )
@@ -71,7 +69,7 @@ def drawings(node: NodePlan) -> list[Drawing]:
 
 
 def slices(card: Card, model: GpuModel | None, spare: Mapping[str, int]) -> list[Slice]:
-    """Largest first, each as wide as its share of the card's memory."""
+    """Lists a card's slices, largest first, each as wide as its share of the card's memory."""
     found: list[Slice] = []
     for name, count in card.profiles.items():
         profile = model.profile(name) if model else None
@@ -86,7 +84,7 @@ def slices(card: Card, model: GpuModel | None, spare: Mapping[str, int]) -> list
 
 
 def demand(report: Report, model: ModelName) -> list[tuple[tuple[str | None, str], int]]:
-    """The slices that the advice asks for, by GPU type and profile. Batch work counts once."""
+    """Counts the slices that the advice asks for, by GPU type and profile. Batch work counts once."""
     wanted: Counter[tuple[str | None, str]] = Counter()
     for entry in report.recommendations:
         gpu = entry.size(model).gpu

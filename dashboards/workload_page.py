@@ -3,8 +3,7 @@
 import streamlit as st
 
 from dashboards.charts import daily_chart, usage_chart
-from dashboards.links import KEY_PARAMETERS, key_of
-from dashboards.page_context import PageContext
+from dashboards.page_context import KEY_PARAMETERS, PageContext, key_of
 from dashboards.series import Series, series_of
 from models.backtest.results import RULE_TITLES
 from models.errors import RightsizerError
@@ -14,7 +13,7 @@ from models.report import TERM_DAYS, Recommendation
 from models.resize.alternatives import why_not_taken
 from models.usage.buckets import Window
 from recommender.formats import explanation
-from recommender.formats.html_gauges import gauges_of
+from recommender.formats.html_figures import gauges_of
 from recommender.patching.snippets import patch_snippet
 from recommender.store.histories import read_history
 
@@ -47,7 +46,7 @@ def show(context: PageContext) -> None:
     context.show("workload", "patches", entry=entry, patches=_patches(context, entry))
     trial = next((trial for trial in context.contents.trials or () if key_of(trial) == entry.key), None)
     context.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
-    context.show("explanation", "all", entry=entry, explanation=explanation)
+    context.show("explanation", entry=entry, explanation=explanation)
 
 
 def _show_usage(context: PageContext, entry: Recommendation) -> None:
@@ -69,7 +68,7 @@ def _show_usage(context: PageContext, entry: Recommendation) -> None:
 
 
 def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str, Series], str | None]:
-    """With what went wrong, if anything: the rest of the page does not need the store."""
+    """Reads the entry's history. An error is returned as text, since the rest of the page needs no store."""
     store, period = context.launch.store, context.report.window
     # The store keeps no history of files, and a pod of the same name in it would be another's.
     if not (store and period and entry.runs) or context.report.source == "files":
@@ -86,7 +85,7 @@ def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str,
 
 
 def _patches(context: PageContext, entry: Recommendation) -> dict[str | None, str]:
-    """The model's own patch under None, and one for each type of alternative that `--accept` can take."""
+    """Makes the model's patch, under None, and one for each type of alternative that `--accept` takes."""
     types = [option.type for option in entry.alternatives if not why_not_taken(entry, option)]
     nodes = context.contents.patch_nodes
     return {
