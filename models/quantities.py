@@ -17,7 +17,7 @@ _POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T":
 
 
 def parse_quantity(text: object) -> Decimal:
-    """The exact value of a quantity such as `300m`, `1.5Gi` or `129e6`. Raises ValueError."""
+    """Returns the exact value of a quantity such as `300m`, `1.5Gi` or `129e6`. Raises ValueError."""
     match = _QUANTITY.fullmatch(str(text).strip())
     if not match:
         raise ValueError(f"{str(text)[:40]!r} is not a Kubernetes quantity such as 500m or 2Gi")
@@ -32,18 +32,18 @@ def parse_cores(text: object) -> float:
 
 
 def parse_bytes(text: object) -> int:
-    """Whole bytes, rounded up as the kubelet does."""
+    """Reads a quantity as whole bytes, rounded up as the kubelet does."""
     return math.ceil(parse_quantity(text))
 
 
 def format_cores(cores: float) -> str:
-    """`2` or `1500m`, rounded up to a millicore."""
+    """Writes cores as `2` or `1500m`, rounded up to a millicore."""
     millicores = math.ceil(round(cores * 1000, 6))
     return str(millicores // 1000) if millicores % 1000 == 0 else f"{millicores}m"
 
 
 def format_bytes(size_bytes: int) -> str:
-    """The exact quantity, in the largest binary unit that divides it."""
+    """Writes the exact quantity, in the largest binary unit that divides it."""
     for suffix, unit in (("Ti", 1024 * GIB), ("Gi", GIB), ("Mi", MIB), ("Ki", 1024)):
         if size_bytes and size_bytes % unit == 0:
             return f"{size_bytes // unit}{suffix}"
@@ -51,7 +51,7 @@ def format_bytes(size_bytes: int) -> str:
 
 
 def describe_bytes(size_bytes: float) -> str:
-    """A short, rounded form for people: `780Mi`, `3.5Gi`."""
+    """Writes a short, rounded form for people, such as `780Mi` or `3.5Gi`."""
     if size_bytes >= GIB:
         return f"{round(size_bytes / GIB, 2 if size_bytes < 10 * GIB else 1):g}Gi"
     return f"{round(size_bytes / MIB, 0 if size_bytes >= 10 * MIB else 1):g}Mi"

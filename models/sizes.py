@@ -79,7 +79,7 @@ FIELDS: dict[Resource, tuple[str, ...]] = {
 
 
 def mixes_gpus(gpus: Iterable[Gpu | None]) -> bool:
-    """Whether one pod would ask for a card and a slice together, or for two devices by one resource name."""
+    """Tells whether one pod would ask for a card and a slice, or for two devices by one resource name."""
     asked = {(gpu.resource, gpu.profile, gpu.share is None) for gpu in gpus if gpu}
     one_name = len({resource for resource, _, _ in asked}) < len(asked)
     return one_name or (len(asked) > 1 and any(profile is None for _, profile, _ in asked))

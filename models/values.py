@@ -33,7 +33,7 @@ def _stop_at_first_error(schema: Any) -> None:
 
 
 def dig(document: Any, *path: str | int) -> Any:
-    """The value at a path of keys and indexes, or None where any part of the path is missing."""
+    """Returns the value at a path of keys and indexes, or None where any part of the path is missing."""
     for part in path:
         if isinstance(document, dict):
             document = document.get(part)

@@ -84,7 +84,7 @@ def window_of(settings: Settings, now: datetime) -> Window:
 
 
 def collect(settings: Settings, now: datetime) -> Collection:
-    """Usage from the one source that the settings name. The demo is never a fallback."""
+    """Collects usage from the one source that the settings name. The demo is never a fallback."""
     if settings.shard and (settings.demo or settings.files):
         raise UsageError("--shard splits a cluster's namespaces, not files or the demo.", "Drop it.")
     if settings.demo:
@@ -103,7 +103,7 @@ def collect(settings: Settings, now: datetime) -> Collection:
 def size_snapshot(
     snapshot: Snapshot, options: Options, remembered: Remembered | None = None
 ) -> list[Recommendation]:
-    """One entry for each workload, in the snapshot's order."""
+    """Sizes each workload, and returns the entries in the snapshot's order."""
     size: Callable[[Workload, Snapshot, Options], Recommendation] = size_workload
     if options.policy == "kruize":
         from models.peers.kruize import size_like_kruize
@@ -120,7 +120,7 @@ def size_snapshot(
 
 
 def exit_status(findings: Iterable[Finding], settings: Settings) -> int:
-    """1 if a namespace that the user named could not be read, although the others have their result."""
+    """Returns 1 if a namespace that the user named could not be read, even if the others were."""
     return int(not failed_namespaces(findings).isdisjoint(settings.namespaces))
 
 

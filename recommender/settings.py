@@ -18,7 +18,7 @@ _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([smhdw])"
 
 
 def parse_duration(text: object) -> float:
-    """Seconds, from `90d`, `36h` or `1h30m`."""
+    """Reads a duration such as `90d`, `36h` or `1h30m` as seconds."""
     spelt = str(text).strip().lower()
     if not re.fullmatch(f"(?:{_DURATION_PART})+", spelt):
         raise ValueError("give a duration with its unit, such as 30m, 36h or 90d")

@@ -37,7 +37,7 @@ class _Run(NamedTuple):
 
 
 def run_trial(workload: Workload, traces: Sequence[Trace], advise: Adviser) -> RunTrial | None:
-    """None unless some run could be sized."""
+    """Scores each run at the size advised when it began. Returns None if no run could be sized."""
     runs = _runs(workload, traces)
     scores: dict[Rule, list[RunScore]] = defaultdict(list)
     for run, advice in _advice_by_run(workload, runs, advise):
@@ -69,7 +69,7 @@ def _runs(workload: Workload, traces: Sequence[Trace]) -> list[_Run]:
 def _advice_by_run(
     workload: Workload, runs: Sequence[_Run], advise: Adviser
 ) -> Iterator[tuple[_Run, Advice]]:
-    """Advice is made afresh once a run has set a new peak, or the finished runs have grown by a quarter."""
+    """Yields each run with its advice, which is renewed after a new peak or a quarter more runs."""
     by_end = sorted(runs, key=lambda run: run.end)
     finished, sized_from, highest = 0, 0, (0.0, 0.0, 0.0)
     advice, new_peak = None, False
@@ -97,13 +97,13 @@ def _advise_on(workload: Workload, finished: Sequence[_Run], advise: Adviser) ->
 
 
 def _is_measured(run: _Run, advice: Advice) -> bool:
-    """A run is scored for every rule or for none."""
+    """Tells whether the run can be scored for every rule; if not, it is scored for none."""
     memory = all(scoring.score_memory(size, run.peaks) for size in advice.sizes.values())
     return memory or bool(scoring.score_gpu(advice.sizes["cost"].gpu, advice.card, run.peaks, run.peaks))
 
 
 def _score(run: _Run, size: Size, card: GpuModel | None, current: Size) -> RunScore:
-    """A killed run is charged twice: at the advised size, and again at the owner's."""
+    """Scores one run. One that is killed is charged twice: at the advised size, then at the owner's."""
     memory = scoring.score_memory(size, run.peaks)
     gpu = scoring.score_gpu(size.gpu, card, run.peaks, run.peaks)
     killed = any(part.overruns for part in (memory, gpu) if part)

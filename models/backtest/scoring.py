@@ -34,7 +34,7 @@ _Part = TypeVar("_Part", CpuScore, MemoryScore, GpuScore)
 
 
 def peaks_of(traces: Sequence[Trace], pods: Sequence[PodUsage], part: Window) -> Peaks:
-    """The peaks of one part of a workload's history. Kills are in the pods' buckets, not in the traces."""
+    """Returns the peaks of one part of a history. OOM kills come from the pods, as traces lack them."""
     limits = (highest(pod.usage.within(part).series.get(Metric.OOM_LIMIT)) for pod in pods)
     killed_at = max((round(limit) for limit in limits if limit and is_real_limit(limit)), default=None)
     memory = _highest(containers(traces), Signal.MEMORY)
@@ -52,14 +52,14 @@ def _highest(parts: Sequence[Samples], signal: Signal) -> float | None:
 
 
 def score_cpu(size: Size, seconds: Array, cores: Array) -> CpuScore:
-    """With no request nothing is set aside, so all demand is unmet."""
+    """Scores how much demand was above the request. With no request, all of it was."""
     request = size.reserved_cores or 0.0
     demand, unmet = (float((row * seconds).sum()) for row in (cores, np.maximum(cores - request, 0)))
     return _cpu(1, request, demand / HOUR_SECONDS, unmet / HOUR_SECONDS)
 
 
 def score_memory(size: Size, later: Peaks) -> MemoryScore | None:
-    """A request with no limit is held to the same test, so that leaving the limit off gains nothing."""
+    """Scores the limit against later use, or else the request, so that having no limit gains nothing."""
     limit = size.memory_limit_bytes or size.memory_request_bytes
     if limit is None or (later.memory_bytes is None and later.oom_killed_at_bytes is None):
         return None
@@ -68,7 +68,7 @@ def score_memory(size: Size, later: Peaks) -> MemoryScore | None:
 
 
 def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Peaks) -> GpuScore | None:
-    """Against the memory that a slice really offers, which is less than its name says."""
+    """Scores a GPU against the memory that a slice really offers, which is less than its name says."""
     if gpu is None or not gpu.is_exclusive or earlier.gpu_memory_mib is None or later.gpu_memory_mib is None:
         return None
     if gpu.profile is None:
@@ -84,7 +84,7 @@ def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Pea
 
 
 def with_trials(result: Backtest, trials: Sequence[Trial]) -> Backtest:
-    """The back-test of those workloads, with their totals."""
+    """Returns the back-test of those workloads, with their totals."""
     totals = {rule: _add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES}
     return result.model_copy(
         update={"workloads": tuple(trials), "totals": totals, "by_confidence": _by_confidence(trials)}
@@ -108,7 +108,7 @@ def add_run_scores(scores: Sequence[RunScore]) -> RunScore:
 
 
 def restrict(result: Backtest, namespaces: Container[str]) -> Backtest:
-    """What a viewer of those namespaces may see. The counts of workloads left out span them all."""
+    """Keeps what a viewer of those namespaces may see. `left_out` spans them all, so it goes."""
     findings = tuple(
         item for item in result.findings if (item.namespace or "") in namespaces or item.code == _SYNTHETIC
     )
@@ -144,7 +144,7 @@ def _add_scores(scores: Sequence[Score]) -> Score:
 
 
 def _add(parts: Sequence[_Part | None]) -> _Part | None:
-    """Field by field, over the workloads that were scored."""
+    """Sums the scores field by field, over the workloads that were scored."""
     scored = [part for part in parts if part]
     if not scored:
         return None

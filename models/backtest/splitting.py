@@ -46,7 +46,7 @@ def _length(seconds: float) -> str:
 
 
 def parts_of(traces: Sequence[Trace], split: Split, *, on_grid: bool) -> tuple[Window, Window]:
-    """The earlier and the later part. Buckets cannot be divided, so those are cut `on_grid`."""
+    """Splits a history into its earlier and later part; with `on_grid`, only between two buckets."""
     # A window leaves out its start, so it begins just before the first sample.
     start = min(float(trace.samples.times[0]) for trace in traces) - 1
     end = max(float(trace.samples.times[-1]) for trace in traces)
@@ -65,7 +65,7 @@ def _grid_before(moment: float) -> float:
 
 
 def as_of(workload: Workload, earlier: Window) -> Workload:
-    """The workload without what became known only later: use, changes, restarts and its present state."""
+    """Returns the workload without the use, changes, restarts and state that became known later."""
     changes = tuple(change for change in workload.changes if change.last_old_bucket < earlier.last_bucket)
     past = replace(workload, changes=changes, reading=None)
     if isinstance(past, SampledWorkload):

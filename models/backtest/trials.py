@@ -30,7 +30,7 @@ _TOO_SHORT = "under an hour to size on"
 
 
 def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | None = None) -> Backtest:
-    """The caller fills in the source and the time."""
+    """Back-tests every workload of the snapshots. The caller fills in the source and the time."""
     split = split or Split()
     trials: list[Trial] = []
     run_trials: list[RunTrial] = []
@@ -50,7 +50,7 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
 
 
 def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
-    """The trial, or the reason that there is none."""
+    """Returns the trial, or the reason that there is none."""
     if workload.ignored:
         return "the ignore annotation"
     sampled, traces = isinstance(workload, SampledWorkload), _traces(workload, snapshot.window)
@@ -86,7 +86,7 @@ def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split
 def _advise(
     past: Workload, traces: Sequence[Trace], snapshot: Snapshot, options: Options
 ) -> tuple[Recommendation, dict[Rule, Size]]:
-    """Our entry and every rule's size, as of the end of the snapshot's window."""
+    """Returns our entry and every rule's size, as of the end of the snapshot's window."""
     entry = size_workload(past, replace(snapshot, workloads=(past,)), options)
     intervals = intervals_of(traces, slice_activity=isinstance(past, SampledWorkload))
     return entry, {
@@ -117,7 +117,7 @@ def _traces(workload: Workload, window: Window) -> tuple[Trace, ...]:
 
 
 def _kruize(intervals: Intervals, model: ModelName, current: Size) -> Size:
-    """Kruize assumes one GPU. Its answer is taken for each that is held: losing the others is no saving."""
+    """Returns Kruize's size once for each GPU held: it assumes one, and losing the rest is no saving."""
     size = kruize_rules.size_of(intervals, model, current)
     if size.gpu is None or current.gpu is None:
         return size
@@ -125,7 +125,7 @@ def _kruize(intervals: Intervals, model: ModelName, current: Size) -> Size:
 
 
 def _coverage(traces: Sequence[Trace], part: Window) -> float:
-    """The share of the part's buckets in which any pod has a sample."""
+    """Returns the share of the part's buckets in which any pod has a sample."""
     buckets = np.concatenate([np.ceil(trace.samples.times / BUCKET_SECONDS) for trace in traces])
     return len(np.unique(buckets)) / (part.last_bucket - part.first_bucket + 1)
 
@@ -133,7 +133,7 @@ def _coverage(traces: Sequence[Trace], part: Window) -> float:
 def _scores(
     sizes: dict[Rule, Size], card: GpuModel | None, peaks: Peaks, later_peaks: Peaks, after: Sequence[Trace]
 ) -> dict[Rule, Score]:
-    """A resource is scored for every rule or for none, so that the totals are over the same workloads."""
+    """Scores each resource for every rule or for none, so that totals cover the same workloads."""
     _, seconds, cores = pooled(containers(after), Signal.CPU)
     has_cpu = len(cores) > 0 and peaks.cpu_cores is not None
     memory = {rule: scoring.score_memory(size, later_peaks) for rule, size in sizes.items()}

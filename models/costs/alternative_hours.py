@@ -8,7 +8,7 @@ from models.sizes import ModelName
 
 
 def with_hours(entry: Recommendation, card: GpuModel | None) -> Recommendation:
-    """The entry, which must have its `spend`, with the hours on each alternative that can be taken."""
+    """Sets the GPU-hours saved on each alternative that can be taken. The entry needs its `spend`."""
     if not entry.alternatives:
         return entry
     options = (
@@ -31,7 +31,7 @@ def _hours(entry: Recommendation, option: Alternative, card: GpuModel | None) ->
 
 
 def hours_by_alternatives(entry: Recommendation, model: ModelName) -> float:
-    """What its best alternative frees beyond its idle hours and its resizing, so that none counts twice."""
+    """Returns the GPU-hours that its best alternative frees beyond those of idleness and resizing."""
     best = max((option.gpu_hours_saved or 0 for option in entry.alternatives), default=0)
     counted = (entry.spend.gpu_hours_idle or 0) + max(entry.outcome(model).gpu_hours_saved or 0, 0)
     return max(best - counted, 0)

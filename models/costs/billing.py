@@ -34,7 +34,7 @@ def gpu_hour(gpu: Gpu, card: GpuModel | None, price: CardPrice | None) -> float 
 
 
 def hourly(pod: Sequence[Charge], prices: PriceList) -> list[float | None]:
-    """Each container's part. Where a GPU's price covers the pod, the other containers' part is 0."""
+    """Splits a pod's hourly price among its containers. A GPU price that covers the pod leaves others 0."""
     if prices.billing == "additive":
         parts = ((charge.gpu_hour, _host_hour(charge, prices)) for charge in pod)
         return [None if gpu is None or host is None else gpu + host for gpu, host in parts]
@@ -57,7 +57,7 @@ def _host_hour(charge: Charge, prices: PriceList) -> float | None:
 
 
 def _cpu_units(pod: Sequence[Charge], unit: Unit | None) -> list[float | None]:
-    """Whichever of CPU and memory makes more units decides, for the whole pod. Not rounded."""
+    """Bills a pod without a GPU in unrounded units, by whichever of CPU and memory makes more."""
     if unit is None or unit.cpu_cores is None or unit.memory_gib is None:
         return [None] * len(pod)
     if all(charge.cores is None and charge.gib is None for charge in pod):
@@ -68,7 +68,7 @@ def _cpu_units(pod: Sequence[Charge], unit: Unit | None) -> list[float | None]:
 
 
 def _gpu_units(pod: Sequence[Charge]) -> float:
-    """Units billed over GPUs held: 80 GiB with one card that includes 74 makes 2.
+    """Returns the units billed for each GPU held: 80 GiB with one card that includes 74 makes 2.
 
     A slice or a fraction is taken as a unit of its own, with that share of the CPU and memory.
     """

@@ -25,7 +25,7 @@ Evaluated = tuple[list[Recommendation], NamespaceSummary]
 
 
 class CostEvaluator:
-    """For the namespaces of one report. They share their nodes, which are indexed only once."""
+    """Evaluates the namespaces of one report, and indexes the nodes that they share only once."""
 
     def __init__(self, options: Options, prices: PriceList) -> None:
         self._rates, self._kinds = Rates(prices, options.catalog), options.kinds
@@ -33,7 +33,7 @@ class CostEvaluator:
         self._offers = offers_of(self._rates, None)
 
     def evaluate(self, snapshot: Snapshot, recommendations: Sequence[Recommendation]) -> Evaluated:
-        """The entries in the order given, and their namespace's summary."""
+        """Returns the entries in the order given, and their namespace's summary."""
         nodes = snapshot.nodes or None  # a list of no nodes says as little as no list
         if nodes is not (self._node_index.nodes if self._node_index else None):
             self._node_index = NodeIndex(nodes, self._rates.catalog) if nodes else None
@@ -115,7 +115,7 @@ def _slice_not_cheaper(savings: Mapping[ModelName, Saving]) -> Finding | None:
 
 
 def _no_saving(outcomes: Mapping[ModelName, Outcome]) -> Finding | None:
-    """Only for a smaller GPU: a larger one is advised for speed, and is not meant to save."""
+    """Warns where a smaller GPU makes a run so much longer that it may cost no less."""
     sentences = []
     for model, outcome in outcomes.items():
         cost, slowdown = outcome.run_cost, outcome.slowdown

@@ -22,7 +22,7 @@ _LEAST_LIMIT_BYTES = GIB  # the default limit also binds containers that nobody 
 
 
 def suggest_limit_range(entries: Iterable[Recommendation]) -> dict[str, dict[str, str]]:
-    """The median request, and a memory limit that no container seen here would hit. No CPU limit."""
+    """Suggests the median request, a memory limit that no container here would hit, and no CPU limit."""
     defaults, most = _default_requests(list(entries))
     suggested = {
         "defaultRequest": {name: _quantity(name, amount) for name, amount in defaults.items()},
@@ -54,7 +54,7 @@ def suggest_quota(
     kinds: Mapping[str, Kind],
     notebooks: Mapping[WorkloadKey, Size],
 ) -> dict[str, str]:
-    """The most that ran at one time, with room to roll one Deployment, and never too little for one owner."""
+    """Suggests room for the most that ran at once plus one rollout, and enough for any one owner."""
     entries = [entry for owner in owners for pod in owner for entry in pod.entries]
     if not any(entry.observed.running_hours >= _LEAST_HOURS for entry in entries):
         return {}
@@ -82,7 +82,7 @@ def suggest_quota(
 
 
 def _requests(pod: Pod, defaults: Amounts, notebooks: Mapping[WorkloadKey, Size]) -> Amounts:
-    """A notebook's user may take its advice or its size on the menu, so the quota holds either."""
+    """Returns the pod's requests. A notebook gets the larger of its advice and its size on the menu."""
     containers = []
     for entry in pod.entries:
         advised = Counter(defaults | resources_of(entry.performance).requests)
@@ -92,7 +92,7 @@ def _requests(pod: Pod, defaults: Amounts, notebooks: Mapping[WorkloadKey, Size]
 
 
 def _running_at_once(pod: Pod, window: Window) -> Array:
-    """Pods in each bucket, by their running time: thirty 30-second pods in a row are one at a time."""
+    """Counts the pods in each bucket by running time: thirty 30-second pods in a row count as one."""
     main = max(range(len(pod.entries)), key=lambda index: pod.entries[index].observed.running_hours)
     usages = (ran.usage for ran in workload.pods) if (workload := pod.workloads[main]) else ()
     span = window.first_bucket, max(window.last_bucket, window.first_bucket)

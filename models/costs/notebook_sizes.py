@@ -34,7 +34,7 @@ class _NotebookSize(NamedTuple):
 
 
 def suggest_notebook_sizes(pods: Iterable[Pod], cards: Mapping[str, GpuModel]) -> dict[WorkloadKey, Size]:
-    """Each notebook's size on the menu, smallest first. The least wasteful neighbours merge first."""
+    """Gives each notebook a size on a short menu, merging the least wasteful neighbours first."""
     users: dict[_NotebookSize, list[WorkloadKey]] = defaultdict(list)
     for pod in pods:
         entry = max(pod.entries, key=_importance)

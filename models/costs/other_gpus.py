@@ -25,7 +25,7 @@ class Offer(NamedTuple):
 
 
 def offers_of(rates: Rates, node_index: NodeIndex | None) -> list[Offer]:
-    """Each priced card whole, and those of its slices that a node offers; the cheapest first."""
+    """Lists each priced card, and those of its slices that a node offers, with the cheapest first."""
     cards = (rates.cards[name] for name in rates.card_prices if name in rates.cards)
     offers = [offer for card in cards for offer in _offers(card, node_index)]
     return sorted(
@@ -49,7 +49,7 @@ def _offers(card: GpuModel, node_index: NodeIndex | None) -> Iterator[Offer]:
 
 
 def cheaper_gpu(entry: Recommendation, offers: list[Offer], rates: Rates) -> Alternative | None:
-    """Cheaper than the performance size, and enough for its need. One in the cluster comes first."""
+    """Finds another GPU that covers the performance need for less, preferring one in the cluster."""
     need, size = entry.outcome("performance").gpu_need, entry.performance
     card = rates.cards.get(entry.gpu_model or "")
     if need is None or card is None or size.gpu is None or size.gpu.count > 1:

@@ -64,7 +64,7 @@ class PriceList(Value):
 
     @model_validator(mode="after")
     def _fits_its_billing(self) -> Self:
-        """A key that the billing rule would ignore is refused: its author expects it to count."""
+        """Refuses a key that the billing rule would ignore, since its author expects it to count."""
         units: dict[str, Unit] = {f"gpus.{name}": price for name, price in self.gpus.items()}
         if self.billing == "bundle":
             if self.cpu_core_hour is not None or self.memory_gib_hour is not None:
@@ -85,7 +85,7 @@ class PriceList(Value):
         return Prices(currency=self.currency, date=self.date.isoformat(), source=self.source)
 
     def by_card(self, catalog: Catalog) -> dict[str, CardPrice]:
-        """Keyed as an entry's `gpu_model` is: by the catalogue's id, or else by the name as written."""
+        """Returns the prices by an entry's `gpu_model`: the catalogue's id, or else the name as written."""
         return {card.id if (card := catalog.find(name)) else name: price for name, price in self.gpus.items()}
 
 

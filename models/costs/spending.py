@@ -92,14 +92,14 @@ def costs_of(pod: Pod, window: Window, rates: Rates) -> Iterator[tuple[Recommend
 
 
 def _rate_at(pod: Pod, charges: Sequence[Charge], index: int, rates: Rates, size: Size) -> _Rate:
-    """The cards that one container holds at another size, and its part of the pod's hourly price."""
+    """Returns the cards that one container holds at another size, and its part of the pod's hourly price."""
     charge = _charge(pod.entries[index], size, pod.workloads[index], rates)
     then = [*charges[:index], charge, *charges[index + 1 :]]
     return charge.cards, _hourly_parts(pod, then, rates.prices)[index]
 
 
 def _priced(change: SizeChange, rate_at: Callable[[Size], _Rate]) -> SizeChange:
-    """Hours without telemetry save nothing, but cost what they cost."""
+    """Prices a change's saving. Hours without telemetry save nothing, but any extra cost counts."""
     if (saving := change.saving) is None:
         return change
     gpu_hours, money = (
@@ -120,7 +120,7 @@ def _priced(change: SizeChange, rate_at: Callable[[Size], _Rate]) -> SizeChange:
 def _not_cheaper(
     pod: Pod, now: Sequence[_Priced], advised: Sequence[_Priced], prices: PriceList
 ) -> dict[int, tuple[float, float]]:
-    """The containers whose smaller GPU costs no less than the one that they hold, with both hourly prices."""
+    """Finds the containers whose smaller GPU is no cheaper than today's, with both hourly prices."""
     found = {}
     for index, ((before, rate), (after, new_rate)) in enumerate(zip(now, advised, strict=True)):
         if not (before.cards and after.cards and after.cards < before.cards):
@@ -140,7 +140,7 @@ def _has_gpu_telemetry(entry: Recommendation) -> bool:
 
 
 def _priced_size(entry: Recommendation, model: ModelName) -> Size:
-    """Whatever a policy says, a GPU that nobody measured yields no saving."""
+    """Returns the size to price. A GPU that nobody measured stays as it is, and so saves nothing."""
     size = entry.size(model)
     if _has_gpu_telemetry(entry) or size.gpu == entry.current.gpu:
         return size
@@ -148,7 +148,7 @@ def _priced_size(entry: Recommendation, model: ModelName) -> Size:
 
 
 def _host_amounts(entry: Recommendation, size: Size, by_use: bool) -> tuple[float | None, float | None]:
-    """Cores and GiB. What has no request today is priced by its use: stating one saves and costs nothing."""
+    """Returns the cores and GiB to bill. With no request today, use is billed, so adding one is free."""
     cores: float | None = size.reserved_cores
     size_bytes = size.reserved_bytes
     if by_use and entry.current.reserved_cores is None:
@@ -167,7 +167,7 @@ def _charge(entry: Recommendation, size: Size, workload: Workload | None, rates:
 
 
 def _hourly_parts(pod: Pod, charges: Sequence[Charge], prices: PriceList) -> list[float | None]:
-    """An init container runs alone, yet inside the GPU that its pod already holds."""
+    """Splits the pod's hourly price. An init container runs alone, on the GPU that its pod holds."""
     together = [charge for entry, charge in zip(pod.entries, charges, strict=True) if not entry.init]
     covered = prices.billing != "additive" and any(charge.has_gpu for charge in together)
     parts = hourly(together, prices)
@@ -178,7 +178,7 @@ def _hourly_parts(pod: Pod, charges: Sequence[Charge], prices: PriceList) -> lis
 
 
 def _earlier_sizes(entry: Recommendation, workload: Workload | None, window: Window) -> dict[Size, float]:
-    """The hours that pods ran at another size than today's: last week's whole card was still paid for."""
+    """Returns the hours that pods ran at each size other than today's, which were paid for too."""
     hours: dict[Size, float] = {}
     for pod in workload.pods if workload else ():
         if pod.size is not None and pod.size != entry.current:
@@ -189,7 +189,7 @@ def _earlier_sizes(entry: Recommendation, workload: Workload | None, window: Win
 
 
 def _idle_hours(entry: Recommendation) -> float:
-    """Pod-hours in the idle stretch, which ends when the last pod was last seen."""
+    """Returns the pod-hours of the idle stretch, which ends when the last pod was last seen."""
     idle, running = entry.observed.gpu_idle_hours or 0, entry.observed.running_hours
     if not idle or not entry.runs:
         return min(idle, running)
@@ -242,7 +242,7 @@ def _saving(
     after: _Priced,
     not_cheaper: tuple[float, float] | None,
 ) -> Saving:
-    """Idle hours are left out: stopping the workload frees those, and they must not count twice."""
+    """Computes what a model saves. Idle hours are left out, because stopping the workload frees those."""
     hours = entry.observed.running_hours - _idle_hours(entry)
     slowdown = entry.outcome(model).slowdown
     if entry.lifecycle != "batch" or _priced_size(entry, model).gpu == entry.current.gpu:

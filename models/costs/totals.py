@@ -18,7 +18,7 @@ def totals_of(entries: Sequence[Recommendation], node_index: NodeIndex | None = 
 
 
 def _savings(entries: Sequence[Recommendation], model: ModelName, node_index: NodeIndex | None) -> Savings:
-    """A free slice can be promised once: the biggest saving gets it, and the rest wait for a new layout."""
+    """Sums a model's savings. Free slices go to the biggest savings; the rest await a new layout."""
     hours = dict.fromkeys(("now", "repartition", "blocked", "unknown"), 0.0)
     promised: Counter[tuple[object, ...]] = Counter()
     outcomes = [(entry.outcome(model), entry) for entry in entries]
@@ -68,5 +68,5 @@ def add_known(values: Iterable[float | None]) -> float | None:
 
 
 def rounded(value: float) -> float:
-    """Four places keep a 30-second pod visible, and drop float noise and negative zero."""
+    """Rounds to four places, which keep a 30-second pod visible, and drops negative zero."""
     return round(value, 4) + 0.0

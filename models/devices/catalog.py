@@ -41,7 +41,7 @@ class GpuModel(Value):
     """False if it is known to have no video encoder (NVENC), so that its use need not be read."""
 
     def profile(self, name: str | None) -> MigProfile | None:
-        """A variant such as `1g.5gb+me` is sized like its base profile."""
+        """Finds a profile by name. A variant such as `1g.5gb+me` is sized like its base profile."""
         base = re.sub(r"(?<=gb).*", "", name or "")
         return next((profile for profile in self.profiles if profile.name == base), None)
 
@@ -63,7 +63,7 @@ class GpuModel(Value):
         return self.memory_mib if profile is None else profile.usable_mib
 
     def card_share(self, profile: MigProfile | None) -> float:
-        """How much of the card a slice takes from others: the larger of its two shares."""
+        """Returns the part of the card that a slice takes: the larger of its compute and memory shares."""
         if profile is None:
             return 1.0
         return max(profile.compute_slices / self.compute_slices, self.bandwidth_share(profile))
@@ -88,7 +88,7 @@ def _smallest_first(model: GpuModel) -> GpuModel:
 
 
 def _plain(name: str) -> str:
-    """DCGM uses spaces; node labels use hyphens and add suffixes; old drivers leave out the maker."""
+    """Normalises a card's name. DCGM uses spaces, labels add suffixes, and old drivers omit the maker."""
     hyphenated = re.sub(r"[\s_-]+", "-", name.strip().lower())
     return re.sub(r"^(nvidia-)?(tesla-)?|(-mig-.*|-shared)$", "", hyphenated)
 

@@ -64,7 +64,7 @@ class _Request:
 
 
 def resolve_claims(container: Json, pod: Json, objects: DraObjects) -> Claimed | None:
-    """None if DRA gives the container nothing. `pod` may be a template, which has no allocation."""
+    """Returns what DRA gives the container, or None. `pod` may be a template, with no allocation."""
     requests = [*_claimed(container, pod, objects), *_by_extended_resource(container, objects)]
     plain = read_size({**(container.get("resources") or {}), "claims": None}).gpu
     if plain and not requests:
@@ -99,7 +99,7 @@ def _claimed(container: Json, pod: Json, objects: DraObjects) -> Iterator[_Reque
 
 
 def _by_extended_resource(container: Json, objects: DraObjects) -> Iterator[_Request]:
-    """Every class answers to a resource name of its own, and may state a second."""
+    """Yields the requests made through a DeviceClass's own resource name, or the second that it states."""
     for resource, amount in (dig(container, "resources", "limits") or {}).items():
         if "/" not in resource or is_gpu_resource(resource):
             continue
@@ -138,7 +138,7 @@ def _why_missing(source: _Source, objects: DraObjects) -> str:
 
 
 def _terms(asked: Json, objects: DraObjects) -> list[str] | None:
-    """The class's and the request's. None if the class is not known."""
+    """Returns the CEL terms of the request and of its class, or None if the class is not known."""
     name = asked.get("deviceClassName", "")
     known = (objects.classes or {}).get(name)
     of_class = dra_driver.terms_of(known["spec"]) if known else dra_driver.usual_terms(name)
@@ -146,7 +146,7 @@ def _terms(asked: Json, objects: DraObjects) -> list[str] | None:
 
 
 def _resolve(source: _Source, request: Json, objects: DraObjects) -> list[_Request]:
-    """What the scheduler allocated, or else what the request asks for. Empty if that is no GPU."""
+    """Returns the GPUs that the scheduler allocated to a request, or else those that it asks for."""
     name = request["name"]
     # In v1beta1 a request's fields stand in the request itself.
     alternatives = request.get("firstAvailable") or [request.get("exactly") or request]
@@ -208,7 +208,7 @@ def _containers_on(request: _Request, pod: Json) -> list[Json]:
 
 
 def _users(request: _Request, pod: Json) -> int:
-    """How many containers, in all pods, hold its devices at once."""
+    """Counts the containers, in all pods, that hold the request's devices at once."""
     pods = len(dig(request.source.claim, "status", "reservedFor") or ())
     inits = dig(pod, "spec", "initContainers") or ()
     staying = [
@@ -230,7 +230,7 @@ def _gpu_of(requests: Sequence[_Request], users: int) -> Gpu:
 
 
 def _describe(requests: Sequence[_Request], pod: Json, objects: DraObjects) -> GpuClaim:
-    """The claim, with all that a new template takes or else with the reason that none can be written."""
+    """Describes the claim, with all that a new template needs or the reason that none can be written."""
     request = next((request for request in requests if request.unknown), requests[0])
     source = request.source
     claim = GpuClaim(
@@ -287,5 +287,5 @@ def _reasons_to_keep(
 
 
 def _concerns(rule: Json, request: _Request) -> bool:
-    """A constraint or a configuration that names no request is for all of them."""
+    """Tells whether a constraint or configuration covers the request. One naming none covers all."""
     return request.name in [name.split("/")[0] for name in rule.get("requests") or [request.name]]

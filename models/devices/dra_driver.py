@@ -31,7 +31,7 @@ _ANY_FIELD = re.compile(_FIELD + r"|\bdevice\b")
 
 
 def terms_of(holder: Json | None) -> list[str]:
-    """The conditions that a request or a DeviceClass's spec sets on a device. All of them must hold."""
+    """Returns the conditions, all required, that a request or a DeviceClass's spec sets on a device."""
     expressions = (dig(selector, "cel", "expression") for selector in dig(holder, "selectors") or ())
     return [term for expression in expressions if expression for term in _split(str(expression))]
 
@@ -50,21 +50,21 @@ def _split(expression: str) -> Iterator[str]:
 
 
 def usual_terms(device_class: str) -> list[str] | None:
-    """The terms of a class that NVIDIA's chart installs, for an account that may not read classes."""
+    """Returns the terms of a class that NVIDIA's chart installs, for an account that may not read classes."""
     if device_class in _CLASS_TYPES:
         return [f"device.driver == '{DRIVER}'", f"{_ATTRIBUTES}.type == '{_CLASS_TYPES[device_class]}'"]
     return ["device.driver == 'compute-domain.nvidia.com'"] if _NVLINK_CLASS.fullmatch(device_class) else None
 
 
 def stated_values(terms: Iterable[str]) -> dict[str, str]:
-    """The driver and the attributes that the terms fix, such as `{"type": "mig", "profile": "1g.5gb"}`."""
+    """Returns the driver and attributes that the terms fix, such as `{"profile": "1g.5gb"}`."""
     matches = filter(None, (_EQUALS.fullmatch(term.strip("() \n")) for term in terms))
     values = {match[1] or match[2] or match[3]: match[4] for match in matches}
     return {"driver": DRIVER} | values if values.keys() - {"driver"} else values
 
 
 def card_terms(terms: Iterable[str]) -> list[str] | None:
-    """The terms that choose a model of card, which outlast a new size. None if a term is about more."""
+    """Returns the terms that choose a model of card, or None if any is about more than model and size."""
     kept = []
     for term in terms:
         fields = {"".join(groups) for groups in _ANY_FIELD.findall(term)}
@@ -88,14 +88,14 @@ def least_memory_term(gib: int) -> str:
 
 
 def attribute(device: Json | None, name: str) -> str | None:
-    """A text attribute of a device in a ResourceSlice. Its name may carry the driver's as a prefix."""
+    """Reads a text attribute of a device in a ResourceSlice, with or without the driver's prefix."""
     attributes = dig(device, "attributes") or {}
     value: str | None = dig(attributes.get(name) or attributes.get(f"{DRIVER}/{name}"), "string")
     return value
 
 
 def values_of_device(name: str, device: Json | None) -> dict[str, str]:
-    """A device's `type` and `profile`. Without its ResourceSlice, as far as its name tells them."""
+    """Returns a device's `type` and `profile`, from its ResourceSlice or else from its name."""
     values = {}
     if re.fullmatch(r"gpu-\d+", name):
         values["type"] = "gpu"
@@ -105,5 +105,5 @@ def values_of_device(name: str, device: Json | None) -> dict[str, str]:
 
 
 def card_key(device: Json) -> str:
-    """The same for a card and for each of its slices."""
+    """Returns a key that is the same for a card and for each of its slices."""
     return attribute(device, "parentUUID") or attribute(device, "uuid") or device["name"].split("-mig-")[0]

@@ -31,12 +31,12 @@ MIG_MANAGER_SELECTOR = "app=nvidia-mig-manager"
 
 
 def mig_resource(profile: str) -> str:
-    """The resource name of a profile under the `mixed` strategy."""
+    """Returns the resource name of a profile under the `mixed` strategy."""
     return MIG_PREFIX + profile.replace("+", ".")
 
 
 def profile_of(resource: str) -> str | None:
-    """The MIG profile that a resource name spells: `nvidia.com/mig-1g.5gb.me` is `1g.5gb+me`."""
+    """Returns the MIG profile that a resource name spells: `nvidia.com/mig-1g.5gb.me` is `1g.5gb+me`."""
     if not resource.startswith(MIG_PREFIX):
         return None
     return re.sub(r"(?<=gb)\.", "+", resource.removeprefix(MIG_PREFIX).removesuffix(SHARED_SUFFIX))
@@ -47,12 +47,12 @@ def is_gpu_resource(resource: str) -> bool:
 
 
 def is_gpu_key(key: str) -> bool:
-    """Whether a resource, annotation or label is one by which a pod asks for a GPU or a part of one."""
+    """Tells whether a resource, annotation or label is one by which a pod asks for a GPU or a part of one."""
     return key.startswith(("nvidia.com/", "gpu-"))
 
 
 def resource_of_metric_label(spelt: str) -> str:
-    """kube-state-metrics' `nvidia_com_mig_1g_5gb` is `nvidia.com/mig-1g.5gb`."""
+    """Turns kube-state-metrics' `nvidia_com_mig_1g_5gb` back into `nvidia.com/mig-1g.5gb`."""
     if not spelt.startswith("nvidia_com_"):
         return spelt
     return "nvidia.com/" + re.sub("^(mig|gpumem)_", r"\1-", spelt.removeprefix("nvidia_com_")).replace(
@@ -61,7 +61,7 @@ def resource_of_metric_label(spelt: str) -> str:
 
 
 def single_profile(labels: Mapping[str, str]) -> str | None:
-    """The slice that `nvidia.com/gpu` means on a node with these labels; None for a whole card."""
+    """Returns the slice that `nvidia.com/gpu` means on a node with these labels; None for a whole card."""
     product = re.search(r"-MIG-(\d+g\.\d+gb.*?)(-SHARED)?$", labels.get(PRODUCT_LABEL, ""))
     return labels.get(GKE_PARTITION_LABEL) or (product[1] if product else None)
 
@@ -71,13 +71,13 @@ def without_slice_labels(selector: Mapping[str, str]) -> dict[str, str]:
 
 
 def product_for(product: str, profile: str | None) -> str:
-    """The product label of the same card once it is partitioned into `profile`, or left whole."""
+    """Returns the product label of the same card once it is partitioned into `profile`, or left whole."""
     whole = re.sub(r"(-MIG-.*|-SHARED)$", "", product)
     return f"{whole}-MIG-{profile}" if profile else whole
 
 
 def node_selector(labels: Mapping[str, str], profile: str | None) -> dict[str, str]:
-    """What selects nodes like the one with these labels, once `nvidia.com/gpu` means `profile` on them."""
+    """Returns a selector for nodes with such labels, once `nvidia.com/gpu` means `profile` on them."""
     if profile and (GKE_PARTITION_LABEL in labels or PRODUCT_LABEL not in labels):
         return {GKE_PARTITION_LABEL: profile}
     if PRODUCT_LABEL in labels:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def read_size(resources: Mapping[str, Any] | None, container: str = "", pod: Json | None = None) -> Size:
-    """`pod` is the pod or template around the container, if any. Raises ValueError on a bad quantity."""
+    """Reads a container's Size. `pod` is the pod or template around it. A bad quantity is a ValueError."""
     resources = resources or {}
     requests, limits = resources.get("requests") or {}, resources.get("limits") or {}
     gpu = _read_gpu({**requests, **limits}) or _read_fraction(container, pod or {})
@@ -90,7 +90,7 @@ def _read_fraction(container: str, pod: Json) -> Gpu | None:
 
 
 def resource_changes(resources: Mapping[str, Any] | None, wanted: Size) -> dict[str, dict[str, str | None]]:
-    """The keys to set under `requests` and `limits`; None removes a key.
+    """Returns the keys to set under `requests` and `limits`; None removes a key.
 
     Values that already mean the same are left as they are spelt, so nothing to do is an empty result.
     """
@@ -125,7 +125,7 @@ def _gpu_changes(section: str, resources: Mapping[str, Any], gpu: Gpu) -> dict[s
 
 
 def gpu_limits(gpu: Gpu) -> dict[str, int]:
-    """The entries under `limits` that ask for this GPU."""
+    """Returns the entries under `limits` that ask for this GPU."""
     if gpu.resource == FRACTION_RESOURCE:
         return {}
     if gpu.share is None or gpu.share.by != "hami":
@@ -140,7 +140,7 @@ def gpu_limits(gpu: Gpu) -> dict[str, int]:
 
 
 def annotation_changes(container: str, pod: Json, wanted: Size) -> dict[str, str | None]:
-    """The pod annotations to set for a Run:ai or KAI fraction; None removes one."""
+    """Returns the pod annotations to set for a Run:ai or KAI fraction; None removes one."""
     now, gpu = _read_fraction(container, pod), wanted.gpu
     if gpu is None or now == gpu or (now is None and gpu.resource != FRACTION_RESOURCE):
         return {}

@@ -57,13 +57,13 @@ def published_gpus(resource_slices: Iterable[Json]) -> PublishedGpus:
 
 
 def allocation_results(claim: Json | None) -> list[Json]:
-    """The devices that a claim holds. Admin access only looks at a device, which stays free."""
+    """Returns the devices that a claim holds. Admin access is left out, as it leaves a device free."""
     results = dig(claim, "status", "allocation", "devices", "results") or ()
     return [result for result in results if not result.get("adminAccess")]
 
 
 def gpus_by_node(published: PublishedGpus, claims: Iterable[Json] | None) -> dict[str, tuple[DraGpu, ...]]:
-    """`claims` are those of every namespace, or None if they cannot be read."""
+    """Lists each node's cards. `claims` are those of every namespace, or None if they are unreadable."""
     results = (result for claim in claims or () for result in allocation_results(claim))
     held = {(result["pool"], result["device"]) for result in results if result["driver"] == dra_driver.DRIVER}
     cards: dict[tuple[str, str, str], list[Json]] = defaultdict(list)
@@ -115,7 +115,7 @@ def _is_tainted(device: Json) -> bool:
 
 
 def _fitting(devices: Iterable[Json], counters: _Counters) -> int:
-    """How many of the devices can be allocated together."""
+    """Counts how many of the devices can be allocated together."""
     count = 0
     for drawn in map(_drawn, devices):
         if drawn <= counters:

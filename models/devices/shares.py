@@ -5,14 +5,14 @@ from models.sizes import Gpu, Share
 
 
 def cards_held(gpu: Gpu, card: GpuModel | None) -> float | None:
-    """In whole cards; None where the share is not known."""
+    """Returns how many whole cards a request amounts to, or None where its share is not known."""
     device = slice_share(gpu.profile, card)
     part = 1.0 if gpu.share is None else _part_of_device(gpu.share, card)
     return None if device is None or part is None else gpu.count * device * part
 
 
 def slice_share(profile: str | None, card: GpuModel | None) -> float | None:
-    """A slice counts as its compute slices.
+    """Returns the part of a card that a slice is billed as, which is its share of the compute slices.
 
     The larger of its compute and memory shares would bill 3g.20gb (4/8) beside 4g.20gb (4/7) as 1.07 cards.
     """

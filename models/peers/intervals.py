@@ -27,7 +27,7 @@ class Intervals:
 
 
 def intervals_of(traces: Sequence[Trace], *, slice_activity: bool) -> Intervals:
-    """Without `slice_activity`, MIG slices report memory only: the counters that Kruize reads lack them."""
+    """Builds Kruize's input. Without `slice_activity` a slice reports only memory, as it does to Kruize."""
     pods = containers(traces)
     grid = np.unique(np.concatenate([_interval(pod.times) for pod in pods] or [np.empty(0)]))
     held = [(device, samples) for trace in traces for device, samples in trace.devices.items()]
@@ -71,6 +71,6 @@ def _extreme(pick: np.ufunc, grid: Array, parts: Sequence[Samples], signals: Seq
 
 
 def _has_lows(pod: Samples) -> bool:
-    """With one reading an interval there is no low, and the step between intervals stands in for a spike."""
+    """Tells whether intervals have a lowest value. With one reading in each, they have none."""
     intervals = _interval(pooled([pod], Signal.MEMORY)[0])
     return Signal.MEMORY_LOW in pod.values or bool((intervals[1:] == intervals[:-1]).any())

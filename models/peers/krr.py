@@ -14,7 +14,7 @@ _MEMORY_MARGIN, _LEAST_MIB = 1.15, 100
 
 
 def size_of(traces: Sequence[Trace], current: Size) -> Size:
-    """CPU: the highest of the pods' own p95, with no limit. Memory: the peak and 15%."""
+    """Sizes CPU at the highest of the pods' own p95, with no limit, and memory at the peak plus 15%."""
     changes: dict[str, object] = {}
     by_pod = (pooled([trace.samples], Signal.CPU)[2] for trace in traces)
     if levels := [float(np.percentile(cores, _CPU_PERCENTILE)) for cores in by_pod if len(cores)]:

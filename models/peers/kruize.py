@@ -57,7 +57,7 @@ def size_like_kruize(workload: Workload, snapshot: Snapshot, options: Options) -
 
 
 def _least(seconds: float) -> int:
-    """A window of any other length needs what the longest term inside it needs."""
+    """Returns the intervals that a window needs, which are those of the longest term inside it."""
     fitting = (count for days, count in _LEAST_INTERVALS.items() if days * DAY_SECONDS <= seconds)
     return max(fitting, default=_LEAST_INTERVALS[1])
 

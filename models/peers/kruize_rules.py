@@ -22,7 +22,7 @@ _NAMED_GB = {40: (5, 10, 20), 80: (10, 20, 40), 94: (12, 24, 47), 96: (12, 24, 4
 
 
 def size_of(intervals: Intervals, model: ModelName, current: Size) -> Size:
-    """Requests equal limits. What Kruize has no answer for stays as it is."""
+    """Returns Kruize's size, with requests equal to limits. What it has no answer for stays as it is."""
     changes: dict[str, object] = {}
     if (cores := cpu_cores(intervals, model)) is not None:
         changes |= {"cpu_request_cores": cores, "cpu_limit_cores": cores}
@@ -34,7 +34,7 @@ def size_of(intervals: Intervals, model: ModelName, current: Size) -> Size:
 
 
 def cpu_cores(intervals: Intervals, model: ModelName) -> float | None:
-    """The highest interval while all are under one core, and the model's percentile otherwise."""
+    """Returns the highest interval while all are under one core, and the model's percentile otherwise."""
     if not len(intervals.cpu_cores):
         return None
     highest = float(intervals.cpu_cores.max())
@@ -43,14 +43,14 @@ def cpu_cores(intervals: Intervals, model: ModelName) -> float | None:
 
 
 def memory_mib(intervals: Intervals) -> float | None:
-    """The peak, plus the lesser of 20% and 1.05 times the largest spike in whole MiB. Both models agree."""
+    """Returns the peak plus the lesser of 20% and 1.05 times the largest spike, for both models."""
     peak = float(intervals.memory_mib.max(initial=0))
     spike = math.ceil(intervals.spike_mib.max(initial=0))
     return min(1.2 * peak, peak + 1.05 * spike) or None
 
 
 def gpu_need(intervals: Intervals, model: ModelName) -> tuple[float, float] | None:
-    """The shares of compute and of memory. Bandwidth activity and framebuffer use are ranked as one list."""
+    """Returns the shares of compute and memory. Bandwidth and framebuffer use are ranked as one list."""
     nominal_gb = _nominal_gb(intervals)
     if nominal_gb is None:
         return None
@@ -63,7 +63,7 @@ def gpu_need(intervals: Intervals, model: ModelName) -> tuple[float, float] | No
 
 
 def gpu(intervals: Intervals, model: ModelName) -> Gpu | None:
-    """The first profile that covers the need, with no headroom. Kruize always asks for one device."""
+    """Returns one device of the first profile that covers the need, with no headroom."""
     need, nominal_gb = gpu_need(intervals, model), _nominal_gb(intervals)
     if need is None or nominal_gb is None:
         return None
@@ -76,7 +76,7 @@ def gpu(intervals: Intervals, model: ModelName) -> Gpu | None:
 
 
 def _nominal_gb(intervals: Intervals) -> int | None:
-    """Kruize knows an H200, and an A100 or H100 whose name has its size."""
+    """Returns the card's GB if Kruize knows it: an H200, or an A100 or H100 named with its size."""
     name = intervals.device.model_name.upper() if intervals.device else ""
     if re.search(r"(?<![A-Z])H200", name):
         return 141
@@ -85,7 +85,7 @@ def _nominal_gb(intervals: Intervals) -> int | None:
 
 
 def _percentile(values: Array, model: ModelName) -> float:
-    """The element at the rounded rank, with halves rounded up. Of nothing, it is 0."""
+    """Returns the element at the rounded rank, with halves rounded up, or 0 if there is none."""
     if not len(values):
         return 0.0
     return float(np.sort(values)[math.floor(PERCENTILES[model] / 100 * (len(values) - 1) + 0.5)])

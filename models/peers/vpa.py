@@ -19,7 +19,7 @@ _MEMORY_DAYS = 8
 
 
 def size_of(traces: Sequence[Trace], current: Size, end: float) -> Size:
-    """p90 and 15%, of CPU samples and of each pod's daily memory peaks. Weights halve each day."""
+    """Sizes at p90 plus 15%, of CPU samples and of daily memory peaks, with weights that halve daily."""
     changes: dict[str, object] = {}
     times, seconds, cores = pooled(containers(traces), Signal.CPU)
     if len(cores):

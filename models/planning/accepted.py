@@ -19,7 +19,7 @@ class AcceptedChanges:
         }
 
     def with_sizes(self, report: Report) -> Report:
-        """The report as if it advised the accepted GPUs."""
+        """Returns the report as if it advised the accepted GPUs."""
         if not self._taken:
             return report
         entries = (
@@ -29,7 +29,7 @@ class AcceptedChanges:
         return report.model_copy(update={"recommendations": tuple(entries)})
 
     def asleep(self, report: Report) -> frozenset[OwnerKey]:
-        """The servers that would hold no GPU now: each of their GPUs is idle, and may scale to zero."""
+        """Returns the servers that would hold no GPU now, as all of theirs are idle and may scale to zero."""
         sleeping = {
             key
             for key, taken in self._taken.items()

@@ -21,13 +21,13 @@ AntiAffinity = frozenset[tuple[str, int]]
 
 
 def placement_key(placement: Placement) -> str:
-    """The same for placements that admit the same nodes."""
+    """Returns a key that is the same for placements that admit the same nodes."""
     parts = (placement.node_selector, placement.affinity.get("nodeAffinity"), placement.tolerations)
     return json.dumps(parts, sort_keys=True) if any(parts) else ""
 
 
 class NodeFilter:
-    """Asks one node of each group of like nodes, so that the cost does not grow with their number."""
+    """Finds the nodes that admit a pod. It checks one of each group of like nodes, to stay quick."""
 
     def __init__(self, hosts: Sequence[GpuNode]) -> None:
         self._hosts = hosts
@@ -37,7 +37,7 @@ class NodeFilter:
             self._by_hostname[host.node.labels.get(HOSTNAME)].append(number)
 
     def admitting(self, placement: Placement, profile: str | None, moving: bool) -> frozenset[int]:
-        """The hosts that would take the pod once they offer `profile`.
+        """Returns the hosts that would take the pod once they offer `profile`.
 
         A pod that is `moving` gets a new selector for its slice, so its old one does not bind it.
         """
@@ -71,7 +71,7 @@ class NodeFilter:
 
 
 def find_anti_affinity(pod_sets: Sequence[PodSet]) -> dict[int, AntiAffinity]:
-    """Required anti-affinity, by index into `pod_sets`. It binds both sides, whichever one states it."""
+    """Finds each pod set's required anti-affinity, which binds both sides whichever one states it."""
     placements = [(pod_set.lead.namespace, pod_set.lead.placement) for pod_set in pod_sets]
     by_label: dict[tuple[str, str], list[int]] = defaultdict(list)
     for number, (_, placement) in enumerate(placements):

@@ -28,7 +28,7 @@ class PodShape(NamedTuple):
 
 
 def shape_of(entries: Sequence[Recommendation], model: ModelName | None) -> PodShape:
-    """What a pod of these containers requests, as the model advises or, with none, at present."""
+    """Returns what a pod of these containers requests: as the model advises or, with none, today."""
     containers = []
     for entry in sorted(entries, key=lambda entry: not entry.init):
         size = entry.size(model) if model else entry.current
@@ -42,7 +42,7 @@ def shape_of(entries: Sequence[Recommendation], model: ModelName | None) -> PodS
 
 
 def planned_gpu(entry: Recommendation, size: Size) -> Gpu | None:
-    """Fractions are packed by their own scheduler, and no patch reaches an injected container."""
+    """Returns the GPU to plan for. It stays today's for a fraction, and for an injected container."""
     injected = entry.target is not None and not entry.target.in_template
     return entry.current.gpu if size.gpu is None or size.gpu.share or injected else size.gpu
 
@@ -51,7 +51,7 @@ class ClusterDemand:
     def __init__(
         self, inventory: PodInventory, model: ModelName, catalog: Catalog, constrained: bool = True
     ) -> None:
-        """Without `constrained`, selectors and affinities are left out, for nodes that are only examples."""
+        """Leaves out selectors and affinities unless `constrained`, as example nodes have no labels."""
         self.inventory, self.model = inventory, model
         self._find_model, self._constrained = cache(catalog.find), constrained
         self._node_filter = NodeFilter(inventory.hosts)
@@ -79,7 +79,7 @@ class ClusterDemand:
         return self.advised[owner].needs != self.present[owner].needs
 
     def pods(self, held_back: Collection[int]) -> list[PodDemand]:
-        """Everything that needs a node, with the pod sets in `held_back` at their present size."""
+        """Lists every pod that needs a node, with the pod sets in `held_back` at their present size."""
         pinned = [
             PodDemand(layout_of(held), frozenset([host]), PINNED, current_host=host)
             for host, held in self.inventory.unmanaged_devices.items()
@@ -94,7 +94,7 @@ class ClusterDemand:
         return pinned + peak_pods(demands, self.inventory.now)
 
     def pod_set_demand(self, owner: int, shape: PodShape) -> tuple[PodSetDemand | None, list[PodDemand]]:
-        """Also gives the pods on a node that would not take them again: those stay put."""
+        """Returns a pod set's demand, and its pods that are pinned to a node that would not readmit them."""
         if (owner, shape) not in self._demands:
             self._demands[owner, shape] = self._pod_set_demand(owner, shape) if shape.needs else (None, [])
         return self._demands[owner, shape]
@@ -122,7 +122,7 @@ class ClusterDemand:
         ) if spans else None, stuck
 
     def card_of(self, owner: int) -> str | None:
-        """The model that it was measured on, which is the only one that its size holds for."""
+        """Returns the model of card that the pod set was measured on; its size holds for no other."""
         lead = self.inventory.pod_sets[owner].lead
         if model := self._find_model(lead.gpu_model):
             return model.id
@@ -149,7 +149,7 @@ class ClusterDemand:
         return self._allowed[key]
 
     def capable(self, card: str | None, profiles: Sequence[str]) -> frozenset[int]:
-        """The hosts of that model, or of any, that offer these profiles or can be repartitioned into them."""
+        """Returns the hosts of that model, or of any, that offer these profiles now or once repartitioned."""
         key = (card, *profiles)
         if key not in self._capable:
             self._capable[key] = frozenset(
@@ -160,7 +160,7 @@ class ClusterDemand:
         return self._capable[key]
 
     def _anti_affine_hosts(self, anti_affinity: Iterable[tuple[str, int]]) -> set[int]:
-        """The hosts in the same domain as a running pod that holds no GPU, and so will not move."""
+        """Returns the hosts in the same domain as a running pod that holds no GPU, and so will not move."""
         hosts, barred = self.inventory.hosts, set[int]()
         for key, other in anti_affinity:
             spans = self.inventory.cpu_only_pod_sets[other - len(self.present)].spans

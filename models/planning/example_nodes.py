@@ -24,7 +24,7 @@ _NO_NODES = Finding(
 
 
 def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spares: int) -> Report:
-    """Enough empty nodes of each model for every pod to have a card of its own."""
+    """Gives the report enough empty nodes of each model for every pod to have a card of its own."""
     entries = tuple(
         entry.model_copy(update={"gpu_model": _card_by_profile(entry, catalog)})
         if entry.gpu_model is None
@@ -52,7 +52,7 @@ def with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spare
 
 
 def _card_by_profile(entry: Recommendation, catalog: Catalog) -> str:
-    """For an entry that names no card: the first model that has every slice that it mentions."""
+    """Guesses the card of an entry that names none: the first model that has all of its slices."""
     sizes = (entry.current, entry.cost, entry.performance)
     profiles = {size.gpu.profile for size in sizes if size.gpu and size.gpu.profile}
     fitting = (card.id for card in catalog.models if profiles and all(map(card.profile, profiles)))
@@ -60,7 +60,7 @@ def _card_by_profile(entry: Recommendation, catalog: Catalog) -> str:
 
 
 def as_example(plan: Plan) -> Plan:
-    """Only the example nodes that hold something, and nothing that could be taken for an instruction."""
+    """Removes the empty example nodes, and whatever could be taken for an instruction."""
     nodes = tuple(node for node in plan.nodes if any(card.in_use for card in (*node.gpus, *node.gpus_before)))
     moves = tuple(move.model_copy(update={"nodes": (), "node_selector": {}}) for move in plan.moves)
     findings = (_NO_NODES, *plan.findings)

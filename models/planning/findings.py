@@ -30,7 +30,7 @@ def describe_needs(needs: Layout) -> str:
 
 
 def why_unschedulable(demand: ClusterDemand, pod: PodDemand) -> str:
-    """The first test that leaves the pod with no node."""
+    """Says why no node takes the pod, by the first check that rules them all out."""
     hosts = demand.inventory.hosts
     card = None if pod.owner is None else demand.card_of(pod.owner)
     alike = [host for host in hosts if card in (None, host.model_name)]
@@ -116,7 +116,7 @@ def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
 
 
 def on_restarts(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
-    """The part of the plan's saving that no command of ours brings about."""
+    """Names the running notebooks and batch work that keep their GPU, since no command restarts them."""
     names = [
         pod_set.label
         for owner, pod_set in enumerate(demand.inventory.pod_sets)
@@ -187,7 +187,7 @@ def on_nodes(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
 
 
 def on_single(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
-    """Under `single`, a partitioned node hands out slices under the name of whole cards."""
+    """Warns that under `single` a partitioned node hands out slices under the name of whole cards."""
     hosts = demand.inventory.hosts
     repartitioned = after.packing.repartitioned
     sliced = [n for n, idle in repartitioned.items() if hosts[n].strategy == "single" and idle != WHOLE_CARD]

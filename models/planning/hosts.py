@@ -57,7 +57,7 @@ class GpuNode:
 
     @property
     def drain_cost(self) -> int:
-        """What draining it costs. A pod that would lose its work counts as ten."""
+        """Weighs a drain by its pods. One that would lose its work counts as ten."""
         return self.pods + 9 * self.stateful_pods
 
     @property
@@ -67,14 +67,14 @@ class GpuNode:
 
     @property
     def drain_order(self) -> tuple[int, int]:
-        """Lower for the node that is better to repartition."""
+        """Sorts the node that is better to repartition first."""
         return self.wait, self.drain_cost
 
 
 def read_gpu_nodes(
     report: Report, catalog: Catalog, leave: Sequence[str], strategy: Strategy | None
 ) -> list[GpuNode]:
-    """By name. `strategy` holds for nodes that do not state one."""
+    """Reads the report's nodes, sorted by name. `strategy` holds for nodes that do not state one."""
     nodes = sorted(
         {node.name: _uncordoned(node) for node in report.nodes or ()}.values(), key=lambda node: node.name
     )
@@ -93,7 +93,7 @@ def read_gpu_nodes(
 
 
 def _uncordoned(node: Node) -> Node:
-    """Without the cordon of an `apply --plan` that waits, so that a new plan can go on with that node."""
+    """Removes the cordon of an `apply --plan` that is waiting, so that a new plan can use the node."""
     if WAITING_LABEL not in node.labels:
         return node
     taints = tuple(taint for taint in node.taints if taint.get("key") != "node.kubernetes.io/unschedulable")
@@ -157,7 +157,7 @@ def _replicas(node: Node) -> int:
 
 
 def _cards(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[Layout, ...], str | None]:
-    """The cards, and a reason to leave them alone if the labels and the allocatable do not add up."""
+    """Returns the node's cards, and a reason to leave them if labels and allocatable disagree."""
     offered: Counter[str] = Counter()
     renamed = any(resource.endswith(SHARED_SUFFIX) for resource in node.gpus)
     for resource, count in node.gpus.items():

@@ -27,7 +27,7 @@ class IntegerProgram:
         self._rows: list[tuple[Terms, float, float]] = []
 
     def variable(self, highest: float) -> int:
-        """A new whole number, from 0."""
+        """Adds a variable that is a whole number from 0 to `highest`, and returns its index."""
         self._highest.append(highest)
         return len(self._highest) - 1
 
@@ -40,7 +40,7 @@ class IntegerProgram:
     def minimise(
         self, objectives: Sequence[tuple[Terms, float]], zero: Iterable[int] = ()
     ) -> list[int] | None:
-        """Each objective in turn, to within its relative gap, with no earlier one getting worse.
+        """Minimises each objective in turn, to within its relative gap, with no earlier one getting worse.
 
         The variables in `zero` are held at 0. None if there is no solution, or none was found.
         """

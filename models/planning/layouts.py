@@ -29,7 +29,7 @@ def total(layouts: Iterable[Layout]) -> Counter[str]:
 
 @lru_cache(maxsize=256)
 def most_per_card(layouts: tuple[Layout, ...]) -> Counter[str]:
-    """For each profile, the most that any one of these layouts has."""
+    """Returns, for each profile, the most slices that any one of these layouts has."""
     most: Counter[str] = Counter()
     for layout in layouts:
         most |= Counter(dict(layout))
@@ -37,7 +37,7 @@ def most_per_card(layouts: tuple[Layout, ...]) -> Counter[str]:
 
 
 def fullest_layouts(model: GpuModel, names: Iterable[str]) -> tuple[Layout, ...]:
-    """Every legal layout of these profiles to which none of them can be added."""
+    """Returns every legal layout of these profiles to which none of them can be added."""
     wanted = set(names)
     return _fullest(
         tuple(profile for profile in model.profiles if profile.name in wanted), model.compute_slices
@@ -73,7 +73,7 @@ def _more(counts: tuple[int, ...], index: int) -> tuple[int, ...]:
 
 
 def fewest_cards(cards: Sequence[Layout], needs: Mapping[str, int]) -> list[Layout]:
-    """Those of the cards that are left when each one that `needs` can do without is put aside."""
+    """Drops every card that `needs` does not require, and returns the rest."""
     if cards.count(WHOLE_CARD) == len(cards):
         return list(cards[: needs.get(WHOLE, 0)])
     left = total(cards)
@@ -88,7 +88,7 @@ def fewest_cards(cards: Sequence[Layout], needs: Mapping[str, int]) -> list[Layo
 
 
 def cards_for(devices: Counter[str], cards: Iterable[Layout]) -> int:
-    """The cards that these devices take. Kubernetes does not say which card a slice is on: the fewest."""
+    """Counts the fewest cards that could hold these devices. Kubernetes does not say which do."""
     sliced = [layout for layout in cards if layout != WHOLE_CARD]
     not_offered = (+devices).keys() - total(sliced).keys() - {WHOLE}
     return devices[WHOLE] + len(fewest_cards(sliced, devices)) + len(not_offered)
@@ -96,7 +96,7 @@ def cards_for(devices: Counter[str], cards: Iterable[Layout]) -> int:
 
 @lru_cache(maxsize=1024)
 def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layout, ...] | None:
-    """Legal layouts for exactly `cards` cards that add up to `slices`, since nodes publish only totals."""
+    """Splits a node's total of slices into a legal layout for each of exactly `cards` cards."""
     profiles = [profile for profile in reversed(model.profiles) if profile.name in dict(slices)]
     if len(profiles) < len(slices) or not 0 < cards <= sum(count for _, count in slices):
         return None
@@ -118,7 +118,7 @@ def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layou
 
 
 class _Search:
-    """Depth first, the largest slice and the fullest card first."""
+    """Searches depth first for such layouts, trying the largest slice and the fullest card first."""
 
     def __init__(
         self, model: GpuModel, profiles: list[MigProfile], layouts: list[Counter[str]], full: bool

@@ -14,7 +14,7 @@ _DEFAULT_CORES, _DEFAULT_GIB = 2, 8  # an arbitrary start, within the slice's sh
 
 
 def new_slices(hosts: Sequence[GpuNode], nodes: Sequence[NodePlan]) -> list[tuple[GpuNode, str]]:
-    """Each profile that a sort of card does not offer today and will, with a node that gets it."""
+    """Lists each profile that is new to a sort of card, with one node that will offer it."""
 
     def sort_of(host: GpuNode, profile: str) -> tuple[str, ...]:
         return product_for(host.node.product, None), host.strategy, profile
@@ -31,7 +31,7 @@ def new_slices(hosts: Sequence[GpuNode], nodes: Sequence[NodePlan]) -> list[tupl
 
 
 def hardware_profile(host: GpuNode, profile: str) -> Json:
-    """For Open Data Hub and OpenShift AI. It names no namespace, since theirs differ."""
+    """Builds a HardwareProfile for Open Data Hub or OpenShift AI, with no namespace, as theirs differ."""
     single, product = host.strategy == "single", product_for(host.node.product, None)
     assert host.model is not None  # only cards of the catalogue are repartitioned
     known = host.model.profile(profile)
@@ -82,7 +82,7 @@ def _identifier(kind: str, resource: str, least: int | str, default: int | str, 
 
 
 def new_flavors(quotas: GpuQuotas, slices: Iterable[tuple[GpuNode, str]]) -> Iterator[Json]:
-    """Under `single`, a sliced node gets another product label, and drops out of a flavor that names it."""
+    """Yields a flavor for each `single` node whose new product label drops it out of its present one."""
     flavors = quotas.resource_flavors or ()
     selected = [dig(flavor, "spec", "nodeLabels") or {} for flavor in flavors]
     for host, profile in slices:

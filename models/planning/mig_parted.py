@@ -11,7 +11,7 @@ _ALL_DISABLED = "    - devices: all\n      mig-enabled: false\n"
 
 
 def describe_cards(cards: Sequence[Card], strategy: str | None) -> tuple[str, str]:
-    """The name and the text of one node's layout.
+    """Returns the name and the text of one node's layout.
 
     The manager acts only when a node's label changes, so the name is a digest of the text.
     """
@@ -29,6 +29,6 @@ def describe_cards(cards: Sequence[Card], strategy: str | None) -> tuple[str, st
 
 
 def config_file(layouts: Iterable[tuple[str, str]]) -> str:
-    """`all-disabled` is always there: the operator gives that label to each new node."""
+    """Writes the file. It always has `all-disabled`, the label that the operator gives a new node."""
     entries = {"all-disabled": _ALL_DISABLED, **dict(layouts)}
     return "version: v1\nmig-configs:\n" + "".join(f"  {name}:\n{text}" for name, text in entries.items())

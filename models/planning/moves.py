@@ -58,7 +58,7 @@ def _move(
     ambiguous: bool,
     pods: int,
 ) -> Move:
-    """`ambiguous`: another model offers a slice of the same name, which the size does not hold for."""
+    """Describes one move. `ambiguous` means that another model of card has a slice of the same name."""
     assert entry.current.gpu is not None
     single = hosts[0].strategy == "single"
     resource = mig_resource(gpu.profile) if gpu.profile and not single else WHOLE_GPU

@@ -21,7 +21,7 @@ class Offers(NamedTuple):
 
 
 def offers_of_plan(plan: Plan, nodes: Iterable[Node]) -> Offers:
-    """`nodes` may be in any stage of the plan: for one that it changes, the plan's own cards count."""
+    """Returns what the nodes offer before and after the plan, however far it has been carried out."""
     changed = {node.name: node for node in plan.nodes if node.changed}
     before, after, new = [], [], set[str]()
     for node in nodes:
@@ -46,12 +46,12 @@ def _offer(node: Node, cards: Sequence[Card], single: bool) -> NodeOffer:
 
 
 def resource_of(profile: str) -> str:
-    """Under the `mixed` strategy."""
+    """Returns a profile's resource name under the `mixed` strategy."""
     return WHOLE_GPU if profile == WHOLE else mig_resource(profile)
 
 
 def offered(nodes: Iterable[NodeOffer], labels: Mapping[str, str] | None = None) -> Counter[str]:
-    """The sum over the nodes that have these labels."""
+    """Sums the resources of the nodes that have these labels."""
     total: Counter[str] = Counter()
     for node in nodes:
         if (labels or {}).items() <= node.labels.items():

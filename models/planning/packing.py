@@ -35,7 +35,7 @@ def pack(hosts: Sequence[GpuNode], pods: Sequence[PodDemand]) -> Packing:
 def _independent_parts(
     hosts: Sequence[GpuNode], pods: Sequence[PodDemand]
 ) -> list[tuple[list[int], list[int]]]:
-    """One part for each model of card, unless some pod ties two models together."""
+    """Splits the problem by model of card, except where some pod ties two models together."""
     host_sets = {
         host_set: {hosts[host].model_name for host in host_set} for host_set in {pod.hosts for pod in pods}
     }
@@ -69,7 +69,7 @@ def _pack(problem: PackingProblem) -> Packing:
 
 
 def _without_changes(problem: PackingProblem, best: Packing) -> Packing | None:
-    """Today's layouts, if they are about as good. Without this a second plan could shuffle the first."""
+    """Packs onto today's layouts if that is about as good, so a second plan leaves the first alone."""
     frozen = solve(problem, exact=False, frozen=True)
     enough = best.cards * (1 + WORTHWHILE_GAIN)
     if frozen is None or frozen.cards > enough:

@@ -56,17 +56,17 @@ class PackingState:
         return mask
 
     def weight(self, number: int) -> float:
-        """A pod's CPU and memory as one figure, each relative to the mean."""
+        """Returns a pod's CPU and memory as one figure, each relative to the mean."""
         return self.pods[number].cores / self._mean_cores + self.pods[number].memory_gib / self._mean_memory
 
     def least_allocated(self, among: Mask) -> int:
-        """The host with most CPU and memory for each of its free slices."""
+        """Returns the host with most CPU and memory for each of its free slices."""
         cores = self._cores / (self._expected_cores + self._mean_cores)
         memory = self._memory / (self._expected_memory + self._mean_memory)
         return _best(among, np.minimum(cores, memory))
 
     def admitting(self, pod: PodDemand) -> Mask:
-        """The hosts that pass every check but the one for devices."""
+        """Returns the hosts that pass every check but the one for devices."""
         if pod.hosts not in self._masks:
             self._masks[pod.hosts] = self.mask(pod.hosts)
         passed = self._masks[pod.hosts] & (self._cores >= pod.cores - _ROUNDING)
@@ -81,14 +81,14 @@ class PackingState:
         return passed
 
     def with_devices(self, pod: PodDemand, new_cards: bool = False) -> Mask:
-        """The hosts that have the pod's devices free, or with `new_cards` could have."""
+        """Returns the hosts that have the pod's devices free, or with `new_cards` could have."""
         enough = np.ones(self._size, dtype=bool)
         for profile, count in pod.needs:
             enough &= self._free[profile] + (self._potential[profile] if new_cards else 0) >= count
         return enough
 
     def try_assign(self, number: int, among: Mask, new_cards: bool) -> bool:
-        """Where the pod runs now, else on a used card, else, with `new_cards`, on an unused one."""
+        """Tries the pod's present node, then a used card, and then, with `new_cards`, an unused one."""
         pod = self.pods[number]
         current = pod.current_host
         if current is not None and among[current] and self.try_assign_to(number, current, new_cards):
@@ -106,7 +106,7 @@ class PackingState:
         return self.assign(number, self.least_allocated(unreserved if unreserved.any() else hosts))
 
     def try_assign_to(self, number: int, host: int, new_cards: bool = False) -> bool:
-        """The same checks for one host, without the cost of looking at them all."""
+        """Assigns the pod to one host if it passes the same checks, without looking at the others."""
         pod = self.pods[number]
         for profile, count in pod.needs:
             if self._free[profile][host] + (self._potential[profile][host] if new_cards else 0) < count:
@@ -151,7 +151,7 @@ class PackingState:
             self.reserved[pod.current_host] -= sign * pod.size
 
     def _best_layout(self, host: int, lacking: dict[str, int]) -> Layout | None:
-        """For the next card: covers most of `lacking`, then is the solver's, then serves most other pods."""
+        """Picks the next card's layout: by how much of `lacking` it covers, the solver's choice, then use."""
         unused = self.unused_cards[host]
         choices = self.geometries.get(host, unused) if unused else ()
         if WHOLE in lacking:
@@ -187,7 +187,7 @@ class PackingState:
             potential[host] = offers[profile] * (1 if geometries is None else len(unused))
 
     def _domains_by(self, key: str) -> Counts:
-        """A number for each value of the label; 0 where a node lacks it."""
+        """Numbers the hosts by their value of the label, with 0 where a node lacks it."""
         if key not in self._domains:
             numbers: dict[str | None, int] = {None: 0}
             self._domains[key] = np.zeros(self._size, dtype=np.int64)
@@ -196,7 +196,7 @@ class PackingState:
         return self._domains[key]
 
     def repartition(self, host: int, geometries: Geometries | None) -> None:
-        """Lets the host's unused cards take these layouts, or for None their own. If empty, it uses none."""
+        """Lets the host's unused cards take these layouts, or for None their own. An empty host is reset."""
         if not self.pods_on[host]:
             for profile, free in self._free.items():
                 self._add_free(host, profile, -int(free[host]))
@@ -207,7 +207,7 @@ class PackingState:
         self._update_potential(host)
 
     def packing(self) -> Packing:
-        """The result, without the cards that ended up empty and the changes that gained nothing."""
+        """Returns the result, without the cards that ended up empty and the changes that gained nothing."""
         result = Packing(self.host_of)
         for host, pods in self.pods_on.items():
             needs, present = total(self.pods[n].needs for n in pods), self.problem.hosts[host].cards
@@ -226,7 +226,7 @@ def _best(among: Mask, scores: np.ndarray) -> int:
 
 
 def _typical_requests(pods: Iterable[PodDemand]) -> dict[str, tuple[float, float]]:
-    """The mean cores and GiB that come with one slice of each profile."""
+    """Returns the mean cores and GiB that come with one slice of each profile."""
     sums: dict[str, tuple[float, float, int]] = {}
     for pod in pods:
         cores, memory, count = sums.get(pod.needs[0][0], (0, 0, 0))

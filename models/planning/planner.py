@@ -87,7 +87,7 @@ def make_plan(
 
 
 def _present_packing(demand: ClusterDemand, real: bool) -> Packing:
-    """The peak at today's sizes: on today's layouts, or on example nodes the best ones."""
+    """Packs the peak at today's sizes: onto today's layouts, or the best ones for example nodes."""
     hosts, pods = demand.inventory.hosts, demand.pods(held_back=range(len(demand.present)))
     return (
         assign_pods(PackingProblem(dict(enumerate(hosts)), pods), frozen=True) if real else pack(hosts, pods)
@@ -102,7 +102,7 @@ def _cards_held(hosts: Sequence[GpuNode]) -> int:
 
 
 def _slices_today(demand: ClusterDemand) -> dict[str, dict[str, int]]:
-    """Each workload at its own peak, so that one between runs counts too."""
+    """Counts each namespace's slices, with each workload at its own peak, even if it is between runs."""
     slices: dict[str, Counter[str]] = defaultdict(Counter)
     for owner, pod_set in enumerate(demand.inventory.pod_sets):
         gpus = [gpu for entry in pod_set.entries if (gpu := entry.current.gpu) and profile_of(gpu.resource)]
@@ -126,7 +126,7 @@ def _idle_workloads(inventory: PodInventory, stopped: Iterable[OwnerKey]) -> tup
 
 
 def _with_manifests(plan: Plan, hosts: Sequence[GpuNode], quotas: GpuQuotas) -> Plan:
-    """The plan with what its new slices need in quotas, queues and Open Data Hub."""
+    """Returns the plan with what its new slices need in quotas, queues and Open Data Hub."""
     changes = quota_changes(quotas, plan, [host.node for host in hosts])
     slices = new_slices(hosts, plan.nodes)
     manifests = {

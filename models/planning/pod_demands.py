@@ -41,7 +41,7 @@ class PodDemand(NamedTuple):
 
     @property
     def sharing_key(self) -> tuple[object, ...]:
-        """Equal for pods that can use the same devices at different times."""
+        """Is equal for pods that can use the same devices at different times."""
         shape = self.needs[0][0] if len(self.needs) == 1 else self.needs
         return shape, self.hosts, self.owner if self.anti_affinity else None
 
@@ -70,7 +70,7 @@ def peak_pods(demands: Iterable[PodSetDemand], now: int) -> list[PodDemand]:
 
 
 def most_running(demand: PodSetDemand, now: int) -> int:
-    """How many pods of the set run at its own peak."""
+    """Counts the pods of the set that run at its own peak."""
     return len(demand.spans) if _is_constant(demand, now) else int(_running(demand, now).max())
 
 
@@ -96,7 +96,7 @@ def _copies(pod: PodDemand, count: int, current_hosts: Sequence[int]) -> list[Po
 
 
 def _shared_capacity(group: list[tuple[PodSetDemand, int]], now: int) -> list[PodDemand]:
-    """The largest pods first; each adds demand only for what it adds to the peak."""
+    """Returns the pods that cover the group's joint peak. Each, largest first, adds only what is missing."""
     pods: list[PodDemand] = []
     busy = np.zeros(now + 1, dtype=np.int32)
     capacity = 0

@@ -23,7 +23,7 @@ class PackingProblem:
         return sorted({profile for pod in self.pods for profile, _ in pod.needs})
 
     def ways_to_repartition(self, number: int) -> tuple[Geometries, ...]:
-        """One way under `mixed`, one for each profile under `single`, none if the node's layout is fixed."""
+        """Lists one way under `mixed`, one for each profile under `single`, and none for a fixed node."""
         host = self.hosts[number]
         if host.fixed or host.model is None:
             return ()
@@ -48,12 +48,12 @@ class Packing:
         return sum(map(len, self.used.values()))
 
     def unschedulable(self, problem: PackingProblem) -> tuple[int, ...]:
-        """How many pods of each priority have no node."""
+        """Counts the pods of each priority that have no node."""
         left = [pod.priority for pod, host in zip(problem.pods, self.hosts, strict=True) if host is None]
         return tuple(map(left.count, range(PINNED, SPARE + 1)))
 
     def score(self, problem: PackingProblem) -> tuple[int, ...]:
-        """The solver's objectives, in their order. Lower is better."""
+        """Returns the solver's objectives, in their order. Lower is better."""
         drain_cost = sum(problem.hosts[host].drain_cost for host in self.repartitioned)
         waits = [problem.hosts[host].wait for host in self.repartitioned]
         nodes = waits.count(OWNERS), waits.count(BATCH_WORK), len(waits)

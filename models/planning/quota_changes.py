@@ -20,7 +20,7 @@ from models.values import Json, dig, put
 
 
 def quota_changes(quotas: GpuQuotas, plan: Plan, nodes: Sequence[Node]) -> list[QuotaChange]:
-    """Nothing once they have been made, and nothing for what could not be read."""
+    """Lists the changes that the plan still needs, in the quotas and queues that could be read."""
     offers = offers_of_plan(plan, nodes)
     raised = list(_raise_limits(quotas.resource_quotas or (), plan))
     if not offers.new_resources:
@@ -34,7 +34,7 @@ def quota_changes(quotas: GpuQuotas, plan: Plan, nodes: Sequence[Node]) -> list[
 
 
 def is_raise(change: QuotaChange) -> bool:
-    """Whether it lets a tenant have more. Without it a move is refused, but nothing escapes a quota."""
+    """Tells whether the change raises a limit. Without it a move is refused, but no quota is escaped."""
     return change.kind == "ResourceQuota" and change.before is not None
 
 
@@ -44,7 +44,7 @@ def _devices(move: Move) -> int:
 
 
 def _needed_by_namespace(moves: Iterable[Move]) -> Counter[tuple[str, str]]:
-    """The devices that the moves take, by namespace and resource, with one more pod for a rolling update."""
+    """Counts the moves' devices by namespace and resource, with one more pod for a rolling update."""
     needed: Counter[tuple[str, str]] = Counter()
     surge: Counter[tuple[str, str]] = Counter()
     for move in moves:
@@ -55,7 +55,7 @@ def _needed_by_namespace(moves: Iterable[Move]) -> Counter[tuple[str, str]]:
 
 
 def _raise_limits(quotas: Iterable[Json], plan: Plan) -> Iterator[QuotaChange]:
-    """Room for the moves under a limit on slices, up to as many as the same quota allows of whole cards."""
+    """Raises limits on slices for the moves, up to as many as the same quota allows of whole cards."""
     needed = _needed_by_namespace(m for m in plan.moves if m.planned.resource != m.current.resource)
     for quota in quotas:
         namespace, limits = quota["metadata"]["namespace"], hard_limits([quota])
@@ -77,7 +77,7 @@ def _raise_limits(quotas: Iterable[Json], plan: Plan) -> Iterator[QuotaChange]:
 def _close_holes(
     quotas: Iterable[Json], offers: Offers, plan: Plan, held: Counter[tuple[str | None, str]]
 ) -> Iterator[QuotaChange]:
-    """A limit on each new resource: what is there today and what moves there, within what the quota allowed.
+    """Adds a limit on each new resource: today's use plus the moves, within what the quota allowed.
 
     It is never below what running pods hold, since they could not be replaced.
     """
@@ -116,7 +116,7 @@ class _QueueFlavor(NamedTuple):
 
 
 def _fit_queues(quotas: GpuQuotas, offers: Offers, moves: Sequence[Move]) -> list[QuotaChange]:
-    """Slices for each queue that has whole cards, and no more whole cards than will be left."""
+    """Gives slices to each queue that has whole cards, and caps those at the cards that will be left."""
     by_flavor: dict[str, list[_QueueFlavor]] = defaultdict(list)
     for queue in quotas.cluster_queues or ():
         groups = dig(queue, "spec", "resourceGroups") or ()
@@ -148,7 +148,7 @@ def _fit_queues(quotas: GpuQuotas, offers: Offers, moves: Sequence[Move]) -> lis
 
 
 def _needed_by_queue(quotas: GpuQuotas, moves: Sequence[Move]) -> Counter[tuple[str | None, str]]:
-    """The slices that the moves take, by ClusterQueue and resource. None is outside Kueue."""
+    """Counts the moves' slices by ClusterQueue and resource, under None for those outside Kueue."""
     cluster_queue = {
         (queue["metadata"]["namespace"], queue["metadata"]["name"]): dig(queue, "spec", "clusterQueue")
         for queue in quotas.local_queues or ()
@@ -164,7 +164,7 @@ _Amounts = list[tuple[_QueueFlavor, str, int]]
 
 
 def _fewer_whole_cards(queues: Sequence[_QueueFlavor], before: int, after: int) -> _Amounts:
-    """Kueue would admit pods that no node can take. Quota that was above the cards already is meant so."""
+    """Lowers quotas to the whole cards that are left. A quota that was overcommitted already stays so."""
     if not after < sum(queue.amount() for queue in queues) <= before:
         return []
     shares = _in_proportion(after, [queue.amount() for queue in queues])
@@ -176,7 +176,7 @@ def _fewer_whole_cards(queues: Sequence[_QueueFlavor], before: int, after: int) 
 def _share_slices(
     queues: Sequence[_QueueFlavor], resource: str, slices: int, needed: Mapping[tuple[str | None, str], int]
 ) -> _Amounts:
-    """To each queue what its own workloads need, and of what no move needs, its share of the whole cards."""
+    """Gives each queue the slices that its moves need, and splits the rest as whole cards are split."""
     spare = max(slices - sum(count for (_, name), count in needed.items() if name == resource), 0)
     shares = _in_proportion(spare, [queue.amount() for queue in queues])
     return [
@@ -187,7 +187,7 @@ def _share_slices(
 
 
 def _in_proportion(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole numbers that add up to `total`, the largest remainders rounded up. Zeros if all weights are."""
+    """Splits `total` into whole numbers by weight, rounding up the largest remainders."""
     if not any(weights):
         return [0] * len(weights)
     parts = [divmod(total * weight, sum(weights)) for weight in weights]
@@ -210,7 +210,7 @@ def _flavor(queue: Json, name: str | None) -> Json:
 
 
 def amount_in(document: Json, change: QuotaChange) -> int | None:
-    """What the object says now of the number that the change sets."""
+    """Reads from the object the number that the change sets."""
     if change.kind == "ResourceQuota":
         spelt = dig(document, "spec", "hard", f"requests.{change.resource}")
     else:
@@ -249,7 +249,7 @@ def set_amount(document: Json, change: QuotaChange, amount: str | int | None) ->
 def changes_by_object(
     documents: Iterable[Json], changes: Iterable[QuotaChange]
 ) -> list[tuple[Json, list[QuotaChange]]]:
-    """Each of the objects that has changes, with them."""
+    """Pairs each of the objects that has changes with those changes."""
     grouped = defaultdict(list)
     for change in changes:
         grouped[change.kind, change.namespace, change.name].append(change)
@@ -258,7 +258,7 @@ def changes_by_object(
 
 
 def changed_manifests(documents: Iterable[Json] | None, changes: Iterable[QuotaChange]) -> tuple[Json, ...]:
-    """Copies of the objects that have changes, with them made."""
+    """Returns changed copies of the objects that have changes."""
     found = copy.deepcopy(changes_by_object(documents or (), changes))
     for document, own in found:
         for change in own:

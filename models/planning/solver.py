@@ -135,7 +135,7 @@ class _Formulation:
         return host.cards, layout_of(self._held[number]), host.wait, host.drain_cost.bit_length()
 
     def _add_pool(self, pool: list[int]) -> None:
-        """The pool's bins with their variables, and constraint 1."""
+        """Adds the pool's bins with their variables, and constraint 1."""
         node_groups = _grouped(pool, self._node_group_key)
         bins = [
             _BinVariables(way, {self._program.variable(self._may_take(g, way)): g for g in node_groups})
@@ -150,13 +150,13 @@ class _Formulation:
         self._bins += bins
 
     def _may_take(self, hosts: list[int], geometries: Geometries | None) -> int:
-        """All of a node group, or none if the bin could not serve the pods that are tied to its nodes."""
+        """Returns the node group's size, or 0 if the bin could not serve the pods tied to its nodes."""
         held, cards = self._held[hosts[0]], self._hosts[hosts[0]].cards
         possible = held <= total(cards) if geometries is None else held.keys() <= total(geometries).keys()
         return len(hosts) if possible else 0
 
     def _add_cards(self, bin_: _BinVariables, most: int) -> None:
-        """The `cards` variables, and constraint 3."""
+        """Adds the `cards` variables, and constraint 3."""
         program = self._program
         if bin_.geometries is not None:
             bin_.cards = {layout: program.variable(most) for layout in bin_.geometries}
@@ -178,7 +178,7 @@ class _Formulation:
                 program.at_most([*held[layout], (bin_.cards[layout], -1)])
 
     def _add_pods(self, bin_: _BinVariables, pool: list[int]) -> None:
-        """The `pods` variables, constraint 4, and the one replica for each node of constraint 6."""
+        """Adds the `pods` variables, constraint 4, and constraint 6's one replica for each node."""
         program, offered = self._program, total(bin_.cards)
         needed: dict[str, Terms] = defaultdict(list)
         for group in self._groups:
@@ -202,7 +202,7 @@ class _Formulation:
             self._keep_devices_on_one_node(bin_)
 
     def _count_displaced(self, bin_: _BinVariables, group: _PodGroup) -> None:
-        """Constraint 8."""
+        """Adds constraint 8, which counts the pods that must leave a node that keeps its layout."""
         now = [(nodes, fmean(group.on_host[host] for host in hosts)) for nodes, hosts in bin_.nodes.items()]
         if any(count for _, count in now):
             displaced = self._program.variable(len(group.members))
@@ -210,7 +210,7 @@ class _Formulation:
             self._displaced.append((displaced, 1))
 
     def _keep_devices_on_one_node(self, bin_: _BinVariables) -> None:
-        """Constraint 7: a pod of four cards cannot take one from each of four nodes."""
+        """Adds constraint 7: a pod of four cards cannot take one from each of four nodes."""
         large = {pods: group.example.needs for group, pods in bin_.pods.items() if group.example.size > 1}
         for profile, size in {need for needs in large.values() for need in needs if need[1] > 1}:
             terms: Terms = [(pods, dict(needs).get(profile, 0) // size) for pods, needs in large.items()]
@@ -221,7 +221,7 @@ class _Formulation:
             self._program.at_most(terms)
 
     def _limit_cpu_and_memory(self, bin_: _BinVariables) -> None:
-        """Constraint 5. What a node has left is capped at all that is requested, to keep factors small."""
+        """Adds constraint 5. A node's room is capped at all that is requested, to keep factors small."""
         fill = 1 if self._exact or bin_.geometries is None else _POOLED_FILL
         for name, requested in self._requested.items():
             terms: Terms = [(pods, group.mean[name]) for group, pods in bin_.pods.items()]
@@ -232,7 +232,7 @@ class _Formulation:
             self._program.at_most(terms)
 
     def _add_anti_affinity(self) -> None:
-        """Constraint 6, with a 0-1 variable for whether an owner has pods in a topology domain."""
+        """Adds constraint 6, with a 0-1 variable for whether an owner has pods in a topology domain."""
         in_domain: dict[tuple[str, str, int], Terms] = defaultdict(list)  # by key, domain and owner
         rules = {group.example.owner: group.example.anti_affinity for group in self._groups}
         for bin_ in self._bins:
@@ -252,7 +252,7 @@ class _Formulation:
                     self._program.at_most([(own, 1), (present[key, domain, other], 1)], 1)
 
     def solve(self) -> Solution | None:
-        """First with every pod scheduled, which is the usual case and saves objective 1."""
+        """Solves with every pod scheduled, the usual case, and only if that fails with objective 1."""
         cards: Terms = [(variable, 1) for bin_ in self._bins for variable in bin_.cards.values()]
         # More than all drain costs and displaced pods together, so that fewer nodes always wins.
         node_cost = sum(host.drain_cost for host in self._hosts.values()) + len(self._pods) + 1
@@ -308,7 +308,7 @@ class _Formulation:
 
 
 def _tied_pods(problem: PackingProblem) -> dict[int, list[int]]:
-    """By host, the pods that can run only there and surely fit. As part of it they do not split its pool."""
+    """Finds the pods that can run on only one host and surely fit. They count as part of that host."""
     tied = defaultdict(list)
     for number, pod in enumerate(problem.pods):
         if len(pod.hosts) == 1:

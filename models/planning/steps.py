@@ -60,7 +60,7 @@ def _repartition_and_resize(plan: Plan, hosts: Sequence[GpuNode]) -> Iterator[st
 
 
 def _displaced(hosts: Sequence[GpuNode], after: FittedPlan) -> Counter[str]:
-    """By unchanged node, the pods on slices for which the plan has no room there."""
+    """Counts, for each unchanged node, the pods on slices for which the plan has no room there."""
     balance: Counter[tuple[int, Layout]] = Counter()
     for pod, host in after.assigned:
         if host is not None and pod.needs[0][0] != WHOLE:

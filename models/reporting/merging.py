@@ -28,7 +28,7 @@ _PUBLIC_CODES = (FindingCode.SYNTHETIC_DATA,)
 
 
 def merge_reports(reports: Iterable[Report]) -> Report:
-    """The report of one run over all their namespaces, whatever the order of the parts."""
+    """Joins the parts, in any order, into the report of one run over all their namespaces."""
     parts = sorted(reports, key=lambda part: (part.shard or (0, 0), sorted(_namespaces(part))))
     _check_agreement(parts)
     _check_each_shard_once(parts)
@@ -53,7 +53,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
 
 
 def restrict(report: Report, namespaces: Container[str]) -> Report:
-    """Those namespaces' report, with no nodes or queues, which tell of other tenants.
+    """Returns those namespaces' report, with no nodes or queues, which tell of other tenants.
 
     Fields are copied one by one, so that a new one stays out until someone has thought about it.
     """
@@ -79,7 +79,7 @@ def restrict(report: Report, namespaces: Container[str]) -> Report:
 
 
 def failed_namespaces(findings: Iterable[Finding]) -> frozenset[str]:
-    """The namespaces that a run could not read. Their absence from its report says nothing about them."""
+    """Returns the namespaces that a run could not read, and of which its report says nothing."""
     failed = (finding for finding in findings if finding.code == FindingCode.NAMESPACE_FAILED)
     return frozenset(finding.namespace for finding in failed if finding.namespace)
 
@@ -132,7 +132,7 @@ def _check_each_shard_once(parts: Sequence[Report]) -> None:
 
 
 def _findings(parts: Sequence[Report]) -> tuple[Finding, ...]:
-    """The findings on the whole cluster once, since every shard makes them, and then each namespace's."""
+    """Joins the findings: those on the whole cluster once, as every shard makes them, then the rest."""
     findings = [finding for part in parts for finding in part.findings]
     general = dict.fromkeys(finding for finding in findings if finding.namespace is None)
     own = (finding for finding in findings if finding.namespace is not None)
@@ -140,7 +140,7 @@ def _findings(parts: Sequence[Report]) -> tuple[Finding, ...]:
 
 
 def _nodes(parts: Sequence[Report]) -> tuple[Node, ...] | None:
-    """The nodes as the last shard saw them, with the pod names that only another shard knew."""
+    """Returns the nodes as the last shard saw them, with the pod names that only another shard knew."""
     seeing = [part for part in parts if part.nodes is not None]
     if not seeing:
         return None

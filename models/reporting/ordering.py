@@ -8,13 +8,13 @@ from models.reporting.cards import accepted_hours
 
 
 def recoverable_gpu_hours(entry: Recommendation) -> float:
-    """What stopping it if idle, or the better of the two models, would have freed in the window."""
+    """Returns what stopping it if idle, or the better of the two models, would have freed in the window."""
     saved = (outcome.gpu_hours_saved or 0 for outcome in entry.outcomes.values())
     return max([entry.spend.gpu_hours_idle or 0, *saved])
 
 
 def biggest_saving_first(entries: Iterable[Recommendation]) -> tuple[Recommendation, ...]:
-    """After whatever regressed."""
+    """Sorts the entries: those that regressed come first, and then the biggest savings."""
 
     def rank(entry: Recommendation) -> tuple[object, ...]:
         money = entry.outcome("cost").money_saved or 0

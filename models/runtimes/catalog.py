@@ -92,5 +92,5 @@ def _built_in() -> tuple[Runtime, ...]:
 
 
 def load_runtimes(extra: Iterable[Runtime] = ()) -> dict[str, Runtime]:
-    """The runtimes by name. A user's replaces the built-in one of the same name."""
+    """Returns the runtimes by name. A user's replaces the built-in one of the same name."""
     return {runtime.name: runtime for runtime in (*_built_in(), *extra)}

@@ -13,7 +13,7 @@ _GPU_INDEXES = re.compile(r"(CUDA_VISIBLE_DEVICES=|cuda:)['\"]?((?:\d{1,3},){0,6
 
 
 def setting_for_more_gpus(command: ContainerCommand, count: int) -> str | None:
-    """The name of a setting that counts on more than `count` GPUs, if there is one."""
+    """Returns the name of a setting that counts on more than `count` GPUs, if there is one."""
     variables = (f"{name}={value}" for name, value in command.environment.items())
     of_owner = f"nprocPerNode={command.owner_fields.get('nprocPerNode')}"
     text = " ".join((*command.arguments, *variables, of_owner))

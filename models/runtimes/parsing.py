@@ -57,7 +57,7 @@ class DetectedRuntime(NamedTuple):
 def detect_runtimes(
     runtimes: Iterable[Runtime], kind: str, command: ContainerCommand
 ) -> list[DetectedRuntime]:
-    """The runtimes that the container runs. One with no sign to know it by is known by its settings."""
+    """Finds the runtimes that the container runs. One with no pattern is known by its settings."""
     kind = command.owner_fields.get("kind", kind)  # of the object inside a wrapper, such as an AppWrapper
     text = "\n".join((kind, command.image, *command.arguments, *command.environment)).lower()
     detected = []
@@ -74,7 +74,7 @@ def detect_runtimes(
 
 
 def settings_in_force(runtime: Runtime, command: ContainerCommand) -> DetectedRuntime:
-    """The runtime with the values that the container gives it, less those that another overrides."""
+    """Returns the runtime with the values that the container gives it, less those that another overrides."""
     spelt = list(find_settings(runtime, command))
     given = {found.setting.name for found in spelt}
     in_force = (found for found in spelt if given.isdisjoint(found.setting.overridden_by))
@@ -92,7 +92,7 @@ def _any_set(patterns: dict[str, re.Pattern[str]], command: ContainerCommand) ->
 
 
 def find_settings(runtime: Runtime, command: ContainerCommand) -> Iterator[SettingValue]:
-    """Every place where one of the runtime's settings has a value, overridden or not."""
+    """Yields every place where one of the runtime's settings has a value, overridden or not."""
     everything = " ".join((*command.arguments, *command.environment.values()))
     for setting in runtime.settings:
         places = list(_named_places(setting, command))
@@ -124,7 +124,7 @@ def _named_places(setting: Setting, command: ContainerCommand) -> Iterator[tuple
 def _flag_places(
     setting: Setting, pattern: re.Pattern[str], command: ContainerCommand
 ) -> Iterator[tuple[str, Location]]:
-    """Flags inside variables, such as JAVA_OPTS, and then among the arguments, shell lines included."""
+    """Finds the setting's flags in variables such as JAVA_OPTS, then in arguments and shell lines."""
     for variable, text in command.environment.items():
         for match in pattern.finditer(text):
             location = Location("variable", variable, *_value_span(text, match.end()))
@@ -144,7 +144,7 @@ def _value_span(text: str, start: int) -> tuple[int, int]:
 
 
 def _followed(location: Location, command: ContainerCommand) -> Location:
-    """A value of `$(HEAP)` or `$HEAP` is spelt in that variable."""
+    """Follows a value of `$(HEAP)` or `$HEAP` to the variable in which it is spelt."""
     reference = _REFERENCE.fullmatch(_text_at(location, command))
     name = reference[reference.lastindex or 1] if reference else ""
     if name not in command.environment:
@@ -160,7 +160,7 @@ def _text_at(location: Location, command: ContainerCommand) -> str:
 
 
 def _parse(setting: Setting, text: str) -> float | None:
-    """`8g` and `8GB` are both read as 8 GiB: runtimes differ, and the larger reading is the safe one."""
+    """Reads a value. Runtimes differ on `8g` and `8GB`, so both are 8 GiB, the larger and safe reading."""
     scale = _SCALES[setting.unit]
     if setting.hexadecimal:
         value = int(text, 16) * scale if re.fullmatch("(0[xX])?[0-9a-fA-F]{1,16}", text) else None

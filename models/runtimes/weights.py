@@ -12,7 +12,7 @@ _SIZE = re.compile(r"(\d{1,7}(?:\.\d{1,9})?) ?([MGT])(i?)B?", re.IGNORECASE | re
 
 
 def stated_weights(documents: Iterable[Json | None]) -> str | None:
-    """The annotation's text on the first of them that has it."""
+    """Returns the annotation's text from the first of the documents that has it."""
     texts = (dig(document, "metadata", "annotations", WEIGHTS_ANNOTATION) for document in documents)
     return next((str(text) for text in texts if text is not None), None)
 

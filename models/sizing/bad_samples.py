@@ -52,7 +52,7 @@ def _lost_much(usage: Usage, timeline: Timeline) -> bool:
 
 
 def _affected_resources(timeline: Timeline) -> set[Resource]:
-    """A container's count does not say of what. Gaps in the same buckets do; failing that, it may be any."""
+    """Infers which resources lost samples from gaps in the same buckets, or else assumes that all did."""
     usage = timeline.container
     hit = usage.get(Metric.DROPPED_SAMPLES) > 0
     rows: dict[Resource, Array] = {

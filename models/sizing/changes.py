@@ -55,7 +55,7 @@ def restart_histories(context: SizingContext) -> None:
 
 
 def _hold_if_just_changed(context: SizingContext) -> None:
-    """Until what runs now can be compared with its past, that past is no reason to shrink it."""
+    """Keeps every resource until what runs now has enough history to be compared with its past."""
     change, timeline = context.workload.changes[-1], context.timeline
     wait = bucket_end(change.last_old_bucket + 1 + _FEWEST_BUCKETS) - timeline.window.end
     has_past = context.workload.lifecycle != "batch" and timeline.running_seconds >= ENOUGH_SECONDS
@@ -69,7 +69,7 @@ def _hold_if_just_changed(context: SizingContext) -> None:
 
 
 def _after(context: SizingContext, last_old: int) -> Timeline:
-    """In a rollout new pods start before the old ones end, and their start may hold their peak."""
+    """Returns the history since a change, from the start of its first new pods, which may be their peak."""
     timeline = context.timeline
     cut = timeline.since(bucket_end(last_old))
     early = {
@@ -106,7 +106,7 @@ def _shift(aspect: str, usage: Usage, last_old: int) -> str | None:
 
 
 def _is_below(lower: Array, higher: Array) -> bool:
-    """Less than a day may be just the night, so it must lie outside the other's whole range."""
+    """Tells whether one series is clearly lower. Under a day may be just a night, so ranges must part."""
     if min(len(lower), len(higher)) * BUCKET_SECONDS < DAY_SECONDS:
         return percentile(lower, 95) * _SIGNIFICANT_RATIO < percentile(higher, 10)
     return all(percentile(lower, rank) * _SIGNIFICANT_RATIO < percentile(higher, rank) for rank in (50, 95))

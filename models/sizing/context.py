@@ -33,7 +33,7 @@ class SizingContext:
     works_on_cpu: bool = False  # while its GPU is idle
 
     def history(self, aspect: str) -> Timeline:
-        """The history that still describes `cpu`, `memory`, `gpu` or `gpu memory`."""
+        """Returns the history that still describes `cpu`, `memory`, `gpu` or `gpu memory`."""
         return self.restarted.get(aspect, self.timeline)
 
     def add_finding(self, code: str, message: str, *keeps: Resource) -> None:
@@ -49,12 +49,12 @@ class SizingContext:
         return any(finding.code in codes for finding in self.findings)
 
     def blocking_findings(self, resource: Resource) -> list[str]:
-        """The codes of the findings that forbid the resource to shrink, in the order they were found."""
+        """Returns the codes of the findings that forbid the resource to shrink, in the order found."""
         return list(dict.fromkeys(finding.code for finding in self.findings if resource in finding.keeps))
 
     def blocking_finding(self, resource: Resource) -> str | None:
         return next(iter(self.blocking_findings(resource)), None)
 
     def has_bad_samples(self, resource: Resource) -> bool:
-        """Whether so many of its samples were impossible that the rest say nothing."""
+        """Tells whether so many of a resource's samples were impossible that the rest say nothing."""
         return FindingCode.BAD_SAMPLES in self.blocking_findings(resource)

@@ -46,7 +46,7 @@ class _CpuLoad:
 
 
 def size_cpu(context: SizingContext, enough: bool, hit_limit: float | None) -> dict[ModelName, Cpu]:
-    """Each model's CPU request and limit. `hit_limit` is the limit that throttled it, if one did."""
+    """Sizes each model's CPU request and limit. `hit_limit` is the limit that throttled it, if any."""
     current = Cpu(context.workload.current.cpu_request_cores, context.workload.current.cpu_limit_cores)
     timeline = context.history("cpu")
     cores = timeline.container.series.get(Metric.CPU_MEAN)
@@ -90,7 +90,7 @@ def _load(timeline: Timeline, cores: Array, waits: bool) -> _CpuLoad:
 
 
 def _target(context: SizingContext, model: ModelName, policy: Policy, load: _CpuLoad) -> float:
-    """The request that the policy asks for, rounded."""
+    """Returns the request that the policy asks for, rounded."""
     rank, headroom, steady = policy.cpu_percentile, policy.cpu_headroom, policy.steady_headroom
     level, label = percentile(load.active, rank), f"at p{rank:g} of its active time"
     for values, its_rank, when in (

@@ -17,7 +17,7 @@ from models.usage.workloads import PodUsage, Workload
 
 
 def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options: Options) -> Recommendation:
-    """An entry without advice: both sizes repeat the current one."""
+    """Builds an entry without advice, in which both sizes repeat the current one."""
     finished = finished_runs(timeline) if workload.lifecycle == "batch" or workload.pool else None
     return Recommendation(
         **workload.key._asdict(),
@@ -44,7 +44,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
 
 
 def start_seen(timeline: Timeline) -> bool:
-    """Whether a container began inside the window. One that was there from the first bucket did not."""
+    """Tells whether a container began inside the window, later than its first bucket."""
     if timeline.peak(Metric.RESTARTS):
         return True
     for pod in timeline.pods:
@@ -58,7 +58,7 @@ def start_seen(timeline: Timeline) -> bool:
 
 
 def _card_of_nodes(workload: Workload, snapshot: Snapshot, options: Options) -> str | None:
-    """Without telemetry, the labels of the nodes that it ran on still name the card."""
+    """Names the card from the labels of the nodes that it ran on, for when there is no telemetry."""
     if workload.current.gpu is None or not snapshot.nodes:
         return None
     used = {pod.node for pod in workload.pods}

@@ -36,12 +36,12 @@ _USAGE = (Metric.CPU_MEAN, Metric.CPU_PEAK, Metric.MEMORY_PEAK, Metric.GPU_MEAN,
 
 
 def least_measured_seconds(context: SizingContext) -> float:
-    """A metric may miss the edges: a rate needs two scrapes, and exporters notice a pod late."""
+    """Returns the time that a metric must cover. It is less, since exporters notice a pod late."""
     return context.options.min_history_seconds / 2
 
 
 def has_enough(context: SizingContext) -> bool:
-    """Whether it ran for long enough to be sized. If not, adds a finding that keeps everything."""
+    """Tells whether it ran for long enough to be sized. If not, adds a finding that keeps everything."""
     timeline = context.timeline
     if context.workload.reading and all(timeline.peak(metric) is None for metric in _USAGE):
         context.add_finding(
@@ -64,7 +64,7 @@ def has_enough(context: SizingContext) -> bool:
 
 
 def is_measured(context: SizingContext, resource: Resource, values: Array) -> bool:
-    """Whether enough of CPU's or memory's own history has samples. Says why not, if not."""
+    """Tells whether enough of CPU's or memory's own history has samples, and records why if not."""
     workload, name = context.workload, "CPU" if resource == "cpu" else resource
     if context.has_bad_samples(resource):
         return False
@@ -112,7 +112,7 @@ def note_short_runs(context: SizingContext) -> None:
 
 
 def confidence_of(context: SizingContext) -> tuple[Confidence, str | None]:
-    """How far the advice can be trusted, from the history's length, coverage and steadiness, and why."""
+    """Rates the advice by the history's length, coverage and steadiness, and gives the reason."""
     if not context.timeline.running_seconds:
         return "low", "it was not seen running"
     if code := next(filter(context.has, (*_FAILURES, *_WEAK_EVIDENCE)), None):
@@ -161,7 +161,7 @@ def _shortfall(context: SizingContext, timeline: Timeline) -> str:
 
 
 def _coverage(timeline: Timeline) -> float:
-    """The share of running time with samples, for the worst covered of the metrics that exist at all."""
+    """Returns the share of running time with samples, for the worst covered metric that exists."""
     series = timeline.container.series
     shares = [timeline.cpu_coverage] if Metric.CPU_MEAN in series else []
     if Metric.MEMORY_PEAK in series:
@@ -172,7 +172,7 @@ def _coverage(timeline: Timeline) -> float:
 
 
 def _peak_variation(timeline: Timeline, policy: Policy, by_runs: bool) -> float:
-    """How far the highest memory peak is above that of the median day or run, in multiples of headroom."""
+    """Measures how far the top memory peak is above the median day's or run's, in multiples of headroom."""
     variations = [0.0]
     for metric, usage, share, amount in (
         (Metric.MEMORY_PEAK, timeline.container, policy.memory_headroom, policy.memory_cushion_mib * MIB),

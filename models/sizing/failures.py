@@ -29,7 +29,7 @@ class OomKill:
 
 
 def is_real_limit(size_bytes: float) -> bool:
-    """A cgroup with no limit can report one of 8 EiB."""
+    """Tells a real memory limit from the 8 EiB that a cgroup with no limit can report."""
     return MIB <= size_bytes <= 64 * 1024 * GIB
 
 
@@ -56,7 +56,7 @@ def find_crash_loop(context: SizingContext) -> None:
 
 
 def find_oom_kill(context: SizingContext) -> OomKill | None:
-    """Works from the limit then in force, never from today's, so that one kill gives one increase."""
+    """Finds OOM kills, with the limit then in force and not today's, so one kill gives one increase."""
     timeline = context.history("memory")
     limit = timeline.peak(Metric.OOM_LIMIT)
     if limit is None:
@@ -74,7 +74,7 @@ def find_oom_kill(context: SizingContext) -> OomKill | None:
 
 
 def _find_probable_kill(context: SizingContext) -> OomKill | None:
-    """When the kernel kills a child process, or under some runtimes, the reason given is only `Error`."""
+    """Finds an OOM kill reported only as `Error`, as it is for a child process or under some runtimes."""
     limits = []
     for pod in context.history("memory").pods:
         limit = (pod.size or context.workload.current).memory_limit_bytes
@@ -93,14 +93,14 @@ def _find_probable_kill(context: SizingContext) -> OomKill | None:
 
 
 def probably_oom_killed(pod: PodUsage, limit: int | None, batch: bool) -> bool:
-    """A service's pod that ended with 137 and never restarted was too slow to stop in a rollout."""
+    """Tells whether it ended with 137 at its limit. A service must have restarted, or it was a rollout."""
     if not (limit and pod.exit_code == _KILLED and (_restarts(pod) or batch)):
         return False
     return (highest(pod.usage.series.get(Metric.MEMORY_PEAK)) or 0) >= limit * _AT_LIMIT
 
 
 def _find_unexplained_kill(context: SizingContext) -> None:
-    """A failed probe ends a container with 137, but so does a rise in memory too quick for any scrape."""
+    """Keeps memory after any other exit code 137: a failed probe, or a peak too quick for a scrape."""
     if killed := [
         pod for pod in context.history("memory").pods if pod.exit_code == _KILLED and _restarts(pod)
     ]:
@@ -113,7 +113,7 @@ def _find_unexplained_kill(context: SizingContext) -> None:
 
 
 def oom_kills(pod: PodUsage) -> int:
-    """A kill's reason and its restart can fall in adjacent buckets. Only a second restart makes that two."""
+    """Counts a pod's OOM kills. Marks in two adjacent buckets are one kill, unless both have a restart."""
     if Metric.OOM_LIMIT not in pod.usage.series:
         return 0
     marked = pod.usage.get(Metric.OOM_LIMIT) >= 0
@@ -149,7 +149,7 @@ def _is_looping(pod: PodUsage, since: int) -> bool:
 
 
 def _failed_runs(pods: tuple[PodUsage, ...]) -> list[PodUsage]:
-    """The newest pods, if they all failed: a Job replaces a failed pod instead of restarting it."""
+    """Returns the newest pods if they all failed, as a Job replaces a pod instead of restarting it."""
     newest = sorted(pods, key=lambda pod: pod.usage.last_bucket)[-_LOOP_RESTARTS:]
     ended = [pod for pod in newest if ended_in_error(pod) and not pod.restarts]
     never_started = bool(ended) and all(pod.exit_code in (126, 127) for pod in newest)

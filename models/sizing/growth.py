@@ -61,7 +61,7 @@ def _steepest(spans: Iterable[Array], least_seconds: float) -> _Climb | None:
 
 
 def _climb(values: Array) -> _Climb | None:
-    """A rise in the median of each quarter of the values over the one before. A single step is none."""
+    """Finds a climb: the median of each quarter of the values is above the last. One step is no climb."""
     length = len(values) // _PARTS
     parts = [ranked(part) for part in values[-length * _PARTS :].reshape(_PARTS, length)]
     if not all(len(part) for part in parts):

@@ -34,7 +34,7 @@ def pods_by_run(pods: Iterable[PodUsage]) -> dict[str, list[PodUsage]]:
 
 
 def finished_runs(timeline: Timeline) -> list[list[PodUsage]]:
-    """The pods of each run that has ended without failing. One that failed never showed its peak."""
+    """Returns the pods of each run that has ended without failing. A failed one never showed its peak."""
     sampled_lately = {pod.pod for pod in timeline.running_pods}
     return [
         pods
@@ -45,7 +45,7 @@ def finished_runs(timeline: Timeline) -> list[list[PodUsage]]:
 
 
 def identity_of(timeline: Timeline, finished: Sequence[Sequence[PodUsage]]) -> JobIdentity | None:
-    """From the finished runs, or from all while none has finished. None if not even an image is known.
+    """Identifies the job by its finished runs, or by all while none has. With no image it is None.
 
     A run that has only begun must not vouch for its image or arguments: its peak is still to come.
     """
@@ -77,7 +77,7 @@ def _run(pods: Sequence[PodUsage]) -> _Run | None:
 
 
 def _free_names(runs: list[_Run], varied: Sequence[str]) -> set[str]:
-    """The arguments that vary among runs of the same use, once those that explain its moves are held still.
+    """Finds the arguments that do not affect memory: those that vary among runs of the same use.
 
     Where nothing explains the moves, any of the arguments may have caused them, and none is free.
     """
@@ -96,7 +96,7 @@ def _free_names(runs: list[_Run], varied: Sequence[str]) -> set[str]:
 
 
 def _split(groups: list[list[_Run]], name: str | None) -> list[list[_Run]]:
-    """Each group parted by image, command and the value of that argument."""
+    """Splits each group by image, command and the value of that argument."""
     parts: dict[object, list[_Run]] = defaultdict(list)
     for index, group in enumerate(groups):
         for run in group:
@@ -111,7 +111,7 @@ def _unexplained_mib(groups: list[list[_Run]]) -> float:
 
 
 def _excess_mib(runs: Sequence[_Run]) -> float:
-    """How far the largest of the runs would have passed a size made for the smallest."""
+    """Returns how far the largest of the runs would have passed a size made for the smallest."""
     excess = 0.0
     for column in zip(*(run.peaks_mib for run in runs), strict=True):
         if peaks := sorted(filter(None, column)):

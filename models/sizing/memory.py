@@ -67,7 +67,7 @@ def size_memory(context: SizingContext, enough: bool, kill: OomKill | None) -> d
 
 
 def _target(context: SizingContext, model: ModelName, policy: Policy, median: float, peak: float) -> int:
-    """The bytes that the policy asks for, rounded."""
+    """Returns the bytes that the policy asks for, rounded."""
     headroom, steady, median, peak = policy.memory_headroom, policy.steady_headroom, median / MIB, peak / MIB
     cushion = min(max(_CUSHION_FACTOR * (peak - median), _LEAST_CUSHION_MIB), policy.memory_cushion_mib)
     need = larger(
@@ -86,7 +86,7 @@ def _target(context: SizingContext, model: ModelName, policy: Policy, median: fl
 
 
 def _is_for_next_run(context: SizingContext, model: ModelName) -> bool:
-    """Whether the size must cover a run that has not happened yet, which may be larger than any so far."""
+    """Tells whether the size must cover a run still to come, which may be larger than any so far."""
     workload = context.workload
     repeats = workload.pool is not None or (
         workload.lifecycle == "batch" and context.timeline.runs > 1 and all(pod.run for pod in workload.pods)
@@ -95,7 +95,7 @@ def _is_for_next_run(context: SizingContext, model: ModelName) -> bool:
 
 
 def _is_cache_bound(context: SizingContext, peak: float, wanted: int, killed: bool) -> bool:
-    """File cache grows to fill any limit, so following the working set up would never end."""
+    """Tells whether memory is kept for being mostly file cache, which grows to fill any limit."""
     timeline, limit = context.history("memory"), context.workload.current.memory_limit_bytes
     rss = timeline.peak(Metric.RSS_PEAK)
     if rss is None or rss >= peak * _MOSTLY_CACHE or killed:
@@ -139,7 +139,7 @@ def _keep_or_change(
 
 
 def _above_floor(current: Memory, size: Memory, floor: int) -> Memory:
-    """Neither figure falls under the floor, and no limit is added under it. Nor does either rise for it."""
+    """Stops the request and limit from shrinking below the runtime's minimum, but never raises to it."""
 
     def kept(now: int | None, advised: int | None) -> int:
         near = now is not None and now <= floor * (1 + _SMALL_SHARE)

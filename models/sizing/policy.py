@@ -79,7 +79,7 @@ _RANGES = {
 
 
 def policies_of(tuning: Mapping[ModelName, Mapping[str, float]]) -> Policies:
-    """Both models, cost first, with a user's overrides. Raises UsageError on one that makes no sense."""
+    """Returns both models, cost first, with a user's overrides. A senseless one is a UsageError."""
     for name, overrides in tuning.items():
         if name not in MODEL_NAMES:
             raise UsageError(f"There is no model {name!r} to tune.", "Use [cost] or [performance].")

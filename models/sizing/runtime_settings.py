@@ -54,7 +54,7 @@ def find_unreadable(context: SizingContext) -> None:
 
 
 def memory_floor(context: SizingContext, peak: float, least: float, wanted: float) -> int:
-    """The least memory that its settings allow, with a finding where that is what holds it up.
+    """Returns the least memory that its settings allow, with a finding where that is what holds it up.
 
     `least` and `wanted` are what the cost and the performance model would ask for otherwise.
     """
@@ -78,7 +78,7 @@ def memory_floor(context: SizingContext, peak: float, least: float, wanted: floa
 
 
 def cpu_floor(context: SizingContext, least: float, wanted: float) -> float:
-    """The highest count of threads, workers or CPUs that it was given, up to its present request.
+    """Returns the highest count of threads, workers or CPUs that it was given, up to its present request.
 
     `least` and `wanted` are what the cost and the performance model would ask for otherwise.
     """
@@ -102,7 +102,7 @@ def cpu_floor(context: SizingContext, least: float, wanted: float) -> float:
 
 
 def counts_from_cpu_request(context: SizingContext, wanted: float) -> bool:
-    """Whether a new CPU request would change how many processes or tasks it runs. If so, adds a finding."""
+    """Tells whether a new CPU request would change how many processes it runs, and adds a finding."""
     current = context.workload.current
     sources = {"cpu"} | ({"cpu-without-limit"} if current.cpu_limit_cores is None else set())
     whole_card = current.gpu is not None and not (current.gpu.profile or current.gpu.share)
@@ -140,12 +140,12 @@ def _not_set(context: SizingContext) -> Iterator[tuple[str, Setting]]:
 
 
 def _highest(values: list[SettingValue]) -> SettingValue | None:
-    """Which of two spellings wins depends on a start script that we cannot see."""
+    """Returns the highest value, since which spelling wins depends on a start script that we cannot see."""
     return max((found for found in values if found.value), key=lambda found: found.value or 0, default=None)
 
 
 def _told(detected: DetectedRuntime, sets: str) -> Iterator[tuple[SettingValue, float]]:
-    """Each setting of that sort that has a value, with the number of processes that it applies to."""
+    """Yields each setting of that sort that has a value, with the number of processes that it applies to."""
     for setting in detected.runtime.settings:
         if setting.sets == sets and (found := _highest(detected.of(setting))):
             count = _highest([other for other in detected.values if other.setting.name == setting.per])
@@ -177,7 +177,7 @@ def _amount_floors(detected: DetectedRuntime, peak: float, wanted: float) -> Ite
 
 
 def _as_it_is_written(found: SettingValue, size_bytes: int) -> tuple[int, str]:
-    """A new value and its text. Where the setting takes a bare number, that is what to type."""
+    """Returns a new value and its text, which is a bare number where the setting takes one."""
     if found.setting.hexadecimal:
         return size_bytes, f"{size_bytes:#x} ({describe_bytes(size_bytes)})"
     if not found.bare:
@@ -188,7 +188,7 @@ def _as_it_is_written(found: SettingValue, size_bytes: int) -> tuple[int, str]:
 
 
 def _share_floors(detected: DetectedRuntime, peak: float, wanted: float) -> Iterator[Floor]:
-    """A heap that is a share of the limit shrinks with it, and must still hold all that was seen in use."""
+    """Yields the least limit at which a heap that is a share of it still holds all that was in use."""
     for setting in detected.runtime.settings:
         if setting.sets != "memory-share" or detected.is_overridden(setting):
             continue

@@ -25,23 +25,23 @@ def total(usage: Usage, metric: Metric) -> float:
 
 
 def ranked(values: Array) -> Array:
-    """The known values, lowest first, ready for any number of percentiles."""
+    """Returns the known values, lowest first, ready for any number of percentiles."""
     ordered = np.sort(values)  # gaps go last
     return ordered[: ordered.searchsorted(np.nan)]
 
 
 def percentile(ordered: Array, percent: float) -> float:
-    """The nearest rank of a non-empty ranked series: always a value that was really seen."""
+    """Returns the nearest rank of a non-empty ranked series, which is a value that was really seen."""
     return float(ordered[max(math.ceil(percent * len(ordered) / 100 - 1e-9), 1) - 1])
 
 
 def average(values: Array) -> float:
-    """Of a non-empty series without gaps. On short series `mean` spends longer preparing than adding."""
+    """Averages a non-empty series without gaps. On a short series this is much quicker than `mean`."""
     return float(values.sum()) / len(values)
 
 
 def weighted_sum(values: Array, weights: Array) -> tuple[float, float]:
-    """The sum of value times weight, and the sum of the weights, where both are known."""
+    """Returns the sum of value times weight, and the sum of the weights, where both are known."""
     products = values * weights
     if not math.isnan(whole := float(products.sum())):
         return whole, float(weights.sum())
@@ -50,5 +50,5 @@ def weighted_sum(values: Array, weights: Array) -> tuple[float, float]:
 
 
 def block_peaks(values: Array, blocks_of: int) -> Array:
-    """The ranked peaks of blocks of that many buckets, counted back from the newest."""
+    """Returns the ranked peaks of blocks of that many buckets, counted back from the newest."""
     return ranked(np.fmax.reduceat(values[::-1], np.arange(0, len(values), blocks_of)))

@@ -8,13 +8,13 @@ _DECIMALS: dict[Unit, int] = {"MiB": 0, "cores": 3, "%": 1}
 
 class Sum:
     def __init__(self, unit: Unit, *terms: tuple[float, str]) -> None:
-        """Each term is an amount, and what it is for."""
+        """Sums the terms, each of which is an amount and what it is for."""
         self.unit, self.terms, self.total = unit, terms, 0.0
         for amount, _ in terms:
             self.total += amount
 
     def __str__(self) -> str:
-        """`3,000 peak + 150 (5%) = 3,150 MiB`. The running total is what is rounded, so the terms add up."""
+        """Writes `3,000 peak + 150 (5%) = 3,150 MiB`, rounding the running total so that terms add up."""
         decimals, scale = _DECIMALS[self.unit], 100 if self.unit == "%" else 1
         suffix, unit = ("%", "") if self.unit == "%" else ("", f" {self.unit}")
         text, exact, shown = "", 0.0, 0.0

@@ -24,7 +24,7 @@ def throttled_buckets(usage: Usage, limit: float | None) -> NDArray[np.bool_]:
 
 
 def find_throttling(context: SizingContext) -> float | None:
-    """The limit that was hit, in cores: the one in force then, so that raising it settles the matter."""
+    """Returns the CPU limit that was hit. It is the one then in force, so raising it settles the matter."""
     timeline = context.history("cpu")
     usage = timeline.container
     hit, hit_limit = np.zeros(usage.length, dtype=bool), 0.0

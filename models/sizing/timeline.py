@@ -86,12 +86,12 @@ class Timeline:
         return highest(self.container.series.get(metric, self.gpu.series.get(metric)))
 
     def seconds_with(self, values: Array) -> float:
-        """The running time for which a series on the container's buckets is known."""
+        """Returns the running time for which a series on the container's buckets is known."""
         gaps = np.isnan(values)
         return float(self.running[~gaps].sum()) if gaps.any() else self.running_seconds
 
     def since(self, start: float) -> "Timeline":
-        """The part after an epoch second."""
+        """Returns the part after an epoch second."""
         window = Window(max(start, self.window.start), self.window.end)
         pods = _pods_within(self.pods, window)
         return Timeline(window, pods, self.container.within(window), self.gpu.within(window))
@@ -104,7 +104,7 @@ class Timeline:
         return self._share_known(_device_peaks(pod, read) for pod in self.pods)
 
     def _share_known(self, rows: Iterable[Array]) -> float:
-        """Of running time, given a row for each pod: one replica does not speak for another."""
+        """Returns the share of running time with values. Each pod has a row, and counts by itself."""
         if not self.pods:
             return 0.0
         seen = ~np.isnan(next(iter(rows)) if len(self.pods) == 1 else np.concatenate(list(rows)))
@@ -121,19 +121,19 @@ def timeline_of(workload: Workload, window: Window) -> Timeline:
 
 
 def activity(usage: Usage) -> Array:
-    """A device's peak activity in each bucket, or its mean where the source has no peak."""
+    """Returns a device's peak activity in each bucket, or its mean where the source has no peak."""
     return np.fmax(usage.get(Metric.GPU_PEAK), usage.get(Metric.GPU_MEAN))
 
 
 def mean_activity(usage: Usage) -> Array:
-    """A device's mean activity in each bucket, or its peak where the source has no mean."""
+    """Returns a device's mean activity in each bucket, or its peak where the source has no mean."""
     mean = usage.get(Metric.GPU_MEAN)
     gaps = np.isnan(mean)
     return np.where(gaps, usage.get(Metric.GPU_PEAK), mean) if gaps.any() else mean
 
 
 def video_activity(usage: Usage) -> Array:
-    """The peak of a device's video encoder or decoder in each bucket."""
+    """Returns the peak of a device's video encoder or decoder in each bucket."""
     return np.fmax(usage.get(Metric.GPU_ENCODER_PEAK), usage.get(Metric.GPU_DECODER_PEAK))
 
 
@@ -142,7 +142,7 @@ def bucket_end(bucket: int) -> float:
 
 
 def card_of(timeline: Timeline, catalog: Catalog) -> tuple[str | None, GpuModel | None]:
-    """The name of the card that the workload used last, and its entry in the catalogue."""
+    """Returns the name of the card that the workload used last, and its entry in the catalogue."""
     named = [gpu for gpu in timeline.devices if gpu.device.model_name]
     if not named:
         return None, None
@@ -152,13 +152,13 @@ def card_of(timeline: Timeline, catalog: Catalog) -> tuple[str | None, GpuModel 
 
 
 def _device_peaks(pod: PodUsage, read: Callable[[Usage], Array]) -> Array:
-    """The highest value of a pod's devices, on the pod's own buckets."""
+    """Returns the highest value of a pod's devices, on the pod's own buckets."""
     rows = [on_grid(read(gpu.usage), gpu.usage, pod.usage) for gpu in pod.devices]
     return reduce(np.fmax, rows) if rows else np.full(pod.usage.length, np.nan)
 
 
 def on_grid(values: Array, source: Usage, grid: Usage) -> Array:
-    """Values on the buckets of `source`, moved to those of `grid`."""
+    """Moves values from the buckets of `source` to those of `grid`."""
     if (source.first_bucket, len(values)) == (grid.first_bucket, grid.length):
         return values
     moved = Usage(source.first_bucket, {Metric.GPU_MEAN: values})
@@ -166,7 +166,7 @@ def on_grid(values: Array, source: Usage, grid: Usage) -> Array:
 
 
 def pod_within(pod: PodUsage, window: Window) -> PodUsage:
-    """The pod with only the use, and the devices, that it had in the window."""
+    """Returns the pod with only the use, and the devices, that it had in the window."""
     cut = (DeviceUsage(gpu.device, gpu.usage.within(window), gpu.shared) for gpu in pod.devices)
     return replace(pod, usage=pod.usage.within(window), devices=tuple(gpu for gpu in cut if gpu.usage.length))
 

@@ -12,7 +12,7 @@ from models.usage.workloads import PodUsage
 
 
 def waiting_seconds(pod: PodUsage, window: Window) -> float:
-    """Since its node took the pod, if it is waiting now; and the rest of each bucket with a restart.
+    """Returns the time for which a pod waited: in its present wait, and in buckets with a restart.
 
     A back-off is five minutes at most, so a crash loop has a restart in every bucket.
     """

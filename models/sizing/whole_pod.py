@@ -12,7 +12,7 @@ from models.usage.workloads import Workload
 
 
 def reconcile_pods(workloads: Sequence[Workload], entries: Sequence[Recommendation]) -> list[Recommendation]:
-    """The entries, in the order given, each without the advice that its pod could not take."""
+    """Returns the entries, in the order given, each without the advice that its pod could not take."""
     pods: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         pods[entry.kind, entry.name, entry.role].append(index)
@@ -26,7 +26,7 @@ def reconcile_pods(workloads: Sequence[Workload], entries: Sequence[Recommendati
 
 
 def _mixed_gpus(containers: Sequence[Recommendation]) -> Iterator[Finding]:
-    """An init container and the main one take turns on one card. With a slice for one, the pod holds both."""
+    """Keeps the GPUs of a pod that would hold two kinds, as when only its init container gets a slice."""
     holders = [entry for entry in containers if entry.current.gpu]
     if len(holders) < 2 or mixes_gpus(entry.current.gpu for entry in holders):
         return
@@ -50,7 +50,7 @@ def _mixed_gpus(containers: Sequence[Recommendation]) -> Iterator[Finding]:
 
 
 def _pod_budgets(workload: Workload, containers: Sequence[Recommendation]) -> Iterator[Finding]:
-    """With `spec.resources` the pod reserves that amount, and a container may not ask for more."""
+    """Keeps a resource that the pod sets in `spec.resources`, as that is what it reserves."""
     budget = workload.pod_budget
     resource: Literal["cpu", "memory"]
     for resource in ("cpu", "memory"):

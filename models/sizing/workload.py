@@ -71,7 +71,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
 
 
 def _decide(context: SizingContext) -> TermSizes:
-    """The order matters: a finding stops the rules after it from shrinking what it keeps."""
+    """Runs the rules. Order matters: a finding stops later rules from shrinking what it keeps."""
     workload = context.workload
     if workload.ignored:
         message = f"Its owner opted out with the annotation {workload.ignored_by}. Remove that to get advice."
@@ -127,7 +127,7 @@ def _is_guaranteed(size: Size) -> bool:
 
 
 def _explain_kept(context: SizingContext) -> None:
-    """A resource that no rule reached still says why it was kept."""
+    """Records why each resource that no rule reached was kept."""
     explained = {step.resource for step in context.steps}
     for resource in ALL_RESOURCES:
         code = context.blocking_finding(resource)

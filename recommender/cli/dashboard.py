@@ -145,7 +145,7 @@ def _store(settings: Settings, cleanup: contextlib.ExitStack) -> Path | None:
 
 
 def _checked(path: Path | None, shape: type[BaseModel], cleanup: contextlib.ExitStack) -> Path | None:
-    """Where the server can read a document that is known to be sound."""
+    """Checks a saved document, and returns a path from which the server can read it."""
     if path is None:
         return None
     document = read_document(path, shape)

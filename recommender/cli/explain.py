@@ -99,7 +99,7 @@ def _in_container(entries: list[Recommendation], container: str | None) -> list[
 
 
 def _only(report: Report, entries: list[Recommendation]) -> Report:
-    """A report of these entries alone, whose totals are theirs."""
+    """Returns a report of these entries alone, whose totals are theirs."""
 
     names = {entry.namespace for entry in entries}
     own = {name: totals_of([entry for entry in entries if entry.namespace == name]) for name in names}

@@ -88,7 +88,7 @@ def _new_bar(total: int) -> "Progress":
 
 @contextlib.contextmanager
 def logging_to_stderr(quiet: bool) -> Iterator[None]:
-    """Only our own loggers speak: a library's could repeat a URL or a header."""
+    """Sends only our own loggers to stderr, since a library's could repeat a URL or a header."""
     on_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     handler = _TerminalHandler() if on_terminal else logging.StreamHandler(sys.stderr)
     handler.setFormatter(_PlainLines())

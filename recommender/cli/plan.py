@@ -102,7 +102,7 @@ def _spare(text: str) -> "Spare":
 
 @contextlib.contextmanager
 def _stdout_closed() -> Iterator[None]:
-    """The solver prints some notes straight from C++, whatever it is told, and they would break the JSON."""
+    """Discards what the solver prints straight from C++, whatever it is told, as it would break JSON."""
     import ctypes
 
     sys.stdout.flush()

@@ -66,7 +66,7 @@ def _access(flags: Flags) -> ReportAccess:
 
 
 def _report_flags(flags: Flags) -> list[str]:
-    """The flags that were given for the report. Each run reads the variables and the files for itself."""
+    """Returns the flags that were given for the report. Each run reads variables and files for itself."""
     words = ["--output=json", *([f"--config={flags.config}"] if flags.config else [])]
     for name, given in flags.given_settings.items():
         option = declared(name)["flags"][-1]
@@ -76,7 +76,7 @@ def _report_flags(flags: Flags) -> list[str]:
 
 
 def _scope(settings: Settings) -> tuple[str, ...]:
-    """The namespaces that runs will read; empty is all. Refuses what no later run could mend."""
+    """Returns the namespaces to read, or none for all, and refuses settings that no run could use."""
 
     pipeline.options_of(settings)
     if settings.demo or settings.files:

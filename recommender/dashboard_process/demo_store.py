@@ -18,7 +18,7 @@ _PAST_DAYS = (35, 28, 21, 14, 7)
 
 
 def fill_demo_store(path: Path, now: datetime) -> None:
-    """With the default settings, so that the dashboard agrees with a plain `recommend --demo`."""
+    """Fills the store with default settings, so that the dashboard agrees with `recommend --demo`."""
     settings, documents = Settings(demo=True), DocumentStore(path)
     for days in _PAST_DAYS:
         then = now - timedelta(days=days)

@@ -23,7 +23,7 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @contextlib.contextmanager
 def until_stopped() -> Iterator[None]:
-    """SIGTERM, SIGHUP and Ctrl-C leave the block quietly, running every clean-up on the way out."""
+    """Lets SIGTERM, SIGHUP and Ctrl-C leave the block quietly, running every clean-up on the way out."""
     numbers = [signal.SIGTERM, signal.SIGINT]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
         numbers.append(signal.SIGHUP)

@@ -21,7 +21,7 @@ class ScaledObjects:
     """The KEDA ScaledObjects through which a report's workloads scale to zero."""
 
     def __init__(self, report: Report, accept: Collection[str], namespace: str | None) -> None:
-        """`namespace` is for objects that name none."""
+        """Indexes them by name. `namespace` is for objects that name none."""
         self._namespace = namespace
         self._by_name: dict[str, list[tuple[Recommendation, ScaleToZero]]] = defaultdict(list)
         for entry in report.recommendations if accept else ():
@@ -29,7 +29,7 @@ class ScaledObjects:
                 self._by_name[how.name].append((entry, how))
 
     def edits_for(self, document: Json, ignored_namespaces: Collection[str]) -> list[Edit]:
-        """Nothing for one that the report does not name, or that scales another workload."""
+        """Returns a ScaledObject's edits, or none if the report does not have it for that workload."""
         namespace = dig(document, "metadata", "namespace") or self._namespace
         target = dig(document, "spec", "scaleTargetRef", "name")
         found = [
@@ -46,7 +46,7 @@ class ScaledObjects:
 
 
 def without_unseen_flag(document: Json, container: ContainerRef, advice: ContainerResize) -> ContainerResize:
-    """For Helm values and overlays. New `args` there would replace those of the base, so none are added."""
+    """Turns a flag that Helm values or an overlay lack into a note: new `args` would replace the base's."""
     if advice.flag is None or flag_values(container_in(document, container), advice.flag.name):
         return advice
     return replace(advice, flag=None, notes=(*advice.notes, flag_by_hand(advice)))

@@ -10,12 +10,12 @@ _STEP = "  "
 
 
 def list_key(kind: object) -> str | None:
-    """The key under which a List, or an OpenShift Template, holds its objects."""
+    """Returns the key under which a List, or an OpenShift Template, holds its objects."""
     return "items" if str(kind).endswith("List") else "objects" if kind == "Template" else None
 
 
 def with_objects(text: str, objects: Sequence[Json]) -> str:
-    """YAML gets further documents. A file that is one list gets further items, and JSON becomes a List."""
+    """Adds objects to a manifest as further documents or list items. One JSON object becomes a List."""
     trees = parse(text)
     newline = "\r\n" if "\r\n" in text else "\n"
     root = trees[0]

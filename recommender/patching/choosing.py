@@ -14,7 +14,7 @@ from models.sizes import Size
 def entries_like(
     report: Report, name: str | None, namespace: str | None, container: str | None, kinds: Mapping[str, Kind]
 ) -> list[Recommendation]:
-    """The entries of the named workload, or of the report's only one. `container` is `[ROLE/]NAME`."""
+    """Returns the entries of the named workload, or of the only one. `container` is `[ROLE/]NAME`."""
     workloads: dict[WorkloadRef, list[Recommendation]] = {}
     for entry in report.recommendations:
         if namespace in (None, entry.namespace) or report.source == "files":
@@ -29,7 +29,7 @@ def entries_like(
 
 
 def only_entry(entries: Sequence[Recommendation]) -> Recommendation:
-    """The workload's one container or, beside sidecars, the one with a GPU."""
+    """Returns the workload's one container or, beside sidecars, the one with a GPU."""
     for candidates in (entries, [entry for entry in entries if entry.current.gpu and not entry.init]):
         if len(candidates) == 1:
             return candidates[0]
@@ -39,7 +39,7 @@ def only_entry(entries: Sequence[Recommendation]) -> Recommendation:
 def entry_like(
     container: ContainerRef, containers: Sequence[ContainerRef], entries: Sequence[Recommendation]
 ) -> Recommendation | None:
-    """By role and name, then by name alone. With one container on each side, the names need not agree."""
+    """Matches a container by role and name, then by name, and then as the only one on each side."""
     named = [entry for entry in entries if entry.container == container.name]
     in_role = [entry for entry in named if (entry.role or "").lower() == (container.role or "").lower()]
     if in_role or len(named) == 1 == sum(other.name == container.name for other in containers):
@@ -48,7 +48,7 @@ def entry_like(
 
 
 def as_change_from(held: Size, advice: ContainerResize) -> ContainerResize:
-    """The advice with the manifest's own size as its start, so that what the entry keeps is copied too."""
+    """Makes the advice start from the manifest's own size, so that what the entry keeps is copied too."""
     stated = {
         name: getattr(held, name) for name, value in advice.wanted if value is not None and name != "gpu"
     }

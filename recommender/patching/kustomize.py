@@ -26,7 +26,7 @@ _WHY_GENERATED = (
 def component(
     objects: Iterable[tuple[Json, Json]], created: Iterable[Json] = (), everything: Iterable[Json] = ()
 ) -> str:
-    """`objects` has each object before and after. Kustomize can select only those that have a name.
+    """Writes the component from each object before and after. Every one of them must have a name.
 
     An overlay sets its `namespace:` only after its components have run. So a namespace is named only where
     `everything` that was read has the same name in another.

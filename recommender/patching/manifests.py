@@ -53,14 +53,14 @@ class Patcher:
         at: str | None = None,
         accept: Collection[str] = (),
     ) -> None:
-        """`like` has the entries to use, whatever an object is called; `at` is a path to one's resources."""
+        """Takes in `like` the entries to use whatever an object is called, and in `at` a dotted path."""
         self._model, self._kinds, self._like, self._at = model, kinds, like, at
         self._accept, self._scaled_objects = accept, ScaledObjects(report, accept, namespace)
         self._resizer = Resizer(catalog, report.nodes, FOR_MANIFESTS)
         self._matcher = Matcher(report, kinds, namespace)
 
     def patch(self, data: bytes, name: str, edit: bool = True, overrides: bool = False) -> PatchedManifest:
-        """`name` is the file's, for messages. With `edit`, the result has the text, encoded as it came.
+        """Patches one file, whose `name` is for messages. With `edit`, the result has the new text.
 
         `overrides` is for a file that is merged over a base.
         """
@@ -222,7 +222,7 @@ class Patcher:
             outcome.objects.append((before, document))
 
     def _advice(self, entry: Recommendation) -> ContainerResize:
-        """A name alone is no ground for changing a GPU, unless the user chose the entry."""
+        """Returns the entry's advice. The GPU is kept if only a name matched and the user did not choose."""
         if entry.arguments_unseen and not self._like:
             return with_gpu_kept(from_entry(entry, self._model))
         return from_entry(entry, self._model, self._accept)
@@ -286,7 +286,7 @@ def _encoding(data: bytes) -> tuple[bytes, str]:
 
 
 def _objects(document: Any) -> Iterator[Json]:
-    """The document itself, or what is in a List, a JSON array or an OpenShift Template."""
+    """Yields the document itself, or what is in a List, a JSON array or an OpenShift Template."""
     if isinstance(document, list):
         for item in document:
             yield from _objects(item)
@@ -303,7 +303,7 @@ def _identity(document: Json) -> tuple[str, str, str]:
 
 
 def _with_created(text: str, objects: list[Json], created: list[Json]) -> str | None:
-    """None unless the new text holds exactly the objects that it did, and the new ones."""
+    """Adds the new objects to the text. Returns None if that would change any of the others."""
     result = with_objects(text, created)
     found = [document for tree in parse(result) for document in _objects(tree.value)]
     new = parse(json.dumps(created))[0].value  # numbers are text here, as in `found`
@@ -322,7 +322,7 @@ def _has_containers(value: Any) -> bool:
 
 
 def _misshapen(document: Json, container: ContainerRef) -> str | None:
-    """The first of the places that may be written to which holds something other than a map."""
+    """Names the first of the places that may be written to which holds something other than a map."""
     paths = [
         container.resources_path,
         (*container.resources_path, "requests"),

@@ -25,7 +25,7 @@ _SECTIONS = ("requests", "limits")
 
 
 def is_kustomize_patch(path: Path) -> bool:
-    """Whether a kustomization in its folder, or a little above, lists the file as a patch."""
+    """Tells whether a kustomization in its folder, or a little above, lists the file as a patch."""
     path = path.absolute()
     for listing in (folder / name for folder in path.parents[:_FOLDERS_UP] for name in _KUSTOMIZATIONS):
         try:
@@ -45,12 +45,12 @@ def is_kustomize_patch(path: Path) -> bool:
 
 
 def is_chart_default(path: Path) -> bool:
-    """A chart's own values have nothing under them."""
+    """Tells whether the file is a chart's own values, which are merged over nothing."""
     return path.name == "values.yaml" and path.with_name("Chart.yaml").is_file()
 
 
 def as_merged(container: ContainerRef, entry: Recommendation | None) -> ContainerRef:
-    """The container without its nulls. If it names no GPU, it has the entry's from its base."""
+    """Returns the container without its nulls. If it names no GPU, it gets the entry's from its base."""
     sections = {
         section: {
             key: value for key, value in (container.resources.get(section) or {}).items() if value is not None
@@ -64,7 +64,7 @@ def as_merged(container: ContainerRef, entry: Recommendation | None) -> Containe
 
 
 def write_nulls(document: Json, container: ContainerRef, edits: Sequence[Edit]) -> None:
-    """The base may name its GPU under `requests` too."""
+    """Writes each removal as null, and a GPU's under `requests` too, where the base may name it."""
     for edit in (edit for edit in edits if edit.after is None):
         both = edit.resource == "gpu" and edit.area in _SECTIONS
         for area in ("requests", "limits") if both else (edit.area,):
@@ -74,7 +74,7 @@ def write_nulls(document: Json, container: ContainerRef, edits: Sequence[Edit]) 
 
 
 def container_at(document: Any, dotted: str, name: str) -> ContainerRef | None:
-    """The `resources` block at a path such as `workers.0.resources`; None if its parent is not there.
+    """Finds the `resources` block at a path such as `workers.0.resources`, if its parent exists.
 
     A dot in a key is written `\\.`. Charts take `nodeSelector`, `tolerations` and `podAnnotations` beside it.
     """

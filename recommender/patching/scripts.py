@@ -10,7 +10,7 @@ _MOST_WORDS = 2000  # the comparison takes quadratic time
 
 
 def edited_in_place(spelt: str, old: Any, new: Any) -> list[tuple[int, int, str]]:
-    """The spans of `spelt` to replace, with their text, so that it means `new` in place of `old`.
+    """Returns the spans of `spelt` to replace, with their text, so that it means `new` in place of `old`.
 
     Empty where the change is not one of a few plain words in a command line. The string is then written anew.
     """
@@ -40,7 +40,7 @@ def edited_in_place(spelt: str, old: Any, new: Any) -> list[tuple[int, int, str]
 
 
 def _find_again(spelt: str, meant: str, start: int, end: int) -> tuple[int, int] | None:
-    """Where `meant[start:end]` is in `spelt`, if the two have that text equally often."""
+    """Finds `meant[start:end]` in `spelt`, provided that the two have that text equally often."""
     pattern = re.compile(re.escape(meant[start:end]))
     places = [match.start() for match in pattern.finditer(meant)]
     spans = [match.span() for match in pattern.finditer(spelt)]

@@ -30,7 +30,7 @@ def patch_snippet(
     catalog: Catalog | None = None,
     accept: Collection[str] = (),
 ) -> str:
-    """YAML with only the fields that change, and null for a key to remove. Empty if nothing changes.
+    """Writes YAML with only the fields that change, and null for a key to remove. It may be empty.
 
     For a built-in kind it is a strategic merge patch. `nodes` give the selector for a slice under `single`.
     `accept` has the types of alternative to take. A report holds no arguments, so a flag is only a comment.
@@ -128,7 +128,7 @@ def _template_for(entry: Recommendation, kinds: Mapping[str, Kind]) -> tuple[Kin
 
 
 def _skeleton(template: Template, entry: Recommendation) -> Json:
-    """The least object that has the entry's container."""
+    """Returns the least object that has the entry's container."""
     containers = {"initContainers" if entry.init else "containers": [{"name": entry.container}]}
     shapes = {"pod": {"spec": containers}, "pod-spec": containers, "resources": {}}
     node: Any = shapes.get(template.shape, {} if template.container else {"name": entry.container})
@@ -145,7 +145,7 @@ def _container(kind: Kind, document: Json, entry: Recommendation) -> ContainerRe
 
 
 def _with_requests(values: dict[Path, str | None], container: ContainerRef) -> dict[Path, str | None]:
-    """The object may name its GPU under `requests` too, where a stale value would be refused."""
+    """Also removes each changed GPU key from `requests`, where a stale value would be refused."""
     limits = (*container.resources_path, "limits")
     gpus = [path[-1] for path in values if path[:-1] == limits and path[-1] not in ("cpu", "memory")]
     held = dig(container.resources, "limits") or {}

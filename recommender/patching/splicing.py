@@ -22,7 +22,7 @@ _REST_OF_LINE = re.compile(r"[^\r\n]*")
 
 
 def rewrite(text: str, trees: Sequence[Tree], wanted: Sequence[Any]) -> str | None:
-    """`wanted` has the data of each document. None if the edited text would not parse to exactly that."""
+    """Edits the text to parse to `wanted`, the data of each document. Returns None if it cannot."""
     splicer = _Splicer(text)
     for tree, data in zip(trees, wanted, strict=True):
         if tree.value != data:
@@ -62,7 +62,7 @@ class _Splicer:
         return "".join([*pieces, self._text[position:]])
 
     def _visit(self, tree: Tree, data: Any, key: Tree | None, flow: bool) -> None:
-        """`key` is the key that the tree is the value of; `flow`, whether it stands inside brackets."""
+        """Edits one tree to mean `data`. It is the value of `key`, and stands inside brackets if `flow`."""
         if tree.anchor:
             self._anchored[tree] = data
         if tree.kind == "map" and isinstance(data, dict) and tree.children:
@@ -160,7 +160,7 @@ class _Splicer:
         return None if any(source is _GONE for source in sources) else inherited(sources)
 
     def _keep(self, source: Tree, flow: bool) -> None:
-        """A map written in place after `<<` keeps its meaning, whatever becomes of the anchors in it."""
+        """Keeps the meaning of a map written in place after `<<`, whatever becomes of the anchors in it."""
         for merged in source.children if source.kind == "list" else [source]:
             if merged.kind == "map":
                 self._visit(merged, merged.value, None, flow)
@@ -223,7 +223,7 @@ class _Splicer:
             self._edits.append((*gap, ""))
 
     def _typed(self, data: Any) -> Any:
-        """In JSON a quantity is always text, as the API server writes it."""
+        """Turns quantities into text for JSON, as the API server writes them."""
         if self._json and isinstance(data, dict):
             return {key: self._typed(item) for key, item in data.items()}
         return str(data) if self._json and type(data) is Plain else data
@@ -233,7 +233,7 @@ class _Splicer:
         self._edits.append((end, end, "".join(f"\n{indent}{line}" for line in lines)))
 
     def _end(self, tree: Tree) -> int:
-        """Without the line breaks that a block scalar takes in."""
+        """Returns where the tree ends, without the line breaks that a block scalar takes in."""
         return (
             tree.start + len(self._text[tree.start : tree.end].rstrip())
             if _ends_in_block_scalar(tree)
@@ -251,12 +251,12 @@ class _Splicer:
         return position - self._line_start(position)
 
     def _indent(self, position: int) -> str | None:
-        """None unless only blanks stand before the position on its line."""
+        """Returns the blanks before the position on its line, or None if anything else stands there."""
         before = self._text[self._line_start(position) : position]
         return None if before.strip() else before
 
     def _newline(self, position: int) -> str:
-        """The line's own ending or, on a last line that has none, the one before."""
+        """Returns the line's own ending or, on a last line that has none, the one before."""
         end = self._line_end(max(position, 0))
         if end == len(self._text):
             end = max(self._line_start(end) - 1, 0)
@@ -276,7 +276,7 @@ def _match_end(pattern: re.Pattern[str], text: str, position: int) -> int:
 
 
 def _heir(name: Any, added: list[Any]) -> str | None:
-    """A new GPU key takes the place, and the comment, of the old one."""
+    """Returns the new GPU key that takes the place, and the comment, of the old one."""
     gpu_keys = (key for key in (name, *added) if is_gpu_key(str(key)))
     return next(gpu_keys, None) if next(gpu_keys, None) is name else None
 

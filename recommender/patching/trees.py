@@ -25,11 +25,11 @@ _ODD = re.compile("[\x85\u2028\u2029\x7f-\x9f]")
 
 
 class Number(Plain):
-    """Without quotes in JSON too, where a quantity has them."""
+    """A plain value that has no quotes in JSON either, where a quantity has them."""
 
 
 class UnreadableError(Exception):
-    """What is wrong and where, to follow the file's name; and the fix."""
+    """Its arguments say what is wrong and where, to follow the file's name, and how to fix it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +61,7 @@ def is_merge(key: Tree) -> bool:
 
 
 def inherited(sources: Any) -> dict[Any, Any]:
-    """What a merge key brings in: of several maps, the first wins."""
+    """Returns what a merge key brings in. Of several maps, the first wins."""
     merged: dict[Any, Any] = {}
     for source in sources if isinstance(sources, list) else [sources]:
         if isinstance(source, dict):
@@ -70,7 +70,7 @@ def inherited(sources: Any) -> dict[Any, Any]:
 
 
 def parse(text: str) -> list[Tree]:
-    """One tree for each document. The text must not start with a byte-order mark."""
+    """Parses one tree for each document. The text must not start with a byte-order mark."""
     masked = _ODD.sub("\ufffd", _SURROGATE.sub("ff", text))
     try:
         return _Builder(masked).documents()
@@ -88,7 +88,7 @@ def parse(text: str) -> list[Tree]:
 
 
 class _Builder:
-    """Works from the parser's events, so that it can stop at a limit before the work is done."""
+    """Builds trees from the parser's events, so that it can stop at a limit before the work is done."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -176,14 +176,14 @@ class _Builder:
 
 
 def unshared(value: Any) -> Any:
-    """A copy in which no two places are the same object, as they are after an alias."""
+    """Returns a copy in which no two places are the same object, as they are after an alias."""
     if isinstance(value, dict):
         return {key: unshared(item) for key, item in value.items()}
     return [unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def manifest_value(edit: Edit) -> str | None:
-    """A quantity is written without quotes; an annotation or a label must stay text."""
+    """Returns an edit's value to write: a quantity without quotes, an annotation or label as text."""
     if edit.after is None:
         return None
     if edit.area == "field" and isinstance(edit.after, int):

@@ -26,14 +26,14 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class ReportAccess:
-    """With a token, whoever has it. Without one, only callers on loopback."""
+    """Admits whoever has the token or, if there is none, only callers on loopback."""
 
     on_loopback: bool
     token_file: Path | None = None
     token_text: str | None = field(default=None, repr=False)
 
     def token(self) -> str | None:
-        """The file is read each time, so that a rotated Secret counts at once."""
+        """Reads the token afresh each time, so that a rotated Secret counts at once."""
         text = read_text(self.token_file) if self.token_file else self.token_text
         if text is not None and not re.fullmatch(r"[!-~]{1,4096}", text.strip()):
             raise UsageError(
@@ -43,7 +43,7 @@ class ReportAccess:
         return text and text.strip()
 
     def refusal(self, authorization: str, host: str) -> tuple[HTTPStatus, str] | None:
-        """Why a request with these headers may not have the report, or None if it may."""
+        """Says why a request with these headers may not have the report, or returns None if it may."""
         try:
             token = self.token()
         except RightsizerError as error:

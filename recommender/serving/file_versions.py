@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def file_version(path: Path) -> object:
-    """A value that differs once the file is rewritten, replaced or removed. Links are followed."""
+    """Returns a value that differs once the file is rewritten, replaced or removed. Links are followed."""
     try:
         status = path.stat()
     except OSError:

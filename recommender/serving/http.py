@@ -124,7 +124,7 @@ class HttpServer(uvicorn.Server):
         self.run([self._socket])
 
     def stop(self, *_: object) -> None:
-        """Safe from any thread, and as a signal's handler."""
+        """Asks the server to stop. It is safe from any thread, and as a signal's handler."""
         self.should_exit = True
 
     def stop_on_signals(self) -> None:
@@ -239,7 +239,7 @@ class _Connection(H11Protocol):
             super().connection_lost(exc)
 
     def is_being_answered(self) -> bool:
-        """Whether a whole request has come, and its reply has not all gone."""
+        """Tells whether a whole request has come, and its reply has not all gone."""
         received = self.cycle and not self.cycle.more_body
         return bool(received and (not self.cycle.response_complete or self._tcp.get_write_buffer_size()))
 

@@ -40,7 +40,7 @@ class State:
 
 
 class Runner:
-    """`command` prints a report as JSON. Its messages go to our stderr."""
+    """Runs `command`, which prints a report as JSON and its messages to our stderr."""
 
     def __init__(self, command: Sequence[str], deadline_seconds: float) -> None:
         self.state = State(RunCounts())

@@ -119,7 +119,7 @@ def _zone(name: str) -> tzinfo:
 
 
 def _unrestricted(word: str) -> bool:
-    """A CronJob counts `*/2` as a restriction, though the classic cron does not."""
+    """Tells whether a field means any day. To a CronJob `*/2` does not, though it does to classic cron."""
     return any(re.fullmatch(r"[*?](/0*1)?", term) for term in word.split(","))
 
 

@@ -19,7 +19,7 @@ class _Trigger(BaseTrigger):  # type: ignore[misc]
         self._schedule = schedule
 
     def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
-        """Counts from now, so the times missed while a machine slept come to one run."""
+        """Counts from now, so that the times missed while a machine slept come to one run."""
         return self._schedule.next_after(max(now, previous_fire_time or now))
 
 

@@ -36,7 +36,7 @@ _SERVING_SECONDS = 4 * HOUR_SECONDS  # of buckets with a burst, where no mean re
 
 
 def size_gpu(context: SizingContext, enough: bool) -> dict[ModelName, Gpu | None]:
-    """Each model's GPU request: the present one, unless there is reason to change it."""
+    """Sizes each model's GPU request, which is the present one unless there is reason to change it."""
     held = context.workload.current.gpu
     advised = _advise(context, held, enough) if held else None
     if held and not advised:
@@ -88,7 +88,7 @@ def _reasons_to_keep(context: SizingContext) -> list[str]:
 
 
 def _is_credible(context: SizingContext, held: Gpu, card: GpuModel | None, enough: bool) -> bool:
-    """Whether there are figures that are this workload's own, and that show it at its real work."""
+    """Tells whether there are figures that are this workload's own, and that show it at its real work."""
     if telemetry.find_sharing(context, held) or claims.find_unmeasured_claim(context, held):
         return False
     timeline = context.timeline
@@ -117,7 +117,7 @@ def _measure_load(context: SizingContext, card: GpuModel) -> GpuLoad | None:
 
 
 def _find_little_work(context: SizingContext, timeline: Timeline, active: NDArray[np.bool_]) -> None:
-    """Only a GPU that never did anything may be called unneeded."""
+    """Keeps a GPU that worked too little to be sized. Only one that never worked is called unneeded."""
     if not active.any():
         seen = f"Its GPU was never 1% active in {duration(timeline.running_seconds)} of running."
         advice = "It is kept, not sliced. If the workload has no use for a GPU, remove the request."

@@ -21,7 +21,7 @@ def find_unmeasured_claim(context: SizingContext, held: Gpu) -> bool:
 
 
 def find_fixed_claim(context: SizingContext, card: GpuModel, held: Gpu, need: GpuNeed) -> bool:
-    """Whether no new template can be written for the claim. The finding names the profile that would do."""
+    """Keeps a claim for which no new template can be written, and names the profile that would do."""
     reason = _reason_to_keep(context, held)
     if reason:
         fits = [profile.name for profile in card.profiles[:-1] if not shortfall(card, profile, need)]

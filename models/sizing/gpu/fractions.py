@@ -31,7 +31,7 @@ _NOT_ISOLATED: dict[Scheduler, str] = {
 
 
 def scheduler_of(context: SizingContext) -> Scheduler | None:
-    """The scheduler that would share its card, if one is known."""
+    """Returns the scheduler that would share its card, if one is known."""
     held = context.workload.current.gpu
     if held and held.share and held.share.by in ("kai", "runai", "hami"):
         return held.share.by
@@ -39,7 +39,7 @@ def scheduler_of(context: SizingContext) -> Scheduler | None:
 
 
 def takes_fractions(context: SizingContext, held: Gpu) -> bool:
-    """Whether a fraction can be what to set. Under another scheduler it would leave the pod with no GPU."""
+    """Tells whether its scheduler takes a fraction. Under any other, the pod would get no GPU."""
     if held.share is not None:
         return True
     wanted, workload = context.options.sharing, context.workload
@@ -89,7 +89,7 @@ def _fast_enough(
     need: GpuNeed,
     least: float,
 ) -> tuple[Gpu, float]:
-    """The smallest fraction that covers the need and is not too slow, and the compute that it stands for."""
+    """Finds the smallest fraction that covers the need and is fast enough, and its share of compute."""
     scheduler, compute, refusal = scheduler_of(context) or "kai", max(need.compute_share, least), None
     while True:
         gpu = _fraction(scheduler, card, need.model_copy(update={"compute_share": compute}), held.share)
@@ -106,7 +106,7 @@ def _fast_enough(
 
 
 def offer_sharing(context: SizingContext, card: GpuModel, load: GpuLoad, need: GpuNeed) -> None:
-    """Alternatives for the performance model's need, where it leaves room for a neighbour."""
+    """Offers a fraction and time-slicing as alternatives, where the need leaves room for a neighbour."""
     known = scheduler_of(context)
     gpu = _fraction(known or "kai", card, need, None)
     if gpu.share is None:
@@ -142,7 +142,7 @@ def _stepped(share: float) -> float:
 
 
 def _fraction(scheduler: Scheduler, card: GpuModel, need: GpuNeed, held: Share | None) -> Gpu:
-    """Spelt as a share or as an amount, whichever it uses now."""
+    """Builds the request for a fraction, as a share or as an amount, whichever the pod uses now."""
     fraction = _stepped(_share_needed(card, need))
     if fraction > _LARGEST:
         return Gpu(resource=WHOLE_GPU, count=1)
@@ -158,14 +158,14 @@ def _fraction(scheduler: Scheduler, card: GpuModel, need: GpuNeed, held: Share |
 
 
 def _held_share(card: GpuModel, gpu: Gpu) -> float:
-    """Of the card's memory."""
+    """Returns the share of the card's memory that the request holds."""
     if gpu.share and gpu.share.memory_mib:
         return gpu.share.memory_mib / card.memory_mib
     return (gpu.share and gpu.share.fraction) or 1.0
 
 
 def _compute_share(card: GpuModel, gpu: Gpu) -> float:
-    """HAMi's cap; under the others, what it can count on when its neighbours are busy."""
+    """Returns the compute that the request can count on beside busy neighbours, or HAMi's cap."""
     if gpu.share and gpu.share.by == "hami":
         return min(gpu.share.compute_percent or 100, 100) / 100
     return min(_held_share(card, gpu), 1.0)

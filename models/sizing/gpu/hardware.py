@@ -10,7 +10,7 @@ _PLAUSIBLE = (0.5, 1.15)  # times the catalogue's figure; a label outside this i
 
 
 def as_on_nodes(context: SizingContext, card: GpuModel) -> GpuModel:
-    """The card with the least usable memory that any node's driver reports for each profile."""
+    """Returns the card with the least usable memory that any node's driver reports for each profile."""
     nodes, profiles = _node_types(context, card), []
     if not nodes:
         return card
@@ -23,7 +23,7 @@ def as_on_nodes(context: SizingContext, card: GpuModel) -> GpuModel:
 
 
 def request_for(context: SizingContext, card: GpuModel, profile: MigProfile | None) -> Gpu:
-    """What a container asks for to get that profile, or the whole card for None."""
+    """Returns what a container asks for to get that profile, or the whole card for None."""
     if (held := context.workload.current.gpu) and held.is_claim:
         return held.model_copy(update={"profile": profile and profile.name})
     if profile is None:
@@ -33,7 +33,7 @@ def request_for(context: SizingContext, card: GpuModel, profile: MigProfile | No
 
 
 def _strategy(context: SizingContext, card: GpuModel) -> str:
-    """The nearest evidence decides: its own request, its nodes, the user's word, then nodes like its own."""
+    """Finds the MIG strategy from its own request, its nodes, the user's setting, or else like nodes."""
     held = context.workload.current.gpu
     if held and held.profile:
         return "mixed" if profile_of(held.resource) else "single"

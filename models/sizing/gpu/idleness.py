@@ -57,7 +57,7 @@ def find_idleness(context: SizingContext, held: Gpu) -> None:
 
 
 def working_cores(timeline: Timeline, lifecycle: Lifecycle, start: float) -> float | None:
-    """Its peak CPU use from an epoch second on, if that is enough to show work."""
+    """Returns its peak CPU use from an epoch second on, if that is enough to show work."""
     usage = timeline.container.within(Window(start, timeline.window.end))
     cores = highest(np.fmax(usage.get(Metric.CPU_PEAK), usage.get(Metric.CPU_MEAN)))
     return cores if cores and cores >= _WORKING_CORES[lifecycle] else None
@@ -78,7 +78,7 @@ def _stop_advice(context: SizingContext) -> str:
 
 
 def stop_command(workload: Workload, timeline: Timeline, kinds: Mapping[str, Kind]) -> str | None:
-    """The gentlest command that frees the GPU; None where the kind has none that is known."""
+    """Returns the gentlest command that frees the GPU; None where the kind has none that is known."""
     kind, names = find_kind(kinds, workload.key.kind, workload.api_group), [workload.key.name]
     if kind and (workload.pool or kind.runs_as):  # the entry's name is not that of what runs
         names = sorted({pod.run or (pod.pod if kind.kind == "Pod" else "") for pod in timeline.running_pods})
@@ -96,7 +96,7 @@ def stop_command(workload: Workload, timeline: Timeline, kinds: Mapping[str, Kin
 
 
 def _idle_seconds(timeline: Timeline) -> float:
-    """Measured time since any of its GPUs last worked, or 0 if that is not idleness. Gaps add nothing."""
+    """Measures the time since any of its GPUs last worked, without gaps. It is 0 if that is not idleness."""
     busy = timeline.busy
     if busy[-1] >= ACTIVE:
         return 0.0
@@ -116,7 +116,7 @@ def _idle_seconds(timeline: Timeline) -> float:
 
 
 def is_gpu_silent(workload: Workload, timeline: Timeline) -> bool:
-    """Whether its GPU's metrics stopped though it should be running. Batch work may be between runs."""
+    """Tells whether its GPU's metrics stopped though it should run. Batch work may be between runs."""
     held = workload.current.gpu
     if held is None or workload.init or not timeline.devices:
         return False
@@ -134,7 +134,7 @@ def _is_reporting(timeline: Timeline, held: Gpu) -> bool:
 
 
 def _is_held_and_watched(context: SizingContext, held: Gpu) -> bool:
-    """Every GPU that it holds now must be reporting, and no other role of the same job may be at work."""
+    """Tells whether every GPU that it holds is reporting, and no other role of the job is at work."""
     timeline, workload = context.timeline, context.workload
     recent = timeline.since(timeline.window.end - IDLE_SECONDS)
     if not timeline.running_pods or workload.init or (recent.gpu_coverage or 0) < _LEAST_COVERAGE:

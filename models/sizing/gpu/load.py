@@ -35,7 +35,7 @@ class Utilisation:
         return max(percentile(self.means, policy.gpu_percentile), self.burst)
 
     def need(self, policy: Policy) -> Sum:
-        """The sustained level or the usual burst, whichever is more with its headroom."""
+        """Returns the sustained level or the usual burst, whichever is more with its headroom."""
         rank, headroom, burst = policy.gpu_percentile, policy.gpu_headroom, self.burst
         level = percentile(self.means, rank)
         return larger(
@@ -72,7 +72,7 @@ class GpuLoad:
         )
 
     def needs(self, policies: Policies) -> dict[ModelName, GpuNeed]:
-        """By model. However it is tuned, performance never needs less than cost."""
+        """Returns each model's need. However it is tuned, performance never needs less than cost."""
         cost = self.need(policies["cost"])
         return {"cost": cost, "performance": self.need(policies["performance"], cost)}
 
@@ -89,7 +89,7 @@ class CardUse(NamedTuple):
 
 
 def card_use(timeline: Timeline, catalog: Catalog, card: GpuModel | None = None) -> CardUse:
-    """With `card`, on that model alone: a share of one model is no guide to another."""
+    """Measures use in shares of a whole card. With `card`, only devices of that model count."""
     models = {name: catalog.find(name) for name in {gpu.device.model_name for gpu in timeline.devices}}
     parts: dict[tuple[str, str | None], list[Usage]] = {}
     for gpu in timeline.devices:
@@ -103,12 +103,12 @@ def card_use(timeline: Timeline, catalog: Catalog, card: GpuModel | None = None)
 
 
 def has_same_profiles(model: GpuModel | None, card: GpuModel) -> bool:
-    """The same model, or its twin in another housing, with the very same slices."""
+    """Tells whether it is the same model, or its twin in another housing with the very same slices."""
     return model is card or bool(model and card.profiles and model.profiles == card.profiles)
 
 
 def load_of(use: CardUse, memory_mib: Array) -> GpuLoad:
-    """`use` must have an active bucket, and `memory_mib` a known one."""
+    """Summarises the active buckets. `use` must have one, and `memory_mib` a known value."""
     active = use.own >= ACTIVE
     _, busy, peaks, bursts, sms, bandwidth = use if active.all() else (row[active] for row in use)
     # SM and bandwidth activity come as peaks alone; they are taken to rise and fall with time busy.

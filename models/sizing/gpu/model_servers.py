@@ -27,7 +27,7 @@ _WAKERS = {"knative": "Knative", "keda": "KEDA"}
 
 
 def is_model_server(context: SizingContext) -> bool:
-    """Known by its kind, its program or its metrics. Every other part reads the report's `model_server`."""
+    """Recognises a model server by its kind, program or metrics. Others read the entry's `model_server`."""
     return (
         context.workload.key.kind == "LeaderWorkerSet"
         or any(detected.runtime.serves_models for detected in context.runtimes)
@@ -52,7 +52,7 @@ def idle_server_advice(context: SizingContext) -> str:
 
 
 def offer_scale_to_zero(context: SizingContext) -> None:
-    """An alternative, where a request would wake the server and its history has long enough pauses."""
+    """Offers scaling to zero, where a request would wake the server and its pauses are long enough."""
     workload, timeline = context.workload, context.timeline
     waker, held = workload.waker, workload.current.gpu
     if not waker or waker.allows_zero or not held or workload.init or not timeline.running_pods:
@@ -85,7 +85,7 @@ def offer_scale_to_zero(context: SizingContext) -> None:
 
 
 def sleep_in(timeline: Timeline) -> tuple[float, int]:
-    """The seconds, summed over its pods, that it would have slept, and how often work would have woken it.
+    """Returns the pod-seconds that it would have slept, and how often work would have woken it.
 
     A gap in telemetry saves nothing, and does not hide the cold start that follows it.
     """
@@ -101,6 +101,6 @@ def sleep_in(timeline: Timeline) -> tuple[float, int]:
 
 
 def _throughout_the_wait(flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """For each bucket, whether the flag was set in all of the buckets just before it."""
+    """Tells, for each bucket, whether the flag was set in all of the buckets just before it."""
     padded = np.concatenate([np.zeros(_AWAKE_BUCKETS, dtype=bool), flags])
     return np.asarray(np.all([padded[at : at + len(flags)] for at in range(_AWAKE_BUCKETS)], axis=0))

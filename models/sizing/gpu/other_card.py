@@ -15,7 +15,7 @@ from models.usage.buckets import Metric
 def choose_on(
     context: SizingContext, target: GpuModel, measured: GpuModel, needs: dict[ModelName, GpuNeed]
 ) -> dict[ModelName, Gpu]:
-    """Each model's smallest slice of the target that covers its need, or else the whole card."""
+    """Picks each model's smallest slice of the target that covers its need, or else the whole card."""
     compute = _ratio(measured.fp16_tflops, target.fp16_tflops)
     bandwidth = _ratio(measured.bandwidth_gb_s, target.bandwidth_gb_s)
     if compute and bandwidth:
@@ -53,7 +53,7 @@ def choose_on(
 
 
 def find_unsized(context: SizingContext) -> None:
-    """Where the GPU is kept, all that can be said of the target is whether the measured peak fits."""
+    """Says, for a GPU that is kept, whether its measured peak would at least fit the target card."""
     target, (name, card) = context.options.target_gpu, card_of(context.timeline, context.options.catalog)
     if target is None or (card and card.id == target.id):
         return

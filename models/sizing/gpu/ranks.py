@@ -49,7 +49,7 @@ def find_ranks(context: SizingContext, held: Gpu, measured: bool) -> None:
 
 
 def other_roles(context: SizingContext) -> Iterator[PodUsage]:
-    """The GPU pods of the same owner's other roles and containers, such as the workers of a master."""
+    """Yields the GPU pods of the same owner's other roles and containers, such as the workers of a master."""
     key = context.workload.key
     if key.role is None and not context.workload.distributed:
         return
@@ -59,7 +59,7 @@ def other_roles(context: SizingContext) -> Iterator[PodUsage]:
 
 
 def is_used(device: Usage) -> bool:
-    """Whether it computed, encoded or decoded in any bucket."""
+    """Tells whether it computed, encoded or decoded in any bucket."""
     return any((highest(read(device)) or 0) >= ACTIVE for read in (mean_activity, video_activity))
 
 

@@ -50,14 +50,14 @@ def _reserving_runtime(context: SizingContext, share: float | None) -> DetectedR
 
 
 def _setting_in_force(detected: DetectedRuntime) -> SettingValue | None:
-    """The last value of a setting that sizes the reservation, or that overrides one which does."""
+    """Returns the last value of a setting that sizes the reservation, or that overrides one which does."""
     own = [setting for setting in detected.runtime.settings if setting.sets.startswith("gpu-memory")]
     names = {name for setting in own for name in (setting.name, *setting.overridden_by)}
     return next((found for found in reversed(detected.values) if found.setting.name in names), None)
 
 
 def _looks_reserved(context: SizingContext, held: Gpu, share: float) -> bool:
-    """Only on a whole card: a slice that was chosen to fit is meant to be nearly full."""
+    """Tells whether a whole card's memory is flat at a default share. A slice is meant to be nearly full."""
     if (
         held.profile
         or not held.is_exclusive

@@ -14,7 +14,7 @@ from models.sizing.statistics import average
 def choose_slices(
     context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
 ) -> dict[ModelName, Gpu]:
-    """Each model's request, with its slowdown recorded as an outcome."""
+    """Picks each model's request, and records its slowdown as an outcome."""
     now = card.profile(held.profile)
     chosen: dict[ModelName, Gpu] = {}
     refused: set[str] = set()  # by the cost model, which comes first and is the floor of performance
@@ -46,7 +46,7 @@ def choose_slices(
 
 
 def shortfall(card: GpuModel, profile: MigProfile | None, need: GpuNeed) -> str | None:
-    """Why a profile does not cover a need."""
+    """Says why a profile does not cover a need, or returns None if it does."""
     if profile is None:
         return None
     if (usable := card.usable_mib(profile)) < need.memory_mib:
@@ -73,7 +73,7 @@ def _objection(
     load: GpuLoad,
     need: GpuNeed,
 ) -> str | None:
-    """Why a model does not take a profile; None if it does."""
+    """Says why a model does not take a profile, or returns None if it does."""
     if profile is now:
         return _outgrown(context, model, card, profile, load, need)
     if reason := shortfall(card, profile, need):
@@ -91,7 +91,7 @@ def _objection(
 def _outgrown(
     context: SizingContext, model: ModelName, card: GpuModel, now: MigProfile, load: GpuLoad, need: GpuNeed
 ) -> str | None:
-    """The slice in use has a lower bar than a new one, so that advice does not flip between two."""
+    """Says why the slice in use no longer does. Its bar is lower than a new one's, so advice is stable."""
     if _is_saturated(context, model, card, now, load):
         return f"it is saturated, at {SATURATED:.0%} or more"
     if (usable := card.usable_mib(now)) < (load.memory_peak_mib + need.memory_mib) / 2:
@@ -114,7 +114,7 @@ def _is_saturated(
 def _too_slow(
     context: SizingContext, model: ModelName, card: GpuModel, profile: MigProfile, load: GpuLoad
 ) -> str | None:
-    """Judged against the whole card, or a workload could step down a little on each run."""
+    """Says why a slice is too slow against the whole card, so that no workload steps down run by run."""
     if model == "cost" and context.workload.lifecycle != "batch":
         return None
     fitted = _slowdown(load, card, None, profile)

@@ -31,7 +31,7 @@ WITHOUT_BANDWIDTH = Fit((0.738,), 0.71, 1.65)
 
 
 def terms(busy: float, bandwidth: float | None, card: GpuModel, profile: MigProfile | None) -> list[float]:
-    """The time added for want of SMs and for want of bandwidth. Both are zero on the whole card."""
+    """Returns the time added for want of SMs and for want of bandwidth. Both are 0 on the whole card."""
     whole = card.profiles[-1]
     fewer_sms = whole.sms / (profile or whole).sms - 1
     less_bandwidth = whole.memory_slices / (profile or whole).memory_slices - 1
@@ -43,7 +43,7 @@ def terms(busy: float, bandwidth: float | None, card: GpuModel, profile: MigProf
 def slowdown_of(
     busy: float, bandwidth: float | None, card: GpuModel, now: MigProfile | None, then: MigProfile | None
 ) -> Slowdown | None:
-    """From one profile to another, where None is the whole card. None outside what was measured."""
+    """Estimates the slowdown between profiles (None is the whole card), within what was measured."""
     if busy < LEAST_ACTIVITY:
         return None
     fit = WITHOUT_BANDWIDTH if bandwidth is None else WITH_BANDWIDTH
@@ -56,7 +56,7 @@ def slowdown_of(
 
 
 def slowdown_of_share(busy: float, now: float, then: float) -> Slowdown | None:
-    """From one share of the card's compute to another, taken to act like that share of its SMs."""
+    """Estimates the slowdown between two shares of compute, taken to act like those shares of the SMs."""
     if busy < LEAST_ACTIVITY:
         return None
     before, after = (1 + WITHOUT_BANDWIDTH.weights[0] * busy**2 * (1 / share - 1) for share in (now, then))
@@ -71,7 +71,7 @@ def too_slow(
     compute: float,
     paid: float,
 ) -> str | None:
-    """Why a part of a card is too slow. `compute` is its share of the SMs, and `paid` of the price."""
+    """Says why a part of a card is too slow. `compute` is its share of the SMs, and `paid` of the price."""
     allowed = context.options.max_slowdown
     if fitted and context.workload.lifecycle == "batch" and fitted.expected * paid >= 1:
         return f"a run would take {fitted.expected:.1f} times as long, and so cost no less"

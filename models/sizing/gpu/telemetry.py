@@ -88,7 +88,7 @@ def find_conflict(context: SizingContext, card: GpuModel | None) -> bool:
 
 
 def find_mixed_cards(context: SizingContext, card: GpuModel) -> None:
-    """One template has one request, and a profile exists on one model of card."""
+    """Keeps a GPU whose pods run on several models of card, since no one profile exists on all."""
     devices = context.timeline.devices
     if len(devices) == 1:
         return
@@ -102,7 +102,7 @@ def find_mixed_cards(context: SizingContext, card: GpuModel) -> None:
 
 
 def find_hang(context: SizingContext, card: GpuModel | None) -> None:
-    """A stuck collective spins at 100% while it moves no data and draws little power."""
+    """Finds a stuck collective, which spins at 100% while it moves no data and draws little power."""
     if not (context.timeline.busy[-2:] >= _PINNED).any():
         return
     for gpu in (gpu for pod in context.timeline.running_pods for gpu in pod.devices):
@@ -125,7 +125,7 @@ def find_hang(context: SizingContext, card: GpuModel | None) -> None:
 
 
 def find_plateau(context: SizingContext, timeline: Timeline, card: GpuModel, held: Gpu) -> None:
-    """Some DCGM versions read a saturated slice of g parts as 1/g."""
+    """Keeps a slice of g parts whose activity stops at 1/g, as some DCGM versions show saturation."""
     profile = card.profile(held.profile) if held.profile else None
     if profile is None or profile.compute_slices == 1:
         return
@@ -146,7 +146,7 @@ def find_plateau(context: SizingContext, timeline: Timeline, card: GpuModel, hel
 
 
 def _pod_without_framebuffer(timeline: Timeline) -> str | None:
-    """The device that says nothing may be the one that holds the most."""
+    """Names a pod with a device that reports no memory, and so may be the one that holds the most."""
     if len(timeline.devices) > 1:
         for pod in timeline.running_pods:
             for usage in (gpu.usage for gpu in pod.devices):

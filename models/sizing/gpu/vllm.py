@@ -38,7 +38,7 @@ class _Offer(NamedTuple):
 def advise_on_cache(
     context: SizingContext, card: GpuModel | None, need: GpuNeed | None, flag: SettingValue | None
 ) -> str:
-    """What its KV cache's peak allows, or why it allows nothing. A lower setting becomes an alternative.
+    """Says how far its KV cache's peak lets the reservation fall, and offers that as an alternative.
 
     `flag` is the setting in force, if any is given.
     """
@@ -75,7 +75,7 @@ def advise_on_cache(
 def _smaller_cache(
     card: GpuModel, now: MigProfile | None, need: GpuNeed, reserved: float, kept: float, flag: SettingValue
 ) -> _Offer | str:
-    """For a cache given as an amount: the advice and the slice that it allows, or why there is none."""
+    """Offers a lower value for a cache that is given as an amount, or says why there is none."""
     if flag.value is None or flag.value / MIB >= reserved:
         return f"the value of {flag.name} cannot be read or makes no sense"
     if flag.setting.sets == "count":
@@ -100,7 +100,7 @@ def _smaller_share(
     kept: float,
     share: float | None,
 ) -> _Offer | str:
-    """For --gpu-memory-utilization: the advice and the slice that it allows, or why there is none."""
+    """Offers a lower --gpu-memory-utilization, or says why there is none."""
     stated = context.workload.stated_weights
     known = _named_weights(context, reserved) if stated is None else _stated_weights(stated, reserved)
     if isinstance(known, str):
@@ -127,7 +127,7 @@ def _smaller_share(
 def _with_unknown_weights(
     card: GpuModel, now: MigProfile | None, need: GpuNeed, reserved: float, kept: float
 ) -> str:
-    """No size is guessed: the sum to do, and the largest slice with the condition on which it holds."""
+    """Tells the owner how to work out the setting, and how small the weights must be for a slice."""
     fixed = (_RUNTIME_MIB + kept * (reserved - _RUNTIME_MIB)) / 1024
     text = (
         f"The weights' size is unknown: read {_LOG_LINE}, add {math.ceil(fixed * 10) / 10:g} GiB, and divide "
@@ -150,7 +150,7 @@ def _most_weights_gib(card: GpuModel, profile: MigProfile, reserved: float, kept
 
 
 def _stated_weights(text: str, reserved: float) -> tuple[float, str] | str:
-    """The MiB of weights and runtime by the annotation, with their basis; or what is wrong with it."""
+    """Returns the MiB of weights and runtime by the annotation, with their basis; or what is wrong."""
     mib = weights_mib(text)
     if mib is None:
         return f"its annotation {WEIGHTS_ANNOTATION} is not a size; write it with a unit, as in 15Gi"
@@ -160,7 +160,7 @@ def _stated_weights(text: str, reserved: float) -> tuple[float, str] | str:
 
 
 def _named_weights(context: SizingContext, reserved: float) -> tuple[float, str] | None:
-    """No metric has the size of the weights, but a model's name often has its parameter count."""
+    """Estimates the weights from the parameter count in the model's name, since no metric has them."""
     arguments = " ".join(context.workload.program.arguments).lower()
     names = arguments if _PARAMETERS.search(arguments) else f"{arguments} {context.workload.key.name}"
     # A draft model is loaded beside the main one.
