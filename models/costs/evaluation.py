@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-from models.costs.alternative_hours import with_hours
-from models.costs.namespace_defaults import suggest_limit_range, suggest_quota
-from models.costs.notebook_sizes import suggest_notebook_sizes
+from models.costs.namespace_defaults import suggest_limit_range, suggest_notebook_sizes, suggest_quota
 from models.costs.other_gpus import cheaper_gpu, offers_of
 from models.costs.prices import PriceList
 from models.costs.spending import EntryCosts, Rates, Saving, costs_of
 from models.costs.totals import totals_of
+from models.devices.catalog import GpuModel
+from models.devices.shares import cards_held
 from models.findings import Finding, FindingCode
 from models.kube.node_index import NodeIndex
 from models.kube.obstacles import describe
 from models.kube.owners import WorkloadKey
-from models.report import NamespaceSummary, Outcome, Recommendation
+from models.report import Alternative, NamespaceSummary, Outcome, Recommendation
+from models.resize.alternatives import why_not_taken
 from models.resize.availability import AdmissionCheck, Verdict
 from models.resize.pods import owners_of
 from models.sizes import MODEL_NAMES, ModelName
@@ -53,7 +54,7 @@ class CostEvaluator:
                     if other := cheaper_gpu(entry, offers, self._rates):
                         update["alternatives"] = (*entry.alternatives, other)
                     card = self._rates.cards.get(entry.gpu_model or "")
-                    done[entry.key] = with_hours(entry.model_copy(update=update), card)
+                    done[entry.key] = _with_alternative_hours(entry.model_copy(update=update), card)
         entries = [done[entry.key] for entry in recommendations]
         notebooks = suggest_notebook_sizes(chain(*owners), self._rates.cards)
         return entries, NamespaceSummary(
@@ -128,3 +129,26 @@ def _no_saving(outcomes: Mapping[ModelName, Outcome]) -> Finding | None:
             )
     message = " ".join([*sentences, "Time one run on it before you switch."])
     return Finding(code=FindingCode.NO_SAVING_PER_RUN, message=message) if sentences else None
+
+
+def _with_alternative_hours(entry: Recommendation, card: GpuModel | None) -> Recommendation:
+    """Sets the GPU-hours saved on each alternative that can be taken. The entry needs its `spend`."""
+    if not entry.alternatives:
+        return entry
+    options = (
+        option.model_copy(update={"gpu_hours_saved": _hours_freed_by(entry, option, card)})
+        for option in entry.alternatives
+    )
+    return entry.model_copy(update={"alternatives": tuple(options)})
+
+
+def _hours_freed_by(entry: Recommendation, option: Alternative, card: GpuModel | None) -> float | None:
+    held, gpu = entry.spend.gpu_hours_held, entry.current.gpu
+    if held is None or gpu is None or why_not_taken(entry, option):
+        return None
+    if option.scale_to_zero:
+        return min(option.scale_to_zero.gpu_hours_saved, held)
+    before, after = cards_held(gpu, card), cards_held(option.gpu or gpu, card)
+    if before is None or after is None:
+        return None
+    return round(min((before - after) * entry.observed.running_hours, held), 4)

@@ -1,24 +1,33 @@
-"""A ResourceQuota and LimitRange defaults for a namespace that has taken the performance model's advice."""
+"""The quota, LimitRange and notebook sizes that suit a namespace once it takes the performance advice."""
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from models.devices.catalog import GpuModel
+from models.devices.nvidia import WHOLE_GPU
+from models.devices.shares import cards_held
+from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
 from models.kube.owners import WorkloadKey
 from models.kube.pod_resources import Amounts, Resources, kind_of, only_gpus, resources_of, scaled_sum, spell
 from models.quantities import GIB, MIB, format_bytes
 from models.report import Recommendation
 from models.resize.pods import Pod
-from models.sizes import Size
+from models.sizes import Gpu, Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Window, summed
 
 _HEADROOM = 1.2  # on CPU and memory; arbitrary, for growth between two reports
 _LEAST_HOURS = 1  # as for advice
 _LEAST_LIMIT_BYTES = GIB  # the default limit also binds containers that nobody has measured yet
+_MOST_NOTEBOOK_SIZES = 4
+_NOTEBOOK_MEMORY_HEADROOM = 1.25
+_CORES_PER_CARD, _GIB_PER_CORE = 64, 8  # only to weigh one kind of waste against another
 
 
 def suggest_limit_range(entries: Iterable[Recommendation]) -> dict[str, dict[str, str]]:
@@ -112,3 +121,75 @@ def _round_up(name: str, amount: float) -> int:
 
 def _quantity(name: str, amount: int) -> str:
     return format_bytes(amount) if name == "memory" else spell(name, amount)
+
+
+class _NotebookSize(NamedTuple):
+    cards: float
+    gib: int
+    cores: int
+    gpu: Gpu | None
+    card_id: str | None
+
+    @property
+    def weight(self) -> float:
+        return self.cards * _CORES_PER_CARD + self.cores + self.gib / _GIB_PER_CORE
+
+
+def suggest_notebook_sizes(pods: Iterable[Pod], cards: Mapping[str, GpuModel]) -> dict[WorkloadKey, Size]:
+    """Gives each notebook a size on a short menu, merging the least wasteful neighbours first."""
+    users: dict[_NotebookSize, list[WorkloadKey]] = defaultdict(list)
+    for pod in pods:
+        entry = max(pod.entries, key=_importance)
+        if entry.lifecycle == "interactive" and (size := _size_for(entry, cards)):
+            users[size].append(entry.key)
+    menu = sorted(users.items(), key=lambda item: item[0][:3])
+    while len(menu) > _MOST_NOTEBOOK_SIZES:
+        merges = []
+        for index, ((low, lows), (high, highs)) in enumerate(pairwise(menu)):
+            if (low.gpu is None) == (high.gpu is None):
+                both = _covering(low, high, cards)
+                waste = len(lows) * (both.weight - low.weight) + len(highs) * (both.weight - high.weight)
+                merges.append((waste, index, (both, lows + highs)))
+        _, index, merged = min(merges)
+        menu[index : index + 2] = [merged]
+    return {
+        key: Size(
+            cpu_request_cores=cores, memory_request_bytes=gib * GIB, memory_limit_bytes=gib * GIB, gpu=gpu
+        )
+        for (_, gib, cores, gpu, _), keys in menu
+        for key in keys
+    }
+
+
+def _importance(entry: Recommendation) -> tuple[bool, int]:
+    """Tells the notebook from its sidecars."""
+    return entry.current.gpu is not None, entry.observed.memory_peak_bytes or 0
+
+
+def _size_for(entry: Recommendation, cards: Mapping[str, GpuModel]) -> _NotebookSize | None:
+    seen, advised = entry.observed, entry.performance
+    if seen.running_hours < 1 or seen.cpu_peak_cores is None or seen.memory_peak_bytes is None:
+        return None
+    size_bytes = seen.memory_peak_bytes * _NOTEBOOK_MEMORY_HEADROOM
+    if entry.has(FindingCode.OOM_KILLED):  # its peak is only the limit that it hit
+        size_bytes = max(size_bytes, advised.memory_limit_bytes or 0)
+    held = (cards_held(advised.gpu, cards.get(entry.gpu_model or "")) or 1) if advised.gpu else 0
+    gib, cores = _power_of_two(size_bytes / GIB), _power_of_two(seen.cpu_peak_cores)
+    return _NotebookSize(held, gib, cores, advised.gpu, entry.gpu_model)
+
+
+def _power_of_two(amount: float) -> int:
+    return 1 << math.ceil(math.log2(max(amount, 1)))
+
+
+def _covering(low: _NotebookSize, high: _NotebookSize, cards: Mapping[str, GpuModel]) -> _NotebookSize:
+    both = high._replace(gib=max(low.gib, high.gib), cores=max(low.cores, high.cores))
+    if low.gpu is None or high.gpu is None or low.gpu == high.gpu:
+        return both
+    card = cards.get(high.card_id or "") if low.card_id == high.card_id else None
+    small, large = (card.profile(gpu.profile) if card else None for gpu in (low.gpu, high.gpu))
+    plain = low.gpu.count == high.gpu.count and not (low.gpu.share or high.gpu.share)
+    if plain and small and large and large.sms >= small.sms and large.usable_mib >= small.usable_mib:
+        return both
+    count = max(low.gpu.count, high.gpu.count)
+    return both._replace(cards=count, gpu=Gpu(resource=WHOLE_GPU, count=count))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from models.costs.billing import gpu_hour, hourly
+from models.costs.prices import gpu_hour, hourly
 from models.costs.spending import Rates
 from models.devices.catalog import GpuModel
 from models.devices.nvidia import WHOLE_GPU, mig_resource

@@ -5,8 +5,7 @@ from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
-from models.costs.billing import Charge, gpu_hour, hourly
-from models.costs.prices import CardPrice, PriceList
+from models.costs.prices import CardPrice, Charge, PriceList, gpu_hour, hourly
 from models.costs.totals import rounded
 from models.devices.catalog import Catalog
 from models.devices.shares import cards_held

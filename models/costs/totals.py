@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from models.costs.alternative_hours import hours_by_alternatives
 from models.kube.node_index import NodeIndex
 from models.report import Recommendation, Savings, Spend, Totals
 from models.resize.availability import moves
@@ -37,7 +36,7 @@ def _savings(entries: Sequence[Recommendation], model: ModelName, node_index: No
         gpu_hours_now=rounded(hours["now"]),
         gpu_hours_after_repartitioning=rounded(hours["repartition"]),
         gpu_hours_unchecked=rounded(hours["unknown"]),
-        gpu_hours_by_alternatives=rounded(sum(hours_by_alternatives(entry, model) for entry in entries)),
+        gpu_hours_by_alternatives=rounded(sum(_hours_by_alternatives(entry, model) for entry in entries)),
         money=add_known(outcome.money_saved for outcome, _ in outcomes),
     )
 
@@ -70,3 +69,10 @@ def add_known(values: Iterable[float | None]) -> float | None:
 def rounded(value: float) -> float:
     """Rounds to four places, which keep a 30-second pod visible, and drops negative zero."""
     return round(value, 4) + 0.0
+
+
+def _hours_by_alternatives(entry: Recommendation, model: ModelName) -> float:
+    """Returns the GPU-hours that its best alternative frees beyond those of idleness and resizing."""
+    best = max((option.gpu_hours_saved or 0 for option in entry.alternatives), default=0)
+    counted = (entry.spend.gpu_hours_idle or 0) + max(entry.outcome(model).gpu_hours_saved or 0, 0)
+    return max(best - counted, 0)

@@ -14,8 +14,7 @@ import numpy as np
 from models.plan import WHOLE
 from models.planning.layouts import WHOLE_CARD, Layout, most_per_card, total
 from models.planning.packing_state import PackingState
-from models.planning.pod_demands import PINNED
-from models.planning.problem import Packing, PackingProblem
+from models.planning.problem import PINNED, Packing, PackingProblem
 from models.planning.solver import Bin
 
 # Swapping is a search, so it is limited: for each pod, and for the whole problem.

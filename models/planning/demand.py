@@ -13,7 +13,7 @@ from models.planning.constraints import NodeFilter, find_anti_affinity, placemen
 from models.planning.hosts import GpuNode
 from models.planning.inventory import PodInventory, PodSet
 from models.planning.layouts import Layout, layout_of, total
-from models.planning.pod_demands import KEPT, PINNED, RESIZED, PodDemand, PodSetDemand, peak_pods
+from models.planning.problem import KEPT, PINNED, RESIZED, PodDemand, PodSetDemand, peak_pods
 from models.quantities import GIB
 from models.report import Recommendation
 from models.sizes import Gpu, ModelName, Size

@@ -11,7 +11,7 @@ from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
-from models.planning.pod_demands import SPARE, PodDemand
+from models.planning.problem import SPARE, PodDemand
 from models.planning.quota_changes import is_raise
 from models.report import Report
 from models.sizing.wording import counted, listed

@@ -10,8 +10,7 @@ from models.plan import WHOLE
 from models.planning.constraints import NodeFilter
 from models.planning.demand import ClusterDemand
 from models.planning.packing import pack
-from models.planning.pod_demands import SPARE, PodDemand
-from models.planning.problem import Packing
+from models.planning.problem import SPARE, Packing, PodDemand
 
 # Holding one workload back can push out another. After this many tries, all that share its nodes go too.
 _SINGLE_TRIES = 6

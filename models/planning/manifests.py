@@ -1,16 +1,44 @@
-"""The new objects that let people ask for the new slices: hardware profiles, and Kueue flavors."""
+"""The files that a plan comes with: the MIG manager's configuration, hardware profiles and Kueue flavors."""
 
+import hashlib
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from models.devices.nvidia import PRODUCT_LABEL, WHOLE_GPU, mig_resource, node_selector, product_for
 from models.kube.gpu_quotas import GpuQuotas
-from models.plan import WHOLE, NodePlan, devices_of
+from models.plan import WHOLE, Card, NodePlan, devices_of
 from models.planning.hosts import GpuNode
 from models.quantities import GIB
 from models.values import Json, dig
 
+_ALL_DISABLED = "    - devices: all\n      mig-enabled: false\n"
 _DEFAULT_CORES, _DEFAULT_GIB = 2, 8  # an arbitrary start, within the slice's share of its node
+
+
+def describe_cards(cards: Sequence[Card], strategy: str | None) -> tuple[str, str]:
+    """Returns the name and the text of one node's layout.
+
+    The manager acts only when a node's label changes, so the name is a digest of the text.
+    """
+    indexes = defaultdict(list)
+    for card in cards:
+        indexes[json.dumps(card.profiles, sort_keys=True)].append(card.index)
+    text = ""
+    for profiles, devices in indexes.items():
+        text += f"    - devices: {'all' if strategy == 'single' else devices}\n"
+        if profiles == "{}":
+            text += "      mig-enabled: false\n"
+        else:
+            text += f"      mig-enabled: true\n      mig-devices: {profiles}\n"
+    return f"rightsizer-{hashlib.sha256(text.encode()).hexdigest()[:10]}", text
+
+
+def config_file(layouts: Iterable[tuple[str, str]]) -> str:
+    """Writes the file. It always has `all-disabled`, the label that the operator gives a new node."""
+    entries = {"all-disabled": _ALL_DISABLED, **dict(layouts)}
+    return "version: v1\nmig-configs:\n" + "".join(f"  {name}:\n{text}" for name, text in entries.items())
 
 
 def new_slices(hosts: Sequence[GpuNode], nodes: Sequence[NodePlan]) -> list[tuple[GpuNode, str]]:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from models.kube.placement import HOSTNAME
 from models.planning.assignment import assign_pods
 from models.planning.hosts import GpuNode
-from models.planning.pod_demands import PodDemand
-from models.planning.problem import Packing, PackingProblem
+from models.planning.problem import Packing, PackingProblem, PodDemand
 from models.planning.solver import Solution, solve
 
 EXACT_NODES = 10

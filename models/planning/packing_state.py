@@ -13,8 +13,7 @@ import numpy as np
 from models.kube.node_index import Counts, Mask
 from models.plan import WHOLE
 from models.planning.layouts import WHOLE_CARD, Layout, fewest_cards, most_per_card, total
-from models.planning.pod_demands import PINNED, PodDemand
-from models.planning.problem import Geometries, Packing, PackingProblem
+from models.planning.problem import PINNED, Geometries, Packing, PackingProblem, PodDemand
 
 _ROUNDING = 1e-9
 

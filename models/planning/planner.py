@@ -1,35 +1,45 @@
-"""A report in, a plan out: list which pods run when, pack them onto cards, and describe the result."""
+"""A report in, a plan out: list which pods run when, pack them onto cards, and describe the result.
 
+A report without nodes is planned on example nodes, so that a tenant or a file still gets a count of cards.
+"""
+
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from models.devices.catalog import Catalog
-from models.devices.nvidia import CONFIG_LABEL, profile_of
-from models.findings import Finding
+from models.devices.nvidia import CONFIG_LABEL, PRODUCT_LABEL, WHOLE_GPU, profile_of
+from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.kinds import Kind, load_kinds
+from models.kube.nodes import Node
 from models.plan import WHOLE, Card, IdleWorkload, NodePlan, Plan
 from models.planning import findings
 from models.planning.accepted import AcceptedChanges
 from models.planning.assignment import assign_pods
 from models.planning.demand import ClusterDemand
-from models.planning.example_nodes import as_example, with_example_nodes
 from models.planning.fitting import FittedPlan, Spare, fit
 from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
 from models.planning.idle import OwnerKey, idle_owners
 from models.planning.inventory import PodInventory, take_inventory
 from models.planning.layouts import WHOLE_CARD, Layout, cards_for, total
-from models.planning.manifests import hardware_profile, new_flavors, new_slices
-from models.planning.mig_parted import config_file, describe_cards
-from models.planning.moves import list_moves
+from models.planning.manifests import config_file, describe_cards, hardware_profile, new_flavors, new_slices
+from models.planning.moves import list_moves, list_steps
 from models.planning.packing import pack
-from models.planning.pod_demands import SPARE, most_running
-from models.planning.problem import Packing, PackingProblem
+from models.planning.problem import SPARE, Packing, PackingProblem, most_running
 from models.planning.quota_changes import changed_manifests, quota_changes
-from models.planning.steps import list_steps
-from models.report import Report
+from models.report import Recommendation, Report
 from models.sizes import ModelName
+
+_EXAMPLE_NODE_CARDS = 8
+_UNKNOWN_CARD = "unknown"
+
+_NO_NODES = Finding(
+    code=FindingCode.NO_NODES,
+    message="The report has no nodes, so these are example nodes that hold only its workloads, and the "
+    "plan cannot be applied. For one that can, make the report with an account that can list nodes.",
+)
 
 
 def make_plan(
@@ -51,7 +61,7 @@ def make_plan(
     accepted = AcceptedChanges(report, accept)
     report, asleep = accepted.with_sizes(report), accepted.asleep(report)
     if not real:
-        report = with_example_nodes(report, model, catalog, sum(spare.count for spare in spares))
+        report = _with_example_nodes(report, model, catalog, sum(spare.count for spare in spares))
     gpu_nodes = read_gpu_nodes(report, catalog, leave, strategy)
     today = demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds), model, catalog, real)
     stopped = idle_owners(report, kinds) if "stop-idle" in accept else frozenset()
@@ -83,7 +93,7 @@ def make_plan(
     plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())
     steps, found = tuple(list_steps(plan, hosts, after)), tuple(_findings(plan, report, demand, after, real))
     plan = accepted.added_to(plan.model_copy(update={"steps": steps, "findings": found}), asleep)
-    return plan if real else as_example(plan)
+    return plan if real else _as_example(plan)
 
 
 def _present_packing(demand: ClusterDemand, real: bool) -> Packing:
@@ -190,3 +200,48 @@ def _cards(layouts: tuple[Layout, ...], used: tuple[Layout, ...]) -> tuple[Card,
         cards.append(Card(index=index, profiles=profiles, in_use=left[layout] > 0))
         left[layout] -= 1
     return tuple(cards)
+
+
+def _with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spares: int) -> Report:
+    """Gives the report enough empty nodes of each model for every pod to have a card of its own."""
+    entries = tuple(
+        entry.model_copy(update={"gpu_model": _card_by_profile(entry, catalog)})
+        if entry.gpu_model is None
+        else entry
+        for entry in report.recommendations
+    )
+    report = report.model_copy(update={"recommendations": entries})
+    demand = ClusterDemand(take_inventory(report, (), {}), model, catalog, constrained=False)
+    cards: Counter[str] = Counter()
+    size = _EXAMPLE_NODE_CARDS
+    for pod in (*demand.pods(()), *demand.pods(range(len(demand.present)))):
+        assert pod.owner is not None
+        cards[demand.card_of(pod.owner) or _UNKNOWN_CARD] += pod.size
+        size = max(size, pod.size)
+    nodes = []
+    for name, count in sorted(cards.items()):
+        known = catalog.find(name)
+        product = known.names[0].replace(" ", "-") if known and known.names else name
+        stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+        nodes += [
+            Node(name=f"example-{stem}-{number}", labels={PRODUCT_LABEL: product}, gpus={WHOLE_GPU: size})
+            for number in range((count + spares) // size + 2)
+        ]
+    return report.model_copy(update={"nodes": tuple(nodes)})
+
+
+def _card_by_profile(entry: Recommendation, catalog: Catalog) -> str:
+    """Guesses the card of an entry that names none: the first model that has all of its slices."""
+    sizes = (entry.current, entry.cost, entry.performance)
+    profiles = {size.gpu.profile for size in sizes if size.gpu and size.gpu.profile}
+    fitting = (card.id for card in catalog.models if profiles and all(map(card.profile, profiles)))
+    return next(fitting, _UNKNOWN_CARD)
+
+
+def _as_example(plan: Plan) -> Plan:
+    """Removes the empty example nodes, and whatever could be taken for an instruction."""
+    nodes = tuple(node for node in plan.nodes if any(card.in_use for card in (*node.gpus, *node.gpus_before)))
+    moves = tuple(move.model_copy(update={"nodes": (), "node_selector": {}}) for move in plan.moves)
+    findings = (_NO_NODES, *plan.findings)
+    instructions = dict.fromkeys(("order", "steps", "hardware_profiles"), ())
+    return plan.model_copy(update={"nodes": nodes, "moves": moves, "findings": findings, **instructions})

@@ -37,8 +37,7 @@ from statistics import fmean
 from models.planning.hosts import BATCH_WORK, OWNERS
 from models.planning.integer_program import IntegerProgram, Terms, minus
 from models.planning.layouts import Layout, fewest_cards, layout_of, most_per_card, total
-from models.planning.pod_demands import KEPT
-from models.planning.problem import Geometries, PackingProblem
+from models.planning.problem import KEPT, Geometries, PackingProblem
 
 # Real pods never fill pooled CPU and memory to the brim.
 _POOLED_FILL = 0.95

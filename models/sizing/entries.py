@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 import numpy as np
 
 from models.report import Observed, Recommendation, Run
+from models.sizing.failures import waiting_seconds
 from models.sizing.job_runs import finished_runs, identity_of
 from models.sizing.options import Options
 from models.sizing.statistics import highest, weighted_sum
 from models.sizing.timeline import Timeline, activity, bucket_end, card_of
-from models.sizing.waiting import waiting_seconds
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import PodUsage, Workload

@@ -1,4 +1,7 @@
-"""Crash loops and OOM kills. A container that keeps dying looks small, and a limit hides what it wanted."""
+"""Crash loops, OOM kills, and pods that hold their requests while they wait to start.
+
+A container that keeps dying looks small, and a limit hides what it wanted.
+"""
 
 from dataclasses import dataclass
 
@@ -8,8 +11,9 @@ from models.findings import FindingCode
 from models.quantities import GIB, MIB, describe_bytes
 from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.statistics import highest, total
-from models.sizing.wording import counted
-from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric
+from models.sizing.timeline import bucket_end
+from models.sizing.wording import counted, duration
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.workloads import PodUsage
 
 _DAY_BUCKETS = DAY_SECONDS // BUCKET_SECONDS
@@ -154,3 +158,35 @@ def _failed_runs(pods: tuple[PodUsage, ...]) -> list[PodUsage]:
     ended = [pod for pod in newest if ended_in_error(pod) and not pod.restarts]
     never_started = bool(ended) and all(pod.exit_code in (126, 127) for pod in newest)
     return ended if never_started or len(ended) == _LOOP_RESTARTS else []
+
+
+def waiting_seconds(pod: PodUsage, window: Window) -> float:
+    """Returns the time for which a pod waited: in its present wait, and in buckets with a restart.
+
+    A back-off is five minutes at most, so a crash loop has a restart in every bucket.
+    """
+    if pod.waiting_since is None and Metric.RESTARTS not in pod.usage.series:
+        return 0.0
+    since = window.end if pod.waiting_since is None else min(max(pod.waiting_since, window.start), window.end)
+    usage, seconds = pod.usage.within(window), window.end - since
+    if seconds:
+        seconds = max(seconds - total(usage.within(Window(since, window.end)), Metric.RUNNING_SECONDS), 0)
+    restarted = np.flatnonzero(usage.get(Metric.RESTARTS) > 0)
+    ends = bucket_end(usage.first_bucket) + restarted * BUCKET_SECONDS
+    lengths = np.minimum(ends, since) - np.maximum(ends - BUCKET_SECONDS, window.start)
+    ran = np.fmax(usage.get(Metric.RUNNING_SECONDS)[restarted], 0)
+    return seconds + float(np.maximum(lengths - ran, 0).sum())
+
+
+def find_waiting_gpu(context: SizingContext) -> None:
+    """Names a pod that has held a GPU for an hour without running. A crash loop has its own finding."""
+    if context.workload.current.gpu is None or context.has(FindingCode.CRASH_LOOPING):
+        return
+    for pod in context.workload.pods:
+        if pod.waiting_since and (seconds := waiting_seconds(pod, context.timeline.window)) >= HOUR_SECONDS:
+            context.add_finding(
+                FindingCode.NOT_RUNNING,
+                f"Pod {pod.pod} has held its GPU for {duration(seconds)} without running, and waits with "
+                f"{pod.waiting_reason or 'no reason given'}. Read its events, then fix it or delete it.",
+            )
+            return

@@ -4,7 +4,7 @@ from models.findings import FindingCode
 from models.report import TERM_DAYS, Recommendation, Term, TermSizes
 from models.runtimes.parsing import detect_runtimes
 from models.sizes import MODEL_NAMES, Size
-from models.sizing import bad_samples, changes, evidence, failures, runtime_settings, throttling, waiting
+from models.sizing import changes, evidence, failures, runtime_settings, throttling
 from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.cpu import size_cpu
 from models.sizing.entries import describe
@@ -81,10 +81,10 @@ def _decide(context: SizingContext) -> TermSizes:
     failures.find_crash_loop(context)
     kill = failures.find_oom_kill(context)
     enough = evidence.has_enough(context)
-    bad_samples.find_bad_samples(context)
+    evidence.find_bad_samples(context)
     if not context.sizes_only:
         evidence.note_short_runs(context)
-        waiting.find_waiting_gpu(context)
+        failures.find_waiting_gpu(context)
     _note_autoscalers(context)
     runtime_settings.find_unreadable(context)
     hit_limit = throttling.find_throttling(context) if enough else None

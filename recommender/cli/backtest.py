@@ -7,9 +7,12 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from collectors.sources import Collection
+from models.backtest.results import Backtest
 from models.backtest.splitting import Split
+from models.backtest.trials import backtest
 from models.errors import RightsizerError, UsageError
-from recommender.checking.backtest import run_backtest
+from recommender import pipeline
 from recommender.cli.flags import CommandFlags, flag
 from recommender.formats.backtest import render_backtest
 from recommender.pipeline import exit_status
@@ -61,3 +64,30 @@ def run(flags: Flags, settings: Settings) -> int:
         save_result(result, settings, now)
     sys.stdout.write(render_backtest(result, settings.output))
     return exit_status(result.findings, settings)
+
+
+def run_backtest(settings: Settings, split: Split, now: datetime) -> Backtest:
+    if settings.shard:
+        raise UsageError(
+            "A back-test cannot be sharded: its parts could not be merged.",
+            "Drop --shard. To test fewer namespaces, name them with -n.",
+        )
+    collection = _collect(settings, split, now)
+    result = backtest(collection.snapshots, pipeline.options_of(settings), split)
+    return result.model_copy(
+        update={
+            "generated_at": now.replace(microsecond=0),
+            "source": collection.source,
+            "findings": (*collection.findings, *result.findings),
+        }
+    )
+
+
+def _collect(settings: Settings, split: Split, now: datetime) -> Collection:
+    if settings.files and not settings.demo:
+        from recommender.sources.files import collect_files
+
+        return collect_files(settings, now, whole=True)
+    if not settings.window and not settings.term:
+        settings = settings.model_copy(update={"window": split.seconds})
+    return pipeline.collect(settings, now)

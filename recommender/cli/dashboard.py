@@ -19,9 +19,8 @@ from models.plan import Plan
 from models.report import Report
 from recommender import pipeline
 from recommender.cli.flags import CommandFlags, flag
-from recommender.dashboard_process.launch import STALE_AFTER_SECONDS, Launch, Login
-from recommender.dashboard_process.process import run_server, until_stopped
-from recommender.serving.listening import listen
+from recommender.dashboard_process.launch import STALE_AFTER_SECONDS, Launch, Login, run_server, until_stopped
+from recommender.serving.listening import is_loopback, listen
 from recommender.settings import Duration, Settings
 from recommender.sources.connections import require_kube
 
@@ -164,7 +163,7 @@ def _temporary_folder(cleanup: contextlib.ExitStack) -> Path:
 
 
 def _warn_of_exposure(flags: Flags) -> None:
-    if ipaddress.ip_address(flags.address).is_loopback:
+    if is_loopback(flags.address):
         return
     if flags.user_header:
         _LOG.warning("Whoever reaches this port can claim to be anyone. Let only the login proxy reach it.")

@@ -11,12 +11,11 @@ from recommender.cli import report as report_command
 from recommender.cli.flags import flag
 from recommender.cli.listening_flags import ListeningFlags
 from recommender.configuration import declared
-from recommender.serving.access import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess, is_loopback
 from recommender.serving.http import HttpServer
-from recommender.serving.routes import report_routes
-from recommender.serving.runs import REPORT_COMMAND, Runner
+from recommender.serving.listening import is_loopback
+from recommender.serving.routes import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess, report_routes
+from recommender.serving.runs import REPORT_COMMAND, Runner, serve
 from recommender.serving.schedules import parse_schedule
-from recommender.serving.service import serve
 from recommender.settings import Duration, Settings
 from recommender.sources.connections import named_namespaces, open_sources
 from recommender.store.documents import DocumentStore

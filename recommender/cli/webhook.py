@@ -10,7 +10,7 @@ from models.errors import UsageError
 from models.kube.kinds import load_kinds
 from recommender.cli.flags import flag
 from recommender.cli.listening_flags import ListeningFlags
-from recommender.serving.access import is_loopback
+from recommender.serving.listening import is_loopback
 from recommender.settings import Duration, Settings
 from recommender.sources.connections import open_kube
 from recommender.webhook.cluster import ClusterCache

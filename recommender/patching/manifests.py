@@ -19,12 +19,10 @@ from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, 
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
-from recommender.patching.accepted import ScaledObjects, without_unseen_flag
-from recommender.patching.additions import list_key, with_objects
-from recommender.patching.choosing import as_change_from, entry_like, only_entry
-from recommender.patching.overrides import as_merged, container_at, write_nulls
-from recommender.patching.splicing import rewrite
-from recommender.patching.trees import UnreadableError, manifest_value, parse, unshared
+from recommender.patching.choosing import ScaledObjects, as_change_from, entry_like, only_entry
+from recommender.patching.overrides import as_merged, container_at, without_unseen_flag, write_nulls
+from recommender.patching.splicing import rewrite, with_objects
+from recommender.patching.trees import UnreadableError, list_key, manifest_value, parse, unshared
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 

@@ -16,7 +16,9 @@ from models.devices.requests import gpu_limits
 from models.errors import RightsizerError, UsageError
 from models.kube.kinds import ContainerRef
 from models.report import Recommendation
-from models.resize.edits import Edit, block_path
+from models.resize.advice import ContainerResize
+from models.resize.edits import Edit, block_path, container_in
+from models.resize.flags import flag_values
 from models.values import Json, dig, put
 
 _KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
@@ -99,3 +101,15 @@ def container_at(document: Any, dotted: str, name: str) -> ContainerRef | None:
     }
     spec = {**parent, "resources": parent.get(parts[-1])}
     return ContainerRef(None, name, spec, (*path, parts[-1]), pod, (*path, "podAnnotations"), path, None)
+
+
+def without_unseen_flag(document: Json, container: ContainerRef, advice: ContainerResize) -> ContainerResize:
+    """Turns a flag that Helm values or an overlay lack into a note: new `args` would replace the base's."""
+    if advice.flag is None or flag_values(container_in(document, container), advice.flag.name):
+        return advice
+    return replace(advice, flag=None, notes=(*advice.notes, flag_by_hand(advice)))
+
+
+def flag_by_hand(advice: ContainerResize) -> str:
+    assert advice.flag is not None
+    return f"In the same change, give the server {advice.flag.name}={advice.flag.value} in its arguments."

@@ -16,7 +16,7 @@ from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.formats import yaml_text
 from recommender.formats.terminal import printable
-from recommender.patching.accepted import flag_by_hand
+from recommender.patching.overrides import flag_by_hand
 from recommender.patching.trees import manifest_value
 
 _ANY_CONTAINER = Kind(kind="Container", templates=(Template(path="", shape="container"),))

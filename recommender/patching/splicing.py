@@ -4,21 +4,26 @@ An anchor is edited where it stands. An alias stays if it then still means what 
 place; if not, it is written out, so that one container's new size never reaches another.
 """
 
+import difflib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from models.devices.nvidia import is_gpu_key
+from models.values import Json
 from recommender.formats import yaml_text
 from recommender.formats.yaml_text import Plain
-from recommender.patching.scripts import edited_in_place
-from recommender.patching.trees import Number, Tree, inherited, is_merge, parse
+from recommender.patching.trees import Number, Tree, inherited, is_merge, list_key, parse
 
 Pair = tuple[Tree, Tree]
 
 _GONE = object()
 _GAP = re.compile(r"(?:\s+|#[^\r\n]*)*")
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
+_WORD = re.compile(r"[\w.-]+|\S", re.ASCII)
+_NEEDS_NO_ESCAPE = re.compile(r"[\w.= -]+", re.ASCII)
+_MOST_WORDS = 2000  # the comparison takes quadratic time
+_NEW_OBJECT_INDENT = "  "
 
 
 def rewrite(text: str, trees: Sequence[Tree], wanted: Sequence[Any]) -> str | None:
@@ -98,7 +103,7 @@ class _Splicer:
         self._forget(*tree.children)
         anchor = f"&{tree.anchor} " if tree.anchor else ""
         start, end = tree.start, self._end(tree)
-        if tree.kind == "scalar" and (kept := edited_in_place(self._text[start:end], tree.value, data)):
+        if tree.kind == "scalar" and (kept := _edited_in_place(self._text[start:end], tree.value, data)):
             self._edits += ((start + first, start + last, new) for first, last, new in kept)
         elif flow or not yaml_text.is_block(data):
             if tree.kind == "scalar" and isinstance(data, str):
@@ -285,3 +290,74 @@ def _ends_in_block_scalar(tree: Tree) -> bool:
     while tree.children and not tree.flow:
         tree = tree.children[-1]
     return tree.style in ("|", ">")
+
+
+def _edited_in_place(spelt: str, old: Any, new: Any) -> list[tuple[int, int, str]]:
+    """Returns the spans of `spelt` to replace, with their text, so that it means `new` in place of `old`.
+
+    Empty where the change is not one of a few plain words in a command line. The string is then written anew.
+    """
+    if not (isinstance(old, str) and isinstance(new, str) and "--" in new):
+        return []
+    before, after = list(_WORD.finditer(old)), list(_WORD.finditer(new))
+    if len(after) > _MOST_WORDS:
+        return []
+    words = difflib.SequenceMatcher(None, [word[0] for word in before], [word[0] for word in after], False)
+    spans = []
+    for change, first, last, new_first, new_last in words.get_opcodes():
+        if change == "equal":
+            continue
+        if change == "delete" or (change == "insert" and not (first and new_first)):
+            return []
+        # An insertion goes after the word before it, and brings its own space.
+        inserted = change == "insert"
+        start = before[first - 1].start() if inserted else before[first].start()
+        text = new[
+            after[new_first - 1].end() if inserted else after[new_first].start() : after[new_last - 1].end()
+        ]
+        found = _find_again(spelt, old, start, before[last - 1].end())
+        if found is None or not _NEEDS_NO_ESCAPE.fullmatch(text):
+            return []
+        spans.append((found[1] if inserted else found[0], found[1], text))
+    return spans
+
+
+def _find_again(spelt: str, meant: str, start: int, end: int) -> tuple[int, int] | None:
+    """Finds `meant[start:end]` in `spelt`, provided that the two have that text equally often."""
+    pattern = re.compile(re.escape(meant[start:end]))
+    places = [match.start() for match in pattern.finditer(meant)]
+    spans = [match.span() for match in pattern.finditer(spelt)]
+    return spans[places.index(start)] if start in places and len(spans) == len(places) else None
+
+
+def with_objects(text: str, objects: Sequence[Json]) -> str:
+    """Adds objects to a manifest as further documents or list items. One JSON object becomes a List."""
+    trees = parse(text)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    root = trees[0]
+    as_json = root.flow and (root.kind == "list" or any(key.style == '"' for key in root.children[:1]))
+    if len(trees) == 1 and (items := _items(root)):
+        start = items.children[0].start if items.flow else text.index("-", items.start)
+        indent = " " * (start - text.rfind("\n", 0, start) - 1)
+        if items.flow:
+            new = "".join(
+                f"{yaml_text.flow(value, as_json, _NEW_OBJECT_INDENT, indent)},\n{indent}"
+                for value in objects
+            )
+        else:
+            new = "".join(f"{line}\n{indent}" for line in yaml_text.block(list(objects)))
+        return text[:start] + new.replace("\n", newline) + text[start:]
+    if len(trees) == 1 and as_json:
+        new = "".join(f"{yaml_text.flow(value, True, _NEW_OBJECT_INDENT)},\n" for value in objects)
+        head = '{"apiVersion": "v1", "kind": "List", "items": [\n' + new
+        own = text[root.start : root.end]
+        return text[: root.start] + head.replace("\n", newline) + own + newline + "]}" + text[root.end :]
+    new = "".join("\n".join(["---", *yaml_text.block(value), ""]) for value in objects)
+    return text + ("\n" * (not text.endswith(("\n", "\r"))) + new).replace("\n", newline)
+
+
+def _items(root: Tree) -> Tree | None:
+    if root.kind == "map":
+        name = list_key(root.value.get("kind"))
+        root = next((value for key, value in root.pairs if name and key.value == name), root)
+    return root if root.kind == "list" and root.children else None

@@ -189,3 +189,8 @@ def manifest_value(edit: Edit) -> str | None:
     if edit.area == "field" and isinstance(edit.after, int):
         return Number(edit.after)
     return Plain(edit.after) if edit.area in ("requests", "limits") else str(edit.after)
+
+
+def list_key(kind: object) -> str | None:
+    """Returns the key under which a List, or an OpenShift Template, holds its objects."""
+    return "items" if str(kind).endswith("List") else "objects" if kind == "Template" else None

@@ -1,6 +1,7 @@
-"""Opens the port of a command that listens."""
+"""Opens the port of a command that listens, and tells whether other machines can reach it."""
 
 import errno
+import ipaddress
 import socket
 
 from models.errors import RightsizerError, UsageError
@@ -31,3 +32,10 @@ def listen(address: str, port: int) -> socket.socket:
 
 def url_of(address: str, port: int, scheme: str = "http") -> str:
     return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,4 +1,4 @@
-"""Makes each report in a child process, and remembers the last good one.
+"""Makes a report on a schedule, each in a child process, and remembers the last good one.
 
 A child has new clients and freshly read credentials, gives its memory back, can be stopped at once,
 and cannot take the server down with it. The store is written by rename, so stopping one loses nothing.
@@ -12,12 +12,18 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
+from apscheduler.events import EVENT_JOB_MAX_INSTANCES
+from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.base import BaseTrigger
 from pydantic import ValidationError
 
 from models.errors import RightsizerError
 from models.report import Report
+from recommender.serving.http import HttpServer
 from recommender.serving.metrics import RunCounts, report_metrics
+from recommender.serving.schedules import Schedule
 
 # -P keeps a `models` package in the working folder from shadowing ours.
 REPORT_COMMAND = (
@@ -120,3 +126,40 @@ def _end(child: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(_GRACE_SECONDS)
     child.kill()
+
+
+class _Trigger(BaseTrigger):  # type: ignore[misc]
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        """Counts from now, so that the times missed while a machine slept come to one run."""
+        return self._schedule.next_after(max(now, previous_fire_time or now))
+
+
+def serve(schedule: Schedule, runner: Runner, server: HttpServer) -> None:
+    """Runs the schedule and the routes until SIGTERM or Ctrl-C."""
+
+    def run() -> None:
+        runner.run()
+        if not server.should_exit:
+            _LOG.info("The next run is at %s.", f"{job.next_run_time:%Y-%m-%dT%H:%M:%SZ}")
+
+    scheduler = BackgroundScheduler(timezone=UTC)
+    scheduler.add_listener(lambda _: runner.note_skipped(), EVENT_JOB_MAX_INSTANCES)
+    job = scheduler.add_job(
+        run,
+        _Trigger(schedule),
+        next_run_time=datetime.now(UTC),
+        max_instances=1,
+        misfire_grace_time=None,  # by default a run that starts a second late is dropped
+    )
+    server.stop_on_signals()
+    _LOG.info("Serving /healthz, /metrics and /report on %s", server.url)
+    scheduler.start()
+    try:
+        server.serve_forever()
+    finally:
+        runner.stop()
+        scheduler.shutdown()
+    _LOG.info("Stopped.")

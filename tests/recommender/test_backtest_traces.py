@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from models.backtest.splitting import Split
-from recommender.checking.backtest import run_backtest
+from recommender.cli.backtest import run_backtest
 from recommender.formats.backtest import render_backtest
 from recommender.settings import Settings
 

@@ -10,19 +10,9 @@ from models.report import GpuNeed, Outcome
 from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.context import SizingContext
 from models.sizing.evidence import least_measured_seconds
-from models.sizing.gpu import (
-    claims,
-    engines,
-    fractions,
-    idleness,
-    other_card,
-    ranks,
-    reservations,
-    slices,
-    telemetry,
-)
-from models.sizing.gpu.hardware import as_on_nodes
+from models.sizing.gpu import fractions, idleness, other_card, ranks, reservations, slices, telemetry
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
+from models.sizing.gpu.slices import as_on_nodes, shortfall
 from models.sizing.growth import find_growth
 from models.sizing.runtime_settings import find_gpu_counted_by_name
 from models.sizing.statistics import highest
@@ -49,7 +39,7 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
     if not _is_credible(context, held, card, enough):
         ranks.find_ranks(context, held, measured=False)
         return None
-    engines.find_engines(context, held)
+    telemetry.find_engines(context, held)
     idleness.find_idleness(context, held)
     telemetry.find_hang(context, card)
     ranks.find_ranks(context, held, measured=True)
@@ -89,7 +79,7 @@ def _reasons_to_keep(context: SizingContext) -> list[str]:
 
 def _is_credible(context: SizingContext, held: Gpu, card: GpuModel | None, enough: bool) -> bool:
     """Tells whether there are figures that are this workload's own, and that show it at its real work."""
-    if telemetry.find_sharing(context, held) or claims.find_unmeasured_claim(context, held):
+    if telemetry.find_sharing(context, held) or _find_unmeasured_claim(context, held):
         return False
     timeline = context.timeline
     if context.has(FindingCode.CRASH_LOOPING) or context.has_bad_samples("gpu"):
@@ -151,7 +141,7 @@ def _fit(
     context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
 ) -> dict[ModelName, Gpu] | None:
     need = needs["performance"]
-    if claims.find_fixed_claim(context, card, held, need):
+    if _find_fixed_claim(context, card, held, need):
         return None
     if not held.is_claim and fractions.takes_fractions(context, held):
         return fractions.choose_fractions(context, card, held, load, needs)
@@ -173,3 +163,33 @@ def _fit(
         message = f"{card.id} has no MIG slices, but this load leaves room to share it."
         context.add_finding(FindingCode.NO_MIG, f"{message} See the fraction among its alternatives.", "gpu")
     return None
+
+
+def _find_unmeasured_claim(context: SizingContext, held: Gpu) -> bool:
+    if not held.is_claim or context.timeline.devices:
+        return False
+    message = "It gets its devices through a DRA claim, and no GPU metrics name its pods."
+    if held.share and held.share.fraction is None and (reason := _reason_to_keep_claim(context, held)):
+        message += f" The devices are unknown, since {reason}. If they are GPUs, turn"
+    else:
+        message += " Turn"
+    context.add_finding(FindingCode.GPU_CLAIM, f"{message} on KUBERNETES_ENABLE_DRA in dcgm-exporter.", "gpu")
+    return True
+
+
+def _find_fixed_claim(context: SizingContext, card: GpuModel, held: Gpu, need: GpuNeed) -> bool:
+    """Keeps a claim for which no new template can be written, and names the profile that would do."""
+    reason = _reason_to_keep_claim(context, held)
+    if reason:
+        fits = [profile.name for profile in card.profiles[:-1] if not shortfall(card, profile, need)]
+        hint = f"A claim for {fits[0]} would do" if fits else "No slice would do"
+        message = f"Its GPU comes from DRA and is kept, since {reason}. {hint}."
+        context.add_finding(FindingCode.GPU_CLAIM, message, "gpu")
+    return bool(reason)
+
+
+def _reason_to_keep_claim(context: SizingContext, held: Gpu) -> str | None:
+    claim = context.workload.claim
+    if claim and claim.kept_because:
+        return claim.kept_because
+    return "its claim was not resolved" if held.is_claim and not (claim and held.is_exclusive) else None

@@ -5,8 +5,7 @@ from models.findings import FindingCode
 from models.report import GpuNeed, Outcome
 from models.sizes import Gpu, ModelName
 from models.sizing.context import SizingContext
-from models.sizing.gpu.hardware import request_for
-from models.sizing.gpu.slices import shortfall
+from models.sizing.gpu.slices import request_for, shortfall
 from models.sizing.statistics import highest
 from models.sizing.timeline import card_of
 from models.usage.buckets import Metric

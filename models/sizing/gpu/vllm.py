@@ -11,8 +11,7 @@ from models.report import Alternative, FlagValue, GpuNeed
 from models.runtimes.parsing import SettingValue
 from models.runtimes.weights import WEIGHTS_ANNOTATION, weights_mib
 from models.sizing.context import SizingContext
-from models.sizing.gpu.hardware import request_for
-from models.sizing.gpu.slices import shortfall
+from models.sizing.gpu.slices import request_for, shortfall
 from models.usage.buckets import Metric
 
 RUNTIME = "vLLM"

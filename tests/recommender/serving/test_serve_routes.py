@@ -4,9 +4,8 @@ import contextlib
 
 import pytest
 
-from recommender.serving.access import ReportAccess, is_loopback
 from recommender.serving.metrics import RunCounts
-from recommender.serving.routes import report_routes
+from recommender.serving.routes import ReportAccess, is_loopback, report_routes
 from recommender.serving.runs import State
 from tests.recommender.serving.test_http_server import running
 from tests.servers.processes import direct_session
