@@ -27,6 +27,7 @@ from models.usage.buckets import HOUR_SECONDS, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 from recommender.settings import Settings
+from recommender.store.persistence import save_report, settings_digest, shard_end
 from recommender.store.regressions import Remembered, recall, remember
 from recommender.store.windows import window_length
 
@@ -34,14 +35,10 @@ from recommender.store.windows import window_length
 def run(settings: Settings, now: datetime) -> Report:
     as_part = {}
     if settings.shard:
-        from recommender.store.persistence import settings_digest, shard_end
-
         settings = settings.model_copy(update={"end": shard_end(settings, now)})
         as_part["shard_settings"] = settings_digest(settings)
     report = build_report(collect(settings, now), settings, now).model_copy(update=as_part)
     if settings.store:
-        from recommender.store.persistence import save_report
-
         save_report(report, settings, now)
         if report.source == "cluster" and report.policy == "default":
             remember(settings.store, report, now)

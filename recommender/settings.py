@@ -102,6 +102,8 @@ class Metavar:
 
 Duration = Annotated[float, BeforeValidator(parse_duration), Metavar("DURATION")]
 Acceptable = Literal["lower-reservation", "fewer-gpus", "scale-to-zero", "stop-idle"]
+Names = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Token = Annotated[SecretStr, AfterValidator(_token)]
 
 
@@ -110,8 +112,8 @@ class NotifyRoute(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    namespaces: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ("*",)
-    owners: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ("*",)
+    namespaces: Texts = ("*",)
+    owners: Texts = ("*",)
     url: SecretStr | None = None
     url_variable: str | None = None
 
@@ -121,7 +123,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    namespaces: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
+    namespaces: Names = _setting(
         "scope",
         "namespace; repeat for more (default: the context's, or all in a saved report)",
         (),
@@ -161,7 +163,7 @@ class Settings(BaseModel):
         "prometheus", "log in to that cloud's managed service; needs the extra of the same name"
     )
     prometheus_region: str | None = _setting("prometheus", "for aws (default: the URL's)", metavar="NAME")
-    prometheus_headers: Annotated[tuple[str, ...], BeforeValidator(_listed)] = _setting(
+    prometheus_headers: Texts = _setting(
         "prometheus",
         "extra header, such as 'X-Scope-OrgID: team'; repeat for more",
         (),
@@ -228,7 +230,7 @@ class Settings(BaseModel):
     )
     same_cluster: bool = _setting("history", "the store's cluster is this one, at a new address", False)
 
-    owner_keys: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
+    owner_keys: Names = _setting(
         "sizing",
         "an annotation or label that names the owner; repeat for more",
         (),
@@ -236,7 +238,7 @@ class Settings(BaseModel):
         metavar="KEY",
     )
     notify_url: SecretStr | None = _secret("notify", "an Apprise URL", "GPU_RIGHTSIZER_NOTIFY_URL")
-    notify_email_domains: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = _setting(
+    notify_email_domains: Names = _setting(
         "notify",
         "e-mail goes to an owner whose address is in this domain; repeat for more",
         (),

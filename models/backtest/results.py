@@ -68,14 +68,17 @@ class Peaks(Value):
     """The highest limit at which it was killed for lack of memory."""
 
 
-class Trial(Value):
-    """One workload: what each rule advised on the earlier part, and how that fared in the later one."""
-
+class _OfOneContainer(Value):
     namespace: str
     kind: str
     name: str
     role: str | None = None
     container: str
+
+
+class Trial(_OfOneContainer):
+    """One workload: what each rule advised on the earlier part, and how that fared in the later one."""
+
     confidence: Confidence
     """Of our advice, as it was at the end of the earlier part."""
     sized_on: Period
@@ -98,14 +101,9 @@ class RunScore(Value):
     """At the sizes that they really had; null if any of those is unknown."""
 
 
-class RunTrial(Value):
+class RunTrial(_OfOneContainer):
     """One batch workload, scored run by run."""
 
-    namespace: str
-    kind: str
-    name: str
-    role: str | None = None
-    container: str
     runs: int
     """All of them, with those that came too early to be sized."""
     scores: dict[Rule, RunScore]

@@ -13,6 +13,7 @@ from models.kube.job_identity import ENOUGH_RUNS
 from models.quantities import GIB
 from models.samples.series import SampledWorkload, Trace
 from models.sizes import Size
+from models.sizing.job_runs import pods_by_run
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
 from models.usage.workloads import PodUsage, Workload
 
@@ -51,12 +52,8 @@ def run_trial(workload: Workload, traces: Sequence[Trace], advise: Adviser) -> R
 
 def _runs(workload: Workload, traces: Sequence[Trace]) -> list[_Run]:
     by_pod = {trace.pod: trace for trace in traces}
-    groups: dict[str, list[PodUsage]] = defaultdict(list)
-    for pod in workload.pods:
-        if pod.pod in by_pod:
-            groups[pod.run or pod.pod].append(pod)
     runs = []
-    for pods in groups.values():
+    for pods in pods_by_run(pod for pod in workload.pods if pod.pod in by_pod).values():
         own = [by_pod[pod.pod] for pod in pods]
         start = min(float(trace.samples.times[0]) for trace in own)
         end = max(float(trace.samples.times[-1]) for trace in own)

@@ -40,10 +40,8 @@ class CostEvaluator:
             self._node_index = NodeIndex(nodes, self._rates.catalog) if nodes else None
             self._offers = offers_of(self._rates, self._node_index)
         node_index, offers = self._node_index, self._offers
-        check, owners = (
-            AdmissionCheck(snapshot.constraints, node_index, self._kinds),
-            owners_of(snapshot, recommendations),
-        )
+        check = AdmissionCheck(snapshot.constraints, node_index, self._kinds)
+        owners = owners_of(snapshot, recommendations)
         done: dict[WorkloadKey, Recommendation] = {}
         for owner in owners:
             verdicts = {model: check.verdicts(owner, model) for model in MODEL_NAMES}

@@ -10,6 +10,7 @@ from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.node_index import NodeIndex
 from models.report import Alternative, GpuNeed, Recommendation
 from models.sizes import Gpu
+from models.sizing.gpu.load import bandwidth_in_use
 
 _DRIVER_MIB = 750  # the most that the driver keeps of a card
 _WORTH_MOVING = 0.8  # of the price; arbitrary, but a move costs a load test and datasheets are rough
@@ -41,7 +42,7 @@ def _offers(card: GpuModel, node_index: NodeIndex | None) -> Iterator[Offer]:
     yield Offer(card, whole, card.memory_mib - _DRIVER_MIB, card.fp16_tflops, card.bandwidth_gb_s, present)
     for profile in card.profiles[:-1] if present else ():
         tflops = card.fp16_tflops * card.sm_share(profile)
-        bandwidth = card.bandwidth_gb_s * profile.memory_slices / card.memory_slices
+        bandwidth = card.bandwidth_gb_s * card.bandwidth_share(profile)
         for resource in (mig_resource(profile.name), WHOLE_GPU):
             gpu = Gpu(resource=resource, count=1, profile=profile.name)
             if node_index and node_index.offers(gpu, card.id)[0].any():
@@ -75,10 +76,8 @@ def cheaper_gpu(entry: Recommendation, offers: list[Offer], rates: Rates) -> Alt
 def _covers(offer: Offer, need: GpuNeed, card: GpuModel) -> bool:
     if not card.fp16_tflops or not card.bandwidth_gb_s:
         return False
-    # Unmeasured, bandwidth is taken to be in use whenever the card is busy.
-    bandwidth = need.compute_share if need.bandwidth_share is None else need.bandwidth_share
     return (
         offer.memory_mib >= need.memory_mib
         and offer.tflops >= need.compute_share * card.fp16_tflops
-        and offer.bandwidth_gb_s >= bandwidth * card.bandwidth_gb_s
+        and offer.bandwidth_gb_s >= bandwidth_in_use(need) * card.bandwidth_gb_s
     )

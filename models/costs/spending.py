@@ -25,9 +25,7 @@ class Saving(NamedTuple):
     gpu_hours: float | None = None
     money: float | None = None
     run_cost: tuple[float, float] | None = None
-    not_cheaper: tuple[float, float] | None = (
-        None  # an hour on a smaller GPU that is no cheaper, and on today's
-    )
+    not_cheaper: tuple[float, float] | None = None  # the hourly prices of the smaller GPU and of today's
 
 
 _Priced = tuple[Charge, float | None]  # with its part of the pod's hourly price

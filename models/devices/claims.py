@@ -44,10 +44,8 @@ class _Source:
 
     @property
     def devices(self) -> Json | None:
-        found: Json | None = dig(self.claim, "spec", "devices") or dig(
-            self.template, "spec", "spec", "devices"
-        )
-        return found
+        of_template: Json | None = dig(self.template, "spec", "spec", "devices")
+        return dig(self.claim, "spec", "devices") or of_template
 
 
 @dataclass(frozen=True)
@@ -116,10 +114,8 @@ def _source(name: str, pod: Json, objects: DraObjects) -> _Source:
     def named(entries: Sequence[Json] | None) -> Json:
         return next((entry for entry in entries or () if entry.get("name") == name), {"name": name})
 
-    entry, status = (
-        named(dig(pod, "spec", "resourceClaims")),
-        named(dig(pod, "status", "resourceClaimStatuses")),
-    )
+    entry = named(dig(pod, "spec", "resourceClaims"))
+    status = named(dig(pod, "status", "resourceClaimStatuses"))
     return _Source(
         entry,
         (objects.templates or {}).get(entry.get("resourceClaimTemplateName", "")),

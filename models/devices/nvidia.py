@@ -55,9 +55,8 @@ def resource_of_metric_label(spelt: str) -> str:
     """Turns kube-state-metrics' `nvidia_com_mig_1g_5gb` back into `nvidia.com/mig-1g.5gb`."""
     if not spelt.startswith("nvidia_com_"):
         return spelt
-    return "nvidia.com/" + re.sub("^(mig|gpumem)_", r"\1-", spelt.removeprefix("nvidia_com_")).replace(
-        "_", "."
-    )
+    name = re.sub("^(mig|gpumem)_", r"\1-", spelt.removeprefix("nvidia_com_"))
+    return "nvidia.com/" + name.replace("_", ".")
 
 
 def single_profile(labels: Mapping[str, str]) -> str | None:

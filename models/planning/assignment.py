@@ -42,15 +42,8 @@ def assign_pods(problem: PackingProblem, bins: Sequence[Bin] = (), frozen: bool 
 
 def _hardest_first(state: PackingState, number: int) -> tuple[object, ...]:
     pod = state.pods[number]
-    choices = len(pod.hosts)
-    return (
-        choices > 1,
-        -pod.size,
-        pod.current_host is None,
-        not pod.anti_affinity,
-        choices,
-        -state.weight(number),
-    )
+    choices, unplaced = len(pod.hosts), pod.current_host is None
+    return choices > 1, -pod.size, unplaced, not pod.anti_affinity, choices, -state.weight(number)
 
 
 def _fill_bin(state: PackingState, bin_: Bin) -> None:

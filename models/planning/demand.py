@@ -114,12 +114,10 @@ class ClusterDemand:
                 spans.append((first, last))
                 current_hosts += [] if moving or current_host is None else [current_host]
             elif not self.inventory.hosts[current_host].shared:
-                stuck.append(
-                    pod._replace(hosts=frozenset([current_host]), priority=PINNED, current_host=current_host)
-                )
-        return PodSetDemand(
-            pod, spans, current_hosts, pod_set.lead.lifecycle == "service"
-        ) if spans else None, stuck
+                only = frozenset([current_host])
+                stuck.append(pod._replace(hosts=only, priority=PINNED, current_host=current_host))
+        rolls = pod_set.lead.lifecycle == "service"
+        return (PodSetDemand(pod, spans, current_hosts, rolls) if spans else None), stuck
 
     def card_of(self, owner: int) -> str | None:
         """Returns the model of card that the pod set was measured on; its size holds for no other."""
@@ -164,11 +162,7 @@ class ClusterDemand:
         hosts, barred = self.inventory.hosts, set[int]()
         for key, other in anti_affinity:
             spans = self.inventory.cpu_only_pod_sets[other - len(self.present)].spans
-            taken = {
-                hosts[current_host].node.domain(key)
-                for _, _, current_host in spans
-                if current_host is not None
-            } - {None}
+            taken = {hosts[host].node.domain(key) for _, _, host in spans if host is not None} - {None}
             barred.update(number for number, host in enumerate(hosts) if host.node.domain(key) in taken)
         return barred
 

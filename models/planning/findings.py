@@ -205,10 +205,9 @@ def on_single(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
         f"Before you start, give every GPU pod that is not being resized a node selector on "
         f"{PRODUCT_LABEL}, or it may land there and run out of GPU memory."
     )
-    yield Finding(
-        code=FindingCode.SELECTOR_NEEDED,
-        message=message + (f" Without one: {some(exposed)}." * bool(exposed)),
-    )
+    if exposed:
+        message += f" Without one: {some(exposed)}."
+    yield Finding(code=FindingCode.SELECTOR_NEEDED, message=message)
 
 
 def _partitioned_but_free(plan: Plan) -> Iterator[Finding]:
@@ -229,10 +228,8 @@ def on_limits(demand: ClusterDemand, after: FittedPlan, plan: Plan) -> Iterator[
     if names := [
         pod_set.label for pod_set in pod_sets if dig(pod_set.lead.placement.affinity, "podAffinity", REQUIRED)
     ]:
-        yield Finding(
-            code=FindingCode.NOT_CHECKED,
-            message=f"The required pod affinity of {some(names)} is not planned.",
-        )
+        message = f"The required pod affinity of {some(names)} is not planned."
+        yield Finding(code=FindingCode.NOT_CHECKED, message=message)
     if names := [
         pod_set.label
         for pod_set in pod_sets

@@ -41,18 +41,14 @@ class GpuNode:
     strategy: Strategy
     cards: tuple[Layout, ...]
     fixed: str | None = None  # why its layout stays, to follow the node's name
-    shared: bool = (
-        False  # its devices are handed out several times over, or by DRA: nothing is planned onto it
-    )
+    shared: bool = False  # its devices are shared among pods, or given by DRA: nothing is planned onto it
     cores: float = UNLIMITED  # left for the pods that the plan places
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now
     stateful_pods: int = 0  # those of them that are training runs or notebooks
     batch_work: tuple[str, ...] = ()  # the workloads on it that cannot be evicted, but end by themselves
     lasting_work: tuple[str, ...] = ()  # those that stay until their owners stop them
-    free_devices: Counter[str] = field(
-        default_factory=Counter
-    )  # the slices and whole cards that nobody holds now
+    free_devices: Counter[str] = field(default_factory=Counter)  # the slices and cards that nobody holds
     shared_cards: int = 0  # in use on a shared node
 
     @property

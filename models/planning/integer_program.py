@@ -1,16 +1,14 @@
-"""An integer program with ranked objectives. The only importer of scipy."""
+"""An integer program with ranked objectives. It alone uses scipy, which it loads only to solve."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import csr_array
 
 Terms = list[tuple[int, float]]
 """A sum of variables, each with its factor."""
 
-# The limit on branching keeps an answer the same from run to run. The timeline is only a last resort.
+# The limit on branching keeps an answer the same from run to run. The time limit is only a last resort.
 _BRANCHES = 200
 _SECONDS = 30
 _TOLERANCE = 1e-6
@@ -62,6 +60,9 @@ class IntegerProgram:
     def _solve(
         self, terms: Terms, gap: float, rows: list[tuple[Terms, float, float]], highest: np.ndarray
     ) -> list[int] | None:
+        from scipy.optimize import Bounds, LinearConstraint, milp
+        from scipy.sparse import csr_array
+
         costs = np.zeros(len(highest))
         for variable, factor in terms:
             costs[variable] += factor

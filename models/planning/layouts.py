@@ -11,7 +11,7 @@ Layout = tuple[tuple[str, int], ...]
 
 WHOLE_CARD: Layout = ((WHOLE, 1),)
 
-# Real nodes are with_usage in a few dozen steps; labels that add up to no legal layouts could take millions.
+# Real nodes are solved in a few dozen steps; labels that add up to no legal layouts could take millions.
 _SEARCH_STEPS = 2000
 
 
@@ -54,11 +54,8 @@ def _fullest(profiles: tuple[MigProfile, ...], compute_slices: int) -> tuple[Lay
         for index, profile in enumerate(profiles):
             start = min((start for start in profile.starts if start >= position), default=None)
             if start is not None and profile.compute_slices <= compute:
-                state = (
-                    start + profile.memory_slices,
-                    compute - profile.compute_slices,
-                    _more(counts, index),
-                )
+                end = start + profile.memory_slices
+                state = (end, compute - profile.compute_slices, _more(counts, index))
                 if state not in seen:
                     seen.add(state)
                     frontier.append(state)

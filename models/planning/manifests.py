@@ -77,7 +77,7 @@ def hardware_profile(host: GpuNode, profile: str) -> Json:
         "apiVersion": "infrastructure.opendatahub.io/v1",
         "kind": "HardwareProfile",
         "metadata": {
-            "name": _object_name(product, "mig", profile, *["single"] * single),
+            "name": object_name(product, "mig", profile, "single" if single else ""),
             "annotations": {
                 "opendatahub.io/display-name": f"{host.model_name} MIG {profile}",
                 "opendatahub.io/description": f"One {profile} slice of {host.model_name}{memory}.",
@@ -117,9 +117,9 @@ def new_flavors(quotas: GpuQuotas, slices: Iterable[tuple[GpuNode, str]]) -> Ite
         for flavor, labels in zip(flavors, selected, strict=True) if host.strategy == "single" else ():
             new = labels | node_selector(host.node.labels, profile)
             if PRODUCT_LABEL in labels and labels.items() <= host.node.labels.items() and new not in selected:
-                metadata = {"name": _object_name(flavor["metadata"]["name"], "mig", profile)}
+                metadata = {"name": object_name(flavor["metadata"]["name"], "mig", profile)}
                 yield flavor | {"metadata": metadata, "spec": flavor["spec"] | {"nodeLabels": new}}
 
 
-def _object_name(*parts: str) -> str:
+def object_name(*parts: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", "-".join(parts).lower()).strip("-")

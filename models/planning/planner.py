@@ -3,7 +3,6 @@
 A report without nodes is planned on example nodes, so that a tenant or a file still gets a count of cards.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -24,7 +23,14 @@ from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
 from models.planning.idle import OwnerKey, idle_owners
 from models.planning.inventory import PodInventory, take_inventory
 from models.planning.layouts import WHOLE_CARD, Layout, cards_for, total
-from models.planning.manifests import config_file, describe_cards, hardware_profile, new_flavors, new_slices
+from models.planning.manifests import (
+    config_file,
+    describe_cards,
+    hardware_profile,
+    new_flavors,
+    new_slices,
+    object_name,
+)
 from models.planning.moves import list_moves, list_steps
 from models.planning.packing import pack
 from models.planning.problem import SPARE, Packing, PackingProblem, most_running
@@ -117,10 +123,9 @@ def _slices_today(demand: ClusterDemand) -> dict[str, dict[str, int]]:
     for owner, pod_set in enumerate(demand.inventory.pod_sets):
         gpus = [gpu for entry in pod_set.entries if (gpu := entry.current.gpu) and profile_of(gpu.resource)]
         if gpus and (own := demand.pod_set_demand(owner, demand.present[owner])[0]):
+            pods = most_running(own, demand.inventory.now)
             for gpu in gpus:
-                slices[pod_set.lead.namespace][gpu.resource] += gpu.count * most_running(
-                    own, demand.inventory.now
-                )
+                slices[pod_set.lead.namespace][gpu.resource] += gpu.count * pods
     return {namespace: dict(counts) for namespace, counts in slices.items()}
 
 
@@ -222,7 +227,7 @@ def _with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spar
     for name, count in sorted(cards.items()):
         known = catalog.find(name)
         product = known.names[0].replace(" ", "-") if known and known.names else name
-        stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+        stem = object_name(name)
         nodes += [
             Node(name=f"example-{stem}-{number}", labels={PRODUCT_LABEL: product}, gpus={WHOLE_GPU: size})
             for number in range((count + spares) // size + 2)

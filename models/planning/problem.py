@@ -97,9 +97,8 @@ def _running(demand: PodSetDemand, now: int) -> NDArray[np.int32]:
 
 
 def _copies(pod: PodDemand, count: int, current_hosts: Sequence[int]) -> list[PodDemand]:
-    return [pod._replace(current_host=current_host) for current_host in current_hosts[:count]] + [pod] * (
-        count - len(current_hosts)
-    )
+    placed = [pod._replace(current_host=host) for host in current_hosts[:count]]
+    return placed + [pod] * (count - len(placed))
 
 
 def _shared_capacity(group: list[tuple[PodSetDemand, int]], now: int) -> list[PodDemand]:
@@ -128,22 +127,12 @@ def _enlarge_for(pods: list[PodDemand], sharer: PodDemand, count: int, current_h
             return
         pod = pods[index]
         count -= pod.size
-        current_host = (
-            waiting.pop()
-            if waiting and pod.current_host is None and pod.size == sharer.size
-            else pod.current_host
-        )
-        cores, memory = max(pod.cores, sharer.cores), max(pod.memory_gib, sharer.memory_gib)
-        priority = min(pod.priority, sharer.priority)
-        if (cores, memory, priority, current_host) != (
-            pod.cores,
-            pod.memory_gib,
-            pod.priority,
-            pod.current_host,
-        ):
-            pods[index] = pod._replace(
-                cores=cores, memory_gib=memory, priority=priority, current_host=current_host
-            )
+        if waiting and pod.current_host is None and pod.size == sharer.size:
+            pod = pod._replace(current_host=waiting.pop())
+        if pod.cores < sharer.cores or pod.memory_gib < sharer.memory_gib:
+            cores, memory = max(pod.cores, sharer.cores), max(pod.memory_gib, sharer.memory_gib)
+            pod = pod._replace(cores=cores, memory_gib=memory)
+        pods[index] = pod._replace(priority=sharer.priority) if sharer.priority < pod.priority else pod
 
 
 @dataclass(frozen=True)

@@ -38,18 +38,13 @@ def is_raise(change: QuotaChange) -> bool:
     return change.kind == "ResourceQuota" and change.before is not None
 
 
-def _devices(move: Move) -> int:
-    """At its peak. A plan of an earlier release has no `pods`, only the owner's replicas."""
-    return move.planned.count * max(move.pods, (move.target and move.target.replicas) or 0)
-
-
 def _needed_by_namespace(moves: Iterable[Move]) -> Counter[tuple[str, str]]:
     """Counts the moves' devices by namespace and resource, with one more pod for a rolling update."""
     needed: Counter[tuple[str, str]] = Counter()
     surge: Counter[tuple[str, str]] = Counter()
     for move in moves:
         key = move.namespace, move.planned.resource
-        needed[key] += _devices(move)
+        needed[key] += move.planned.count * move.pods
         surge[key] = max(surge[key], move.planned.count * move.rolls)
     return needed + surge
 
@@ -156,7 +151,7 @@ def _needed_by_queue(quotas: GpuQuotas, moves: Sequence[Move]) -> Counter[tuple[
     needed: Counter[tuple[str | None, str]] = Counter()
     for move in moves:
         queue = cluster_queue.get((move.namespace, move.queue))
-        needed[queue, move.planned.resource] += _devices(move)
+        needed[queue, move.planned.resource] += move.planned.count * move.pods
     return needed
 
 
@@ -238,9 +233,8 @@ def set_amount(document: Json, change: QuotaChange, amount: str | int | None) ->
         if "borrowingLimit" in whole:
             entry["borrowingLimit"] = whole["borrowingLimit"]
         if "lendingLimit" in whole:
-            entry["lendingLimit"] = str(
-                min(read_amount(WHOLE_GPU, str(whole["lendingLimit"])) or 0, int(amount))
-            )
+            lent = read_amount(WHOLE_GPU, str(whole["lendingLimit"])) or 0
+            entry["lendingLimit"] = str(min(lent, int(amount)))
         flavor["resources"].append(entry)
         if change.resource not in group["coveredResources"]:
             group["coveredResources"].append(change.resource)

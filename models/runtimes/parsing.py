@@ -43,9 +43,7 @@ class SettingValue(NamedTuple):
 
 class DetectedRuntime(NamedTuple):
     runtime: Runtime
-    values: tuple[
-        SettingValue, ...
-    ]  # of the settings in force, by setting, then in the order that they are spelt
+    values: tuple[SettingValue, ...]  # those in force, by setting and then in the order that they are spelt
 
     def of(self, setting: Setting) -> list[SettingValue]:
         return [found for found in self.values if found.setting is setting]

@@ -14,7 +14,7 @@ from models.sizing.evidence import ENOUGH_SECONDS
 from models.sizing.gpu.load import card_use
 from models.sizing.statistics import percentile, ranked
 from models.sizing.timeline import Timeline, bucket_end, timeline_of
-from models.sizing.wording import duration
+from models.sizing.wording import duration, resource_name
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Window
 
 _SIGNIFICANT_RATIO = 1.25  # less than this is within the headroom
@@ -102,7 +102,7 @@ def _shift(aspect: str, usage: Usage, last_old: int) -> str | None:
     before, now = percentile(old, 50), percentile(new, 50)
     if abs(now - before) < smallest or not (_is_below(old, new) or _is_below(new, old)):
         return None
-    return f"{aspect.replace('cpu', 'CPU').replace('gpu', 'GPU')} from {spell(before)} to {spell(now)}"
+    return f"{resource_name(aspect)} from {spell(before)} to {spell(now)}"
 
 
 def _is_below(lower: Array, higher: Array) -> bool:

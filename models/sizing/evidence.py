@@ -14,7 +14,7 @@ from models.sizing.gpu.load import CONTEXT_MIB
 from models.sizing.policy import Policy
 from models.sizing.statistics import block_peaks, highest, percentile, ranked, total
 from models.sizing.timeline import Timeline
-from models.sizing.wording import counted, duration
+from models.sizing.wording import counted, duration, resource_name
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric, Usage
 
 ENOUGH_SECONDS = HOUR_SECONDS
@@ -70,7 +70,7 @@ def has_enough(context: SizingContext) -> bool:
 
 def is_measured(context: SizingContext, resource: Resource, values: Array) -> bool:
     """Tells whether enough of CPU's or memory's own history has samples, and records why if not."""
-    workload, name = context.workload, "CPU" if resource == "cpu" else resource
+    workload, name = context.workload, resource_name(resource)
     if context.has_bad_samples(resource):
         return False
     timeline, current = context.history(resource), workload.current

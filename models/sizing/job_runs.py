@@ -100,9 +100,8 @@ def _split(groups: list[list[_Run]], name: str | None) -> list[list[_Run]]:
     parts: dict[object, list[_Run]] = defaultdict(list)
     for index, group in enumerate(groups):
         for run in group:
-            parts[
-                index, run.fingerprint.image, run.fingerprint.command, run.arguments.get(name or "")
-            ].append(run)
+            program = run.fingerprint.image, run.fingerprint.command
+            parts[index, program, run.arguments.get(name or "")].append(run)
     return list(parts.values())
 
 

@@ -16,7 +16,7 @@ from models.sizes import Resource
 from models.sizing.context import SizingContext
 from models.sizing.rounding import round_bytes, round_cores
 from models.sizing.sums import Sum
-from models.sizing.wording import counted
+from models.sizing.wording import counted, resource_name
 
 _LEAST_OVERHEAD_MIB = 128  # a small heap still needs its runtime
 _USUAL_SHARE = 0.75  # of the limit: what is commonly given to a heap
@@ -44,7 +44,7 @@ def find_unreadable(context: SizingContext) -> None:
         context.add_finding(
             FindingCode.RUNTIME_SETTING,
             f"It sets {name} to a value that cannot be read or makes no sense, so "
-            f"{'CPU' if resource == 'cpu' else resource} does not shrink. {remedy}",
+            f"{resource_name(resource)} does not shrink. {remedy}",
             resource,
         )
     for runtime, setting in _not_set(context):

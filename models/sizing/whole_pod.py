@@ -54,10 +54,8 @@ def _pod_budgets(workload: Workload, containers: Sequence[Recommendation]) -> It
     budget = workload.pod_budget
     resource: Literal["cpu", "memory"]
     for resource in ("cpu", "memory"):
-        if (
-            workload.ignored
-            or (amount := budget.requests.get(resource) or budget.limits.get(resource)) is None
-        ):
+        amount = budget.requests.get(resource) or budget.limits.get(resource)
+        if workload.ignored or amount is None:
             continue
         asked = [(resources_of(entry.performance), entry.init) for entry in containers]
         advice = "Some of its containers have no advice, so none is given for the pod."

@@ -14,6 +14,11 @@ def duration(seconds: float) -> str:
     return f"{round(hours, 1):g} h" if hours < 48 else f"{round(hours / 24, 1):g} days"
 
 
+def resource_name(resource: str) -> str:
+    """Spells `cpu`, `gpu`, `memory` or `gpu memory` as it stands in a sentence."""
+    return resource.replace("cpu", "CPU").replace("gpu", "GPU")
+
+
 def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
 

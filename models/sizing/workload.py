@@ -15,6 +15,7 @@ from models.sizing.memory import size_memory
 from models.sizing.options import Options
 from models.sizing.policy import policies_of
 from models.sizing.timeline import Timeline, timeline_of
+from models.sizing.wording import resource_name
 from models.usage.buckets import DAY_SECONDS
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
@@ -40,15 +41,14 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             inside = window.last(seconds).first_bucket <= timeline.container.first_bucket
             terms[term] = sizes if inside else _decide(context_of(timeline.since(window.end - seconds), True))
     confidence, doubt = evidence.confidence_of(context)
+    target = options.target_gpu if workload.current.gpu else None
     entry = describe(workload, timeline, snapshot, options)
     entry = entry.model_copy(
         update={
             "cost": sizes.cost,
             "performance": sizes.performance,
             "terms": terms,
-            "gpu_model": options.target_gpu.id
-            if options.target_gpu and entry.current.gpu
-            else entry.gpu_model,
+            "gpu_model": target.id if target else entry.gpu_model,
             "model_server": is_model_server(context),
             "confidence": confidence,
             "confidence_reason": doubt,
@@ -112,10 +112,9 @@ def _decide(context: SizingContext) -> TermSizes:
 
 def _note_autoscalers(context: SizingContext) -> None:
     for resource, scaler in context.workload.autoscalers.items():
-        name = resource if resource == "memory" else resource.upper()
         context.add_finding(
             FindingCode.AUTOSCALED,
-            f"{scaler} targets its {name}, so a new size would change how it scales. "
+            f"{scaler} targets its {resource_name(resource)}, so a new size would change how it scales. "
             "Resize it by hand, together with the autoscaler's target.",
             resource,
         )

@@ -15,7 +15,6 @@ from models.errors import RightsizerError, UsageError
 from recommender import pipeline
 from recommender.cli.flags import CommandFlags, flag
 from recommender.formats.backtest import render_backtest
-from recommender.pipeline import exit_status
 from recommender.settings import Duration, Settings
 from recommender.store.persistence import save_result
 
@@ -49,7 +48,6 @@ class Flags(CommandFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     if settings.policy != "default":
         raise UsageError("A back-test always shows Kruize's rules beside ours.", "Leave out --policy.")
     now = datetime.now(UTC)
@@ -63,7 +61,7 @@ def run(flags: Flags, settings: Settings) -> int:
     if settings.store:
         save_result(result, settings, now)
     sys.stdout.write(render_backtest(result, settings.output))
-    return exit_status(result.findings, settings)
+    return pipeline.exit_status(result.findings, settings)
 
 
 def run_backtest(settings: Settings, split: Split, now: datetime) -> Backtest:

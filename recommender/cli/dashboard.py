@@ -89,7 +89,6 @@ class Flags(CommandFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     with until_stopped(), contextlib.ExitStack() as cleanup:
         _check_flags(flags, settings)
         listen(flags.address, flags.port).close()  # so that a port in use is named at once

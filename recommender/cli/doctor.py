@@ -20,7 +20,6 @@ OUTPUTS = ("table", "json", "yaml")
 
 
 def run(_: CommandFlags, settings: Settings) -> int:
-
     if settings.demo or settings.files:
         raise UsageError("doctor checks a cluster, not the demo or files.", "Unset `demo` and `from`.")
     now = datetime.now(UTC)
@@ -34,7 +33,6 @@ def run(_: CommandFlags, settings: Settings) -> int:
 
 
 def _table(diagnosis: Diagnosis) -> str:
-
     page, lines = Page(sys.stdout.encoding), []
     for namespace, checks in groupby(diagnosis.checks, lambda check: check.namespace):
         lines.append(page.safe(f"Namespace {namespace}" if namespace else "Cluster"))

@@ -30,7 +30,6 @@ class Flags(CommandFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     report = _report(flags, settings)
     entries = report.recommendations
     if flags.report and settings.namespaces and not settings.all_namespaces:
@@ -79,7 +78,6 @@ def _ran_as(entry: Recommendation, name: str) -> bool:
 
 
 def _hint(entries: Sequence[Recommendation], name: str) -> str:
-
     spelt = {entry.name.lower(): f"{entry.kind}/{entry.name}" for entry in entries}
     wanted = name.lower()[:300]
     close = difflib.get_close_matches(wanted, spelt) + [key for key in spelt if wanted and wanted in key]
@@ -100,7 +98,6 @@ def _in_container(entries: list[Recommendation], container: str | None) -> list[
 
 def _only(report: Report, entries: list[Recommendation]) -> Report:
     """Returns a report of these entries alone, whose totals are theirs."""
-
     names = {entry.namespace for entry in entries}
     own = {name: totals_of([entry for entry in entries if entry.namespace == name]) for name in names}
     namespaces = tuple(

@@ -26,7 +26,6 @@ class Flags(CommandFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     if flags.reports:
         parts = [load_report(path) for path in flags.reports]
     elif not settings.store:

@@ -25,7 +25,6 @@ class Flags(CommandFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     routes = Routes(settings, os.environ)
     if flags.yes and not routes:
         raise UsageError(

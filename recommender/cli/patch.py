@@ -2,16 +2,16 @@
 
 import argparse
 import logging
-import os
 import shutil
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
 from collectors.text_files import read_bytes
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError, UsageError
 from models.kube.kinds import load_kinds
+from models.sizing.wording import counted
 from models.values import dig
 from recommender.cli.accepting import accepted_changes
 from recommender.cli.flags import CommandFlags, flag
@@ -22,6 +22,7 @@ from recommender.patching.manifests import PatchedManifest, Patcher
 from recommender.patching.overrides import is_chart_default, is_kustomize_patch
 from recommender.patching.trees import MAX_MIB
 from recommender.settings import Settings
+from recommender.store.folders import write_atomically
 
 GROUPS = ("model", "accept")
 OUTPUTS = ()
@@ -56,7 +57,6 @@ class Flags(CommandFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     paths: list[Path] = list(dict.fromkeys(flags.filename))
     _check(paths, flags)
     accept = accepted_changes(argparse.Namespace(**flags.given_settings), settings)
@@ -71,17 +71,16 @@ def run(flags: Flags, settings: Settings) -> int:
         report, settings.model, kinds, catalog, flags.namespace, like=like, at=flags.at, accept=accept
     )
     # Every file is read and checked before any is written.
-    outcomes = {
-        path: patcher.patch(
-            read_bytes(path, MAX_MIB),
-            str(path),
-            edit=not flags.kustomize,
-            overrides=_overrides(path, flags),
-        )
-        for path in paths
-    }
+    outcomes: dict[Path, PatchedManifest] = {}
+    for path in paths:
+        overrides = not is_chart_default(path) if flags.at else is_kustomize_patch(path)
+        outcomes[path] = patcher.patch(read_bytes(path, MAX_MIB), str(path), not flags.kustomize, overrides)
     for path, outcome in outcomes.items():
-        _tell(outcome, f"{path}: " * (len(paths) > 1))
+        prefix = f"{path}: " if len(paths) > 1 else ""
+        for line in (*outcome.changed, *outcome.notes):
+            _log.info("%s%s", prefix, line)
+        for line in outcome.warnings:
+            _log.warning("%s%s", prefix, line)
     if flags.kustomize:
         sys.stdout.write(_component(list(outcomes.values())))
     elif flags.in_place:
@@ -90,13 +89,8 @@ def run(flags: Flags, settings: Settings) -> int:
     else:
         sys.stdout.buffer.write(outcomes[paths[0]].data)
     changed = sum(len(outcome.changed) for outcome in outcomes.values())
-    _log.info("%d container%s resized, by the %s model.", changed, "s" * (changed != 1), settings.model)
+    _log.info("%s resized, by the %s model.", counted(changed, "container"), settings.model)
     return 0
-
-
-def _overrides(path: Path, flags: Flags) -> bool:
-
-    return not is_chart_default(path) if flags.at else is_kustomize_patch(path)
 
 
 def _check(paths: list[Path], flags: Flags) -> None:
@@ -115,15 +109,7 @@ def _check(paths: list[Path], flags: Flags) -> None:
         raise UsageError(f"{folder} is a folder.", f"Name its files, as in -f {folder}/*.yaml --in-place.")
 
 
-def _tell(outcome: PatchedManifest, prefix: str) -> None:
-    for line in (*outcome.changed, *outcome.notes):
-        _log.info("%s%s", prefix, line)
-    for line in outcome.warnings:
-        _log.warning("%s%s", prefix, line)
-
-
 def _component(outcomes: list[PatchedManifest]) -> str:
-
     objects = [pair for outcome in outcomes for pair in outcome.objects]
     everything = [document for outcome in outcomes for document in outcome.read]
     named = [pair for pair in objects if dig(pair[0], "metadata", "name")]
@@ -135,20 +121,9 @@ def _component(outcomes: list[PatchedManifest]) -> str:
 
 
 def _overwrite(path: Path, data: bytes) -> None:
-    """Whole and by rename, so that an interruption leaves the old file."""
-    real, temporary = path.resolve(), None
+    """Replaces the file, or the target of a link, whole and with the permissions that it had."""
     try:
-        handle, temporary = tempfile.mkstemp(dir=real.parent, prefix=f".{real.name}.")
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(handle)
-        shutil.copymode(real, temporary)
-        Path(temporary).replace(real)
+        write_atomically(path.resolve(), data, partial(shutil.copymode, path))
     except OSError as error:
-        raise RightsizerError(
-            f"Cannot write {path}: {error.strerror}.", "Check its folder, and rerun."
-        ) from error
-    finally:
-        if temporary:
-            Path(temporary).unlink(missing_ok=True)
+        fix = "Check its folder, and rerun."
+        raise RightsizerError(f"Cannot write {path}: {error.strerror}.", fix) from error

@@ -1,6 +1,7 @@
 """`recommend plan`: MIG layouts for the nodes, and the whole cards that they free."""
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -9,13 +10,15 @@ import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
 from models.findings import FindingCode
 from models.kube.kinds import load_kinds
 from models.planning.accepted import AcceptedChanges
+from models.planning.fitting import Spare
+from models.planning.planner import make_plan
 from recommender.cli.flags import CommandFlags, flag
 from recommender.cli.saved_reports import load_report
 from recommender.formats import plan_text
@@ -23,9 +26,6 @@ from recommender.formats.render import render_value
 from recommender.settings import Settings
 from recommender.store.lean_reports import read_lean_report
 from recommender.store.persistence import save_result
-
-if TYPE_CHECKING:
-    from models.planning.fitting import Spare
 
 GROUPS = ("model", "accept", "store")
 OUTPUTS = ("table", "json", "yaml")
@@ -56,8 +56,6 @@ def run(flags: Flags, settings: Settings) -> int:
 
 
 def _plan(flags: Flags, settings: Settings) -> int:
-    from models.planning.planner import make_plan  # loads scipy
-
     spares = [_spare(text) for text in flags.spare]
     report = load_report(flags.report) if settings.accept else read_lean_report(flags.report)
     for note in AcceptedChanges(report, settings.accept).notes:
@@ -88,9 +86,7 @@ def _plan(flags: Flags, settings: Settings) -> int:
     return 0
 
 
-def _spare(text: str) -> "Spare":
-    from models.planning.fitting import Spare
-
+def _spare(text: str) -> Spare:
     match = re.fullmatch(r"(?:([^:=]+):)?([^:=]+)=([0-9]{1,4})", text.strip())
     if not match:
         raise UsageError(
@@ -103,8 +99,6 @@ def _spare(text: str) -> "Spare":
 @contextlib.contextmanager
 def _stdout_closed() -> Iterator[None]:
     """Discards what the solver prints straight from C++, whatever it is told, as it would break JSON."""
-    import ctypes
-
     sys.stdout.flush()
     saved, sink = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     os.dup2(sink, 1)

@@ -38,7 +38,6 @@ class Flags(ListeningFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     schedule = parse_schedule(flags.schedule, flags.time_zone)
     schedule.next_after(datetime.now(UTC))  # refuses 30 February
     access, namespaces = _access(flags), _scope(settings)
@@ -76,7 +75,6 @@ def _report_flags(flags: Flags) -> list[str]:
 
 def _scope(settings: Settings) -> tuple[str, ...]:
     """Returns the namespaces to read, or none for all, and refuses settings that no run could use."""
-
     pipeline.options_of(settings)
     if settings.demo or settings.files:
         return settings.namespaces

@@ -37,7 +37,6 @@ class Flags(ListeningFlags):
 
 
 def run(flags: Flags, settings: Settings) -> int:
-
     tls = flags.tls()
     _check(flags, settings, has_tls=tls is not None)
     kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)

@@ -49,14 +49,14 @@ def component(
             required.append(_required({key: value for key, value in target.items() if value}))
         target |= {key: re.sub(r"([^\w-])", r"\\\1", target.get(key, "")) for key in ("name", "namespace")}
         lines += yaml_text.block([{"target": {key: value for key, value in target.items() if value}}])
-        lines += ["  options: {allowKindChange: true}"] * (before["kind"] != after["kind"])
+        if before["kind"] != after["kind"]:
+            lines.append("  options: {allowKindChange: true}")
         operations = [f"    - {yaml_text.flow(operation)}" for operation in _operations(before, after, ())]
         lines += ["  patch: |-", *operations]
     generators = [document["metadata"] | {"options": {"disableNameSuffixHash": True}} for document in new]
     generated = [_WHY_GENERATED, *yaml_text.block({"configMapGenerator": generators})] if new else []
-    checks = [_WHY_REPLACED, "replacements:", *(f"- {yaml_text.flow(check)}" for check in required)] * bool(
-        required
-    )
+    replacements = [f"- {yaml_text.flow(check)}" for check in required]
+    checks = [_WHY_REPLACED, "replacements:", *replacements] if required else []
     return _HEAD + "\n".join([*generated, "patches:" if lines else "patches: []", *lines, *checks]) + "\n"
 
 

@@ -1,6 +1,5 @@
 """One manifest in, the same manifest out with the advised sizes, and an account of what was done."""
 
-import codecs
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +19,15 @@ from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
 from recommender.patching.choosing import ScaledObjects, as_change_from, entry_like, only_entry
-from recommender.patching.overrides import as_merged, container_at, without_unseen_flag, write_nulls
+from recommender.patching.overrides import (
+    as_merged,
+    find_resources_block,
+    values_beside,
+    without_unseen_flag,
+    write_nulls,
+)
 from recommender.patching.splicing import rewrite, with_objects
 from recommender.patching.trees import UnreadableError, list_key, manifest_value, parse, unshared
-
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 @dataclass
@@ -62,10 +65,10 @@ class Patcher:
 
         `overrides` is for a file that is merged over a base.
         """
-        mark, encoding = _encoding(data)
+        encoding = json.detect_encoding(data)
         outcome = PatchedManifest(overrides=overrides)
         try:
-            text = data[len(mark) :].decode(encoding)
+            text = data.decode(encoding)
             trees = parse(text)
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
@@ -92,46 +95,21 @@ class Patcher:
                 f"{name} cannot be edited without changing more than the sizes, so nothing was written.",
                 "Look for a key that is there twice or is written with `?`; or use --kustomize.",
             )
-        outcome.data = mark + result.encode(encoding)
+        outcome.data = result.encode(encoding)
         return outcome
 
     def _patch_at(self, path: str, documents: list[Any], name: str, outcome: PatchedManifest) -> None:
         entry = only_entry(self._like)
-        places = [
-            (document, found)
-            for document in documents
-            if (found := container_at(document, path, entry.container))
-        ]
-        if len(places) != 1:
-            cause = (
-                f"{len(places)} documents of {name} have a place for {path}."
-                if places
-                else f"{name} has no place for {path}."
-            )
-            raise RightsizerError(
-                cause, "Give the path of the resources block; the key above it must exist, in one document."
-            )
-        document, container = places[0]
-        beside = ("nodeSelector", "tolerations", "podAnnotations")
-        before = unshared([dig(document, *container.pod_fields_path, key) for key in beside])
-        if (
-            others := container.resources.keys() - {"requests", "limits", "claims"}
-            if isinstance(container.resources, dict)
-            else ()
-        ):
-            raise RightsizerError(
-                f"{path} in {name} is not a resources block: it has {min(map(str, others))}.",
-                f"Try --at {path}.resources.",
-            )
+        document, container = find_resources_block(documents, path, entry.container, name)
+        before = values_beside(document, container)
         try:
             if entry.claim or entry.has(FindingCode.IGNORED):
-                raise UnmatchedError(
-                    "its GPU is a DRA claim" if entry.claim else f"it has {IGNORE_ANNOTATION}"
-                )
+                why = "its GPU is a DRA claim" if entry.claim else f"it has {IGNORE_ANNOTATION}"
+                raise UnmatchedError(why)
             self._patch_container(document, container, entry, [], path, outcome)
         except UnmatchedError as reason:
             raise RightsizerError(f"{path} in {name} is left as it is, since {reason}.") from reason
-        if [dig(document, *container.pod_fields_path, key) for key in beside] != before:
+        if values_beside(document, container) != before:
             outcome.warnings.append(
                 f"{path}: check that the chart reads the keys that were written beside it"
             )
@@ -183,6 +161,7 @@ class Patcher:
         unused = {
             entry.key: entry for entry in entries if from_entry(entry, self._model, self._accept).advised
         }
+        others = [self._advice(entry) for entry in entries]
         for container in containers:
             where = ", ".join(filter(None, (label, container.role, container.name)))
             try:
@@ -193,7 +172,7 @@ class Patcher:
                 )
                 if entry:
                     unused.pop(entry.key, None)
-                    self._patch_container(document, container, entry, entries, where, outcome)
+                    self._patch_container(document, container, entry, others, where, outcome)
                 elif not container.init:
                     raise UnmatchedError("the report does not have this container")
             except UnmatchedError as reason:
@@ -230,7 +209,7 @@ class Patcher:
         document: Json,
         container: ContainerRef,
         entry: Recommendation,
-        entries: list[Recommendation],
+        others: list[ContainerResize],
         where: str,
         outcome: PatchedManifest,
     ) -> None:
@@ -240,16 +219,14 @@ class Patcher:
             raise UnmatchedError(f"its {problem} is not a map")
         # In a custom kind a list is replaced whole, so there a container is all that it says.
         merges = outcome.overrides and (bool(self._at) or _merges_by_key(document, container))
-        others = [self._advice(other) for other in entries]
         if entry.arguments_unseen and not self._like:
             doubt = f"{where}: the arguments of earlier runs were never seen, so it may be another job"
-            ask = f". The GPU is left as it is; if it is the same job, add --like {entry.name}"
-            outcome.warnings.append(doubt + ask * (entry.size(self._model).gpu != entry.current.gpu))
+            if entry.size(self._model).gpu != entry.current.gpu:
+                doubt += f". The GPU is left as it is; if it is the same job, add --like {entry.name}"
+            outcome.warnings.append(doubt)
         try:
-            container, advice = (
-                as_merged(container, entry if merges else None),
-                self._advice(entry),
-            )
+            container = as_merged(container, entry if merges else None)
+            advice = self._advice(entry)
             advice = as_change_from(container.size(), advice) if self._like else advice
             if self._at or outcome.overrides:
                 advice = without_unseen_flag(document, container, advice)
@@ -276,11 +253,6 @@ class Patcher:
             if not any(other["kind"] == "ScaledObject" and name_of(other) == name for other in outcome.read):
                 said.append(f"It scales to zero through ScaledObject {name}, so patch that file too.")
         outcome.warnings += (f"{where}: {warning}" for warning in said)
-
-
-def _encoding(data: bytes) -> tuple[bytes, str]:
-    unmarked = "utf-16-le" if data[1:2] == data[3:4] == b"\0" else "utf-8"
-    return next(((mark, name) for mark, name in _MARKS.items() if data.startswith(mark)), (b"", unmarked))
 
 
 def _objects(document: Any) -> Iterator[Json]:
@@ -321,14 +293,10 @@ def _has_containers(value: Any) -> bool:
 
 def _misshapen(document: Json, container: ContainerRef) -> str | None:
     """Names the first of the places that may be written to which holds something other than a map."""
-    paths = [
-        container.resources_path,
-        (*container.resources_path, "requests"),
-        (*container.resources_path, "limits"),
-    ]
-    paths += (
-        [container.annotations_path[:-1], container.annotations_path] if container.annotations_path else []
-    )
+    resources, annotations = container.resources_path, container.annotations_path
+    paths = [resources, (*resources, "requests"), (*resources, "limits")]
+    if annotations:
+        paths += [annotations[:-1], annotations]
     paths.append((*container.pod_fields_path, "nodeSelector"))
     return next((str(path[-1]) for path in paths if not isinstance(dig(document, *path), dict | None)), None)
 

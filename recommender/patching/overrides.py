@@ -3,6 +3,7 @@
 Taking a key out of such a file lets the base's value through, so a removal is written as null.
 """
 
+import copy
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -75,7 +76,31 @@ def write_nulls(document: Json, container: ContainerRef, edits: Sequence[Edit]) 
             dig(document, *block)[edit.key] = None
 
 
-def container_at(document: Any, dotted: str, name: str) -> ContainerRef | None:
+def find_resources_block(
+    documents: list[Any], path: str, container: str, file: str
+) -> tuple[Json, ContainerRef]:
+    """Finds the one document that has a place for `--at`, and the `resources` block there."""
+    places = [(values, found) for values in documents if (found := _container_at(values, path, container))]
+    if len(places) != 1:
+        cause = f"{len(places)} documents of {file} have a place" if places else f"{file} has no place"
+        fix = "Give the path of the resources block; the key above it must exist, in one document."
+        raise RightsizerError(f"{cause} for {path}.", fix)
+    block = places[0][1].resources
+    if isinstance(block, dict) and (others := block.keys() - {*_SECTIONS, "claims"}):
+        raise RightsizerError(
+            f"{path} in {file} is not a resources block: it has {min(map(str, others))}.",
+            f"Try --at {path}.resources.",
+        )
+    return places[0]
+
+
+def values_beside(document: Json, container: ContainerRef) -> Any:
+    """Copies the values that a resize may write beside the block, and that not every chart reads."""
+    keys = ("nodeSelector", "tolerations", "podAnnotations")
+    return copy.deepcopy([dig(document, *container.pod_fields_path, key) for key in keys])
+
+
+def _container_at(document: Any, dotted: str, name: str) -> ContainerRef | None:
     """Finds the `resources` block at a path such as `workers.0.resources`, if its parent exists.
 
     A dot in a key is written `\\.`. Charts take `nodeSelector`, `tolerations` and `podAnnotations` beside it.

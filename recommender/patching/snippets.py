@@ -59,11 +59,7 @@ def _workload_patch(
     make(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
     container = _container(kind, present, entry)
     if entry.claim and entry.claim.template and container.pod:
-        put(
-            present,
-            ("metadata",),
-            {**present.get("metadata", {}), "name": entry.name, "namespace": entry.namespace},
-        )
+        present.setdefault("metadata", {}).update(name=entry.name, namespace=entry.namespace)
         put(present, (*container.resources_path, "claims"), [{"name": entry.claim.name}])
         _name_template(present, container, entry.claim.name, entry.claim.template)
         container = _container(kind, present, entry)

@@ -110,14 +110,14 @@ class _Splicer:
                 quote = tree.style if tree.style in ("'", '"') else ""
                 number = isinstance(tree.value, Plain) and data.isdecimal()
                 quote, number = ("", True) if isinstance(data, Number) else (quote, number)
-                new = yaml_text.scalar(data, quote or '"' * (self._json and not number))
+                new = yaml_text.scalar(data, quote or ('"' if self._json and not number else ""))
             else:
                 indent = self._indent(key.start) if key else None
                 step = self._step if self._json and indent is not None else None
                 new = yaml_text.flow(self._typed(data), self._json, step, indent or "")
-            self._edits.append((start, end, " " * (start == end) + anchor + new))
+            self._edits.append((start, end, (" " if start == end else "") + anchor + new))
         elif key is None:
-            lines = [anchor.strip()] * bool(anchor) + yaml_text.block(data, self._step)
+            lines = ([anchor.strip()] if anchor else []) + yaml_text.block(data, self._step)
             self._edits.append((start, end, ("\n" + " " * self._column(start)).join(lines)))
         else:
             while not anchor and self._text[start - 1] in " \t":
@@ -216,11 +216,10 @@ class _Splicer:
                 self._edits.append((key.start, value.end, comma.join(entries)))
                 continue
             # Up to the last entry that stays, one goes with the comma after it; from there on, before it.
-            gap = (
-                (value.end, pairs[index + 1][0].start)
-                if index < stay
-                else (pairs[index - 1][1].end, key.start)
-            )
+            if index < stay:
+                gap = (value.end, pairs[index + 1][0].start)
+            else:
+                gap = (pairs[index - 1][1].end, key.start)
             self._edits.append((key.start, value.end, ""))
             if "#" in self._text[gap[0] : gap[1]]:
                 at = _match_end(_GAP, self._text, gap[0])
@@ -239,11 +238,9 @@ class _Splicer:
 
     def _end(self, tree: Tree) -> int:
         """Returns where the tree ends, without the line breaks that a block scalar takes in."""
-        return (
-            tree.start + len(self._text[tree.start : tree.end].rstrip())
-            if _ends_in_block_scalar(tree)
-            else tree.end
-        )
+        if _ends_in_block_scalar(tree):
+            return tree.start + len(self._text[tree.start : tree.end].rstrip())
+        return tree.end
 
     def _line_start(self, position: int) -> int:
         start = self._text.rfind("\n", 0, position) + 1
@@ -353,7 +350,7 @@ def with_objects(text: str, objects: Sequence[Json]) -> str:
         own = text[root.start : root.end]
         return text[: root.start] + head.replace("\n", newline) + own + newline + "]}" + text[root.end :]
     new = "".join("\n".join(["---", *yaml_text.block(value), ""]) for value in objects)
-    return text + ("\n" * (not text.endswith(("\n", "\r"))) + new).replace("\n", newline)
+    return text + (new if text.endswith(("\n", "\r")) else f"\n{new}").replace("\n", newline)
 
 
 def _items(root: Tree) -> Tree | None:

@@ -104,13 +104,9 @@ class _Builder:
             if isinstance(event, yaml.ScalarEvent):
                 style = event.style or ""
                 untyped = not style and event.tag != "tag:yaml.org,2002:str"
-                value = (
-                    None
-                    if untyped and event.value in _NULLS
-                    else Plain(event.value)
-                    if untyped
-                    else event.value
-                )
+                value: str | None = event.value
+                if untyped:
+                    value = None if value in _NULLS else Plain(value)
                 self._add(Tree("scalar", start, end, value, style, anchor=event.anchor))
             elif isinstance(event, yaml.AliasEvent):
                 self._add(self._alias(event.anchor or "", start, end))

@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from models.followup.status import status_of
+from models.followup.status import ChangeStatus, status_of
 from models.report import Recommendation, Report
 from models.reporting.merging import failed_namespaces
 from models.sizes import MODEL_NAMES
@@ -76,11 +76,7 @@ def _hours(report: Report) -> Iterator[Metric]:
 
 def _changes(report: Report) -> Iterator[Metric]:
     status = status_of(report)
-    regressed = {
-        (change.namespace, change.kind, change.name, change.role or "", change.container): 1
-        for change in status.changes
-        if change.needs_restoring
-    }
+    regressed = {_labels(change): 1 for change in status.changes if change.needs_restoring}
     about = "A change of its size did harm, and has not been restored."
     yield _gauge("regressed", about, _ENTRY_LABELS[:-1], regressed.items())
     saved = [((name,), saving.gpu_hours) for name, saving in status.namespaces.items()]
@@ -90,14 +86,7 @@ def _changes(report: Report) -> Iterator[Metric]:
 
 
 def _sizes(entries: Iterable[Recommendation]) -> Iterator[Metric]:
-    sizes = [
-        (
-            (entry.namespace, entry.kind, entry.name, entry.role or "", entry.container, model),
-            entry.size(model),
-        )
-        for entry in entries
-        for model in MODEL_NAMES
-    ]
+    sizes = [((*_labels(entry), model), entry.size(model)) for entry in entries for model in MODEL_NAMES]
     about = "What to set. It repeats the present size where there is no advice."
     for amount in _AMOUNTS:
         rows = [(labels, getattr(size, amount)) for labels, size in sizes]
@@ -108,6 +97,10 @@ def _sizes(entries: Iterable[Recommendation]) -> Iterator[Metric]:
         if size.gpu
     ]
     yield _gauge("advised_gpus", about, (*_ENTRY_LABELS, "resource", "profile"), gpus)
+
+
+def _labels(entry: Recommendation | ChangeStatus) -> tuple[str, ...]:
+    return entry.namespace, entry.kind, entry.name, entry.role or "", entry.container
 
 
 def _gauge(name: str, about: str, labels: tuple[str, ...], rows: Iterable[_Row]) -> Metric:

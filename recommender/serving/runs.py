@@ -25,13 +25,9 @@ from recommender.serving.http import HttpServer
 from recommender.serving.metrics import RunCounts, report_metrics
 from recommender.serving.schedules import Schedule
 
+_CALL_MAIN = "from recommender.cli.main import main; raise SystemExit(main())"
 # -P keeps a `models` package in the working folder from shadowing ours.
-REPORT_COMMAND = (
-    sys.executable,
-    "-P",
-    "-c",
-    "from recommender.cli.main import main; raise SystemExit(main())",
-)
+REPORT_COMMAND = (sys.executable, "-P", "-c", _CALL_MAIN)
 _GRACE_SECONDS = 3
 _LOG = logging.getLogger(__name__)
 

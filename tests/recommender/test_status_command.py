@@ -53,15 +53,20 @@ def test_one_namespace_has_only_its_own_changes_and_saving(status):
 
 
 def test_it_does_not_say_that_nothing_changed_where_it_cannot_know(status):
-    first_release = Path(__file__).parents[1] / "compatibility" / "bc62479" / "report.json"
     for result, code, phrase in [
         (status("-n", "ml9"), 1, "does not cover ml9"),
-        (status(file=first_release), 1, "an earlier release"),
         (status(file=None), 2, "--report R"),
         (status("--store", "empty", file=None), 1, "no report yet"),
     ]:
         assert (result[0], result[1]) == (code, "")
         assert phrase in result[2]
+
+
+def test_a_report_that_records_no_changes_is_shown_with_a_warning(status):
+    first_release = Path(__file__).parents[1] / "compatibility" / "bc62479" / "report.json"
+    code, text, log = status("-o", "json", file=first_release)
+    assert (code, json.loads(text)["changes"]) == (0, [])
+    assert "cannot show any" in log and "cannot show any" not in status()[2]
 
 
 def test_without_its_api_server_it_warns_and_shows_the_report(status):

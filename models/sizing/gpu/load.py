@@ -144,3 +144,8 @@ def _in_whole_cards(usage: Usage, grid: Usage, card: GpuModel | None, profile_na
     share, bandwidth = card.sm_share(profile), card.bandwidth_share(profile)
     bursts = np.where(peak >= SATURATED, 1.0, peak * share)
     return CardUse(mean, mean * share, peak * share, bursts, sms * share, dram * bandwidth)
+
+
+def bandwidth_in_use(need: GpuNeed) -> float:
+    """Returns the share of bandwidth needed. Unmeasured, it is taken to be used whenever the card is busy."""
+    return need.compute_share if need.bandwidth_share is None else need.bandwidth_share

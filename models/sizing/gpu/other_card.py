@@ -5,6 +5,7 @@ from models.findings import FindingCode
 from models.report import GpuNeed, Outcome
 from models.sizes import Gpu, ModelName
 from models.sizing.context import SizingContext
+from models.sizing.gpu.load import bandwidth_in_use
 from models.sizing.gpu.slices import request_for, shortfall
 from models.sizing.statistics import highest
 from models.sizing.timeline import card_of
@@ -29,8 +30,7 @@ def choose_on(
     for model, need in needs.items():
         profile = None
         if compute and bandwidth and not context.blocking_finding("gpu"):
-            # Unmeasured, bandwidth is taken to be in use whenever the card is busy.
-            used = need.compute_share if need.bandwidth_share is None else need.bandwidth_share
+            used = bandwidth_in_use(need)
             shares = {"compute_share": need.compute_share * compute, "bandwidth_share": used * bandwidth}
             need = need.model_copy(update=shares)
             for candidate in target.profiles[:-1]:

@@ -58,11 +58,8 @@ def _setting_in_force(detected: DetectedRuntime) -> SettingValue | None:
 
 def _looks_reserved(context: SizingContext, held: Gpu, share: float) -> bool:
     """Tells whether a whole card's memory is flat at a default share. A slice is meant to be nearly full."""
-    if (
-        held.profile
-        or not held.is_exclusive
-        or not any(low <= share <= high for low, high in _DEFAULT_SHARES)
-    ):
+    is_default = any(low <= share <= high for low, high in _DEFAULT_SHARES)
+    if held.profile or not held.is_exclusive or not is_default:
         return False
     if any(is_turned_off(runtime, context.workload.program) for runtime in context.options.runtimes.values()):
         return False

@@ -47,16 +47,15 @@ _ENGINE_EFFECTS = {
 def find_sharing(context: SizingContext, held: Gpu) -> bool:
     by = held.share.by if held.share else None
     devices = context.history("gpu").devices
+    shared = any(gpu.shared for gpu in devices)
     if by in ("time-slicing", "mps"):
         how = f"Its card is shared by {'MPS' if by == 'mps' else by}"
     elif held.share and by == "dra" and (held.share.memory_mib or (held.share.fraction or 1) < 1):
         how = "Its claimed device is shared with other containers"
-    elif any(gpu.shared for gpu in devices) or (by not in (None, "dra") and not devices):
-        how = (
-            "Its card is shared with other pods"
-            if by in (None, "dra")
-            else f"It holds a {by} fraction of a card"
-        )
+    elif by not in (None, "dra") and (shared or not devices):
+        how = f"It holds a {by} fraction of a card"
+    elif shared:
+        how = "Its card is shared with other pods"
     else:
         return False
     busy = known(context.timeline.busy)

@@ -28,7 +28,7 @@ async def length(request):
 
 
 async def slow(_):
-    await asyncio.sleep(3)
+    await asyncio.sleep(1.5)
     return text_reply("done")
 
 
@@ -93,13 +93,13 @@ def authority(tmp_path):
 )
 def test_64_clients_that_trickle_do_not_stop_healthz_and_are_dropped(authority, opening, secure, caplog):
     tls = Tls(*authority.issue("server")) if secure else None
-    with running(tls=tls, request_seconds=2) as server, contextlib.ExitStack() as stack:
+    with running(tls=tls, request_seconds=1) as server, contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connect(server, opening)) for _ in range(64)]
         give_up = time.monotonic() + 40
         while clients := list(filter(takes_a_byte, clients)):
             assert call(server, "/healthz", verify=authority.certificate).text == "ok\n"
             assert time.monotonic() < give_up
-            time.sleep(0.3)
+            time.sleep(0.1)
     assert [record for record in caplog.records if not record.name.startswith("uvicorn")] == []
 
 
@@ -115,7 +115,7 @@ def test_at_the_limit_the_longest_waiting_client_makes_way(authority, secure):
 
 def test_a_request_that_is_being_answered_outlasts_the_deadline_and_newcomers():
     request = b"GET /slow HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
-    with running(connections=2, request_seconds=2) as server, connect(server, request) as first:
+    with running(connections=2, request_seconds=1) as server, connect(server, request) as first:
         wait_for(lambda: any(client.is_being_answered() for client in list(server.clients)))
         with connect(server), connect(server), connect(server):
             assert first.makefile("rb").read().endswith(b"done\n")
@@ -128,7 +128,7 @@ def test_a_large_reply_arrives_whole_and_a_client_that_does_not_read_is_dropped(
         assert (head.content, int(head.headers["Content-Length"])) == (b"", len(LARGE) + 3)
         assert (head.headers["Server"], head.headers["Cache-Control"]) == ("gpu-rightsizer", "no-store")
     request = b"GET /large HTTP/1.1\r\nHost: localhost\r\n\r\n"
-    with running(request_seconds=2, reply_seconds=0.1) as server, connect(server, request) as client:
+    with running(request_seconds=1, reply_seconds=0.1) as server, connect(server, request) as client:
         assert client.recv(12) == b"HTTP/1.1 200"
         wait_for(lambda: not server.clients)
 

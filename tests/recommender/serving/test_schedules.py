@@ -76,14 +76,14 @@ def test_the_next_time_is_the_one_found_by_watching_the_clock(parts, place, offs
         by_date, by_name = clock.day in days, int(clock.strftime("%w")) in weekdays
         return (by_date and by_name) if stars[2] or stars[4] else (by_date or by_name)
 
-    watched = [start.replace(second=0) + timedelta(minutes=n) for n in range(1, 4 * 1440)]
-    expected = next(filter(due, watched), None)
+    first, last = (start.replace(second=0) + timedelta(minutes=n) for n in (1, 4 * 1440 - 1))
+    expected = next(filter(due, (first + timedelta(minutes=n) for n in range(4 * 1440 - 1))), None)
     try:
         found = parse_schedule(" ".join(words), zone).next_after(start)
     except UsageError:  # such as 31 June
         assert expected is None
     else:
-        assert found == expected if expected else due(found) and found > watched[-1]
+        assert found == expected if expected else due(found) and found > last
 
 
 @pytest.mark.parametrize(

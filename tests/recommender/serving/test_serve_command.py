@@ -6,6 +6,9 @@ import signal
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from recommender.settings import Settings
+from recommender.store.documents import DocumentStore
+from recommender.store.latest import report_like_a_run
 from tests.servers.certificates import Authority
 from tests.servers.processes import direct_session, free_port, wait_for
 from tests.servers.proxies import HANG
@@ -114,18 +117,24 @@ def test_after_a_restart_it_serves_its_share_of_the_stored_report(serve, recomme
     assert server.metric("runs_total", result="success") == 0
 
 
-@pytest.mark.parametrize(
-    ("stored", "asked"),
-    [([], ["-n", "nosuch"]), ([], ["-n", "ml0", "-n", "nosuch"]), (["-n", "ml0"], ["-A"])],
-)
-def test_a_stored_report_that_lacks_part_of_the_scope_is_not_served(
-    serve, recommend, usage, tmp_path, stored, asked
-):
+def test_a_stored_report_that_lacks_part_of_the_scope_is_not_served(serve, recommend, usage, tmp_path):
     source = ("--from", usage, "--store", tmp_path / "store")
-    assert recommend(*source, *stored).code == 0
+    assert recommend(*source, "-n", "ml0").code == 0
     usage.unlink()
-    server = serve(RARELY, *source, *asked)
+    server = serve(RARELY, *source, "-A")
     assert (server.get("/report").status_code, server.metric("last_success_timestamp_seconds")) == (503, None)
+
+
+def test_which_stored_report_stands_in_for_a_run(recommend, usage, tmp_path):
+    source = ("--from", usage, "--store", tmp_path / "store")
+    assert [recommend(*source, *scope).code for scope in ([], ["-n", "ml0"])] == [0, 0]
+
+    def restored(*namespaces):
+        report = report_like_a_run(DocumentStore(tmp_path / "store"), Settings(files=[usage]), namespaces)
+        return report and [summary.namespace for summary in report.namespaces]
+
+    assert restored() == ["ml0", "ml1"]  # for every namespace, the later narrow report is passed over
+    assert (restored("nosuch"), restored("ml0", "nosuch")) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -139,14 +148,6 @@ def test_a_stored_report_that_lacks_part_of_the_scope_is_not_served(
 def test_usage_that_no_run_could_mend_stops_it_at_start(recommend, flags, named):
     result = recommend("serve", RARELY, f"--port={free_port()}", *flags, timeout_s=120)
     assert (result.code, named in result.stderr) == (2, True)
-
-
-def test_for_every_namespace_a_later_narrow_report_is_passed_over(serve, recommend, usage, tmp_path):
-    source = ("--from", usage, "--store", tmp_path / "store")
-    assert [recommend(*source, *scope).code for scope in ([], ["-n", "ml0"])] == [0, 0]
-    usage.unlink()
-    report = serve(RARELY, *source, "-A").get("/report").json()
-    assert [each["namespace"] for each in report["namespaces"]] == ["ml0", "ml1"]
 
 
 def test_a_slow_run_is_not_overlapped_and_sigterm_ends_it(serve, start_proxy):

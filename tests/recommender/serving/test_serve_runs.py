@@ -57,7 +57,8 @@ def test_a_run_past_its_deadline_is_stopped(program, caplog):
     assert "--deadline" in caplog.text
 
 
-def test_stopping_ends_a_run_that_ignores_sigterm_and_is_no_failure(program, tmp_path):
+def test_stopping_ends_a_run_that_ignores_sigterm_and_is_no_failure(program, tmp_path, monkeypatch):
+    monkeypatch.setattr("recommender.serving.runs._GRACE_SECONDS", 0.1)
     ready = tmp_path / "ready"
     program.write_text(
         f"import signal, time; signal.signal(15, signal.SIG_IGN); open({str(ready)!r}, 'w'); time.sleep(600)"
