@@ -16,7 +16,7 @@ _SIZED_SECONDS, _SCORED_SECONDS = 14 * DAY_SECONDS, 7 * DAY_SECONDS
 
 @dataclass(frozen=True)
 class Split:
-    """Lengths in seconds, counted from each workload's own first sample."""
+    """Durations in seconds, counted from each workload's own first sample."""
 
     sized_seconds: float | None = None
     scored_seconds: float | None = None
