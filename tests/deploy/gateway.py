@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from tests.servers import processes
+import urllib3
+
 from tests.servers.loopback import LoopbackServer, Reply
 
 _RESOURCE = re.compile(r"/(?:api|apis/(?P<group>[^/]+))/[^/]+/(?P<rest>.+)")
@@ -30,26 +31,23 @@ class Gateway(LoopbackServer):
     """Passes each request on with the caller's own token. `used` and `refused` are sets of Right."""
 
     def __init__(self, control_plane):
-        super().__init__(control_plane.authority.issue("gateway"))
-        self._api = control_plane
+        super().__init__(control_plane.authority.issue("gateway"), keep_alive=True)
+        self._upstream = urllib3.connection_from_url(
+            control_plane.url, ca_certs=str(control_plane.ca_file), maxsize=16, retries=False, timeout=90
+        )
         self.used, self.refused = set(), set()
+
+    def __exit__(self, *details):
+        super().__exit__(*details)
+        self._upstream.close()
 
     def answer(self, request):
         passed = ("Authorization", "Accept", "Content-Type")
-        with processes.direct_session() as session:
-            response = session.request(
-                request.method,
-                self._api.url + request.target,
-                data=request.body,
-                headers={name: request.headers[name] for name in passed if name in request.headers},
-                verify=str(self._api.ca_file),
-                timeout=90,
-            )
+        headers = {name: request.headers[name] for name in passed if name in request.headers}
+        response = self._upstream.request(request.method, request.target, request.body, headers=headers)
         if right := _right(request):
-            (self.refused if response.status_code in (401, 403) else self.used).add(right)
-        return Reply(
-            response.status_code, response.content, {"Content-Type": response.headers["Content-Type"]}
-        )
+            (self.refused if response.status in (401, 403) else self.used).add(right)
+        return Reply(response.status, response.data, {"Content-Type": response.headers["Content-Type"]})
 
 
 def _right(request):

@@ -45,12 +45,15 @@ class Reply(NamedTuple):
 
 
 class LoopbackServer:
-    """Subclasses define `answer(request)`, which gives a Reply, or None to close the connection."""
+    """Subclasses define `answer(request)`, which gives a Reply, or None to close the connection.
 
-    def __init__(self, key_pair=None, client_ca=None):
+    Each request has a connection of its own, unless `keep_alive` is set to spare the TLS handshakes.
+    """
+
+    def __init__(self, key_pair=None, client_ca=None, keep_alive=False):
         self.stopping = threading.Event()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.answer = self.answer
+        self._server = _Server(("127.0.0.1", 0), _KeepAliveHandler if keep_alive else _Handler)
+        self._server.answer, self._server.stopping = self.answer, self.stopping
         if key_pair:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(*key_pair)
@@ -81,6 +84,9 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    CONNECTION = "close"
+    disable_nagle_algorithm = True  # or a reply's body would wait for the headers to be acknowledged
+
     def handle(self):
         try:
             super().handle()
@@ -90,8 +96,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        reply = self.server.answer(Request(self.command, self.path, self.headers, body))
+        request = Request(self.command, self.path, self.headers, body)
+        reply = None if self.server.stopping.is_set() else self.server.answer(request)
         if reply is None:
+            self.close_connection = True
             return
         is_json = isinstance(reply.body, dict)
         content = json.dumps(reply.body) if is_json else reply.body
@@ -99,7 +107,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         defaults = {
             "Content-Type": "application/json" if is_json else "text/plain",
             "Content-Length": len(content),
-            "Connection": "close",
+            "Connection": self.CONNECTION,
         }
         self.send_response(reply.status)
         for name, value in (defaults | (reply.headers or {})).items():
@@ -111,3 +119,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         """Requests are recorded by those who need them, not printed."""
+
+
+class _KeepAliveHandler(_Handler):
+    CONNECTION = "keep-alive"
+    protocol_version = "HTTP/1.1"

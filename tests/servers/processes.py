@@ -1,5 +1,6 @@
 """Starts a server as a child process, waits for it, and stops it by its process id."""
 
+import os
 import random
 import socket
 import subprocess
@@ -33,22 +34,28 @@ def direct_session():
 
 def wait_for(condition, what="the condition", timeout_s=WAIT_TIMEOUT_S):
     """Calls `condition` until it returns something true, and returns that."""
-    deadline = time.monotonic() + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, 0.02
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s} s for {what}")
-        time.sleep(0.1)
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.5, 0.2)  # Most waits are short, and a long one should cost little CPU.
     return result
 
 
 class Process:
-    """A child process whose output goes to `<folder>/<program>.log`."""
+    """A child process whose output goes to `<folder>/<program>.log`. `env` is added to its variables."""
 
-    def __init__(self, folder, program, *arguments):
+    def __init__(self, folder, program, *arguments, env=None):
         self.log = folder / f"{program.name}.log"
         with self.log.open("ab") as output:
             self._child = subprocess.Popen(
-                [program, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=folder
+                [program, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=os.environ | (env or {}),
             )
         self.pid = self._child.pid
 

@@ -14,9 +14,12 @@
 
 import base64
 import tempfile
+import urllib.parse
 from pathlib import Path
 
-from tests.servers import certificates, processes, tenancy
+import urllib3
+
+from tests.servers import certificates, tenancy
 from tests.servers.loopback import LoopbackServer, Reply
 
 LOGIN_PAGE = Reply(200, "<!DOCTYPE html><html><title>Log in</title></html>", {"Content-Type": "text/html"})
@@ -69,6 +72,7 @@ class Proxy(LoopbackServer):
         self.faults = faults if callable(faults) else list(faults)
         self.requests = []
         self._upstream, self._prefix = upstream, prefix
+        self._connections = urllib3.PoolManager(maxsize=16, retries=False, timeout=300)
         self._max_url_length, self._tenancy = max_url_length, tenancy
         self._folder = tempfile.TemporaryDirectory(prefix="proxy-")
         self.ca_file = self.client = serving = None
@@ -81,6 +85,7 @@ class Proxy(LoopbackServer):
 
     def __exit__(self, *details):
         super().__exit__(*details)
+        self._connections.clear()
         self._folder.cleanup()
 
     def answer(self, request):
@@ -121,13 +126,13 @@ class Proxy(LoopbackServer):
                 params = tenancy.confine(request, path, self._tenancy)
             except tenancy.Refused as refused:
                 return Reply(refused.status, str(refused))
-        place = "data" if request.method == "POST" else "params"
-        with processes.direct_session() as session:
-            session.headers["Accept-Encoding"] = "identity"
-            response = session.request(
-                request.method, self._upstream + path, timeout=300, allow_redirects=False, **{place: params}
-            )
+        url, form = self._upstream + path, urllib.parse.urlencode(params, doseq=True)
+        if request.method == "POST":
+            headers = {"Content-Type": "application/x-www-form-urlencoded"}
+            response = self._connections.request("POST", url, body=form, headers=headers)
+        else:
+            response = self._connections.request(request.method, f"{url}?{form}")
         content_type = response.headers.get("Content-Type", "text/plain")
-        if self.warnings and response.ok and "json" in content_type:
-            return Reply(response.status_code, response.json() | {"warnings": list(self.warnings)})
-        return Reply(response.status_code, response.content, {"Content-Type": content_type})
+        if self.warnings and response.status == 200 and "json" in content_type:
+            return Reply(200, response.json() | {"warnings": list(self.warnings)})
+        return Reply(response.status, response.data, {"Content-Type": content_type})
