@@ -6,7 +6,14 @@ LOCK := requirements.lock
 UV := .venv/uv/bin/uv
 BENCH ?= cluster stored files planning dashboard webhook
 IMAGE ?= gpu-rightsizer:0.1.0
+# One more than a small machine has cores, because a test often waits for a rollout, a retry or a page.
+WORKERS ?= 3
+# A worker takes whole files, in the order that tests/conftest.py gives them: the longest first.
+BY_FILE := --dist loadfile --no-loadscope-reorder
 ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(if $(shell command -v $(engine)),$(engine))))
+
+# Without cached bytecode, every worker of every run compiles all the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo quick test lint bench lock image
 
@@ -16,11 +23,11 @@ demo: install
 	$(BIN)/recommend --demo --namespace ml0
 
 quick: .venv/installed-dev
-	$(BIN)/pytest --quick -n 2 --dist loadfile
+	$(BIN)/pytest --quick -n 2 $(BY_FILE)
 
 test: .venv/installed-dev
 	$(BIN)/python -m tests.servers.binaries
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n $(WORKERS) $(BY_FILE) --durations=25
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Fixtures for every test. Servers start on first use; each module in tests/servers shows its use."""
 
+import collections
 import contextlib
 import os
 import secrets
@@ -34,21 +35,58 @@ SLOW_FIXTURES = {
     *("demo_store", "browser"),  # the dashboard's server
     "shared_data",
 }
+# It also leaves out these files, whose tests start interpreters of their own.
+SLOW_FILES = {"test_output_streams.py", "test_store_durability.py"}
+QUICK_EXAMPLES = 20  # for each property test; the full run tries as many as the test asks for
+# A test that uses one of these waits for rollouts, pages or installs, and so takes several seconds.
+LONG_FIXTURES = {"own_control_plane", "plane", "browser", "installed"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out servers, subprocesses and public data")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("quick"):
-        return
-    config.hook.pytest_deselected(items=[test for test in items if _is_slow(test)])
-    items[:] = [test for test in items if not _is_slow(test)]
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[test for test in items if _is_slow(test)])
+        items[:] = [test for test in items if not _is_slow(test)]
+        for test in filter(_is_property_test, items):
+            _limit_examples(test.function)
+    if hasattr(config, "workerinput"):  # in a parallel run
+        _put_long_files_first(items)
+
+
+def _put_long_files_first(tests):
+    """Orders the files by their likely length, so that no worker starts a long one as the others finish."""
+    seconds = collections.Counter()
+    for test in tests:
+        seconds[test.path] += _likely_seconds(test)
+    tests.sort(key=lambda test: (-seconds[test.path], test.path))
+
+
+def _likely_seconds(test):
+    """A rough guess from the test's fixtures. Only the order that it gives matters."""
+    if not LONG_FIXTURES.isdisjoint(test.fixturenames):
+        return 10
+    if _is_slow(test) or _is_property_test(test):
+        return 1
+    return 0.01
 
 
 def _is_slow(test):
-    return not SLOW_FIXTURES.isdisjoint(test.fixturenames)
+    return test.path.name in SLOW_FILES or not SLOW_FIXTURES.isdisjoint(test.fixturenames)
+
+
+def _is_property_test(test):
+    return hypothesis.is_hypothesis_test(test.function)
+
+
+def _limit_examples(function):
+    """A test's own `@settings` wins over any profile, so this replaces the settings that Hypothesis keeps."""
+    own = function._hypothesis_internal_use_settings
+    limit = min(own.max_examples, QUICK_EXAMPLES)
+    function._hypothesis_internal_use_settings = hypothesis.settings(own, max_examples=limit)
 
 
 @pytest.fixture(scope="session", autouse=True)
