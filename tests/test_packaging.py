@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
 import venv
 from pathlib import Path
@@ -59,7 +58,7 @@ def installed(request, source, tmp_path_factory):
         (wanted,) = folder.glob("*.whl")  # built from the source archive, so that is whole too
     venv.create(folder, symlinks=True)
     libraries = next(folder.glob("lib/*/site-packages"))
-    (libraries / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (libraries / "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
     run(*pip, "--python", folder / "bin/python", "install", *quick, "--ignore-installed", wanted, cwd=folder)
     return folder
 

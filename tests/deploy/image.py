@@ -4,6 +4,7 @@ Under root, commands drop to an unused UID. That user may be unable to enter the
 interpreter or the libraries, so those are copied. No permission outside the folder given is changed.
 """
 
+import compileall
 import os
 import pwd
 import shutil
@@ -28,6 +29,7 @@ class Image:
         folder.chmod(0o755)
         for package in PACKAGES:
             shutil.copytree(ROOT / package, folder / "product" / package)
+        compileall.compile_dir(folder / "product", quiet=1)  # as pip does; the user cannot write there
         libraries = self.reachable(Path(pytest.__file__).parents[1])
         home, python = self._interpreter()
         (folder / "bin").mkdir()
