@@ -35,8 +35,11 @@ def answers(size):
     }
 
 
+COLUMNS = tuple(answers(Size().model_dump()))
+
+
 def expected(row, model, term):
-    cells = {name: row.get(f"{model}_{term}_term_{name}") or None for name in answers(Size().model_dump())}
+    cells = {name: row.get(f"{model}_{term}_term_{name}") or None for name in COLUMNS}
     return {
         name: cell if cell is None or "accelerator" in name else pytest.approx(float(cell), rel=1e-6)
         for name, cell in cells.items()
