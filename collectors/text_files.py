@@ -1,6 +1,5 @@
-"""Reads a small text file, however an editor or a shell's redirect saved it."""
+"""Reads a text file that fits in memory, within a limit of size."""
 
-import codecs
 import sys
 import zlib
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from models.errors import RightsizerError
 from models.quantities import MIB
 
-SAVE_AS_UTF8 = "Save it as UTF-8."
+SAVE_AS_UTF8 = "Save it as UTF-8, or convert it, as with `iconv -f UTF-16 -t UTF-8`."
 
 
 class DamagedFile(Exception):
@@ -45,33 +44,23 @@ def gunzip(data: bytes, limit_mib: int) -> bytes:
     return unpacked
 
 
-def encoding_of(data: bytes) -> str:
-    """UTF-8 unless a byte-order mark, or the zero bytes of UTF-16, say otherwise."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[1:2] == data[3:4] == b"\0":
-        return "utf-16-le"
-    return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
-
-
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, first_line: int = 1) -> str:
+    """Decodes UTF-8, with or without a byte-order mark. Raises DamagedFile for anything else."""
     try:
-        return data.decode(encoding_of(data))
+        # UTF-16 can pass for UTF-8 that is full of zero bytes. 0xFF is never UTF-8, so those fail too.
+        return data.replace(b"\0", b"\xff").decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = first_line + error.object.count(b"\n", 0, error.start)
         raise DamagedFile(f"line {line} is not UTF-8 text") from error
 
 
 def read_text(path: Path, limit_mib: int = 1) -> str:
     """Reads the file as text. It may be gzipped, as the documents in a store are."""
     data = read_bytes(path, limit_mib)
+    fix = "Check the path, or copy it again."
     try:
         data = gunzip(data, limit_mib) if data.startswith(b"\x1f\x8b") else data
-    except DamagedFile as error:
-        raise RightsizerError(
-            f"Cannot unpack {path}: {error}.", "Check the path, or copy it again."
-        ) from error
-    try:
+        fix = SAVE_AS_UTF8
         return decode_text(data)
     except DamagedFile as damage:
-        raise RightsizerError(f"Cannot read {path}: {damage}.", SAVE_AS_UTF8) from damage
+        raise RightsizerError(f"Cannot read {path}: {damage}.", fix) from damage

@@ -32,12 +32,12 @@ class Cells:
             raise bad_line(self.file, int(self.lines[row]), f"{self.name} {shown} {why}.", fix)
 
     def only(self, chosen: Mask) -> "Cells":
-        if chosen.all():
-            return self
         return Cells(self.file, self.name, where(self.text, chosen), self.lines[chosen])
 
 
 def where(values: Strings, chosen: Mask) -> Strings:
+    if chosen.all():
+        return values
     bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))
     return values.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits]))
 

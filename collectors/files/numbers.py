@@ -89,9 +89,9 @@ class NumberReader:
         comma, ambiguous = fits["comma"] & ~fits["point"], matches(digits, _AMBIGUOUS)
         if self._decimal:
             return comma | (ambiguous & (self._decimal == "comma")), np.zeros_like(ambiguous)
-        return comma, ambiguous & matches(
-            digits, ","
-        ) if self._point_is_usual and not self._marks else ambiguous
+        if self._point_is_usual and not self._marks:
+            ambiguous &= matches(digits, ",")
+        return comma, ambiguous
 
 
 def _may_hold(text: Strings, character: str) -> bool:

@@ -75,13 +75,13 @@ def read_files(
 def _read(
     paths: Sequence[Path], hints: Hints, kinds: Mapping[str, Kind]
 ) -> tuple[list[Stream], list[Finding]]:
-    sources: list[TextFile] = []
-    for path in dict.fromkeys(paths):
-        sources.append(TextFile(path, MAX_LINES - sum(source.lines for source in sources)))
     streams: list[Stream] = []
     findings: list[Finding] = []
-    for source in sources:
+    lines_left = MAX_LINES
+    for path in dict.fromkeys(paths):
+        source = TextFile(path, lines_left)
         rows = read_rows(source, hints)
+        lines_left -= source.lines
         check_series(len(streams) + len(rows.labels), source.name)
         if not rows.values.keys() - {Signal.DROPPED}:
             fix = "Check what wrote it, and that each column holds what its name says."

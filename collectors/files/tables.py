@@ -1,7 +1,7 @@
 """Splits a file's lines into cells, and sets aside the lines that are not samples.
 
-Blocks go through pyarrow. One whose samples are ragged, or span lines, goes through the csv module
-instead, which is slower but knows the line of each row.
+Blocks go through pyarrow. One with remarks, ragged rows or cells that span lines goes through the csv module
+instead, which is slower but knows the line and the length of each row.
 """
 
 import csv
@@ -10,7 +10,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +19,12 @@ from numpy.typing import NDArray
 from collectors.arrow import strings
 from collectors.files.cells import Cells, Strings, matches, trimmed, where
 from collectors.files.formats import Column, Header, header_of
-from collectors.files.headers import TableStart, cells_of, find_start
+from collectors.files.headers import TableStart, find_start
 from collectors.files.text import MAX_LINE_CHARACTERS, TextFile, bad_line, too_long
 from models.errors import RightsizerError
 
 _SUMMARY = re.compile(r"(?i)(grand |sub)?(total|sum|average|mean|max|min|count)\w*( ?\(.*\))?:?")
 _MOST_DAMAGED_SHARE = 0.05
-_MOST_RAGGED_ROWS = 5000  # in a block; with more, the csv module is quicker
 
 Block = tuple[list[Strings], NDArray[np.int32]]
 
@@ -45,7 +43,7 @@ def read_table(source: TextFile, columns: str | None) -> Table:
     blocks = source.blocks()
     first = next(blocks, "")
     start = find_start(source.name, first, columns)
-    splitter = _Splitter(source.name, start, source.lines)
+    splitter = _Splitter(source, start)
     body = "".join(first.split("\n", start.skipped)[start.skipped :])
     parts = [part for part in splitter.split(itertools.chain([body], blocks)) if len(part[1])]
     table = splitter.table
@@ -62,13 +60,12 @@ def read_table(source: TextFile, columns: str | None) -> Table:
 
 
 class _Splitter:
-    def __init__(self, name: str, start: TableStart, last_line: int) -> None:
-        self.table = Table(name, start.header, start.delimiter)
-        self._name, self._header, self._delimiter = name, start.header, start.delimiter
+    def __init__(self, source: TextFile, start: TableStart) -> None:
+        self.table, self._source = Table(source.name, start.header, start.delimiter), source
+        self._name, self._header, self._delimiter = source.name, start.header, start.delimiter
         self._positions = [column.position for column in start.header.columns]
         self._time = start.header.time.position
         self._line = start.skipped  # the last one read
-        self._last_line = last_line
 
     def split(self, blocks: Iterator[str]) -> Iterator[Block]:
         for block in blocks:
@@ -81,51 +78,31 @@ class _Splitter:
                 self._line += count
 
     def _encoded(self, column: Column, text: Strings) -> Strings:
-        """Names are long and repeat on every row, so each block keeps them once."""
+        """Keeps each name once in a block, since names are long and repeat on every row."""
         return text.dictionary_encode() if column.name in self._header.format.labels else text
 
     def _split_with_pyarrow(self, block: str, count: int) -> Block | None:
+        """Returns None unless each line of the block is blank, or a sample with every field."""
         if not block.endswith("\n") or ('"' in block and f'{self._delimiter} "' in block):
             return None
-        columns, ragged = self._parse(block)
-        if not columns or len(columns[0]) + len(ragged) != count:
-            return None
-        places = np.delete(np.arange(count, dtype=np.int32), ragged)
-        timed = matches(columns[self._positions.index(self._time)], r"^[^#\d]*\d")
-        if odd := sorted([*ragged, *places[~timed].tolist()]):
-            lines, damaged = block.split("\n"), len(self.table.damaged)
-            rows = ((place, cells_of(lines[place], self._delimiter)) for place in odd if lines[place])
-            if any(self._is_sample(row, self._line + 1 + place, False) for place, row in rows):
-                del self.table.damaged[damaged:]
-                return None
-            columns, places = [where(column, timed) for column in columns], places[timed]
-        return columns, places + np.int32(self._line + 1)
-
-    def _parse(self, block: str) -> tuple[list[Strings], list[int]]:
-        """The columns that are read, and the places of the rows that have another number of fields."""
-        names = [str(position) for position in range(self._header.width)]
+        names, data = [str(position) for position in range(self._header.width)], block.encode()
         wanted = [names[position] for position in self._positions]
-        data = block.encode()
-        ragged: list[int] = []
-
-        def skip(row: Any) -> str:
-            ragged.append(row.number - 1)
-            return "skip" if len(ragged) < _MOST_RAGGED_ROWS and "\n" not in row.text else "error"
-
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self._delimiter, ignore_empty_lines=False, invalid_row_handler=skip
-                ),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(
                     include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())
                 ),
             )
         except pa.ArrowInvalid:
-            return [], []
-        return [trimmed(column.combine_chunks()) for column in table.columns if len(column)], ragged
+            return None
+        timed = matches(table[names[self._time]], r"^[^#\d]*\d")
+        if len(table) != count or not (timed.all() or (~timed).sum() == block.split("\n").count("") - 1):
+            return None
+        columns = [trimmed(where(column.combine_chunks(), timed)) for column in table.columns]
+        return columns, np.flatnonzero(timed).astype(np.int32) + np.int32(self._line + 1)
 
     def _split_with_csv(self, block: str, count: int) -> Block:
         reader = csv.reader(io.StringIO(block), delimiter=self._delimiter, skipinitialspace=True)
@@ -149,7 +126,7 @@ class _Splitter:
         return columns, np.array(lines, dtype=np.int32)
 
     def _check_quoted_lines(self, row: Sequence[str], line: int) -> None:
-        """A stray quote would swallow the rows below it without a word."""
+        """Refuses a stray quote, which would otherwise swallow the rows below it."""
         for cell in row:
             if "\n" in cell and cell.count(self._delimiter) >= self._header.width - 1:
                 raise bad_line(
@@ -157,7 +134,7 @@ class _Splitter:
                 )
 
     def _is_sample(self, row: list[str], line: int, unfinished: bool) -> bool:
-        """Pads a row that lacks only cells which are not read."""
+        """Says whether the row is a sample. It notes a cut-off row, and refuses a ragged one."""
         filled = [cell for cell in map(str.strip, row) if cell]
         if not filled or self._is_comment(row):
             return False
@@ -176,7 +153,7 @@ class _Splitter:
             return False
         if max(self._positions) < len(row) < width:
             return True
-        if len(row) < width and line >= self._last_line:
+        if len(row) < width and line >= self._source.lines:
             self.table.damaged.append(line)
             return False
         fix = "Correct or remove the line."
@@ -185,12 +162,12 @@ class _Splitter:
         raise bad_line(self._name, line, f"it has {len(row)} fields, and the header has {width}.", fix)
 
     def _is_comment(self, row: Sequence[str]) -> bool:
-        """A name in the first column may begin with # too, and so does a spreadsheet's error."""
+        """Tells a comment from a name that begins with #, and from a spreadsheet's error such as #N/A."""
         named = self._time > 0 and len(row) == self._header.width and re.search(r"\d", row[self._time])
         return row[0].startswith("#") and not named and not re.fullmatch(r"#[A-Z][A-Z/0]+[!?]?", row[0])
 
     def _is_remark(self, row: Sequence[str], filled: Sequence[str], line: int) -> bool:
-        """A repeated header, a spreadsheet's totals, or a row of words."""
+        """Says whether the row is a repeated header, a spreadsheet's totals, or only words."""
         if again := header_of(row):
             if again.columns == self._header.columns or (again.missing and len(again.columns) == 1):
                 return True
@@ -200,7 +177,7 @@ class _Splitter:
         return bool(_SUMMARY.fullmatch(filled[0])) or not any(cell[0].isdigit() for cell in filled)
 
     def _check_units(self, row: Sequence[str], line: int) -> None:
-        """A row of units under the header is skipped, so it must not contradict the header."""
+        """Refuses a row of units that contradicts the header, since such a row is skipped."""
         for column in self._header.columns:
             measure = self._header.format.measures.get(column.name)
             if measure and column.position < len(row):

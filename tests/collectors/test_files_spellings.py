@@ -54,9 +54,9 @@ SAVED = {
     "clean": CLEAN,
     "gzip": gzip.compress(CLEAN.encode()),
     "gzip in two members": gzip.compress(CLEAN[:70].encode()) + gzip.compress(CLEAN[70:].encode()),
-    "gzipped UTF-16": gzip.compress(CLEAN.encode("utf-16")),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
-    "cp1252": CLEAN.encode("cp1252"),
+    "a byte-order mark": CLEAN.encode("utf-8-sig"),
+    "zero bytes after a crash": CLEAN.replace(ROWS[2], "\0" * 40 + ROWS[2]),
+    "blank lines": CLEAN.replace("\n", "\n\n"),
     "decomposed accents": CLEAN.replace("\u00e9", "e\u0301", 1),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -92,6 +92,13 @@ def test_a_file_reads_the_same_however_it_was_saved(read, monkeypatch, saved, bl
     assert rows.values[Signal.CPU].tolist() == [0.25] * 4
     assert (rows.values[Signal.MEMORY] / MIB).tolist() == [1500, 1501, 1502, 1503]
     assert len(rows.findings) == (saved == "a note over two lines")  # which names the column
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "cp1252"])
+def test_another_encoding_is_refused_with_its_line_and_never_misread(read, encoding):
+    content, line = (CLEAN, 2) if encoding == "cp1252" else (CLEAN.replace("\u00e9", "e"), 1)
+    message = refusal(read, content.encode(encoding))
+    assert f"line {line} is not UTF-8 text" in message and "iconv" in message
 
 
 @pytest.mark.parametrize(
@@ -227,7 +234,7 @@ def test_a_bad_line_is_named_with_its_cause(read, line, cause):
         ("timestamp,workload,cpu\n1773356400,a,1\n", "no known column of usage"),
         (f"{HEADER},CPU_CORES\n", "cpu_cores 2 times"),
         ('{"status": "success"}\n', "is not a usage CSV"),
-        (b"PK\x03\x04", "a workbook"),
+        (b"PK\x03\x04\x14\0\x06\0", "a workbook"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged or unfinished gzip"),
         (with_times(["1.77336E+09"] * 2), "lost its last digits"),
         (with_times([0, 60]), "between 1980 and 2200"),

@@ -123,7 +123,7 @@ def test_merge_joins_the_parts_in_a_store_once_all_are_there(tmp_path, recommend
 
 def test_merge_joins_files_however_they_were_saved(tmp_path, recommend):
     (tmp_path / "0.json").write_bytes(codecs.BOM_UTF8 + demo(0).model_dump_json().encode())
-    (tmp_path / "1.json").write_text(demo(1).model_dump_json(indent=1), "utf-16", newline="\r\n")
+    (tmp_path / "1.json").write_text(demo(1).model_dump_json(indent=1), newline="\r\n")
     merged = recommend("merge", tmp_path / "1.json", tmp_path / "0.json", "-o", "json")
     assert Report(**merged.json) == merge_reports([demo(0), demo(1)])
     assert recommend("merge").code == 2
