@@ -14,10 +14,16 @@ from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import blind_spots, has_evidence
 from collectors.attribution.records import history_of
 from collectors.failures import NamespaceError, confined_to
-from collectors.kube.claims import with_dra_gpus
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
-from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS, Inventory, read_cluster_wide, read_inventory
+from collectors.kube.inventory import (
+    KUEUE,
+    KUEUE_VERSIONS,
+    Inventory,
+    read_cluster_wide,
+    read_inventory,
+    with_dra_gpus,
+)
 from collectors.kube.nodes import read_nodes
 from collectors.kube.quotas import read_gpu_quotas
 from collectors.prometheus.client import Prometheus

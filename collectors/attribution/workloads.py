@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from collectors.attribution.changes import changes_of
 from collectors.attribution.claims import claim_as_seen, claim_of, claimed_by
 from collectors.attribution.cluster_view import ClusterView
-from collectors.attribution.gaps import milli_bytes, missing_samples
-from collectors.attribution.inherited import gpu_in_runtime_too, merged_size
+from collectors.attribution.gaps import gpu_in_runtime_too, milli_bytes, missing_samples
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
 from collectors.attribution.recorded_changes import reclaimed_at, recorded_changes
@@ -177,7 +176,7 @@ def _current(
     )
     size = template.size() if template and stated else sizes[-1] if sizes else Size()
     if inherits and sizes:
-        size = merged_size(size, sizes[-1])
+        size = _merged_size(size, sizes[-1])
     holder = next((history for history in reversed(histories) if history.pod.devices), None)
     if size.gpu and size.gpu.is_claim:
         gpu = claimed.gpu if claimed else size.gpu
@@ -197,6 +196,18 @@ def _current(
             return resolve_gpu(size, node, history.pod.devices)
     meanings = {node.resolve(size.gpu) for node in allowed if node.gpus.get(size.gpu.resource)}
     return size.model_copy(update={"gpu": meanings.pop()}) if len(meanings) == 1 else size
+
+
+def _merged_size(own: Size, pod: Size) -> Size:
+    """The owner's values, and its newest pod's for those that it leaves to a runtime."""
+    inherited = {name: value for name, value in pod if getattr(own, name) is None}
+    for request, limit in (
+        ("cpu_request_cores", "cpu_limit_cores"),
+        ("memory_request_bytes", "memory_limit_bytes"),
+    ):
+        if getattr(own, limit) is not None and getattr(pod, request) == getattr(pod, limit):
+            inherited.pop(request, None)  # the API server copied it from the limit
+    return own.model_copy(update=inherited)
 
 
 def _gpu_seen(pod: PodUsage) -> Gpu:

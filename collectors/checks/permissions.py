@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from collectors.kube.claims import DRA_GROUP, DRA_VERSIONS
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
-from collectors.kube.inventory import METRICS, Inventory
+from collectors.kube.inventory import DRA_GROUP, DRA_VERSIONS, METRICS, Inventory
 from models.kube.admission import Constraints
 from models.reporting.diagnosis import Check
 from models.values import dig

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from collectors.files.assembly import workload_of
-from collectors.files.gpu_names import name_gpus
-from collectors.files.omissions import format_time, older_rows
+from collectors.files.assembly import format_time, older_rows, workload_of
 from collectors.files.rows import Hints, check_series, read_rows
-from collectors.files.streams import Stream, streams_of
+from collectors.files.streams import Stream, name_gpus, streams_of
 from collectors.files.text import MAX_LINES, TextFile
 from collectors.sources import Collection
 from models.errors import RightsizerError

@@ -1,14 +1,16 @@
-"""What the API server shows of one namespace. Each part is optional, since a tenant may be refused any."""
+"""Reads what the API server shows of one namespace. Each part is optional: a tenant may be refused any."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from collectors.kube.claims import read_claims, read_devices
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
+from models.devices.claims import DraObjects
+from models.devices.resource_slices import gpus_by_node, published_gpus
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind, Ref, kind_id_of
+from models.kube.nodes import Node
 from models.kube.objects import annotations_of, owner_reference
 from models.quantities import parse_bytes, parse_cores
 from models.usage.readings import Reading
@@ -22,6 +24,8 @@ AUTOSCALERS = (
     ("keda.sh", ("v1alpha1",), "scaledobjects"),
 )
 _MAX_OWNER_DEPTH = 4
+
+DRA_GROUP, DRA_VERSIONS = "resource.k8s.io", ("v1", "v1beta2", "v1beta1")
 
 
 @dataclass
@@ -124,3 +128,36 @@ def _readings(pods: tuple[Json, ...]) -> dict[tuple[str, str], Reading]:
                     memory_bytes=parse_bytes(dig(container, "usage", "memory")),
                 )
     return readings
+
+
+def read_devices(groups: Groups) -> DraObjects:
+    """DeviceClasses and ResourceSlices, which are the same for every namespace."""
+    return DraObjects(
+        classes=_by_name(_dra_items(groups, "deviceclasses")),
+        published=published_gpus(_dra_items(groups, "resourceslices") or ()),
+    )
+
+
+def read_claims(groups: Groups, namespace: str, devices: DraObjects) -> DraObjects:
+    """`devices` with the ResourceClaims and the templates of one namespace."""
+    return replace(
+        devices,
+        claims=_by_name(_dra_items(groups, "resourceclaims", namespace)),
+        templates=_by_name(_dra_items(groups, "resourceclaimtemplates", namespace)),
+    )
+
+
+def with_dra_gpus(groups: Groups, nodes: tuple[Node, ...], devices: DraObjects) -> tuple[Node, ...]:
+    """The nodes, each with the cards that ResourceSlices publish for it."""
+    if not devices.published.devices:
+        return nodes
+    cards = gpus_by_node(devices.published, _dra_items(groups, "resourceclaims"))
+    return tuple(node.model_copy(update={"dra_gpus": cards.get(node.name, ())}) for node in nodes)
+
+
+def _dra_items(groups: Groups, plural: str, namespace: str | None = None) -> tuple[Json, ...] | None:
+    return groups.items(DRA_GROUP, DRA_VERSIONS, plural, namespace)
+
+
+def _by_name(items: Iterable[Json] | None) -> dict[str, Json] | None:
+    return None if items is None else {item["metadata"]["name"]: item for item in items}

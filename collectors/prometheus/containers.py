@@ -1,15 +1,17 @@
-"""Each container's CPU and memory from cAdvisor, and a vLLM server's own view of its load."""
+"""Reads each container's CPU, memory, restarts and OOM kills, and a vLLM server's own view of its load."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.promql import duration, half_open
 from collectors.prometheus.queries import (
     MetricQuery,
+    OverTime,
     RangeSelector,
     SeriesByContainer,
     SeriesKey,
@@ -19,7 +21,7 @@ from collectors.prometheus.queries import (
 )
 from collectors.prometheus.reader import Reader
 from models.quantities import GIB
-from models.usage.buckets import Metric, Usage
+from models.usage.buckets import Metric, Usage, merge
 
 _MAX_BYTES = 64 * 1024 * GIB
 _MAX_CORES = 4096
@@ -27,6 +29,8 @@ _BURST_SECONDS = 300
 # RSS only tells page cache from memory that is needed, which matters near the limit and in large amounts.
 _RSS_FROM_LIMIT_SHARE = 0.75
 _RSS_FROM_BYTES = 16 * GIB
+
+_OOM = (("reason", "=", "OOMKilled"),)
 
 
 @dataclass(frozen=True)
@@ -108,3 +112,41 @@ def _possible(cpu: Usage, memory: Usage | None) -> Usage:
     if impossible.any():
         series[Metric.DROPPED_SAMPLES] = np.where(impossible, 1.0, np.nan)
     return Usage(cpu.first_bucket, series)
+
+
+def read_failures(reader: Reader) -> SeriesByContainer:
+    """A kill is recorded once, in its own bucket, with the limit that was in force then."""
+    restarts, last_reason, end_reason, events = reader.read(
+        MetricQuery(
+            Metric.RESTARTS, names.RESTARTS, _rise, wanted=reader.nonzero_counters(names.RESTARTS, "uid")
+        ),
+        MetricQuery(Metric.OOM_LIMIT, names.LAST_REASON, OverTime("max", only_positive=True), filters=_OOM),
+        MetricQuery(Metric.OOM_LIMIT, names.END_REASON, OverTime("max", only_positive=True), filters=_OOM),
+        # The kernel may kill a child process and leave the container running. Only cAdvisor sees that.
+        MetricQuery(
+            Metric.OOM_LIMIT, names.OOM_EVENTS, _rise, wanted=reader.nonzero_counters(names.OOM_EVENTS, "id")
+        ),
+    )
+    kills = buckets_where(joined(restarts, last_reason, end_reason), _killed)
+    for key, buckets in buckets_where(events, lambda usage: usage.get(Metric.OOM_LIMIT) > 0).items():
+        kills[key] = np.union1d(kills.get(key, buckets), buckets)
+    (limits,) = reader.read(
+        MetricQuery(Metric.OOM_LIMIT, names.LIMITS, filters=(("resource", "=", "memory"),), wanted=kills)
+    )
+    unlimited = {
+        key: merge(Usage(int(bucket), {Metric.OOM_LIMIT: np.zeros(1)}) for bucket in buckets)
+        for key, buckets in kills.items()
+    }
+    return joined(restarts, unlimited, limits)
+
+
+def _rise(selected: RangeSelector) -> str:
+    before = f"{selected.selector} offset {duration(selected.seconds)} or min_over_time({selected.range})"
+    return f"max_over_time({selected.range}) - ({before}) > 0"
+
+
+def _killed(usage: Usage) -> NDArray[np.bool_]:
+    """The reason stays for as long as the pod does, so it counts when it appears and at each restart."""
+    reason = usage.get(Metric.OOM_LIMIT) > 0
+    appeared = reason & ~np.concatenate([[False], reason[:-1]])
+    return np.asarray(appeared | (reason & (usage.get(Metric.RESTARTS) > 0)))

@@ -14,13 +14,7 @@ from collectors.prometheus.discovery import in_both_cases, pod_and_container
 from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.labels import canonical
 from collectors.prometheus.promql import matcher
-from collectors.prometheus.queries import (
-    SeriesByContainer,
-    SeriesKey,
-    buckets_where,
-    joined,
-    merged,
-)
+from collectors.prometheus.queries import SeriesByContainer, SeriesKey, buckets_where, joined, merged
 from collectors.prometheus.reader import Reader
 from models.devices.catalog import Catalog
 from models.usage.buckets import Metric, Usage, merge

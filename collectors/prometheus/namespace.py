@@ -9,17 +9,11 @@ import numpy as np
 
 from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus
-from collectors.prometheus.containers import read_containers
+from collectors.prometheus.containers import read_containers, read_failures
 from collectors.prometheus.dcgm import read_devices
 from collectors.prometheus.discovery import mixed_clusters_problem
-from collectors.prometheus.failures import read_failures
 from collectors.prometheus.kube_state import Facts, read_facts
-from collectors.prometheus.queries import (
-    SeriesByContainer,
-    SeriesKey,
-    joined,
-    merged,
-)
+from collectors.prometheus.queries import SeriesByContainer, SeriesKey, joined, merged
 from collectors.prometheus.reader import Reader
 from collectors.prometheus.running import with_running_time
 from models.devices.catalog import Catalog

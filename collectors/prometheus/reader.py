@@ -22,9 +22,8 @@ from collectors.prometheus.queries import (
     key_of,
     merged,
 )
-from collectors.prometheus.raw_samples import RawSamples, fetch_raw
+from collectors.prometheus.raw_samples import RawSamples, Turnover, fetch_raw
 from collectors.prometheus.transport import OverloadedError
-from collectors.prometheus.turnover import Turnover
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
 
 USUAL_INTERVAL_SECONDS = 30

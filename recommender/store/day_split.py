@@ -20,8 +20,8 @@ from recommender.store.days import (
     SeriesKey,
     day_of,
     days_of,
+    stored_records,
 )
-from recommender.store.records import stored_records
 
 _METRICS = {metric.value: metric for metric in Metric}
 _DEVICE_FIELDS = [field.name for field in dataclasses.fields(Device)]

@@ -3,28 +3,42 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from collectors.text_files import DamagedFile
 from models.errors import RightsizerError
-from models.usage.buckets import BUCKET_SECONDS, Window
-from models.usage.history import History, PodRecord
-from recommender.store.day_files import read_day
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window, bucket_of
+from models.usage.history import History, PodRecord, Track
+from recommender.store.day_files import NamespaceHistory, read_day
 from recommender.store.day_split import split_into_days
-from recommender.store.days import Day, day_of, days_of, is_other_cluster, merge_day
+from recommender.store.days import (
+    Day,
+    StoredRecords,
+    day_of,
+    days_of,
+    is_other_cluster,
+    merge_day,
+    merge_records,
+    stored_records,
+)
 from recommender.store.folders import Folder
-from recommender.store.lag import last_final_bucket
 from recommender.store.layout import days_in, digest, namespace_folders
 from recommender.store.manifest import read_manifest, register_cluster, source_of, update_manifest
-from recommender.store.namespace_history import NamespaceHistory
-from recommender.store.records import StoredRecords, merge_records, stored_records
 from recommender.store.retention import apply_retention, oldest_day
 
 log = logging.getLogger(__name__)
+
+# The newest bucket with samples may be unfinished. So may the one before, since a query carries a sample
+# forward by five minutes.
+PROVISIONAL_BUCKETS = 2
+# A judgement. After this long a GPU's silence is taken for a broken exporter, and is not asked about again.
+GPU_LAG_BUCKETS = 6 * HOUR_SECONDS // BUCKET_SECONDS
 
 
 class _Fetched(NamedTuple):
@@ -190,3 +204,24 @@ def _namespace_in(folder: Path, window: Window) -> str | None:
         if found and found[1].has_usage(window):
             return found[0]
     return None
+
+
+def last_final_bucket(tracks: Iterable[Track], now: float) -> int:
+    """The last bucket that late samples can no longer change, judged by the newest samples in the tracks.
+
+    Remote writes and replicas run late, so the clock alone cannot tell, and empty trailing time is never
+    final. GPU metrics may come by a slower way than the containers' own, so a pod that still runs while its
+    GPUs have recently gone silent holds the result back too.
+    """
+    containers: dict[str, int] = {}  # by pod, the newest bucket with a value
+    gpus: dict[str, int] = {}
+    for track in tracks:
+        filled = np.flatnonzero(~np.isnan(list(track.usage.series.values())).all(axis=0))
+        if len(filled):
+            newest = gpus if track.device else containers
+            newest[track.pod] = max(newest.get(track.pod, 0), track.usage.first_bucket + int(filled[-1]))
+    # Where GPU metrics are the ones ahead, the containers' decide.
+    reached = min(max(containers.values() or gpus.values(), default=0), bucket_of(now))
+    running = (pod for pod, bucket in containers.items() if bucket >= reached and pod in gpus)
+    late = [gpus[pod] for pod in running if gpus[pod] >= reached - GPU_LAG_BUCKETS]
+    return min([reached, *late]) - PROVISIONAL_BUCKETS
