@@ -48,7 +48,7 @@ class HistoryCache(Protocol):
     def history(
         self, namespace: str, window: Window, now: datetime, fetch: Callable[[Window], History] | None
     ) -> History:
-        """A namespace's history from a store, fetching what that lacks."""
+        """Returns a namespace's history from a store, fetching what that lacks."""
 
 
 _LOG = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ _NO_PROMETHEUS = Finding(
 
 
 def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: Window) -> set[str]:
-    """The namespaces that exist, or else those that have metrics."""
+    """Returns the namespaces that exist, or else those that have metrics."""
     listed = api.client.try_list("/api/v1/namespaces") if api else None
     if listed is not None:
         return {namespace["metadata"]["name"] for namespace in listed}
@@ -87,14 +87,14 @@ def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: W
 def read_view(
     api: Groups | None, namespace: str, kinds: Mapping[str, Kind], cluster_wide: Constraints
 ) -> ClusterView:
-    """What the API server shows of a namespace; nothing if there is no API server."""
+    """Returns what the API server shows of a namespace, or nothing if there is no API server."""
     return (
         ClusterView(kinds, read_inventory(api, namespace, kinds, cluster_wide)) if api else ClusterView(kinds)
     )
 
 
 def namespace_list_warning(prometheus: Prometheus | None) -> Finding | None:
-    """Call it right after `list_namespaces`: a finding if Prometheus warned that its list may be partial."""
+    """Returns a finding if Prometheus warned during `list_namespaces`, which must be the last call made."""
     if not (warnings := prometheus.take_warnings() if prometheus else []):
         return None
     message = (
@@ -105,7 +105,7 @@ def namespace_list_warning(prometheus: Prometheus | None) -> Finding | None:
 
 
 def _malformed_object(pending: Future[ClusterView], window: Window) -> str | None:
-    """The first object that cannot be read even by itself. The server does not check a schemaless kind."""
+    """Finds the first object that cannot be read even by itself, as one of a schemaless kind may be."""
     if pending.exception():
         return None
     view = pending.result()
@@ -231,7 +231,7 @@ class ClusterReader:
         return replace(snapshot, findings=(*snapshot.findings, *findings))
 
     def _servers_answer(self, window: Window) -> bool:
-        """Whether both servers still answer a call that concerns no namespace."""
+        """Says whether both servers still answer a call that concerns no namespace."""
         try:
             if self.api:
                 self.api.client.get("/version")

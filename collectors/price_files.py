@@ -10,7 +10,7 @@ from models.errors import RightsizerError
 
 
 def load_prices(path: Path | None) -> PriceList:
-    """The file replaces the built-in prices whole, so that two currencies or dates never mix."""
+    """Loads prices. A file replaces the built-in ones whole, so that two currencies or dates never mix."""
     if path is None:
         return built_in_prices()
     try:

@@ -28,20 +28,20 @@ def with_claims(container: ContainerRef, objects: DraObjects) -> ContainerRef:
 
 
 def claimed_by(template: ContainerRef | None, running: ContainerRef | None) -> Claimed | None:
-    """What a workload's container claims. A pod with the template's claims also knows what was allocated."""
+    """Returns what a container claims. A pod with the template's claims also knows what was allocated."""
     best = running if running and (template is None or _asks(running) == _asks(template)) else template
     return best.claimed if isinstance(best, ClaimingContainer) else None
 
 
 def claim_of(claimed: Claimed | None, gpu: Gpu | None, node: Node | None) -> GpuClaim | None:
-    """On a node without a device plugin, only DRA can have served a plain GPU request."""
+    """Returns the claim behind the GPU. On a node without a device plugin, only DRA can have served it."""
     if claimed and claimed.claim:
         return claimed.claim
     return GpuClaim(kept_because=MAPPED) if gpu and not gpu.share and node and node.only_dra else None
 
 
 def claim_as_seen(gpu: Gpu, devices: Sequence[DeviceUsage]) -> Gpu:
-    """Where the objects do not say what a claim got, DCGM may."""
+    """Fills in from DCGM's devices what a claim got, where the objects do not say."""
     if gpu.share != Share(by="dra") or not devices:
         return gpu
     last = max(used.usage.last_bucket for used in devices)

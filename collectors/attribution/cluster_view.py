@@ -14,7 +14,7 @@ from models.values import Json
 
 
 def metric_labels(document: Json) -> dict[str, str]:
-    """An object's labels, with keys as kube-state-metrics spells them."""
+    """Returns an object's labels, with keys as kube-state-metrics spells them."""
     return {label_name(key): value for key, value in labels_of(document).items()}
 
 
@@ -34,7 +34,7 @@ class ClusterView:
         return self._containers[ref]
 
     def container(self, ref: Ref, name: str, role: str | None = None) -> ContainerRef | None:
-        """The container of that name and role, or else of the role that its kind falls back on."""
+        """Returns the container of that name and role, or else of the role that its kind falls back on."""
         by_role = {found.role: found for found in reversed(self.containers(ref)) if found.name == name}
         if role in by_role or not by_role:
             return by_role.get(role)
@@ -44,11 +44,11 @@ class ClusterView:
         return metric_labels(self.inventory.objects.get(ref, {}))
 
     def is_active(self, ref: Ref) -> bool:
-        """Whether the object exists and has not finished."""
+        """Says whether the object exists and has not finished."""
         return ref in self.inventory.objects and not is_finished(self.inventory.objects[ref])
 
     def _readable_containers(self, ref: Ref) -> Iterator[ContainerRef]:
-        """A custom resource's schema may let anything through. One bad object must not fail the report."""
+        """Yields the containers, and a finding for each that is malformed, as in a schemaless kind."""
         kind, document = self.kinds.get(ref[0]), self.inventory.objects.get(ref)
         for container in kind.containers(document) if kind and document else ():
             try:

@@ -54,7 +54,7 @@ def blind_spots(snapshot: Snapshot, history: History, view: ClusterView) -> Iter
 
 
 def has_evidence(snapshot: Snapshot) -> bool:
-    """Whether anything at all was measured. A pod's mere presence is no measurement."""
+    """Says whether anything at all was measured. A pod's mere presence is no measurement."""
     return any(
         workload.reading
         or any(pod.devices or pod.usage.series.keys() - {Metric.RUNNING_SECONDS} for pod in workload.pods)
@@ -65,7 +65,7 @@ def has_evidence(snapshot: Snapshot) -> bool:
 def missing_samples(
     interactive: bool, pods: Sequence[PodUsage], view: ClusterView, window: Window
 ) -> Iterator[Finding]:
-    """The worst stretch without container samples in a pod that was running, as far as can be told."""
+    """Yields the worst stretch without container samples in a pod that was running, as far as can be told."""
     gaps = []
     for pod in pods:
         sampled = ~np.isnan(pod.usage.get(Metric.MEMORY_PEAK))
@@ -121,7 +121,7 @@ def gpu_in_runtime_too(owner: Ref, template: ContainerRef | None, view: ClusterV
 
 
 def _asks_for_gpu(spec: object) -> bool:
-    """Whether any `limits` or `requests` block inside it has a GPU."""
+    """Says whether any `limits` or `requests` block inside it has a GPU."""
     blocks = [spec]
     while blocks:
         if isinstance(block := blocks.pop(), list):

@@ -23,7 +23,7 @@ class Owners:
         remembered: Mapping[Ref, Ref | None],
         guessed: Mapping[Ref, Ref] | None = None,
     ) -> None:
-        """The API server's word stands over what kube-state-metrics `remembered`, and that over a guess."""
+        """Trusts the API server first, then what kube-state-metrics `remembered`, and last a guess."""
         self._guessed = guessed or {}
         self._kinds, self._objects = kinds, inventory.objects
         self._namesakes = [
@@ -41,7 +41,7 @@ class Owners:
     def chain(
         self, ref: Ref, labels: Mapping[str, str] | None = None, seen: float | None = None
     ) -> list[Ref]:
-        """From the object up to its top owner.
+        """Returns the object and its owners, up to the top one.
 
         For a pod, `labels` are spelt by `label_name`, and `seen` is the time of its first sample.
         """
@@ -88,7 +88,7 @@ class Owners:
 
 
 def owners_by_siblings(pods: Iterable[str]) -> dict[Ref, Ref]:
-    """For when nothing recorded the owners: a Job's pods and a training job's ranks show in their names."""
+    """Guesses owners that nothing recorded from the names of a Job's pods and of a training job's ranks."""
     names = set(pods)
     runs = [found for name in names if (found := _RUN.fullmatch(name))]
     # An id can happen to look like a ReplicaSet's hash, but not every id of a series.
@@ -105,7 +105,7 @@ def owners_by_siblings(pods: Iterable[str]) -> dict[Ref, Ref]:
 def role_of(
     kind: Kind | None, owner: str, pod: str, labels: Mapping[str, str], roles: set[str]
 ) -> str | None:
-    """By the pod's label, else by its name. `roles` are those that the owner's spec has, if it was read."""
+    """Finds a pod's role by its label, or else its name. `roles` are those in the owner's spec, if read."""
     if kind is None:
         return None
     role = kind.role_in_name(owner, pod)

@@ -72,7 +72,7 @@ def pod_usage(
 
 
 def _waiting_since(document: Json | None, status: Json) -> float | None:
-    """The kubelet sets `startTime` when it takes a pod, and from then on its devices are the pod's."""
+    """Dates a wait by the pod's `startTime`, from which on the kubelet holds its devices for it."""
     taken = dig(document, "status", "startTime")
     if not taken or dig(status, "state", "waiting") is None or is_finished(document or {}):
         return None
@@ -80,7 +80,7 @@ def _waiting_since(document: Json | None, status: Json) -> float | None:
 
 
 def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:
-    """`nvidia.com/gpu` can be a slice or a time-sliced share. DCGM knows best, since nodes get relabelled."""
+    """Tells whether `nvidia.com/gpu` is a slice or a share, by DCGM first, since nodes get relabelled."""
     gpu = size.gpu
     if gpu is None:
         return size
@@ -123,7 +123,7 @@ def _held_throughout(pod: PodUsage, held: DeviceUsage) -> Usage:
 
 
 def _devices(tracks: Iterable[Track]) -> list[DeviceUsage]:
-    """One for each card or slice, though a restarted exporter may have labelled it in several ways."""
+    """Returns each card or slice once, though a restarted exporter may have labelled it in several ways."""
     parts: dict[tuple[str, str, str], list[DeviceUsage]] = defaultdict(list)
     for track in tracks:
         if device := track.device:
@@ -142,7 +142,7 @@ def _seen(usage: Usage) -> NDArray[np.bool_]:
 
 
 def _running(usage: Usage, devices: list[DeviceUsage], runs_now: bool, window: Window) -> Usage:
-    """Running seconds inside the window. A GPU in use fills a gap; any GPU stands in for no other sign."""
+    """Returns running seconds. A busy GPU fills a gap, and with no other sign any GPU sample counts."""
     known = _SECONDS in usage.series
     parts = [Usage(usage.first_bucket, {_SECONDS: usage.series[_SECONDS].copy()})] if known else []
     for held in devices:
@@ -162,7 +162,7 @@ def _running(usage: Usage, devices: list[DeviceUsage], runs_now: bool, window: W
 
 
 def _in_use_unsampled(device: Usage, container: Usage, runs_now: bool) -> NDArray[np.bool_]:
-    """Where a device was in use and its container has no samples, unless its series only lingers."""
+    """Marks where a device was in use and its container has no samples, unless its series only lingers."""
     unsampled = np.isnan(container.over(_SECONDS, device.first_bucket, device.last_bucket))
     if not unsampled.any():
         return unsampled
@@ -176,7 +176,7 @@ def _in_use_unsampled(device: Usage, container: Usage, runs_now: bool) -> NDArra
 
 
 def _start_missed(usage: Usage, record: PodRecord, status: Json, metrics_begin: int) -> bool:
-    """By the API server's start time; else if its samples begin where all do, as at the end of retention."""
+    """Says whether the start was not sampled, by the pod's start time or else by where all samples begin."""
     if started := dig(status, "state", "running", "startedAt"):
         bucket = bucket_of(datetime.fromisoformat(started).timestamp())
         if bucket <= usage.last_bucket:
@@ -185,7 +185,7 @@ def _start_missed(usage: Usage, record: PodRecord, status: Json, metrics_begin: 
 
 
 def _clipped(device: Usage, running: Usage, window: Window) -> Usage:
-    """The exporter can go on naming a pod for half an hour after it ended."""
+    """Cuts a device's usage to its pod's life. The exporter can name a pod for half an hour longer."""
     seconds = running.over(_SECONDS, device.first_bucket, device.last_bucket + 1)
     ran = seconds[:-1] > 0
     series: dict[Metric, Array] = dict(device.series)
@@ -203,7 +203,7 @@ def _clipped(device: Usage, running: Usage, window: Window) -> Usage:
 
 
 def _oom_kill(status: Json, size: Size | None, window: Window) -> Usage:
-    """The API server remembers the last kill, which matters most for a container too brief to be sampled."""
+    """Takes the last OOM kill from the API server, which knows it even if the container was not sampled."""
     ended = last_termination(status)
     if ended.get("reason") != "OOMKilled":
         return Usage()

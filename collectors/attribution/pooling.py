@@ -38,7 +38,7 @@ def pool_runs(
     by_labels: Sequence[str],
     records: Sequence[PodRecord],
 ) -> dict[Ref, tuple[str, Pool]]:
-    """The entry's name for each top owner that is pooled. `runs` has each top owner's labels."""
+    """Returns the entry's name for each top owner that is pooled. `runs` has each top owner's labels."""
     groups: dict[Ref, _Group] = defaultdict(_Group)  # by kind and the entry's name
     unlabelled: dict[str, dict[str, str | None]] = defaultdict(dict)  # by kind: each name, and its task
     for ref, labels in runs.items():
@@ -95,7 +95,7 @@ def _join_hand_named(groups: dict[Ref, _Group], view: ClusterView, records: Sequ
 
 
 def _program(ref: Ref, view: ClusterView, recorded: Sequence[Fingerprint]) -> frozenset[tuple[str, str]]:
-    """The image and command of each of the run's containers that states one."""
+    """Returns the image and command of each of the run's containers that states one."""
     present = [fingerprint_of(container, view.inventory.objects[ref]) for container in view.containers(ref)]
     return frozenset(
         (found.image, found.command) for found in present or recorded if found.command is not None
@@ -103,7 +103,7 @@ def _program(ref: Ref, view: ClusterView, recorded: Sequence[Fingerprint]) -> fr
 
 
 def started_by(ref: Ref, labels: Mapping[str, str], view: ClusterView) -> BarePods | None:
-    """The tool that started a pod with no owner. A name alone is no sign of a task that restarts for ever."""
+    """Finds the tool that started an ownerless pod. By name alone, one that always restarts is no task."""
     tools = kind.bare_pods if (kind := view.kinds.get(ref[0])) else ()
     restarts = dig(view.inventory.objects.get(ref), "spec", "restartPolicy") == "Always"
     labelled = (tool for tool in tools if _task(tool, labels))
@@ -114,13 +114,13 @@ def started_by(ref: Ref, labels: Mapping[str, str], view: ClusterView) -> BarePo
 
 
 def _task(tool: BarePods, labels: Mapping[str, str]) -> str | None:
-    """The values of the tool's labels, spelt as in a pod's name; None if one is missing."""
+    """Returns the values of the tool's labels, spelt as in a pod's name, or None if one is missing."""
     values = [labels.get(label_name(key), "") for key in tool.labels]
     return re.sub(r"[^a-z0-9]+", "-", "-".join(values).lower()) if all(values) else None
 
 
 def _pool_names(tasks: Mapping[str, str | None]) -> dict[str, str]:
-    """Each name's stem. Labels are often lost with a pod, so it takes its siblings' task if they agree."""
+    """Returns each name's stem. A pod whose labels are lost takes its siblings' task, if they agree."""
     found = stems(tasks)
     known: dict[str, set[str]] = defaultdict(set)
     for name, task in tasks.items():

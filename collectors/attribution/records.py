@@ -52,7 +52,7 @@ def records_of(
 
 
 def _with_container(track: Track, view: ClusterView) -> Track:
-    """A GPU's series that names none of its pod's containers is about the one that holds a GPU."""
+    """Gives a GPU's series that names none of its pod's containers to the container that holds a GPU."""
     containers = view.containers(("Pod", track.pod)) if track.device or not track.container else []
     holders = [container.name for container in containers if container.size().gpu]
     known = any(container.name == track.container for container in containers)
@@ -102,13 +102,13 @@ def _record(
 
 
 def run_fingerprint(owner: Ref, container: str, role: str | None, view: ClusterView) -> Fingerprint | None:
-    """From the owner, which is what gets submitted. Operators add arguments and variables to its pods."""
+    """Fingerprints a run by its owner, since operators add arguments and variables to its pods."""
     template = view.container(owner, container, role)
     return fingerprint_of(template, view.inventory.objects[owner]) if template else None
 
 
 def _role(chain: Sequence[Ref], container: str, labels: Mapping[str, str], view: ClusterView) -> str | None:
-    """Inside a wrapper, it is the role in the wrapped object or, if that has no roles, its name."""
+    """Finds a pod's role. In a wrapper it is the role in the wrapped object, or else that object's name."""
     roles = {found.role for found in view.containers(chain[-1]) if found.role and found.name == container}
     top = view.kinds.get(chain[-1][0])
     wrapped = top is not None and top.wraps and len(chain) > 1

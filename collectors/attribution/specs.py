@@ -7,7 +7,7 @@ from models.values import Json, dig
 
 
 def command_of(container: ContainerRef) -> ContainerCommand:
-    """The image, arguments and variables. A KServe model's runtime and format count as arguments."""
+    """Returns the image, arguments and variables. A KServe model's runtime and format count as arguments."""
     spec = container.spec
     runtime = (spec.get("runtime"), dig(spec, "modelFormat", "name"))  # KServe
     words = (*(spec.get("command") or ()), *(spec.get("args") or ()), *filter(None, runtime))
@@ -24,7 +24,7 @@ def command_of(container: ContainerRef) -> ContainerCommand:
 
 
 def owner_fields(document: Json | None, container: ContainerRef | None) -> dict[str, str]:
-    """The plain values beside and above a container's template, such as `rayStartParams.num-cpus`."""
+    """Returns the plain values beside and above a container's template, such as `rayStartParams.num-cpus`."""
     if document is None or container is None:
         return {}
     path = container.resources_path if container.pod_spec_path is None else container.pod_spec_path[:-1]

@@ -147,7 +147,7 @@ def _lifecycle(group: WorkloadParts, view: ClusterView) -> Lifecycle:
 
 
 def _age(history: ContainerHistory, view: ClusterView) -> tuple[object, ...]:
-    """Oldest first. A pod that exists and has no usage yet is the newest of all."""
+    """Sorts pods oldest first. A pod that exists and has no usage yet is the newest of all."""
     document = view.inventory.objects.get(("Pod", history.record.pod))
     usage, created = history.pod.usage, dig(document, "metadata", "creationTimestamp") or ""
     active = document is not None and not is_finished(document)
@@ -169,7 +169,7 @@ def _current(
     nodes: Mapping[str, Node],
     inherits: bool,
 ) -> Size:
-    """What the next pod will ask for: by the owner's template, or else as its newest pod did."""
+    """Returns what the next pod will ask for: by the owner's template, or else as its newest pod did."""
     sizes = [history.record.size for history in histories if history.record.size]
     stated = template is not None and (
         template.pod_spec_path is not None or bool(template.resources) or not sizes
@@ -199,7 +199,7 @@ def _current(
 
 
 def _merged_size(own: Size, pod: Size) -> Size:
-    """The owner's values, and its newest pod's for those that it leaves to a runtime."""
+    """Returns the owner's values, and its newest pod's for those that it leaves to a runtime."""
     inherited = {name: value for name, value in pod if getattr(own, name) is None}
     for request, limit in (
         ("cpu_request_cores", "cpu_limit_cores"),
@@ -220,7 +220,7 @@ def _gpu_seen(pod: PodUsage) -> Gpu:
 def _replicas(
     group: WorkloadParts, template: ContainerRef | None, live: list[Ref], view: ClusterView
 ) -> int | None:
-    """How many pods are wanted now; None if that cannot be told."""
+    """Returns how many pods are wanted now, or None if that cannot be told."""
     objects = view.inventory.objects
     active = sum(map(view.is_active, live))
     if group.ref[0] not in view.inventory.listed_kinds:

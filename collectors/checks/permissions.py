@@ -68,7 +68,7 @@ def check_namespace_rights(api: Groups, namespace: str, inventory: Inventory) ->
 
 
 def check_dra_rights(api: Groups, namespace: str, inventory: Inventory) -> Iterator[Check]:
-    """Only where a pod has a claim."""
+    """Checks the rights to read DRA objects, but only where a pod has a claim."""
     versions, dra = api.versions(DRA_GROUP, DRA_VERSIONS), inventory.constraints.dra
     if not (versions and any(dig(item, "spec", "resourceClaims") for item in inventory.objects.values())):
         return

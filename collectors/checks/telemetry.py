@@ -87,7 +87,7 @@ class TelemetryChecks:
         return self._ok("kube-state-metrics", detail)
 
     def _dropped_metrics(self) -> Iterator[Check]:
-        """Managed services keep only a list of kube-state-metrics' series. Names those that are missed."""
+        """Names the kube-state-metrics series that are missed, as a managed service keeps only some."""
         owned = self._index.series([names.POD_OWNER])
         job_pods = {pod_and_container(labels)[0] for labels in owned if labels.get("owner_kind") == "Job"}
         running = {key.pod for key in self._reader.latest(names.WORKING_SET)}
@@ -145,7 +145,7 @@ class TelemetryChecks:
             yield self._ok("GPU signals", f"Activity and framebuffer use are there.{more}")
 
     def _gpus_seen(self, view: ClusterView) -> Check:
-        """Over the pods that ran in the window, and those that run now."""
+        """Checks that DCGM shows the GPUs of the pods that ran in the window or run now."""
         ran = {pod_and_container(labels)[0] for labels in self._index.series(names.WORKING_SET)}
         requested: dict[str, int] = defaultdict(int)
         for key, container in read_facts(self._reader).containers.items():
@@ -204,7 +204,7 @@ class TelemetryChecks:
             )
 
     def _span(self, family: names.MetricNames) -> tuple[int, int] | None:
-        """The first and last bucket with samples, from a look at each hour and at the window's end."""
+        """Finds the first and last bucket with samples, by a look at each hour and at the window's end."""
         end = int(self._window.end)
         start = (
             end - int(max(self._window.seconds, _LOOK_BACK_DAYS * DAY_SECONDS)) // HOUR_SECONDS * HOUR_SECONDS

@@ -37,7 +37,7 @@ _HIDDEN_METRICS = Finding(
 
 
 def collect_demo(namespaces: Sequence[str], window: Window, days_ago: float = 0) -> Collection:
-    """No namespaces means all. `days_ago` gives the workloads as they were set up then, for past reports."""
+    """Reads those namespaces of the demo, or all if none is given, as they were set up `days_ago`."""
     specs = load_workloads(days_ago)
     known = list(dict.fromkeys(spec.namespace for spec in specs))
     if unknown := [name for name in namespaces if name not in known]:
@@ -120,7 +120,7 @@ def _gaps(load: TypicalUsage, window: Window) -> Iterator[Finding]:
 
 
 def _nodes(specs: list[DemoWorkload], visible: Sequence[str]) -> tuple[Node, ...]:
-    """Each node with the pods that hold a GPU on it now."""
+    """Returns each node with the pods that hold a GPU on it now."""
     occupants: dict[str, list[BoundPod]] = {name: [] for name in hardware.MACHINES}
     for spec in specs:
         size, named = spec.size, spec.namespace in visible

@@ -99,7 +99,7 @@ def constraints(namespace: str, queued: bool) -> Constraints:
 
 
 def gpu_quotas(namespaces: Iterable[str], queued: Container[str]) -> GpuQuotas:
-    """The same objects as `constraints` gives, across these namespaces."""
+    """Returns the same objects as `constraints` gives, across these namespaces."""
     own, shared = [constraints(name, name in queued) for name in namespaces], constraints("", queued=False)
     return GpuQuotas(
         resource_quotas=tuple(quota for rules in own for quota in rules.resource_quotas or ()),

@@ -96,13 +96,13 @@ def _with_gap(series: dict[Metric, Array], load: TypicalUsage, ages: Ages) -> di
 
 
 def _activity(load: TypicalUsage, ages: Ages) -> Array:
-    """From 0 to 1: the daily cycle, and nothing while idle."""
+    """Returns the load from 0 to 1, which follows the daily cycle and is 0 while idle."""
     night = (1 - np.cos(2 * np.pi * ages / BUCKETS_PER_DAY)) / 2
     return np.where(ages < load.idle_hours * BUCKETS_PER_HOUR, 0.0, 1 - load.daily_swing * night)
 
 
 def _noise(seed: str, ages: Ages, depth: float) -> Array:
-    """From `1 - depth` to 1. A hash of the age (SplitMix64), as a generator would depend on the length."""
+    """Hashes each age (SplitMix64) to between `1 - depth` and 1. A generator would depend on the length."""
     mixed = (ages.astype(np.uint64) + np.uint64(zlib.crc32(seed.encode()))) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

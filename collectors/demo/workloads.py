@@ -101,7 +101,7 @@ class DemoWorkload(Value):
         return self.model_copy(update={**dict(self.earlier or {}), "earlier": None})
 
     def as_of(self, days_ago: float) -> "DemoWorkload":
-        """With its change of size that much more recent, or still to come."""
+        """Returns the workload as it was then, when its change of size was more recent or still to come."""
         if not (self.earlier and self.replaced_days_ago):
             return self
         if self.replaced_days_ago <= days_ago:
@@ -110,7 +110,7 @@ class DemoWorkload(Value):
 
 
 def load_workloads(days_ago: float) -> list[DemoWorkload]:
-    """The workloads that existed so many days before the end of the demo's history."""
+    """Returns the workloads that existed so many days before the end of the demo's history."""
     document = tomllib.loads(resources.files("collectors.demo").joinpath("workloads.toml").read_text("utf-8"))
     own = map(DemoWorkload.model_validate, document["workloads"])
     return [spec.as_of(days_ago) for spec in own if spec.until_days_ago < days_ago <= spec.since_days_ago]

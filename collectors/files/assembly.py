@@ -97,7 +97,7 @@ def _trace(pod: str, streams: Sequence[Stream]) -> Trace:
 
 
 def _current(traces: Sequence[Trace], pods: Sequence[PodUsage]) -> Size:
-    """What the newest rows ask for. Only the cost operator's have requests and limits."""
+    """Returns what the newest rows ask for. Only the cost operator's have requests and limits."""
 
     def latest(signal: Signal) -> float | None:
         times, _, values = pooled(containers(traces), signal)
@@ -123,7 +123,7 @@ def _gpu(pods: Sequence[PodUsage]) -> Gpu | None:
 
 
 def _held_at_once(pod: PodUsage) -> int:
-    """A move from one card to another shows both in a bucket or two, so a count must last for three."""
+    """Counts a pod's GPUs. A move shows two cards for a bucket or two, so a count must last for three."""
     reporting: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(pod.usage.length, dtype=bool))
     for used in pod.devices:
         for metric in (Metric.GPU_PEAK, Metric.GPU_MEMORY_PEAK):
@@ -139,7 +139,7 @@ def _held_at_once(pod: PodUsage) -> int:
 
 
 def _card_changes(traces: Sequence[Trace]) -> tuple[Change, ...]:
-    """Shares of one card say little about another, so sizing must know when the card changed."""
+    """Finds when the card changed, since shares of one card say little about another."""
     spans: dict[str, tuple[float, float]] = {}
     for trace in traces:
         for device, samples in trace.devices.items():
@@ -159,7 +159,7 @@ def format_time(moment: float) -> str:
 
 
 def older_rows(streams: Sequence[Stream], older: Window, window: Window) -> Iterator[Finding]:
-    """For the report. `older` runs from just before the first sample to the window's start."""
+    """Tells the report of the rows in `older`, which runs from the first sample to the window's start."""
     counts = [(stream.key, len(stream.samples.within(older).times)) for stream in streams]
     if not (total := sum(count for _, count in counts)):
         return
@@ -174,7 +174,7 @@ def older_rows(streams: Sequence[Stream], older: Window, window: Window) -> Iter
 
 
 def older_peaks(streams: Sequence[Stream], older: Window, window: Window) -> Iterator[Finding]:
-    """For one workload, counting its pods that ended before the window too."""
+    """Names a workload's higher peaks before the window, even in pods that had ended by then."""
     for signal, name, per_mib in _PEAKS:
         before, moment = _peak(streams, signal, older)
         if before > 0 and before > (since := _peak(streams, signal, window)[0]):
@@ -190,7 +190,7 @@ def _cover_all(older: Window, window: Window) -> str:
 
 
 def _peak(streams: Sequence[Stream], signal: Signal, window: Window) -> tuple[float, float]:
-    """The value and its time; zeros if there is none."""
+    """Returns the highest value and its time, or zeros if there is none."""
     peak = 0.0, 0.0
     for samples in (stream.samples.within(window) for stream in streams):
         if signal in samples.values and len(row := np.nan_to_num(samples.values[signal])):
@@ -199,7 +199,7 @@ def _peak(streams: Sequence[Stream], signal: Signal, window: Window) -> tuple[fl
 
 
 def disagreements(streams: Sequence[Stream], window: Window) -> Iterator[Finding]:
-    """For one workload. The higher value suits the larger of two replicas, but not two GPUs of one pod."""
+    """Names a workload's conflicting rows. The higher value suits two replicas, but not two GPUs of a pod."""
     first: dict[bool, float] = {}
     for signal, times in _clashes(streams):
         if len(inside := times[(times > window.start) & (times <= window.end)]):
@@ -221,7 +221,7 @@ def disagreements(streams: Sequence[Stream], window: Window) -> Iterator[Finding
 
 
 def _clashes(streams: Sequence[Stream]) -> Iterator[tuple[Signal, Array]]:
-    """Within each file, and between the files that have the same pod and GPU."""
+    """Yields the times of conflicting rows, within each file and between files of the same pod and GPU."""
     alike: dict[object, list[Stream]] = defaultdict(list)
     for stream in streams:
         yield from stream.clashes.items()

@@ -43,7 +43,7 @@ def where(values: Strings, chosen: Mask) -> Strings:
 
 
 def trimmed(text: Strings) -> Strings:
-    """Also with one spelling for an accented letter, a wide digit or a fixed space."""
+    """Strips spaces, and gives one spelling to an accented letter, a wide digit or a fixed space."""
     if not pc.all(pc.string_is_ascii(text)).as_py():
         encoded = pc.replace_substring_regex(text, r"[\x{200b}\x{2060}\x{ad}]", "").dictionary_encode()
         normal = [unicodedata.normalize("NFKC", cell) for cell in encoded.dictionary.to_pylist()]
@@ -52,7 +52,7 @@ def trimmed(text: Strings) -> Strings:
 
 
 def distinct(text: Strings) -> tuple[Strings, NDArray[np.int32]]:
-    """The different values, and for each cell its place among them."""
+    """Returns the different values, and for each cell its place among them."""
     encoded = text.unify_dictionaries() if pa.types.is_dictionary(text.type) else pc.dictionary_encode(text)
     if isinstance(encoded, pa.ChunkedArray):
         chunks = encoded.chunks  # they share one dictionary
@@ -65,7 +65,7 @@ def matches(text: Strings, pattern: str) -> Mask:
 
 
 def to_numpy(array: Any, dtype: type[np.generic]) -> NDArray[Any]:
-    """A view of an array of numbers with no nulls. pyarrow's own conversion would import pandas."""
+    """Views an array of numbers with no nulls as numpy's. pyarrow's own conversion would import pandas."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     if not len(array):

@@ -149,7 +149,7 @@ class Header:
 
 
 def normalized(name: str) -> str:
-    """`CPU cores`, `cpuCores` and `cpu_cores` are one name."""
+    """Spells a column's name so that `CPU cores`, `cpuCores` and `cpu_cores` are equal."""
     return re.sub(r"[^a-z0-9]", "", name.lower().replace("%", "percent"))
 
 
@@ -162,7 +162,7 @@ _NAMES = {
 
 
 def header_of(cells: Sequence[str]) -> Header | None:
-    """The format that a row of names belongs to, if one of them is a measure. It may still lack a column."""
+    """Finds the format of a row of names, if one of them is a measure. It may still lack a column."""
     for file_format in FORMATS:
         found = (_column(position, cell, _NAMES[file_format.name]) for position, cell in enumerate(cells))
         columns = tuple(column for column in found if column)
@@ -172,7 +172,7 @@ def header_of(cells: Sequence[str]) -> Header | None:
 
 
 def _plain_header(cells: Sequence[str]) -> Header | None:
-    """Another spelling counts only where no column has that meaning yet."""
+    """Reads a plain header. Another spelling counts only where no column has that meaning yet."""
     found = [_column(position, cell, _NAMES[PLAIN.name]) for position, cell in enumerate(cells)]
     names = {column.name for column in found if column}
     for position, cell in enumerate(cells):

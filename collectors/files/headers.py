@@ -51,7 +51,7 @@ class TableStart:
 
 
 def find_start(name: str, first_block: str, columns: str | None) -> TableStart:
-    """`columns` stands in for a header that is absent or names no known format."""
+    """Finds the header. `columns` stands in for one that is absent or names no known format."""
     lines = first_block.split("\n", MAX_PREAMBLE_LINES)[:MAX_PREAMBLE_LINES]
     lacking: tuple[int, Header] | None = None
     for number, delimiter, cells in _splits(lines):
@@ -91,7 +91,7 @@ def _splits(lines: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _check_distinct(name: str, number: int, header: Header) -> None:
-    """nvidia-smi repeats a field that was asked for twice, with the same value."""
+    """Refuses a repeated column, except from nvidia-smi, which repeats a field that is asked for twice."""
     column, count = Counter(column.name for column in header.columns).most_common(1)[0]
     if count > 1 and header.format.name != "nvidia-smi":
         fix = "Remove or rename all but one."

@@ -55,7 +55,7 @@ class NumberReader:
         self._decimal = next(iter(self._marks)) if len(self._marks) == 1 else None
 
     def read(self, cells: Cells, units: Mapping[str, float], unit: str) -> Array:
-        """In the measure of `units`, where `unit` is that of a bare number. A missing value is NaN."""
+        """Converts the cells by `units`, where a bare number is in `unit`. A missing value is NaN."""
         with contextlib.suppress(pa.ArrowInvalid):
             if self._decimal == "point":
                 return _floats(cells.text) * units[unit]
@@ -85,7 +85,7 @@ class NumberReader:
         return numbers[places]
 
     def _uses_comma(self, digits: Strings, fits: Mapping[Decimal, Mask]) -> tuple[Mask, Mask]:
-        """The values to read with a decimal comma, and those that cannot be decided."""
+        """Returns the values to read with a decimal comma, and those that cannot be decided."""
         comma, ambiguous = fits["comma"] & ~fits["point"], matches(digits, _AMBIGUOUS)
         if self._decimal:
             return comma | (ambiguous & (self._decimal == "comma")), np.zeros_like(ambiguous)
@@ -108,7 +108,7 @@ def _marks_shown(text: Strings) -> set[Decimal]:
 
 
 def _digits(values: Strings) -> Strings:
-    """Without the unit, spaces between groups, and the quotes that keep a spreadsheet from converting it."""
+    """Strips the unit, spaces between groups, and the quotes that keep a spreadsheet from converting it."""
     bare = pc.utf8_trim(pc.replace_substring(values, "\u2212", "-"), "'\"=")
     bare = pc.replace_substring_regex(bare, _UNIT, "")
     if matches(bare, _SPACED_GROUP).any():
@@ -131,7 +131,7 @@ def _floats(text: Strings) -> Array:
 
 
 def looks_cut(cell: str, above: str) -> bool:
-    """Whether the last cell of an unfinished line stops short of its closing bracket, exponent or unit."""
+    """Says whether an unfinished line's last cell stops short of its closing bracket, exponent or unit."""
     if cell.startswith("["):
         return not cell.endswith("]")
     if re.search(r"^[+-]$|\d[eE][+-]?$", cell):

@@ -99,7 +99,7 @@ def _add_measure(
 
 
 def _drop_cut_row(table: Table) -> None:
-    """A last line with no newline is kept, unless its last cell shows that the writer was interrupted."""
+    """Drops a last line with no newline if its last cell shows that the writer was interrupted."""
     last = next((column for column in table.columns if column.position == table.header.width - 1), None)
     if not table.unfinished or last is None or len(table.columns[last].lines) < 2:
         return

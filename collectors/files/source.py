@@ -42,7 +42,7 @@ def read_files(
     end: float | None = None,
     by_default: bool = False,
 ) -> Collection:
-    """With no `end` the window ends at the last sample, and with no `seconds` it begins at the first.
+    """Reads the files. With no `end` the window ends at the last sample; with no `seconds` it holds all.
 
     `by_default` means that the user did not choose `seconds`, and so is told what they leave out.
     """
@@ -105,7 +105,7 @@ def _in_namespaces(streams: list[Stream], namespaces: Sequence[str]) -> list[Str
 
 
 def _extent(streams: Sequence[Stream]) -> tuple[float, float, list[float]]:
-    """The first and last times, and the outliers beyond them, which would move the window off the data."""
+    """Returns the first and last times, and the outliers that would move the window off the data."""
     times = np.sort(np.concatenate([stream.samples.times for stream in streams]))
     few = min(_MOST_OUTLIERS, max(int(_MOST_OUTLIER_SHARE * len(times)), int(len(times) >= 5)))
     breaks = np.flatnonzero(np.diff(times) > _OUTLIER_SECONDS) + 1

@@ -74,7 +74,7 @@ def streams_of(rows: Rows, kinds: Mapping[str, Kind], gpu_model: str | None) -> 
 
 
 def _clashes(rows: Rows, part: NDArray[np.intp], values: Mapping[Signal, Array]) -> dict[Signal, Array]:
-    """Rows that look like copies may be those of equally busy GPUs, if a column of the file is not read."""
+    """Finds conflicting rows. If a column is not read, even copies may be those of equally busy GPUs."""
     return {
         signal: series.clashes(rows.times[part], row, copies=bool(rows.unread) and signal in GPU_SIGNALS)
         for signal, row in values.items()
@@ -82,7 +82,7 @@ def _clashes(rows: Rows, part: NDArray[np.intp], values: Mapping[Signal, Array])
 
 
 def _named(labels: Mapping[str, str], kind: str) -> WorkloadKey:
-    """An nvidia-smi log's GPUs get their names later, once every file is read."""
+    """Makes the key from the row's names. The GPUs of an nvidia-smi log are named once all files are read."""
     return WorkloadKey(
         labels.get("namespace") or DEFAULT_NAMESPACE,
         kind,
@@ -93,7 +93,7 @@ def _named(labels: Mapping[str, str], kind: str) -> WorkloadKey:
 
 
 def _owner(labels: Mapping[str, str], spellings: Mapping[str, str]) -> WorkloadKey:
-    """The operator names a workload only for the kinds that it knows. Others have an owner, or only a pod."""
+    """Makes the key from the operator's workload, or for a kind that it does not know, the owner or pod."""
     container = labels.get("container", DEFAULT_CONTAINER)
     if "workload" in labels:
         kind, name = labels.get("workload_type", PLAIN_KIND), labels["workload"]
@@ -118,7 +118,7 @@ def _device(labels: Mapping[str, str], gpu_model: str | None) -> Device:
 
 
 def _complete_names(rows: Rows) -> None:
-    """A card in trouble prints `[Unknown Error]` for its name or its UUID, but keeps its index."""
+    """Fills in by its index the name or UUID for which a card in trouble printed `[Unknown Error]`."""
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for labels in rows.labels:
         for name, value in labels.items():
@@ -131,7 +131,7 @@ def _complete_names(rows: Rows) -> None:
 
 
 def _number_gpus(rows: Rows) -> None:
-    """A log with no field that tells GPUs apart still lists them in the same order in each poll."""
+    """Numbers the GPUs of a log that has no field to tell them apart, by their order in each poll."""
     identifiers = (labels.get(name, "") for labels in rows.labels for name in ("gpu", "uuid", "bus"))
     if not all(map(_ABSENT.fullmatch, identifiers)):
         return
@@ -154,7 +154,7 @@ def _number_gpus(rows: Rows) -> None:
 
 
 def name_gpus(streams: Sequence[Stream]) -> list[Stream]:
-    """`gpu-0` by its index. GPUs that would share a name add their host, their UUID or their file."""
+    """Names each GPU by its index, as `gpu-0`. Those that would share a name add their host, UUID or file."""
     gpus = _gpus([stream for stream in streams if stream.key.kind == GPU_KIND and not stream.key.name])
     parts = [_name_parts(gpu[0], number) for number, gpu in enumerate(gpus, start=1)]
     names = [""] * len(gpus)
@@ -178,7 +178,7 @@ def _name_parts(stream: Stream, number: int) -> tuple[str, ...]:
 
 
 def _gpus(streams: Sequence[Stream]) -> list[list[Stream]]:
-    """Without a UUID, logs of one host and index are one GPU's, as after a rotation, unless they differ."""
+    """Groups streams by GPU. With no UUID, logs of one host and index are one GPU's unless they differ."""
     by_position: dict[object, list[list[Stream]]] = defaultdict(list)
     for stream in streams:
         device = _device_of(stream)
@@ -193,7 +193,7 @@ def _gpus(streams: Sequence[Stream]) -> list[list[Stream]]:
 
 
 def _differ(one: Stream, other: Stream) -> bool:
-    """Whether two files give different values for the same stretch of time."""
+    """Says whether two files give different values for the same stretch of time."""
     first, second = one.samples, other.samples
     start, end = max(first.times[0], second.times[0]), min(first.times[-1], second.times[-1])
     if one.file == other.file or start > end:

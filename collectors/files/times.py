@@ -37,7 +37,7 @@ _FIX = "Write times as 2026-12-01T08:30:00Z, or as epoch seconds."
 
 
 def read_times(cells: Cells, numbers: NumberReader, order: DateOrder | None) -> Array:
-    """NaN for a number or a date that lies outside 1980 to 2200."""
+    """Returns epoch seconds, and NaN for a number or a date that lies outside 1980 to 2200."""
     seconds = _iso(cells.text)
     if seconds is None:
         numeric = matches(cells.text, _NUMBER)
@@ -67,7 +67,7 @@ def _iso(text: Strings) -> Array | None:
 
 
 def _epochs(cells: Cells, numbers: NumberReader) -> Array:
-    """Seconds, milliseconds, microseconds or nanoseconds, or a spreadsheet's days: the ranges lie apart."""
+    """Reads seconds down to nanoseconds, or a spreadsheet's days, telling them apart by their range."""
     if (rounded := matches(cells.text, _ROUNDED)).all():
         fix = "Format the column as a whole number in the spreadsheet, and save it again."
         cells.refuse(rounded, "has lost its last digits", fix)
@@ -103,7 +103,7 @@ def _parse_dates(cells: Cells, order: DateOrder | None) -> Array:
 
 
 def _infer_order(cells: Cells, day_first: Array, month_first: Array, year_first: Array) -> DateOrder:
-    """One date that allows a single reading, such as 12/31/26, settles the order for the whole file."""
+    """Settles the order for the whole file by a date that allows a single reading, such as 12/31/26."""
     if not np.isnan(year_first).any():
         fix = "Write the year in full. If it comes last, --date-order dmy or --date-order mdy will do too."
         differs = np.isfinite(year_first) & (year_first != day_first)
@@ -119,13 +119,13 @@ def _infer_order(cells: Cells, day_first: Array, month_first: Array, year_first:
 
 
 def _year_first(text: str) -> float:
-    """Midnight if a two-digit year comes first, NaN if it cannot, and infinity for any other kind of date."""
+    """Reads a two-digit year as first. Gives NaN if it cannot be, and infinity for another kind of date."""
     found = re.fullmatch(r"\D*?(\d\d)(\W+(?:\d\d?|[A-Za-z]+)\W+\d\d?)\D*", text[:40])
     return _day(f"20{found[1]}{found[2]}", "dmy") if found else np.inf
 
 
 def _day(text: str, order: str) -> float:
-    """Midnight, or NaN. `order` matters only where the date does not show it, as dots and month names do."""
+    """Returns midnight, or NaN. `order` matters only for a date with neither dots nor a month's name."""
     numbers = re.findall(r"[0-9]+", text[:40])
     months = [
         _MONTHS.index(word[:3]) + 1 for word in re.findall(r"[a-z]+", text.lower()) if word[:3] in _MONTHS
@@ -161,7 +161,7 @@ def _half_of_day(rest: str) -> float:
 
 
 def _offset(rest: str) -> float:
-    """An offset wins over a name beside it, as in Go's `+0000 UTC`."""
+    """Returns the zone's seconds from UTC. An offset wins over a name beside it, as in Go's `+0000 UTC`."""
     zone = re.sub(r"^\s*[ap]\.?m\b\.?", "", rest.lower()).strip()
     if found := re.fullmatch(r"(?:utc|gmt)?\s*([+-])([01]?[0-9]):?([0-5][0-9])?(?:[\s\[].*)?", zone):
         return (int(found[2]) * HOUR_SECONDS + int(found[3] or 0) * 60) * (1 if found[1] == "+" else -1)

@@ -56,7 +56,7 @@ class KubeClient:
         self._down_since: float | None = None
 
     def wait_out_outages(self, seconds: float) -> None:
-        """From now on, waits that long for a server that is down. For commands that watch a change."""
+        """Waits that long from now on for a server that is down, as a command that watches a change must."""
         self._outage_seconds, self._watching = max(seconds, BRIEF_OUTAGE_SECONDS), True
 
     def get(self, path: str, **query: str | int) -> Json:

@@ -35,7 +35,7 @@ class KubeAccess:
 
 
 def connect(access: KubeAccess, environment: Mapping[str, str]) -> KubeClient | None:
-    """In order: a named kubeconfig or context, a server URL, the in-cluster account, ~/.kube/config."""
+    """Tries in order a named kubeconfig or context, a server URL, the pod's account and ~/.kube/config."""
     load: Callable[[KubeAccess, Any], str | None]  # fills in the configuration, and returns the namespace
     if access.kubeconfig or access.context:
         load = _from_kubeconfig

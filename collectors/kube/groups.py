@@ -30,7 +30,7 @@ class Groups:
     def items(
         self, group: str, versions: Sequence[str], plural: str, namespace: str | None = None
     ) -> tuple[Json, ...] | None:
-        """Empty if the kind is not installed; None if it cannot be read."""
+        """Returns the items: none for a kind that is not installed, and None if they cannot be read."""
         scope = f"/namespaces/{namespace}" if namespace else ""
         for version in self.versions(group, versions):
             if (group, version, plural) in self._absent:

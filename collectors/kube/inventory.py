@@ -42,7 +42,7 @@ class Inventory:
 
 
 def read_cluster_wide(groups: Groups) -> Constraints:
-    """Kueue's and DRA's cluster-wide objects, which are the same for every namespace."""
+    """Reads Kueue's and DRA's cluster-wide objects, which are the same for every namespace."""
     return Constraints(
         cluster_queues=groups.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
         resource_flavors=groups.items(KUEUE, KUEUE_VERSIONS, "resourceflavors"),
@@ -106,7 +106,7 @@ def _add(inventory: Inventory, kind: str, found: tuple[Json, ...] | None) -> Non
 def _read_unknown_owners(
     groups: Groups, namespace: str, inventory: Inventory, kinds: Mapping[str, Kind]
 ) -> None:
-    """Custom kinds that we have no description of can still have owners and an opt-out annotation."""
+    """Reads owners of kinds with no description, which can still have owners and opt-out annotations."""
     tried = set(kinds)
     for _ in range(_MAX_OWNER_DEPTH):
         owners = filter(None, map(owner_reference, inventory.objects.values()))
@@ -131,7 +131,7 @@ def _readings(pods: tuple[Json, ...]) -> dict[tuple[str, str], Reading]:
 
 
 def read_devices(groups: Groups) -> DraObjects:
-    """DeviceClasses and ResourceSlices, which are the same for every namespace."""
+    """Reads DeviceClasses and ResourceSlices, which are the same for every namespace."""
     return DraObjects(
         classes=_by_name(_dra_items(groups, "deviceclasses")),
         published=published_gpus(_dra_items(groups, "resourceslices") or ()),
@@ -139,7 +139,7 @@ def read_devices(groups: Groups) -> DraObjects:
 
 
 def read_claims(groups: Groups, namespace: str, devices: DraObjects) -> DraObjects:
-    """`devices` with the ResourceClaims and the templates of one namespace."""
+    """Adds the ResourceClaims and the templates of one namespace to `devices`."""
     return replace(
         devices,
         claims=_by_name(_dra_items(groups, "resourceclaims", namespace)),
@@ -148,7 +148,7 @@ def read_claims(groups: Groups, namespace: str, devices: DraObjects) -> DraObjec
 
 
 def with_dra_gpus(groups: Groups, nodes: tuple[Node, ...], devices: DraObjects) -> tuple[Node, ...]:
-    """The nodes, each with the cards that ResourceSlices publish for it."""
+    """Returns the nodes, each with the cards that ResourceSlices publish for it."""
     if not devices.published.devices:
         return nodes
     cards = gpus_by_node(devices.published, _dra_items(groups, "resourceclaims"))

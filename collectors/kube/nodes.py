@@ -11,7 +11,7 @@ UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | None:
-    """Every node, or None if this account may not list them. Pods keep their names only in `named`."""
+    """Reads every node, or None if this account may not list them. Pods keep their names only in `named`."""
     listed = client.try_list("/api/v1/nodes")
     if listed is None:
         return None

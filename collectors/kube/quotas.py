@@ -11,7 +11,7 @@ from models.values import Json
 def read_gpu_quotas(
     groups: Groups, namespaces: Collection[str] | None = None, named: bool = False
 ) -> GpuQuotas:
-    """Those in `namespaces`, or else all. Namespaces that were `named` are read singly, as a Role allows."""
+    """Reads the quotas in `namespaces`, or else all. Those `named` are read singly, as a Role allows."""
 
     def manifests(
         group: str, versions: tuple[str, ...], plural: str, singly: bool = False

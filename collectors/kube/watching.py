@@ -68,7 +68,7 @@ class Watch(threading.Thread):
         return _NOT_INSTALLED_SECONDS
 
     def _is_served(self, path: str) -> bool:
-        """Also notes where the watch starts: just before the list, so that nothing falls between the two."""
+        """Says whether the path exists, and starts the watch before the list, so that nothing is missed."""
         try:
             self._version = dig(self._client.get(path, limit=1), "metadata", "resourceVersion")
         except ApiError as error:

@@ -62,7 +62,7 @@ class RangeQuery:
         return (self.end - self.start) // self.step + 1
 
     def steps_within(self, points: int) -> int:
-        """The most steps for which the series that exist in them, times the steps, are at most `points`.
+        """Finds the most steps whose series, times the steps, come to no more than `points`.
 
         A chunk of n steps meets those that exist at once, and its part of those that come and go.
         """
@@ -97,21 +97,21 @@ class Prometheus:
 
     @property
     def identity(self) -> dict[str, str]:
-        """What tells this cluster's metrics from another's. It holds no secret."""
+        """Returns what tells this cluster's metrics from another's. It holds no secret."""
         tenants = (str(value) for name, value in self._transport.headers.items() if is_tenant(name))
         known = {"prometheus": self.url, "cluster_label": "".join(self._cluster), "tenant": next(tenants, "")}
         return {key: value for key, value in known.items() if value}
 
     @property
     def max_pattern_length(self) -> int:
-        """For a list of pods in a selector. In a URL, three must fit in the 4 KiB that proxies allow."""
+        """Limits a list of pods in a selector. In a URL, three must fit in the 4 KiB that proxies allow."""
         return 20_000 if self._transport.can_post else 500
 
     def selector(self, name: str, *matchers: str) -> str:
         return f"{name}{{{','.join((*matchers, *self._cluster))}}}"
 
     def rate_looks_back(self, at: float, namespace: str) -> bool:
-        """Whether rate() counts from the sample before its range, as VictoriaMetrics' does."""
+        """Says whether rate() counts from the sample before its range, as VictoriaMetrics' does."""
         if self._looks_back is None:
             one_point = "rate(vector(time())[1m:5m])"
             self._looks_back = bool(
@@ -124,7 +124,7 @@ class Prometheus:
         return list(dict.fromkeys(warnings))
 
     def series(self, selectors: Sequence[str], window: Window, namespace: str | None) -> list[Labels]:
-        """The labels of what matches, as the server spells them. The index is far faster than samples."""
+        """Lists the labels of what matches, as the server spells them. The index is faster than samples."""
         params = self._params(namespace) | {"match[]": list(selectors)}
         return list(self._api.get_series(_time(window.start), _time(window.end), params) or ())
 
@@ -136,13 +136,13 @@ class Prometheus:
         return list(self._api.custom_query(expression, self._params(namespace) | {"time": at}))
 
     def query_ranges(self, queries: Sequence[RangeQuery], namespace: str) -> list[list[SeriesValues]]:
-        """The reply to each. A series may come several times, once for each chunk of time."""
+        """Returns each query's reply. A series may come several times, once for each chunk of time."""
         chunks = [list(self._chunks(query, namespace)) for query in queries]
         replies = iter(self.run_all(partial(self._fetch, chunk, namespace) for chunk in chain(*chunks)))
         return [[series for _ in own for series in next(replies)] for own in chunks]
 
     def run_all(self, calls: Iterable[Callable[[], T]]) -> list[T]:
-        """The results of calls to the server, a few at a time. The first failure ends them all."""
+        """Makes the calls to the server, a few at a time. The first failure ends them all."""
         pool = ThreadPoolExecutor(self._concurrency)
         try:
             futures = [pool.submit(call) for call in calls]

@@ -37,7 +37,7 @@ class CloudLogin(ABC):
         self._load(host, region, timeout_seconds)
 
     def authorise(self, request: PreparedRequest) -> None:
-        """Call it last: a signature covers the URL and the body."""
+        """Signs the request. Call it last, since a signature covers the URL and the body."""
         try:
             with self._lock:
                 self.secrets = self.secrets | {self._add_credentials(request) or ""}
@@ -181,13 +181,13 @@ def cloud_login(cloud: Cloud, url: str, region: str | None, timeout_seconds: flo
 
 
 def cloud_of(url: str) -> Cloud | None:
-    """Whose managed service an address is. It serves only for advice: a login is never assumed."""
+    """Tells whose managed service an address is. That serves only for advice: a login is never assumed."""
     host = urlsplit(url).hostname or ""
     return next((cloud for cloud, login in _LOGINS.items() if login.hosts.fullmatch(host)), None)
 
 
 def _brief(error: Exception) -> str:
-    """A library's reason on one short line, without anything that may be a secret."""
+    """Returns a library's reason on one short line, without anything that may be a secret."""
     text = error.args[0] if error.args and isinstance(error.args[0], str) else str(error)
     for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
         text = text.replace(secret, "[hidden]")

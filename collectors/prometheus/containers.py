@@ -41,7 +41,7 @@ class ContainerUsage:
 
 
 def read_containers(reader: Reader, memory_limits: Mapping[SeriesKey, float] | None) -> ContainerUsage:
-    """`memory_limits` is None where kube-state-metrics does not give them."""
+    """Reads CPU and memory. `memory_limits` is None where kube-state-metrics does not give them."""
     instances, cache, queue = read_gauges(
         reader,
         Gauge(names.WORKING_SET, lambda _: _MAX_BYTES, Metric.MEMORY_PEAK, labels=("image", "id")),
@@ -62,7 +62,7 @@ def read_containers(reader: Reader, memory_limits: Mapping[SeriesKey, float] | N
 
 
 def counter_range(selected: RangeSelector, reach_seconds: float) -> str:
-    """A bucket and the sample before it, or what was used between two buckets would count in neither."""
+    """Selects a bucket and the sample before it, so that use between two buckets counts in one of them."""
     return f"{selected.selector}[{half_open(max(selected.seconds, _BURST_SECONDS) + reach_seconds)}]"
 
 
@@ -101,7 +101,7 @@ def _share(throttled: Usage, periods: Usage) -> Usage:
 
 
 def _possible(cpu: Usage, memory: Usage | None) -> Usage:
-    """Without impossible rates, and without the rates that a server gives just after a container's end."""
+    """Drops impossible rates, and the rates that a server gives just after a container's end."""
     series = dict(cpu.series)
     impossible = np.logical_or.reduce([(row < 0) | (row > _MAX_CORES) for row in series.values()])
     gone = np.zeros(cpu.length, dtype=bool)
@@ -115,7 +115,7 @@ def _possible(cpu: Usage, memory: Usage | None) -> Usage:
 
 
 def read_failures(reader: Reader) -> SeriesByContainer:
-    """A kill is recorded once, in its own bucket, with the limit that was in force then."""
+    """Reads restarts and OOM kills. A kill is recorded once, in its bucket, with the limit then in force."""
     restarts, last_reason, end_reason, events = reader.read(
         MetricQuery(
             Metric.RESTARTS, names.RESTARTS, _rise, wanted=reader.nonzero_counters(names.RESTARTS, "uid")
@@ -146,7 +146,7 @@ def _rise(selected: RangeSelector) -> str:
 
 
 def _killed(usage: Usage) -> NDArray[np.bool_]:
-    """The reason stays for as long as the pod does, so it counts when it appears and at each restart."""
+    """Marks a kill where the reason appears and at each restart, since the reason stays with the pod."""
     reason = usage.get(Metric.OOM_LIMIT) > 0
     appeared = reason & ~np.concatenate([[False], reason[:-1]])
     return np.asarray(appeared | (reason & (usage.get(Metric.RESTARTS) > 0)))

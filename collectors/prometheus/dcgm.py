@@ -52,7 +52,7 @@ _BUSY_SHARE = 0.05
 
 
 def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Device], Usage]:
-    """By pod, container and device. The container is empty where the exporter does not name it."""
+    """Reads usage by pod, container and device. The container is empty where the exporter names none."""
     most_mib = lru_cache(partial(_most_mib, catalog))
     share = partial(Gauge, ceiling=lambda _: _MAX_SHARE, labels=DEVICE_LABELS)
     activity = partial(share, peak=Metric.GPU_PEAK, mean=Metric.GPU_MEAN)
@@ -104,7 +104,7 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
 
 
 def _may_encode(reader: Reader, catalog: Catalog) -> dict[SeriesKey, None]:
-    """The devices that have a video encoder, or may. Exporters give a series of zeros for the others too."""
+    """Finds the devices that may have a video encoder. Exporters give a series of zeros for the others."""
 
     @lru_cache
     def has_encoder(model_name: str) -> bool:
@@ -116,7 +116,7 @@ def _may_encode(reader: Reader, catalog: Catalog) -> dict[SeriesKey, None]:
 
 
 def _of_device(key: SeriesKey, usage: Usage) -> tuple[tuple[str, str, Device], Usage]:
-    """A slice of no known size has shares that mean nothing, so all of its samples count as dropped."""
+    """Keys usage by device. The shares of a slice of no known size mean nothing, and count as dropped."""
     device = device_of(dict(zip(DEVICE_LABELS, key.extra, strict=True)))
     if (device.profile or device.instance) and not _PROFILE.fullmatch(device.profile or ""):
         device = replace(device, profile=None)
@@ -125,7 +125,7 @@ def _of_device(key: SeriesKey, usage: Usage) -> tuple[tuple[str, str, Device], U
 
 
 def busy_without_pod(prometheus: Prometheus, at: float) -> list[Device]:
-    """Devices at work in the hour before `at` that no pod is named for, across the cluster."""
+    """Finds the devices, across the cluster, that worked in the hour before `at` with no pod named."""
     no_pod = matcher("exported_pod", "=", ""), matcher("pod_name", "=", "")
     busy = " or ".join(
         f"avg_over_time({prometheus.selector(spelling, *no_pod)}[1h]) > {_BUSY_SHARE * unit:g} "
@@ -152,7 +152,7 @@ def device_of(labels: Mapping[str, str]) -> Device:
 
 
 def _with(found: SeriesByContainer, more: list[SeriesByContainer]) -> SeriesByContainer:
-    """The devices that `more` adds to, with all that is known of them."""
+    """Returns the devices that `more` adds to, with all that is known of them."""
     return {key: merge([found.get(key, Usage()), usage]) for key, usage in joined(*more).items()}
 
 

@@ -72,7 +72,7 @@ class MetricSource:
         return found
 
     def identity(self, extra: tuple[str, ...]) -> str:
-        """The labels to group by, so that only copies of one series fall together."""
+        """Returns the labels to group by, so that only copies of one series fall together."""
         present = {label for labels in self.series for label in labels}
         naming = {"exported_namespace", "exported_pod", "exported_container", *self.style, *extra}
         return ", ".join(map(self.written, sorted(naming & present)))
@@ -89,7 +89,7 @@ def _style_of_keys(keys: tuple[str, ...]) -> LabelStyle:
 
 
 def pod_and_container(labels: Labels) -> tuple[str, str]:
-    """The pod and container that a series is about; empty where it names none, or only the exporter."""
+    """Returns a series' pod and container, which are empty where it names none, or only the exporter."""
     _, pod_label, container_label = _style_of_keys(tuple(labels))
     pod, container = labels.get(pod_label, ""), labels.get(container_label, "")
     if not ("UUID" in labels or "uuid" in labels or "gpu" in labels):
@@ -160,7 +160,7 @@ class SeriesIndex:
         return (labels for source in self.sources(metric_names) for labels in source.series)
 
     def mixed_clusters(self) -> list[str]:
-        """The clusters, each as NAME=VALUE, if one metric has series of this namespace from several."""
+        """Lists the clusters as NAME=VALUE, if one metric has series of this namespace from several."""
         for family in (names.WORKING_SET, [names.POD_INFO], names.FRAMEBUFFER):
             for label in CLUSTER_LABELS:
                 values = {labels[label] for labels in self.series(family) if labels.get(label)}
@@ -182,12 +182,12 @@ def namespaces_with_metrics(prometheus: Prometheus, window: Window) -> list[str]
 
 
 def in_both_cases(metric_names: Iterable[str]) -> list[str]:
-    """Each name, and its lower-case form, which AKS's collector writes."""
+    """Returns each name, and its lower-case form, which AKS's collector writes."""
     return list(dict.fromkeys(spelling for name in metric_names for spelling in (name, name.lower())))
 
 
 def mixed_clusters_problem(clusters: list[str]) -> tuple[str, str]:
-    """The cause and the fix, for the report and for `doctor`."""
+    """Returns the cause and the fix, for the report and for `doctor`."""
     return (
         f"Prometheus has this namespace in several clusters ({listed(clusters)}). Their pods are sized "
         "together, and pods of the same name count as one, at the higher use.",
@@ -214,7 +214,7 @@ def list_series(
 def list_label_values(
     prometheus: Prometheus, labels: Sequence[str], selectors: Sequence[str], window: Window
 ) -> set[str]:
-    """The values of those labels in the series that match, across the cluster."""
+    """Returns the values of those labels in the series that match, across the cluster."""
     found: set[str] = set()
     if not _cuts_series(prometheus, None):  # Azure, which does, has label values only for metric names
         try:

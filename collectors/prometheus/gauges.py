@@ -52,7 +52,7 @@ class Gauge:
 
 
 def read_gauges(reader: Reader, *gauges: Gauge) -> list[SeriesByContainer]:
-    """The result of each gauge. Each of its names is read apart, since the unit goes with the name."""
+    """Reads each gauge. Each of its names is read apart, since the unit goes with the name."""
     by_name = [
         [
             replace(gauge, names={name: unit})

@@ -72,7 +72,7 @@ def _read_sizes(reader: Reader, facts: Facts) -> None:
 
 @lru_cache(maxsize=1024)  # the pods of a workload ask for the same
 def _size(amounts: tuple[tuple[str, str, float], ...]) -> Size | None:
-    """From each side, resource and amount. One impossible amount makes the size unknown, not unlimited."""
+    """Makes a Size of the amounts. One impossible amount makes the size unknown, not unlimited."""
     if not all(0 <= amount < 2**63 for _, _, amount in amounts):
         return None
     resources: dict[str, dict[str, str]] = defaultdict(dict)
@@ -98,7 +98,7 @@ def _read_statuses(reader: Reader, facts: Facts) -> None:
 
 @lru_cache(maxsize=4096)  # every pod repeats the same few keys
 def label_name(key: str) -> str:
-    """A Kubernetes label's key as kube-state-metrics spells it, without `label_`."""
+    """Returns a Kubernetes label's key as kube-state-metrics spells it, without `label_`."""
     return re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"[^a-zA-Z0-9_]", "_", key)).lower()
 
 

@@ -24,7 +24,7 @@ _PLACEHOLDERS = frozenset({"", "N/A", "[N/A]", "n/a", "[n/a]", "<none>", "<nil>"
 
 
 def canonical(labels: Mapping[str, str]) -> Labels:
-    """The labels with known names and words in their usual case, and without values such as `N/A`.
+    """Puts known names and words in their usual case, and drops values such as `N/A`.
 
     Values are interned, since each pod repeats its own in two dozen series.
     """
@@ -46,7 +46,7 @@ def canonical(labels: Mapping[str, str]) -> Labels:
 
 @lru_cache(maxsize=1024)  # series of one metric have the same keys
 def _canonical_keys(keys: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The keys in their usual case, and those of them whose values are Kubernetes' own words."""
+    """Returns the keys in their usual case, and those of them whose values are Kubernetes' own words."""
     usual = tuple(map(canonical_key, keys))
     return usual, tuple(key for key in usual if key in _WORD_LABELS)
 

@@ -32,7 +32,7 @@ class Measurements:
 
 
 def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Catalog) -> Measurements:
-    """A finished bucket's values do not depend on the window, so that stored and fresh history agree."""
+    """Reads a namespace. No finished bucket depends on the window, so stored and fresh history agree."""
     prometheus.take_warnings()
     reader = Reader(prometheus, namespace, window)
     facts = read_facts(reader)
@@ -110,7 +110,7 @@ class _GpuHolders:
 
 
 def _by_image(usage: SeriesByContainer, instances: SeriesByContainer) -> Iterator[Track]:
-    """Each bucket goes to the image that ran in it, so that a change of image shows."""
+    """Gives each bucket to the image that ran in it, so that a change of image shows."""
     images: dict[SeriesKey, dict[str, Usage]] = defaultdict(dict)
     named = (((key.of_container, key.extra[0]), seen) for key, seen in instances.items() if key.extra[0])
     for (key, image), seen in merged(named).items():

@@ -12,7 +12,7 @@ def matcher(label: str, operator: str, value: str) -> str:
 
 
 def one_of(values: Iterable[str]) -> str:
-    """A pattern of literals, which servers answer from their index."""
+    """Returns a pattern of literals, which servers answer from their index."""
     return "|".join(_SPECIAL.sub(r"\\\1", value) for value in sorted(values))
 
 
@@ -22,6 +22,6 @@ def duration(seconds: float) -> str:
 
 
 def half_open(seconds: float) -> str:
-    """A range without its left end. Prometheus 2 would count a sample there in two buckets."""
+    """Returns a range without its left end. Prometheus 2 would count a sample there in two buckets."""
     minutes, rest = divmod(max(round(seconds), 1) - 1, 60)
     return f"{minutes}m{rest}s999ms"

@@ -78,7 +78,7 @@ def key_of(labels: Labels, extra: tuple[str, ...] = ()) -> SeriesKey:
 
 
 def merged(parts: Iterable[tuple[K, Usage]]) -> dict[K, Usage]:
-    """One Usage for each key. Copies of a series, as from two scrapers, count once: the higher stands."""
+    """Merges the usage of each key. Copies, as from two scrapers, count once: the higher stands."""
     found: dict[K, Usage] = {}
     more: dict[K, list[Usage]] = defaultdict(list)
     for key, usage in parts:
@@ -95,6 +95,6 @@ def joined(*results: Mapping[K, Usage]) -> dict[K, Usage]:
 def buckets_where(
     found: SeriesByContainer, test: Callable[[Usage], NDArray[np.bool_]]
 ) -> dict[SeriesKey, Buckets]:
-    """For each key that has any, the buckets that pass."""
+    """Returns the buckets that pass the test, for each key that has any."""
     passed = {key: test(usage).nonzero()[0] + usage.first_bucket for key, usage in found.items()}
     return {key: buckets for key, buckets in passed.items() if len(buckets)}

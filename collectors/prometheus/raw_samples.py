@@ -35,12 +35,12 @@ class Turnover:
         self._shares = cache(self._shares_of_series)
 
     def share_at_once(self, source: MetricSource) -> float:
-        """The largest share of an exporter's series that exist at one time. Short jobs make it tiny."""
+        """Returns the largest share of an exporter's series that exist at once. Short jobs make it tiny."""
         shares = self._shares(_family(source), "count({})", _COUNT_STEP_SECONDS)
         return 1 if shares is None else min(sum(float(np.nanmax(row)) for row in shares), 1)
 
     def samples_in_series(self, source: MetricSource) -> float:
-        """The samples in the exporter's average series. Infinite where counting them would cost much."""
+        """Counts the samples in the exporter's average series, or gives infinity if that would cost much."""
         shares = self._shares(_family(source), "count({})", _COUNT_STEP_SECONDS)
         if shares is None or _total(shares) * _COUNT_STEP_SECONDS > _MAX_BRIEF_SECONDS:
             return math.inf
@@ -48,7 +48,7 @@ class Turnover:
         return _total(self._shares(_family(source), daily, DAY_SECONDS) or []) or math.inf
 
     def _shares_of_series(self, family: tuple[str, ...], template: str, step: int) -> list[Array] | None:
-        """An expression's values over the window, divided by the number of series. None without series."""
+        """Divides an expression's values over the window by the number of series, if there are any."""
         sources = self._index.sources(family)
         if not (total := sum(len(source.series) for source in sources)):
             return None
@@ -85,7 +85,7 @@ class RawSamples:
     values: Array
 
     def reduced(self, reduction: OverTime) -> Iterator[SeriesValues]:
-        """What a range query of that reduction would give, with a step for each bucket."""
+        """Yields what a range query of that reduction would give, with a step for each bucket."""
         if not len(self.values):
             return
         starts = run_starts(self.series << 32 | self.buckets)
@@ -110,7 +110,7 @@ class RawSamples:
 def fetch_raw(
     prometheus: Prometheus, namespace: str, selector: str, start: int, end: int, samples: float
 ) -> list[RawSamples]:
-    """The samples after `start`, which is on the grid, up to `end`. About `samples` are expected."""
+    """Returns the samples after `start`, which is on the grid, up to `end`. About `samples` are expected."""
     parts = max(math.ceil(samples / prometheus.max_points), 1)
     length = min(math.ceil((end - start) / parts / BUCKET_SECONDS) * BUCKET_SECONDS, MAX_RANGE_SECONDS)
     spans = pairwise([*range(start, end, length), end])
@@ -131,7 +131,7 @@ def _fetch(prometheus: Prometheus, namespace: str, selector: str, start: int, en
 
 
 def _reduce(function: str, values: Array, starts: NDArray[np.intp]) -> Array:
-    """As in PromQL, a NaN sample is counted, spoils a sum or a mean, and leaves a peak as it is."""
+    """Reduces as PromQL does: a NaN sample is counted, spoils a sum or a mean, and leaves a peak alone."""
     if function == "max":
         return np.fmax.reduceat(values, starts)
     counts = np.diff(starts, append=len(values)).astype(np.float64)

@@ -55,7 +55,7 @@ class Reader:
         self._raw_samples: dict[str, list[RawSamples] | None] = {}  # by selector
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
-        """The result of each query. They are sent together, so that the server is never left waiting."""
+        """Returns each query's result. They are sent together, so that the server is never left waiting."""
         replies: list[tuple[int, MetricSource, Iterable[SeriesValues]]] = []
         planned: list[tuple[int, MetricSource, RangeQuery]] = []
         for position, query in enumerate(queries):
@@ -81,7 +81,7 @@ class Reader:
         return [_only_wanted(merged(found), query) for found, query in zip(parts, queries, strict=True)]
 
     def latest(self, names: MetricNames, labels: tuple[str, ...] = ()) -> dict[SeriesKey, float]:
-        """The values at the window's end, which costs the server next to nothing."""
+        """Returns the values at the window's end, which costs the server next to nothing."""
         values: dict[SeriesKey, float] = {}
         for source in self.index.sources(names):
             for series in self.prometheus.instant(self.selector(source), self.window.end, self.namespace):
@@ -92,7 +92,7 @@ class Reader:
         return values
 
     def nonzero_counters(self, names: MetricNames, instance_label: str) -> dict[SeriesKey, None]:
-        """The containers whose counter was ever above zero. One that is zero at the end never was."""
+        """Finds the containers whose counter was ever above zero. One that is zero at the end never was."""
         now = self.latest(names, (instance_label,))
         keys = self.keys(names, (instance_label,))
         gone = {key.of_container: None for key in keys if key not in now}
@@ -100,13 +100,13 @@ class Reader:
         return positive | {key.of_container: None for key, count in now.items() if count}
 
     def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
-        """For each query, the keys with any sample above zero. Long steps and empty replies make it cheap."""
+        """Finds each query's keys with a sample above zero. Long steps and empty replies make it cheap."""
         positive = OverTime("max", only_positive=True)
         coarse = (replace(query, expression=positive, step_buckets=COARSE_STEP_BUCKETS) for query in queries)
         return [dict.fromkeys(found) for found in self.read(*coarse)]
 
     def interval_seconds(self, names: MetricNames, pod: str | None, bucket: int) -> float | None:
-        """The time between samples, from the raw ones of a pod, or of all pods, around a bucket."""
+        """Returns the time between samples, from the raw ones of a pod, or of all pods, around a bucket."""
         at = min((bucket + 1) * BUCKET_SECONDS, self.window.end)
         for source in self.index.sources(names):
             matchers = [matcher(source.style.pod or "pod", "=", pod)] if pod else []
@@ -119,7 +119,7 @@ class Reader:
         return None
 
     def usual_interval(self, names: MetricNames, found: SeriesByContainer) -> float:
-        """The scrape interval in the middle of the longest series. One job scrapes all of a kind alike."""
+        """Measures the scrape interval in the middle of the longest series. One job scrapes all alike."""
         if not found:
             return USUAL_INTERVAL_SECONDS
         key = max(found, key=lambda key: (found[key].length, key))
@@ -136,7 +136,7 @@ class Reader:
         return {key for source in self.index.sources(names) for key in self._keys(source, labels)}
 
     def _keys(self, source: MetricSource, labels: tuple[str, ...]) -> list[SeriesKey]:
-        """The key of each of a source's series. Most sources are read several times."""
+        """Returns the key of each of a source's series. Most sources are read several times."""
         if (name := (source.written_name, source.style, labels)) not in self._known_keys:
             self._known_keys[name] = [key_of(series, labels) for series in source.series]
         return self._known_keys[name]
@@ -182,7 +182,7 @@ class Reader:
     def _from_raw_samples(
         self, query: MetricQuery, source: MetricSource, requests: list[RangeQuery]
     ) -> Iterator[SeriesValues] | None:
-        """The reply to those range queries, from raw samples. None where the server does it for less."""
+        """Answers those range queries from raw samples, or gives None where the server does it for less."""
         reduction = query.expression
         if not isinstance(reduction, OverTime) or query.step_buckets > 1:
             return None
@@ -211,7 +211,7 @@ class Reader:
             return None
 
     def _spans(self, wanted: Iterable[Buckets | None], step: int) -> Iterator[tuple[int, int, float]]:
-        """The first and last step of a few stretches that cover the buckets, and the seconds in a step."""
+        """Covers the buckets with a few stretches, and yields each one's start, end and seconds in a step."""
         chosen = np.zeros(self.last - self.first + 1, dtype=bool)
         for buckets in wanted:
             chosen[slice(None) if buckets is None else buckets - self.first] = True
@@ -235,12 +235,12 @@ def _filters(query: MetricQuery, source: MetricSource) -> list[str]:
 
 
 def _without_rounding_error(means: Array) -> Array:
-    """To nine decimals. Servers, and we, add samples up in different ways, which moves the last digits."""
+    """Rounds to nine decimals, since servers add samples up in ways that differ in the last digits."""
     return np.asarray(np.rint(means.clip(-1e290, 1e290) * 1e9) / 1e9)
 
 
 def _only_wanted(found: SeriesByContainer, query: MetricQuery) -> SeriesByContainer:
-    """A query covers more pods and time than were wanted. What is kept must not depend on that."""
+    """Drops the pods and buckets that a query covered but that were not wanted."""
     if query.wanted is None:
         return found
     kept = {}
@@ -261,6 +261,6 @@ def _only_wanted(found: SeriesByContainer, query: MetricQuery) -> SeriesByContai
 
 
 def _usual(seconds: float) -> float:
-    """cAdvisor stamps its own samples, so their gaps scatter around the scrape interval."""
+    """Rounds to a common scrape interval, since cAdvisor stamps its own samples and their gaps scatter."""
     nearest = min(_COMMON_INTERVALS, key=lambda usual: abs(math.log(usual / seconds)))
     return nearest if 0.8 <= nearest / seconds <= 1.25 else max(round(seconds), 1)

@@ -10,7 +10,7 @@ from models.usage.buckets import BUCKET_SECONDS, Window
 
 
 def reporting_gpus(prometheus: Prometheus, namespace: str, at: float) -> Counter[str]:
-    """By pod, the devices with a sample of activity that the server does not yet take for stale."""
+    """Counts each pod's devices with a sample of activity that the server does not yet take for stale."""
     reader = Reader(prometheus, namespace, Window(at - BUCKET_SECONDS, at))
     devices = {
         (key.pod, device_of(dict(zip(DEVICE_LABELS, key.extra, strict=True))))

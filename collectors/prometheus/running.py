@@ -80,7 +80,7 @@ def with_running_time(
 
 
 def _cpu_while_running(usage: Usage, slopes: Usage, partly: NDArray[np.bool_]) -> Array:
-    """rate() spreads a short life over the whole bucket; the counter's slope does not."""
+    """Takes the counter's slope in partly run buckets, since rate() spreads a short life over all of one."""
     rate = usage.get(Metric.CPU_MEAN)
     slope = slopes.over(Metric.CPU_MEAN, usage.first_bucket, usage.last_bucket)
     return np.where(partly & ~np.isnan(rate) & np.isfinite(slope) & (slope >= 0), slope, rate)
@@ -100,7 +100,7 @@ def _sampled_flags(usage: Usage) -> Usage:
 
 
 def _unsampled(reader: Reader, sampled: Mapping[str, Usage]) -> dict[SeriesKey, Buckets | None]:
-    """For each pod with a phase, the buckets in which cAdvisor saw none of its containers, or all of them."""
+    """Finds each pod's buckets in which cAdvisor saw none of its containers. None stands for all buckets."""
     wanted: dict[SeriesKey, Buckets | None] = {}
     first, last = reader.first, reader.window.last_bucket
     for key in reader.keys(names.PHASE):
@@ -113,7 +113,7 @@ def _unsampled(reader: Reader, sampled: Mapping[str, Usage]) -> dict[SeriesKey, 
 
 
 def _outside(phase: Usage, flags: Usage | None) -> Usage:
-    """A pod's time in phase Running, without the buckets in which cAdvisor saw it."""
+    """Returns a pod's time in phase Running, without the buckets in which cAdvisor saw it."""
     if flags is None:
         return phase
     seen = flags.over(_SECONDS, phase.first_bucket, phase.last_bucket) == 1

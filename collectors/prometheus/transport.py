@@ -157,7 +157,7 @@ class Transport(requests.Session):
         return token
 
     def _without_secrets(self, text: str) -> str:
-        """A gateway may quote the request's headers back."""
+        """Hides the credentials in a server's text, since a gateway may quote the request's headers back."""
         given = [value for name, value in _headers(self._access.headers).items() if not is_tenant(name)]
         given += self._login.secrets if self._login else ()
         for secret in (self._token(), self._basic, self._access.password, *given):
@@ -229,17 +229,17 @@ class Transport(requests.Session):
 
 
 def is_tenant(header: str) -> bool:
-    """Whether a header picks a tenant of Mimir, Cortex or Thanos. Its value is no secret."""
+    """Says whether a header picks a tenant of Mimir, Cortex or Thanos. Its value is no secret."""
     return header.lower() in ("x-scope-orgid", "thanos-tenant")
 
 
 def _was_cut_off(error: Exception) -> bool:
-    """Whether a connection was made, and broke before the whole reply had come."""
+    """Says whether a connection was made, and broke before the whole reply had come."""
     return caused_by(error, ProtocolError)
 
 
 def _address(access: PrometheusAccess) -> tuple[str, str | None]:
-    """The base URL without credentials, and basic auth from the settings or the URL."""
+    """Returns the base URL without credentials, and basic auth from the settings or the URL."""
     try:
         parts = urlsplit(access.url.strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -53,7 +53,7 @@ def _usage(samples: Samples, window: Window, *, running: bool) -> Usage:
 
 
 def _peak_input(samples: Samples, signal: Signal) -> Array:
-    """CPU read more often than every few minutes is averaged first: its peak is the busiest five minutes."""
+    """Averages CPU that is read more often than every few minutes: its peak is the busiest five minutes."""
     values = samples.values[signal]
     if signal is not Signal.CPU or np.median(samples.seconds) > _BUSIEST_SECONDS / 2:
         return values

@@ -88,12 +88,12 @@ def traces_within(traces: Sequence[Trace], window: Window) -> tuple[Trace, ...]:
 
 
 def run_starts(ordered: NDArray[np.generic]) -> NDArray[np.intp]:
-    """Where each run of equal values begins in a non-empty array."""
+    """Returns where each run of equal values begins in a non-empty array."""
     return np.concatenate(([0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1))
 
 
 def samples_of(times: Array, values: Mapping[Signal, Array], step: float | None = None) -> Samples:
-    """Samples from rows in any order. Of rows with one time the higher value stands, so a copy adds nothing.
+    """Sorts rows into samples. Of rows with one time the higher value stands, so a copy adds nothing.
 
     Each sample stands for the time since the one before it, or for the usual step after a gap.
     """
@@ -112,7 +112,7 @@ def samples_of(times: Array, values: Mapping[Signal, Array], step: float | None 
 
 
 def clashes(times: Array, values: Array, *, copies: bool = False) -> Array:
-    """The times that have two different values, or with `copies` any two."""
+    """Returns the times that have two different values, or with `copies` any two."""
     known = ~np.isnan(values)
     order = np.flatnonzero(known)[np.argsort(times[known], kind="stable")]
     times, values = times[order], values[order]
@@ -121,7 +121,7 @@ def clashes(times: Array, values: Array, *, copies: bool = False) -> Array:
 
 
 def _usual_step(gaps: Array) -> float:
-    """Rows of one poll, such as one for each GPU, may be milliseconds apart: those gaps are no steps."""
+    """Returns the median gap between polls. Rows of one poll may be milliseconds apart, and do not count."""
     between_polls = gaps[gaps >= POLL_SECONDS]
     if len(between_polls) * MOST_IN_POLL * 2 >= len(gaps):
         gaps = between_polls
@@ -129,7 +129,7 @@ def _usual_step(gaps: Array) -> float:
 
 
 def joined(parts: Sequence[Samples], signals: Sequence[Signal], step: float | None = None) -> Samples:
-    """One series from several, with only those signals."""
+    """Joins several series into one, with only those signals."""
     held = [signal for signal in signals if any(signal in part.values for part in parts)]
     if len(parts) == 1:
         return Samples(parts[0].times, parts[0].seconds, {signal: parts[0].values[signal] for signal in held})
@@ -138,7 +138,7 @@ def joined(parts: Sequence[Samples], signals: Sequence[Signal], step: float | No
 
 
 def pooled(parts: Sequence[Samples], signal: Signal) -> tuple[Array, Array, Array]:
-    """The times, seconds and values of every known sample of a signal, in no order."""
+    """Returns the times, seconds and values of every known sample of a signal, in no order."""
     held = [(part.times, part.seconds, part.values[signal]) for part in parts if signal in part.values]
     if not held:
         return np.empty(0), np.empty(0), np.empty(0)

@@ -19,7 +19,7 @@ def traces_of(workload: Workload) -> tuple[Trace, ...]:
 
 
 def _container(usage: Usage) -> Samples:
-    """Each bucket becomes its busiest five minutes, and twice the level that leaves its mean unchanged."""
+    """Turns each bucket into its busiest five minutes, and two more samples that keep its mean."""
     running = np.nan_to_num(usage.get(Metric.RUNNING_SECONDS))
     peak = np.fmax(usage.get(Metric.CPU_PEAK), usage.get(Metric.CPU_MEAN))
     mean = np.fmin(usage.get(Metric.CPU_MEAN), peak)

@@ -68,7 +68,7 @@ class Window:
 
     @property
     def last_bucket(self) -> int:
-        """The bucket that holds `end`; it is unfinished unless `end` is on the grid."""
+        """Returns the bucket that holds `end`; it is unfinished unless `end` is on the grid."""
         return bucket_of(self.end)
 
     def last(self, seconds: float) -> "Window":
@@ -93,12 +93,12 @@ class Usage:
         return self.first_bucket + self.length - 1
 
     def get(self, metric: Metric) -> Array:
-        """The metric's values, all NaN if it was never seen. Do not write to the result."""
+        """Returns the metric's values, all NaN if it was never seen. Do not write to the result."""
         values = self.series.get(metric)
         return _gaps(self.length) if values is None else values
 
     def over(self, metric: Metric, first_bucket: int, last_bucket: int) -> Array:
-        """A copy of the metric on another range of buckets, padded with NaN."""
+        """Returns a copy of the metric on another range of buckets, padded with NaN."""
         row, length = self.series.get(metric), max(last_bucket - first_bucket + 1, 0)
         offset = self.first_bucket - first_bucket
         if row is not None and offset <= 0 and length <= offset + len(row):
@@ -109,7 +109,7 @@ class Usage:
         return result
 
     def between(self, first_bucket: int, last_bucket: int) -> "Usage":
-        """A view of the buckets in that range, both ends included."""
+        """Returns a view of the buckets in that range, both ends included."""
         start = max(first_bucket - self.first_bucket, 0)
         length = self.length
         stop = min(last_bucket - self.first_bucket + 1, length)
@@ -123,7 +123,7 @@ class Usage:
         return self.between(window.first_bucket, window.last_bucket)
 
     def trimmed(self) -> "Usage":
-        """Without metrics that hold nothing, and without empty buckets at either end."""
+        """Drops the metrics that hold nothing, and the empty buckets at either end."""
         kept, start, stop = {}, self.length, 0
         for name, row in self.series.items():
             if len(row) and not (math.isnan(row[0]) or math.isnan(row[-1])):  # the usual case, and quick
@@ -136,14 +136,14 @@ class Usage:
 
 
 def _gaps(length: int) -> Array:
-    """A row of NaN. On a short job's few buckets, np.full takes three times as long."""
+    """Returns a row of NaN. On a short job's few buckets, np.full takes three times as long."""
     row = np.empty(length)
     row.fill(np.nan)
     return row
 
 
 def merge(parts: Iterable[Usage]) -> Usage:
-    """One Usage from several. Where they overlap the higher value stands, so a copy changes nothing."""
+    """Merges several into one. Where they overlap the higher value stands, so a copy changes nothing."""
     filled = [(part, part_length) for part in parts if (part_length := part.length)]
     if len(filled) < 2:
         return filled[0][0] if filled else Usage()
@@ -165,7 +165,7 @@ def merge(parts: Iterable[Usage]) -> Usage:
 
 
 def summed(parts: Iterable[Usage], metric: Metric) -> Usage:
-    """One metric, added up in each bucket. A gap adds nothing."""
+    """Adds up one metric in each bucket. A gap adds nothing."""
     filled = [part for part in parts if part.length]
     first = min((part.first_bucket for part in filled), default=0)
     total = np.zeros(max((part.last_bucket - first + 1 for part in filled), default=0))

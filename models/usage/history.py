@@ -61,7 +61,7 @@ class PodRecord(Value):
 
     @property
     def owner(self) -> tuple[str, str]:
-        """The top owner's kind, as `kind_id` spells it, and its name."""
+        """Returns the top owner's kind, as `kind_id` spells it, and its name."""
         return f"{self.kind}.{self.api_group}" if self.api_group else self.kind, self.name
 
 

@@ -5,7 +5,7 @@ from models.usage.workloads import PodUsage
 
 
 def gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
-    """A past request says neither that its node shared cards nor, under `single`, which slice it got."""
+    """Works out a past pod's GPU, as its request shows neither sharing nor, under `single`, the slice."""
     if asked and asked.is_claim and asked.share and asked.share.fraction:
         return asked
     if asked is None and now and now.is_claim:  # kube-state-metrics does not show a claim

@@ -27,7 +27,7 @@ class Snapshot:
 
     @cached_property
     def node_types(self) -> tuple[Node, ...]:
-        """One node for each combination of card, MIG strategy and slice sizes, however many there are."""
+        """Returns one node for each combination of card, MIG strategy and slice sizes."""
         types = {}
         for node in self.nodes or ():
             sizes = [(label, mib) for label, mib in node.labels.items() if label.endswith(".memory")]

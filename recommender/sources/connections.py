@@ -27,7 +27,7 @@ def open_sources(settings: Settings) -> tuple["Prometheus | None", KubeClient | 
 
 
 def open_kube(settings: Settings) -> KubeClient | None:
-    """None where no API server is configured, or the user asked to do without."""
+    """Connects to the API server, or gives None if none is configured or the user asked to do without."""
     if settings.prometheus_only:
         return None
     access = KubeAccess(
@@ -53,7 +53,7 @@ def require_kube(settings: Settings) -> KubeClient:
 
 
 def named_namespaces(settings: Settings, kube: KubeClient | None) -> tuple[str, ...]:
-    """Those given, or else the context's. Empty means all."""
+    """Returns the namespaces that were given, or else the context's. An empty result means all."""
     if settings.all_namespaces:
         return ()
     named = settings.namespaces or ((kube.namespace,) if kube and kube.namespace else ())

@@ -11,7 +11,7 @@ from recommender.store.windows import window_length
 
 
 def collect_files(settings: Settings, now: datetime, *, whole: bool = False) -> Collection:
-    """Files have a present of their own, their last sample. `whole` reads all of them if no length is set."""
+    """Reads files. The window ends at the last sample, and `whole` makes it hold all if no length is set."""
     by_default = not (settings.window or settings.term)
     return read_files(
         settings.files,

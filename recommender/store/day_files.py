@@ -161,7 +161,7 @@ class NamespaceHistory:
         self.days = {number: self._read(number) for number in days_of(window)}
 
     def ranges_to_fetch(self) -> list[Window]:
-        """The parts of the window that are not settled, oldest first; the last one ends the window."""
+        """Returns the parts of the window that are not settled, oldest first. The last ends the window."""
         window, unsettled, whole_days = self._window, [], []
         for day in self.days.values():
             holes = ~day.settled[day.inside(window)]
@@ -214,7 +214,7 @@ class NamespaceHistory:
         return merge_records(day.records for day in self.days.values())
 
     def _read(self, number: int, *, locked: bool = False) -> Day:
-        """The stored day; an empty one if its file is missing or damaged. A writer quarantines the latter."""
+        """Reads a day, which is empty if its file is missing or damaged. A writer quarantines the latter."""
         path = day_path(self._path, number)
         try:
             _, day = read_day(self._path, number, self._keys) or (None, Day(number))

@@ -30,7 +30,7 @@ _DEVICE_FIELDS = [field.name for field in dataclasses.fields(Device)]
 def split_into_days(
     history: History, window: Window, now: float, final_through: int, source: str
 ) -> dict[int, Day]:
-    """A Day for each that the fetched window touches, with data or without."""
+    """Returns a Day for each that the fetched window touches, with data or without."""
     records = stored_records(history.records, window.end, now)
     days = {}
     for number, series in _rows_by_day(history.tracks, window).items():
@@ -103,7 +103,7 @@ def join_days(days: Sequence[Day], window: Window, pods: Container[str] | None =
 
 
 def _trimmed(metrics: Sequence[str], block: Array, first_bucket: int, window: Window) -> Usage | None:
-    """`Usage.within(window).trimmed()` for a row of values a metric, without a pass for each."""
+    """Does what `Usage.within(window).trimmed()` does, in one pass over all of a block's metrics."""
     skipped = max(window.first_bucket - first_bucket, 0)
     block = block[:, skipped : max(window.last_bucket - first_bucket + 1, 0)]
     known = ~np.isnan(block)

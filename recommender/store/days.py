@@ -105,12 +105,12 @@ class Day:
 
     @functools.cached_property
     def filled(self) -> Mask:
-        """The buckets in which any series has a value."""
+        """Returns the buckets in which any series has a value."""
         return np.asarray(~np.isnan(self.values).all(axis=0))
 
     @property
     def settled(self) -> Mask:
-        """The buckets that need not be fetched again."""
+        """Returns the buckets that need not be fetched again."""
         return self.in_state(FINAL, PARTIAL_FOR_GOOD)
 
     def in_state(self, *states: str) -> Mask:
@@ -123,7 +123,7 @@ class Day:
         return bool((self.filled & self.inside(window)).any())
 
     def without(self, buckets: Mask) -> "Day":
-        """The day as if those buckets had never been fetched."""
+        """Returns the day as if those buckets had never been fetched."""
         return replace(
             self,
             states=np.where(buckets, MISSING, self.states),
@@ -138,7 +138,7 @@ class Day:
         return replace(day, states=np.where(day.states == PARTIAL_FOR_GOOD, PARTIAL, day.states))
 
     def running_seconds(self) -> Array:
-        """How long all containers together ran in each bucket."""
+        """Returns how long all containers together ran in each bucket."""
         rows = [row for row, key in enumerate(self.keys) if key[4] == Metric.RUNNING_SECONDS]
         return np.asarray(np.nansum(self.values[rows], axis=0))
 
@@ -149,7 +149,7 @@ class Day:
 
 
 def merge_day(stored: Day, fresh: Day, forgotten_through: int) -> Day:
-    """The stored day with the fetched one merged in; `stored` itself if that adds nothing.
+    """Returns the stored day with the fetched one merged in, or `stored` itself if that adds nothing.
 
     Unsettled values are replaced a whole bucket at a time, because a series can be provisional too.
     Where the fetch may lack something, as when it is partial or the server has forgotten the buckets up
@@ -187,7 +187,7 @@ def merge_day(stored: Day, fresh: Day, forgotten_through: int) -> Day:
 
 
 def is_other_cluster(stored: Day, fresh: Day) -> bool:
-    """Whether two whole answers about the same buckets have no pod, or no GPU, in common."""
+    """Says whether two whole answers about the same buckets have no pod, or no GPU, in common."""
     both = (
         stored.in_state(FINAL, UNCHECKED) & fresh.in_state(FINAL, PROVISIONAL) & stored.filled & fresh.filled
     )
@@ -203,20 +203,20 @@ def _pods_and_gpus(day: Day, buckets: Mask) -> tuple[set[str], set[str]]:
 
 
 def _fuller_on_other_server(stored: Day, fresh: Day) -> Mask:
-    """Settled buckets of which another server saw more, as of the one where the first's memory began."""
+    """Marks the settled buckets of which another server saw more, as where the first's retention began."""
     both = stored.settled & stored.filled & (fresh.states == FINAL) & (stored.source != fresh.source)
     return np.asarray(both & (fresh.running_seconds() > stored.running_seconds()) if both.any() else both)
 
 
 def _aligned(day: Day, rows: Mapping[SeriesKey, int], buckets: Mask) -> Array:
-    """The day's values in those buckets, each series in the row that `rows` gives it."""
+    """Returns the day's values in those buckets, each series in the row that `rows` gives it."""
     values = np.full((len(rows), BUCKETS_PER_DAY), np.nan)
     values[[rows[key] for key in day.keys]] = np.where(buckets, day.values, np.nan)
     return values
 
 
 def _findings_within(*parts: tuple[Day, Mask]) -> dict[str, Mask]:
-    """The findings of each day, limited to the buckets given with it."""
+    """Returns the findings of each day, limited to the buckets given with it."""
     merged: dict[str, Mask] = {}
     for day, within in parts:
         for finding, buckets in day.findings.items():

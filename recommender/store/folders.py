@@ -121,7 +121,7 @@ class Folder:
             _sync(folder.parent)
 
     def _share_with_group(self, path: Path) -> None:
-        """Whatever the umask, the store's group may read it, and write it if it may write the store."""
+        """Lets the store's group read it whatever the umask, and write it if it may write the store."""
         root, own = self.root.stat(), path.stat()
         search = stat.S_IXGRP if stat.S_ISDIR(own.st_mode) else 0
         mode = own.st_mode | stat.S_IRGRP | search | (root.st_mode & stat.S_IWGRP)

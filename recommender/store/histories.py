@@ -51,7 +51,7 @@ class _Fetched(NamedTuple):
 
 
 def read_history(path: Path, namespace: str, window: Window, pods: Container[str] | None = None) -> History:
-    """What is stored of the window, for those pods or all. Writes nothing."""
+    """Returns what is stored of the window, for those pods or all. Writes nothing."""
     read_manifest(path)
     return NamespaceHistory(Folder(path), namespace, window).history(pods)
 
@@ -80,14 +80,14 @@ class HistoryStore:
         self._register(read_manifest(path))  # refuses another cluster before anything is fetched
 
     def namespaces(self, window: Window) -> list[str]:
-        """The namespaces with stored usage in the window, sorted."""
+        """Returns the namespaces with stored usage in the window, sorted."""
         found = (_namespace_in(folder, window) for folder in namespace_folders(self._folder.root))
         return sorted(name for name in found if name is not None)
 
     def history(
         self, namespace: str, window: Window, now: datetime, fetch: Callable[[Window], History] | None
     ) -> History:
-        """The window's history, with what was missing fetched and stored. Without `fetch`, only reads."""
+        """Returns the window's history, and fetches and stores what is missing unless `fetch` is None."""
         if fetch is None:
             return NamespaceHistory(self._folder, namespace, window).history()
         stored, clock = NamespaceHistory(self._folder, namespace, window, self._source), now.timestamp()
@@ -142,7 +142,7 @@ class HistoryStore:
         return _Fetched(gap, replace(history, tracks=()), days, first_shown if has_forgotten else 0)
 
     def _prepare(self, now: float) -> int:
-        """Before the first write, makes room and registers the cluster. Returns the oldest day to keep."""
+        """Makes room and registers the cluster before the first write. Returns the oldest day to keep."""
         if self._oldest_day is None:
             retention_seconds = apply_retention(self._folder, self._retention_seconds, now, history=True)
             update_manifest(self._folder, self._register)
@@ -175,7 +175,7 @@ def _save_changed_records(stored: NamespaceHistory, records: StoredRecords, olde
 
 
 def _trim_last_bucket(stored: NamespaceHistory, last: _Fetched) -> None:
-    """Where the stored last bucket reaches past the window's end, uses the fetched one, in memory only."""
+    """Uses the fetched last bucket, in memory only, where the stored one reaches past the window's end."""
     bucket = last.window.last_bucket
     day, fresh = stored.days[day_of(bucket)], last.days[day_of(bucket)]
     too_long = (day.buckets == bucket) & (day.seconds > fresh.seconds)
@@ -193,7 +193,7 @@ def _with_waiting_reasons(records: Sequence[PodRecord], latest: History) -> tupl
 
 
 def _namespace_in(folder: Path, window: Window) -> str | None:
-    """The name of the folder's namespace, if it has usage in the window."""
+    """Returns the name of the folder's namespace, if it has usage in the window."""
     for number in reversed(days_in(folder)):
         try:
             found = read_day(folder, number) if number in days_of(window) else None
@@ -207,7 +207,7 @@ def _namespace_in(folder: Path, window: Window) -> str | None:
 
 
 def last_final_bucket(tracks: Iterable[Track], now: float) -> int:
-    """The last bucket that late samples can no longer change, judged by the newest samples in the tracks.
+    """Finds the last bucket that late samples can no longer change, by the newest samples in the tracks.
 
     Remote writes and replicas run late, so the clock alone cannot tell, and empty trailing time is never
     final. GPU metrics may come by a slower way than the containers' own, so a pod that still runs while its

@@ -43,7 +43,7 @@ class Omissions:
 def choose_report(
     store: DocumentStore, namespaces: Sequence[str], fresh_for: timedelta
 ) -> tuple[Report | None, Omissions]:
-    """The best report for a reader of `namespaces` (empty: all), whichever run made it."""
+    """Returns the best report for a reader of `namespaces` (empty: all), whichever run made it."""
     for source in _SOURCES:
         candidates = list(_candidates(store, source))
         default = [candidate for candidate in candidates if candidate.totals.policy == "default"]
@@ -63,7 +63,7 @@ def choose_result(
     namespaces: frozenset[str],
     fresh_for: timedelta,
 ) -> tuple[Result | None, Omissions]:
-    """Of the results within `fresh_for` of the newest, the latest with the most of `namespaces` (empty: all).
+    """Picks the latest result with the most of `namespaces` (empty: all), within `fresh_for` of the newest.
 
     A plan by Kruize's rules is taken only where there is no other.
     """
@@ -96,7 +96,7 @@ def _scope_of(result: Plan | Backtest | Diagnosis) -> frozenset[str]:
 
 
 def report_like_a_run(store: DocumentStore, settings: Settings, namespaces: Sequence[str]) -> Report | None:
-    """The latest report that can stand in for a run: same source and policy, and all of its namespaces."""
+    """Finds the latest report with a run's source and policy, and with all of its namespaces."""
     source = "demo" if settings.demo else "files" if settings.files else "cluster"
     candidates = [
         candidate
@@ -113,14 +113,14 @@ def report_like_a_run(store: DocumentStore, settings: Settings, namespaces: Sequ
 
 
 def names_of(report: Report) -> frozenset[str]:
-    """The namespaces that a report has totals for."""
+    """Returns the namespaces that a report has totals for."""
     return frozenset(summary.namespace for summary in report.namespaces)
 
 
 def _best(
     store: DocumentStore, candidates: Sequence[_Candidate], namespaces: Sequence[str], fresh_for: timedelta
 ) -> tuple[Report | None, Omissions]:
-    """Of the reports within `fresh_for` of the newest data, the one with the most of what is running.
+    """Picks the report with the most of what is running, within `fresh_for` of the newest data.
 
     Ties go to the longer window, and then to the later one. A damaged report gives way to the next.
     """
@@ -159,7 +159,7 @@ def _rank(
 
 
 def _running(candidates: Iterable[_Candidate]) -> frozenset[str]:
-    """The namespaces that were running in their own last report: one that was wound up is not missed."""
+    """Finds the namespaces that were running in their own last report. One that has ended is not missed."""
     last = {
         summary.namespace: _runs_at(summary, candidate.window.end)
         for candidate in sorted(candidates, key=lambda candidate: candidate.window.end)

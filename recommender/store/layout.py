@@ -25,7 +25,7 @@ _STAMP = "%Y%m%dT%H%M%S.%fZ"
 
 
 def namespace_folder(root: Path, namespace: str) -> Path:
-    """Named after the namespace if Kubernetes would allow that name, and otherwise after its digest."""
+    """Names the folder after the namespace if Kubernetes would allow that name, or else after its digest."""
     plain = _DNS_LABEL.fullmatch(namespace)
     name = namespace if plain else "_" + digest(namespace.encode(errors="surrogatepass"), 32)
     return root / HISTORY_FOLDER / name
@@ -42,7 +42,7 @@ def day_path(folder: Path, number: int) -> Path:
 
 
 def days_in(folder: Path) -> list[int]:
-    """The days since the epoch that have a file, oldest first."""
+    """Returns the days since the epoch that have a file, oldest first."""
     numbers = []
     for match in filter(None, map(_DAY_NAME.fullmatch, names_in(folder))):
         with contextlib.suppress(ValueError):
@@ -55,7 +55,7 @@ def stamp(moment: datetime) -> str:
 
 
 def stamped(pattern: re.Pattern[str], name: str) -> datetime | None:
-    """The time in a name that matches one of the patterns above; None for any other name."""
+    """Returns the time in a name that matches one of the patterns above, or None for any other name."""
     match = pattern.fullmatch(name)
     try:
         return datetime.fromisoformat(match[1]) if match else None

@@ -53,7 +53,7 @@ class Manifest(Value):
 
 
 def address(url: str) -> str:
-    """The URL without credentials, and without what differs between spellings of one address."""
+    """Returns the URL without credentials, and without what differs between spellings of one address."""
     try:
         parts = urlsplit(url.strip())
     except ValueError:
@@ -97,7 +97,7 @@ def update_manifest(folder: Folder, change: Callable[[Manifest], Manifest]) -> N
 def register_cluster(
     manifest: Manifest, root: Path, identity: Mapping[str, str], same_cluster: bool
 ) -> Manifest:
-    """The manifest with the identity's addresses in it. Raises if they may be another cluster's."""
+    """Returns the manifest with the identity's addresses in it. Raises if they may be another cluster's."""
     source = source_of(identity)
     server = address(identity["api_server"]) if identity.get("api_server") else None
     label = identity.get("cluster_label")
@@ -141,7 +141,7 @@ def _refuse_other_label(
 
 
 def _label_parts(label: str) -> tuple[str, str]:
-    """The name and the value, whether it is spelt as on the command line or as in PromQL."""
+    """Returns the name and the value, whether it is spelt as on the command line or as in PromQL."""
     name, _, value = label.partition("=")
     return name.strip(), value.strip().strip('"')
 

@@ -76,7 +76,7 @@ def save_report(report: Report, settings: Settings, now: datetime) -> None:
 
 
 def shard_end(settings: Settings, now: datetime) -> datetime:
-    """The end of the window, the same for every shard of a run.
+    """Returns the end of the window, the same for every shard of a run.
 
     With a store it is the first shard's start. Without one it is the last quarter of an hour, which
     shards that start on both sides of one disagree on; `merge` then says so.
@@ -92,7 +92,7 @@ def shard_end(settings: Settings, now: datetime) -> datetime:
 
 
 def settings_digest(settings: Settings) -> str:
-    """A digest that goes with each part, so that files from shards with other settings are not merged."""
+    """Digests the settings for each part, so that files from shards with other settings are not merged."""
     return digest(settings.model_dump_json(include=_SHARED_SETTINGS - {"shard_run"}).encode())
 
 
@@ -102,7 +102,7 @@ def _shard_run_key(settings: Settings) -> str:
 
 
 def asked_retention(settings: Settings, window_seconds: float | None = None) -> float | None:
-    """The retention that was asked for, if any. Refuses one that would remove what the run itself needs."""
+    """Returns the retention asked for, if any. Refuses one that would remove what the run itself needs."""
     if "retention" not in settings.model_fields_set:
         return None
     if settings.retention < DAY_SECONDS:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def oldest_day(now: float, retention_seconds: float) -> int:
-    """A day goes when the whole of it is older than the retention."""
+    """Returns the oldest day to keep. A day goes when the whole of it is older than the retention."""
     return int((now - retention_seconds) // DAY_SECONDS)
 
 
@@ -92,12 +92,12 @@ def _old_documents(root: Path, now: float, seconds: float) -> Iterator[Path]:
 
 
 def _inside(root: Path, folder: Path) -> bool:
-    """False if a link leads to it."""
+    """Says whether the folder is in the store, with no link on the way to it."""
     return folder.is_dir() and folder.resolve() == root.resolve() / folder.relative_to(root)
 
 
 def _abandoned(folder: Path) -> list[Path]:
-    """What killed runs were writing."""
+    """Returns the temporary files that killed runs left behind."""
     paths = (folder / name for name in names_in(folder) if TEMPORARY_NAME.fullmatch(name))
     return [path for path in paths if _idle(path, _ABANDONED_SECONDS)]
 
@@ -110,7 +110,7 @@ def _idle(path: Path, seconds: float) -> bool:
 
 
 def _is_our_day(path: Path) -> bool:
-    """Other programs name Parquet files by date too; only ours carry the checksum."""
+    """Says whether the file has our checksum, since other programs name Parquet files by date too."""
     from recommender.store.day_files import MAX_DAY_MIB, is_intact
 
     try:

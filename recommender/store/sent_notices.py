@@ -41,7 +41,7 @@ class SentNotices:
 
     @property
     def in_use(self) -> bool:
-        """Whether `notify --yes` has ever run on this store, even if nothing got through."""
+        """Says whether `notify --yes` has ever run on this store, even if nothing got through."""
         return self._path.parent.is_dir()
 
     @contextlib.contextmanager

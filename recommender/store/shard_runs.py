@@ -27,7 +27,7 @@ class ShardRuns:
         self._folder, self._parent = Folder(path), path / layout.SHARDS_FOLDER
 
     def join(self, key: str, shard: tuple[int, int], now: datetime, *, named: bool) -> datetime:
-        """The window's end for the run that this shard belongs to; `now` if it starts one."""
+        """Returns the window's end for the run that this shard belongs to, or `now` if it starts one."""
         update_manifest(self._folder, lambda manifest: manifest)
         with self._folder.locked(self._parent):
             for folder, end in reversed(self._runs()):
@@ -54,7 +54,7 @@ class ShardRuns:
         self._folder.write(self._path(key, end) / layout.MERGED_NAME, b"")
 
     def newest_parts(self) -> list[Report]:
-        """The parts of the run with the latest end, among the runs that have any."""
+        """Returns the parts of the run with the latest end, among the runs that have any."""
         read_manifest(self._folder.root)  # refuses a newer format
         return next(filter(None, (_parts(folder) for folder, _ in reversed(self._runs()))), [])
 

@@ -6,5 +6,5 @@ from recommender.settings import Settings
 
 
 def window_length(settings: Settings) -> float:
-    """In seconds: --window, or else --term, or else the long term."""
+    """Returns the window's seconds: --window, or else --term, or else the long term."""
     return settings.window or TERM_DAYS[settings.term or "long"] * DAY_SECONDS
