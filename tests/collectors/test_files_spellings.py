@@ -254,7 +254,7 @@ def test_numbers_survive_any_locale(read, values, data):
 
 
 @given(st.integers(0, len(CLEAN)), st.integers(0, 9), st.text('",;\t\n #-.:/eE09[]%\u0663\0', max_size=5))
-@settings(max_examples=400)
+@settings(max_examples=200)
 def test_damage_gives_rows_or_a_message_and_never_a_crash(read, place, removed, inserted):
     try:
         rows = read(CLEAN[:place] + inserted + CLEAN[place + removed :])

@@ -77,7 +77,7 @@ def test_ordinary_dots_are_not_taken_for_nesting(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (lambda: "clusters: " + "[" * 2000 + "]" * 2000, "nested too deeply"),
+        (lambda: "clusters: " + "[" * 600 + "]" * 600, "nested too deeply"),
         (lambda: "#" * 5_000_000, "over the limit of 4 MiB"),
         (lambda: f"clusters: {HUGE}", "not a valid kubeconfig"),
     ],

@@ -48,7 +48,7 @@ def test_a_kill_at_any_step_loses_nothing(store, tmp_path):
         if status != -signal.SIGKILL:
             break
     assert status == 0
-    assert step > 20
+    assert step > 8
 
 
 def test_a_kill_at_any_step_of_the_first_run_leaves_a_store_that_works(tmp_path):

@@ -13,9 +13,11 @@ from recommender.store.documents import DocumentStore
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise, spike
 from tests.servers import nodes
+from tests.servers.prometheus import Prometheus
 
 DAY = 86400
 HELD = {"requests": {"cpu": 8, "memory": "32Gi"}, "limits": {"memory": "32Gi"}}
+TEAMS = ("team-a", "team-b", "team-c", "team-d")
 WEB = [("ReplicaSet", "web-5d9"), ("Deployment", "web")]
 
 
@@ -54,7 +56,7 @@ def test_each_later_run_gives_the_report_of_a_run_without_the_store(prometheus, 
         assert DocumentStore(tmp_path).latest(Report) == with_store
 
 
-def test_a_store_written_daily_sizes_and_backtests_ninety_days_that_prometheus_forgot(
+def test_a_store_written_every_ten_days_sizes_and_backtests_ninety_days_that_prometheus_forgot(
     start_prometheus, recommend, tmp_path
 ):
     telemetry = Telemetry(time.time() // 900 * 900 - 3600, hours=90 * 24, step=300, omit=["other-phases"])
@@ -64,8 +66,8 @@ def test_a_store_written_daily_sizes_and_backtests_ninety_days_that_prometheus_f
     server.write(telemetry)
     source = {"namespaces": ["ml0"], "prometheus_url": server.url, "prometheus_only": True}
     remembered = run(telemetry.end, window="90d", **source)
-    for days_ago in reversed(range(90)):
-        run(telemetry.ago(days=days_ago), window="2d", store=tmp_path, **source)
+    for days_ago in reversed(range(0, 90, 10)):  # test_stored_history.py has ninety daily runs
+        run(telemetry.ago(days=days_ago), window="11d", store=tmp_path, **source)
 
     forget = {"match[]": '{__name__=~".+"}', "end": telemetry.ago(days=15)}
     server._session.post(f"{server.url}/api/v1/admin/tsdb/delete_series", params=forget).raise_for_status()
@@ -82,16 +84,25 @@ def test_a_store_written_daily_sizes_and_backtests_ninety_days_that_prometheus_f
     assert [each["name"] for each in tested["workloads"]] == ["web"]
 
 
-def test_shards_at_once_leave_the_report_that_a_single_run_gives(
-    start_prometheus, own_control_plane, recommend, tmp_path
-):
-    telemetry, server = Telemetry(hours=26), start_prometheus()
-    own_control_plane.create(nodes.gpu_node("node-0"))
-    for name in ("team-a", "team-b", "team-c", "team-d"):
+@pytest.fixture(scope="module")
+def teams():
+    """A Prometheus with four namespaces and no others, for runs with -A."""
+    telemetry = Telemetry(hours=26, step=300)
+    for name in TEAMS:
         busy(telemetry, name)
+    with Prometheus() as server:
+        server.write(telemetry)
+        yield telemetry, server
+
+
+def test_shards_at_once_leave_the_report_that_a_single_run_gives(
+    teams, own_control_plane, recommend, tmp_path
+):
+    _, server = teams
+    own_control_plane.create(nodes.gpu_node("node-0"))
+    for name in TEAMS:
         own_control_plane.create_namespace(name)
         own_control_plane.create(manifests.pod(name, "lab", node="node-0", limits={"nvidia.com/gpu": "1"}))
-    server.write(telemetry)
     flags = ["-A", "--term", "short", "--prometheus-url", server.url, "-o", "json"]
     flags += ["--kubeconfig", own_control_plane.kubeconfig]
     shards = [recommend.start(*flags, "--store", tmp_path, "--shard", f"{index}/3") for index in range(3)]
@@ -106,13 +117,8 @@ def test_shards_at_once_leave_the_report_that_a_single_run_gives(
     assert len(merged.namespaces) == len(merged.nodes[0].occupants) == 4
 
 
-def test_files_from_shards_with_other_namespaces_or_settings_are_not_merged(
-    start_prometheus, recommend, tmp_path
-):
-    telemetry, server = Telemetry(hours=26), start_prometheus()
-    for name in ("team-a", "team-b", "team-c", "team-d"):
-        busy(telemetry, name)
-    server.write(telemetry)
+def test_files_from_shards_with_other_namespaces_or_settings_are_not_merged(teams, recommend, tmp_path):
+    telemetry, server = teams
     flags = ["--term", "short", "--prometheus-only", "--prometheus-url", server.url, "-o", "json"]
     flags += ["--end", telemetry.end_rfc3339]
     (tmp_path / "0.json").write_text(recommend(*flags, "-A", "--shard", "0/2").stdout)

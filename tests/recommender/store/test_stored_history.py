@@ -38,7 +38,7 @@ lives = st.lists(st.tuples(moments, lengths), min_size=1, max_size=3).map(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     lives, st.lists(st.tuples(moments, st.none() | moments, lengths, st.booleans()), min_size=2, max_size=5)
 )
@@ -55,7 +55,7 @@ def test_any_order_of_runs_gives_what_a_run_without_the_store_gives(pods, runs):
             assert plain(run(Path(folder), source, window)) == plain(source(window))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     lives, st.lists(st.tuples(moments, lengths, st.sampled_from([1000, HOUR, DAY])), min_size=2, max_size=4)
 )

@@ -1,5 +1,6 @@
 """Runs on a store, each in a process of its own, that are killed, starved of disk or raced."""
 
+import codecs
 import itertools
 import multiprocessing
 import os
@@ -9,16 +10,21 @@ import sys
 
 from models.errors import RightsizerError
 from models.report import Report
+from models.usage.history import PodRecord
 from recommender.store.documents import DocumentStore
 from recommender.store.histories import read_history
+from recommender.store.manifest import Manifest
 from tests.recommender.store.fake_source import DAY, HOUR, Source, at, plain, run, span
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__])
+processes.set_forkserver_preload([__name__, "pytest"])  # each fork imports the main script again
 
 NOW = 9 * DAY
 WINDOW = span(0, 2 * DAY + HOUR)
 REFUSED = 3
+
+for shape in (Manifest, PodRecord, Report):  # once, and not again in each of the many forks
+    shape.model_rebuild()
 
 
 def start(target, *arguments):
@@ -41,12 +47,14 @@ def whole_run(path):
 
 
 def killed_at_step(path, step):
-    """SIGKILL just before the given one of its calls on the file system."""
+    """SIGKILL just before the given one of its calls that may change the file system."""
     steps = itertools.count()
 
-    def hook(event, _):
-        calls = ("open", "os.rename", "os.mkdir", "os.remove", "os.chmod", "fcntl.flock")
-        if event in calls and next(steps) == step:
+    def hook(event, arguments):
+        # A kill before a read leaves the store as a kill before the next write does.
+        writes = event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY
+        calls = ("os.rename", "os.mkdir", "os.remove", "os.chmod", "fcntl.flock")
+        if (writes or event in calls) and next(steps) == step:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
@@ -81,6 +89,7 @@ def as_cluster(path, name, barrier):
 
 def as_user(path, user, group, writes):
     plain(Source()(WINDOW)), Report(recommendations=()).model_dump_json()  # this user may not read modules
+    codecs.lookup("utf-8-sig")
     os.setgroups([group])
     os.setgid(user)
     os.setuid(user)
