@@ -1,4 +1,4 @@
-"""Starts `recommend dashboard` and visits it: over its WebSocket, which is quick, or in a real browser."""
+"""Visits the dashboard. From cheap to costly: in this process, over a server's WebSocket, or in a browser."""
 
 import contextlib
 import html
@@ -6,12 +6,17 @@ import json
 import re
 import shutil
 import subprocess
+import sys
+from importlib import resources
+from unittest import mock
+from urllib.parse import parse_qsl
 
 import pytest
 from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from websockets.sync.client import connect
 
+from recommender.dashboard_process.launch import Launch
 from tests.servers.processes import START_TIMEOUT_S, WAIT_TIMEOUT_S, direct_session, free_port, wait_for
 
 PAGES = ("", "workloads", "idle", "plan", "changes", "health")
@@ -39,8 +44,36 @@ class Shown:
             message.page_config_changed.title for message in messages if message.page_config_changed.title
         ][-1]
         self.wire = b"".join(each.SerializeToString() for each in messages).decode(errors="replace")
-        self.config = next(each.new_session.config for each in messages if each.HasField("new_session"))
+        sessions = (each.new_session.config for each in messages if each.HasField("new_session"))
+        self.config = next(sessions, None)
         assert "exception" not in self.kinds
+
+
+class InProcess:
+    """Runs the dashboard's own script under Streamlit's test harness, which saves starting a server.
+
+    `InProcess(store=path).visit("idle")`. It has no request headers, so it cannot test a login.
+    """
+
+    def __init__(self, **launch):
+        self._arguments = ["app.py", Launch(**launch).model_dump_json()]
+
+    def visit(self, address=""):
+        from streamlit.components.v2.component_manager import BidiComponentManager
+        from streamlit.testing.v1 import AppTest
+        from streamlit.util import calc_hash
+
+        path, _, query = address.partition("?")
+        app = AppTest.from_file(resources.files("dashboards") / "app.py", default_timeout=WAIT_TIMEOUT_S)
+        # The harness can only switch to a page that is a file, and keeps its messages to itself.
+        app._page_hash, app.query_params = calc_hash(path or "home"), dict(parse_qsl(query))
+        app._bidi_component_manager = BidiComponentManager()  # or each run searches every package for some
+        main = sys.modules["__main__"]  # which Streamlit replaces with the script
+        try:
+            with mock.patch.object(sys, "argv", self._arguments):
+                return Shown(app.run()._last_run_msgs)
+        finally:
+            sys.modules["__main__"] = main
 
 
 class Dashboard:
@@ -105,9 +138,10 @@ def chromium():
         yield playwright.chromium.launch(executable_path=program, args=_QUIET_BROWSER)
 
 
-def open_tab(browser, **options):
+def open_tab(context):
     """A page that notes each address it fetches in `fetched`, and each script error in `errors`."""
-    tab = browser.new_page(viewport={"width": 1440, "height": 1000}, **options)
+    tab = context.new_page()
+    tab.set_viewport_size({"width": 1440, "height": 1000})
     tab.set_default_timeout(WAIT_TIMEOUT_S * 1000)
     tab.fetched, tab.errors = [], []
     tab.on("request", lambda request: tab.fetched.append(request.url))

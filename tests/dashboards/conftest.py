@@ -5,7 +5,7 @@ import pytest
 from models.report import Report
 from recommender.dashboard_process.demo_store import fill_demo_store
 from recommender.store.documents import DocumentStore
-from tests.dashboards.clients import Dashboard, chromium
+from tests.dashboards.clients import chromium
 from tests.servers.command import Command
 
 
@@ -24,12 +24,6 @@ def demo_report(demo_store):
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
     return Command(tmp_path_factory.mktemp("dashboard"))
-
-
-@pytest.fixture(scope="package")
-def demo(demo_store, tmp_path_factory):
-    with Dashboard(Command(tmp_path_factory.mktemp("dashboard")), "--store", demo_store) as dashboard:
-        yield dashboard
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,18 @@ import json
 import signal
 import socket
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from models.plan import Plan
+from models.report import Report
 from tests.dashboards.clients import Dashboard
 from tests.servers.processes import free_port, wait_for
+
+PLAN = Plan(gpus_before=3, gpus_after=1, nodes=(), mig_parted_config="")
 
 
 @pytest.fixture
@@ -36,18 +41,33 @@ def test_the_demo_is_built_served_and_removed_whatever_the_folder_holds(recommen
     assert [*tmp_path.iterdir(), *recommend.home.iterdir(), *recommend.cwd.glob("real")] == []
 
 
-def test_it_runs_without_a_home_and_stops_quietly_on_ctrl_c(recommend, report):
+def test_it_runs_without_a_home_follows_its_files_and_stops_quietly_on_ctrl_c(recommend, report, tmp_path):
     del recommend.env["HOME"]
-    with Dashboard(recommend, "--report", report, env={"TMPDIR": "/nonexistent"}) as dashboard:
+    (plan := tmp_path / "plan.json").write_text(PLAN.model_dump_json())
+    files = ("--report", report, "--plan", plan, "--stale-after", "5d")
+    with Dashboard(recommend, *files, env={"TMPDIR": "/nonexistent"}) as dashboard:
         assert "No workloads to show" in dashboard.visit().text
+        assert "Freed 2 whole cards" in dashboard.visit("plan").text
+        made = datetime.now(UTC) - timedelta(days=3)  # stale by default
+        (later := tmp_path / "later.json").write_text(
+            Report(recommendations=(), generated_at=made).model_dump_json()
+        )
+        later.replace(report)
+        wait_for(lambda: "Report made 3 days ago" in dashboard.visit().text, "the later report")
         dashboard.process.send_signal(signal.SIGINT)
         dashboard.wait()
     assert (dashboard.code, dashboard.answers(), dashboard.stderr.count("\n")) == (0, False, 1)
 
 
-def test_the_server_does_not_outlive_a_killed_command(recommend, report):
+def test_the_server_answers_only_named_hosts_on_loopback_and_ends_with_a_killed_command(recommend, report):
     with Dashboard(recommend, "--report", report, "--allowed-host", "gpus.test") as dashboard:
-        assert "No workloads" in visit_as(dashboard, "gpus.test").text
+        for host in ("localhost", "gpus.test"):
+            assert "No workloads" in visit_as(dashboard, host).text
+        for host, origin in (("rebound.test", None), ("localhost", "http://other.test")):
+            with pytest.raises(InvalidStatus):
+                visit_as(dashboard, host, origin)
+        if sys.platform == "linux":
+            assert listening_addresses(dashboard.port) == [f"0100007F:{dashboard.port:04X}"]
         dashboard.process.kill()
         dashboard.wait()  # until the server, too, has closed standard error
         wait_for(lambda: not dashboard.answers(), "the server to stop")
@@ -59,19 +79,10 @@ def visit_as(dashboard, host, origin=None):
     return dashboard.visit(url=f"ws://{host}", sock=connection, origin=origin)
 
 
-def test_another_host_name_or_origin_is_refused(demo):
-    assert "embedder" in visit_as(demo, "localhost").text
-    for host, origin in (("rebound.test", None), ("localhost", "http://other.test")):
-        with pytest.raises(InvalidStatus):
-            visit_as(demo, host, origin)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_it_listens_on_loopback_only(demo):
+def listening_addresses(port):
     tables = filter(Path.exists, map(Path, ("/proc/net/tcp", "/proc/net/tcp6")))
     rows = [line.split() for table in tables for line in table.read_text().splitlines()]
-    listening = [row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{demo.port:04X}")]
-    assert listening == [f"0100007F:{demo.port:04X}"]
+    return [row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}")]
 
 
 def test_a_busy_port_is_named(recommend, report):

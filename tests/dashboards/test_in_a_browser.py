@@ -21,9 +21,21 @@ CUT_OFF = """[...document.querySelectorAll(".rs table")]
     .map((table) => table.innerText.slice(0, 40))"""
 
 
+@pytest.fixture(scope="module")
+def demo(command, demo_store):
+    with Dashboard(command, "--store", demo_store) as dashboard:
+        yield dashboard
+
+
+@pytest.fixture(scope="module")
+def context(browser):
+    """One profile for all tabs, so that Streamlit's scripts are fetched and compiled once."""
+    return browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+
+
 @pytest.fixture
-def tab(browser):
-    page = open_tab(browser)
+def tab(context):
+    page = open_tab(context)
     yield page
     page.close()
     assert page.errors == []
@@ -82,7 +94,7 @@ def exported(tab):
     return list(csv.DictReader(Path(download.value.path()).read_text().splitlines()))
 
 
-def test_an_operator_walks_from_the_overview_to_a_patch_and_back(demo, tab):
+def test_an_operator_walks_from_the_overview_to_a_patch_copies_it_and_goes_back(demo, tab):
     tab.goto(demo.url)
     tab.get_by_role("link", name="embedder").click()
     expect(tab.get_by_role("heading", name="embedder")).to_be_visible()
@@ -92,6 +104,9 @@ def test_an_operator_walks_from_the_overview_to_a_patch_and_back(demo, tab):
     tab.locator(".vega-embed").first.hover()
     expect(tab.locator("#vg-tooltip-element")).to_contain_text("UTC: peak")
     expect(tab.locator(".copy pre")).to_contain_text("nvidia.com/mig-1g.5gb")
+    tab.get_by_role("button", name="Copy").press("Enter")
+    copied = wait_for(lambda: tab.evaluate("navigator.clipboard.readText()"), "the clipboard")
+    assert [copied] == demo.visit("workload?name=embedder").to_copy
 
     tab.get_by_role("link", name="Daily box plots").click()
     expect(tab.locator(".vega-embed").first.locator(".mark-rect path").nth(14)).to_be_attached()
@@ -170,14 +185,6 @@ def test_a_search_without_enter_reaches_the_export_and_the_other_model(demo, tab
     assert (box.input_value(), query_of(tab)) == ("reranker", {"search": "reranker", "model": "cost"})
 
 
-def test_one_key_copies_a_patch(demo, tab):
-    tab.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    tab.goto(f"{demo.url}/workload?name=embedder")
-    tab.get_by_role("button", name="Copy").press("Enter")
-    copied = wait_for(lambda: tab.evaluate("navigator.clipboard.readText()"), "the clipboard")
-    assert [copied] == demo.visit("workload?name=embedder").to_copy
-
-
 def test_links_keep_the_place_and_the_focus_however_late_the_page_comes(demo, tab):
     slow_server = SlowServer(tab)
     tab.goto(f"{demo.url}/workloads")
@@ -197,10 +204,12 @@ def test_links_keep_the_place_and_the_focus_however_late_the_page_comes(demo, ta
 
 def test_nothing_is_off_a_phones_screen(demo, tab):
     tab.set_viewport_size({"width": 390, "height": 800})
-    for address in PAGES:
-        tab.goto(f"{demo.url}/{address}")
-        expect(tab.locator("[data-drawn]")).to_be_attached()
-        assert (address, tab.evaluate(CUT_OFF)) == (address, [])
+    tab.goto(demo.url)
+    titles = ("Overview", "Workloads", "Idle GPUs", "MIG plan", "Changes", "Health")
+    for title, path in zip(titles, PAGES, strict=True):
+        go_to(tab, title)
+        expect(tab.locator(f".st-key-page-{path}")).to_be_focused()  # once it is whole
+        assert (title, tab.evaluate(CUT_OFF)) == (title, [])
 
 
 def test_text_from_a_report_stays_text(command, hostile_report, tab, tmp_path):

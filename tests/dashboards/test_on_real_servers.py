@@ -7,8 +7,8 @@ import pytest
 
 from models.devices.requests import read_size
 from models.sizes import Size
-from tests.dashboards.clients import Dashboard
-from tests.dashboards.test_pages import names, wait_until_shown
+from tests.dashboards.clients import InProcess
+from tests.dashboards.test_pages import names
 from tests.scenarios.cluster import Scene
 from tests.scenarios.signals import change, spike
 from tests.scenarios.telemetry import GIB, Gpu
@@ -53,14 +53,13 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def report(scene, store, command):
-    return scene.report(command, "--store", store)
+def report(scene, store, module_recommend):
+    return scene.report(module_recommend, "--store", store)
 
 
 @pytest.fixture(scope="module")
-def dashboard(report, store, command):
-    with Dashboard(command, "--store", store) as started:
-        yield started
+def dashboard(report, store):
+    return InProcess(store=store)
 
 
 def kubectl(scene, *arguments):
@@ -79,9 +78,9 @@ def test_charts_draw_what_prometheus_held(dashboard):
     assert sorted(set(drawn["Memory"])) == [2, 6]
 
 
-def test_a_limited_views_patch_equals_the_full_views(dashboard, scene, store, command):
-    with Dashboard(command, "--store", store, "-n", scene.namespace) as limited:
-        full, own = (server.visit("workload?name=single") for server in (dashboard, limited))
+def test_a_limited_views_patch_equals_the_full_views(dashboard, scene, store):
+    limited = InProcess(store=store, namespaces=[scene.namespace])
+    full, own = (server.visit("workload?name=single") for server in (dashboard, limited))
     assert ("Limited to" in own.text, "MIG-1g.5gb" in own.to_copy[0]) == (True, True)
     assert own.to_copy == full.to_copy
 
@@ -109,13 +108,14 @@ def test_a_copied_patch_applies(dashboard, scene, report, name, gpu, product):
 
 
 def test_a_copied_command_stops_what_is_idle_and_lost_metrics_are_no_all_clear(
-    dashboard, scene, store, command
+    dashboard, scene, store, module_recommend
 ):
     page = dashboard.visit("idle")
     assert (names(page)[0], sorted(names(page)[1:])) == ("idle", ["exporter-down", "unscraped"])
     kubectl(scene, *shlex.split(page.to_copy[0])[1:])
-    scene.report(command, "--store", store)
-    page = wait_until_shown(dashboard, "idle", "no other GPU was found idle")
+    scene.report(module_recommend, "--store", store)
+    page = dashboard.visit("idle")
+    assert "no other GPU was found idle" in page.text
     assert sorted(names(page)) == ["exporter-down", "unscraped"]
     overview = dashboard.visit().text
     assert ("Stop it" in overview, "Saved so far: 0 GPU-hours" in overview) == (False, True)

@@ -1,4 +1,4 @@
-"""What each page says, from a running dashboard."""
+"""What each page says."""
 
 import html
 import json
@@ -22,12 +22,16 @@ from recommender.formats import status_words, words
 from recommender.formats.entry_rows import LABELS
 from recommender.formats.render import render
 from recommender.store.documents import DocumentStore
-from tests.dashboards.clients import PAGES, Dashboard
-from tests.servers.processes import wait_for
+from tests.dashboards.clients import PAGES, InProcess
 
 SIZE = {"cpu_request_cores": 1}
 LEAST = {"namespace": "ml0", "kind": "Job", "name": "bare", "container": "c", "confidence": "low"}
 LEAST |= {"current": SIZE, "cost": SIZE, "performance": SIZE}
+
+
+@pytest.fixture(scope="module")
+def demo(demo_store):
+    return InProcess(store=demo_store)
 
 
 def names(page):
@@ -203,14 +207,14 @@ def test_a_chart_carries_its_title_legend_and_unit_to_a_full_screen(demo):
     assert (sizes["color"]["scale"]["domain"][0], bool(sizes["color"]["legend"])) == ("current 4", True)
 
 
-def test_a_plans_counts_agree_without_real_nodes_and_with_spares(command, demo_store, tmp_path):
+def test_a_plans_counts_agree_without_real_nodes_and_with_spares(demo_store, tmp_path):
     stored, path = DocumentStore(demo_store).saved(Report)[-1].path, tmp_path / "plan.json"
     report = restrict(read_document(stored, Report), {"speech"})  # as "No plan yet" says to read it
     plan = make_plan(report, "cost", load_catalog(), spares=[Spare(profile="whole", count=9, gpu_model="L4")])
     path.write_text(plan.model_dump_json())
     added = plan.gpus_after - plan.gpus_before
-    with Dashboard(command, "--report", stored, "--plan", path) as dashboard:
-        overview, page = dashboard.visit().text, dashboard.visit("plan")
+    dashboard = InProcess(report=stored, plan=path)
+    overview, page = dashboard.visit().text, dashboard.visit("plan")
     assert f"Cards a MIG plan adds {added} to {plan.gpus_before}" in overview
     assert (added > 0, f"Added {added} whole" in page.text) == (True, True)
     marked = page.html.count(">repartition</span>")
@@ -237,51 +241,47 @@ def test_health_puts_failures_first_with_their_fix(demo):
     )
 
 
-def test_a_report_file_is_followed_through_every_state(command, demo_report, tmp_path):
+def test_a_report_file_is_followed_through_every_state(demo_report, tmp_path):
     path = tmp_path / "report.json"
     path.write_text(demo_report.model_dump_json(), encoding="utf-16")
-    with Dashboard(command, "--report", path, "--stale-after", "2d") as dashboard:
+    dashboard = InProcess(report=path, stale_after_seconds=2 * 86400)
 
-        def shows(address, text):
-            return wait_until_shown(dashboard, address, text)
+    def shows(address, text):
+        page = dashboard.visit(address)
+        assert text in page.text
+        return page
 
-        bare = shows("workload?name=embedder", "as the report holds it")
-        assert ("vega_lite_chart" in bare.kinds, "peak" in bare.text) == (False, True)
-        assert "1g.5gb" in shows("plan", "No plan yet").text
-        shows("health", "No checks are stored")
+    bare = shows("workload?name=embedder", "as the report holds it")
+    assert ("vega_lite_chart" in bare.kinds, "peak" in bare.text) == (False, True)
+    assert "1g.5gb" in shows("plan", "No plan yet").text
+    shows("health", "No checks are stored")
 
-        path.write_text("")  # as in the middle of `> report.json`
-        assert "embedder" in shows("workloads", "is not JSON").text
+    path.write_text("")  # as in the middle of `> report.json`
+    assert "embedder" in shows("workloads", "is not JSON").text
 
-        old = Period(start=demo_report.window.start, end=demo_report.window.end - timedelta(days=3))
-        path.write_text(demo_report.model_copy(update={"window": old}).model_dump_json())
-        text = shows("", "This report is stale. Its data ends 3 days ago").text
-        assert ("is not JSON" in text, "Report made" in text) == (False, False)
+    old = Period(start=demo_report.window.start, end=demo_report.window.end - timedelta(days=3))
+    path.write_text(demo_report.model_copy(update={"window": old}).model_dump_json())
+    text = shows("", "This report is stale. Its data ends 3 days ago").text
+    assert ("is not JSON" in text, "Report made" in text) == (False, False)
 
-        path.write_text(json.dumps({"schema_version": 1, "recommendations": [LEAST]}))
-        for address in (*PAGES, "workload?name=bare"):
-            assert "could not be drawn" not in shows(address, "Report of unknown age").text
+    path.write_text(json.dumps({"schema_version": 1, "recommendations": [LEAST]}))
+    for address in (*PAGES, "workload?name=bare"):
+        assert "could not be drawn" not in shows(address, "Report of unknown age").text
 
-        path.write_text(json.dumps({"schema_version": 1, "recommendations": []}))
-        shows("", "No workloads to show")
-    assert "Traceback" not in dashboard.stderr
+    path.write_text(json.dumps({"schema_version": 1, "recommendations": []}))
+    shows("", "No workloads to show")
 
 
-def test_a_store_is_followed_from_missing_to_filled_to_damaged(command, demo_report, tmp_path):
+def test_a_store_is_followed_from_missing_to_filled_to_damaged(demo_report, tmp_path):
     store, now = tmp_path / "store", demo_report.generated_at
-    with Dashboard(command, "--store", store) as dashboard:
-        assert "No report yet" in dashboard.visit().text
-        assert not store.exists()
-        DocumentStore(store).save(demo_report, now)
-        wait_until_shown(dashboard, "", "once a store holds two reports")
-        DocumentStore(store).save(demo_report, now + timedelta(hours=1)).path.write_bytes(b"torn")
-        assert "transcribe" in wait_until_shown(dashboard, "", "is damaged").text
-        failure = Finding(code="namespace-failed", message="It got 403.", namespace="locked")
-        partial = demo_report.model_copy(update={"findings": (failure,)})
-        DocumentStore(store).save(partial, now + timedelta(hours=2))
-        assert "none of it counts as freed" in wait_until_shown(dashboard, "", "not be read: locked").text
-
-
-def wait_until_shown(dashboard, address, text):
-    """A page keeps the last report while the next is being read."""
-    return wait_for(lambda: text in (page := dashboard.visit(address)).text and page, text)
+    dashboard = InProcess(store=store)
+    assert "No report yet" in dashboard.visit().text
+    assert not store.exists()
+    DocumentStore(store).save(demo_report, now)
+    assert "once a store holds two reports" in dashboard.visit().text
+    DocumentStore(store).save(demo_report, now + timedelta(hours=1)).path.write_bytes(b"torn")
+    assert re.search("is damaged.*transcribe", dashboard.visit().text)
+    failure = Finding(code="namespace-failed", message="It got 403.", namespace="locked")
+    partial = demo_report.model_copy(update={"findings": (failure,)})
+    DocumentStore(store).save(partial, now + timedelta(hours=2))
+    assert re.search("not be read: locked.*none of it counts as freed", dashboard.visit().text)

@@ -137,7 +137,7 @@ def test_nobody_sees_anything_while_kubernetes_cannot_be_asked(command, demo_sto
 
 
 def test_a_tenants_export_holds_only_their_rows(guarded, browser):
-    tab = open_tab(browser, extra_http_headers={"X-User": "ada"})
+    tab = open_tab(browser.new_context(extra_http_headers={"X-User": "ada"}))
     tab.goto(f"{guarded.url}/workloads")
     with tab.expect_download() as download:
         tab.get_by_role("button", name="Export CSV").click()
