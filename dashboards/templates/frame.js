@@ -14,9 +14,11 @@
 
   const PATIENCE_MS = 30000;
   let turns = 0;
+  // A page that comes late must not take the focus, or scroll, once the viewer clicks or types elsewhere.
+  for (const type of ["pointerdown", "input"]) addEventListener(type, () => turns++, true);
 
   // Calls `act`, and waits until the page is drawn anew and has the element that `wanted` finds. In between,
-  // Streamlit shows an empty page and says that it is not running, so a missing marker proves nothing.
+  // the page is empty, and Streamlit says that it is not running if the run before ends just then.
   // Returns nothing if the element does not come, or if the viewer has gone on to something else.
   async function afterRedraw(act, wanted) {
     const [turn, before, deadline] = [++turns, lastDrawn().drawn, performance.now() + PATIENCE_MS];

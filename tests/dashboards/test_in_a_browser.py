@@ -6,6 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from playwright.sync_api import expect
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from models.findings import Finding
 from recommender.formats.html_pages import render_html
@@ -70,6 +71,17 @@ class SlowServer:
     def __enter__(self):
         expect(self._tab.locator("[data-drawn]")).to_be_attached()
         self._held = []
+
+    def send_up_to(self, kind):
+        """Lets through what comes before the next message of that kind."""
+
+        def is_held():
+            self._tab.wait_for_timeout(25)  # Playwright takes messages only during its own calls
+            return any(ForwardMsg.FromString(message).HasField(kind) for message in self._held)
+
+        wait_for(is_held, kind)
+        while not ForwardMsg.FromString(self._held[0]).HasField(kind):
+            self._socket.send(self._held.pop(0))
 
     def __exit__(self, *_):
         self._tab.wait_for_timeout(300)  # the script looks at the page a dozen times
@@ -187,10 +199,13 @@ def test_a_search_without_enter_reaches_the_export_and_the_other_model(demo, tab
 
 def test_links_keep_the_place_and_the_focus_however_late_the_page_comes(demo, tab):
     slow_server = SlowServer(tab)
-    tab.goto(f"{demo.url}/workloads")
+    tab.goto(f"{demo.url}/health")
     last = tab.locator(".rows .who a").nth(24)
     with slow_server:
-        last.click()
+        tab.get_by_role("link", name="Workloads", exact=True).click()
+        slow_server.send_up_to("script_finished")
+        last.click()  # which empties the page
+        slow_server.send_up_to("new_session")  # the list's run ends, and the next has not begun
     assert tab.errors == []
     expect(tab.locator(".st-key-page-workload")).to_be_focused()
     with slow_server:
@@ -200,6 +215,14 @@ def test_links_keep_the_place_and_the_focus_however_late_the_page_comes(demo, ta
     tab.get_by_role("link", name="Next").click()
     expect(tab.locator(".pager a:focus")).to_have_count(1)
     expect(tab.locator(".rows .who a").first).to_be_in_viewport()
+
+    with slow_server:
+        tab.get_by_role("link", name="Workloads", exact=True).click()
+        tab.get_by_label("Search").click()
+    expect(tab.get_by_text("1 to 25")).to_be_visible()
+    expect(tab.locator('[data-test-script-state="notRunning"]')).to_be_attached()
+    tab.wait_for_timeout(300)
+    assert tab.evaluate("document.activeElement.tagName") == "INPUT"
 
 
 def test_nothing_is_off_a_phones_screen(demo, tab):
