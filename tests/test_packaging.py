@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 import venv
+import zlib
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,10 @@ def run(*command, **options):
 
 
 def files_in(folder):
+    """Returns the checksum of each of the product's files, by its path."""
     paths = (path for package in PACKAGES for path in (folder / package).rglob("*"))
-    return {path.relative_to(folder) for path in paths if path.is_file() and "__pycache__" not in path.parts}
+    files = (path for path in paths if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder): zlib.crc32(path.read_bytes()) for path in files}
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +102,7 @@ def test_the_demo_runs_from_another_folder(installed, elsewhere):
     assert "ml0" in page
 
 
+@pytest.mark.parametrize("installed", ["wheel"], indirect=True)  # Both ways install the same bytes.
 def test_the_dashboard_runs_from_another_folder(installed, elsewhere):
     port = free_port()
     url, command = (
@@ -119,8 +123,15 @@ def test_the_dashboard_runs_from_another_folder(installed, elsewhere):
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=["report", *COMMANDS])
-def test_help_loads_no_heavy_library(recommend, command):
-    result = recommend(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": 1})
+def test_each_command_has_its_own_help(recommend, command):
+    result = recommend(*command, "--help")
+    assert (result.code, result.stderr) == (0, "")
+    assert result.stdout.startswith(" ".join(["usage: recommend", *command]))
+
+
+def test_the_installed_script_loads_no_heavy_library_for_help(recommend):
+    """tests/recommender/test_output_streams.py checks the same for each command, in one interpreter."""
+    result = recommend("--help", env={"PYTHONPROFILEIMPORTTIME": 1})
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert (result.code, "pydantic" in loaded) == (0, True)
     assert not loaded & {"pandas", "scipy", "kubernetes", "streamlit"}
