@@ -17,8 +17,6 @@ from collectors.failures import NamespaceError, confined_to
 from collectors.kube.client import ApiError
 from collectors.kube.groups import Groups
 from collectors.kube.inventory import (
-    KUEUE,
-    KUEUE_VERSIONS,
     Inventory,
     read_cluster_wide,
     read_inventory,
@@ -37,6 +35,7 @@ from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.kube.admission import Constraints
 from models.kube.kinds import Kind
+from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node
 from models.sizing.wording import listed
 from models.usage.buckets import Window
@@ -140,7 +139,8 @@ class ClusterReader:
         if nodes is None:
             findings.append(_NO_NODES if self.api else _NO_API_SERVER)
         else:
-            findings += self._unattributed(nodes, window)
+            nodes, found = self._with_unattributed(nodes, window)
+            findings += found
         kueue = self.api.versions(KUEUE, KUEUE_VERSIONS) if self.api else []
         return Collection(
             source="cluster",
@@ -285,19 +285,25 @@ class ClusterReader:
             "`recommend doctor` tells more.",
         )
 
-    def _unattributed(self, nodes: tuple[Node, ...], window: Window) -> list[Finding]:
-        """Names the GPUs that were busy with no pod attributed. Only for those who may see nodes."""
+    def _with_unattributed(
+        self, nodes: tuple[Node, ...], window: Window
+    ) -> tuple[tuple[Node, ...], list[Finding]]:
+        """Marks the nodes whose GPUs were busy with no pod attributed, and names those GPUs in a finding."""
         with_gpus = any(node.gpus or node.dra_gpus for node in nodes)
         try:
             busy = busy_without_pod(self.prometheus, window.end) if self.prometheus and with_gpus else []
         except RefusedError:  # a tenant's view of Prometheus
-            return []
+            return nodes, []
         named = list(dict.fromkeys(f"{gpu.node} GPU {gpu.index}" for gpu in busy))
         if not named:
-            return []
+            return nodes, []
+        cards = {node.name: sorted({gpu.index for gpu in busy if gpu.node == node.name}) for node in nodes}
+        nodes = tuple(
+            node.model_copy(update={"unattributed_gpus": tuple(cards[node.name])}) for node in nodes
+        )
         message = (
             f"Busy in the last hour with no pod named: {listed(named)}. "
             "A pod may be using a GPU that it did not ask for, or the exporter cannot map shared GPUs to "
             "pods. Do not count them as free."
         )
-        return [Finding(code=FindingCode.UNATTRIBUTED_GPU, message=message)]
+        return nodes, [Finding(code=FindingCode.UNATTRIBUTED_GPU, message=message)]

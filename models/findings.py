@@ -90,6 +90,7 @@ class FindingCode(StrEnum):
     QUOTA_HOLE = "quota-hole"
     QUOTA_TOO_LOW = "quota-too-low"
     QUEUE_STRANDED = "queue-stranded"
+    IDLE_KEPT = "idle-kept"
 
 
 class Finding(Value):

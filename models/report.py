@@ -4,9 +4,10 @@ Its JSON form is a stored format. Add fields with defaults; never rename, remove
 """
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from datetime import datetime, timedelta
+from typing import Literal
 
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AwareDatetime, Field
 
 from models.devices.gpu_claim import GpuClaim
 from models.findings import Finding, FindingCode
@@ -18,6 +19,7 @@ from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.size_changes import SizeChange
 from models.sizes import Gpu, ModelName, Resource, Size
+from models.usage.buckets import BUCKET_SECONDS
 from models.usage.readings import Reading
 from models.values import Value
 
@@ -38,6 +40,10 @@ class Run(Period):
     node: str | None = None
     gpus: tuple[str, ...] = ()
     """The indexes of its cards on the node, where DCGM names them."""
+
+    def lasts_until(self, end: datetime) -> bool:
+        """Tells whether the pod still ran at the end of a window, which is known only to the last bucket."""
+        return self.end > end - timedelta(seconds=BUCKET_SECONDS)
 
 
 class Step(Value):
@@ -213,6 +219,8 @@ class Recommendation(Value):
     """When `reclaim` stopped it, while it stays stopped."""
     stop_at: AwareDatetime | None = Field(default=None, exclude_if=lambda time: time is None)
     """When `reclaim` has warned that it will stop the workload."""
+    protected_from: dict[str, str] = Field(default_factory=dict, exclude_if=lambda codes: not codes)
+    """Of one with a GPU: the code with which the engine would now refuse to `evict` or to `stop` it."""
     target: Target | None = None
     api_group: str | None = Field(default=None, exclude_if=lambda group: group is None)
     """Only where another group has a kind of the same name: `batch.volcano.sh` for Volcano's Job."""
@@ -225,16 +233,6 @@ class Recommendation(Value):
     """Set where DRA gives it its GPU."""
     changes: tuple[SizeChange, ...] = ()
     """Its changes of size, oldest first."""
-
-    @model_validator(mode="after")
-    def _infer_model_server(self) -> Self:
-        """Reports of the first release lack `model_server`. In those, whatever may be one counts as one."""
-        if "model_server" not in self.model_fields_set and (
-            self.kind in ("InferenceService", "LeaderWorkerSet", "RayService")
-            or (self.lifecycle == "service" and self.has(FindingCode.GPU_MEMORY_PREALLOCATED))
-        ):
-            object.__setattr__(self, "model_server", True)
-        return self
 
     @property
     def key(self) -> WorkloadKey:

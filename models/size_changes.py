@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
 from models.sizes import Resource, Size
 from models.values import Value
 
 ChangeVerdict = Literal["ok", "too-early", "regressed"]
 ChangedBy = Literal["apply", "webhook", "other"]
+WAITS_FOR_A_POD = "It has been given more again, but no pod runs with that yet; `kubectl describe` says why."
 
 
 class Signal(Value):
@@ -56,7 +57,9 @@ class SizeChange(Value):
     reason: str
     signals: tuple[Signal, ...] = ()
     restored: bool = False
-    """It regressed, and what was to blame has since been raised again."""
+    """It regressed, and what was to blame has since been raised again in a pod that runs."""
+    waits: bool = Field(default=False, exclude_if=lambda waits: not waits)
+    """It regressed and has been given more again, but no pod runs with that yet."""
     restore_command: str | None = None
     """Null once it is no longer in force, and where only an edit by hand can restore it."""
     saving: ChangeSaving | None = None

@@ -8,6 +8,7 @@ from collectors.attribution.specs import command_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
+from models.kube.disruption import Situation
 from models.kube.kinds import ContainerRef, Kind, Ref
 from models.kube.objects import is_finished, labels_of
 from models.values import Json
@@ -46,6 +47,25 @@ class ClusterView:
     def is_active(self, ref: Ref) -> bool:
         """Says whether the object exists and has not finished."""
         return ref in self.inventory.objects and not is_finished(self.inventory.objects[ref])
+
+    def protected_from(self, owner: Ref, pods: Sequence[Ref]) -> dict[str, str]:
+        """Asks the rule on disruptions what would keep the engine from evicting or stopping the owner now."""
+        inventory, kind = self.inventory, self.kinds.get(owner[0])
+        if kind is None or owner not in inventory.objects:
+            return {}
+        blind = not {"horizontalpodautoscalers", "scaledobjects"}.isdisjoint(inventory.unreadable)
+        situation = Situation(
+            kind,
+            inventory.objects[owner],
+            [inventory.objects[pod] for pod in pods],
+            namespace={"metadata": {"annotations": inventory.annotations}},
+            autoscalers=None if blind else inventory.autoscalers,
+            budgets=inventory.disruption_budgets,
+        )
+        try:
+            return situation.lasting_objections()
+        except (TypeError, AttributeError):  # a custom resource's schema may let anything through
+            return {}
 
     def _readable_containers(self, ref: Ref) -> Iterator[ContainerRef]:
         """Yields the containers, and a finding for each that is malformed, as in a schemaless kind."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from collectors.attribution.claims import claim_as_seen
 from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU
+from models.kube.harm import OOM_REASON
 from models.kube.nodes import Node
 from models.kube.objects import container_status, is_finished, last_termination
 from models.sizes import Size
@@ -205,7 +206,7 @@ def _clipped(device: Usage, running: Usage, window: Window) -> Usage:
 def _oom_kill(status: Json, size: Size | None, window: Window) -> Usage:
     """Takes the last OOM kill from the API server, which knows it even if the container was not sampled."""
     ended = last_termination(status)
-    if ended.get("reason") != "OOMKilled":
+    if ended.get("reason") != OOM_REASON:
         return Usage()
     at = datetime.fromisoformat(ended["finishedAt"]).timestamp() if ended.get("finishedAt") else window.end
     if at <= window.start:

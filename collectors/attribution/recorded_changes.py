@@ -8,7 +8,7 @@ from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef, Kind
 from models.resize import submissions
 from models.resize.edits import Edit
-from models.resize.records import read_steps, stop_in_force
+from models.resize.journal import read_journal
 from models.size_changes import ChangedBy
 from models.usage.workloads import RecordedChange
 from models.values import Json, dig, put
@@ -25,19 +25,31 @@ def recorded_changes(
         if record := submissions.record_of(kind, document):
             created = datetime.fromisoformat(dig(document, "metadata", "creationTimestamp") or "")
             steps.append(("webhook", created, record.edits))
-        steps += (("apply", step.at, step.edits) for step in read_steps(document))
+        steps += (("apply", step.at, step.edits) for step in read_journal(document).steps)
         return tuple(_newest_first(steps, container))[::-1]
     except (RightsizerError, ValueError):
         return ()
 
 
+def rolled_back(document: Json, container: ContainerRef) -> tuple[RecordedChange, str] | None:
+    """Returns the container's last change that did not hold and was taken back, with the reason."""
+    try:
+        failure = read_journal(document).failures.get("resize")
+        tried = (
+            next(_newest_first([("apply", failure.at, failure.edits)], container), None) if failure else None
+        )
+    except (RightsizerError, ValueError):
+        return None
+    return (tried, failure.cause) if tried and failure else None
+
+
 def reclaimed_at(document: Json | None) -> datetime | None:
     """When `reclaim` stopped it, if nobody has started it since."""
     try:
-        stop = stop_in_force(document) if document else None
+        stop = read_journal(document).stop if document else None
     except RightsizerError:
         return None
-    return stop.at if stop else None
+    return stop.at if stop and document and stop.is_in_force(document) else None
 
 
 def _newest_first(

@@ -110,6 +110,7 @@ def workload_of(
         owner=owner_of(metadata, view.owner_keys),
         reclaimed_at=None if placement.replicas else reclaimed_at(document),
         stop_at=min(filter(None, stops), default=None),
+        protected_from=view.protected_from(owner, live) if current.gpu else {},
         waker=knative_waker(document or {}, key.role, (objects[ref] for ref in live)),
         stated_weights=stated_weights([document, described.pod if described else None]),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
@@ -227,7 +228,7 @@ def _replicas(
         return active if "Pod" in view.inventory.listed_kinds else None
     kind = view.kinds.get(group.ref[0])
     wanting = [
-        ref for ref in group.owners if view.is_active(ref) and not (kind and kind.is_stopped(objects[ref]))
+        ref for ref in group.owners if view.is_active(ref) and (kind is None or kind.is_running(objects[ref]))
     ]
     if not wanting:
         return 0

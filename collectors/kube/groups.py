@@ -1,10 +1,14 @@
 """Lists a kind in whichever version the API server has it, and asks for no kind that is not installed."""
 
+import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from collectors.kube.client import ApiError, KubeClient
+from models.refusals import Code, Refusal
 from models.values import Json
+
+_GROUP_AND_VERSION = re.compile(r"/apis/([^/]+)/([^/]+)/")
 
 
 class Groups:
@@ -50,3 +54,29 @@ class Groups:
                 else:
                     raise
         return ()
+
+
+class LiveReader:
+    """Reads for a View. It asks for no group that is not installed, whose 403 would pass for "unchecked"."""
+
+    def __init__(self, client: KubeClient) -> None:
+        self._client = client
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return Groups(self._client)
+
+    def _is_served(self, path: str) -> bool:
+        found = _GROUP_AND_VERSION.match(path)
+        return found is None or bool(self._groups.versions(found[1], [found[2]]))
+
+    def find(self, path: str) -> Json | None:
+        try:
+            return self._client.find(path) if self._is_served(path) else None
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            raise Refusal(Code.FORBIDDEN, error.cause, error.fix) from error
+
+    def try_list(self, path: str, **query: str) -> tuple[Json, ...] | None:
+        return self._client.try_list(path, **query) if self._is_served(path) else ()

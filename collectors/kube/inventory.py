@@ -9,20 +9,16 @@ from collectors.kube.groups import Groups
 from models.devices.claims import DraObjects
 from models.devices.resource_slices import gpus_by_node, published_gpus
 from models.kube.admission import Constraints
+from models.kube.autoscalers import AUTOSCALERS
 from models.kube.kinds import Kind, Ref, kind_id_of
+from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node
 from models.kube.objects import annotations_of, owner_reference
 from models.quantities import parse_bytes, parse_cores
 from models.usage.readings import Reading
 from models.values import Json, dig
 
-KUEUE, KUEUE_VERSIONS = "kueue.x-k8s.io", ("v1beta2", "v1beta1")
 METRICS = ("metrics.k8s.io", ("v1beta1", "v1"), "pods")
-AUTOSCALERS = (
-    ("autoscaling", ("v2",), "horizontalpodautoscalers"),
-    ("autoscaling.k8s.io", ("v1",), "verticalpodautoscalers"),
-    ("keda.sh", ("v1alpha1",), "scaledobjects"),
-)
 _MAX_OWNER_DEPTH = 4
 
 DRA_GROUP, DRA_VERSIONS = "resource.k8s.io", ("v1", "v1beta2", "v1beta1")
@@ -37,6 +33,7 @@ class Inventory:
     annotations: Mapping[str, str] = field(default_factory=dict)  # the namespace's
     runtimes: dict[Ref, Json] = field(default_factory=dict)  # by the kind that uses them, and their name
     autoscalers: list[Json] = field(default_factory=list)
+    disruption_budgets: tuple[Json, ...] | None = ()  # None if they may not be listed
     readings: dict[tuple[str, str], Reading] = field(default_factory=dict)  # by pod and container
     constraints: Constraints = field(default_factory=Constraints)
 
@@ -72,6 +69,7 @@ def read_inventory(
             inventory.runtimes |= {(identifier, runtime["metadata"]["name"]): runtime for runtime in found}
     _read_unknown_owners(groups, namespace, inventory, kinds)
     inventory.autoscalers = [scaler for resource in AUTOSCALERS for scaler in items(*resource) or ()]
+    inventory.disruption_budgets = groups.items("policy", ("v1",), "poddisruptionbudgets", namespace)
     inventory.readings = _readings(items(*METRICS) or ())
     inventory.constraints = replace(
         cluster_wide,
@@ -99,7 +97,8 @@ def _add(inventory: Inventory, kind: str, found: tuple[Json, ...] | None) -> Non
     if found is not None:
         inventory.listed_kinds.add(kind)
         for document in found:
-            document["metadata"].pop("managedFields", None)  # often half of an object
+            for entry in document["metadata"].get("managedFields") or ():
+                entry.pop("fieldsV1", None)  # often half of an object; only the managers' names matter
             inventory.objects[kind, document["metadata"]["name"]] = document
 
 

@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Container
 
 from collectors.kube.client import ApiError, KubeClient
-from models.kube.nodes import BoundPod, Node, bound_pod_of, read_node
+from models.kube.nodes import UNFINISHED_PODS, BoundPod, Node, bound_pod_of, read_node
 from models.values import dig
-
-UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | None:

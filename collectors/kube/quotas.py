@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from collectors.kube.groups import Groups
-from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from models.kube.gpu_quotas import GpuQuotas, as_manifests, limits_gpus
+from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.values import Json
 
 

@@ -20,6 +20,7 @@ from collectors.prometheus.queries import (
     merged,
 )
 from collectors.prometheus.reader import Reader
+from models.kube.harm import OOM_REASON
 from models.quantities import GIB
 from models.usage.buckets import Metric, Usage, merge
 
@@ -30,7 +31,7 @@ _BURST_SECONDS = 300
 _RSS_FROM_LIMIT_SHARE = 0.75
 _RSS_FROM_BYTES = 16 * GIB
 
-_OOM = (("reason", "=", "OOMKilled"),)
+_OOM = (("reason", "=", OOM_REASON),)
 
 
 @dataclass(frozen=True)

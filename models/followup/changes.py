@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from models.devices.catalog import GpuModel
 from models.findings import FindingCode
-from models.followup.amounts import differing, gives_less
+from models.followup.amounts import RESOURCES, differing, gives_less
 from models.followup.measures import Measures
-from models.followup.periods import periods_of, record_of
+from models.followup.periods import SizePeriod, periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
 from models.followup.savings import saving_of
 from models.followup.verdicts import judge
@@ -28,18 +29,21 @@ def follow_up(
     remembered: Sequence[SizeChange] = (),
 ) -> Recommendation:
     """`remembered` are its regressions in earlier reports, which the window may no longer reach."""
-    found = list(_changes(workload, window, options))
+    periods = periods_of(workload, window)
+    found = list(_changes(workload, periods, window, options))
     changes = _with_remembered(found, remembered, workload)
     if not changes:
         return entry
     card = options.catalog.find(entry.gpu_model)
     now = found[-1].after if found else workload.current
-    changes = [_as_of_now(change, now, entry, workload.recorded_changes, card) for change in changes]
+    waits = _waits_for_a_pod(workload, periods[-1] if periods else None)
+    changes = [_as_of_now(change, now, waits, entry, workload.recorded_changes, card) for change in changes]
     return without_regressed_sizes(entry.model_copy(update={"changes": tuple(changes)}), card)
 
 
-def _changes(workload: Workload, window: Window, options: Options) -> Iterator[SizeChange]:
-    periods = periods_of(workload, window)
+def _changes(
+    workload: Workload, periods: Sequence[SizePeriod], window: Window, options: Options
+) -> Iterator[SizeChange]:
     measures = [Measures(workload, period.size, period.pods, window, options.catalog) for period in periods]
     for index, period in enumerate(periods[1:], 1):
         before, after = measures[index - 1 : index + 1]
@@ -84,12 +88,20 @@ def _with_remembered(
     return sorted(changes, key=lambda change: change.at) if remembered else changes
 
 
+class LiveState(NamedTuple):
+    """What the API server shows of a container now."""
+
+    records: Sequence[RecordedChange]
+    rolled_back: tuple[RecordedChange, str] | None = None  # with the reason
+    harm: str | None = None  # to a pod with the present size
+    waits: bool = False  # no pod runs with the present size yet
+
+
 def brought_up_to_date(
-    entry: Recommendation, records: Sequence[RecordedChange], made_at: datetime | None, card: GpuModel | None
+    entry: Recommendation, live: LiveState, made_at: datetime | None, card: GpuModel | None
 ) -> Recommendation:
-    """Adds what a report could not know: records that it did not read, and what was applied since."""
-    if not records:
-        return entry
+    """Adds what a report could not know: records that it did not read, and what has happened since."""
+    records = live.records
     since = [
         SizeChange(
             at=record.at,
@@ -103,29 +115,68 @@ def brought_up_to_date(
         if not any(record_of([record], change.before, change.after) for change in entry.changes)
     ]
     changes = [*entry.changes, *since]
-    updated = (_as_of_now(change, changes[-1].after, entry, records, card) for change in changes)
-    return entry.model_copy(update={"changes": tuple(updated)})
+    now = changes[-1].after if changes else entry.current
+    if changes and live.harm and changes[-1].verdict == "too-early":
+        changes[-1] = changes[-1].model_copy(update={"verdict": "regressed", "reason": live.harm})
+    changes = [_as_of_now(change, now, live.waits, entry, records, card) for change in changes]
+    if live.rolled_back:
+        tried, cause = live.rolled_back
+        if not any(record_of([tried], change.before, change.after) for change in changes):
+            sizes = {
+                "at": tried.at,
+                "until": tried.at,
+                "before": tried.before,
+                "after": tried.after,
+                "by": "apply",
+            }
+            verdict = {
+                "verdict": "regressed",
+                "reason": f"{cause} It was rolled back.",
+                "restored": not live.waits,
+            }
+            changes.append(SizeChange.model_validate(sizes | verdict))
+    return entry.model_copy(update={"changes": tuple(changes)})
+
+
+def _waits_for_a_pod(workload: Workload, last: SizePeriod | None) -> bool:
+    """Tells whether a service asks for a size with which no pod has been measured, or is running now."""
+    if last is None or workload.lifecycle == "batch" or workload.placement.replicas == 0:
+        return False
+    return not any(pod.usage.length or (pod.node and pod.waiting_since is None) for pod in last.pods)
 
 
 def _as_of_now(
     change: SizeChange,
     now: Size,
+    waits: bool,
     entry: Recommendation,
     records: Sequence[RecordedChange],
     card: GpuModel | None,
 ) -> SizeChange:
-    """Adds who made it, whether it has been restored and, while it has not, how to."""
-    regressed = change.verdict == "regressed"
-    restored = regressed and all(
-        any(gives_less(change.after, now, resource, card) for resource in signal.blames)
-        for signal in change.signals
-        if signal.blames
+    """Adds who made it, whether it has been restored and, while it has not, how to.
+
+    It counts as restored only once a pod runs with more of what was blamed. Until then it `waits`.
+    """
+    regressed, blames = (
+        change.verdict == "regressed",
+        [signal.blames for signal in change.signals if signal.blames],
+    )
+    raised = regressed and all(
+        any(gives_less(change.after, now, resource, card) for resource in resources)
+        for resources in blames or [RESOURCES]
     )
     record, command = record_of(records, change.before, change.after), None
-    if record and record.by == "apply" and not restored:
+    if record and record.by == "apply" and not raised:
         command = undo_command(entry.namespace, entry.kind, entry.name)
-    elif regressed and not restored and not entry.has(FindingCode.IGNORED):
+    elif regressed and not raised and not entry.has(FindingCode.IGNORED):
         # The entry's advice is the earlier size, unless it has opted out of advice.
         command = "recommend patch --report report.json -f MANIFEST"
     by = record.by if record else change.by
-    return change.model_copy(update={"by": by, "restored": restored, "restore_command": command})
+    return change.model_copy(
+        update={
+            "by": by,
+            "restored": raised and not waits,
+            "waits": raised and waits,
+            "restore_command": command,
+        }
+    )

@@ -4,7 +4,7 @@ from models.devices.catalog import GpuModel
 from models.findings import Finding, FindingCode
 from models.followup.amounts import RESOURCES, differing, gives_less, spelt, with_resource
 from models.report import Outcome, Recommendation, Step, TermSizes
-from models.size_changes import SizeChange
+from models.size_changes import WAITS_FOR_A_POD, SizeChange
 from models.sizes import MODEL_NAMES, Resource, Size
 
 _CLEAR_OF = 1.25  # less than this above a size that failed is the same size
@@ -91,6 +91,8 @@ def _finding(change: SizeChange, entry: Recommendation) -> Finding:
     remedy = f"To restore it, run `{change.restore_command}`."
     if entry.has(FindingCode.IGNORED):
         remedy = "It has opted out of advice, so restore it by hand."
+    elif change.waits:
+        remedy = WAITS_FOR_A_POD
     elif change.by == "webhook":
         remedy = f"The webhook now leaves its runs as submitted. {remedy}"
     return Finding(code=FindingCode.REGRESSED, message=f"{seen} {remedy}", keeps=RESOURCES)

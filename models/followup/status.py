@@ -104,7 +104,7 @@ def _occupied_since(report: Report) -> dict[str, datetime]:
     since: dict[str, datetime] = {}
     for entry in report.recommendations:
         for run in () if _changed_gpu(entry) else entry.runs:
-            if report.window and run.end > report.window.end - _BUCKET:
+            if report.window and run.lasts_until(report.window.end):
                 for card in (f"{run.node}/{index}" for index in run.gpus):
                     since[card] = min(run.start, since.get(card, run.start))
     return since

@@ -24,9 +24,7 @@ class StoppedIdle(Value):
 def stopped_idle(report: Report, namespaces: Collection[str]) -> StoppedIdle:
     if (window := report.window) is None:
         return StoppedIdle()
-    running = [
-        run for entry in report.recommendations for run in entry.runs if run.end > window.end - _BUCKET
-    ]
+    running = [run for entry in report.recommendations for run in entry.runs if run.lasts_until(window.end)]
     owners, cards, gpu_hours, money = set(), set(), 0.0, []
     for entry in report.recommendations:
         if (namespaces and entry.namespace not in namespaces) or not (last := _last_runs(entry, window)):
@@ -46,10 +44,7 @@ def stopped_idle(report: Report, namespaces: Collection[str]) -> StoppedIdle:
 def _last_runs(entry: Recommendation, window: Period) -> list[Run]:
     """The pods that the stop ended, the last first. Empty until the metrics show them gone too."""
     runs = sorted(entry.runs, key=lambda run: run.end, reverse=True)
-    if (
-        not (entry.reclaimed_at and runs and entry.observed.running_hours)
-        or runs[0].end > window.end - _BUCKET
-    ):
+    if not (entry.reclaimed_at and runs and entry.observed.running_hours) or runs[0].lasts_until(window.end):
         return []
     return [run for run in runs if run.end >= runs[0].end - _BUCKET]
 

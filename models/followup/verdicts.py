@@ -46,7 +46,7 @@ def judge(before: Measures, after: Measures, start: float, max_slowdown: float) 
 def _judgement(comparison: Comparison) -> Judgement:
     signals = comparison.signals()
     if blaming := [signal.text for signal in signals if signal.blames]:
-        also = " Its image, arguments or card changed too." * comparison.code_changed
+        also = " Its image, arguments or card changed too." if comparison.code_changed else ""
         return Judgement("regressed", _sentence(blaming) + also, signals)
     if explained := [signal for signal in signals if signal.explained_by]:
         what = (
@@ -62,7 +62,7 @@ def _judgement(comparison: Comparison) -> Judgement:
     if not runs and not after.hours_measured("memory"):
         seen = duration(after.hours_measured("gpu") * HOUR_SECONDS)
     unrelated = [signal.text for signal in signals if signal.worse]
-    note = f" Not put down to the change: {'; '.join(unrelated)}." * bool(unrelated)
+    note = f" Not put down to the change: {'; '.join(unrelated)}." if unrelated else ""
     return Judgement("ok", f"The change did no harm in {seen}.{note}", signals)
 
 

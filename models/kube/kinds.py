@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field
 
 from models.devices.requests import read_size
 from models.kube.lifecycle import RolloutRules, Stop
+from models.kube.objects import is_finished, is_terminating
 from models.kube.owners import Lifecycle
 from models.kube.pod_resources import runs_to_completion
 from models.sizes import Size
@@ -88,6 +89,7 @@ class Kind(Value):
     inherits_resources: bool = False
     runtimes: Runtimes | None = None
     queued_by_pod: bool = False
+    copies_annotations: bool = False
     stop_command: tuple[str, ...] = ()
     bare_pods: tuple[BarePods, ...] = ()
     templates: tuple[Template, ...] = ()
@@ -117,6 +119,10 @@ class Kind(Value):
 
     def is_stopped(self, document: Json) -> bool:
         return bool(dig(document, "spec", "suspend") or (self.stop and self.stop.holds(document)))
+
+    def is_running(self, document: Json) -> bool:
+        """Tells whether the object wants pods: it is not stopped, finished or being deleted."""
+        return not (self.is_stopped(document) or is_finished(document) or is_terminating(document))
 
     def has_pod_groups(self, document: Json) -> bool:
         """Whether each replica is several pods."""
@@ -279,6 +285,7 @@ def _pod_containers(
 _INHERITED = {"short_name", "ambiguous_name", "aliases", "runs_as", "stop", "rollout", "role_fallbacks"}
 _INHERITED |= {"child_names", "distinctive_child_names", "pod_group_size", "distributed_roles"}
 _INHERITED |= {"inherits_resources", "runtimes", "queued_by_pod", "stop_command", "bare_pods"}
+_INHERITED |= {"copies_annotations"}
 
 
 def kind_id(kinds: Mapping[str, Kind], name: str, group: str | None) -> str:

@@ -6,16 +6,19 @@ cannot be read, and may exempt resources or count them as others, so what it cou
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
 from models.devices.nvidia import is_gpu_resource
 from models.kube.admission import Constraints
+from models.kube.objects import condition
 from models.kube.obstacles import Obstacle, blocked_by, not_checked
 from models.kube.placement import Placement
 from models.kube.pod_resources import Amounts, only_gpus, read_amount, spell
 from models.values import Json, dig
+
+KUEUE, KUEUE_VERSIONS = "kueue.x-k8s.io", ("v1beta2", "v1beta1")
 
 _DEEPEST = 16  # levels of cohorts; a cycle, which Kueue refuses to use, must not hang the report
 _CREDITS = re.compile("gpu|accel|credit|cost", re.I)  # names that admins give to what GPUs are converted into
@@ -24,6 +27,16 @@ _CREDITS = re.compile("gpu|accel|credit|cost", re.I)  # names that admins give t
 class QueueAdmission(NamedTuple):
     obstacles: list[Obstacle]
     flavors: list[Json]  # the specs of the ResourceFlavors that it could get its GPU, or else its CPU, from
+
+
+def has_admitted(workloads: Iterable[Json], uid: str) -> bool:
+    """Tells whether one of Kueue's Workloads holds quota for the object with this uid."""
+    return any(
+        dig(workload, "status", "admission") is not None
+        and condition(workload, "Finished").get("status") != "True"
+        and any(reference["uid"] == uid for reference in dig(workload, "metadata", "ownerReferences") or ())
+        for workload in workloads
+    )
 
 
 def _by_name(objects: tuple[Json, ...] | None) -> dict[str, Json] | None:

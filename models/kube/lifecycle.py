@@ -63,12 +63,18 @@ class RolloutRules(Value):
 
     def surges(self, document: Json, pods: int) -> bool:
         """Whether each old pod stays until its successor is ready. `pods` is how many it replaces."""
+        return self.down_at_once(document, pods) == 0
+
+    def down_at_once(self, document: Json, pods: int) -> int:
+        """Counts the pods that a rollout stops before their successors are ready, of the `pods` it replaces."""
+        if _at(document, "spec.strategy.type") == "Recreate":
+            return pods
         replicas = _count(document, self.wanted) if self.total else pods
         surge, unavailable = (
             _share(_at(document, f"{self.strategy}.{key}"), replicas)
             for key in ("maxSurge", "maxUnavailable")
         )
-        return self.surge == "always" or (surge > 0 and math.floor(unavailable) == 0)
+        return 0 if self.surge == "always" else min(max(math.floor(unavailable), not surge), max(pods, 1))
 
     def is_replacing_pods(self, document: Json) -> bool:
         done = _count(document, self.updated) + self.partition(document)

@@ -24,6 +24,8 @@ from models.quantities import parse_bytes, parse_cores
 from models.sizes import Gpu, Share
 from models.values import Json, Value, dig
 
+UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector
+
 
 class BoundPod(Value):
     """A pod that holds a part of a node now. Outside the report's namespaces it has no name."""
@@ -49,6 +51,8 @@ class Node(Value):
     """Null where pods could not be listed across the cluster."""
     dra_gpus: tuple[DraGpu, ...] = Field(default=(), exclude_if=lambda cards: not cards)
     """The cards that it publishes in ResourceSlices."""
+    unattributed_gpus: tuple[str, ...] = Field(default=(), exclude_if=lambda cards: not cards)
+    """The indexes of its cards that were busy in the last hour with no pod named."""
 
     @property
     def only_dra(self) -> bool:

@@ -1,5 +1,7 @@
 """The fields that every Kubernetes object, and every pod, has in the same place."""
 
+from datetime import datetime
+
 from models.values import Json, dig
 
 _FAILED = ("Failed", "Error", "Aborted", "Terminated")
@@ -25,6 +27,16 @@ def owner_reference(document: Json) -> Json | None:
     return next((owner for owner in owners if owner and owner["kind"] != "Node"), None)
 
 
+def uid_of(document: Json) -> str:
+    return str(document["metadata"]["uid"])
+
+
+def time_at(document: Json, *path: str) -> datetime | None:
+    """Reads a timestamp that the API server has written, if there is one at the path."""
+    text = dig(document, *path)
+    return datetime.fromisoformat(text) if text else None
+
+
 def pod_name(pod: Json) -> str:
     return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
 
@@ -35,6 +47,11 @@ def is_terminating(document: Json) -> bool:
 
 def has_ended(pod: Json) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def is_alive(pod: Json) -> bool:
+    """Tells whether a pod runs or is about to: it has not ended, and is not being deleted."""
+    return not (has_ended(pod) or is_terminating(pod))
 
 
 def is_finished(document: Json) -> bool:

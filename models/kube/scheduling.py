@@ -112,14 +112,14 @@ class ClusterState:
             for term in anti_affinity_terms(dig(pod, "spec", "affinity"))
             for domain in self._domains(term["topologyKey"], term, pod)
         }
-        ports = _host_ports(pod)
+        ports = host_ports(pod)
         for other, name in self._pods.values():
             keys = [
                 term["topologyKey"]
                 for term in anti_affinity_terms(dig(other, "spec", "affinity"))
                 if _selected(term, other, pod)
             ]
-            if ports and ports & _host_ports(other):
+            if ports and ports & host_ports(other):
                 keys.append(HOSTNAME)
             forbidden.update((key, self.nodes[name].labels.get(key, "")) for key in keys)
         for rule in dig(pod, "spec", "topologySpreadConstraints") or ():
@@ -135,7 +135,7 @@ class ClusterState:
         return forbidden
 
 
-def _host_ports(pod: Json) -> set[int]:
+def host_ports(pod: Json) -> set[int]:
     ports = (
         port for container in dig(pod, "spec", "containers") or () for port in container.get("ports") or ()
     )

@@ -1,7 +1,7 @@
 """What a plan has to say besides its layouts: what does not fit and why, and what to watch for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL
 from models.findings import Finding, FindingCode
@@ -10,6 +10,7 @@ from models.plan import WHOLE, Plan
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
+from models.planning.idle import OwnerKey
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.problem import SPARE, PodDemand
 from models.planning.quota_changes import is_raise
@@ -184,6 +185,16 @@ def on_nodes(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
             f"be `{unstated[0].strategy}`; pass --mig-strategy if it is not."
         )
         yield Finding(code=FindingCode.NOT_CHECKED, message=message)
+
+
+def on_idle(idle: Mapping[OwnerKey, str | None]) -> Iterator[Finding]:
+    for (namespace, kind, name), code in idle.items():
+        if code:
+            message = (
+                f"{kind} {namespace}/{name} is idle, but `reclaim` would not stop it ({code}), so the plan "
+                "counts its cards as held. Ask its owner to release them."
+            )
+            yield Finding(code=FindingCode.IDLE_KEPT, message=message, namespace=namespace)
 
 
 def on_single(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from models.devices.shares import cards_held
-from models.findings import FindingCode
-from models.kube.kinds import Kind, find_kind
+from models.kube.kinds import Kind
 from models.kube.nodes import BoundPod
 from models.plan import WHOLE
 from models.planning.hosts import UNLIMITED, GpuNode
-from models.planning.idle import OwnerKey
+from models.planning.idle import OwnerKey, protections_of
 from models.planning.layouts import total
 from models.quantities import GIB
+from models.refusals import Code
 from models.report import Recommendation, Report, Run
 from models.usage.buckets import BUCKET_SECONDS
 
@@ -173,20 +173,13 @@ def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], i
 
 def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kind]) -> GpuNode:
     """The host with the workloads that `apply --plan` would not evict from it."""
-    batch, lasting = set(), set()
+    batch, lasting = set[str](), set[str]()
     for pod_set in running:
-        lead, kind = pod_set.lead, find_kind(kinds, pod_set.lead.kind, pod_set.lead.api_group)
-        if lead.lifecycle == "interactive":  # even with no GPU, since a change of layout can reboot the node
-            lasting.add(pod_set.label)
-        elif lead.current.gpu and lead.lifecycle == "batch":
-            batch.add(pod_set.label)
-        elif lead.current.gpu and (
-            (kind and kind.distributed)
-            or lead.kind == "Pod"
-            or lead.placement.queue
-            or lead.has(FindingCode.IGNORED)
-        ):
-            lasting.add(pod_set.label)
+        lead = pod_set.lead
+        # A notebook counts even with no GPU, since a change of layout can reboot the node.
+        matters = lead.current.gpu or lead.lifecycle == "interactive"
+        if matters and (code := protections_of(lead, kinds).get("evict")):
+            (batch if code == Code.BATCH_WORK else lasting).add(pod_set.label)
     return (
         replace(host, batch_work=tuple(sorted(batch)), lasting_work=tuple(sorted(lasting)))
         if batch or lasting
@@ -208,6 +201,9 @@ def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) ->
         held[WHOLE] = max(held[WHOLE], math.ceil(round(sum(shares), 6)))
         fixed = fixed or "runs pods on fractions of a card"
     node = host.node
+    if node.unattributed_gpus:  # in use by something that no pod accounts for, which cannot be moved
+        held[WHOLE] += min(len(node.unattributed_gpus), max(len(host.cards) - len(gpus) - held[WHOLE], 0))
+        fixed = fixed or "has a GPU that is busy with no pod named"
     cores = UNLIMITED if node.cpu_cores is None else node.cpu_cores
     memory = UNLIMITED if node.memory_bytes is None else node.memory_bytes / GIB
     # The device plugin deals the replicas of shared cards out in turn, so each holder takes a new card.

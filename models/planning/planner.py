@@ -70,7 +70,8 @@ def make_plan(
         report = _with_example_nodes(report, model, catalog, sum(spare.count for spare in spares))
     gpu_nodes = read_gpu_nodes(report, catalog, leave, strategy)
     today = demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds), model, catalog, real)
-    stopped = idle_owners(report, kinds) if "stop-idle" in accept else frozenset()
+    idle = idle_owners(report, kinds) if "stop-idle" in accept else {}
+    stopped = frozenset(owner for owner, refusal in idle.items() if refusal is None)
     if gone := stopped | asleep:
         demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, gone), model, catalog, real)
     before, after, hosts = _present_packing(today, real), fit(demand, spares, catalog), demand.inventory.hosts
@@ -97,7 +98,10 @@ def make_plan(
         idle=_idle_workloads(today.inventory, stopped),
     )
     plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())
-    steps, found = tuple(list_steps(plan, hosts, after)), tuple(_findings(plan, report, demand, after, real))
+    steps, found = (
+        tuple(list_steps(plan, hosts, after)),
+        (*_findings(plan, report, demand, after, real), *findings.on_idle(idle)),
+    )
     plan = accepted.added_to(plan.model_copy(update={"steps": steps, "findings": found}), asleep)
     return plan if real else _as_example(plan)
 

@@ -1,15 +1,12 @@
 """The cards that a report's workloads hold at its end, and how many of them its advice would free."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 
 from models.devices.catalog import Catalog
 from models.devices.shares import cards_held
 from models.report import Recommendation, Report
 from models.reporting.coverage import was_just_stopped
 from models.sizes import ModelName
-
-_LAST_BUCKET = timedelta(minutes=15)
 
 
 @dataclass
@@ -64,7 +61,7 @@ def _pods_at_end(entry: Recommendation, report: Report) -> int:
     """A pod that waits to restart holds its card too. One that a rollout has just replaced does not."""
     if report.window is None or was_just_stopped(entry):
         return entry.placement.replicas or 0
-    running = len({run.pod for run in entry.runs if run.end > report.window.end - _LAST_BUCKET})
+    running = len({run.pod for run in entry.runs if run.lasts_until(report.window.end)})
     if entry.observed.waiting_hours and entry.placement.replicas:
         return entry.placement.replicas
     return min(running, entry.placement.replicas or running)

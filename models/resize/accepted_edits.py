@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from models.kube.kinds import ContainerRef
+from models.refusals import Code, Refusal
 from models.report import FlagValue, ScaleToZero
 from models.resize import flags
 from models.resize.edits import Edit, container_in, flag_key
-from models.resize.guards import Refusal
 from models.runtimes.gpu_counts import setting_for_more_gpus
 from models.sizes import Gpu
 from models.values import Json, dig
@@ -25,10 +25,12 @@ def flag_edits(document: Json, container: ContainerRef, flag: FlagValue) -> list
     values = flags.flag_values(spec, flag.name)
     by_hand = f"Give it {flag.name}={flag.value} by hand, and run this again."
     if flags.UNREADABLE in values:
-        raise Refusal(f"The value of {flag.name} is neither a number nor a variable.", by_hand)
+        raise Refusal(
+            Code.CANNOT_RESIZE, f"The value of {flag.name} is neither a number nor a variable.", by_hand
+        )
     by_kserve = container.pod_spec_path is None and container.name == "kserve-container"
     if not values and not flags.can_add_flag(spec, adds_to_runtime=by_kserve):
-        raise Refusal(f"Its command does not show where {flag.name} would go.", by_hand)
+        raise Refusal(Code.CANNOT_RESIZE, f"Its command does not show where {flag.name} would go.", by_hand)
     return [
         Edit(
             role=container.role,
@@ -59,6 +61,7 @@ def refuse_needed_gpus(document: Json, container: ContainerRef, held: Gpu | None
     command = replace(flags.command_in(container_in(document, container)), owner_fields=fields)
     if name := setting_for_more_gpus(command, wanted.count):
         raise Refusal(
+            Code.CANNOT_RESIZE,
             f"Its {name} counts on more GPUs than the {wanted.count} that it would have.",
             "Change that in its manifest first, and use `recommend patch`.",
         )
@@ -67,15 +70,23 @@ def refuse_needed_gpus(document: Json, container: ContainerRef, held: Gpu | None
 def scaling_edits(document: Json, how: ScaleToZero, role: str | None, container: str) -> list[Edit]:
     """For the object that `how` names. `role` and `container` are those of the entry that advises it."""
     if document.get("kind") != how.kind:
-        raise Refusal(f"It scales to zero through {how.kind} {how.name}.", "Patch that object's manifest.")
+        raise Refusal(
+            Code.CANNOT_RESIZE,
+            f"It scales to zero through {how.kind} {how.name}.",
+            "Patch that object's manifest.",
+        )
     edits = []
     for field in how.values:
         path, key = field.path, ".".join(field.path)
         if path[:1] != ("spec",) or path[-1] not in _SCALING_KEYS or len(path) > 4:
-            raise Refusal(f"{key[:100]} is not a field that scales to zero.", "Make a new report.")
+            raise Refusal(
+                Code.CANNOT_RESIZE, f"{key[:100]} is not a field that scales to zero.", "Make a new report."
+            )
         before, blocks = dig(document, *path), [dig(document, *path[:depth]) for depth in range(1, len(path))]
         if isinstance(before, dict | list) or not all(isinstance(block, dict | None) for block in blocks):
-            raise Refusal(f"It has no place for a value at {key}.", "Correct its manifest.")
+            raise Refusal(
+                Code.CANNOT_RESIZE, f"It has no place for a value at {key}.", "Correct its manifest."
+            )
         edit = Edit(
             role=role,
             container=container,
@@ -86,5 +97,5 @@ def scaling_edits(document: Json, how: ScaleToZero, role: str | None, container:
             after=field.value,
             new_blocks=blocks.count(None),
         )
-        edits += [] if edit.means(before, field.value) else [edit]
+        edits += [] if edit.equivalent(before, field.value) else [edit]
     return edits

@@ -12,7 +12,6 @@ from models.kube.owners import Target
 from models.plan import Plan
 from models.report import Confidence, FlagValue, Recommendation, Report, ScaleToZero
 from models.resize.alternatives import take_alternatives
-from models.resize.reported_obstacles import blocking_obstacles
 from models.sizes import ModelName, Size
 
 
@@ -42,7 +41,6 @@ class ContainerResize:
     gpu_taint_tolerated: bool = False
     needs_repartition: bool = False
     obstacles: tuple[Obstacle, ...] = ()  # what the report says stands in the way of this size
-    replicas: int | None = None
     trimmed: bool = False  # `target` was cut from the file, which is not the same as null
     selector: Mapping[str, str] = field(default_factory=dict)  # from a plan
     flag: FlagValue | None = None  # from an accepted alternative; it is set with the GPU, or not at all
@@ -136,7 +134,7 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
 def from_entry(entry: Recommendation, model: ModelName, accept: Collection[str] = ()) -> ContainerResize:
     """`accept` has the types of alternative to take as changes."""
     reported, taken = entry.size(model), take_alternatives(entry, accept)
-    entry = taken.entry
+    entry, outcome = taken.entry, entry.outcome(model)
     return ContainerResize(
         role=entry.role,
         container=entry.container,
@@ -149,9 +147,8 @@ def from_entry(entry: Recommendation, model: ModelName, accept: Collection[str] 
         gpu_model=entry.gpu_model,
         claim=entry.claim,
         gpu_taint_tolerated=entry.placement.gpu_taint_tolerated,
-        needs_repartition=entry.outcome(model).availability == "repartition",
-        obstacles=blocking_obstacles(entry, model),
-        replicas=entry.placement.replicas,
+        needs_repartition=outcome.availability == "repartition",
+        obstacles=outcome.obstacles if outcome.availability == "blocked" else (),
         trimmed="target" not in entry.model_fields_set,
         flag=taken.flag,
         scale_to_zero=taken.scale_to_zero,

@@ -10,8 +10,8 @@ from models.devices import dra_driver
 from models.devices.catalog import GpuModel
 from models.devices.gpu_claim import GpuClaim
 from models.kube.kinds import ContainerRef, Path
+from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize
-from models.resize.guards import Refusal
 from models.sizes import Gpu
 from models.values import Json, dig
 
@@ -41,6 +41,7 @@ def claim_change(
         if not advised:
             return None
         raise Refusal(
+            Code.CANNOT_RESIZE,
             "It has a DRA claim that the report did not resolve.",
             "Make a new report, with --kubeconfig and without --prometheus-only.",
         )
@@ -56,6 +57,7 @@ def claim_change(
         return ClaimChange(claim.name or "", path, before, after, wanted) if before != after else None
     if advised:
         raise Refusal(
+            Code.CANNOT_RESIZE,
             f"In the report its claim {claim.name} comes from ResourceClaimTemplate {claim.template}, "
             "and here it does not.",
             "Make a new report, or change the claim where it is defined.",

@@ -11,7 +11,7 @@ from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put
 
 Area = Literal["requests", "limits", "annotations", "nodeSelector", "tolerations", "flag", "field"]
-Scalar = str | int | float
+Scalar = bool | str | int | float
 
 
 class Edit(Value):
@@ -52,8 +52,8 @@ class Edit(Value):
     def reversed(self) -> "Edit":
         return self.model_copy(update={"before": self.after, "after": self.before})
 
-    def means(self, value: Any, other: Any) -> bool:
-        """The server respells quantities, so `1024Mi` and `1Gi` are the same."""
+    def equivalent(self, value: Any, other: Any) -> bool:
+        """Tells whether two spellings are one value. The server respells `1024Mi` as `1Gi`."""
         if self.area == "field" and None not in (value, other):
             return str(value) == str(other)  # a manifest's numbers are read as text
         if value is None or other is None or self.area not in ("requests", "limits"):
@@ -175,7 +175,7 @@ def value_of(kind: Kind, document: Json, edit: Edit) -> Any:
 
 def holds(kind: Kind, document: Json, edit: Edit) -> bool:
     """Whether the object has the value that the edit sets."""
-    return edit.means(value_of(kind, document, edit), edit.after)
+    return edit.equivalent(value_of(kind, document, edit), edit.after)
 
 
 def make(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
@@ -199,6 +199,17 @@ def prune(document: Json, block: Path, depth: int) -> None:
     for length in range(len(block), max(len(block) - depth, 0), -1):
         if dig(document, *block[:length]) in ({}, []):
             put(document, block[:length], None)
+
+
+def summary(edits: Iterable[Edit]) -> str:
+    """Puts the edits in one line, as for an Event."""
+    return "; ".join(
+        f"{edit.container} {edit.label}: {shown(edit.before)} -> {shown(edit.after)}" for edit in edits
+    )
+
+
+def shown(value: object) -> str:
+    return "unset" if value is None else str(value)
 
 
 def diff_lines(edits: Iterable[Edit]) -> list[str]:

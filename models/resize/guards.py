@@ -4,30 +4,31 @@ import math
 from collections.abc import Iterable, Iterator
 
 from models.devices.requests import read_size
-from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef
 from models.kube.obstacles import describe
 from models.kube.pod_resources import pod_budget
 from models.quantities import format_bytes, format_cores
+from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize
 from models.resize.edits import Edit
 from models.sizes import Size, mixes_gpus
 from models.values import dig
 
 
-class Refusal(RightsizerError):
-    """One workload or node is left alone, for a reason. The run goes on to the next."""
-
-
 def refuse_more_gpus(held: Size, advice: ContainerResize) -> None:
     asked, measured = (size.gpu.count if size.gpu else 0 for size in (held, advice.current))
     if asked > max(measured, 1):
-        raise Refusal(f"It asks for {asked} GPUs, and the report measured {measured}.", "Make a new report.")
+        raise Refusal(
+            Code.CANNOT_RESIZE,
+            f"It asks for {asked} GPUs, and the report measured {measured}.",
+            "Make a new report.",
+        )
 
 
 def refuse_inherited_gpu(held: Size, advice: ContainerResize) -> None:
     if advice.current.gpu and held.gpu is None:
         raise Refusal(
+            Code.CANNOT_RESIZE,
             f"The GPU of {advice.container} is not in its template, so a patch could not take it away.",
             "Change it where it comes from, such as its serving runtime.",
         )
@@ -46,6 +47,7 @@ def refuse_mixed_gpus(
             held = read_size(dig(spec, "resources"), name, container.pod).gpu
             if held and name != container.name and mixes_gpus([advised.get(name) or held, advice.wanted.gpu]):
                 raise Refusal(
+                    Code.CANNOT_RESIZE,
                     f"Container {name} asks for a GPU too, so the pod would hold two kinds at once.",
                     "Change both by hand, or make a new report.",
                 )
@@ -56,6 +58,7 @@ def pod_level_resources(container: ContainerRef, edits: Iterable[Edit]) -> dict[
     budget = pod_budget({} if container.pod_spec_path is None else container.pod)
     return {
         edit.resource: Refusal(
+            Code.CANNOT_RESIZE,
             f"Its {edit.resource} is left as it is: the pod sets that for all its containers.",
             "Change spec.resources by hand; a new report says to what.",
         )

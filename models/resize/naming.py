@@ -1,11 +1,27 @@
 """Finds the workload that a person names on a command line."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
-from models.resize.advice import WorkloadRef
+from models.resize.advice import WorkloadRef, WorkloadResize
+
+
+def choose(
+    requests: Sequence[WorkloadResize],
+    names: Sequence[str],
+    namespaces: Sequence[str],
+    kinds: Mapping[str, Kind],
+) -> list[WorkloadResize]:
+    """Picks the named ones or, with no names, all that have advice. Whether they opted in is read live."""
+    scoped = [request for request in requests if not namespaces or request.workload.namespace in namespaces]
+    if not names:
+        return [request for request in scoped if request.has_advice]
+    by_ref = {request.workload: request for request in scoped}
+    chosen = dict.fromkeys(find_named(text, by_ref, kinds) for text in names)
+    return [replace(by_ref[workload], named=True) for workload in chosen]
 
 
 def find_named(text: str, workloads: Collection[WorkloadRef], kinds: Mapping[str, Kind]) -> WorkloadRef:

@@ -10,12 +10,12 @@ from models.devices.requests import annotation_changes
 from models.kube.kinds import ContainerRef
 from models.kube.nodes import Node
 from models.kube.placement import Placement, placement_of
+from models.refusals import Code, Refusal
 from models.resize import guards
 from models.resize.accepted_edits import flag_edits, refuse_needed_gpus, scaling_edits
 from models.resize.advice import ContainerResize
 from models.resize.claims import ClaimChange, claim_change
 from models.resize.edits import Edit, edits_for
-from models.resize.guards import Refusal
 from models.resize.selectors import selector_changes, taints_to_tolerate
 from models.sizes import FIELDS, Size
 from models.values import Json
@@ -91,7 +91,9 @@ class Resizer:
                 wanted = wanted.model_copy(update={"gpu": advice.wanted.gpu})
                 warnings += guards.missing_scheduler(container, wanted)
             except Refusal as refusal:
-                refused["gpu"] = Refusal(f"The GPU is left as it is. {refusal.cause}", refusal.fix)
+                refused["gpu"] = Refusal(
+                    refusal.code, f"The GPU is left as it is. {refusal.cause}", refusal.fix
+                )
         try:
             edits += _without_gpu(document, container, advice, held)
         except Refusal as refusal:
@@ -112,7 +114,8 @@ class Resizer:
         placement, wanted = placement_of(container.pod), advice.wanted
         if container.annotations_path is None and annotation_changes(container.name, container.pod, wanted):
             raise Refusal(
-                "A fraction is asked for in the pod's annotations, and this kind has no place for them."
+                Code.CANNOT_RESIZE,
+                "A fraction is asked for in the pod's annotations, and this kind has no place for them.",
             )
         selector = selector_changes(
             placement, advice, self.nodes, self.catalog, allow_unavailable=self.options.allow_unavailable
@@ -120,7 +123,9 @@ class Resizer:
         taints = taints_to_tolerate(placement, advice, self.nodes)
         if (selector or taints) and not container.pod:
             needed = "a node selector" if selector else f"a toleration for the taint {taints[0]}"
-            raise Refusal(f"Its slice needs {needed}, and this kind has no place for one.")
+            raise Refusal(
+                Code.CANNOT_RESIZE, f"Its slice needs {needed}, and this kind has no place for one."
+            )
         return [
             edit
             for edit in edits_for(document, container, wanted, selector, taints)
@@ -169,7 +174,7 @@ def _without_gpu(document: Json, container: ContainerRef, advice: ContainerResiz
     if advice.flag and advice.wanted.gpu == measured:
         if held.gpu and measured and held.gpu.resource != measured.resource:
             cause = f"{advice.flag.name} was worked out for {measured.resource}, not {held.gpu.resource}."
-            raise Refusal(cause, "Make a new report.")
+            raise Refusal(Code.CANNOT_RESIZE, cause, "Make a new report.")
         edits += flag_edits(document, container, advice.flag)
     if advice.own_scaling:
         edits += scaling_edits(document, advice.own_scaling, container.role, container.name)

@@ -6,8 +6,8 @@ from models.devices import nvidia
 from models.devices.catalog import Catalog, GpuModel
 from models.kube.nodes import Node
 from models.kube.placement import Placement, tolerates
+from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize
-from models.resize.guards import Refusal
 from models.sizes import CLAIM_RESOURCE, Gpu
 
 
@@ -85,6 +85,7 @@ def _name(gpu: Gpu) -> str:
 
 def _nodes_unread(gpu: Gpu) -> Refusal:
     return Refusal(
+        Code.NOT_OFFERED,
         f"Only a node selector can ask for {_name(gpu)} here, and the nodes cannot be read.",
         "Use a report that an admin made, or ask for the permission to list nodes.",
     )
@@ -92,6 +93,7 @@ def _nodes_unread(gpu: Gpu) -> Refusal:
 
 def not_offered(gpu: Gpu) -> Refusal:
     return Refusal(
+        Code.NOT_OFFERED,
         f"No node that it may run on offers {_name(gpu)} ({gpu.resource}).",
         "An admin can make the slices with `recommend plan` and `recommend apply --plan`.",
     )

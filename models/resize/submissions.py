@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field, ValidationError
 
+from models.kube.harm import harm_in_state
 from models.kube.kinds import ContainerRef, Kind
 from models.kube.objects import has_failed, is_finished
 from models.kube.opt_outs import annotation_text
@@ -70,9 +71,7 @@ def outcome_of(kind: Kind, document: Json) -> Literal["failed", "succeeded"] | N
     if has_failed(document):
         return "failed"
     if kind.lifecycle == "interactive":
-        state = dig(document, "status", "containerState")
-        reasons = {dig(state, phase, "reason") for phase in ("terminated", "waiting")}
-        if reasons & {"OOMKilled", "CrashLoopBackOff"}:
+        if harm_in_state(dig(document, "status", "containerState")):
             return "failed"
         return "succeeded" if kind.is_stopped(document) else None
     if is_finished(document):

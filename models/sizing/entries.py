@@ -34,6 +34,7 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         owner=workload.owner,
         reclaimed_at=workload.reclaimed_at,
         stop_at=workload.stop_at,
+        protected_from=dict(workload.protected_from),
         api_group=workload.api_group,
         pool=workload.pool,
         job=None if finished is None else identity_of(timeline, finished),

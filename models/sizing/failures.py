@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from models.findings import FindingCode
+from models.kube.harm import LOOP_REASONS
 from models.quantities import GIB, MIB, describe_bytes
 from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.statistics import highest, total
@@ -18,7 +19,6 @@ from models.usage.workloads import PodUsage
 
 _DAY_BUCKETS = DAY_SECONDS // BUCKET_SECONDS
 _LOOP_RESTARTS = 3
-_LOOP_REASONS = ("CrashLoopBackOff", "RunContainerError")
 _STOPPED_FROM_OUTSIDE = (0, 130, 137, 143)  # how pods end in a rollout or a preemption
 _KILLED = 137
 _AT_LIMIT = 0.95  # a scrape seldom catches the very top
@@ -138,7 +138,7 @@ def _restarts(pod: PodUsage) -> float:
 
 
 def _is_looping(pod: PodUsage, since: int) -> bool:
-    if pod.waiting_reason in _LOOP_REASONS:
+    if pod.waiting_reason in LOOP_REASONS:
         return True
     if _restarts(pod) < _LOOP_RESTARTS:
         return False

@@ -113,6 +113,7 @@ class Workload:
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
     reclaimed_at: datetime | None = None  # when `reclaim` stopped it, while it stays stopped
     stop_at: datetime | None = None  # when `reclaim` has warned that it will stop the owner
+    protected_from: Mapping[str, str] = field(default_factory=dict)  # "stop": "gitops"
     waker: Waker | None = None  # what would start it again on a request
     autoscalers: Mapping[Resource, str] = field(default_factory=dict)  # "cpu": "HorizontalPodAutoscaler web"
     changes: tuple[Change, ...] = ()  # oldest first

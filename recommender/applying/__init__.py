@@ -1,1 +1,1 @@
-"""The only code that writes to a cluster: `recommend apply` and `recommend undo`."""
+"""The only code that writes to a cluster: the engine that takes the steps which `models.actions` decides on."""

@@ -7,7 +7,7 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.plan import Plan
 from models.report import Report
-from recommender.formats import words
+from models.wording import length, moment
 
 _LOG = logging.getLogger(__name__)
 _CLOCK_SKEW = timedelta(hours=1)
@@ -23,7 +23,7 @@ class Stale(RightsizerError):
 
 
 def require_whole(document: Report | Plan, *, dry_run: bool, allowed: bool) -> None:
-    """A file that a script cut down to its sizes can still be shown, and applied on the user's word."""
+    """Refuses a file that a script has cut down to its sizes, unless it is only shown or the user allows it."""
     what = type(document).__name__.lower()
     entries = document.moves if isinstance(document, Plan) else document.recommendations
     gaps = []
@@ -55,14 +55,14 @@ def require_trusted(document: Report | Plan, now: datetime, max_age_seconds: flo
         return  # see require_whole
     if document.generated_at > now + _CLOCK_SKEW:
         raise RightsizerError(
-            f"Refused: the {what} is dated {words.moment(document.generated_at)}, which is in the future.",
+            f"Refused: the {what} is dated {moment(document.generated_at)}, which is in the future.",
             "Check the clocks of this machine and of the one that made it.",
         )
     # A report made today with an old --end knows as little as one made back then.
     newest = min(document.generated_at, document.window.end if document.window else document.generated_at)
     if (now - newest).total_seconds() > max_age_seconds:
         raise Stale(
-            f"Refused: the {what} is stale. Its data ends at {words.moment(newest)}, "
-            f"and the limit is {words.length(max_age_seconds)}.",
+            f"Refused: the {what} is stale. Its data ends at {moment(newest)}, "
+            f"and the limit is {length(max_age_seconds)}.",
             f"{again} To accept older data, raise --max-age.",
         )

@@ -15,8 +15,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from models.errors import UsageError
 from recommender.configuration import CONFIG_VARIABLE
-from recommender.settings import Metavar, parse_duration
+from recommender.settings import Metavar, Settings, parse_duration
 
 
 def flag(about: str, default: Any = None, **options: Any) -> Any:
@@ -61,3 +62,12 @@ class CommandFlags(BaseModel):
     def given(self, name: str) -> bool:
         """Tells whether this flag or setting was on the command line."""
         return name in self.model_fields_set or name in self.given_settings
+
+
+def accepted_changes(flags: CommandFlags, settings: Settings) -> tuple[str, ...]:
+    """Returns the types from `--accept`. A settings file may name `stop-idle` for `plan`; a flag may not."""
+    if "stop-idle" in settings.accept and flags.given("accept"):
+        raise UsageError(
+            "--accept stop-idle is only for `plan`.", "`recommend reclaim` stops idle workloads."
+        )
+    return tuple(name for name in settings.accept if name != "stop-idle")

@@ -104,7 +104,7 @@ def _run(words: list[str]) -> int:
             "Add --store, or drop --shard-run and give every shard the same --end.",
         )
     with logging_to_stderr(settings.quiet):
-        return int(command.run(arguments if hasattr(command, "add_arguments") else flags, settings))
+        return int(command.run(flags, settings))
 
 
 def _parser(name: str | None, command: ModuleType, model: type[CommandFlags]) -> argparse.ArgumentParser:
@@ -120,8 +120,6 @@ def _parser(name: str | None, command: ModuleType, model: type[CommandFlags]) ->
     if command.OUTPUTS:
         about = f"default: {command.OUTPUTS[0]}"
         parser.add_argument("-o", "--output", choices=command.OUTPUTS, default=argparse.SUPPRESS, help=about)
-    if hasattr(command, "add_arguments"):
-        command.add_arguments(parser)
     own = filter(None, (declared(field, model) for field in model.model_fields))
     for group in dict.fromkeys(field["group"] for field in own):
         _add_group(parser, model, group)

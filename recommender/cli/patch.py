@@ -1,6 +1,5 @@
 """`recommend patch`: manifests with the new sizes."""
 
-import argparse
 import logging
 import shutil
 import sys
@@ -13,8 +12,7 @@ from models.errors import RightsizerError, UsageError
 from models.kube.kinds import load_kinds
 from models.sizing.wording import counted
 from models.values import dig
-from recommender.cli.accepting import accepted_changes
-from recommender.cli.flags import CommandFlags, flag
+from recommender.cli.flags import CommandFlags, accepted_changes, flag
 from recommender.cli.saved_reports import load_report
 from recommender.patching.choosing import entries_like
 from recommender.patching.kustomize import component
@@ -59,7 +57,7 @@ class Flags(CommandFlags):
 def run(flags: Flags, settings: Settings) -> int:
     paths: list[Path] = list(dict.fromkeys(flags.filename))
     _check(paths, flags)
-    accept = accepted_changes(argparse.Namespace(**flags.given_settings), settings)
+    accept = accepted_changes(flags, settings)
     report = load_report(flags.report)
     if report.source == "demo" or report.policy != "default":
         what = "synthetic demo data" if report.source == "demo" else "Kruize's rules, for comparison only"

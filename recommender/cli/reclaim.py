@@ -1,93 +1,66 @@
 """`recommend reclaim`: warns the owners of idle GPUs, and on a later run stops the workloads."""
 
-import argparse
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable
+from datetime import datetime, timedelta
 from pathlib import Path
 
-from models.errors import RightsizerError, UsageError
-from recommender.applying import flags
+from collectors.documents import read_document
+from models.actions.steps import Start, Task
+from models.actions.stop_idle import Candidate, StopIdle, candidates_of
+from models.errors import UsageError
+from models.report import Report
+from recommender.applying.fresh_check import FreshCheck
+from recommender.applying.trust import require_trusted
+from recommender.cli import acting
+from recommender.cli.acting import ActingFlags, engine_run, override
+from recommender.cli.flags import Count, Seconds, flag
 from recommender.settings import Settings
+from recommender.store.sent_notices import SentNotices, stop_key
 
 GROUPS = ("scope", "prometheus", "kubernetes", "store")
-OUTPUTS = ()
-USAGE = "%(prog)s --report R [--grace LENGTH] [--yes] [options]"
+OUTPUTS = acting.OUTPUTS
+USAGE = "%(prog)s --report R [--grace DURATION] [--yes] [options]"
 
 _OUTAGE_SECONDS = 15.0  # any longer, and the check before a stop would no longer be fresh
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--report", type=Path, required=True, metavar="R", help="a report saved with -o json")
-    parser.add_argument("--yes", action="store_true", help="warn and stop; without it, a dry run")
-    parser.add_argument(
-        "--grace",
-        type=flags.length,
-        default=12 * 3600.0,
-        metavar="LENGTH",
-        help="from a warning to the earliest stop (default: 12h)",
+class Flags(ActingFlags):
+    report: Path = flag("a report saved with -o json", ..., metavar="R")
+    grace: Seconds = flag("from a warning to the earliest stop (default: 12h)", 43200.0)
+    max_changes: Count = flag("new warnings in one run, and as many stops (default: 10)", 10)
+    max_age: Seconds = flag("of the data (default: 24h)", 86400.0)
+    require_delivery: bool = flag(
+        "stop nothing whose warning `notify` has not delivered; implied where that is set up", False
     )
-    parser.add_argument(
-        "--max-changes",
-        type=flags.count,
-        default=10,
-        metavar="N",
-        help="new warnings in one run, and as many stops (default: 10)",
-    )
-    parser.add_argument(
-        "--max-age", type=flags.length, default=86400.0, metavar="LENGTH", help="of the data (default: 24h)"
-    )
-    parser.add_argument(
-        "--allow-gitops",
-        dest="allowed",
-        action="append_const",
-        const="gitops",
-        help="stop objects that Argo CD, Flux or Helm would start again",
-    )
-    parser.add_argument(
-        "--require-delivery",
-        action="store_true",
-        help="stop nothing whose warning `notify` has not delivered; implied where that is set up",
-    )
-    parser.set_defaults(no_wait=True, wait_timeout=_OUTAGE_SECONDS)
+    allow_gitops: bool = override("stop objects that Argo CD, Flux or Helm would start again")
+    allow_retry: bool = override("try a stop that failed again, before its back-off has ended")
 
 
-def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from collectors.documents import read_document
-    from models.report import Report
-    from recommender.applying.reclaim.candidates import candidates_of
-    from recommender.applying.reclaim.decisions import Judge
-    from recommender.applying.reclaim.fresh_check import FreshCheck
-    from recommender.applying.reclaim.runs import ReclaimRun
-    from recommender.applying.trust import require_trusted
-
-    report = read_document(arguments.report, Report)
-    require_trusted(report, datetime.now(UTC), arguments.max_age)
-    delivered = _delivered(settings, arguments.require_delivery)
-    session = flags.open_session(arguments, settings)
-    judge = Judge(
-        session,
-        timedelta(seconds=arguments.grace),
-        FreshCheck(session, settings.model_copy(update={"store": None})),
-        delivered,
-    )
-    try:
-        ReclaimRun(session, judge, arguments.max_changes).reclaim_all(
-            candidates_of(report, settings.namespaces)
-        )
-    except KeyboardInterrupt:
-        raise RightsizerError("Interrupted.", "Run the same command again to finish.") from None
+def run(flags: Flags, settings: Settings) -> int:
+    report = read_document(flags.report, Report)
+    require_trusted(report, acting.CLOCK.now(), flags.max_age)
+    delivered_at, grace = _deliveries(settings, flags.require_delivery), timedelta(seconds=flags.grace)
+    namespaces = settings.namespaces or [entry.namespace for entry in report.recommendations]
+    limits: dict[Start, int | None] = {"change": flags.max_changes, "warning": flags.max_changes}
+    with engine_run(flags, settings, limits, outage_seconds=_OUTAGE_SECONDS) as run:
+        run.find_changes_under_way(namespaces)
+        fresh = FreshCheck(run.client, settings.model_copy(update={"store": None}), acting.CLOCK)
+        candidates = candidates_of(report, settings.namespaces)
+        tasks: list[Task] = [StopIdle(each, grace, fresh.objection, delivered_at) for each in candidates]
+        run.engine.settle([*run.left_open("stop-idle", namespaces, tasks), *tasks])
     return 0
 
 
-def _delivered(settings: Settings, required: bool) -> dict[str, datetime] | None:
-    """What `notify` has sent; None where it is not set up."""
-    from recommender.store.sent_notices import SentNotices
-
+def _deliveries(
+    settings: Settings, required: bool
+) -> Callable[[Candidate, datetime], datetime | None] | None:
+    """Returns a look-up of when `notify` delivered a warning, or None where that is not set up."""
     required = required or bool(settings.notify_url or settings.notify_routes)
-    if settings.store is None:
-        if required:
-            raise UsageError(
-                "Only the store knows which warnings were delivered.", "Add the --store that `notify` uses."
-            )
+    if settings.store is None and required:
+        raise UsageError(
+            "Only the store knows which warnings were delivered.", "Add the --store that `notify` uses."
+        )
+    if settings.store is None or not (required or SentNotices(settings.store).in_use):
         return None
-    sent = SentNotices(settings.store)
-    return sent.delivered() if required or sent.in_use else None
+    delivered = SentNotices(settings.store).delivered()
+    return lambda each, stop_at: delivered.get(stop_key(each.namespace, each.kind, each.name, stop_at))

@@ -2,7 +2,7 @@
 
 from models.followup.amounts import differing
 from models.followup.status import ChangeStatus, RealSaving, Status
-from models.size_changes import SizeChange
+from models.size_changes import WAITS_FOR_A_POD, SizeChange
 from models.sizes import Resource, Size
 from recommender.formats import words
 from recommender.formats.blocks import Table
@@ -43,7 +43,8 @@ def _amount(size: Size, resource: Resource) -> str:
 def why(change: SizeChange) -> str:
     """Gives the reason for its verdict, and says what to do if no command restores it."""
     if change.needs_restoring and not change.restore_command:
-        return f"{change.reason} It has opted out of advice, so restore it by hand."
+        remedy = WAITS_FOR_A_POD if change.waits else "It has opted out of advice, so restore it by hand."
+        return f"{change.reason} {remedy}"
     return change.reason
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef, Kind
 from models.kube.opt_outs import is_opted_out
+from models.refusals import Code, Refusal
 from models.report import Recommendation, Report, ScaleToZero
 from models.resize.accepted_edits import scaling_edits
 from models.resize.advice import ContainerResize, WorkloadRef
 from models.resize.alternatives import take_alternatives
 from models.resize.edits import Edit
-from models.resize.guards import Refusal
 from models.resize.matching import name_of
 from models.resize.naming import find_named
 from models.sizes import Size
@@ -98,7 +98,9 @@ class ScaledObjects:
             if namespace in (None, entry.namespace) and target in (None, entry.name)
         ]
         if len(namespaces := sorted({entry.namespace for entry, _ in found})) > 1:
-            raise Refusal(f"The report has it in {', '.join(namespaces)}.", "Choose with -n.")
+            raise Refusal(
+                Code.CANNOT_RESIZE, f"The report has it in {', '.join(namespaces)}.", "Choose with -n."
+            )
         if not found or is_opted_out([document]) or namespaces[0] in ignored_namespaces:
             return []
         entry, how = found[0]

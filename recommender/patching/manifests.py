@@ -10,10 +10,10 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.kinds import ContainerRef, Kind
 from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out, opt_out_of
+from models.refusals import Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import ContainerResize, from_entry
 from models.resize.edits import Edit, set_value
-from models.resize.guards import Refusal
 from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of, with_gpu_kept
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName

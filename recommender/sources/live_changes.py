@@ -1,18 +1,24 @@
-"""Brings a saved report's changes up to date with the records on the live objects."""
+"""Brings a saved report's changes up to date with the journals and the pods of the live objects."""
 
 import logging
-from functools import cache
+from contextlib import suppress
+from datetime import UTC, datetime
 from urllib.parse import quote
 
-from collectors.attribution.recorded_changes import recorded_changes
-from collectors.kube.client import ApiError, KubeClient
+from collectors.attribution.recorded_changes import recorded_changes, rolled_back
+from collectors.kube.groups import LiveReader
+from models.actions.view import View
+from models.actions.workloads import WorkloadObject, list_workloads
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
-from models.followup.changes import brought_up_to_date
-from models.kube.kinds import find_kind, load_kinds
+from models.followup.changes import LiveState, brought_up_to_date
+from models.kube.harm import harm_to_pod
+from models.kube.kinds import ContainerRef, find_kind, load_kinds
+from models.kube.objects import is_ready, uid_of
+from models.kube.pod_resources import container_resources
 from models.report import Recommendation, Report
 from models.resize.edits import find_container
-from models.values import Json, dig
+from models.values import Json
 from recommender.settings import Settings
 from recommender.sources.connections import open_kube
 
@@ -20,39 +26,61 @@ _LOG = logging.getLogger(__name__)
 
 
 def with_live_changes(report: Report, settings: Settings) -> Report:
-    """The report as it is, with a warning, where the API server cannot be read."""
+    """Returns the report as of now or, with a warning, as it is where the API server cannot be read."""
     try:
-        client = open_kube(settings)
-        return _updated(report, settings, client) if client else report
+        if (client := open_kube(settings)) is None:
+            return report
+        view = View(
+            LiveReader(client), load_kinds(settings.kinds), load_catalog(settings.gpus), datetime.now(UTC)
+        )
+        entries = tuple(
+            _updated(view, entry, report.generated_at)
+            if not settings.namespaces or entry.namespace in settings.namespaces
+            else entry
+            for entry in report.recommendations
+        )
     except RightsizerError as error:
         _LOG.warning("%s So this is as of the report, without what was applied or undone since.", error.cause)
         return report
+    return report.model_copy(update={"recommendations": entries})
 
 
-def _updated(report: Report, settings: Settings, client: KubeClient) -> Report:
-    kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
+def _updated(view: View, entry: Recommendation, made_at: datetime | None) -> Recommendation:
+    if entry.pool or (kind := find_kind(view.kinds, entry.kind, entry.api_group)) is None:
+        return entry
+    by_name = view.once(
+        (entry.namespace, kind.resource, kind.group),
+        lambda: {
+            each.name: each for each in list_workloads(view, kind, quote(entry.namespace, safe="")) or ()
+        },
+    )
+    if not (workload := by_name.get(entry.name)) or (
+        entry.target and entry.target.uid != uid_of(workload.document)
+    ):
+        return entry
+    if not (container := find_container(kind, workload.document, entry.role, entry.container)):
+        return entry
+    records, failed = (
+        recorded_changes(kind, workload.document, container),
+        rolled_back(workload.document, container),
+    )
+    if not (records or failed):
+        return entry
+    live = LiveState(records, failed)
+    with suppress(RightsizerError):  # an account that may not list pods still sees the journals
+        pods = [pod for pod in workload.pods if _has_size(workload, pod, container)]
+        harm = (
+            next(filter(None, (harm_to_pod(pod, records[-1].at) for pod in pods)), None) if records else None
+        )
+        waits = (
+            kind.lifecycle != "batch" and kind.is_running(workload.document) and not any(map(is_ready, pods))
+        )
+        live = LiveState(records, failed, harm.cause if harm else None, waits)
+    return brought_up_to_date(entry, live, made_at, view.catalog.find(entry.gpu_model))
 
-    @cache
-    def objects(path: str) -> dict[str, Json]:
-        try:
-            return {document["metadata"]["name"]: document for document in client.list(path)}
-        except ApiError as error:
-            if error.status not in (403, 404):
-                raise
-            return {}
 
-    def updated(entry: Recommendation) -> Recommendation:
-        kind, target = find_kind(kinds, entry.kind, entry.api_group), entry.target
-        if not kind or entry.pool or (settings.namespaces and entry.namespace not in settings.namespaces):
-            return entry
-        served = {kind.api_version(version) for version in kind.versions}
-        version = target.api_version if target and target.api_version in served else None
-        document = objects(kind.path(quote(entry.namespace, safe=""), "", version)).get(entry.name)
-        if not document or (target and target.uid != dig(document, "metadata", "uid")):
-            return entry
-        if not (container := find_container(kind, document, entry.role, entry.container)):
-            return entry
-        records = recorded_changes(kind, document, container)
-        return brought_up_to_date(entry, records, report.generated_at, catalog.find(entry.gpu_model))
-
-    return report.model_copy(update={"recommendations": tuple(map(updated, report.recommendations))})
+def _has_size(workload: WorkloadObject, pod: Json, template: ContainerRef) -> bool:
+    """Tells whether the pod has all that the template states. Admission may have added more."""
+    own = find_container(workload.view.kinds["Pod"], pod, None, template.name)
+    sides = zip(container_resources(template.spec), container_resources(own.spec if own else {}), strict=True)
+    return own is not None and all(stated.items() <= held.items() for stated, held in sides)

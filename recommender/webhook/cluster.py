@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from collectors.kube.client import KubeClient
-from collectors.kube.inventory import KUEUE, KUEUE_VERSIONS
 from collectors.kube.watching import Watch
 from models.devices.catalog import Catalog
 from models.kube.admission import Constraints
+from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.node_index import NodeIndex
 from models.kube.nodes import read_node
 from models.values import Json

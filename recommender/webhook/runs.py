@@ -26,7 +26,7 @@ from models.kube.objects import controller_of
 from models.resize.matching import Matcher, UnmatchedError
 from models.resize.submissions import is_sized_at_submission, outcome_of, record_of
 from models.values import Json, dig
-from recommender.applying.writer import Writer
+from recommender.applying.writer import Conflict, Writer
 
 _LOG = logging.getLogger(__name__)
 _KEPT_SECONDS = 90 * 86400
@@ -130,13 +130,16 @@ class RunLog:
         if not (changes := self._unsaved.copy()):
             return
 
-        def edit(config_map: Json) -> None:
-            merged = (config_map.get("data") or {}) | changes
-            config_map["data"] = {key: value for key, value in merged.items() if value is not None}
-
-        if self._writer.find(f"{collection}/{self._name}") is None:
+        path = f"{collection}/{self._name}"
+        if self._writer.find(path) is None:
             self._writer.create(collection, {"metadata": {"name": self._name}, "data": self._facts.copy()})
-        self._writer.update(f"{collection}/{self._name}", edit)
+        live = self._writer.get(path)
+        merged = (live.get("data") or {}) | changes
+        data = {key: value for key, value in merged.items() if value is not None}
+        try:
+            self._writer.patch(path, live, live | {"data": data})
+        except Conflict:  # another replica was first; the next call merges with what that wrote
+            return
         with self._lock:
             self._unsaved = dict(self._unsaved.items() - changes.items())
 

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from models.resize.reported_obstacles import blocking_obstacles
 
 from collectors.documents import read_document
-from models.resize.reported_obstacles import blocking_obstacles
 from recommender.cli.main import main
 from tests.compatibility.surface import DOCUMENTS
 from tests.servers import mig_manager

@@ -3,12 +3,12 @@
 from datetime import timedelta
 
 import pytest
+from models.resize.records import StopRecord, write_stop
 
 from collectors.attribution.recorded_changes import reclaimed_at
 from models.followup.status import status_of
 from models.followup.stops import StoppedIdle
 from models.report import Observed, Period, Report, Run, Spend
-from models.resize.records import StopRecord, write_stop
 from recommender.formats.status import render_status
 from tests.recommender.formats.test_opening import END, START, entry
 

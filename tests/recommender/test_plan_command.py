@@ -4,8 +4,7 @@ import sys
 import pytest
 import yaml
 
-from collectors.kube.nodes import UNFINISHED_PODS
-from models.kube.nodes import bound_pod_of, read_node
+from models.kube.nodes import UNFINISHED_PODS, bound_pod_of, read_node
 from models.plan import Plan
 from models.planning.planner import make_plan
 from models.report import Observed, Run

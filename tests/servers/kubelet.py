@@ -32,9 +32,10 @@ _EXITS = {
 class Kubelet(Poller):
     """Acts on one namespace, or on all."""
 
-    def __init__(self, control_plane, namespace=None, fate=lambda pod: READY, every_seconds=0.15):
+    def __init__(self, control_plane, namespace=None, fate=lambda pod: READY, every_seconds=0.15, now=None):
         super().__init__(every_seconds)
         self.fate = fate
+        self._now = now or (lambda: None)  # a simulated cluster has its own time
         self._api = control_plane
         self._namespace = namespace
         self._reported = {}
@@ -63,7 +64,7 @@ class Kubelet(Poller):
                 state = (fate, pod["spec"]["containers"])
                 if self._reported.get(uid) != state:
                     version = {"resourceVersion": pod["metadata"]["resourceVersion"]}
-                    change = {"metadata": version, "status": pod_status(pod, fate)}
+                    change = {"metadata": version, "status": pod_status(pod, fate, self._now())}
                     self._api.patch(self._api.path(pod) + "/status", change)
                     self._reported[uid] = state
         except ApiError as error:
@@ -72,9 +73,9 @@ class Kubelet(Poller):
                 raise
 
 
-def pod_status(pod, fate=READY):
+def pod_status(pod, fate=READY, at=None):
     """The status that a kubelet would report; also useful alone, with `patch_status`."""
-    now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    now = (at or datetime.datetime.now(datetime.UTC)).strftime("%Y-%m-%dT%H:%M:%SZ")
     ready = str(fate == READY)
     conditions = {"PodScheduled": "True", "Initialized": "True", "ContainersReady": ready, "Ready": ready}
     return {

@@ -1,7 +1,7 @@
-"""`apply --accept` on a real API server: one write, a watched rollout, a rollback and an exact undo."""
+"""`apply --accept`: one write, a watched rollout, a rollback and an exact undo."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
@@ -12,7 +12,7 @@ from models.kube.placement import Placement
 from models.planning.planner import make_plan
 from models.report import Report, Run
 from models.sizes import Gpu
-from tests.recommender.applying.rig import OPT_IN, RECORD, SLICE, WHOLE, fails, ok
+from tests.recommender.applying.rig import OPT_IN, RECORD, SLICE, WHOLE, fails, ok, on_servers
 from tests.scenarios import manifests
 from tests.scenarios.alternatives import FLAG, LOWER, RETENTION, SECRET, SPELLINGS, fewer, sleep
 from tests.scenarios.telemetry import Gpu as GpuUsage
@@ -35,20 +35,21 @@ def container_of(document):
     return document["spec"].get("template", document)["spec"]["containers"][0]
 
 
+@on_servers
 def test_the_flag_and_the_slice_roll_out_together_and_undo_restores_the_spelling(rig):
     rig.node(mig=HALVES)
     before, after = SPELLINGS["shell"]
     server = rig.service("llm", gpu=WHOLE, **before)
     report = rig.report(offering(rig, server, LOWER))
-    assert "No change" in ok(rig.apply(report, "llm", "--yes")).stdout
+    assert ok(rig.apply(report, "llm", "--yes")).states == {"llm": "nothing-to-do"}
 
     applied = ok(rig.apply(report, "llm", "--yes", *ACCEPT))
-    assert f"-   {FLAG}: .950" in applied.stdout and "Its new pods are ready" in applied.stdout
-    assert [method for method, path in rig.writes if "deployments" in path] == ["PATCH"]
+    assert f"-   {FLAG}: .950" in applied.outcomes["llm"]["diff"] and applied.states == {"llm": "done"}
+    assert len(rig.api.list("ReplicaSet", rig.namespace)) == 2
     (pod,) = rig.pods("llm")
     assert container_of(pod)["command"] == after["command"]
     assert container_of(pod)["resources"]["limits"]["nvidia.com/mig-3g.20gb"] == "1"
-    assert "No change" in ok(rig.apply(report, "llm", "--yes", *ACCEPT)).stdout
+    assert ok(rig.apply(report, "llm", "--yes", *ACCEPT)).states == {"llm": "nothing-to-do"}
     record = rig.api.get(server)["metadata"]["annotations"][RECORD]
 
     undone = ok(rig.undo("llm", "--yes"))
@@ -67,9 +68,8 @@ def test_a_server_that_crashes_gets_back_its_flag_and_its_gpu(rig, maker, altern
     server = rig.service("llm", maker, gpu=WHOLE, **SPELLINGS["absent"][0])
     rig.kubelet.fate = lambda pod: kubelet.CRASH_LOOPING if FLAG in str(container_of(pod)) else kubelet.READY
     result = rig.apply(rig.report(offering(rig, server, alternative)), "llm", "--yes", *ACCEPT)
-    fails(result, "Rolled back", "crash loop", *(["was stuck"] if maker is manifests.statefulset else []))
-    assert "not healthy" not in result.stderr
-    assert rig.is_as(server)
+    assert fails(result, "crash-looping").outcomes["llm"]["phase"] == "reverted"
+    assert rig.has_spec_of(server) and [FLAG in str(container_of(pod)) for pod in rig.pods("llm")] == [False]
 
 
 def test_every_spelling_is_undone_and_a_later_value_is_a_conflict(rig):
@@ -85,7 +85,7 @@ def test_every_spelling_is_undone_and_a_later_value_is_a_conflict(rig):
 
     edit = {"containers": [container_of(rig.api.get(servers["equals"])) | {"args": [FLAG, SECRET]}]}
     rig.api.patch(servers["equals"], {"spec": {"template": {"spec": edit}}})
-    result = fails(rig.undo(*servers, "--yes", "--no-wait"), f"Someone has since set {FLAG}")
+    result = fails(rig.undo(*servers, "--yes", "--no-wait"), "conflict")
     assert SECRET not in result.stdout + result.stderr
     assert [name for name, server in servers.items() if not rig.is_as(server)] == ["equals"]
 
@@ -104,7 +104,7 @@ def test_scale_to_zero_on_knative(rig):
     ok(rig.apply(report, "llm", "--yes", *ACCEPT))
     asleep = predictor | {"minReplicas": 0, "annotations": {RETENTION: "30m"}}
     assert rig.api.get(server)["spec"]["predictor"] == asleep
-    assert "No change" in ok(rig.apply(report, "llm", "--yes", *ACCEPT)).stdout
+    assert ok(rig.apply(report, "llm", "--yes", *ACCEPT)).states == {"llm": "nothing-to-do"}
     ok(rig.undo("llm", "--yes"))
     assert rig.is_as(server)
 
@@ -116,8 +116,10 @@ def test_scale_to_zero_with_keda_changes_only_the_scaled_object(rig):
     spec = {"scaleTargetRef": {"name": "llm"}, "minReplicaCount": 1, "triggers": [trigger]}
     scaler = rig.custom("ScaledObject", "llm-scaler", spec)
     report = rig.report(offering(rig, server, sleep("keda")))
-    assert "+   spec.minReplicaCount: 0" in ok(rig.apply(report, "llm", *ACCEPT)).stdout
-    assert "1 neither named nor opted in" in ok(rig.apply(report, "--yes", *ACCEPT)).stdout
+    assert (
+        "+   spec.minReplicaCount: 0" in ok(rig.apply(report, "llm", *ACCEPT)).outcomes["llm-scaler"]["diff"]
+    )
+    assert ok(rig.apply(report, "--yes", *ACCEPT)).states["llm-scaler"] == "not-opted-in"
     assert not rig.writes
 
     ok(rig.apply(report, "llm", "--yes", *ACCEPT))
@@ -127,7 +129,7 @@ def test_scale_to_zero_with_keda_changes_only_the_scaled_object(rig):
     assert rig.is_as(scaler)
 
     rig.api.patch(scaler, {"spec": {"triggers": [{"type": "cpu", "metadata": {"value": "50"}}]}})
-    fails(rig.apply(report, "llm", "--yes", *ACCEPT), "no trigger left")
+    fails(rig.apply(report, "llm", "--yes", *ACCEPT), "cannot-resize")
     assert rig.api.get(scaler)["spec"]["minReplicaCount"] == 1
 
 
@@ -149,7 +151,7 @@ def test_a_plan_carries_its_alternatives_without_the_report(rig):
         run = Run(start=now - timedelta(days=1), end=now, pod=f"{entry.name}-0", node="b")
         return entry.model_copy(update={"runs": (run,), "placement": Placement(replicas=1)})
 
-    now = datetime.now(UTC)
+    now = rig.clock.now()
     install_operator(rig.api)
     rig.node("b", gpus=3)
     servers = [
@@ -166,17 +168,17 @@ def test_a_plan_carries_its_alternatives_without_the_report(rig):
     plan = make_plan(known, "performance", catalog, accept=ACCEPT[1].split(","), leave=["b"])
     assert (plan.gpus_before, plan.gpus_after) == (3, 2)
 
-    patience = ("--wait-timeout", "60", "--yes")
-    with MigManager(rig.api):
-        applied = ok(rig.run("apply", "--plan", rig.save(plan), "--settle", "0", *patience))
-        for name in ("one", "two"):
-            (pod,) = rig.pods(name)
-            assert (pod["spec"]["nodeName"], container_of(pod)["args"][-1]) == ("a", f"{FLAG}=0.9")
-        assert rig.api.get(scaler)["spec"]["minReplicaCount"] == 0, applied.stdout
-        ok(rig.run("undo", "--plan", rig.save(plan), *patience))
+    rig.play(MigManager(rig.api))
+    applied = ok(rig.run("apply", "--plan", rig.save(plan), "--settle", "0", "--yes"))
+    for name in ("one", "two"):
+        (pod,) = rig.pods(name)
+        assert (pod["spec"]["nodeName"], container_of(pod)["args"][-1]) == ("a", f"{FLAG}=0.9")
+    assert rig.api.get(scaler)["spec"]["minReplicaCount"] == 0, applied.stdout
+    ok(rig.run("undo", "--plan", rig.save(plan), "--yes"))
     assert all(map(rig.is_as, (*servers, sleeper, scaler)))
 
 
+@on_servers
 def test_three_nearly_empty_servers_are_found_in_prometheus_and_free_two_cards(rig, prometheus, recommend):
     install_operator(rig.api)
     rig.node("busy", gpus=3)
@@ -213,7 +215,7 @@ def test_three_nearly_empty_servers_are_found_in_prometheus_and_free_two_cards(r
     misused = rig.run("apply", "--plan", plan, "--accept", "fewer-gpus")
     assert misused.code == 2 and "made without --accept fewer-gpus" in misused.stderr
     with MigManager(rig.api):
-        assert "Cards freed: 2" in ok(rig.run("apply", "--plan", plan, "--settle", "0", *patience)).stdout
+        assert "Cards freed: 2" in ok(rig.run("apply", "--plan", plan, "--settle", "0", *patience)).stderr
         assert [container_of(rig.pods(name)[0])["args"][-1] for name in "abc"] == ["0.9"] * 3
         ok(rig.run("undo", "--plan", plan, *patience))
     assert all(map(rig.is_as, servers))

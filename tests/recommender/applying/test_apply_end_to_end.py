@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.recommender.applying.rig import OPT_IN, WHOLE, ok
+from tests.recommender.applying.rig import OPT_IN, WHOLE, ok, on_servers
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
 from tests.servers import mig_manager
 from tests.servers.mig_manager import CONFIG, MigManager, install_operator
@@ -14,7 +14,11 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 
 def documented_account(api):
-    manual = (DOCS / "applying.md").read_text() + (DOCS / "repartitioning.md").read_text()
+    manual = (
+        (DOCS / "applying.md").read_text()
+        + (DOCS / "repartitioning.md").read_text()
+        + (DOCS / "engine.md").read_text()
+    )
     blocks = re.findall(r"```yaml\n# ((?:Cluster)?Role: .*?)\n(.*?)```", manual, re.DOTALL)
     local = [rule for title, text in blocks if "operator" in title for rule in yaml.safe_load(text)]
     everywhere = [rule for title, text in blocks if "operator" not in title for rule in yaml.safe_load(text)]
@@ -40,6 +44,7 @@ def record_light_use(rig, prometheus, names):
     prometheus.write(telemetry)
 
 
+@on_servers
 def test_three_cards_become_one_and_undo_leaves_all_as_it_began(rig, prometheus, recommend):
     install_operator(rig.api)
     rig.node("busy", gpus=3)
@@ -56,7 +61,9 @@ def test_three_cards_become_one_and_undo_leaves_all_as_it_began(rig, prometheus,
     assert (planned.json["gpus_before"], planned.json["gpus_after"]) == (3, 1)
 
     access = ("--kubeconfig", documented_account(rig.api).kubeconfig, "--wait-timeout", "60")
-    assert "No node" in ok(recommend("apply", "--report", report, "--yes", *access)).stdout
+    assert (
+        '"not-offered"' in ok(recommend("apply", "--report", report, "--yes", "-o", "json", *access)).stdout
+    )
     with MigManager(rig.api) as manager:
         result = ok(recommend("apply", "--plan", plan, "--yes", "--settle", "0", *access))
         assert "warning" not in result.stderr

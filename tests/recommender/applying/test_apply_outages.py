@@ -9,9 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.recommender.applying.rig import fails, shrunk
+from tests.recommender.applying.rig import fails, on_servers
 from tests.servers import kubelet
 from tests.servers.command import SCRIPT
+
+pytestmark = on_servers
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def doomed(rig):
     """A Deployment whose smaller pods will be OOM-killed."""
     rig.node()
     web = rig.service()
-    rig.kubelet.fate = lambda pod: kubelet.OOM_KILLED if shrunk(pod) else kubelet.READY
+    rig.doom(kubelet.OOM_KILLED)
     return web
 
 
@@ -30,7 +32,7 @@ def test_a_closed_pipe_does_not_keep_a_failed_rollout_from_being_rolled_back(rig
         assert b"web" in process.stdout.readline()
         process.stdout.close()
         assert process.wait(300) == 1
-    assert rig.is_as(doomed)
+    assert rig.has_spec_of(doomed)
     assert rig.reasons() == ["Rightsized", "RolledBack"]
 
 
@@ -70,7 +72,7 @@ def test_an_outage_of_the_api_server_is_waited_out(rig, doomed, when):
     port = rig.api.url.rpartition(":")[2]
     relay, account = Relay(int(port)), SimpleNamespace(kubeconfig=rig.folder / "relayed")
     account.kubeconfig.write_text(rig.api.kubeconfig.read_text().replace(f":{port}", f":{relay.port}"))
-    recovery = threading.Timer(2.5, relay.up)
+    recovery = threading.Timer(1.5, relay.up)
 
     def outage():
         relay.down()
@@ -81,8 +83,11 @@ def test_an_outage_of_the_api_server_is_waited_out(rig, doomed, when):
     else:
         rig.before_write = lambda *_: len(rig.writes) == 2 and outage()
     try:
-        fails(rig.apply(rig.report(doomed), "web", "--yes", account=account), "Trying again", "Rolled back")
+        assert (
+            "Trying again"
+            in fails(rig.apply(rig.report(doomed), "web", "--yes", account=account), "oom-killed").stderr
+        )
     finally:
         recovery.cancel()
         relay.down()
-    assert rig.is_as(doomed)
+    assert rig.has_spec_of(doomed)

@@ -14,7 +14,7 @@ from models.kube.scheduling import ClusterState
 from models.quantities import GIB
 from models.resize.advice import ContainerResize
 from models.resize.edits import edits_for, make, revert
-from models.resize.records import MAX_STEPS, UndoStep, read_steps, template_edits, write_steps
+from models.resize.journal import MAX_STEPS, Journal, UndoStep, read_journal, template_edits, write_journal
 from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
 from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
@@ -56,10 +56,10 @@ def test_any_run_of_changes_is_taken_back_to_the_letter(container, wanted):
         edits = edits_for(document, kind.containers(document)[0], size, {"pool": "ab"[number % 2]})
         make(kind, document, edits)
         assert kind.containers(document)[0].size() == size
-        write_steps(document, [*read_steps(document), UndoStep(at=NOW, edits=edits)])
-    assert len(read_steps(document)) <= MAX_STEPS
-    revert(kind, document, template_edits(read_steps(document)))
-    write_steps(document, [])
+        write_journal(document, Journal(steps=[*read_journal(document).steps, UndoStep(at=NOW, edits=edits)]))
+    assert len(read_journal(document).steps) <= MAX_STEPS
+    revert(kind, document, template_edits(read_journal(document).steps))
+    write_journal(document, Journal())
     assert json.dumps(document, sort_keys=True) == before
 
 
@@ -157,4 +157,4 @@ def test_wrong_usage_exits_2(recommend, arguments):
 
 def test_the_demo_report_is_refused_before_any_connection(recommend):
     report = recommend("--demo", "-o", "json").stdout
-    fails(recommend("apply", "--report", "-", "--yes", stdin=report), "synthetic demo")
+    assert "synthetic demo" in fails(recommend("apply", "--report", "-", "--yes", stdin=report)).stderr

@@ -1,4 +1,4 @@
-"""Each refusal gives its reason, changes nothing, and yields only to its own flag."""
+"""Each refusal gives its code, changes nothing, and yields only to its own flag."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -7,7 +7,7 @@ import pytest
 from models.kube.nodes import read_node
 from models.report import Period
 from models.sizes import Gpu
-from tests.recommender.applying.rig import OPT_IN, SLICE, WHOLE, fails, ok
+from tests.recommender.applying.rig import OPT_IN, SLICE, STOPS_FIRST, WHOLE, fails, ok, on_servers
 from tests.scenarios import manifests
 from tests.servers.control_plane import rule
 
@@ -16,17 +16,19 @@ LAST_WEEK = NOW - timedelta(days=7)
 IGNORE = {"gpu-rightsizer/ignore": "true"}
 QUEUED = {"kueue.x-k8s.io/queue-name": "main"}
 EVERY_FLAG = [f"--allow-{name}" for name in ("low-confidence", "gitops", "no-room", "unchecked")]
-STOPS_FIRST = {"strategy": {"type": "Recreate"}}
 TEMPLATE = manifests.template(requests={"cpu": "4"})
 
 
-def refused(rig, report, *phrases, name="web", flag=None, **options):
+def refused(rig, report, code, flag=None, **options):
+    """Checks that `web` is refused with this code whatever else is allowed, and returns the message."""
     others = [each for each in EVERY_FLAG if each != flag]
-    fails(rig.apply(report, name, "--yes", *others, **options), *phrases, *filter(None, [flag]))
-    assert not rig.writes
+    outcome = fails(rig.apply(report, "web", "--yes", *others, **options)).outcomes["web"]
+    assert (outcome["phase"], outcome["code"], rig.writes) == ("refused", code, []), outcome
     if flag:
-        ok(rig.apply(report, name, "--yes", "--no-wait", flag, **options))
+        assert flag in outcome["fix"]
+        ok(rig.apply(report, "web", "--yes", "--no-wait", flag, **options))
         assert rig.writes
+    return outcome["message"]
 
 
 @pytest.mark.parametrize(
@@ -42,14 +44,14 @@ def refused(rig, report, *phrases, name="web", flag=None, **options):
 )
 def test_reports_that_are_not_trusted(rig, fields, phrase):
     report = rig.report(rig.service(replicas=0), **fields)
-    refused(rig, report, phrase)
+    assert phrase in fails(rig.apply(report, "web", "--yes", *EVERY_FLAG)).stderr and not rig.writes
     assert rig.apply(report, "web", "--max-age", "30d").code == (0 if phrase == "stale" else 1)
 
 
 def test_low_confidence(rig):
     report = rig.report(rig.entry(rig.service(replicas=0, annotations=OPT_IN), confidence="low"))
-    assert "1 refused" in ok(rig.apply(report, "--yes")).stdout
-    refused(rig, report, "low confidence", flag="--allow-low-confidence")
+    assert ok(rig.apply(report, "--yes")).states == {"web": "low-confidence"}
+    refused(rig, report, "low-confidence", flag="--allow-low-confidence")
 
 
 @pytest.mark.parametrize("where", ["workload", "namespace"])
@@ -58,7 +60,7 @@ def test_the_ignore_annotation_is_read_live(rig, where):
     report = rig.report(web)
     marked = web if where == "workload" else f"/api/v1/namespaces/{rig.namespace}"
     rig.api.patch(marked, {"metadata": {"annotations": IGNORE}})
-    refused(rig, report, "gpu-rightsizer/ignore")
+    refused(rig, report, "ignored")
 
 
 @pytest.mark.parametrize("how", ["image", "size", "recreated", "deleted", "reported size"])
@@ -76,7 +78,7 @@ def test_an_object_that_changed_since_the_report(rig, how):
         rig.api.delete(web)
         if how == "recreated":
             rig.service(replicas=0)
-    refused(rig, rig.report(entry), "changed since the report")
+    refused(rig, rig.report(entry), "changed-since-report")
 
 
 @pytest.mark.parametrize(
@@ -88,55 +90,60 @@ def test_an_object_that_changed_since_the_report(rig, how):
     ],
 )
 def test_objects_that_a_tool_would_revert(rig, marks, tool):
-    refused(rig, rig.report(rig.service(replicas=0, **marks)), tool, "recommend patch", flag="--allow-gitops")
+    assert tool in refused(rig, rig.report(rig.service(replicas=0, **marks)), "gitops", flag="--allow-gitops")
 
 
+@on_servers
 def test_argo_is_known_by_its_field_manager_alone(rig):
     manifest = manifests.deployment(rig.namespace, "web", 0, requests={"cpu": 4})
     path = rig.api.path("Deployment", None, rig.namespace)
     web = rig.api.request("POST", path, manifest, fieldManager="argocd-controller")
-    refused(rig, rig.report(web), "Argo CD", flag="--allow-gitops")
+    refused(rig, rig.report(web), "gitops", flag="--allow-gitops")
 
 
 def test_an_operators_child(rig):
     web = rig.service(replicas=0, owner=rig.custom("InferenceService", "model", {}))
-    refused(rig, rig.report(web), "belongs to InferenceService model")
+    refused(rig, rig.report(web), "child")
 
 
 def test_a_job_is_never_recreated(rig):
     job = rig.api.create(manifests.job(rig.namespace, "web", suspend=True, requests={"cpu": 4}))
-    refused(rig, rig.report(job), "immutable", "recommend patch")
+    refused(rig, rig.report(job), "cannot-resize")
 
 
 def test_a_training_job_unless_it_is_suspended(rig):
     job = rig.custom("PyTorchJob", "web", {"pytorchReplicaSpecs": {"Worker": {"template": TEMPLATE}}})
-    refused(rig, rig.report(job), "running training job")
+    refused(rig, rig.report(job), "batch-work")
     rig.api.patch(job, {"spec": {"runPolicy": {"suspend": True}}})
     workload = rig.custom("Workload", "job", {}, owner=job, status={"admission": {"clusterQueue": "main"}})
-    refused(rig, rig.report(job), "Kueue has admitted")
+    refused(rig, rig.report(job), "queued")
     rig.api.delete(workload)
     ok(rig.apply(rig.report(job), "web", "--yes"))
 
 
 def test_a_notebook_unless_it_is_stopped_and_its_undo_likewise(rig):
     notebook = rig.custom("Notebook", "web", {"template": TEMPLATE})
-    refused(rig, rig.report(notebook), "running notebook")
+    refused(rig, rig.report(notebook), "notebook")
     rig.api.patch(notebook, {"metadata": {"annotations": {"kubeflow-resource-stopped": "now"}}})
     ok(rig.apply(rig.report(notebook), "web", "--yes"))
     rig.api.patch(notebook, {"metadata": {"annotations": {"kubeflow-resource-stopped": None}}})
-    fails(rig.undo("web", "--yes"), "running notebook")
+    fails(rig.undo("web", "--yes"), "notebook")
 
 
 def test_a_service_that_kueue_runs(rig):
     rig.node()
-    refused(rig, rig.report(rig.service(labels=QUEUED)), "Kueue has admitted")
+    refused(rig, rig.report(rig.service(labels=QUEUED)), "queued")
 
 
 def test_a_resource_that_an_autoscaler_has_since_taken_up(rig):
     web = rig.service(replicas=0)
     target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}
-    rig.custom("HorizontalPodAutoscaler", "web", {"scaleTargetRef": target, "maxReplicas": 3})
-    refused(rig, rig.report(web), "HorizontalPodAutoscaler web")
+    rig.custom(
+        "HorizontalPodAutoscaler",
+        "web",
+        {"scaleTargetRef": target, "metrics": [{"resource": {"name": "cpu"}}]},
+    )
+    refused(rig, rig.report(web), "autoscaled")
 
 
 @pytest.mark.parametrize("offered", ["nowhere", "as zero", "where it may not run"])
@@ -144,12 +151,12 @@ def test_a_slice_that_no_node_offers(rig, offered):
     rig.node(resources={SLICE.resource: 0} if offered == "as zero" else {})
     if offered == "where it may not run":
         rig.node("other", mig={"1g.5gb": 7}, taints=[{"key": "team", "effect": "NoSchedule"}])
-    refused(rig, rig.report(rig.entry(rig.service(gpu=WHOLE), gpu=SLICE)), "No node", "1g.5gb", "--plan")
+    refused(rig, rig.report(rig.entry(rig.service(gpu=WHOLE), gpu=SLICE)), "not-offered")
 
 
 def test_no_spare_gpu_to_surge_onto_even_for_a_change_of_cpu(rig):
     rig.node(gpus=1)
-    refused(rig, rig.report(rig.service(gpu=WHOLE)), "spare GPU", flag="--allow-no-room")
+    refused(rig, rig.report(rig.service(gpu=WHOLE)), "no-room", flag="--allow-no-room")
 
 
 def test_a_rollout_that_stops_first_needs_no_spare_gpu(rig):
@@ -160,7 +167,7 @@ def test_a_rollout_that_stops_first_needs_no_spare_gpu(rig):
 def test_too_few_slices_for_all_replicas(rig):
     rig.node(mig=[{"1g.5gb": 1}, {}, {}])
     web = rig.service(gpu=WHOLE, replicas=2)
-    refused(rig, rig.report(rig.entry(web, gpu=SLICE)), "only 1 of its 2", flag="--allow-no-room")
+    refused(rig, rig.report(rig.entry(web, gpu=SLICE)), "no-room", flag="--allow-no-room")
 
 
 def test_a_quota_without_room_for_the_surge(rig):
@@ -168,7 +175,7 @@ def test_a_quota_without_room_for_the_surge(rig):
     web = rig.service(gpu=WHOLE)
     quota = rig.custom("ResourceQuota", "gpus", {"hard": {"requests.nvidia.com/gpu": "1"}})
     rig.api.wait_for(lambda: rig.api.get(quota)["status"].get("used") == {"requests.nvidia.com/gpu": "1"})
-    refused(rig, rig.report(web), "ResourceQuota gpus", "maxUnavailable")
+    refused(rig, rig.report(web), "not-admitted")
 
 
 @pytest.fixture
@@ -182,31 +189,31 @@ def test_a_tenant_may_try_a_slice_while_the_old_pod_keeps_running(rig, tenant):
     web = rig.service(gpu=WHOLE)
     (old,) = rig.pods()
     report = rig.report(rig.entry(web, gpu=SLICE))
-    fails(rig.apply(report, "web", "--yes", "--no-wait", account=tenant), "--allow-unchecked")
-    result = fails(rig.apply(report, "web", "--yes", "--wait-timeout", 2, account=tenant), "Rolled back")
+    fails(rig.apply(report, "web", "--yes", "--no-wait", account=tenant), "unchecked")
+    result = fails(rig.apply(report, "web", "--yes", account=tenant), "timed-out")
     assert "was not checked" in result.stdout
-    assert rig.is_as(web)
+    assert rig.has_spec_of(web)
     assert old["metadata"]["uid"] in [pod["metadata"]["uid"] for pod in rig.pods()]
 
 
 def test_a_tenant_does_not_stop_a_pod_for_a_slice_that_may_not_exist(rig, tenant):
     node = rig.node()
     entry = rig.entry(rig.service(gpu=WHOLE, spec=STOPS_FIRST), gpu=SLICE)
-    refused(rig, rig.report(entry, nodes=[read_node(node)]), "No node", account=tenant)
-    refused(rig, rig.report(entry), "cannot be read", flag="--allow-unchecked", account=tenant)
+    refused(rig, rig.report(entry, nodes=[read_node(node)]), "not-offered", account=tenant)
+    refused(rig, rig.report(entry), "unchecked", flag="--allow-unchecked", account=tenant)
 
 
 def test_names_and_quantities_that_make_no_sense(rig):
     ray = rig.custom("RayCluster", "web", {"headGroupSpec": {"template": TEMPLATE}})
     entry = rig.entry(ray)
-    refused(rig, rig.report(entry.model_copy(update={"namespace": "a/../b"})), "not a Kubernetes name")
-    fails(rig.undo(".."), "not a Kubernetes name")
+    for result in (rig.apply(rig.report(entry.model_copy(update={"namespace": "a/../b"}))), rig.undo("..")):
+        assert "not a Kubernetes name" in fails(result).stderr
     path = "/spec/headGroupSpec/template/spec/containers/0/resources/requests/cpu"
     rig.api.patch(ray, [{"op": "replace", "path": path, "value": "plenty"}])
-    refused(rig, rig.report(entry), "cannot be read")
+    refused(rig, rig.report(entry), "cannot-resize")
 
 
 def test_a_gpu_that_a_serving_runtime_adds(rig):
     model = rig.custom("InferenceService", "web", {"predictor": {"model": {"modelFormat": {"name": "x"}}}})
     entry = rig.entry(model, held=Gpu(resource="nvidia.com/gpu", count=1), gpu=SLICE)
-    refused(rig, rig.report(entry), "not in its template")
+    refused(rig, rig.report(entry), "cannot-resize")

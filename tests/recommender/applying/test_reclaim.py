@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from recommender.applying.reclaim import runs
 from recommender.cli.main import main
 from tests.scenarios import manifests
 from tests.scenarios.cluster import ONE_GPU, Scene

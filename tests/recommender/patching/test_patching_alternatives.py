@@ -12,10 +12,10 @@ import yaml
 from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.kube.kinds import load_kinds
+from models.refusals import Refusal
 from models.report import Alternative, FieldValue, Report
 from models.resize.accepted_edits import flag_edits
 from models.resize.edits import holds, make, revert
-from models.resize.guards import Refusal
 from recommender.cli.main import main
 from recommender.patching.kustomize import component
 from recommender.patching.manifests import Patcher

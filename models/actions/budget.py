@@ -1,0 +1,66 @@
+"""How much may be disrupted at once in the whole cluster, and how much one run may begin."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from models.actions.effects import under_way
+from models.actions.steps import Phase, Start, Step
+from models.actions.view import View
+from models.errors import RightsizerError
+from models.refusals import Code, Refusal
+from models.resize.journal import Work, read_journal
+from models.sizing.wording import counted
+
+MAX_PODS = 5
+_FLAGS: dict[Start, str] = {"change": "--max-changes", "warning": "--max-changes", "node": "--max-nodes"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_pods: int = MAX_PODS
+    max_nodes: int = 1
+    """These two are at once, and count what any run has under way."""
+    per_run: Mapping[Start, int | None] = field(default_factory=dict)
+
+    def over_limit(self, step: Step, begun: Counter[Start]) -> Refusal | None:
+        """Refuses a step that would begin more than one run may."""
+        if (
+            step.starts is None
+            or (limit := self.per_run.get(step.starts)) is None
+            or begun[step.starts] < limit
+        ):
+            return None
+        return Refusal(
+            Code.OVER_LIMIT,
+            f"{_FLAGS[step.starts]} is {limit}.",
+            "Run the command again, or raise that limit.",
+        )
+
+    def over_budget(self, step: Step, view: View) -> Refusal | None:
+        """Holds a step back until enough of what is under way has ended.
+
+        One that is larger than the whole budget goes alone, or it would never go.
+        """
+        if not (step.pods or step.phase == Phase.DRAINING) or step.starts is None:
+            return None
+        nodes = _nodes_under_way(view)
+        if step.phase == Phase.DRAINING and len(nodes) >= self.max_nodes:
+            cause = f"It waits its turn: {counted(len(nodes), 'node')} being repartitioned."
+            return Refusal(Code.OVER_BUDGET, cause, "Run the command again.", clears_soon=True)
+        pods = sum(work.pods for _, work in under_way(view)) + sum(work.pods for work in nodes)
+        if pods and pods + step.pods > self.max_pods:
+            cause = f"It waits its turn: {counted(pods, 'pod')} being disrupted, and --max-pods is {self.max_pods}."
+            return Refusal(Code.OVER_BUDGET, cause, "Run the command again.", clears_soon=True)
+        return None
+
+
+def _nodes_under_way(view: View) -> list[Work]:
+    """Lists the work of nodes that are being drained or relabelled, and are not overdue."""
+    found = []
+    for node in view.core("nodes") or ():
+        with suppress(RightsizerError):
+            work = read_journal(node).work
+            found += [work] if work and work.phase != "waiting" and view.now < work.deadline else []
+    return found

@@ -1,0 +1,150 @@
+"""How many of a plan's cards are really free, and what has still to move. A new layout alone frees none."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from models.actions.resize import Resize, is_wanted, read_workload
+from models.actions.steps import Subject
+from models.actions.view import View
+from models.actions.workloads import WorkloadObject, find_workload
+from models.errors import RightsizerError
+from models.kube.kinds import find_kind
+from models.kube.objects import has_ended, is_alive, uid_of
+from models.kube.pod_resources import gpus_of
+from models.kube.scheduling import ClusterState
+from models.plan import WHOLE, IdleWorkload, Plan
+from models.planning.findings import some
+from models.planning.layouts import cards_for, layout_of
+from models.refusals import Code
+from models.resize.advice import WorkloadResize
+from models.resize.edits import find_container
+from models.values import Json, dig
+
+
+class _Move(NamedTuple):
+    request: WorkloadResize
+    pods: Sequence[Json] = ()
+    obstacle: str | None = None  # None if it has moved or, in a dry run, would
+
+
+def progress_lines(
+    view: View, plan: Plan, requests: Sequence[WorkloadResize], proposed: Container[Subject] | None
+) -> Iterator[str]:
+    """Yields the lines that end a run. `proposed` is what a dry run would begin, and None after a real one."""
+    coming = [request for request in requests if proposed and Resize(request).subject in proposed]
+    moves = [_status(view, request, request in coming) for request in requests]
+    if view.cluster and (planned := plan.gpus_before - plan.gpus_after) > 0:
+        going = [move for move in moves if move.request in coming]
+        demand = _held(view.cluster, plan, {uid_of(pod) for move in going for pod in move.pods})
+        for move in going:
+            for gpu in filter(None, (advice.wanted.gpu for advice in move.request.containers)):
+                demand[gpu.profile or WHOLE] += gpu.count * len(move.pods)
+        cards = (
+            card for node in plan.nodes for card in (*node.gpus, *(node.gpus_before if node.changed else ()))
+        )
+        in_use = cards_for(+demand, [layout_of(card.profiles) for card in cards if card.profiles])
+        held = plan.gpus_before if plan.gpus_held is None else plan.gpus_held
+        freed = min(max(held - in_use, 0), planned)
+        peak = "" if held == plan.gpus_before else f" at the peak, and pods held {held} when it was made"
+        verb, tense = (
+            ("freed", "are")
+            if proposed is None
+            else ("that --yes would free, if each step can be made", "would be")
+        )
+        yield (
+            f"Cards {verb}: {freed} of the plan's {planned}. {in_use} {tense} in use; "
+            f"the plan goes from {plan.gpus_before} to {plan.gpus_after}{peak}."
+        )
+        if "moves" not in plan.model_fields_set and freed < planned:
+            yield "The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`."
+    if running := [f"{idle.namespace}/{idle.name}" for idle in plan.idle if _still_runs(view, idle)]:
+        yield f"Still to stop: {some(running)}."
+        yield "  The plan counts these idle workloads as stopped. Use `recommend reclaim`, or ask their owners."
+    if left := [move for move in moves if move.obstacle]:
+        yield f"Still to move: {len(left)} of {len(moves)} workloads."
+        yield from (f"  {move.request.workload}: {move.obstacle}" for move in left)
+
+
+def _still_runs(view: View, idle: IdleWorkload) -> bool:
+    """Tells whether it is running, or cannot be read."""
+    with suppress(RightsizerError):
+        if kind := find_kind(view.kinds, idle.kind, None):
+            workload = find_workload(view, kind, idle.namespace, idle.name)
+            return workload is not None and kind.is_running(workload.document)
+    return True
+
+
+def _status(view: View, request: WorkloadResize, is_coming: bool) -> _Move:
+    pods: Sequence[Json] = ()
+    try:
+        workload, kind = read_workload(view, request), request.kind_in(view.kinds)
+        if workload is None and ((kind and kind.live_patch != "never") or _runs_have_moved(view, request)):
+            return _Move(request)
+        pods = workload.pods if workload else ()
+        if is_coming:
+            return _Move(request, pods)
+        if workload and _has_moved(workload, request):
+            lags = any(_resources(request)[0] & gpus_of(pod).keys() for pod in pods)
+            lag = "Its template is changed, but its pods keep the old GPU until they are replaced."
+            return _Move(request, pods, lag if lags else None)
+        held_by = Resize(request, closed_nodes=lambda _: ()).first_step(view, workload).held_by
+    except RightsizerError as error:
+        return _Move(request, pods, str(error))
+    if not is_wanted(request, workload):
+        return _Move(request, pods, "Name it or opt it in, and run this again; or use `recommend patch`.")
+    waits = held_by.cause if held_by and held_by.code != Code.NOT_OFFERED else ""
+    return _Move(
+        request, pods, f"{waits} Run this again once it has room and no limit on the run holds it.".strip()
+    )
+
+
+def _resources(request: WorkloadResize) -> tuple[set[str], set[str]]:
+    """Names the GPU resources that the move gives up, and those that it takes."""
+    changed = [advice for advice in request.containers if advice.wanted.gpu != advice.current.gpu]
+    new = {advice.wanted.gpu.resource for advice in changed if advice.wanted.gpu}
+    return {advice.current.gpu.resource for advice in changed if advice.current.gpu} - new, new
+
+
+def _runs_have_moved(view: View, request: WorkloadResize) -> bool:
+    """Tells, of a pool of runs with no object of its own, whether all that run now have the new GPU."""
+    pods, prefix = view.core("pods", request.workload.namespace) or (), f"{request.workload.name}-"
+    held = {
+        name
+        for pod in pods
+        if pod["metadata"]["name"].startswith(prefix) and not has_ended(pod)
+        for name in gpus_of(pod)
+    }
+    old, new = _resources(request)
+    return bool(held & new) and not held & old
+
+
+def _has_moved(workload: WorkloadObject, request: WorkloadResize) -> bool:
+    """Tells whether its template has the new GPU, by this command or any other way, such as through Git."""
+    for advice in request.containers:
+        container, gpu = (
+            find_container(workload.kind, workload.document, advice.role, advice.container),
+            advice.wanted.gpu,
+        )
+        if container and gpu and gpu != advice.current.gpu:
+            selector: Mapping[str, str] = dig(container.pod, "spec", "nodeSelector") or {}
+            asked = gpus_of({"spec": {"containers": [container.spec]}})
+            if asked != {gpu.resource: gpu.count} or not advice.selector.items() <= selector.items():
+                return False
+    return True
+
+
+def _held(cluster: ClusterState, plan: Plan, without: Container[str]) -> Counter[str]:
+    """Counts the devices, by profile, that pods hold on the plan's nodes."""
+    held: Counter[str] = Counter()
+    for node in plan.nodes:
+        here: Counter[str] = Counter()
+        for pod in cluster.pods_on(node.name):
+            for resource, count in (
+                gpus_of(pod).items() if is_alive(pod) and uid_of(pod) not in without else ()
+            ):
+                here[cluster.nodes[node.name].profile_given(resource) or WHOLE] += count
+        here[WHOLE] = min(here[WHOLE], len(node.gpus))  # time-slicing hands out one card many times
+        held += here
+    return held

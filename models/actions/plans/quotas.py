@@ -1,0 +1,287 @@
+"""Checks the cluster's ResourceQuotas and ClusterQueues against a plan, changes them, and puts them back.
+
+All of it is read from the live objects: a quota may be newer than the plan, outside its report, or changed
+by an earlier run and not yet enforced.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from models.actions.plans.draining import require_cluster
+from models.actions.steps import Announce, Phase, Step, Subject, journalled
+from models.actions.undo import OnConflict, keeps_theirs
+from models.actions.view import View
+from models.kube.gitops import managed_by
+from models.kube.gpu_quotas import GpuQuotas, limits_gpus
+from models.kube.kueue import KUEUE, KUEUE_VERSIONS
+from models.kube.nodes import Node, bound_pod_of
+from models.kube.pod_resources import read_amount, read_amounts
+from models.plan import Plan, QuotaChange
+from models.planning.findings import some
+from models.planning.offers import offered, offers_of_plan
+from models.planning.quota_changes import amount_in, changes_by_object, is_raise, quota_changes, set_amount
+from models.refusals import Code, Refusal
+from models.resize.journal import Journal, QuotaRecord, Work, read_journal
+from models.values import Json, dig
+
+_ENFORCEMENT = "the quota controller to enforce its new limits"
+
+
+def quota_objects(view: View) -> dict[str, tuple[Json, ...] | None]:
+    """Lists both kinds of quota across the cluster, by plural. None is what this account may not list."""
+    return {
+        "resourcequotas": view.core("resourcequotas"),
+        "clusterqueues": view.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
+    }
+
+
+@dataclass(frozen=True)
+class PlanQuotas:
+    plan: Plan
+    patch: bool  # --patch-quotas
+
+    def tasks(self, view: View) -> list["ChangeQuota"]:
+        """Makes a task for each object that needs a change, or has one that is not yet enforced."""
+        changing = [document for document, _ in self.needed(view)]
+        listed = (document for documents in self._read(view)[0].values() for document in documents or ())
+        return [ChangeQuota(self, each) for each in listed if each in changing or _is_open(each)]
+
+    def needed(self, view: View) -> list[tuple[Json, list[QuotaChange]]]:
+        """Pairs each object with its changes. A limit that is too low holds up a move, but no node."""
+
+        def work_out() -> list[tuple[Json, list[QuotaChange]]]:
+            lists, nodes = self._read(view)
+            quotas = GpuQuotas.model_construct(
+                resource_quotas=tuple(filter(limits_gpus, lists.get("resourcequotas") or ())),
+                cluster_queues=lists.get("clusterqueues"),
+                local_queues=lists.get("localqueues"),
+                resource_flavors=lists.get("resourceflavors"),
+            )
+            documents = (*(quotas.resource_quotas or ()), *(quotas.cluster_queues or ()))
+            changes = quota_changes(quotas, self.plan, nodes) if lists else []
+            return changes_by_object(
+                documents, (each for each in changes if self.patch or not is_raise(each))
+            )
+
+        return view.once((PlanQuotas, "needed"), work_out)
+
+    def open_quotas(self, view: View) -> Refusal | None:
+        """Holds back every node and move while the new slices would escape a quota or strand a queue."""
+        return next(view.standing(self._holes(view)), None)
+
+    def _holes(self, view: View) -> Iterator[Refusal]:
+        lists, _ = self._read(view)
+        if unread := [plural for plural, listed in lists.items() if listed is None]:
+            cause = f"This account may not list {', '.join(unread)} across the cluster (403), so they are unchecked."
+            yield Refusal(
+                Code.OPEN_QUOTAS, cause, "Ask an admin; docs/repartitioning.md lists the permissions."
+            )
+        if holes := [changes[0].title for _, changes in self.needed(view) if not all(map(is_raise, changes))]:
+            yield _hole(some(holes), self.patch)
+        for quota in lists.get("resourcequotas") or ():
+            if limits_gpus(quota) and not _is_enforced(quota):
+                cause = f"The limits of {Subject.of('quota', quota).title} are not enforced yet."
+                yield Refusal(
+                    Code.OPEN_QUOTAS, cause, "See why the quota controller is behind.", clears_soon=True
+                )
+
+    def _read(self, view: View) -> tuple[dict[str, tuple[Json, ...] | None], Sequence[Node]]:
+        """Reads the quotas and queues, unless the plan bears on none, and the nodes with their pods."""
+
+        def read() -> tuple[dict[str, tuple[Json, ...] | None], Sequence[Node]]:
+            nodes = _with_pods(view)
+            if not offers_of_plan(self.plan, nodes).new_resources and not (self.patch and self.plan.moves):
+                return {}, nodes
+            others = {
+                plural: view.items(KUEUE, KUEUE_VERSIONS, plural)
+                for plural in ("localqueues", "resourceflavors")
+            }
+            return quota_objects(view) | others, nodes
+
+        return view.once((PlanQuotas, "read"), read)
+
+
+def _hole(names: str, patch: bool) -> Refusal:
+    fix = "" if patch else "Add --patch-quotas to make the changes, or take them from `plan --only quotas`."
+    return Refusal(Code.OPEN_QUOTAS, f"The new slices would escape a quota or strand a queue: {names}.", fix)
+
+
+@dataclass(frozen=True)
+class ChangeQuota:
+    """The task of changing one ResourceQuota or ClusterQueue for a plan."""
+
+    quotas: PlanQuotas
+    document: Json
+    required: bool = True
+
+    @property
+    def subject(self) -> Subject:
+        return Subject.of("quota", self.document)
+
+    def decide(self, view: View) -> Step:
+        needed = [each for each in self.quotas.needed(view) if Subject.of("quota", each[0]) == self.subject]
+        if not needed:
+            return self._verify(view)
+        ((document, changes),), journal = needed, read_journal(needed[0][0])
+        # Only a limit that an earlier plan set is raised. Anyone else's may be meant to hold the tenant back.
+        record = journal.quota or QuotaRecord()
+        set_by_us = {earlier.resource: earlier.after for earlier in record.changes}
+        theirs = [
+            each for each in changes if is_raise(each) and set_by_us.get(each.resource) != _before(each)
+        ]
+        notes = [
+            f"The moves need {each.describe()}. Someone else set that limit, so it stays." for each in theirs
+        ]
+        if not (changes := [each for each in changes if each not in theirs]):
+            return self._verify(view).updated(notes=notes)
+        diff = [f"+   {change.describe()}" for change in changes]
+        if not self.quotas.patch:
+            hole = next(view.standing([_hole(self.subject.title, patch=False)]), None)
+            return Step.refusing(
+                self.subject, hole or Refusal(Code.NOTHING_TO_DO, "It is left open."), diff=diff
+            )
+        for other, _ in self.quotas.needed(view):  # none is changed unless all can be
+            if tool := managed_by(other):
+                cause = f"{tool} manages {Subject.of('quota', other).title}, and would revert the change."
+                view.refuse(Refusal(Code.GITOPS, cause, "Commit what `plan --only quotas` prints."))
+        after, before = (
+            copy.deepcopy(document),
+            offered(offers_of_plan(self.quotas.plan, view.nodes or ()).before),
+        )
+        for change in changes:
+            set_amount(after, change, str(change.after))
+        offers = {change.resource: before[change.resource] for change in changes if change.before is None}
+        record = QuotaRecord(changes=(*record.changes, *changes), offered=offers | record.offered)
+        work = Work(
+            action="quota", phase="verifying", since=view.now, deadline=view.now + view.options.patience
+        )
+        watched = document["kind"] == "ResourceQuota"
+        return Step(
+            self.subject,
+            Phase.VERIFYING if watched else Phase.DONE,
+            "Changed.",
+            [
+                journalled(
+                    _path(document),
+                    document,
+                    journal.updated(quota=record, work=work if watched else None),
+                    after,
+                ),
+                Announce(
+                    document, "QuotaChanged", "; ".join(change.describe() for change in changes), view.now
+                ),
+            ],
+            diff=diff,
+            notes=notes,
+            waits_for=_ENFORCEMENT if watched else None,
+            poll_until=work.deadline if watched else None,
+            more_writes=watched,
+        )
+
+    def _verify(self, view: View) -> Step:
+        document = view.find(_path(self.document))
+        if document is None or (work := (journal := read_journal(document)).work) is None:
+            return Step.unchanged(self.subject, "It needs no change.")
+        if _is_enforced(document):
+            closing = journalled(_path(document), document, journal.updated(work=None))
+            return Step(self.subject, Phase.DONE, "Its new limits are enforced.", [closing])
+        if view.now < work.deadline:
+            return Step(
+                self.subject,
+                Phase.VERIFYING,
+                waits_for=_ENFORCEMENT,
+                poll_until=work.deadline,
+                more_writes=True,
+            )
+        why = Refusal(
+            Code.TIMED_OUT, "Its new limits are not enforced yet.", "No node is touched until they are."
+        )
+        return Step(self.subject, Phase.FAILED, reason=why)
+
+
+@dataclass(frozen=True)
+class RestoreQuota:
+    """The task of taking back every change to one quota, once that opens no hole."""
+
+    document: Json
+    on_conflict: OnConflict
+    required: bool = True
+
+    @property
+    def subject(self) -> Subject:
+        return Subject.of("undo", self.document)
+
+    def decide(self, view: View) -> Step:
+        document = view.find(_path(self.document))
+        if document is None or (record := read_journal(document).quota) is None:
+            return Step.unchanged(self.subject, "Nothing to undo.")
+        latest = {(change.flavor, change.resource): change for change in record.changes}.values()
+        edited = {
+            each.resource for each in latest if amount_in(document, each) not in (each.after, _before(each))
+        }
+        kept = (
+            edited
+            if edited and keeps_theirs(self.on_conflict, f"changed its quota of {some(sorted(edited))}")
+            else set()
+        )
+        after, changes = (
+            copy.deepcopy(document),
+            [each for each in reversed(record.changes) if each.resource not in kept],
+        )
+        for change in changes:
+            set_amount(after, change, change.before)
+        return Step(
+            self.subject,
+            Phase.DONE,
+            "Restored.",
+            [journalled(_path(document), document, Journal(), after)],
+            diff=[f"-   {change.describe(undone=True)}" for change in changes],
+            held_by=next(view.standing(self._still_needed(view, record)), None),
+        )
+
+    def _still_needed(self, view: View, record: QuotaRecord) -> Iterator[Refusal]:
+        offers = sum((Counter(node.gpus) for node in view.nodes or ()), Counter[str]())
+        new = (each.resource for each in record.changes if each.before is None)
+        if left := [resource for resource in new if offers[resource] > record.offered.get(resource, 0)]:
+            yield Refusal(Code.OPEN_QUOTAS, f"It stays as it is while nodes still offer {some(left)}.")
+
+
+def _before(change: QuotaChange) -> int | None:
+    return read_amount(change.resource, str(change.before))
+
+
+def _is_enforced(quota: Json) -> bool:
+    """Tells whether admission goes by the quota's spec yet. It reads the status, which a controller fills in."""
+    wanted, enforced = (read_amounts(dig(quota, part, "hard")) for part in ("spec", "status"))
+    return wanted.items() <= enforced.items()
+
+
+def _is_open(document: Json) -> bool:
+    return (
+        document["kind"] == "ResourceQuota"
+        and limits_gpus(document)
+        and read_journal(document).work is not None
+    )
+
+
+def _with_pods(view: View) -> list[Node]:
+    cluster = require_cluster(view)
+    return [
+        node.model_copy(
+            update={
+                "occupants": tuple(
+                    bound_pod_of(pod, [pod["metadata"]["namespace"]]) for pod in cluster.pods_on(name)
+                )
+            }
+        )
+        for name, node in cluster.nodes.items()
+    ]
+
+
+def _path(document: Json) -> str:
+    name, namespace = document["metadata"]["name"], document["metadata"].get("namespace")
+    if namespace:
+        return f"/api/v1/namespaces/{namespace}/resourcequotas/{name}"
+    return f"/apis/{document['apiVersion']}/clusterqueues/{name}"

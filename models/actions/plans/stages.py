@@ -1,0 +1,200 @@
+"""Turns a plan, or the undoing of plans, into lists of tasks. Each list is settled before the next is begun."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+
+from models.actions.plans.draining import require_cluster
+from models.actions.plans.nodes import LiveNode
+from models.actions.plans.operator import (
+    Installation,
+    InstallLayouts,
+    RemoveLayouts,
+    find_operator,
+    parse_layouts,
+)
+from models.actions.plans.quotas import PlanQuotas, RestoreQuota, quota_objects
+from models.actions.plans.repartition import FenceNode, RepartitionNode, RestoreNode, TidyNode, goal_of
+from models.actions.plans.trimmed import completed
+from models.actions.resize import Resize, is_wanted, read_workload
+from models.actions.scale_to_zero import with_scalers
+from models.actions.steps import Phase, Step, Task
+from models.actions.undo import OnConflict, Undo
+from models.actions.view import View
+from models.actions.workloads import SCALED_OBJECT, WorkloadObject, list_workloads
+from models.devices.nvidia import CONFIG_LABEL
+from models.errors import RightsizerError
+from models.followup.amounts import spelt
+from models.kube.objects import uid_of
+from models.plan import WHOLE, Plan, devices_of
+from models.refusals import Code, Refusal
+from models.resize.journal import Journal, read_journal
+from models.values import Json
+
+
+@dataclass
+class Stages:
+    tasks: list[list[Task]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def journal_of(self, document: Json) -> Journal:
+        """Reads a journal, and only warns of a damaged one, which must not stop an admin's whole run."""
+        try:
+            return read_journal(document)
+        except RightsizerError as error:
+            self.warnings.append(error.cause)
+            return Journal()
+
+
+def require_same_cluster(view: View, plan: Plan, moves: Sequence[Resize], server: str) -> None:
+    """Checks that the plan is for this cluster. One can have many addresses, and two the same node names."""
+    if plan.cluster in (None, server):
+        return
+    for request in (move.request for move in moves):
+        if (
+            request.target
+            and (found := read_workload(view, request))
+            and uid_of(found.document) == request.target.uid
+        ):
+            return
+    cause = f"The plan was made for {plan.cluster}, and nothing shows that {server} is the same."
+    view.refuse(Refusal(Code.OTHER_ADDRESS, cause, "Check --context."))
+
+
+def tidy_tasks(view: View, but: Sequence[str] = ()) -> list[Task]:
+    """Makes a task for each other node that an earlier run has left cordoned."""
+    nodes = (node for node in view.core("nodes") or () if node["metadata"]["name"] not in but)
+    return [TidyNode(node["metadata"]["name"]) for node in nodes if Stages().journal_of(node).work]
+
+
+def applying_plan(
+    view: View,
+    plan: Plan,
+    moves: Sequence[Resize],
+    *,
+    patch_quotas: bool,
+    drain_deadline: timedelta,
+    operator_namespace: str | None,
+) -> Stages:
+    """Orders quotas, the operator's layouts, moves and nodes. A move that empties a node goes before it."""
+    plan = completed(plan, require_cluster(view))
+    rank = {name: index for index, name in enumerate(plan.order)}
+    changed = sorted(
+        (node for node in plan.nodes if node.changed), key=lambda node: rank.get(node.name, len(rank))
+    )
+    quotas, stages = PlanQuotas(plan, patch_quotas), Stages()
+    moves = [replace(move, precondition=quotas.open_quotas) for move in moves]
+    first: list[Task] = [*tidy_tasks(view, [node.name for node in changed]), *quotas.tasks(view)]
+    last: list[Task] = [task for move in moves for task in with_scalers(move)]
+    if not changed:
+        return Stages([first, last])
+    operator = find_operator(view, operator_namespace)
+    in_use = {node.labels[CONFIG_LABEL] for node in view.nodes or () if CONFIG_LABEL in node.labels}
+    planned = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
+    installation = Installation.of(operator, operator.layouts(view), planned, in_use)
+    if undefined := sorted(in_use - installation.layouts.keys()):
+        stages.warnings.append(
+            f"Nodes are labelled with layouts that no ConfigMap defines: {', '.join(undefined)}."
+        )
+    stages.warnings += _stranded(view, plan, moves)
+    in_unknown_use = [node.name for node in view.reported_nodes or () if node.unattributed_gpus]
+    nodes = [
+        RepartitionNode(node, installation, quotas.open_quotas, drain_deadline, in_unknown_use)
+        for node in changed
+    ]
+    # A node that only waits for batch work comes last, so that it takes no other's room or turn.
+    nodes.sort(key=lambda task: (step := _first_step(task, view)) is not None and step.phase == Phase.WAITING)
+
+    def first_drain(view: View) -> Step | None:
+        drains = [
+            step for task in nodes if (step := _first_step(task, view)) and step.phase == Phase.DRAINING
+        ]
+        return min(drains, key=lambda step: step.held_by is not None, default=None)
+
+    def unfinished(view: View) -> list[str]:
+        live = {node.name: node for node in view.nodes or ()}
+        goals = ((live[node.name], goal_of(node)) for node in changed if node.name in live)
+        return [node.name for node, goal in goals if not (goal.labels_match(node) and goal.offered_by(node))]
+
+    early = [task for move in moves for task in with_scalers(replace(move, closed_nodes=unfinished))]
+    stages.tasks = [first, [InstallLayouts(installation, first_drain), *early, *nodes], last]
+    return stages
+
+
+def _first_step(task: RepartitionNode, view: View) -> Step | None:
+    try:
+        return task.first_step(view)
+    except Refusal:
+        return None
+
+
+def _stranded(view: View, plan: Plan, moves: Sequence[Resize]) -> Iterator[str]:
+    """Warns of workloads whose GPU would vanish. A CronJob between runs has no pod to keep its node as it is."""
+    offered = devices_of(card for node in plan.nodes for card in node.gpus)
+    for request in (move.request for move in moves):
+        sizes = (advice.current for advice in request.containers)
+        lost = next((size for size in sizes if size.gpu and (size.gpu.profile or WHOLE) not in offered), None)
+        if lost and not is_wanted(request, read_workload(view, request)):
+            yield (
+                f"{request.workload} asks for {spelt(lost, 'gpu')}, which no node offers after this plan. "
+                "Opt it in, or use `recommend patch`."
+            )
+
+
+def undoing_plan(
+    view: View, plan: Plan | None, operator_namespace: str | None, on_conflict: OnConflict
+) -> Stages:
+    """Orders the way back: workloads and nodes as room allows, then the operator's layouts, and last the quotas.
+
+    With a plan, only its nodes and moves go back. All that is needed is in the cluster.
+    """
+    require_cluster(view)
+    operator, stages = find_operator(view, operator_namespace), Stages()
+    journals = {node["metadata"]["name"]: stages.journal_of(node) for node in view.core("nodes") or ()}
+    changed = [name for name, journal in journals.items() if journal != Journal()]
+    changed.sort(key=lambda name: record.at if (record := journals[name].layout) else view.now, reverse=True)
+    nodes = [name for name in changed if plan is None or any(node.name == name for node in plan.nodes)]
+    moved = [
+        each for each in _moved(view, stages) if plan is None or each.subject("undo")[1:] in _objects_of(plan)
+    ]
+
+    def going_back(patient: bool) -> list[Task]:
+        workloads = (Undo(each, on_conflict, by_plan=True, patient=patient) for each in moved)
+        return [*workloads, *(RestoreNode(name, on_conflict, patient) for name in nodes)]
+
+    fences = [FenceNode(name) for name in nodes if moved or LiveNode.find(view, name).journal.work]
+    stages.tasks = [[*tidy_tasks(view, nodes), *fences], going_back(patient=True), going_back(patient=False)]
+    if len(nodes) < len(changed):
+        stages.warnings.append(
+            "The operator's layouts and the quotas stay as they are, for the nodes of other plans."
+        )
+        return stages
+    last: list[Task] = [RemoveLayouts(operator)]
+    for plural, documents in quota_objects(view).items():
+        if documents is None:
+            stages.warnings.append(f"Cannot list {plural} (403), so any changes to them were not undone.")
+        last += (RestoreQuota(each, on_conflict) for each in documents or () if stages.journal_of(each).quota)
+    stages.tasks.append(last)
+    return stages
+
+
+def _objects_of(plan: Plan) -> set[tuple[str, str, str]]:
+    """Lists the workloads that the plan changes, and their ScaledObjects."""
+    named = (
+        (move.namespace, what)
+        for move in (*plan.moves, *plan.other_changes)
+        for what in (move, move.scale_to_zero)
+    )
+    return {(namespace, what.kind, what.name) for namespace, what in named if what}
+
+
+def _moved(view: View, stages: Stages) -> Iterator[WorkloadObject]:
+    """Finds the workloads that a plan has moved, or whose move is being taken back."""
+    for kind in (kind for kind in (*view.kinds.values(), SCALED_OBJECT) if kind.live_patch != "never"):
+        if (workloads := list_workloads(view, kind)) is None:
+            stages.warnings.append(f"Cannot list {kind.kind} objects (403), so their moves were not undone.")
+        for workload in workloads or ():
+            journal = stages.journal_of(workload.document)
+            moving = journal.work and journal.work.rollout and journal.work.rollout.by_plan
+            if moving or any(step.by_plan for step in journal.steps):
+                yield workload

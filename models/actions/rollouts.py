@@ -1,0 +1,364 @@
+"""Whether the pods of a change of size run as they were meant to, and the next step if they do not."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from models.actions import in_place
+from models.actions.steps import Announce, Evict, Phase, Step, Write
+from models.actions.workloads import WorkloadObject
+from models.kube.disruption import USE_PATCH
+from models.kube.gitops import managed_by
+from models.kube.harm import harm_to_pod
+from models.kube.lifecycle import has_seen_spec
+from models.kube.objects import condition, is_ready, is_terminating, labels_of, pod_name, time_at
+from models.refusals import Code, Refusal
+from models.resize.edits import Edit, applies, holds, revert, summary
+from models.resize.journal import Action, Rollout, UndoStep, Work, template_edits
+from models.values import Json, dig
+
+LINGER = timedelta(seconds=15)
+"""How long a command waits for an effect of which there is no sign, before it says so and ends."""
+
+
+def begin_rollout(
+    workload: WorkloadObject, action: Action, edits: Sequence[Edit], *, in_place: bool, by_plan: bool
+) -> Work:
+    """Notes what the new pods will be compared with."""
+    view, pods = workload.view, [pod for pod in workload.pods if workload.edits_of(pod, edits)]
+    sources = (*workload.containers, *(c for pod in pods for c in view.kinds["Pod"].containers(pod)))
+    edited = {edit.container for edit in edits} if pods and not in_place else set()
+    rollout = Rollout(
+        edits=tuple(edits),
+        in_place=in_place,
+        by_plan=by_plan,
+        replaces=len(pods) if any(edit.area != "field" for edit in edits) else 0,  # it may scale to zero
+        revisions=tuple(sorted(set(filter(None, map(_revision, pods))))),
+        newest_pod=max(map(_created, workload.all_pods), default=""),
+        images={
+            name: tuple(sorted({c.spec["image"] for c in sources if c.name == name and "image" in c.spec}))
+            for name in sorted(edited)
+        },
+    )
+    running = sum(dig(pod, "status", "phase") == "Running" for pod in pods)
+    at_once = 1 if in_place else max(workload.kind.rollout.down_at_once(workload.document, running), 1)
+    return Work(
+        action=action,
+        phase="verifying",
+        since=view.now,
+        deadline=view.now + view.options.patience,
+        pods=min(at_once, running),
+        rollout=rollout,
+    )
+
+
+def was_reverted(workload: WorkloadObject, edits: Iterable[Edit]) -> bool:
+    """Tells whether any value that the edits replaced is back in the template."""
+    replaced = [edit.reversed() for edit in edits if not edit.equivalent(edit.before, edit.after)]
+    back = [edit for edit in replaced if holds(workload.kind, workload.document, edit)]
+    return any(edit.after is not None for edit in back) or (bool(back) and back == replaced)
+
+
+@dataclass(frozen=True)
+class RolloutWatch:
+    workload: WorkloadObject
+    work: Work
+    rollout: Rollout
+
+    @property
+    def goes_back(self) -> bool:
+        """Whether it is a rollback or an undo, which are never rolled back in their turn."""
+        return self.work.phase == "reverting" or self.work.action == "undo"
+
+    @cached_property
+    def pods(self) -> list[Json]:
+        """The live pods that the edits concern. In place, a later pod has the template's sizes instead."""
+        pods = [pod for pod in self.workload.pods if self.workload.edits_of(pod, self.rollout.edits)]
+        skips_later = self.rollout.in_place and not self.goes_back
+        return [pod for pod in pods if not (skips_later and self._started_since(pod))]
+
+    @cached_property
+    def new_pods(self) -> list[Json]:
+        return [pod for pod in self.pods if self._is_new(pod)]
+
+    def next_step(self) -> Step:
+        workload, now = self.workload, self.workload.view.now
+        if not self.rollout.in_place and was_reverted(workload, self.rollout.edits):
+            tool = managed_by(workload.document) or "Something"
+            why = Refusal(Code.REVERTED_BY_OTHERS, f"{tool} reverted the change as it rolled out.", USE_PATCH)
+            return self._end(Phase.FAILED, "", why, self._event("Reverted", why.cause))
+        if self._has_new_code():
+            return self._end(
+                Phase.DONE, "Someone has given it another image since, so it is no longer watched."
+            )
+        complete, problem = self._is_complete(), self._problem()
+        settled_at = self._last_progress + (timedelta() if self.goes_back else workload.view.options.settle)
+        if not problem and complete and (now >= min(settled_at, self.deadline) or not self.pods):
+            return self._success()
+        if not problem and now >= self.deadline and not self._writes():
+            seconds = (self.work.deadline - self.work.since).total_seconds()
+            cause = f"It timed out after {seconds:g} s without progress, waiting for {self._awaited()}."
+            problem = Refusal(Code.TIMED_OUT, cause)
+        if problem:
+            return self._failure(problem) if self.goes_back else self._roll_back(problem)
+        return self._waiting("its new pods to stay healthy" if complete else self._awaited())
+
+    @cached_property
+    def _last_progress(self) -> datetime:
+        """When a new pod last turned ready or unready. A slow rollout so gets new time with each pod."""
+        times = (time_at(condition(pod, "Ready"), "lastTransitionTime") for pod in self.new_pods)
+        return max([self.work.since, *filter(None, times)])
+
+    @property
+    def deadline(self) -> datetime:
+        return self.work.deadline + (self._last_progress - self.work.since)
+
+    def _started_since(self, pod: Json) -> bool:
+        return _created(pod) > self.rollout.newest_pod
+
+    def _has_edits(self, pod: Json, *, exactly: bool) -> bool:
+        """Admission adds tolerations and fills in CPU and memory that were removed, so those prove little."""
+        kind = self.workload.view.kinds["Pod"]
+        return all(
+            not holds(kind, pod, edit.reversed()) if edit.after is None else holds(kind, pod, edit)
+            for edit in self.workload.edits_of(pod, self.rollout.edits)
+            if applies(kind, pod, edit) and edit.area != "tolerations"
+            if exactly or edit.after is not None or edit.resource == "gpu"
+        )
+
+    def _is_new(self, pod: Json) -> bool:
+        """A webhook may rewrite the sizes, so a pod of a revision that was not there counts too."""
+        known = () if self.rollout.in_place else self.rollout.revisions
+        return self._has_edits(pod, exactly=True) or (bool(known) and _revision(pod) not in known)
+
+    def _has_new_code(self) -> bool:
+        edited = {(edit.role, edit.container) for edit in self.rollout.edits}
+        return any(
+            container.spec["image"] not in self.rollout.images[container.name]
+            for container in self.workload.containers
+            if (container.role, container.name) in edited
+            if container.name in self.rollout.images and "image" in container.spec
+        )
+
+    def _is_complete(self) -> bool:
+        workload, rules = self.workload, self.workload.kind.rollout
+        if self.rollout.in_place:
+            return not self._left_to_resize() and all(map(self._runs_resized, self.pods))
+        if rules.updated:
+            return rules.is_complete(workload.document)
+        if self.pods:
+            return all(self._is_new(pod) and is_ready(pod) for pod in self.pods)
+        # A server that calls itself ready with no pod, for all that time, has gone to sleep.
+        asleep = is_ready(workload.document) and workload.view.now >= self.deadline
+        return asleep or not (self.rollout.replaces and workload.kind.is_running(workload.document))
+
+    def _problem(self) -> Refusal | None:
+        """Finds a sign that the new pods will not do: harm, another size or another image."""
+        workload, edits = self.workload, self.rollout.edits
+        for pod in workload.all_pods:
+            if workload.edits_of(pod, edits) and self._is_new(pod) and not is_terminating(pod):
+                since = None if self._started_since(pod) else self.work.since
+                if harm := harm_to_pod(pod, since) or (self.rollout.in_place and in_place.infeasible(pod)):
+                    return harm
+        if self.rollout.in_place:
+            return None
+        rules = workload.kind.rollout
+        all_replaced = rules.updated and self._is_complete() and not rules.partition(workload.document)
+        for pod in self.pods if all_replaced else self.new_pods:
+            if not self._has_edits(pod, exactly=False):
+                cause = f"Pod {pod_name(pod)} does not have the sizes that were set: something rewrites them."
+                return Refusal(Code.WRONG_SIZE, cause, "Look for an operator or a webhook that sets them.")
+            if not self.goes_back and (other := self._other_image(pod)):
+                cause = f"Pod {pod_name(pod)} came back with another image, {other}."
+                return Refusal(Code.WRONG_IMAGE, cause, "State its image in its manifest.")
+        progress = condition(workload.document, "Progressing")
+        given_up = progress.get("reason") == "ProgressDeadlineExceeded" and has_seen_spec(workload.document)
+        if given_up and (time_at(progress, "lastUpdateTime") or self.work.since) > self.work.since:
+            return Refusal(
+                Code.TIMED_OUT, f"It timed out at its own deadline, waiting for {self._awaited()}."
+            )
+        return None
+
+    def _other_image(self, pod: Json) -> str | None:
+        for container in self.workload.view.kinds["Pod"].containers(pod):
+            meant, image = self.rollout.images.get(container.name), container.spec.get("image")
+            if meant and image not in meant:
+                return str(image)
+        return None
+
+    def _awaited(self) -> str:
+        if self.rollout.in_place:
+            return "the kubelet to resize its pods"
+        if stuck := self._stuck_pods():
+            name = stuck[0]["metadata"]["name"]
+            return f"its stuck pod to be replaced (kubectl delete pod -n {self.workload.namespace} {name})"
+        return awaited_of(self.workload, self.new_pods) or "its old pods to be replaced"
+
+    def _left_to_resize(self) -> list[tuple[Json, list[Edit]]]:
+        kind = self.workload.view.kinds["Pod"]
+        return in_place.left_to_resize(kind, self.pods, self.rollout.edits, only_ours=self.goes_back)
+
+    def _runs_resized(self, pod: Json) -> bool:
+        restarted = in_place.restarts(pod, self.rollout.edits)
+        return in_place.is_granted(pod, self.rollout.edits) and (is_ready(pod) or not restarted)
+
+    def _writes(self) -> list[Write]:
+        """Returns what the pods need from us now: the next resize in place, or the end of a stuck pod."""
+        if not self.rollout.in_place:
+            return [
+                Evict(pod, optional=True)
+                for pod in self._stuck_pods()
+                if self.workload.view.now < self.deadline
+            ]
+        left = self._left_to_resize()
+        if restarting := [
+            (pod, edits) for pod, edits in left if in_place.restarts(pod, edits) and is_ready(pod)
+        ]:
+            # One container restarts at a time, once the last is back and the disruption budgets allow it.
+            pending = [pod for pod, _ in left]
+            waits = not all(self._runs_resized(pod) for pod in self.pods if pod not in pending)
+            if self.work.phase != "reverting":
+                objections = self.workload.situation([restarting[0][0]]).objections("restart", 1)
+                waits = waits or any(why.code == Code.DISRUPTION_BUDGET for why in objections)
+            left = [each for each in left if each not in restarting] + ([] if waits else restarting[:1])
+        return [in_place.resize(self.workload.view.kinds["Pod"], pod, edits) for pod, edits in left]
+
+    def _stuck_pods(self) -> list[Json]:
+        """Finds a StatefulSet's pods that never became ready with what its template no longer has.
+
+        Its controller waits for such a pod for ever, even after the template is put back.
+        """
+        document, rules = self.workload.document, self.workload.kind.rollout
+        if not (self.goes_back and rules.waits_for_broken_pods and has_seen_spec(document)):
+            return []
+        return [
+            pod
+            for pod in self.pods
+            if not is_ready(pod) and _revision(pod) not in (None, dig(document, "status", "updateRevision"))
+            if not _ordinal(pod) < rules.partition(document)
+        ]
+
+    def _waiting(self, waits_for: str) -> Step:
+        work, writes, poll_until = self.work, self._writes(), self.deadline
+        # A pod whose readiness flaps must not keep a command waiting for ever.
+        poll_until = min(poll_until, work.since + (work.deadline - work.since) * (len(self.pods) + 2))
+        if work.action == "undo" and any(map(is_unschedulable, self.new_pods)):
+            poll_until = min(poll_until, self._last_progress + LINGER)
+        if self.rollout.in_place and writes:  # each pod gets the whole time, however late its turn comes
+            renewed = {"deadline": self.workload.view.now + (work.deadline - work.since)}
+            work = work.model_copy(update=renewed | {"since": self.workload.view.now})
+            writes = [*writes, *self.workload.save(self.workload.journal.updated(work=work))]
+        elif not self.goes_back:  # a run that was killed may not have said so
+            writes = [*writes, *announcement(self.workload, self.workload.journal.steps)]
+        return Step(
+            self.workload.subject(work.action),
+            Phase(work.phase),
+            writes=writes,
+            waits_for=waits_for,
+            poll_until=max(poll_until, work.deadline) if work is not self.work else poll_until,
+            more_writes=self.rollout.in_place and bool(self._left_to_resize()),
+        )
+
+    def _event(self, reason: str, message: str) -> Announce:
+        return Announce(self.workload.document, reason, message, self.work.since)
+
+    def _end(self, phase: Phase, message: str, why: Refusal | None = None, *events: Write) -> Step:
+        journal = self.workload.journal.updated(work=None)
+        if phase == Phase.DONE and self.work.action == "resize":
+            journal = journal.without_failure("resize")
+        writes, subject = [*events, *self.workload.save(journal)], self.workload.subject(self.work.action)
+        return Step(subject, phase, message, writes, why)
+
+    def _success(self) -> Step:
+        if self.work.phase == "reverting":
+            why = self._why_rolled_back()
+            message = "Rolled back: it runs with its old sizes again."
+            return self._end(Phase.REVERTED, message, why, self._event("RolledBack", why.cause))
+        if self.work.action == "undo":
+            return self._end(Phase.DONE, "Undone: it runs with its old sizes.")
+        message = "Its new pods are ready." if self.pods else "It has no pod now."
+        return self._end(Phase.DONE, message, None, *announcement(self.workload, self.workload.journal.steps))
+
+    def _why_rolled_back(self) -> Refusal:
+        failure = self.workload.journal.failures.get("resize")
+        return failure.reason if failure else Refusal(Code.ERROR, "It did not hold.")
+
+    def _failure(self, problem: Refusal) -> Step:
+        """Ends a rollback or an undo whose pods do not come up either. Nothing is left to go back to."""
+        fix = "See `kubectl describe` for its pods."
+        if self.work.action == "undo":
+            return self._end(Phase.FAILED, "It has its old sizes again.", replace(problem, fix=fix))
+        why = self._why_rolled_back()
+        message = f"Rolled back, but it is not healthy with its old sizes either. {problem.cause}"
+        return self._end(Phase.REVERTED, message, replace(why, fix=fix), self._event("RolledBack", why.cause))
+
+    def _roll_back(self, why: Refusal) -> Step:
+        """Takes back the last step, and remembers why in the same request."""
+        workload, journal = self.workload, self.workload.journal
+        after = copy.deepcopy(workload.document)
+        made = template_edits(journal.steps[-1:])
+        theirs = {edit.group for edit in made if not holds(workload.kind, after, edit)}
+        ours = [edit for edit in made if edit.group not in theirs]
+        revert(workload.kind, after, ours)
+        back = [edit.reversed() for edit in (self.rollout.edits if self.rollout.in_place else ours)]
+        work = begin_rollout(
+            workload, "resize", back, in_place=self.rollout.in_place, by_plan=self.rollout.by_plan
+        ).model_copy(update={"phase": "reverting"})
+        journal = journal.with_failure("resize", why, work.since, edits=self.rollout.edits)
+        return Step(
+            workload.subject("resize"),
+            Phase.REVERTING,
+            f"Rolling back. {why.cause}",
+            [
+                *announcement(workload, journal.steps),
+                *workload.save(journal.updated(steps=journal.steps[:-1], work=work), after, insist=True),
+            ],
+            why,
+            waits_for="its old pods",
+            poll_until=work.deadline,
+            more_writes=True,
+        )
+
+
+def announcement(workload: WorkloadObject, steps: Sequence[UndoStep]) -> list[Write]:
+    """Makes the Event of the last change of size. It goes by the step's time, so every run makes the same."""
+    return [
+        Announce(
+            workload.document,
+            "Rightsized",
+            f"{summary(step.edits)}. To undo: {workload.undo_command}",
+            step.at,
+        )
+        for step in steps[-1:]
+    ]
+
+
+def awaited_of(workload: WorkloadObject, pods: Sequence[Json]) -> str | None:
+    """Says what keeps the first of these pods from being ready, in the cluster's own words if it has any."""
+    if refused := condition(workload.document, "ReplicaFailure").get("message"):
+        return f"its pods to be admitted ({refused.rstrip('.')})"
+    for pod in (pod for pod in pods if not is_ready(pod)):
+        if is_unschedulable(pod):
+            why = str(condition(pod, "PodScheduled").get("message")).partition(" preemption:")[0].rstrip(".")
+            return f"room for pod {pod_name(pod)} ({why})"
+        return f"pod {pod_name(pod)} to be ready"
+    return None
+
+
+def is_unschedulable(pod: Json) -> bool:
+    return condition(pod, "PodScheduled").get("status") == "False"
+
+
+def _created(pod: Json) -> str:
+    return str(pod["metadata"].get("creationTimestamp") or "")
+
+
+def _revision(pod: Json) -> str | None:
+    return labels_of(pod).get("pod-template-hash") or labels_of(pod).get("controller-revision-hash")
+
+
+def _ordinal(pod: Json) -> int:
+    suffix = pod["metadata"]["name"].rpartition("-")[2]
+    return int(suffix) if suffix.isdecimal() else 0

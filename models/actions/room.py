@@ -1,0 +1,239 @@
+"""Whether the successors of the pods that a change replaces could start: on a node, and within quota."""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from models.actions.effects import under_way
+from models.actions.rollouts import LINGER, RolloutWatch
+from models.actions.view import View
+from models.actions.workloads import WorkloadObject
+from models.devices.nvidia import SLICE_LABELS, WHOLE_GPU, single_profile
+from models.kube.objects import is_ready, node_of, pod_name, time_at
+from models.kube.placement import REQUIRED, Placement, anti_affinity_terms, placement_of
+from models.kube.pod_resources import gpus_of, pod_requests, pod_resources, spell
+from models.kube.quotas import PodsResized, exceeded_by_rollout, hard_limits
+from models.kube.scheduling import ClusterState, host_ports
+from models.refusals import Code, Refusal
+from models.resize.edits import Edit, make
+from models.values import Json, dig
+
+_STOP_FIRST = "Let it stop a pod first (maxUnavailable: 1)"
+
+
+class Replacement(NamedTuple):
+    old: Json
+    new: Json
+
+
+class Volumes(NamedTuple):
+    """What a pod's PersistentVolumeClaims mean for its successor."""
+
+    nodes: frozenset[str] | None = None  # from which they can all be reached; None is any
+    one_node: bool = False  # ReadWriteOnce: only a pod on the same node can use them at the same time
+    one_pod: bool = False  # ReadWriteOncePod
+    unread: bool = False
+
+
+def volumes_of(view: View, pod: Json) -> Volumes:
+    found, namespace = Volumes(), pod["metadata"]["namespace"]
+    names = (
+        dig(volume, "persistentVolumeClaim", "claimName") for volume in dig(pod, "spec", "volumes") or ()
+    )
+    for name in filter(None, names):
+        claim = view.find_if_allowed(f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}")
+        bound, modes = dig(claim, "spec", "volumeName"), dig(claim, "spec", "accessModes") or ()
+        volume = bound and view.find_if_allowed(f"/api/v1/persistentvolumes/{bound}")
+        nodes = found.nodes
+        if required := dig(volume, "spec", "nodeAffinity", "required"):
+            placement = Placement(
+                affinity={"nodeAffinity": {REQUIRED: required}}, tolerations=({"operator": "Exists"},)
+            )
+            reaching = frozenset(node.name for node in view.nodes or () if node.admits(placement))
+            nodes = reaching if nodes is None else nodes & reaching
+        found = Volumes(
+            nodes,
+            found.one_node or list(modes) == ["ReadWriteOnce"],
+            found.one_pod or "ReadWriteOncePod" in modes,
+            found.unread or not volume,
+        )
+    return found
+
+
+def room_may_come(view: View) -> bool:
+    """Tells whether a change under way, or a pod within its grace period, may soon free a GPU."""
+    departing = view.cluster.departing if view.cluster else []
+    due = filter(None, (time_at(pod, "metadata", "deletionTimestamp") for pod in departing))
+    return bool(under_way(view)) or any(view.now < end + LINGER for end in due)
+
+
+def cluster_to_try(view: View, closed: Collection[str] = ()) -> ClusterState | None:
+    """Copies the cluster, less the room that the changes under way are still to take."""
+    if view.cluster is None:
+        return None
+    state = view.cluster.copy(closed)
+    for workload, work in under_way(view):
+        if work.rollout and not work.rollout.in_place:
+            roles = {edit.role for edit in work.rollout.edits}
+            pod = _pod_of_template(workload, roles)
+            for index in range(
+                work.rollout.replaces - len(RolloutWatch(workload, work, work.rollout).new_pods)
+            ):
+                numbered = pod | {"metadata": pod["metadata"] | {"uid": f"{workload.path}/{index}"}}
+                state.place(numbered, single_profile(dig(pod, "spec", "nodeSelector") or {}))
+    return state
+
+
+def _pod_of_template(workload: WorkloadObject, roles: Collection[str | None]) -> Json:
+    containers = [each for each in workload.containers if each.role in roles and each.start_order is None]
+    template = containers[0].pod if containers else {}
+    return {
+        "metadata": {"namespace": workload.namespace, "labels": dig(template, "metadata", "labels")},
+        "spec": (template.get("spec") or {}) | {"containers": [container.spec for container in containers]},
+    }
+
+
+@dataclass(frozen=True)
+class Succession:
+    """The pods that some edits would replace, each with its successor."""
+
+    workload: WorkloadObject
+    edits: Sequence[Edit]
+    closed: Collection[str] = ()  # the nodes that are about to be repartitioned
+
+    @cached_property
+    def replacements(self) -> list[Replacement]:
+        workload, pods = self.workload, sorted(self.workload.pods, key=is_ready)
+        pairs = [Replacement(pod, self._edited(pod)) for pod in pods] if workload.rolls else []
+        # A rollout that is taken back half-way has extra pods, which go without a successor.
+        extra = len(pods) - (workload.spec("replicas") or 0) if workload.kind.rollout.total else 0
+        return [pair for pair in pairs if pair.old != pair.new][max(extra, 0) :]
+
+    def _edited(self, pod: Json) -> Json:
+        """Edits a live pod, and not the template, so that what admission adds to it is counted too."""
+        new, kind = copy.deepcopy(pod), self.workload.view.kinds["Pod"]
+        for edit in self.workload.edits_of(pod, self.edits):
+            make(kind, new, [edit])
+            # Where the template has only a limit, the pod's request is a copy of it.
+            if edit.area == "limits" and edit.resource == "gpu":
+                make(kind, new, [edit.model_copy(update={"area": "requests"})])
+        return new
+
+    @property
+    def down_at_once(self) -> int:
+        """How many pods stop before their successors are ready."""
+        count = len(self.replacements)
+        return self.workload.kind.rollout.down_at_once(self.workload.document, count) if count else 0
+
+    @property
+    def surges(self) -> bool:
+        """Whether there are old pods, and each stays until its successor is ready."""
+        return bool(self.replacements) and not self.down_at_once
+
+    @property
+    def grows(self) -> bool:
+        """Whether a new pod needs anything that its predecessor does not give up."""
+        return any(
+            dig(new, "spec", "nodeSelector") != dig(old, "spec", "nodeSelector")
+            or any(amount > pod_requests(old).get(name, 0) for name, amount in pod_requests(new).items())
+            for old, new in self.replacements
+        )
+
+    @property
+    def needs_room(self) -> bool:
+        """Whether the nodes are worth asking. Small pods that surge harm nothing by waiting for an autoscaler."""
+        holds = any(gpus_of(new) or (self.surges and self._held_by(old)) for old, new in self.replacements)
+        return holds or (self.grows and not self.surges)
+
+    def shortages(self) -> Iterator[Refusal]:
+        """Yields why the quota or the nodes could not take the new pods, as far as this account can see."""
+        view = self.workload.view
+        for refusal in filter(None, (self._over_quota(), self._lack_of_room())):
+            yield replace(refusal, clears_soon=refusal.code != Code.UNCHECKED and room_may_come(view))
+
+    def _over_quota(self) -> Refusal | None:
+        workload, view = self.workload, self.workload.view
+        limits = hard_limits(view.core("resourcequotas", workload.namespace) or ())
+        pods = [
+            PodsResized(placement_of(new), pod_resources(old), pod_resources(new))
+            for old, new in self.replacements
+        ]
+        at_once = self.down_at_once == len(pods)
+        if limit := exceeded_by_rollout(limits, pods, surges=self.surges, all_at_once=at_once):
+            hard = spell(limit.resource, limit.hard)
+            cause = f"ResourceQuota {limit.quota} has no room for its new pods ({limit.key}: {hard})."
+            fix = "Free some of the quota, or ask an admin to raise it."
+            return Refusal(Code.NOT_ADMITTED, cause, f"{_STOP_FIRST}. {fix}" if self.surges else fix)
+        # The quota's use does not show yet what another change there is about to take.
+        others = (other for other, _ in under_way(view) if other.path != workload.path)
+        if limits and self.grows and any(other.namespace == workload.namespace for other in others):
+            return Refusal(
+                Code.UNDER_WAY, "Another change under way may need the same quota.", "Run it again."
+            )
+        return None
+
+    def _lack_of_room(self) -> Refusal | None:
+        view = self.workload.view
+        volumes = [volumes_of(view, old) for old, _ in self.replacements]
+        if self.surges and any(each.one_pod for each in volumes):
+            return self._held_back(self.replacements[0].old)
+        if not self.needs_room or (state := cluster_to_try(view, self.closed)) is None:
+            return None
+        if self.grows and not self.surges and any(each.unread for each in volumes):
+            cause = "Its volumes cannot be read with this account, and may tie it to a node with no room."
+            return Refusal(
+                Code.UNCHECKED, cause, "Ask an admin for the permission to get both kinds of volume."
+            )
+        pinned = {node_of(container.pod) for container in self.workload.containers} - {""}
+        for done, ((old, new), held) in enumerate(zip(self.replacements, volumes, strict=True)):
+            among, profile = pinned or held.nodes, _profile(state, old, new)
+            beside_old = {node_of(old)} if self.surges and held.one_node and node_of(old) else among
+            if not self.surges or not node_of(old):
+                state.remove(old)
+            if not state.place(new, profile, beside_old):
+                state.remove(old)
+                if self.surges and self._held_by(old) and state.place(new, profile, among):
+                    return self._held_back(old)
+                return self._no_room(new, done)
+            state.remove(old)
+        return None
+
+    def _held_by(self, pod: Json) -> str | None:
+        """Names what a pod holds that its successor cannot have while they both run."""
+        if ports := host_ports(pod):
+            return f"the host port {min(ports)}"
+        volumes = volumes_of(self.workload.view, pod)
+        if volumes.one_node or volumes.one_pod:
+            return "a volume that cannot be shared"
+        return (
+            "its place, by its anti-affinity" if anti_affinity_terms(dig(pod, "spec", "affinity")) else None
+        )
+
+    def _held_back(self, old: Json) -> Refusal:
+        cause = (
+            f"Its rollout starts a new pod before it stops an old one, and pod {pod_name(old)} holds "
+            f"{self._held_by(old)}, which leaves the new one nowhere to start."
+        )
+        return Refusal(Code.HELD_BY_OLD_POD, cause, f"{_STOP_FIRST}.")
+
+    def _no_room(self, new: Json, placed: int) -> Refusal:
+        what = ", ".join(f"{count} {name}" for name, count in gpus_of(new).items()) or "room"
+        cause = (
+            f"The nodes have room for only {placed} of its {len(self.replacements)} new pods ({what} each)."
+        )
+        if self.surges and not placed:
+            cause = (
+                f"Its rollout starts a new pod before it stops an old one, and no node has a spare GPU ({what}) "
+                "to surge onto, with the CPU and memory to go with it."
+            )
+        return Refusal(Code.NO_ROOM, cause, f"{_STOP_FIRST}, or make room." if self.surges else "Make room.")
+
+
+def _profile(state: ClusterState, old: Json, new: Json) -> str | None:
+    """Tells which slice `nvidia.com/gpu` has to mean for the new pod."""
+    before, after = (dig(pod, "spec", "nodeSelector") or {} for pod in (old, new))
+    if any(before.get(key) != after.get(key) for key in SLICE_LABELS):
+        return single_profile(after)
+    return state.profile_held(old) if WHOLE_GPU in gpus_of(old) else None

@@ -1,0 +1,174 @@
+"""Asks Prometheus again just before a stop, and judges the answer by the report's own rule of idleness."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cached_property
+
+import numpy as np
+
+from collectors.attribution.assembly import assemble
+from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.records import history_of
+from collectors.cluster import read_view
+from collectors.kube.client import KubeClient
+from collectors.kube.groups import Groups
+from collectors.prometheus.client import Prometheus
+from collectors.prometheus.namespace import measure
+from collectors.prometheus.reporting_gpus import reporting_gpus
+from models.actions.stop_idle import WITHOUT_GPU, Candidate
+from models.errors import RightsizerError
+from models.kube.admission import Constraints
+from models.kube.disruption import is_notebook
+from models.refusals import Code, Refusal
+from models.sizing.gpu.idleness import IDLE_SECONDS, working_cores
+from models.sizing.timeline import Timeline, activity, timeline_of
+from models.sizing.workload import size_workload
+from models.usage.buckets import HOUR_SECONDS, Window, bucket_of
+from models.usage.snapshot import Snapshot
+from models.usage.workloads import PodUsage, Workload
+from models.values import dig
+from recommender.applying.clock import Clock
+from recommender.pipeline import options_of
+from recommender.settings import Settings
+from recommender.sources.connections import open_prometheus
+
+_REUSE_SECONDS = 15  # one reading serves the workloads of a namespace that are stopped together
+_LEAST_CPU_COVERAGE = 0.9
+
+
+@dataclass(frozen=True)
+class _Reading:
+    snapshot: Snapshot
+    view: ClusterView
+    reporting: Counter[str]  # by pod, the GPUs that have a sample of the last few minutes
+    doubts: tuple[str, ...]  # why the answer may not be whole
+    finished_at: float
+
+
+class FreshCheck:
+    """Reads a namespace's latest metrics. A store would not do: these are newer than anything that it keeps."""
+
+    def __init__(self, client: KubeClient, settings: Settings, clock: Clock) -> None:
+        self._client, self._settings, self._options, self._clock = (
+            client,
+            settings,
+            options_of(settings),
+            clock,
+        )
+        self._last: _Reading | None = None
+
+    def objection(self, candidate: Candidate, idle_limit: timedelta, warned_at: datetime) -> Refusal | None:
+        """Says why it must not be stopped. It may only if every GPU was watched, and idle, since the warning."""
+        since, limit = warned_at.timestamp(), max(idle_limit.total_seconds(), IDLE_SECONDS)
+        reading = self._read(
+            candidate.namespace, min(since, self._clock.now().timestamp()) - limit - HOUR_SECONDS
+        )
+        if reading.doubts:
+            return Refusal(Code.TELEMETRY_GAP, f"There may be a gap in its telemetry. {reading.doubts[0]}")
+        workloads = list(_workloads_of(candidate, reading.snapshot))
+        holders = [workload for workload in workloads if workload.current.gpu]
+        if not holders:
+            return Refusal(Code.CHANGED_SINCE_REPORT, "It no longer holds a GPU.")
+        for workload in holders:
+            if why := _gap(workload, reading, since) or self._gpu_work(workload, reading, since, limit):
+                return why
+        works = any(_cpu_works(workload, reading, since) for workload in workloads)
+        return Refusal(Code.IN_USE, WITHOUT_GPU) if works else None
+
+    def _gpu_work(self, workload: Workload, reading: _Reading, since: float, limit: float) -> Refusal | None:
+        entry = size_workload(workload, reading.snapshot, self._options)
+        if entry.model_server:
+            return Refusal(Code.MODEL_SERVER, "It is a model server.")
+        # It was idle for hours before the warning, so an unbroken spell reaches well beyond that.
+        needed = max(limit, reading.snapshot.window.end - since + HOUR_SECONDS)
+        if (entry.observed.gpu_idle_hours or 0) * HOUR_SECONDS < needed:
+            return Refusal(
+                Code.IN_USE, "Its GPU has worked since the report, or has not been idle for long enough."
+            )
+        return None
+
+    @cached_property
+    def _prometheus(self) -> Prometheus:
+        if (prometheus := open_prometheus(self._settings)) is None:
+            raise RightsizerError(
+                "Its stop is due, but no Prometheus is set to check that it is still idle.",
+                "Give --prometheus-url, or set PROMETHEUS_URL.",
+            )
+        return prometheus
+
+    def _read(self, namespace: str, start: float) -> _Reading:
+        last, options, now = self._last, self._options, self._clock.now().timestamp()
+        covered = last and last.snapshot.namespace == namespace and last.snapshot.window.start <= start
+        if last and covered and now - last.finished_at < _REUSE_SECONDS:
+            return last
+        prometheus = self._prometheus
+        view = read_view(Groups(self._client), namespace, options.kinds, Constraints())
+        window = Window(int(start), int(now))
+        history = history_of(measure(prometheus, namespace, window, options.catalog), view)
+        self._last = _Reading(
+            assemble(namespace, window, history, view),
+            view,
+            reporting_gpus(prometheus, namespace, window.end),
+            (*(finding.message for finding in history.findings), *prometheus.take_warnings()),
+            self._clock.now().timestamp(),
+        )
+        return self._last
+
+
+def _workloads_of(candidate: Candidate, snapshot: Snapshot) -> Iterator[Workload]:
+    """Yields its containers. Of a pool, only the pods of the one run count."""
+    for workload in snapshot.workloads:
+        if workload.init or (workload.key.kind, workload.api_group) != (candidate.kind, candidate.api_group):
+            continue
+        if workload.pool and candidate.name in workload.pool.members:
+            yield replace(workload, pods=tuple(pod for pod in workload.pods if pod.run == candidate.name))
+        elif not workload.pool and workload.key.name == candidate.name:
+            yield workload
+
+
+def _gap(workload: Workload, reading: _Reading, since: float) -> Refusal | None:
+    """Every pod must have reported each of its GPUs in each 15 minutes since the warning, and just now."""
+    window, count = reading.snapshot.window, workload.current.gpu.count if workload.current.gpu else 0
+    timeline = timeline_of(workload, window)
+    pods = {pod.pod: pod for pod in (*timeline.since(since).pods, *timeline.running_pods)}
+    objects = reading.view.inventory.objects
+    names = (pod.pod for pod in workload.pods)
+    running = {name for name in names if dig(objects.get(("Pod", name)), "status", "phase") == "Running"}
+    whole = [pod for pod in workload.pods if pod.pod in pods]
+    watched = (
+        whole
+        and running <= pods.keys()
+        and all(
+            reading.reporting[pod.pod] >= count and _reports_throughout(pod, count, since, window)
+            for pod in whole
+        )
+    )
+    if not watched:
+        return Refusal(Code.TELEMETRY_GAP, "There is a gap in its GPU's telemetry since the warning.")
+    if workload.lifecycle != "service" and _recent(timeline, since).cpu_coverage < _LEAST_CPU_COVERAGE:
+        return Refusal(
+            Code.TELEMETRY_GAP, "There is a gap in its CPU's telemetry, so work there could be missed."
+        )
+    return None
+
+
+def _reports_throughout(pod: PodUsage, count: int, since: float, window: Window) -> bool:
+    first, last = bucket_of(since), window.last_bucket - 1  # the last may be too young to hold a sample
+    if first > last:
+        return True
+    known = sum(np.count_nonzero(~np.isnan(activity(gpu.usage.between(first, last)))) for gpu in pod.devices)
+    return bool(known >= count * (last - first + 1))
+
+
+def _recent(timeline: Timeline, since: float) -> Timeline:
+    return timeline.since(min(since, timeline.window.end - IDLE_SECONDS))
+
+
+def _cpu_works(workload: Workload, reading: _Reading, since: float) -> bool:
+    """Tells whether its CPU has been at work. Jupyter in a plain Deployment is judged as a notebook too."""
+    recent = _recent(timeline_of(workload, reading.snapshot.window), since)
+    pods = (reading.view.inventory.objects.get(("Pod", pod.pod)) for pod in workload.pods)
+    lifecycle = "interactive" if any(pod and is_notebook(pod) for pod in pods) else workload.lifecycle
+    return working_cores(recent, lifecycle, recent.window.start) is not None

@@ -1,1 +1,0 @@
-"""Gives nodes the MIG layouts of a plan, and takes them back."""

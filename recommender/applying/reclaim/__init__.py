@@ -1,1 +1,0 @@
-"""Frees idle GPUs: warns the owner, waits, checks again, and stops the workload."""
