@@ -1,5 +1,6 @@
 """Reads a text file that fits in memory, within a limit of size."""
 
+import json
 import sys
 import zlib
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from models.errors import RightsizerError
 from models.quantities import MIB
 
-SAVE_AS_UTF8 = "Save it as UTF-8, or convert it, as with `iconv -f UTF-16 -t UTF-8`."
+SAVE_AS_UTF8 = 'Save it as UTF-8; Excel calls that "CSV UTF-8".'
 
 
 class DamagedFile(Exception):
@@ -44,14 +45,17 @@ def gunzip(data: bytes, limit_mib: int) -> bytes:
     return unpacked
 
 
-def decode_text(data: bytes, first_line: int = 1) -> str:
-    """Decodes UTF-8, with or without a byte-order mark. Raises DamagedFile for anything else."""
+def decode_text(data: bytes) -> str:
+    """Decodes UTF-8, or the UTF-16 that PowerShell's `>` writes. Raises DamagedFile for anything else."""
     try:
-        # UTF-16 can pass for UTF-8 that is full of zero bytes. 0xFF is never UTF-8, so those fail too.
-        return data.replace(b"\0", b"\xff").decode("utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = first_line + error.object.count(b"\n", 0, error.start)
-        raise DamagedFile(f"line {line} is not UTF-8 text") from error
+        raise not_text(error) from error
+
+
+def not_text(error: UnicodeDecodeError, first_line: int = 1) -> DamagedFile:
+    line = first_line + error.object.count(b"\n", 0, error.start)
+    return DamagedFile(f"line {line} is not UTF-8 text")
 
 
 def read_text(path: Path, limit_mib: int = 1) -> str:

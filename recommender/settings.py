@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, variables and the TOML file's keys are all derived from here."""
 
+from models.durations import parse_duration
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,21 +12,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from models.devices.catalog import GpuModel
 from models.kube.kinds import Kind
 from models.runtimes.catalog import Runtime
-
-MAX_WINDOW_DAYS = 1100
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([smhdw])"
-
-
-def parse_duration(text: object) -> float:
-    """Reads a duration such as `90d`, `36h` or `1h30m` as seconds."""
-    spelt = str(text).strip().lower()
-    if not re.fullmatch(f"(?:{_DURATION_PART})+", spelt):
-        raise ValueError("give a duration with its unit, such as 30m, 36h or 90d")
-    seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_DURATION_PART, spelt))
-    if not 0 < seconds <= MAX_WINDOW_DAYS * 86400:
-        raise ValueError(f"give a duration above zero and up to {MAX_WINDOW_DAYS}d")
-    return seconds
 
 
 def _seconds(text: object) -> object:

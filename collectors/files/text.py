@@ -1,7 +1,9 @@
 """Reads a usage file or a pipe, gzipped or not, as blocks of whole lines."""
 
+import codecs
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -9,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from collectors.text_files import SAVE_AS_UTF8, DamagedFile, decode_text
+from collectors.text_files import SAVE_AS_UTF8, not_text
 from models.errors import RightsizerError
 from models.quantities import GIB, MIB
 
@@ -36,10 +38,11 @@ class TextFile:
             with self._open() as file:
                 zipped = file.peek(2).startswith(b"\x1f\x8b")
                 chunks = self._whole_lines(gzip.GzipFile(fileobj=file) if zipped else file)
-                yield from filter(None, map(self._text_of, chunks))
-        except DamagedFile as damage:
+                yield from filter(None, map(self._cleaned, chunks))
+        except UnicodeDecodeError as error:
+            damage = not_text(error, first_line=self.lines + 1)
             fix = f"Give CSV, plain or gzipped, and not a workbook or another archive. {SAVE_AS_UTF8}"
-            raise RightsizerError(f"Cannot read {self.name}: {damage}.", fix) from damage
+            raise RightsizerError(f"Cannot read {self.name}: {damage}.", fix) from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             fix = "Copy it again, or pipe what zcat can recover to --from -."
             raise RightsizerError(f"{self.name} is a damaged or unfinished gzip file.", fix) from error
@@ -51,23 +54,21 @@ class TextFile:
             return io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer))
         return self._path.open("rb")
 
-    def _whole_lines(self, file: io.BufferedIOBase) -> Iterator[bytes]:
-        size, rest = 0, b""
+    def _whole_lines(self, file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
+        decoder, size, rest = codecs.getincrementaldecoder(json.detect_encoding(file.peek(4)))(), 0, ""
         while data := file.read(_BLOCK):
-            size, data = size + len(data), rest + data
+            size, text = size + len(data), rest + decoder.decode(data)
             if size > MAX_TEXT_BYTES:
                 cause = f"is over the limit of {MAX_TEXT_BYTES // GIB} GiB of text, after gunzip."
                 raise RightsizerError(f"{self.name} {cause}", _SPLIT)
-            end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
-            yield data[:end]
-            if len(rest := data[end:]) > 4 * MAX_LINE_CHARACTERS:
+            end = text.rfind("\n") + 1 or text.rfind("\r") + 1
+            yield text[:end]
+            if len(rest := text[end:]) > MAX_LINE_CHARACTERS:
                 raise too_long(self.name, self.lines + 1)
-        yield rest
+        yield rest + decoder.decode(b"", final=True)
 
-    def _text_of(self, data: bytes) -> str:
-        if b"\0" in data:  # a crash can leave a run of zero bytes in a log
-            data = re.sub(rb"\0{4,}", b"", data)
-        text = decode_text(data, first_line=self.lines + 1)
+    def _cleaned(self, text: str) -> str:
+        text = text.replace("\0", "")  # a crash can leave a run of zero bytes in a log
         # Files that were joined with cat bring their byte-order marks, and DOS ends a file with Ctrl-Z.
         text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
         self.lines += text.count("\n")

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from models.usage.buckets import HOUR_SECONDS
 
 
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.0f} s"
-    if seconds < HOUR_SECONDS:
+    if seconds < 3600:
         return f"{seconds // 60:.0f} min"
-    hours = seconds / HOUR_SECONDS
+    hours = seconds / 3600
     return f"{round(hours, 1):g} h" if hours < 48 else f"{round(hours / 24, 1):g} days"
 
 

@@ -1,5 +1,6 @@
 """Short text for sizes, hours and money. Every format and the dashboard use it, so that they agree."""
 
+from models.wording import length, moment
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -124,19 +125,6 @@ def gpus(amount: float) -> str:
     """Writes an average number of GPUs: `1 GPU`, `2.5 GPUs`."""
     number = hours(amount)
     return f"{number} {'GPU' if number == '1' else 'GPUs'}"
-
-
-def length(seconds: float) -> str:
-    """Writes `15 days`, `36 hours`, `20 minutes`."""
-    for unit, noun, least in ((86400, "day", 2), (3600, "hour", 1), (60, "minute", 0)):
-        if seconds >= least * unit:
-            count = round(seconds / unit, 1)
-            return f"{count:g} {noun}{'' if count == 1 else 's'}"
-    return "no time"
-
-
-def moment(time: datetime) -> str:
-    return time.astimezone(UTC).strftime("%Y-%m-%d %H:%M")
 
 
 def period(span: Period) -> str:

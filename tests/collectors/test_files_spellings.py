@@ -55,6 +55,7 @@ SAVED = {
     "gzip": gzip.compress(CLEAN.encode()),
     "gzip in two members": gzip.compress(CLEAN[:70].encode()) + gzip.compress(CLEAN[70:].encode()),
     "a byte-order mark": CLEAN.encode("utf-8-sig"),
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-le", "utf-16-be")},
     "zero bytes after a crash": CLEAN.replace(ROWS[2], "\0" * 40 + ROWS[2]),
     "blank lines": CLEAN.replace("\n", "\n\n"),
     "decomposed accents": CLEAN.replace("\u00e9", "e\u0301", 1),
@@ -94,11 +95,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, monkeypatch, saved, bl
     assert len(rows.findings) == (saved == "a note over two lines")  # which names the column
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "cp1252"])
-def test_another_encoding_is_refused_with_its_line_and_never_misread(read, encoding):
-    content, line = (CLEAN, 2) if encoding == "cp1252" else (CLEAN.replace("\u00e9", "e"), 1)
-    message = refusal(read, content.encode(encoding))
-    assert f"line {line} is not UTF-8 text" in message and "iconv" in message
+def test_a_code_page_is_refused_with_its_line_and_never_guessed_at(read):
+    assert "line 2 is not UTF-8 text" in refusal(read, CLEAN.encode("cp1252"))
 
 
 @pytest.mark.parametrize(

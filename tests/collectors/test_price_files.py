@@ -34,6 +34,7 @@ def test_a_file_replaces_the_built_in_prices_whole(tmp_path):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8-sig"),
+        (CLEAN, "utf-16"),
         (CLEAN.replace("\n", "\r\n"), "utf-8"),
         (CLEAN.replace("2026-03-01", '"2026-03-01"').replace("= 2 ", '= "2.0" '), "utf-8"),
         (CLEAN.replace("2026-03-01", "2026-03-01T09:00:00Z"), "utf-8"),
@@ -68,10 +69,9 @@ def test_a_wrong_file_is_refused_with_its_cause(tmp_path, text, cause):
     assert "rates.toml" in raised.value.cause and raised.value.fix
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
-def test_another_encoding_is_refused(tmp_path, encoding):
+def test_a_code_page_is_refused(tmp_path):
     with pytest.raises(RightsizerError, match=r"line 1 is not UTF-8 text. Save it as UTF-8"):
-        load(tmp_path, CLEAN, encoding)
+        load(tmp_path, "# caf\u00e9\n" + CLEAN, "cp1252")
 
 
 def test_each_example_in_the_docs_loads(tmp_path):

@@ -243,7 +243,7 @@ def test_health_puts_failures_first_with_their_fix(demo):
 
 def test_a_report_file_is_followed_through_every_state(demo_report, tmp_path):
     path = tmp_path / "report.json"
-    path.write_text(demo_report.model_dump_json())
+    path.write_text(demo_report.model_dump_json(), encoding="utf-16")
     dashboard = InProcess(report=path, stale_after_seconds=2 * 86400)
 
     def shows(address, text):
