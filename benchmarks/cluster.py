@@ -46,10 +46,8 @@ def load(prometheus, api, namespace, workloads, days, end):
 
 def floor(prometheus, namespace, end):
     """The least that any tool must fetch: seven reductions to 15 minutes, two at a time."""
-    host, gpu = (
-        f'{{namespace="{namespace}",container!="",container!="POD"}}',
-        f'{{exported_namespace="{namespace}"}}',
-    )
+    host = f'{{namespace="{namespace}",container!="",container!="POD"}}'
+    gpu = f'{{exported_namespace="{namespace}"}}'
     queries = [
         f"rate(container_cpu_usage_seconds_total{host}[15m])",
         f"max_over_time(rate(container_cpu_usage_seconds_total{host}[5m])[15m:5m])",

@@ -22,8 +22,8 @@ FORMATS = ("table", "json", "yaml", "csv", "markdown")
 IMPORTS = """
 import time, models.sizing.workload
 start = time.process_time()
-import collectors.price_files, models.costs.evaluation, recommender.formats.render, recommender.formats.table
-collectors.price_files.load_prices(None)
+import collectors.documents, models.costs.evaluation, recommender.formats.render, recommender.formats.table
+collectors.documents.load_prices(None)
 print(time.process_time() - start)
 """
 RULES = Constraints(

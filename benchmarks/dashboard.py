@@ -21,7 +21,7 @@ from models.backtest.results import Backtest
 from models.costs.totals import add_totals, totals_of
 from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report
-from recommender.dashboard_process.demo_store import fill_demo_store
+from recommender.dashboard_process.launch import fill_demo_store
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import Dashboard, chromium
 from tests.servers.command import Command
@@ -55,10 +55,8 @@ def copies(items, count, field="namespace"):
 def enlarge(path, workloads):
     store, now = DocumentStore(path), datetime.now(UTC)
     report, plan, backtest = (store.latest(shape) for shape in (Report, Plan, Backtest))
-    entries, times = (
-        tuple(copies(report.recommendations, workloads)),
-        workloads // len(report.recommendations),
-    )
+    entries = tuple(copies(report.recommendations, workloads))
+    times = workloads // len(report.recommendations)
     groups = {}
     for entry in entries:
         groups.setdefault(entry.namespace, []).append(entry)
@@ -70,10 +68,8 @@ def enlarge(path, workloads):
         store.save(
             large.model_copy(update={"window": Period(start=start, end=end)}), now - timedelta(days=days)
         )
-    nodes, moves = (
-        copies(plan.nodes, len(plan.nodes) * times, "name"),
-        copies(plan.moves, len(plan.moves) * times),
-    )
+    nodes = copies(plan.nodes, len(plan.nodes) * times, "name")
+    moves = copies(plan.moves, len(plan.moves) * times)
     store.save(plan.model_copy(update={"nodes": tuple(nodes), "moves": tuple(moves)}), now)
     store.save(backtest.model_copy(update={"workloads": tuple(copies(backtest.workloads, workloads))}), now)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from models.backtest.splitting import Split
 from models.backtest.trials import backtest
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Window
 from recommender.settings import Settings
 from recommender.sources.files import collect_files

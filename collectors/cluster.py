@@ -19,11 +19,11 @@ from collectors.kube.groups import Groups
 from collectors.kube.inventory import (
     Inventory,
     read_cluster_wide,
+    read_gpu_quotas,
     read_inventory,
+    read_nodes,
     with_dra_gpus,
 )
-from collectors.kube.nodes import read_nodes
-from collectors.kube.quotas import read_gpu_quotas
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.dcgm import busy_without_pod
 from collectors.prometheus.discovery import namespaces_with_metrics
@@ -37,10 +37,10 @@ from models.kube.admission import Constraints
 from models.kube.kinds import Kind
 from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node
-from models.sizing.wording import listed
 from models.usage.buckets import Window
 from models.usage.history import History
 from models.usage.snapshot import Snapshot
+from models.wording import listed
 
 
 class HistoryCache(Protocol):

@@ -1,4 +1,4 @@
-"""Reads a text file that fits in memory, within a limit of size."""
+"""Reads a text file that fits in memory, within a limit of size, and tells when it has changed."""
 
 import json
 import sys
@@ -68,3 +68,12 @@ def read_text(path: Path, limit_mib: int = 1) -> str:
         return decode_text(data)
     except DamagedFile as damage:
         raise RightsizerError(f"Cannot read {path}: {damage}.", fix) from damage
+
+
+def file_version(path: Path) -> object:
+    """Returns a value that differs once the file is rewritten, replaced or removed. Links are followed."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

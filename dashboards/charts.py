@@ -13,6 +13,7 @@ from models.reporting.coverage import covered_hours
 from models.sizes import ModelName
 from models.usage.buckets import DAY_SECONDS
 from models.values import Json
+from models.wording import length, moment
 from recommender.formats import words
 from recommender.formats.html_figures import GpuHours, UsageGauge
 
@@ -123,8 +124,8 @@ def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
         end, where = report.window.end, words.counted(len(report.namespaces), "namespace")
         for name, value in (("Held", hours.held), ("Used", hours.used), ("Recoverable", hours.recoverable)):
             if value is not None:
-                tip = f"{words.moment(end)} UTC, {where}: {words.gpus(value / span)}"
-                tip += f" over the {words.length(span * 3600)} covered"
+                tip = f"{moment(end)} UTC, {where}: {words.gpus(value / span)}"
+                tip += f" over the {length(span * 3600)} covered"
                 rows.append({"time": end.timestamp() * 1000, "what": name, "gpus": value / span, "tip": tip})
     colours = {"domain": ["Held", "Used", "Recoverable"], "range": [_GREY, _USED, _FREE]}
     layer = _layer(
@@ -202,4 +203,4 @@ def _describe(gauge: UsageGauge, peak: float, mean: float) -> str:
 
 
 def _moment(epoch_seconds: float) -> str:
-    return f"{words.moment(datetime.fromtimestamp(epoch_seconds, UTC))} UTC"
+    return f"{moment(datetime.fromtimestamp(epoch_seconds, UTC))} UTC"

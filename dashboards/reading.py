@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 
 from collectors.documents import read_document
+from collectors.text_files import file_version
 from dashboards.access import AccessReviewer, identify
 from dashboards.contents import Contents, namespaces_of, trend_of
 from models.backtest.results import Backtest
@@ -23,7 +24,6 @@ from models.reporting.diagnosis import Diagnosis
 from models.reporting.merging import failed_namespaces
 from recommender.configuration import load_settings
 from recommender.dashboard_process.launch import Launch
-from recommender.serving.file_versions import file_version
 from recommender.settings import Settings
 from recommender.sources.connections import require_kube
 from recommender.store.documents import DocumentStore

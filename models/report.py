@@ -19,8 +19,7 @@ from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.size_changes import SizeChange
 from models.sizes import Gpu, ModelName, Resource, Size
-from models.usage.buckets import BUCKET_SECONDS
-from models.usage.readings import Reading
+from models.usage.buckets import BUCKET_SECONDS, Reading
 from models.values import Value
 
 Term = Literal["short", "medium", "long"]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
 
+from collectors.documents import load_prices
 from collectors.failures import NamespaceError, confined_to
-from collectors.price_files import load_prices
 from collectors.sources import Collection
 from models.costs.evaluation import CostEvaluator
 from models.costs.totals import add_totals
@@ -16,20 +16,18 @@ from models.followup.changes import follow_up
 from models.kube.kinds import load_kinds
 from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
 from models.reporting.merging import failed_namespaces
-from models.reporting.ordering import biggest_saving_first
+from models.reporting.priorities import biggest_saving_first
 from models.runtimes.catalog import load_runtimes
 from models.sizes import ModelName
-from models.sizing.options import Options
-from models.sizing.policy import policies_of
+from models.sizing.policy import Options, policies_of
 from models.sizing.whole_pod import reconcile_pods
 from models.sizing.workload import size_workload
 from models.usage.buckets import HOUR_SECONDS, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 from recommender.settings import Settings
-from recommender.store.persistence import save_report, settings_digest, shard_end
+from recommender.store.persistence import save_report, settings_digest, shard_end, window_length
 from recommender.store.regressions import Remembered, recall, remember
-from recommender.store.windows import window_length
 
 
 def run(settings: Settings, now: datetime) -> Report:

@@ -1,6 +1,5 @@
 """Every setting, declared once. Flags, variables and the TOML file's keys are all derived from here."""
 
-from models.durations import parse_duration
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from models.devices.catalog import GpuModel
+from models.durations import parse_duration
 from models.kube.kinds import Kind
 from models.runtimes.catalog import Runtime
 

@@ -105,10 +105,8 @@ def test_the_demo_runs_from_another_folder(installed, elsewhere):
 @pytest.mark.parametrize("installed", ["wheel"], indirect=True)  # Both ways install the same bytes.
 def test_the_dashboard_runs_from_another_folder(installed, elsewhere):
     port = free_port()
-    url, command = (
-        f"http://127.0.0.1:{port}",
-        [installed / "bin/recommend", "dashboard", "--demo", "-n", "ml0"],
-    )
+    url = f"http://127.0.0.1:{port}"
+    command = [installed / "bin/recommend", "dashboard", "--demo", "-n", "ml0"]
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(subprocess.Popen([*command, f"--port={port}"], **elsewhere))
         stack.callback(server.terminate)

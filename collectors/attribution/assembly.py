@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from collectors.attribution.autoscalers import Autoscalers
 from collectors.attribution.cluster_view import ClusterView
-from collectors.attribution.owners import Owners
+from collectors.attribution.owners import Autoscalers, Owners
 from collectors.attribution.pods import mark_shared, pod_usage
 from collectors.attribution.pooling import pool_runs
 from collectors.attribution.records import records_of

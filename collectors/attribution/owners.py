@@ -1,14 +1,18 @@
-"""Finds a pod's top owner and its role there, even when the pod and the objects between are gone."""
+"""Finds a pod's top owner, its role there and its autoscalers, even when the objects between are gone."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
+from models.kube.autoscalers import scaled_on
+from models.kube.job_identity import RANDOM
 from models.kube.kinds import Kind, Ref, kind_id_of
-from models.kube.objects import owner_reference
-from models.kube.run_names import RANDOM
+from models.kube.objects import owner_reference, scale_target
+from models.sizes import Resource
 from models.usage.buckets import DAY_SECONDS
+from models.values import Json
 
 _LONGEST_WAIT = 30 * DAY_SECONDS  # from a CronJob's schedule to a run's first sample in the window; arbitrary
 _HASH = f"{RANDOM}{{8,10}}"
@@ -116,3 +120,21 @@ def role_of(
     if role is None:
         return next(iter(roles)) if len(roles) == 1 else None
     return next((known for known in sorted(roles) if known.lower() == role.lower()), role)
+
+
+class Autoscalers:
+    def __init__(self, documents: list[Json], owners: Owners) -> None:
+        self._by_owner: dict[Ref, list[Json]] = defaultdict(list)
+        for document in documents:
+            if (target := scale_target(document))[1]:
+                self._by_owner[owners.chain(target)[-1]].append(document)
+
+    def targeting(self, owner: Ref) -> list[Json]:
+        return self._by_owner.get(owner, [])
+
+    def of(self, owner: Ref, container: str) -> dict[Resource, str]:
+        return {
+            resource: f"{document['kind']} {document['metadata']['name']}"
+            for document in self._by_owner.get(owner, ())
+            for resource in scaled_on(document, container)
+        }

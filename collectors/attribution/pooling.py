@@ -9,9 +9,9 @@ from itertools import chain, takewhile
 from collectors.attribution.cluster_view import ClusterView
 from collectors.prometheus.kube_state import label_name
 from models.kube.fingerprints import Fingerprint, fingerprint_of
+from models.kube.job_identity import stems
 from models.kube.kinds import BarePods, Ref
 from models.kube.owners import Pool
-from models.kube.run_names import stems
 from models.usage.history import PodRecord
 from models.values import dig
 

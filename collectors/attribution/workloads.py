@@ -3,31 +3,28 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from collectors.attribution.changes import changes_of
 from collectors.attribution.claims import claim_as_seen, claim_of, claimed_by
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.gaps import gpu_in_runtime_too, milli_bytes, missing_samples
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
-from collectors.attribution.recorded_changes import reclaimed_at, recorded_changes
+from collectors.attribution.recorded_changes import changes_of, reclaimed_at, recorded_changes
 from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
-from models.kube.contacts import owner_of
 from models.kube.fingerprints import Fingerprint, canonical_image
 from models.kube.kinds import ContainerRef, Ref, split_kind_id
 from models.kube.nodes import Node
 from models.kube.objects import is_finished
-from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time, opt_out_of
+from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time, opt_out_of, owner_of
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
 from models.kube.pod_resources import pod_budget, read_amounts
 from models.kube.waking import knative_waker
-from models.runtimes.weights import stated_weights
+from models.runtimes.parsing import stated_weights
 from models.sizes import Gpu, Size
-from models.usage.buckets import Window
+from models.usage.buckets import Reading, Window
 from models.usage.history import PodRecord, Track
-from models.usage.readings import Reading
 from models.usage.workloads import Change, ContainerCommand, PodUsage, Workload
 from models.values import Json, dig
 

@@ -19,8 +19,8 @@ from collectors.demo.signals import (
     device_series,
 )
 from models.devices.requests import read_size
+from models.kube.job_identity import SUFFIX_CHARACTERS
 from models.kube.owners import WorkloadKey
-from models.kube.run_names import SUFFIX_CHARACTERS
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Usage, Window
 from models.usage.workloads import DeviceUsage, PodUsage

@@ -29,9 +29,9 @@ from models.samples.series import (
     traces_within,
 )
 from models.sizes import Gpu, Size
-from models.sizing.wording import counted, listed
 from models.usage.buckets import DAY_SECONDS, Array, Metric, Window, bucket_of
 from models.usage.workloads import Change, Device, PodUsage
+from models.wording import counted, listed
 
 _CONTAINER_SIGNALS = tuple(signal for signal in Signal if signal not in GPU_SIGNALS)
 _MIG_ENABLED = Finding(

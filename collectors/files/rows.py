@@ -16,8 +16,8 @@ from collectors.files.times import DateOrder, read_times
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.samples.series import Signal
-from models.sizing.wording import listed
 from models.usage.buckets import Array
+from models.wording import listed
 
 MAX_SERIES = 100_000
 MAX_NAME_CHARACTERS = 253  # as in Kubernetes
@@ -127,10 +127,8 @@ def _read_labels(table: Table) -> tuple[list[dict[str, str]], NDArray[np.int64]]
         values, places = distinct(cells.text)
         check_series(len(values), table.file)
         names = values.to_pylist()
-        lengths, why = (
-            np.array(list(map(len, names))),
-            f"is over the limit of {MAX_NAME_CHARACTERS} characters",
-        )
+        lengths = np.array(list(map(len, names)))
+        why = f"is over the limit of {MAX_NAME_CHARACTERS} characters"
         cells.refuse((lengths > MAX_NAME_CHARACTERS)[places], why, "Shorten it.")
         if column.name in file_format.required:
             cells.refuse((lengths == 0)[places], "every row needs one", "Fill it in.")

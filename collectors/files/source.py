@@ -18,9 +18,9 @@ from models.findings import Finding, FindingCode
 from models.kube.kinds import Kind
 from models.kube.owners import WorkloadKey
 from models.samples.series import Signal
-from models.sizing.wording import listed
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
 from models.usage.snapshot import Snapshot
+from models.wording import listed
 
 MAX_WORKLOADS = 20_000
 MAX_SERIES_DAYS = 150_000  # buckets take memory from a series' first sample to its last, gaps included

@@ -1,21 +1,23 @@
-"""Reads what the API server shows of one namespace. Each part is optional: a tenant may be refused any."""
+"""Reads a namespace's objects, the nodes and the quotas. Each is optional: a tenant may be refused any."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from collectors.kube.client import ApiError
+from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.groups import Groups
 from models.devices.claims import DraObjects
 from models.devices.resource_slices import gpus_by_node, published_gpus
 from models.kube.admission import Constraints
 from models.kube.autoscalers import AUTOSCALERS
+from models.kube.gpu_quotas import GpuQuotas, as_manifests, limits_gpus
 from models.kube.kinds import Kind, Ref, kind_id_of
 from models.kube.kueue import KUEUE, KUEUE_VERSIONS
-from models.kube.nodes import Node
+from models.kube.nodes import UNFINISHED_PODS, BoundPod, Node, bound_pod_of, read_node
 from models.kube.objects import annotations_of, owner_reference
 from models.quantities import parse_bytes, parse_cores
-from models.usage.readings import Reading
+from models.usage.buckets import Reading
 from models.values import Json, dig
 
 METRICS = ("metrics.k8s.io", ("v1beta1", "v1"), "pods")
@@ -160,3 +162,46 @@ def _dra_items(groups: Groups, plural: str, namespace: str | None = None) -> tup
 
 def _by_name(items: Iterable[Json] | None) -> dict[str, Json] | None:
     return None if items is None else {item["metadata"]["name"]: item for item in items}
+
+
+def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | None:
+    """Reads every node, or None if this account may not list them. Pods keep their names only in `named`."""
+    listed = client.try_list("/api/v1/nodes")
+    if listed is None:
+        return None
+    nodes = [read_node(raw) for raw in listed]
+    held: dict[str, list[BoundPod]] = defaultdict(list)
+    try:
+        for pod in client.list("/api/v1/pods", fieldSelector=UNFINISHED_PODS) if nodes else ():
+            held[dig(pod, "spec", "nodeName")].append(bound_pod_of(pod, named))
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return tuple(nodes)
+    return tuple(node.model_copy(update={"occupants": tuple(held[node.name])}) for node in nodes)
+
+
+def read_gpu_quotas(
+    groups: Groups, namespaces: Collection[str] | None = None, named: bool = False
+) -> GpuQuotas:
+    """Reads the quotas in `namespaces`, or else all. Those `named` are read singly, as a Role allows."""
+
+    def manifests(
+        group: str, versions: tuple[str, ...], plural: str, singly: bool = False
+    ) -> tuple[Json, ...] | None:
+        places: Sequence[str | None] = sorted(namespaces) if singly and namespaces else [None]
+        lists = [groups.items(group, versions, plural, place) for place in places]
+        found = (document for listed in lists for document in listed or () if in_scope(document))
+        return None if None in lists else as_manifests(found)
+
+    def in_scope(document: Json) -> bool:
+        namespace = document["metadata"].get("namespace")
+        return namespaces is None or namespace is None or namespace in namespaces
+
+    quotas = manifests("", ("v1",), "resourcequotas", named)
+    return GpuQuotas(
+        resource_quotas=quotas and tuple(filter(limits_gpus, quotas)),
+        cluster_queues=manifests(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
+        local_queues=manifests(KUEUE, KUEUE_VERSIONS, "localqueues", named),
+        resource_flavors=manifests(KUEUE, KUEUE_VERSIONS, "resourceflavors"),
+    )

@@ -1,6 +1,7 @@
-"""What each GPU and MIG slice did while a pod held it, from dcgm-exporter."""
+"""Reads from dcgm-exporter what each GPU and MIG slice did while a pod held it, and which report now."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -17,7 +18,7 @@ from collectors.prometheus.promql import matcher
 from collectors.prometheus.queries import SeriesByContainer, SeriesKey, buckets_where, joined, merged
 from collectors.prometheus.reader import Reader
 from models.devices.catalog import Catalog
-from models.usage.buckets import Metric, Usage, merge
+from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window, merge
 from models.usage.workloads import Device
 
 DEVICE_LABELS = (
@@ -163,3 +164,14 @@ def _lacks(metric: Metric, evidence: Metric, usage: Usage) -> NDArray[np.bool_]:
 def _most_mib(catalog: Catalog, model_name: str) -> float:
     model = catalog.find(model_name)
     return round(model.memory_mib * 1.1) if model else _MAX_UNKNOWN_CARD_MIB
+
+
+def reporting_gpus(prometheus: Prometheus, namespace: str, at: float) -> Counter[str]:
+    """Counts each pod's devices with a sample of activity that the server does not yet take for stale."""
+    reader = Reader(prometheus, namespace, Window(at - BUCKET_SECONDS, at))
+    devices = {
+        (key.pod, device_of(dict(zip(DEVICE_LABELS, key.extra, strict=True))))
+        for activity in (names.GPU_UTIL, names.ENGINE_ACTIVE, names.SM_ACTIVE)
+        for key in reader.latest(activity, DEVICE_LABELS)
+    }
+    return Counter(pod for pod, _ in devices)

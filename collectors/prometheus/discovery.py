@@ -24,8 +24,8 @@ from collectors.prometheus.client import MAX_RANGE_SECONDS, Prometheus
 from collectors.prometheus.labels import Labels, canonical, canonical_key
 from collectors.prometheus.promql import duration, matcher
 from collectors.prometheus.transport import OverloadedError, RefusedError
-from models.sizing.wording import listed
 from models.usage.buckets import HOUR_SECONDS, Window
+from models.wording import listed
 
 NAMESPACE_LABELS = ("exported_namespace", "pod_namespace", "namespace")
 POD_LABELS = ("exported_pod", "pod_name", "pod")

@@ -44,11 +44,9 @@ def why_pod_is_forbidden(view: View, namespace: str, containers: Sequence[Contai
 
 def why_edits_are_forbidden(workload: WorkloadObject, edits: Sequence[Edit]) -> str | None:
     """Says why its pods would be forbidden with the edits. A rule may be newer than the pods that run."""
-    view, namespace, edited = (
-        workload.view,
-        workload.namespace,
-        workload.kind.containers(workload.edited(edits)),
-    )
+    view = workload.view
+    namespace = workload.namespace
+    edited = workload.kind.containers(workload.edited(edits))
     reasons: list[str] = []
     for role in dict.fromkeys(edit.role for edit in edits):
         old, new = ([each for each in found if each.role == role] for found in (workload.containers, edited))

@@ -24,7 +24,7 @@ def require_as_meant(patch: Patch, reply: Json) -> None:
 
 
 def _altered(before: Any, meant: Any, stored: Any, path: tuple[str, ...]) -> Iterator[str]:
-    """Yields the paths of the changed values that were not stored. The server may add defaults beside them."""
+    """Yields the paths of the changed values that were not stored. The server may add defaults."""
     if before == meant:
         return
     if isinstance(meant, dict) or (meant is None and isinstance(before, dict)):

@@ -11,7 +11,7 @@ from models.actions.view import View
 from models.errors import RightsizerError
 from models.refusals import Code, Refusal
 from models.resize.journal import Work, read_journal
-from models.sizing.wording import counted
+from models.wording import counted
 
 MAX_PODS = 5
 _FLAGS: dict[Start, str] = {"change": "--max-changes", "warning": "--max-changes", "node": "--max-nodes"}
@@ -51,7 +51,7 @@ class Budget:
             return Refusal(Code.OVER_BUDGET, cause, "Run the command again.", clears_soon=True)
         pods = sum(work.pods for _, work in under_way(view)) + sum(work.pods for work in nodes)
         if pods and pods + step.pods > self.max_pods:
-            cause = f"It waits its turn: {counted(pods, 'pod')} being disrupted, and --max-pods is {self.max_pods}."
+            cause = f"It waits its turn: {counted(pods, 'pod')} being disrupted (--max-pods {self.max_pods})."
             return Refusal(Code.OVER_BUDGET, cause, "Run the command again.", clears_soon=True)
         return None
 

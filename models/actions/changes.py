@@ -77,10 +77,8 @@ class Change:
         workload, nodes = self.workload, self.workload.view.nodes
         after, edited = workload.edited(self.edits), {edit.group for edit in self.edits}
         for advice in self.containers:
-            gpu, container = (
-                advice.wanted.gpu,
-                find_container(workload.kind, after, advice.role, advice.container),
-            )
+            gpu = advice.wanted.gpu
+            container = find_container(workload.kind, after, advice.role, advice.container)
             if (
                 gpu
                 and container
@@ -98,7 +96,7 @@ class Change:
             )
 
     def doubts(self) -> Iterator[Refusal]:
-        """Yields what a flag can override. These come last, so that no one is told of a flag that will not do."""
+        """Yields what a flag can override. It comes last, so that no flag is suggested in vain."""
         workload, view, succession = self.workload, self.workload.view, self.succession
         yield from overridable(workload, self.containers, in_place=self.in_place)
         if (failure := workload.journal.failures.get("resize")) and _repeats(failure, self.edits):
@@ -113,11 +111,11 @@ class Change:
             cause = f"{_UNREAD}, so its new pods might have nowhere to run, with no old ones to fall back on."
             yield Refusal(Code.UNCHECKED, cause, "Ask an admin, or for the permission to list both.")
         if succession.down_at_once and (rules := unread_rules(view, workload.namespace)):
-            cause = f"This account cannot list {rules[0]}s, which might forbid its new pods once the old are gone."
+            cause = f"This account cannot list {rules[0]}s, which might forbid its new pods."
             yield Refusal(Code.UNCHECKED, cause, "Ask an admin for that permission.")
 
     def begin(self) -> Step:
-        """Makes the step in which the change and its journal go in one request. In place, the journal is first."""
+        """Makes the step that writes the change with its journal. In place, the journal goes first."""
         workload, journal, view = self.workload, self.workload.journal, self.workload.view
         step = UndoStep(
             at=view.now,

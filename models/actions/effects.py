@@ -48,7 +48,7 @@ def open_work(view: View) -> Iterator[tuple[WorkloadObject, Work]]:
 
 
 def under_way(view: View) -> list[tuple[WorkloadObject, Work]]:
-    """Lists the changes that still disrupt pods. One that has taken effect, or is overdue, holds up no other."""
+    """Lists the changes that still disrupt pods: not those that have taken effect or are overdue."""
 
     def disrupts(workload: WorkloadObject, work: Work) -> bool:
         try:
@@ -78,11 +78,9 @@ def stop_announcement(workload: WorkloadObject, at: datetime) -> Announce:
 
 
 def _verify_stop(workload: WorkloadObject, work: Work) -> Step:
-    subject, journal, now = (
-        workload.subject("stop-idle"),
-        workload.journal.updated(work=None),
-        workload.view.now,
-    )
+    subject = workload.subject("stop-idle")
+    journal = workload.journal.updated(work=None)
+    now = workload.view.now
     if journal.stop is None or not journal.stop.is_in_force(workload.document):
         why = Refusal(Code.REVERTED_BY_OTHERS, "Someone has started it again.")
         return Step(subject, Phase.CANCELLED, writes=workload.save(journal), reason=why)

@@ -9,7 +9,7 @@ from models.kube.kinds import Kind
 from models.kube.objects import condition, container_statuses, pod_name
 from models.refusals import Code, Refusal
 from models.resize.advice import WorkloadResize
-from models.resize.edits import Edit, edits_for, find_container, holds, make
+from models.resize.edits import Edit, apply_edits, edits_for, find_container, is_applied
 from models.resize.resizer import ResizeOptions, size_to_set
 from models.values import Json, dig
 
@@ -66,8 +66,10 @@ def left_to_resize(
     """Pairs each pod with the edits that it lacks. `only_ours` leaves a value that someone else has set."""
     left = []
     for pod in pods:
-        lacking = [edit for edit, _ in _with_containers(pod, edits) if not holds(pod_kind, pod, edit)]
-        theirs = {edit.group for edit in lacking if only_ours and not holds(pod_kind, pod, edit.reversed())}
+        lacking = [edit for edit, _ in _with_containers(pod, edits) if not is_applied(pod_kind, pod, edit)]
+        theirs = {
+            edit.group for edit in lacking if only_ours and not is_applied(pod_kind, pod, edit.reversed())
+        }
         if lacking := [edit for edit in lacking if edit.group not in theirs]:
             left.append((pod, lacking))
     return left
@@ -75,7 +77,7 @@ def left_to_resize(
 
 def resize(pod_kind: Kind, pod: Json, edits: Sequence[Edit]) -> Patch:
     after = copy.deepcopy(pod)
-    make(pod_kind, after, edits)
+    apply_edits(pod_kind, after, edits)
     path = pod_kind.path(pod["metadata"]["namespace"], pod["metadata"]["name"])
     return Patch(path, pod, after, subresource="resize")
 

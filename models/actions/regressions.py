@@ -20,7 +20,7 @@ from models.kube.opt_outs import APPLY_ANNOTATION, is_opted_in
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import WorkloadRef, WorkloadResize, from_entry
-from models.resize.edits import holds
+from models.resize.edits import is_applied
 from models.resize.journal import template_edits
 from models.resize.resizer import ResizeOptions
 from models.size_changes import SizeChange
@@ -29,7 +29,7 @@ from models.sizes import Size
 
 @dataclass(frozen=True)
 class Restore:
-    """The task of undoing what regressed or, where the old GPU is taken, of moving to the next that is free."""
+    """The task of undoing what regressed or, where the old GPU is taken, of taking the next free size."""
 
     entries: Sequence[Recommendation]
     judged_at: datetime | None
@@ -65,18 +65,16 @@ class Restore:
         return self.judged_at is not None and at.replace(microsecond=0) <= self.judged_at
 
     def _harmful_step(self, workload: WorkloadObject, entry: Recommendation) -> int:
-        """Finds the index of the last step that set what was blamed, if nothing has changed since the report."""
-        steps, blamed = (
-            workload.journal.steps,
-            {name for change in _regressed(entry) for name in change.blamed},
-        )
+        """Finds the last step that set what was blamed, if nothing has changed since the report."""
+        steps = workload.journal.steps
+        blamed = {name for change in _regressed(entry) for name in change.blamed}
         same = entry.target is not None and entry.target.uid == uid_of(workload.document)
         if same and all(self._was_judged(step.at) for step in steps):
             for index, step in reversed(list(enumerate(steps))):
                 edits = (
                     e for e in step.edits if (e.role, e.container) == entry.key[3:] and e.resource in blamed
                 )
-                if any(step.in_place or holds(workload.kind, workload.document, edit) for edit in edits):
+                if any(step.in_place or is_applied(workload.kind, workload.document, edit) for edit in edits):
                     return index
         raise Refusal(Code.NOTHING_TO_DO, "It has been undone or changed since the report.")
 
@@ -102,7 +100,7 @@ def _regressed(entry: Recommendation) -> list[SizeChange]:
 
 
 def _larger_sizes(entry: Recommendation, view: View) -> Iterator[Size]:
-    """Yields its size with all else that was blamed put back, on each slice with more compute, smallest first."""
+    """Yields its size on each slice with more compute, smallest first, with what was blamed put back."""
     card, held, change = view.catalog.find(entry.gpu_model), entry.current.gpu, _regressed(entry)[-1]
     if (
         card is None

@@ -142,7 +142,7 @@ def is_wanted(request: WorkloadResize, workload: WorkloadObject | None) -> bool:
 def template_change(
     workload: WorkloadObject, request: WorkloadResize, options: ResizeOptions
 ) -> tuple[list[Edit], list[str]]:
-    """Returns the edits that the template still needs, with notes. It needs none if it has the advised sizes."""
+    """Returns the edits that the template still needs, with notes. With the advised sizes it needs none."""
     kind, document, view = workload.kind, workload.document, workload.view
     new_gpu = any(advice.wanted.gpu != advice.current.gpu for advice in request.containers)
     resizer = Resizer(view.catalog, view.nodes if new_gpu else None, options)

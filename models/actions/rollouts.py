@@ -15,7 +15,7 @@ from models.kube.harm import harm_to_pod
 from models.kube.lifecycle import has_seen_spec
 from models.kube.objects import condition, is_ready, is_terminating, labels_of, pod_name, time_at
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, applies, holds, revert, summary
+from models.resize.edits import Edit, applies, is_applied, revert, summary
 from models.resize.journal import Action, Rollout, UndoStep, Work, template_edits
 from models.values import Json, dig
 
@@ -57,7 +57,7 @@ def begin_rollout(
 def was_reverted(workload: WorkloadObject, edits: Iterable[Edit]) -> bool:
     """Tells whether any value that the edits replaced is back in the template."""
     replaced = [edit.reversed() for edit in edits if not edit.equivalent(edit.before, edit.after)]
-    back = [edit for edit in replaced if holds(workload.kind, workload.document, edit)]
+    back = [edit for edit in replaced if is_applied(workload.kind, workload.document, edit)]
     return any(edit.after is not None for edit in back) or (bool(back) and back == replaced)
 
 
@@ -122,7 +122,7 @@ class RolloutWatch:
         """Admission adds tolerations and fills in CPU and memory that were removed, so those prove little."""
         kind = self.workload.view.kinds["Pod"]
         return all(
-            not holds(kind, pod, edit.reversed()) if edit.after is None else holds(kind, pod, edit)
+            not is_applied(kind, pod, edit.reversed()) if edit.after is None else is_applied(kind, pod, edit)
             for edit in self.workload.edits_of(pod, self.rollout.edits)
             if applies(kind, pod, edit) and edit.area != "tolerations"
             if exactly or edit.after is not None or edit.resource == "gpu"
@@ -299,7 +299,7 @@ class RolloutWatch:
         workload, journal = self.workload, self.workload.journal
         after = copy.deepcopy(workload.document)
         made = template_edits(journal.steps[-1:])
-        theirs = {edit.group for edit in made if not holds(workload.kind, after, edit)}
+        theirs = {edit.group for edit in made if not is_applied(workload.kind, after, edit)}
         ours = [edit for edit in made if edit.group not in theirs]
         revert(workload.kind, after, ours)
         back = [edit.reversed() for edit in (self.rollout.edits if self.rollout.in_place else ours)]

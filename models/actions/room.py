@@ -17,7 +17,7 @@ from models.kube.pod_resources import gpus_of, pod_requests, pod_resources, spel
 from models.kube.quotas import PodsResized, exceeded_by_rollout, hard_limits
 from models.kube.scheduling import ClusterState, host_ports
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, make
+from models.resize.edits import Edit, apply_edits
 from models.values import Json, dig
 
 _STOP_FIRST = "Let it stop a pod first (maxUnavailable: 1)"
@@ -115,10 +115,10 @@ class Succession:
         """Edits a live pod, and not the template, so that what admission adds to it is counted too."""
         new, kind = copy.deepcopy(pod), self.workload.view.kinds["Pod"]
         for edit in self.workload.edits_of(pod, self.edits):
-            make(kind, new, [edit])
+            apply_edits(kind, new, [edit])
             # Where the template has only a limit, the pod's request is a copy of it.
             if edit.area == "limits" and edit.resource == "gpu":
-                make(kind, new, [edit.model_copy(update={"area": "requests"})])
+                apply_edits(kind, new, [edit.model_copy(update={"area": "requests"})])
         return new
 
     @property
@@ -143,7 +143,7 @@ class Succession:
 
     @property
     def needs_room(self) -> bool:
-        """Whether the nodes are worth asking. Small pods that surge harm nothing by waiting for an autoscaler."""
+        """Whether room must be checked. Small pods that surge can safely wait for an autoscaler."""
         holds = any(gpus_of(new) or (self.surges and self._held_by(old)) for old, new in self.replacements)
         return holds or (self.grows and not self.surges)
 
@@ -213,7 +213,7 @@ class Succession:
 
     def _held_back(self, old: Json) -> Refusal:
         cause = (
-            f"Its rollout starts a new pod before it stops an old one, and pod {pod_name(old)} holds "
+            f"Its rollout starts a new pod before it stops one, and pod {pod_name(old)} holds "
             f"{self._held_by(old)}, which leaves the new one nowhere to start."
         )
         return Refusal(Code.HELD_BY_OLD_POD, cause, f"{_STOP_FIRST}.")
@@ -225,7 +225,7 @@ class Succession:
         )
         if self.surges and not placed:
             cause = (
-                f"Its rollout starts a new pod before it stops an old one, and no node has a spare GPU ({what}) "
+                f"Its rollout starts a new pod before it stops one, and no node has a spare GPU ({what}) "
                 "to surge onto, with the CPU and memory to go with it."
             )
         return Refusal(Code.NO_ROOM, cause, f"{_STOP_FIRST}, or make room." if self.surges else "Make room.")

@@ -30,7 +30,7 @@ def require_same_object(workload: WorkloadObject, request: WorkloadResize) -> No
 
 
 def reported_version(workload: WorkloadObject, request: WorkloadResize) -> Json | None:
-    """Returns the object as the report saw it, if only scaling and the report's own advice have changed it."""
+    """Returns the object as the report saw it, if only scaling and its advice have changed it since."""
     if (target := request.target) is None:
         return None
     unknown = target.generation is None and target.spec_digest is None

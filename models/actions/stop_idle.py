@@ -185,8 +185,9 @@ class StopIdle:
 
     def _warning(self, workload: WorkloadObject, stop_at: datetime) -> Announce:
         message = (
-            f"Its GPU has been idle for {self._idle_length}. It will be stopped after {moment(stop_at)} UTC, and "
-            f"unsaved state lost. To keep it, use the GPU or annotate it {IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD."
+            f"Its GPU has been idle for {self._idle_length}. It will be stopped after "
+            f"{moment(stop_at)} UTC, and unsaved state lost. To keep it, use the GPU or annotate it "
+            f"{IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD."
         )
         return Announce(workload.document, "StopScheduled", message, stop_at)
 
@@ -198,7 +199,7 @@ class StopIdle:
         return Step(self.subject, Phase.ANNOUNCED, f"Warned: {said.message}", writes, starts="warning")
 
     def _spare(self, workload: WorkloadObject, why: Refusal, *, tell: bool) -> Step:
-        """Takes back the warning, if there is one. Otherwise it tells the owner by an Event, or does nothing."""
+        """Takes back the warning if there is one, and otherwise at most tells the owner by an Event."""
         document, stop = workload.document, workload.journal.stop
         if stop_at := annotation_time(document, STOP_AT_ANNOTATION):
             said = Announce(document, "StopCancelled", f"It will not be stopped. {why.cause}", stop_at)

@@ -17,7 +17,7 @@ from models.actions.workloads import WorkloadObject, find_workload
 from models.errors import RightsizerError, UsageError
 from models.kube.objects import is_ready, node_of
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, applies, diff_lines, holds, revert, shown, summary, value_of
+from models.resize.edits import Edit, applies, diff_lines, is_applied, revert, shown, summary, value_of
 from models.resize.journal import StopRecord, UndoStep, Work, net_edits, template_edits
 
 OnConflict = Literal["stop", "keep", "overwrite"]
@@ -85,10 +85,8 @@ class Undo:
             return Step(
                 self.subject, Phase.DONE, "Someone has already started it again.", writes, notes=notes
             )
-        after, since = (
-            started_again(workload, stop),
-            _to_revert(workload, journal.steps[len(kept) :], self.on_conflict),
-        )
+        after = started_again(workload, stop)
+        since = _to_revert(workload, journal.steps[len(kept) :], self.on_conflict)
         revert(workload.kind, after, since)
         deadline = view.now + view.options.patience
         work = Work(action="undo", phase="verifying", since=view.now, deadline=deadline)
@@ -165,15 +163,16 @@ def _to_revert(workload: WorkloadObject, steps: Sequence[UndoStep], on_conflict:
     now = [
         (edit, edit.model_copy(update={"after": value_of(kind, document, edit)}))
         for edit in edits
-        if not holds(kind, document, edit.reversed())
+        if not is_applied(kind, document, edit.reversed())
     ]
     kept = {
         ours.group
         for ours, live in now
-        if not holds(kind, document, ours)
+        if not is_applied(kind, document, ours)
         and keeps_theirs(
             on_conflict,
-            f"set {ours.label} of {ours.container} to {shown(live.after)}; before apply it was {shown(ours.before)}",
+            f"set {ours.label} of {ours.container} to {shown(live.after)}; "
+            f"before apply it was {shown(ours.before)}",
         )
     }
     return [live for ours, live in now if ours.group not in kept]
@@ -198,7 +197,7 @@ def _risks(workload: WorkloadObject, succession: Succession, room_checked: bool)
 
 
 def find_changed(view: View, namespace: str, text: str) -> WorkloadObject:
-    """Finds the workload called `name` or `Kind/name`. Of several with one name, it is the one with a journal."""
+    """Finds the workload called `name` or `Kind/name`. Of several, it takes the one with a journal."""
     kind_name, _, name = text.rpartition("/")
     kinds = [
         kind

@@ -18,7 +18,7 @@ from models.kube.kueue import KUEUE, KUEUE_VERSIONS, has_admitted
 from models.kube.objects import controller_of, is_alive, labels_of, uid_of
 from models.kube.owners import undo_command
 from models.kube.placement import selects
-from models.resize.edits import Edit, make
+from models.resize.edits import Edit, apply_edits
 from models.resize.journal import Action, Journal, Work, read_journal
 from models.values import Json, dig
 
@@ -80,7 +80,7 @@ class WorkloadObject:
 
     def edited(self, edits: Sequence[Edit]) -> Json:
         after = copy.deepcopy(self.document)
-        make(self.kind, after, edits)
+        apply_edits(self.kind, after, edits)
         return after
 
     @cached_property

@@ -14,12 +14,12 @@ from models.devices.catalog import GpuModel
 from models.findings import Finding, FindingCode
 from models.kube.job_identity import ENOUGH_RUNS
 from models.peers import krr, kruize_rules, vpa
-from models.peers.intervals import Intervals, intervals_of
+from models.peers.kruize_rules import Intervals, intervals_of
 from models.report import Period, Recommendation
+from models.samples.bucketing import traces_of
 from models.samples.series import SampledWorkload, Signal, Trace, containers, pooled, traces_within
-from models.samples.unbucketing import traces_of
 from models.sizes import ModelName, Size
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.sizing.workload import size_workload
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
 from models.usage.snapshot import Snapshot

@@ -8,8 +8,7 @@ from models.costs.other_gpus import cheaper_gpu, offers_of
 from models.costs.prices import PriceList
 from models.costs.spending import EntryCosts, Rates, Saving, costs_of
 from models.costs.totals import totals_of
-from models.devices.catalog import GpuModel
-from models.devices.shares import cards_held
+from models.devices.catalog import GpuModel, cards_held
 from models.findings import Finding, FindingCode
 from models.kube.node_index import NodeIndex
 from models.kube.obstacles import describe
@@ -19,7 +18,7 @@ from models.resize.alternatives import why_not_taken
 from models.resize.availability import AdmissionCheck, Verdict
 from models.resize.pods import owners_of
 from models.sizes import MODEL_NAMES, ModelName
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.usage.snapshot import Snapshot
 
 Evaluated = tuple[list[Recommendation], NamespaceSummary]

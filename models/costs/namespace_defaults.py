@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.devices.catalog import GpuModel
+from models.devices.catalog import GpuModel, cards_held
 from models.devices.nvidia import WHOLE_GPU
-from models.devices.shares import cards_held
 from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
 from models.kube.owners import WorkloadKey

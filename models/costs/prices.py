@@ -9,8 +9,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from models.devices.catalog import Catalog, GpuModel
-from models.devices.shares import cards_held, slice_share
+from models.devices.catalog import Catalog, GpuModel, cards_held, slice_share
 from models.report import Prices
 from models.sizes import Gpu
 from models.values import Value

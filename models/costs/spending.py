@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from models.costs.prices import CardPrice, Charge, PriceList, gpu_hour, hourly
 from models.costs.totals import rounded
-from models.devices.catalog import Catalog
-from models.devices.shares import cards_held
+from models.devices.catalog import Catalog, cards_held
 from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Recommendation, Spend
@@ -17,8 +16,7 @@ from models.size_changes import SizeChange
 from models.sizes import MODEL_NAMES, Gpu, ModelName, Size
 from models.sizing.statistics import total
 from models.usage.buckets import HOUR_SECONDS, Metric, Window
-from models.usage.pod_sizes import gpu_then
-from models.usage.workloads import Workload
+from models.usage.workloads import Workload, gpu_then
 
 
 class Saving(NamedTuple):

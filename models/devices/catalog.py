@@ -1,4 +1,4 @@
-"""The catalogue of GPU models and their MIG profiles. The data is in gpus.toml; users can extend it."""
+"""The GPU models of gpus.toml, which users can extend, their MIG profiles, and the share that each is."""
 
 import functools
 import re
@@ -8,6 +8,7 @@ from importlib import resources
 
 from pydantic import ConfigDict, Field
 
+from models.sizes import Gpu, Share
 from models.values import Value
 
 
@@ -101,3 +102,32 @@ def load_catalog(extra: Iterable[GpuModel] = ()) -> Catalog:
 def _built_in() -> tuple[GpuModel, ...]:
     document = tomllib.loads(resources.files("models.devices").joinpath("gpus.toml").read_text("utf-8"))
     return tuple(map(GpuModel.model_validate, document["gpus"]))
+
+
+def cards_held(gpu: Gpu, card: GpuModel | None) -> float | None:
+    """Returns how many whole cards a request amounts to, or None where its share is not known."""
+    device = slice_share(gpu.profile, card)
+    part = 1.0 if gpu.share is None else _part_of_device(gpu.share, card)
+    return None if device is None or part is None else gpu.count * device * part
+
+
+def slice_share(profile: str | None, card: GpuModel | None) -> float | None:
+    """Returns the part of a card that a slice is billed as, which is its share of the compute slices.
+
+    The larger of its compute and memory shares would bill 3g.20gb (4/8) beside 4g.20gb (4/7) as 1.07 cards.
+    """
+    if profile is None:
+        return 1.0
+    known = card.profile(profile) if card else None
+    return known.compute_slices / card.compute_slices if card and known else None
+
+
+def _part_of_device(share: Share, card: GpuModel | None) -> float | None:
+    memory = share.fraction
+    if memory is None and share.memory_mib:
+        if card is None:
+            return None
+        memory = min(share.memory_mib / card.memory_mib, 1.0)
+    compute = min(share.compute_percent / 100, 1.0) if share.compute_percent else None
+    # Whichever runs out first decides how many such pods fit on a card.
+    return max((part for part in (memory, compute) if part is not None), default=None)

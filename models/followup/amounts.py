@@ -2,8 +2,7 @@
 
 import math
 
-from models.devices.catalog import GpuModel
-from models.devices.shares import cards_held
+from models.devices.catalog import GpuModel, cards_held
 from models.quantities import describe_bytes, format_cores
 from models.sizes import FIELDS, Resource, Size
 

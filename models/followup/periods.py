@@ -10,8 +10,7 @@ from models.followup.amounts import RESOURCES, differing, identity, with_resourc
 from models.sizes import FIELDS, Resource, Size
 from models.sizing.timeline import bucket_end, pod_within
 from models.usage.buckets import Window, bucket_of
-from models.usage.pod_sizes import gpu_then
-from models.usage.workloads import PodUsage, RecordedChange, Workload
+from models.usage.workloads import PodUsage, RecordedChange, Workload, gpu_then
 
 _MOST_PERIODS = 20  # the newest; it bounds an entry's size
 _MOST_RETURNS = 2  # a size that comes back more often runs beside the others

@@ -8,15 +8,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from models.devices.shares import cards_held
+from models.devices.catalog import cards_held
 from models.followup.measures import BUCKET_HOURS, Measures, mean_of
 from models.size_changes import Signal
 from models.sizes import Resource
+from models.sizing.cpu import throttled_buckets
 from models.sizing.gpu.load import ACTIVE, SATURATED, card_use
 from models.sizing.statistics import known
-from models.sizing.throttling import throttled_buckets
-from models.sizing.wording import counted, duration
 from models.usage.buckets import HOUR_SECONDS, Metric
+from models.wording import counted, duration
 
 FEWEST_RUNS = 3
 SLOWER = 1.25  # the least that counts as longer runs

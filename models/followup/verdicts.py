@@ -9,9 +9,9 @@ from models.followup.measures import Measures
 from models.followup.signals import FEWEST_RUNS, SLOWER, Comparison
 from models.size_changes import ChangeVerdict, Signal
 from models.sizing.timeline import bucket_end
-from models.sizing.wording import counted, duration
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
 from models.usage.workloads import PodUsage
+from models.wording import counted, duration
 
 _ENOUGH_HOURS = 20  # most of a day, so that its busy part is in it
 _ROLLOUT_SECONDS = 2 * HOUR_SECONDS  # code that changed this shortly before changed with the size

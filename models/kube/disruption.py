@@ -83,7 +83,7 @@ class Situation:
             yield from self._budgets(disruption, usual if at_once is None else at_once)
 
     def lasting_objections(self) -> dict[str, str]:
-        """Returns, for a report to keep, the code that rules out an eviction and that which rules out a stop."""
+        """Returns the codes that rule out an eviction and a stop, for a report to keep."""
         disruptions: tuple[Disruption, ...] = ("evict", "stop")
         found = {
             disruption: next((why for why in self.objections(disruption) if not why.clears_soon), None)

@@ -66,7 +66,7 @@ class RolloutRules(Value):
         return self.down_at_once(document, pods) == 0
 
     def down_at_once(self, document: Json, pods: int) -> int:
-        """Counts the pods that a rollout stops before their successors are ready, of the `pods` it replaces."""
+        """Counts how many of the `pods` a rollout stops before their successors are ready."""
         if _at(document, "spec.strategy.type") == "Recreate":
             return pods
         replicas = _count(document, self.wanted) if self.total else pods

@@ -1,6 +1,6 @@
-"""The annotations by which an owner opts a workload out of advice, or in to automatic changes."""
+"""The annotations by which owners name themselves, opt out of advice, or opt in to automatic changes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime
 
 from models.values import Json, dig
@@ -10,6 +10,14 @@ IGNORE_UNTIL_ANNOTATION = "gpu-rightsizer/ignore-until"
 APPLY_ANNOTATION = "gpu-rightsizer/apply"
 STOP_IDLE_AFTER_ANNOTATION = "gpu-rightsizer/stop-idle-after"
 STOP_AT_ANNOTATION = "gpu-rightsizer/stop-at"
+OWNER_KEYS = (
+    "gpu-rightsizer/owner",
+    "opendatahub.io/username",
+    "hub.jupyter.org/username",
+    "owner",  # Kubeflow puts it on a profile's namespace
+    "openshift.io/requester",
+)
+_LONGEST = 254  # as long as an e-mail address can be
 
 
 def opt_out_of(documents: Iterable[Json | None], today: date | None = None) -> str | None:
@@ -57,3 +65,14 @@ def _opt_outs(document: Json | None, today: date) -> Iterator[str]:
             yield f"{spelt} (a mistake: give a date as YYYY-MM-DD)"
         elif today <= until.date():
             yield spelt
+
+
+def owner_of(documents: Iterable[Json | None], keys: Sequence[str] = ()) -> str | None:
+    """From the first document that names one, so give the nearest first and the namespace last."""
+    for document in documents:
+        for key in keys or OWNER_KEYS:
+            for section in ("annotations", "labels"):
+                value = dig(document, "metadata", section, key)
+                if isinstance(value, str) and value.strip():
+                    return value.strip()[:_LONGEST]
+    return None

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from models.findings import Finding, FindingCode
 from models.peers import kruize_rules as rules
-from models.peers.intervals import Intervals, intervals_of
+from models.peers.kruize_rules import Intervals, intervals_of
 from models.report import TERM_DAYS, Recommendation, Step, TermSizes
+from models.samples.bucketing import traces_of
 from models.samples.series import SampledWorkload, traces_within
-from models.samples.unbucketing import traces_of
 from models.sizes import MODEL_NAMES, Resource, Size
 from models.sizing.context import ALL_RESOURCES
 from models.sizing.entries import describe
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.sizing.timeline import timeline_of
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
 from models.usage.snapshot import Snapshot

@@ -8,7 +8,7 @@ from models.plan import Move, Plan
 from models.planning.idle import OwnerKey
 from models.report import Recommendation, Report
 from models.resize.alternatives import Accepted, take_alternatives
-from models.sizing.wording import listed
+from models.wording import listed
 
 
 class AcceptedChanges:

@@ -15,8 +15,8 @@ from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_
 from models.planning.problem import SPARE, PodDemand
 from models.planning.quota_changes import is_raise
 from models.report import Report
-from models.sizing.wording import counted, listed
 from models.values import dig
+from models.wording import counted, listed
 
 
 def some(names: Iterable[str], most: int = 6) -> str:

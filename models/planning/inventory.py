@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from models.devices.shares import cards_held
+from models.devices.catalog import cards_held
 from models.kube.kinds import Kind
 from models.kube.nodes import BoundPod
 from models.plan import WHOLE

@@ -14,7 +14,7 @@ from models.planning.layouts import Layout
 from models.planning.problem import most_running
 from models.report import Recommendation
 from models.sizes import Gpu
-from models.sizing.wording import counted
+from models.wording import counted
 
 # A pod that shares devices over time could use any of the others' nodes; naming them all would say nothing.
 _MAX_SHARED_NODES = 8

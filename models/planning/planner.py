@@ -18,7 +18,7 @@ from models.planning import findings
 from models.planning.accepted import AcceptedChanges
 from models.planning.assignment import assign_pods
 from models.planning.demand import ClusterDemand
-from models.planning.fitting import FittedPlan, Spare, fit
+from models.planning.fitting import FittedPlan, Spare, fit, pack
 from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
 from models.planning.idle import OwnerKey, idle_owners
 from models.planning.inventory import PodInventory, take_inventory
@@ -32,7 +32,6 @@ from models.planning.manifests import (
     object_name,
 )
 from models.planning.moves import list_moves, list_steps
-from models.planning.packing import pack
 from models.planning.problem import SPARE, Packing, PackingProblem, most_running
 from models.planning.quota_changes import changed_manifests, quota_changes
 from models.report import Recommendation, Report
@@ -98,10 +97,8 @@ def make_plan(
         idle=_idle_workloads(today.inventory, stopped),
     )
     plan = _with_manifests(plan, hosts, report.gpu_quotas or GpuQuotas())
-    steps, found = (
-        tuple(list_steps(plan, hosts, after)),
-        (*_findings(plan, report, demand, after, real), *findings.on_idle(idle)),
-    )
+    steps = tuple(list_steps(plan, hosts, after))
+    found = (*_findings(plan, report, demand, after, real), *findings.on_idle(idle))
     plan = accepted.added_to(plan.model_copy(update={"steps": steps, "findings": found}), asleep)
     return plan if real else _as_example(plan)
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from models.devices.catalog import Catalog
-from models.devices.shares import cards_held
+from models.devices.catalog import Catalog, cards_held
 from models.report import Recommendation, Report
 from models.reporting.coverage import was_just_stopped
 from models.sizes import ModelName

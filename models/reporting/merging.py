@@ -10,7 +10,7 @@ from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import merge_quotas
 from models.kube.nodes import BoundPod, Node
 from models.report import Period, Report
-from models.reporting.ordering import biggest_saving_first
+from models.reporting.priorities import biggest_saving_first
 
 # What the parts must agree on, and the fix where they do not.
 _SHARED = {

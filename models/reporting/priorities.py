@@ -100,3 +100,21 @@ def coming_stops(report: Report) -> list[Recommendation]:
     """Lists what `reclaim` has warned that it will stop, soonest first."""
     warned = (entry for entry in idle_entries(report) if entry.stop_at and entry.should_stop)
     return sorted(warned, key=attrgetter("stop_at"))
+
+
+def recoverable_gpu_hours(entry: Recommendation) -> float:
+    """Returns what stopping it if idle, or the better of the two models, would have freed in the window."""
+    saved = (outcome.gpu_hours_saved or 0 for outcome in entry.outcomes.values())
+    return max([entry.spend.gpu_hours_idle or 0, *saved])
+
+
+def biggest_saving_first(entries: Iterable[Recommendation]) -> tuple[Recommendation, ...]:
+    """Sorts the entries: those that regressed come first, and then the biggest savings."""
+
+    def rank(entry: Recommendation) -> tuple[object, ...]:
+        money = entry.outcome("cost").money_saved or 0
+        name = (entry.namespace, entry.name, entry.kind, entry.role or "", entry.container)
+        saving = -recoverable_gpu_hours(entry), -accepted_hours(entry), entry.current.gpu is None, -money
+        return not entry.has(FindingCode.REGRESSED), saving, name
+
+    return tuple(sorted(entries, key=rank))

@@ -7,7 +7,7 @@ from models.refusals import Code, Refusal
 from models.report import FlagValue, ScaleToZero
 from models.resize import flags
 from models.resize.edits import Edit, container_in, flag_key
-from models.runtimes.gpu_counts import setting_for_more_gpus
+from models.runtimes.parsing import setting_for_more_gpus
 from models.sizes import Gpu
 from models.values import Json, dig
 

@@ -117,10 +117,8 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
     moved = {workload for workload, _, _ in containers}
     for entry in report.recommendations if report else ():
         if (workload := WorkloadRef(*entry.key[:3])) in moved:
-            move, whole = (
-                containers.get((workload, entry.role, entry.container)),
-                from_entry(entry, plan.model),
-            )
+            move = containers.get((workload, entry.role, entry.container))
+            whole = from_entry(entry, plan.model)
             wanted = whole.wanted.model_copy(update={"gpu": move.wanted.gpu if move else whole.current.gpu})
             if move:
                 whole = replace(

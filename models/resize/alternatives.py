@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from models.findings import FindingCode
 from models.report import Alternative, FlagValue, Recommendation, ScaleToZero
-from models.runtimes.weights import WEIGHTS_ANNOTATION
+from models.runtimes.parsing import WEIGHTS_ANNOTATION
 from models.sizes import MODEL_NAMES, Size
 
 ACCEPTABLE = ("lower-reservation", "fewer-gpus", "scale-to-zero")
@@ -58,6 +58,6 @@ def why_not_taken(entry: Recommendation, option: Alternative) -> str | None:
     if option.type == "fewer-gpus":
         return None if option.gpu else "the report does not say how many"
     if option.flag is None:
-        weights = f"annotate the size of its weights as {WEIGHTS_ANNOTATION}, and " * (option.gpu is None)
+        weights = "" if option.gpu else f"annotate the size of its weights as {WEIGHTS_ANNOTATION}, and "
         return f"the report has no value to set; {weights}make a new report"
     return None

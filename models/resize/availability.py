@@ -17,7 +17,7 @@ from models.kube.owners import WorkloadKey
 from models.kube.placement import Placement
 from models.kube.pod_resources import Resources, kind_of, resources_of, scaled_sum
 from models.report import Recommendation
-from models.resize.claim_quotas import check_claims
+from models.resize.claims import check_claims
 from models.resize.pods import Pod
 from models.sizes import Gpu, ModelName, Resource, Size
 from models.values import Json

@@ -173,12 +173,12 @@ def value_of(kind: Kind, document: Json, edit: Edit) -> Any:
     return _get(document, block_path(container, edit.area), edit.key)
 
 
-def holds(kind: Kind, document: Json, edit: Edit) -> bool:
+def is_applied(kind: Kind, document: Json, edit: Edit) -> bool:
     """Whether the object has the value that the edit sets."""
     return edit.equivalent(value_of(kind, document, edit), edit.after)
 
 
-def make(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
+def apply_edits(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
     for edit in edits:
         if applies(kind, document, edit):
             set_value(document, _container_of(kind, document, edit), edit, edit.after)

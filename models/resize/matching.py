@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from models.findings import FindingCode
+from models.kube.job_identity import stems
 from models.kube.kinds import ContainerRef, Kind, kind_id, kind_id_of
 from models.kube.owners import DEFAULT_CONTAINER, DEFAULT_NAMESPACE
-from models.kube.run_names import stems
 from models.report import Recommendation, Report
 from models.resize.advice import ContainerResize
 from models.values import Json, dig

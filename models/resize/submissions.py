@@ -10,7 +10,7 @@ from models.kube.harm import harm_in_state
 from models.kube.kinds import ContainerRef, Kind
 from models.kube.objects import has_failed, is_finished
 from models.kube.opt_outs import annotation_text
-from models.resize.edits import Edit, holds
+from models.resize.edits import Edit, is_applied
 from models.values import Json, Value, dig, put
 
 RESIZED_ANNOTATION = "gpu-rightsizer/resized"
@@ -44,7 +44,7 @@ def record_of(kind: Kind, document: Json) -> ResizeRecord | None:
     except ValidationError:
         return None
     sizes = (edit for edit in record.edits if edit.area in ("requests", "limits") and edit.after is not None)
-    return record if any(holds(kind, document, edit) for edit in sizes) else None
+    return record if any(is_applied(kind, document, edit) for edit in sizes) else None
 
 
 def write_record(kind: Kind, document: Json, record: ResizeRecord) -> None:

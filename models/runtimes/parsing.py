@@ -1,4 +1,4 @@
-"""Finds a runtime's settings in what a container runs, and says where each value is spelt.
+"""Finds a runtime's settings in what a container runs or is annotated with, and where each is spelt.
 
 Arguments and variables can hold secrets, so a result holds only names from the runtime's own description,
 numbers and positions. It never holds the container's text.
@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from models.quantities import GIB, MIB
 from models.runtimes.catalog import Runtime, Setting
 from models.usage.workloads import ContainerCommand
+from models.values import Json, dig
 
 _VALUE = re.compile(r"""['"]?([^\s'";&|\\]*)""")
 _REFERENCE = re.compile(r"\$(?:\((\w+)\)|\{(\w+)\}|(\w+))")
@@ -22,6 +23,15 @@ _SCALES = {None: 1, "bytes": 1, "MiB": MIB, "GiB": GIB, "percent": 0.01}
 _BYTES, _SHARE = (MIB, 64 * 1024 * GIB), (0.01, 1)
 _PLAUSIBLE = {"memory": _BYTES, "gpu-memory": _BYTES, "memory-share": _SHARE, "gpu-memory-share": _SHARE}
 _PLAUSIBLE |= {"cpu": (0, 4096), "count": (1, 10**9)}
+_GPU_COUNTS = re.compile(
+    r"(?<![\w-])(?:--?)?(nproc[-_]?per[-_]?node|pet_nproc_per_node|tensor[-_]parallel[-_]size|tp|tp[-_]size"
+    r"|num[-_](?:gpus|shard|processes))[= ]+['\"]?(\d{1,4})\b",
+    re.IGNORECASE,
+)
+_GPU_INDEXES = re.compile(r"(CUDA_VISIBLE_DEVICES=|cuda:)['\"]?((?:\d{1,3},){0,64}\d{1,3})\b")
+WEIGHTS_ANNOTATION = "gpu-rightsizer/model-weights"
+
+_SIZE = re.compile(r"(\d{1,7}(?:\.\d{1,9})?) ?([MGT])(i?)B?", re.IGNORECASE | re.ASCII)
 
 
 class Location(NamedTuple):
@@ -171,3 +181,29 @@ def _parse(setting: Setting, text: str) -> float | None:
         value = None
     low, high = _PLAUSIBLE[setting.sets]
     return value if value is not None and low <= value <= high else None
+
+
+def setting_for_more_gpus(command: ContainerCommand, count: int) -> str | None:
+    """Returns the name of a setting that counts on more than `count` GPUs, if there is one."""
+    variables = (f"{name}={value}" for name, value in command.environment.items())
+    of_owner = f"nprocPerNode={command.owner_fields.get('nprocPerNode')}"
+    text = " ".join((*command.arguments, *variables, of_owner))
+    counts = [(name, int(number)) for name, number in _GPU_COUNTS.findall(text)]
+    for name, indexes in _GPU_INDEXES.findall(text):
+        counts.append((name.replace(":", ":N").rstrip("="), max(map(int, indexes.split(","))) + 1))
+    return next((name for name, needed in counts if needed > count), None)
+
+
+def stated_weights(documents: Iterable[Json | None]) -> str | None:
+    """Returns the annotation's text from the first of the documents that has it."""
+    texts = (dig(document, "metadata", "annotations", WEIGHTS_ANNOTATION) for document in documents)
+    return next((str(text) for text in texts if text is not None), None)
+
+
+def weights_mib(text: str) -> float | None:
+    """Reads `15Gi`, or `14.99 GiB` as vLLM logs it. None for zero, and for a number without a unit.
+
+    vLLM long wrote GB for GiB, so both are read as GiB, which is the larger and safer reading.
+    """
+    match = _SIZE.fullmatch(text.strip())
+    return match and (float(match[1]) * 1024.0 ** ("MGT".index(match[2].upper()) + 2) / MIB or None)

@@ -14,8 +14,8 @@ from models.sizing.evidence import ENOUGH_SECONDS
 from models.sizing.gpu.load import card_use
 from models.sizing.statistics import percentile, ranked
 from models.sizing.timeline import Timeline, bucket_end, timeline_of
-from models.sizing.wording import duration, resource_name
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage, Window
+from models.wording import duration, resource_name
 
 _SIGNIFICANT_RATIO = 1.25  # less than this is within the headroom
 _FEWEST_BUCKETS = 4

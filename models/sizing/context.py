@@ -6,8 +6,7 @@ from models.findings import Finding, FindingCode
 from models.report import Alternative, Outcome, Step
 from models.runtimes.parsing import DetectedRuntime
 from models.sizes import ModelName, Resource
-from models.sizing.options import Options
-from models.sizing.policy import Policies
+from models.sizing.policy import Options, Policies
 from models.sizing.timeline import Timeline
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload

@@ -1,4 +1,4 @@
-"""CPU: a percentile for the request. A limit is never added, removed or lowered, only raised.
+"""Sizes CPU by a percentile, and finds a limit that holds a container back. A limit is only ever raised.
 
 The request is what costs money. A limit costs nothing, and a lower one throttles bursts that are far
 shorter than any scrape; yet a quota or a LimitRange may demand one, so it cannot be dropped either.
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from models.findings import FindingCode
 from models.quantities import format_cores
@@ -17,11 +18,10 @@ from models.sizing.context import SizingContext
 from models.sizing.evidence import is_measured
 from models.sizing.gpu.load import ACTIVE
 from models.sizing.policy import Policy
-from models.sizing.rounding import round_cores
-from models.sizing.statistics import average, percentile, ranked
-from models.sizing.sums import Sum, larger
+from models.sizing.statistics import average, highest, known, percentile, ranked
+from models.sizing.sums import Sum, larger, round_cores
 from models.sizing.timeline import Timeline
-from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Metric, Usage
 
 _MILLICORE = 0.001  # below this a service is idle
 _WAITING = 0.05  # of its busiest 15 minutes: a notebook or a job below this is waiting, not working
@@ -29,6 +29,10 @@ _ROUNDING_SLACK = 0.01  # with no headroom asked for, the last percent is not wo
 _RECENT_BUCKETS = 3 * DAY_SECONDS // BUCKET_SECONDS  # reaches back over a weekend
 _SMALL_SHARE, _SMALL_CORES = 0.1, 0.025  # a change within either is not worth a restart
 _ALREADY_RAISED = 1.1  # a limit this far above the one that was hit has been raised since
+_THROTTLED = 0.25  # of CFS periods, where the usual Kubernetes alert fires
+_AT_LIMIT = 0.95
+_OFTEN = 0.25  # of running time; less is a start-up or a nightly task
+_BUSY_GPU = 0.7  # a GPU as active as this is being fed
 
 
 class Cpu(NamedTuple):
@@ -149,3 +153,44 @@ def _above_throttling_limit(context: SizingContext, model: ModelName, size: Cpu,
     cause = f"Demand is hidden behind the limit of {format_cores(hit_limit)}"
     context.add_step("cpu", f"{cause}, so the request goes to {format_cores(request or 0)}{limited}.", model)
     return Cpu(request, limit)
+
+
+def throttled_buckets(usage: Usage, limit: float | None) -> NDArray[np.bool_]:
+    held = usage.get(Metric.CPU_THROTTLED) >= _THROTTLED
+    if limit:  # use well above the limit is from before that limit was set
+        cores = usage.get(Metric.CPU_MEAN)
+        held |= (cores >= limit * _AT_LIMIT) & (cores <= limit / _AT_LIMIT)
+    return held
+
+
+def find_throttling(context: SizingContext) -> float | None:
+    """Returns the CPU limit that was hit. It is the one then in force, so raising it settles the matter."""
+    timeline = context.history("cpu")
+    usage = timeline.container
+    hit, hit_limit = np.zeros(usage.length, dtype=bool), 0.0
+    for pod in timeline.pods:
+        limit = (pod.size or context.workload.current).cpu_limit_cores
+        if not limit and Metric.CPU_THROTTLED not in pod.usage.series:
+            continue
+        cores = pod.usage.get(Metric.CPU_MEAN)
+        held = throttled_buckets(pod.usage, limit)
+        if held.any():
+            offset = pod.usage.first_bucket - usage.first_bucket
+            hit[offset : offset + len(held)] |= held
+            hit_limit = max(hit_limit, limit or highest(cores[held]) or 0)
+    if not hit_limit:
+        return None
+    share = int(hit.sum()) / max(int((timeline.running > 0).sum()), 1)
+    if share < _OFTEN:
+        return None
+    seen = (
+        f"A CPU limit of {format_cores(hit_limit)} held it back for {min(share, 1):.0%} of its running time"
+    )
+    gpu = known(timeline.busy[hit])
+    if context.workload.current.gpu and len(gpu) and gpu.mean() < _BUSY_GPU:
+        advice = "Give it more CPU first, then measure the GPU again."
+        message = f"{seen}, while the GPU was {gpu.mean():.0%} active. {advice}"
+        context.add_finding(FindingCode.CPU_STARVED, message, "gpu", "cpu")
+    else:
+        context.add_finding(FindingCode.CPU_THROTTLED, f"{seen}, so it wants more than was measured.", "cpu")
+    return hit_limit

@@ -8,7 +8,7 @@ import numpy as np
 from models.report import Observed, Recommendation, Run
 from models.sizing.failures import waiting_seconds
 from models.sizing.job_runs import finished_runs, identity_of
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.sizing.statistics import highest, weighted_sum
 from models.sizing.timeline import Timeline, activity, bucket_end, card_of
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window

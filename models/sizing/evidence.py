@@ -14,8 +14,8 @@ from models.sizing.gpu.load import CONTEXT_MIB
 from models.sizing.policy import Policy
 from models.sizing.statistics import block_peaks, highest, percentile, ranked, total
 from models.sizing.timeline import Timeline
-from models.sizing.wording import counted, duration, resource_name
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric, Usage
+from models.wording import counted, duration, resource_name
 
 ENOUGH_SECONDS = HOUR_SECONDS
 WELL_COVERED = 0.9

@@ -13,9 +13,9 @@ from models.quantities import GIB, MIB, describe_bytes
 from models.sizing.context import ALL_RESOURCES, SizingContext
 from models.sizing.statistics import highest, total
 from models.sizing.timeline import bucket_end
-from models.sizing.wording import counted, duration
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.workloads import PodUsage
+from models.wording import counted, duration
 
 _DAY_BUCKETS = DAY_SECONDS // BUCKET_SECONDS
 _LOOP_RESTARTS = 3

@@ -9,8 +9,8 @@ from models.findings import FindingCode
 from models.quantities import MIB, describe_bytes
 from models.sizing.context import SizingContext
 from models.sizing.statistics import highest, percentile, ranked
-from models.sizing.wording import duration
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric
+from models.wording import duration
 
 _PARTS = 4
 _RECENT_BUCKETS = 2 * DAY_SECONDS // BUCKET_SECONDS  # in four parts, a daily cycle does not rise throughout

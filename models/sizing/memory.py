@@ -18,10 +18,9 @@ from models.sizing.failures import OomKill
 from models.sizing.growth import find_growth
 from models.sizing.job_runs import NEXT_RUN_CUSHION_MIB, NEXT_RUN_HEADROOM
 from models.sizing.policy import Policy
-from models.sizing.rounding import round_bytes
 from models.sizing.runtime_settings import memory_floor
 from models.sizing.statistics import percentile, ranked
-from models.sizing.sums import Sum, larger
+from models.sizing.sums import Sum, larger, round_bytes
 from models.usage.buckets import Metric
 
 _LEAST_CUSHION_MIB = 32  # a shell, a probe or a log rotation

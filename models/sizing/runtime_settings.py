@@ -14,9 +14,8 @@ from models.runtimes.catalog import Setting
 from models.runtimes.parsing import DetectedRuntime, SettingValue
 from models.sizes import Resource
 from models.sizing.context import SizingContext
-from models.sizing.rounding import round_bytes, round_cores
-from models.sizing.sums import Sum
-from models.sizing.wording import counted, resource_name
+from models.sizing.sums import Sum, round_bytes, round_cores
+from models.wording import counted, resource_name
 
 _LEAST_OVERHEAD_MIB = 128  # a small heap still needs its runtime
 _USUAL_SHARE = 0.75  # of the limit: what is commonly given to a heap

@@ -1,9 +1,14 @@
-"""A need as a sum of named terms. The rule takes the total and `explain` prints the terms: they agree."""
+"""Adds a need up from named terms, which `explain` prints, and rounds it to what a person would type."""
 
+import math
 from typing import Literal
+
+from models.quantities import MIB
 
 Unit = Literal["MiB", "cores", "%"]
 _DECIMALS: dict[Unit, int] = {"MiB": 0, "cores": 3, "%": 1}
+SMALLEST_CORES = 0.01
+_CORE_STEPS = ((0.1, 5), (1, 10), (10, 100), (math.inf, 500))  # up to so many cores: millicores
 
 
 class Sum:
@@ -29,3 +34,21 @@ class Sum:
 
 def larger(first: Sum, second: Sum) -> Sum:
     return first if first.total >= second.total else second
+
+
+def round_cores(cores: float, whole: bool = False) -> float:
+    """Rounds up to an amount such as 15m, 370m, 2.3 or 12.5."""
+    cores = max(cores, SMALLEST_CORES)
+    step = 1000 if whole else next(step for top, step in _CORE_STEPS if cores <= top)
+    return _steps(cores * 1000, step) * step / 1000
+
+
+def round_bytes(size_bytes: float) -> int:
+    """Rounds up in sixteen steps between powers of two (72Mi, 608Mi, 17Gi), or above 32Gi to whole Gi."""
+    mib = max(size_bytes / MIB, 1)
+    step = min(max((1 << int(math.log2(mib))) // 16, 8), 1024)
+    return _steps(mib, step) * step * MIB
+
+
+def _steps(amount: float, step: int) -> int:
+    return math.ceil(round(amount / step, 6))  # 1.1 x 1000 must not become 1,200 through float noise

@@ -4,21 +4,20 @@ from models.findings import FindingCode
 from models.report import TERM_DAYS, Recommendation, Term, TermSizes
 from models.runtimes.parsing import detect_runtimes
 from models.sizes import MODEL_NAMES, Size
-from models.sizing import changes, evidence, failures, runtime_settings, throttling
+from models.sizing import changes, evidence, failures, runtime_settings
 from models.sizing.context import ALL_RESOURCES, SizingContext
-from models.sizing.cpu import size_cpu
+from models.sizing.cpu import find_throttling, size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
 from models.sizing.gpu.idleness import is_gpu_silent, stop_command
 from models.sizing.gpu.model_servers import is_model_server, offer_scale_to_zero
 from models.sizing.memory import size_memory
-from models.sizing.options import Options
-from models.sizing.policy import policies_of
+from models.sizing.policy import Options, policies_of
 from models.sizing.timeline import Timeline, timeline_of
-from models.sizing.wording import resource_name
 from models.usage.buckets import DAY_SECONDS
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
+from models.wording import resource_name
 
 
 def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> Recommendation:
@@ -87,7 +86,7 @@ def _decide(context: SizingContext) -> TermSizes:
         failures.find_waiting_gpu(context)
     _note_autoscalers(context)
     runtime_settings.find_unreadable(context)
-    hit_limit = throttling.find_throttling(context) if enough else None
+    hit_limit = find_throttling(context) if enough else None
     gpu = size_gpu(context, enough)
     cpu = size_cpu(context, enough, hit_limit)
     memory = size_memory(context, enough, kill)

@@ -12,6 +12,8 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from models.values import Value
+
 BUCKET_SECONDS = 900
 HOUR_SECONDS = 3600
 DAY_SECONDS = 86400
@@ -172,3 +174,10 @@ def summed(parts: Iterable[Usage], metric: Metric) -> Usage:
     for part in filled:
         total[part.first_bucket - first :][: part.length] += np.fmax(part.get(metric), 0)
     return Usage(first, {metric: total})
+
+
+class Reading(Value):
+    """The current reading from metrics.k8s.io, for the busiest replica."""
+
+    cpu_cores: float
+    memory_bytes: int

@@ -13,9 +13,8 @@ from models.kube.placement import Placement
 from models.kube.pod_resources import Amounts, Resources
 from models.kube.waking import Waker
 from models.size_changes import ChangedBy
-from models.sizes import Resource, Size
-from models.usage.buckets import Usage
-from models.usage.readings import Reading
+from models.sizes import Gpu, Resource, Size
+from models.usage.buckets import Reading, Usage
 
 
 @dataclass(frozen=True)
@@ -120,3 +119,18 @@ class Workload:
     recorded_changes: tuple[RecordedChange, ...] = ()  # oldest first
     reading: Reading | None = None
     findings: tuple[Finding, ...] = ()  # from collection; carried into the report
+
+
+def gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
+    """Works out a past pod's GPU, as its request shows neither sharing nor, under `single`, the slice."""
+    if asked and asked.is_claim and asked.share and asked.share.fraction:
+        return asked
+    if asked is None and now and now.is_claim:  # kube-state-metrics does not show a claim
+        asked = now.model_copy(update={"profile": None})
+    if asked is None or now is None:
+        return asked or (now if now and (now.share or pod.devices) else None)
+    same = asked.resource == now.resource
+    profile = pod.devices[0].device.profile if pod.devices else now.profile if same else None
+    stated = asked.share is not None and asked.share.by != "time-slicing"
+    share = now.share if same and not stated else asked.share
+    return asked.model_copy(update={"profile": asked.profile or profile, "share": share})

@@ -1,1 +1,1 @@
-"""The only code that writes to a cluster: the engine that takes the steps which `models.actions` decides on."""
+"""The engine, which takes the steps that `models.actions` decides on. No other code changes a workload."""

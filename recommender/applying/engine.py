@@ -52,7 +52,7 @@ class Engine:
     _begun: Counter[Start] = field(default_factory=Counter)
 
     def settle(self, tasks: Iterable[Task]) -> None:
-        """Repeats passes over the tasks until each has ended, or waits for what this run cannot bring about."""
+        """Repeats passes over the tasks until each has ended, or waits for something beyond this run."""
         waiting = due = [_Progress(task) for task in tasks if not self._has_dealt_with(task.subject)]
         pause, moved_at = _FIRST_PAUSE_SECONDS, self.clock.now()
         while due:
@@ -71,7 +71,7 @@ class Engine:
                 pause = min(pause * 1.3, _LONGEST_PAUSE_SECONDS)
 
     def _one_pass(self, due: Sequence[_Progress]) -> bool:
-        """Takes at most one step of each task, those under way first. Returns whether anything has changed."""
+        """Takes at most one step of each task, those under way first, and tells if anything changed."""
         self._observe()
         ordered = sorted(due, key=lambda each: not (each.step and each.step.is_under_way))
         return sum(self._advance(each) for each in ordered if not self._is_still_over_budget(each)) > 0
@@ -181,7 +181,7 @@ class Engine:
 
 
 def _must_be_seen_through(progress: _Progress) -> bool:
-    """Tells whether even a run with --no-wait stays for it: it has writes to come, or has not had its turn."""
+    """Tells whether even --no-wait stays for the task: it has writes to come, or has not had its turn."""
     step = progress.step
     return step is None or step.more_writes or step.clears_the_way or step.held_by is not None
 

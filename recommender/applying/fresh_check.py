@@ -15,8 +15,8 @@ from collectors.cluster import read_view
 from collectors.kube.client import KubeClient
 from collectors.kube.groups import Groups
 from collectors.prometheus.client import Prometheus
+from collectors.prometheus.dcgm import reporting_gpus
 from collectors.prometheus.namespace import measure
-from collectors.prometheus.reporting_gpus import reporting_gpus
 from models.actions.stop_idle import WITHOUT_GPU, Candidate
 from models.errors import RightsizerError
 from models.kube.admission import Constraints
@@ -48,19 +48,17 @@ class _Reading:
 
 
 class FreshCheck:
-    """Reads a namespace's latest metrics. A store would not do: these are newer than anything that it keeps."""
+    """Reads a namespace's latest metrics. They are newer than anything that a store keeps."""
 
     def __init__(self, client: KubeClient, settings: Settings, clock: Clock) -> None:
-        self._client, self._settings, self._options, self._clock = (
-            client,
-            settings,
-            options_of(settings),
-            clock,
-        )
+        self._client = client
+        self._settings = settings
+        self._options = options_of(settings)
+        self._clock = clock
         self._last: _Reading | None = None
 
     def objection(self, candidate: Candidate, idle_limit: timedelta, warned_at: datetime) -> Refusal | None:
-        """Says why it must not be stopped. It may only if every GPU was watched, and idle, since the warning."""
+        """Says why it must not be stopped. Every GPU must have been watched, and idle, since the warning."""
         since, limit = warned_at.timestamp(), max(idle_limit.total_seconds(), IDLE_SECONDS)
         reading = self._read(
             candidate.namespace, min(since, self._clock.now().timestamp()) - limit - HOUR_SECONDS

@@ -76,7 +76,7 @@ class Outcomes(Value):
 
 
 class Printer:
-    """Prints each step that is taken at once, so that it survives a kill. Refusals come last: one may pass."""
+    """Prints each step as it is taken, in case of a kill. Refusals come last, since one may yet pass."""
 
     def __init__(self, *, dry_run: bool, as_json: bool) -> None:
         self._dry_run, self._as_json = dry_run, as_json
@@ -138,7 +138,7 @@ class Printer:
         of_plan = subject.kind == "Node" or subject.action == "quota"
         if (self._dry_run and of_plan) or (subject.action, why.code) == ("undo", Code.OPEN_QUOTAS):
             return False
-        # What needs the room of a node that waits, or that is left for the next run, is left for that run too.
+        # What needs the room of a node that is left for a later run is left for that run too.
         excused = why.code in _NEEDS_ROOM and (subject.kind == "Node" or why.code != Code.OVER_LIMIT)
         return subject in required and not (excused and any(map(_is_node_for_later, steps)))
 
@@ -183,7 +183,7 @@ class Printer:
         return "refused"
 
     def _show(self, step: Step, *lines: str) -> None:
-        """Prints, under the step's title, its diff, its notes and these lines, less what has been said of it."""
+        """Prints the step's diff, its notes and these lines under its title, less what was said before."""
         every = (*step.diff, *(f"Note: {note}" for note in step.notes), *filter(None, lines))
         new = [line for line in every if (step.subject, line) not in self._said]
         self._said.update((step.subject, line) for line in new)

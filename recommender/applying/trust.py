@@ -23,7 +23,7 @@ class Stale(RightsizerError):
 
 
 def require_whole(document: Report | Plan, *, dry_run: bool, allowed: bool) -> None:
-    """Refuses a file that a script has cut down to its sizes, unless it is only shown or the user allows it."""
+    """Refuses a file that a script has cut down to its sizes, except in a dry run or with the flag."""
     what = type(document).__name__.lower()
     entries = document.moves if isinstance(document, Plan) else document.recommendations
     gaps = []

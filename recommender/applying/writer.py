@@ -57,7 +57,7 @@ class Writer(KubeClient):
             return None
 
     def evict(self, pod: Json) -> bool:
-        """Asks for the pod to be evicted. It returns False if it has gone, or a disruption budget forbids it."""
+        """Asks for the pod to be evicted. Returns False if it has gone or a disruption budget forbids it."""
         namespace, name, uid = (pod["metadata"][key] for key in ("namespace", "name", "uid"))
         eviction = {
             "apiVersion": "policy/v1",
@@ -74,7 +74,7 @@ class Writer(KubeClient):
         return True
 
     def delete(self, path: str) -> None:
-        """Deletes an object. The only ones that are ever deleted are the ConfigMaps that `apply --plan` made."""
+        """Deletes an object. Only the ConfigMaps that `apply --plan` made are ever deleted."""
         self._write("DELETE", path, None)
 
     def _write(self, method: str, path: str, body: Any) -> Json:

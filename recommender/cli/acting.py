@@ -1,4 +1,4 @@
-"""What `apply`, `reclaim` and `undo` share: their common flags, and the run of the engine that those describe."""
+"""What `apply`, `reclaim` and `undo` share: their common flags, and one run of the engine."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -72,7 +72,7 @@ class Run:
         self.engine.view = self.view.at(CLOCK.now(), tracked=survey(self.view, namespaces))
 
     def left_open(self, action: Action, namespaces: Iterable[str], but: Sequence[Task]) -> list[Task]:
-        """Makes a task for each such change that an earlier run left open, and none of these tasks takes up."""
+        """Makes a task for each such change that an earlier run left open and no task of `but` takes up."""
         taken, scope = {task.subject for task in but}, set(namespaces)
         found = (workload for workload, work in open_work(self.view) if work.action == action)
         tasks = (

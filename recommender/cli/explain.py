@@ -9,7 +9,7 @@ from pathlib import Path
 from models.costs.totals import totals_of
 from models.errors import RightsizerError, UsageError
 from models.report import NamespaceSummary, Recommendation, Report
-from models.sizing.wording import listed
+from models.wording import listed
 from recommender import pipeline
 from recommender.cli.flags import CommandFlags, flag, positional
 from recommender.cli.saved_reports import load_report

@@ -15,9 +15,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from models.durations import parse_duration
 from models.errors import UsageError
 from recommender.configuration import CONFIG_VARIABLE
-from recommender.settings import Metavar, Settings, parse_duration
+from recommender.settings import Metavar, Settings
 
 
 def flag(about: str, default: Any = None, **options: Any) -> Any:

@@ -10,8 +10,7 @@ from recommender.cli.flags import CommandFlags, positional
 from recommender.cli.saved_reports import load_report
 from recommender.formats.render import render
 from recommender.settings import Settings
-from recommender.store.persistence import save_result
-from recommender.store.shard_runs import ShardRuns
+from recommender.store.persistence import ShardRuns, save_result
 
 USAGE = "%(prog)s [REPORT ...] [options]"
 GROUPS = ("store",)

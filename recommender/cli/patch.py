@@ -10,8 +10,8 @@ from collectors.text_files import read_bytes
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError, UsageError
 from models.kube.kinds import load_kinds
-from models.sizing.wording import counted
 from models.values import dig
+from models.wording import counted
 from recommender.cli.flags import CommandFlags, accepted_changes, flag
 from recommender.cli.saved_reports import load_report
 from recommender.patching.choosing import entries_like

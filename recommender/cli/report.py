@@ -18,7 +18,7 @@ def run(_: CommandFlags, settings: Settings) -> int:
     report = pipeline.run(settings, datetime.now(UTC))
     sys.stdout.write(render(report, settings.output, sys.stdout.encoding))
     if settings.output == "table" and (settings.target_gpu or settings.min_history):
-        from recommender.formats.resources_block import titled_blocks
+        from recommender.formats.entry_rows import titled_blocks
 
         sized = (entry for entry in report.recommendations if not entry.has(FindingCode.TOO_LITTLE_DATA))
         print(*titled_blocks(sized), sep="\n")

@@ -16,8 +16,8 @@ from recommender.sources.connections import open_kube
 from recommender.webhook.cluster import ClusterCache
 from recommender.webhook.decisions import Decider
 from recommender.webhook.reports import Reports
+from recommender.webhook.routes import serve
 from recommender.webhook.runs import RunLog
-from recommender.webhook.service import serve
 
 GROUPS = ("store", "kubernetes")
 OUTPUTS = ()

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from models.backtest.results import RULE_TITLES, Backtest, Rule
 from models.kube.job_identity import ENOUGH_RUNS
 from models.sizes import MODEL_NAMES
-from models.sizing.wording import counted, listed
+from models.wording import counted, listed
 from recommender.formats.blocks import Block, Section, Table, to_markdown, to_terminal
 from recommender.formats.csv_rows import Cell, write_csv
-from recommender.formats.layout import Page
 from recommender.formats.render import render_value
+from recommender.formats.terminal import Page
 
 _WIDTH = 80
 _MOST_OVERRUNS_NAMED = 10

@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from recommender.formats.layout import Page
-from recommender.formats.terminal import printable
+from recommender.formats.terminal import Page, printable
 
 # Markup, then what would become a link, an emoji or a list: `https:`, `www.`, `:smile:`, a leading `-`.
 _ACTIVE = re.compile(r"[\\`*_\[\]|~$#@{}]|:(?=\S)(?![0-9]{2})|(?<=www)\.|^[-+=]", re.IGNORECASE)

@@ -7,16 +7,18 @@ from models.report import TERM_DAYS, Recommendation, Report
 from models.sizes import MODEL_NAMES, ModelName
 from recommender.formats import summaries, words
 from recommender.formats.blocks import Code, Item, Section, Table, to_terminal
-from recommender.formats.entry_rows import LABELS, facts, resource_rows, used_bytes, used_cores
-from recommender.formats.layout import Page
-from recommender.formats.resources_block import resources_block
+from recommender.formats.entry_rows import (
+    LABELS,
+    facts,
+    resource_rows,
+    resources_block,
+    used_bytes,
+    used_cores,
+)
+from recommender.formats.terminal import Page
 
 _BY_MODEL = ("", "Cost", "Performance")
 _LATEST = "latest {} (metrics.k8s.io)"
-
-
-def explain(report: Report, entry: Recommendation) -> str:
-    return explain_all(report, [entry])
 
 
 def explain_all(report: Report, entries: Sequence[Recommendation], encoding: str = "utf-8") -> str:

@@ -22,10 +22,8 @@ STYLESHEET = Markup(resources.files(__package__).joinpath("html_templates/parts.
 
 
 def render_html(report: Report) -> str:
-    catalog, entries = (
-        load_catalog(),
-        priorities.most_recoverable_first(report.recommendations, "performance"),
-    )
+    catalog = load_catalog()
+    entries = priorities.most_recoverable_first(report.recommendations, "performance")
     addresses = {entry.key: f"#entry-{number}" for number, entry in enumerate(entries[:MOST_DETAILED], 1)}
     return render_file(
         "report.jinja",

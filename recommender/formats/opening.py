@@ -10,6 +10,7 @@ from models.report import Recommendation, Report
 from models.reporting.cards import Cards, accepted_hours, count_cards
 from models.reporting.priorities import at_risk, gain_of, has_ended, risk_of
 from models.sizes import Gpu, ModelName
+from models.wording import moment
 from recommender.formats import status_words, words
 from recommender.formats.blocks import Item, Prose, Section, Strong
 
@@ -92,7 +93,7 @@ def _step(entry: Recommendation, report: Report) -> Item:
     gain = f"{words.hours(hours)} GPU-hours" if hours else words.money(money, report.prices)
     advised, availability = entry.size(_MODEL), entry.outcome(_MODEL).availability
     if entry.stop_at:  # a command to stop it now would cut short the time that its owner was given
-        what = f"warned; `reclaim` stops it after {words.moment(entry.stop_at)} UTC"
+        what = f"warned; `reclaim` stops it after {moment(entry.stop_at)} UTC"
         command = explain_command(entry, report)
     elif entry.should_stop:
         what, command = "stop it if its owner agrees", entry.stop_command or explain_command(entry, report)

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from models.devices.catalog import Catalog
 from models.plan import Card, IdleWorkload, Move, NodePlan, Plan, describe_devices, devices_of
-from models.sizing.wording import listed
+from models.wording import listed
 from recommender.formats import words
 from recommender.formats.blocks import Block, Code, Item, Section, to_terminal
-from recommender.formats.layout import Page
-from recommender.formats.terminal import printable
+from recommender.formats.terminal import Page, printable
 from recommender.formats.yaml_text import to_yaml
 
 _CARD_WIDTH = 70  # seven compute slices of ten columns

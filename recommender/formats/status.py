@@ -3,8 +3,8 @@
 from models.followup.status import ChangeStatus, Status
 from recommender.formats import status_words, words
 from recommender.formats.blocks import Item, Section, Strong, Table, to_markdown, to_terminal
-from recommender.formats.layout import Page
 from recommender.formats.render import render_value
+from recommender.formats.terminal import Page
 
 
 def render_status(status: Status, output: str, encoding: str | None = None) -> str:

@@ -4,11 +4,12 @@ from models.followup.amounts import differing
 from models.followup.status import ChangeStatus, RealSaving, Status
 from models.size_changes import WAITS_FOR_A_POD, SizeChange
 from models.sizes import Resource, Size
+from models.wording import moment
 from recommender.formats import words
 from recommender.formats.blocks import Table
 
 TITLE = "What came of each change of size"
-NO_CHANGES = "No size changed in this window."
+NO_CHANGES = "The report shows no change of size in this window."
 SYNTHETIC = "Synthetic data: this is the built-in demo cluster, and nothing here was measured."
 METHOD = (
     "Savings are against each workload's first size in the window, net of what grew, of added replicas, "
@@ -23,7 +24,7 @@ def verdict(change: ChangeStatus) -> str:
 
 
 def when(change: ChangeStatus) -> str:
-    return f"{words.moment(change.at)} UTC, {_BY[change.by]}"
+    return f"{moment(change.at)} UTC, {_BY[change.by]}"
 
 
 def moves(change: ChangeStatus) -> list[tuple[str, str]]:

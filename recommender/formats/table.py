@@ -6,14 +6,20 @@ from itertools import groupby, zip_longest
 
 from models.findings import FindingCode
 from models.report import Recommendation, Report
-from models.reporting.ordering import recoverable_gpu_hours
+from models.reporting.priorities import recoverable_gpu_hours
 from models.sizes import ModelName
 from recommender.formats import summaries, words
 from recommender.formats.blocks import Block, Code, Item, Section, Table, to_markdown, to_terminal
-from recommender.formats.entry_rows import KEPT, facts, needs_reading, resource_rows, saving_lines
-from recommender.formats.layout import Page
+from recommender.formats.entry_rows import (
+    KEPT,
+    facts,
+    needs_reading,
+    resource_rows,
+    saving_lines,
+    titled_blocks,
+)
 from recommender.formats.opening import explain_command, opening_of
-from recommender.formats.resources_block import titled_blocks
+from recommender.formats.terminal import Page
 
 _HEADER = ("", "PEAK USE", "LATEST", "NOW", "COST", "PERFORMANCE", "SAVES")
 _MARKDOWN_HEADER = ("Namespace", "Workload", "Peak use", "Now", "Cost", "Performance", "Saves", "Findings")

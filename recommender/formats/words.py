@@ -1,14 +1,13 @@
 """Short text for sizes, hours and money. Every format and the dashboard use it, so that they agree."""
 
-from models.wording import length, moment
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from models.followup.status import ChangeStatus
 from models.quantities import MIB, describe_bytes, format_bytes, format_cores
 from models.report import Period, Prices, Recommendation, Slowdown
 from models.sizes import Gpu, Size
-from models.sizing.wording import counted as counted
+from models.wording import counted as counted
+from models.wording import length, moment
 
 UNKNOWN = "unknown"
 UNSET = "unset"

@@ -12,9 +12,9 @@ from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
 from models.quantities import GIB
 from models.report import Recommendation, Report
 from models.reporting.priorities import gain_of, has_ended, risk_of
+from models.wording import moment
 from recommender.formats import summaries, words
-from recommender.formats.entry_rows import needs_reading, resource_rows
-from recommender.formats.resources_block import resources_block
+from recommender.formats.entry_rows import needs_reading, resource_rows, resources_block
 from recommender.formats.terminal import printable
 from recommender.store.sent_notices import notice_key, stop_key
 
@@ -107,7 +107,7 @@ def _notices(entries: Sequence[Recommendation]) -> Iterator[Notice]:
 def _stop(entry: Recommendation, stop_at: datetime) -> Notice:
     texts = [
         *_said(entry, FindingCode.GPU_IDLE),
-        f"It will be stopped, no sooner than {words.moment(stop_at)} UTC, unless it does GPU work.",
+        f"It will be stopped, no sooner than {moment(stop_at)} UTC, unless it does GPU work.",
         "Nothing is deleted, but unsaved state is lost.",
     ]
     return Notice(stop_key(entry.namespace, entry.kind, entry.name, stop_at), _lines(entry, texts))

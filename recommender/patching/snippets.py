@@ -10,7 +10,7 @@ from models.kube.kinds import ContainerRef, Kind, Path, Template, find_kind
 from models.kube.nodes import Node
 from models.report import Recommendation
 from models.resize.advice import ContainerResize, from_entry
-from models.resize.edits import block_path, edits_for, make
+from models.resize.edits import apply_edits, block_path, edits_for
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
@@ -56,7 +56,7 @@ def _workload_patch(
     kind, template = _template_for(entry, kinds)
     present = {"kind": entry.kind, **_skeleton(template, entry)}
     selector = entry.placement.node_selector
-    make(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
+    apply_edits(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
     container = _container(kind, present, entry)
     if entry.claim and entry.claim.template and container.pod:
         present.setdefault("metadata", {}).update(name=entry.name, namespace=entry.namespace)
@@ -69,7 +69,7 @@ def _workload_patch(
     resizer = Resizer(catalog or load_catalog(), nodes, FOR_MANIFESTS)
     resize = resizer.resize(present, container, replace(advice, flag=None))
     values: dict[Path, Any] = {}
-    make(kind, after := copy.deepcopy(present), resize.edits)
+    apply_edits(kind, after := copy.deepcopy(present), resize.edits)
     for edit in resize.edits:
         block = block_path(container, edit.area)
         place: Path = (*block, edit.key)

@@ -29,8 +29,8 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from collectors.text_files import file_version
 from models.errors import RightsizerError
-from recommender.serving.file_versions import file_version
 from recommender.serving.listening import listen, url_of
 
 _LOG = logging.getLogger(__name__)

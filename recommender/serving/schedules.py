@@ -11,8 +11,8 @@ from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from models.durations import parse_duration
 from models.errors import UsageError
-from recommender.settings import parse_duration
 
 MAX_LENGTH = 1000
 _LONGEST_GAP_DAYS = 8 * 366  # 29 February, across the year 2100

@@ -7,7 +7,7 @@ from collectors.files.source import read_files
 from collectors.sources import Collection
 from models.kube.kinds import load_kinds
 from recommender.settings import Settings
-from recommender.store.windows import window_length
+from recommender.store.persistence import window_length
 
 
 def collect_files(settings: Settings, now: datetime, *, whole: bool = False) -> Collection:

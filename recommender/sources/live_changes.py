@@ -60,10 +60,8 @@ def _updated(view: View, entry: Recommendation, made_at: datetime | None) -> Rec
         return entry
     if not (container := find_container(kind, workload.document, entry.role, entry.container)):
         return entry
-    records, failed = (
-        recorded_changes(kind, workload.document, container),
-        rolled_back(workload.document, container),
-    )
+    records = recorded_changes(kind, workload.document, container)
+    failed = rolled_back(workload.document, container)
     if not (records or failed):
         return entry
     live = LiveState(records, failed)

@@ -1,6 +1,6 @@
-"""What to do with one object that is being created. It reads only what is already in memory."""
+"""Decides what to do with an object that is being created, and what to tell its submitter, from memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -18,6 +18,7 @@ from models.kube.opt_outs import annotation_text, is_opted_out
 from models.report import Recommendation
 from models.resize import guards
 from models.resize.advice import from_entry
+from models.resize.edits import Edit
 from models.resize.matching import AnotherJobError, UnmatchedError, entry_for, kind_of
 from models.resize.submissions import (
     RESIZED_ANNOTATION,
@@ -29,10 +30,18 @@ from models.resize.submissions import (
 )
 from models.sizes import ModelName
 from models.values import Json
-from recommender.webhook import messages
+from recommender.formats import words
 from recommender.webhook.cluster import ClusterCache
 from recommender.webhook.reports import IndexedReport, Reports
-from recommender.webhook.resizing import Advised, Resized, Submission, from_owners_size, obstacle_to, resize
+from recommender.webhook.resizing import (
+    Advised,
+    Resized,
+    Submission,
+    advises_slice,
+    from_owners_size,
+    obstacle_to,
+    resize,
+)
 from recommender.webhook.runs import RunLog, job_key
 
 MODE_ANNOTATION = "gpu-rightsizer/admission"
@@ -123,8 +132,8 @@ class Decider:
             elif constraints and (resized := self._admitted(submission, constraints, mode, notes)):
                 return _resized(submission, resized, report, notes)
         resized = resize(submission, self.catalog, None, with_gpu=False)
-        if suggestions := list(messages.suggestions(submission, resized)):
-            return Decision("warned", [*suggestions, *notes])
+        if suggested := list(suggestions(submission, resized)):
+            return Decision("warned", [*suggested, *notes])
         return Decision("unchanged")
 
     def _reason_to_only_warn(self, submission: Submission, constraints: Constraints | None) -> str | None:
@@ -177,4 +186,52 @@ def _resized(
     )
     write_record(submission.kind, resized.document, record)
     patch = list(json_patch(submission.document, resized.document))
-    return Decision("resized", [*messages.changes(submission, resized), *notes], patch)
+    return Decision("resized", [*changes(submission, resized), *notes], patch)
+
+
+def suggestions(submission: Submission, resized: Resized) -> Iterator[str]:
+    """For each container that should change: what earlier runs used, and what to ask for."""
+    for advised in submission.advised:
+        asks = [
+            f"{edit.area}.{edit.key}={edit.after or 'unset'}" for edit in _edits_of(advised, resized.edits)
+        ]
+        if advises_slice(submission, advised):
+            offered = not advised.advice.needs_repartition and not advised.advice.obstacles
+            profile = words.gpu(advised.advice.wanted.gpu)
+            asks.append(f"a {profile} slice {'if' if offered else 'once'} a node offers it")
+        if asks:
+            yield f"{_where(submission, advised)}{_use(advised.entry)}; ask for {', '.join(asks)}"
+
+
+def changes(submission: Submission, resized: Resized) -> Iterator[str]:
+    """For each container that was changed: what earlier runs used, and each size before and after."""
+    for advised in submission.advised:
+        if edits := _edits_of(advised, resized.edits):
+            steps = (
+                f"{edit.area}.{edit.key} {edit.before or 'unset'} -> {edit.after or 'unset'}"
+                for edit in edits
+            )
+            yield f"{_where(submission, advised)}{_use(advised.entry)}"
+            yield f"{_where(submission, advised)}resized: {', '.join(steps)}"
+
+
+def _edits_of(advised: Advised, edits: Sequence[Edit]) -> list[Edit]:
+    own = (advised.container.role, advised.container.name)
+    return [edit for edit in edits if (edit.role, edit.container) == own and edit.area != "tolerations"]
+
+
+def _where(submission: Submission, advised: Advised) -> str:
+    name = " ".join(filter(None, (advised.container.role, advised.container.name)))
+    return f"{name}: " if submission.containers[1:] else ""
+
+
+def _use(entry: Recommendation) -> str:
+    observed = entry.observed
+    peaks = [
+        observed.cpu_peak_cores and f"CPU {words.cores(observed.cpu_peak_cores)}",
+        observed.memory_peak_bytes and f"memory {words.memory(observed.memory_peak_bytes)}",
+        observed.gpu_memory_peak_mib and f"GPU memory {observed.gpu_memory_peak_mib:,.0f} MiB",
+    ]
+    runs = words.counted(observed.runs, "earlier run") if observed.runs else "earlier runs"
+    used = ", ".join(str(peak) for peak in peaks if peak)
+    return f"{runs} of {entry.name[:63]} used at most {used}" if used else f"from {runs} of {entry.name[:63]}"

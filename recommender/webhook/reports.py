@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import cast
 
 from collectors.documents import Document
+from collectors.text_files import file_version
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
 from models.report import Report
 from models.resize.matching import Matcher
 from recommender.applying.trust import require_trusted
-from recommender.serving.file_versions import file_version
 from recommender.store import lean_reports
 from recommender.store.documents import DocumentStore, Saved
 from recommender.store.latest import choose_report

@@ -13,7 +13,7 @@ from models.kube.placement import placement_of
 from models.report import Recommendation
 from models.resize.advice import ContainerResize
 from models.resize.availability import AdmissionCheck
-from models.resize.edits import Edit, make
+from models.resize.edits import Edit, apply_edits
 from models.resize.matching import with_gpu_kept
 from models.resize.pods import Pod
 from models.resize.resizer import ResizeOptions, Resizer
@@ -94,7 +94,7 @@ def resize(submission: Submission, catalog: Catalog, nodes: NodeIndex | None, *,
     ]
     edits = [edit for result in results for edit in result.edits]
     document = copy.deepcopy(submission.document) if edits else submission.document
-    make(submission.kind, document, edits)
+    apply_edits(submission.kind, document, edits)
     return Resized(document, edits, [refusal.cause for result in results for refusal in result.refusals])
 
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collectors.attribution.changes import changes_of
 from collectors.attribution.owners import Owners
+from collectors.attribution.recorded_changes import changes_of
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.promql import matcher, one_of
 from models.devices.nvidia import resource_of_metric_label
+from models.kube.job_identity import stems
 from models.kube.kinds import Kind, find_kind, load_kinds
-from models.kube.run_names import stems
 from models.usage.buckets import Metric, Usage
 
 

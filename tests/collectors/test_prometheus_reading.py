@@ -237,10 +237,8 @@ def test_a_second_of_503s_leaves_no_lasting_cost(short_jobs, start_proxy):
             return status(503)
         return None
 
-    calm, troubled = (
-        start_proxy(short_jobs.prometheus.url),
-        start_proxy(short_jobs.prometheus.url, faults=outage),
-    )
+    calm = start_proxy(short_jobs.prometheus.url)
+    troubled = start_proxy(short_jobs.prometheus.url, faults=outage)
     assert_same_tracks(
         *(read(short_jobs, Prometheus(PrometheusAccess(proxy.url))) for proxy in (troubled, calm))
     )

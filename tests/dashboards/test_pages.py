@@ -18,6 +18,7 @@ from models.planning.fitting import Spare
 from models.planning.planner import make_plan
 from models.report import Period, Report
 from models.reporting.merging import restrict
+from models.wording import moment
 from recommender.formats import status_words, words
 from recommender.formats.entry_rows import LABELS
 from recommender.formats.render import render
@@ -162,7 +163,7 @@ def test_idle_gpus_come_with_their_hours_and_the_command_that_stops_them(demo, d
 
 
 def test_a_coming_stop_is_on_the_overview_the_idle_page_and_its_own(demo, demo_report):
-    when = f"after {words.moment(demo_report.window.end + timedelta(hours=9))} UTC"
+    when = f"after {moment(demo_report.window.end + timedelta(hours=9))} UTC"
     assert f"Coming stops: data-explore ({when})" in demo.visit().text
     for address in ("idle", "workload?name=data-explore"):
         assert f"Stops {when}" in demo.visit(address).text

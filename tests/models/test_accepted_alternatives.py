@@ -8,7 +8,7 @@ from models.findings import Finding
 from models.planning.planner import make_plan
 from models.report import FlagValue
 from models.resize import flags
-from models.runtimes.weights import weights_mib
+from models.runtimes.parsing import weights_mib
 from models.usage.workloads import ContainerCommand
 from recommender.formats.render import render
 from tests.models.costs import advice

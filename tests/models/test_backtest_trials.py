@@ -16,7 +16,7 @@ from models.quantities import MIB
 from models.samples.bucketing import pods_of
 from models.samples.series import SampledWorkload, Signal, Trace, samples_of
 from models.sizes import Gpu, Size
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Metric, Usage, Window, merge
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Device, Workload

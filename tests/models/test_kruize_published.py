@@ -14,7 +14,7 @@ from models.peers.kruize import size_like_kruize
 from models.quantities import MIB
 from models.report import TERM_DAYS
 from models.sizes import MODEL_NAMES, Size
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Window
 
 NAMES = ("advisor-frontend", "cert-manager-gpu")

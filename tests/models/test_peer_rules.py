@@ -5,13 +5,13 @@ import pytest
 
 from models.kube.owners import WorkloadKey
 from models.peers import krr, kruize_rules, vpa
-from models.peers.intervals import intervals_of
 from models.peers.kruize import size_like_kruize
+from models.peers.kruize_rules import intervals_of
 from models.quantities import MIB
+from models.samples.bucketing import traces_of
 from models.samples.series import Signal, Trace, samples_of
-from models.samples.unbucketing import traces_of
 from models.sizes import Gpu, Size
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Metric, Usage, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Device, DeviceUsage, PodUsage, Workload

@@ -6,8 +6,7 @@ import pytest
 from models.resize.records import StopRecord, write_stop
 
 from collectors.attribution.recorded_changes import reclaimed_at
-from models.followup.status import status_of
-from models.followup.stops import StoppedIdle
+from models.followup.status import StoppedIdle, status_of
 from models.report import Observed, Period, Report, Run, Spend
 from recommender.formats.status import render_status
 from tests.recommender.formats.test_opening import END, START, entry

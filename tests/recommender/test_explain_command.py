@@ -5,7 +5,7 @@ import pytest
 from models.findings import Finding
 from models.kube.owners import Pool
 from models.report import Alternative, GpuNeed, Outcome, Slowdown, Step, TermSizes
-from recommender.formats.explanation import explain
+from recommender.formats.explanation import explain_all
 from recommender.formats.render import render
 from tests.models.costs.advice import WHOLE, entry, mig, report, size
 
@@ -51,7 +51,7 @@ def ask(recommend, tmp_path):
 
 def test_it_gives_steps_findings_alternatives_terms_money_and_unbroken_queries():
     whole = saved_report()
-    text = explain(whole, whole.recommendations[0])
+    text = explain_all(whole, whole.recommendations[:1])
     for part in (
         "Steps for GPU\n  cost:\n    - 1g.5gb is too small.",
         "Steps for CPU\n  - p95 is 0.8.",

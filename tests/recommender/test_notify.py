@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from models.findings import Finding
-from models.kube.contacts import owner_of
+from models.kube.opt_outs import owner_of
 from models.report import Alternative, Period, Report
 from recommender.cli.main import main
 from recommender.store.sent_notices import SentNotices, stop_key

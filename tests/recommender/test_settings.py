@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from models.durations import parse_duration
 from models.errors import UsageError
 from recommender.configuration import declared, load_settings
-from recommender.settings import Settings, parse_duration
+from recommender.settings import Settings
 
 
 @pytest.fixture(autouse=True)

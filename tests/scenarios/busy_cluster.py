@@ -219,10 +219,8 @@ class BusyCluster:
         spec = {"headGroupSpec": head, "workerGroupSpecs": [workers]}
         owner = self._own(manifests.custom("RayCluster", "research", name, spec))
         for index in range(2):
-            labels, pod = (
-                {"ray.io/cluster": name, "ray.io/group": "gpu"},
-                f"{name}-gpu-worker-{_suffix(index)}",
-            )
+            labels = {"ray.io/cluster": name, "ray.io/group": "gpu"}
+            pod = f"{name}-gpu-worker-{_suffix(index)}"
             self._operator_pod(owner, pod, "ray-worker", labels, self._idle(days=2), cpu=0.01)
 
     def _inference_service(self, name):

@@ -25,7 +25,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 PACKAGES = ("models", "collectors", "recommender")
 # The product imports these inside functions, so importing its modules does not load them.
-LATE_LIBRARIES = ("dotenv", "kubernetes.client.api_client", "kubernetes.config", "rich.cells")
+LATE_LIBRARIES = (
+    "dotenv",
+    "kubernetes.client.api_client",
+    "kubernetes.config",
+    "rich.cells",
+    "scipy.optimize",
+)
 LANG = "C.UTF-8"
 # The product reads these when it runs. Python or a library may read any other while it loads, too early
 # for a fork to see it.

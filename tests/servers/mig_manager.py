@@ -66,10 +66,8 @@ class MigManager(Poller):
     def __enter__(self):
         for node in self._api.list("Node"):
             labels, name = node["metadata"]["labels"], node["metadata"]["name"]
-            self.seen[name], self._cards[name] = (
-                labels.get(CONFIG),
-                int(labels.get("nvidia.com/gpu.count", 0)),
-            )
+            self.seen[name] = labels.get(CONFIG)
+            self._cards[name] = int(labels.get("nvidia.com/gpu.count", 0))
         return super().__enter__()
 
     def poll(self):

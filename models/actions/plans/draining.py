@@ -56,7 +56,7 @@ def drain_of(view: View, node: str) -> Drain:
 
 
 def _is_batch_work(view: View, pod: Json) -> bool:
-    """Tells whether the pod will end by itself, and raises a Refusal if it is lasting work that would be lost.
+    """Tells whether the pod will end by itself, and raises a Refusal for lasting work that would be lost.
 
     That holds also without a GPU, since a change of layout can reboot the node.
     """
@@ -120,7 +120,7 @@ def _obstacles(view: View, pod: Json) -> list[Refusal]:
 
 
 def _successor(view: View, pod: Json) -> Json:
-    """Copies the pod as its controller would make it: one that was resized in place gets its template's sizes."""
+    """Copies the pod as its controller would make it: with its template's sizes, not those set in place."""
     successor, controller = copy.deepcopy(pod), next(owners_of(view, pod), None)
     for container in view.kinds["Pod"].containers(pod):
         if controller and (

@@ -172,7 +172,7 @@ class NodeChange:
         if self.work.phase == "waiting":
             return self.end_wait()
         if self.work.phase == "draining":
-            return self.give_back(Refusal(Code.NOTHING_TO_DO, "An interrupted change was taken back."))
+            return self.uncordon(Refusal(Code.NOTHING_TO_DO, "An interrupted change was taken back."))
         return self.advance()
 
     def end_wait(self) -> Step:
@@ -195,25 +195,25 @@ class NodeChange:
             Phase.CANCELLED, "The wait is over, so it is given back.", "WaitGivenUp", why, journal
         )
 
-    def give_back(self, why: Refusal) -> Step:
+    def uncordon(self, why: Refusal) -> Step:
         """Uncordons a node whose layout has not been touched."""
         return self._finish(
             Phase.CANCELLED, "It is given back, with its layout as it was.", "LayoutRestored", why
         )
 
     def _drain(self, installation: Installation | None, held_by: Refusal | None) -> Step:
-        """Evicts one pod at a time, with room checked anew for each: the scheduler may not choose as we did."""
+        """Evicts one pod at a time, and checks room for each: the scheduler may not choose as we did."""
         view, node, evicting = self.live.view, self.live.node, self.change.evicting
         if not node.unschedulable:
-            return self.give_back(
+            return self.uncordon(
                 Refusal(Code.REVERTED_BY_OTHERS, "Someone uncordoned it while it was drained.")
             )
         try:
             drain = drain_of(view, node.name)
         except Refusal as refusal:
-            return self.give_back(refusal)
+            return self.uncordon(refusal)
         if drain.batch or (held_by and not held_by.clears_soon):
-            return self.give_back(held_by or batch_work_running(drain.batch))
+            return self.uncordon(held_by or batch_work_running(drain.batch))
         retries = evicting is not None and evicting.pod in map(uid_of, drain.to_evict)
         if installation and not installation.is_mounted_on(view, node.name):
             return self._wait_or_give_up(f"its MIG manager to restart with the ConfigMap {installation.name}")
@@ -223,7 +223,7 @@ class NodeChange:
             return (
                 self._wait_or_give_up(f"this to pass: {why.cause.rstrip('.')}")
                 if why.clears_soon
-                else self.give_back(why)
+                else self.uncordon(why)
             )
         if evicting and retries:
             pod = next(pod for pod in drain.to_evict if uid_of(pod) == evicting.pod)

@@ -171,7 +171,7 @@ class Installation:
         return Refusal(Code.CANNOT_REPARTITION, "The GPU operator does not have the plan's layouts yet.")
 
     def is_mounted_on(self, view: View, node: str) -> bool:
-        """Tells whether the node's manager has restarted with the ConfigMap. The old one must not see the label."""
+        """Tells whether the node's manager has the ConfigMap. An older manager must not see the label."""
         path, where = f"/api/v1/namespaces/{self.operator.namespace}/pods", f"spec.nodeName={node}"
         return all(
             is_ready(pod)
@@ -184,7 +184,7 @@ class Installation:
 
 @dataclass(frozen=True)
 class InstallLayouts:
-    """The task of giving the operator a plan's layouts. That restarts every manager, so a node must need it."""
+    """The task of giving the operator a plan's layouts. It restarts every manager, so it is not done idly."""
 
     installation: Installation
     first_drain: Callable[[View], Step | None]
@@ -267,10 +267,8 @@ class RemoveLayouts:
             ]:
                 cause = f"The layouts of {', '.join(users[:5])} are only in our ConfigMap."
                 held_by = Refusal(Code.CANNOT_REPARTITION, cause, "Undo those first.")
-        named, selector = (
-            dig(after, *_NAME) or None,
-            ",".join(f"{key}={value}" for key, value in _OURS.items()),
-        )
+        named = dig(after, *_NAME) or None
+        selector = ",".join(f"{key}={value}" for key, value in _OURS.items())
         ours = (
             found["metadata"]["name"]
             for found in view.try_list(operator.config_maps, labelSelector=selector) or ()

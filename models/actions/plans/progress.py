@@ -32,7 +32,7 @@ class _Move(NamedTuple):
 def progress_lines(
     view: View, plan: Plan, requests: Sequence[WorkloadResize], proposed: Container[Subject] | None
 ) -> Iterator[str]:
-    """Yields the lines that end a run. `proposed` is what a dry run would begin, and None after a real one."""
+    """Yields the lines that end a run. `proposed` is what a dry run would begin, or else None."""
     coming = [request for request in requests if proposed and Resize(request).subject in proposed]
     moves = [_status(view, request, request in coming) for request in requests]
     if view.cluster and (planned := plan.gpus_before - plan.gpus_after) > 0:
@@ -61,7 +61,7 @@ def progress_lines(
             yield "The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`."
     if running := [f"{idle.namespace}/{idle.name}" for idle in plan.idle if _still_runs(view, idle)]:
         yield f"Still to stop: {some(running)}."
-        yield "  The plan counts these idle workloads as stopped. Use `recommend reclaim`, or ask their owners."
+        yield "  The plan counts these idle workloads as stopped. Use `recommend reclaim`, or ask."
     if left := [move for move in moves if move.obstacle]:
         yield f"Still to move: {len(left)} of {len(moves)} workloads."
         yield from (f"  {move.request.workload}: {move.obstacle}" for move in left)
@@ -123,10 +123,8 @@ def _runs_have_moved(view: View, request: WorkloadResize) -> bool:
 def _has_moved(workload: WorkloadObject, request: WorkloadResize) -> bool:
     """Tells whether its template has the new GPU, by this command or any other way, such as through Git."""
     for advice in request.containers:
-        container, gpu = (
-            find_container(workload.kind, workload.document, advice.role, advice.container),
-            advice.wanted.gpu,
-        )
+        container = find_container(workload.kind, workload.document, advice.role, advice.container)
+        gpu = advice.wanted.gpu
         if container and gpu and gpu != advice.current.gpu:
             selector: Mapping[str, str] = dig(container.pod, "spec", "nodeSelector") or {}
             asked = gpus_of({"spec": {"containers": [container.spec]}})

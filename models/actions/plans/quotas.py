@@ -20,8 +20,15 @@ from models.kube.nodes import Node, bound_pod_of
 from models.kube.pod_resources import read_amount, read_amounts
 from models.plan import Plan, QuotaChange
 from models.planning.findings import some
-from models.planning.offers import offered, offers_of_plan
-from models.planning.quota_changes import amount_in, changes_by_object, is_raise, quota_changes, set_amount
+from models.planning.quota_changes import (
+    amount_in,
+    changes_by_object,
+    is_raise,
+    offered,
+    offers_of_plan,
+    quota_changes,
+    set_amount,
+)
 from models.refusals import Code, Refusal
 from models.resize.journal import Journal, QuotaRecord, Work, read_journal
 from models.values import Json, dig
@@ -74,7 +81,7 @@ class PlanQuotas:
     def _holes(self, view: View) -> Iterator[Refusal]:
         lists, _ = self._read(view)
         if unread := [plural for plural, listed in lists.items() if listed is None]:
-            cause = f"This account may not list {', '.join(unread)} across the cluster (403), so they are unchecked."
+            cause = f"This account may not list {', '.join(unread)} across the cluster (403)."
             yield Refusal(
                 Code.OPEN_QUOTAS, cause, "Ask an admin; docs/repartitioning.md lists the permissions."
             )
@@ -146,10 +153,8 @@ class ChangeQuota:
             if tool := managed_by(other):
                 cause = f"{tool} manages {Subject.of('quota', other).title}, and would revert the change."
                 view.refuse(Refusal(Code.GITOPS, cause, "Commit what `plan --only quotas` prints."))
-        after, before = (
-            copy.deepcopy(document),
-            offered(offers_of_plan(self.quotas.plan, view.nodes or ()).before),
-        )
+        after = copy.deepcopy(document)
+        before = offered(offers_of_plan(self.quotas.plan, view.nodes or ()).before)
         for change in changes:
             set_amount(after, change, str(change.after))
         offers = {change.resource: before[change.resource] for change in changes if change.before is None}
@@ -226,10 +231,8 @@ class RestoreQuota:
             if edited and keeps_theirs(self.on_conflict, f"changed its quota of {some(sorted(edited))}")
             else set()
         )
-        after, changes = (
-            copy.deepcopy(document),
-            [each for each in reversed(record.changes) if each.resource not in kept],
-        )
+        after = copy.deepcopy(document)
+        changes = [each for each in reversed(record.changes) if each.resource not in kept]
         for change in changes:
             set_amount(after, change, change.before)
         return Step(
@@ -253,7 +256,7 @@ def _before(change: QuotaChange) -> int | None:
 
 
 def _is_enforced(quota: Json) -> bool:
-    """Tells whether admission goes by the quota's spec yet. It reads the status, which a controller fills in."""
+    """Tells whether a controller has copied the quota's spec to its status, which admission goes by."""
     wanted, enforced = (read_amounts(dig(quota, part, "hard")) for part in ("spec", "status"))
     return wanted.items() <= enforced.items()
 

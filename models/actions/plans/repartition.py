@@ -44,7 +44,7 @@ class RepartitionNode:
         change = NodeChange.of(live)
         if change and change.change.goal != goal_of(self.planned):
             if change.work.phase == "waiting":
-                step = change.give_back(Refusal(Code.NOTHING_TO_DO, "It waited for another plan."))
+                step = change.uncordon(Refusal(Code.NOTHING_TO_DO, "It waited for another plan."))
             else:
                 step = change.leave_or_finish()
             return step.updated(clears_the_way=True)
@@ -54,7 +54,7 @@ class RepartitionNode:
             step = self.first_step(view)
         except Refusal as refusal:
             if change:
-                return change.give_back(refusal)
+                return change.uncordon(refusal)
             # A move may yet take the pod in question off the node.
             return Step.refusing(self.subject, refusal).held(refusal)
         if step.phase == Phase.DRAINING:
@@ -80,7 +80,7 @@ class RepartitionNode:
             return Step(self.subject, Phase.WAITING, waits_for=waits_for, starts="node")
         running = batch_work_running(drain.batch)
         if failure and set(failure.outlasted_by) & set(map(uid_of, drain.batch)):
-            fix = "It outlasted an earlier wait, so the node stays in service. Run this again once it has ended."
+            fix = "It outlasted an earlier wait, so the node stays in service. Run this again after it."
             raise Refusal(running.code, running.cause, fix)
         if not self.drain_deadline:
             raise running
@@ -131,7 +131,7 @@ class RestoreNode:
         change, record = NodeChange.of(live), live.journal.layout
         if change and change.work.action != "undo":
             if change.work.phase == "waiting":
-                step = change.give_back(Refusal(Code.NOTHING_TO_DO, "It no longer waits."))
+                step = change.uncordon(Refusal(Code.NOTHING_TO_DO, "It no longer waits."))
             else:
                 step = change.leave_or_finish()
             return step.updated(clears_the_way=True)
@@ -151,7 +151,7 @@ class RestoreNode:
             drain = self._drain(view)
         except Refusal as refusal:
             if change:
-                return change.give_back(refusal)
+                return change.uncordon(refusal)
             raise
         step = live.begin_drain("undo", change.change.goal if change else record.original, drain)
         return step.updated(held_by=_moves_under_way(view) or step.held_by)

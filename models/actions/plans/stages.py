@@ -1,4 +1,4 @@
-"""Turns a plan, or the undoing of plans, into lists of tasks. Each list is settled before the next is begun."""
+"""Turns a plan, or the undoing of plans, into lists of tasks that are settled one after another."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,6 @@ from models.actions.plans.operator import (
 )
 from models.actions.plans.quotas import PlanQuotas, RestoreQuota, quota_objects
 from models.actions.plans.repartition import FenceNode, RepartitionNode, RestoreNode, TidyNode, goal_of
-from models.actions.plans.trimmed import completed
 from models.actions.resize import Resize, is_wanted, read_workload
 from models.actions.scale_to_zero import with_scalers
 from models.actions.steps import Phase, Step, Task
@@ -26,10 +25,44 @@ from models.devices.nvidia import CONFIG_LABEL
 from models.errors import RightsizerError
 from models.followup.amounts import spelt
 from models.kube.objects import uid_of
-from models.plan import WHOLE, Plan, devices_of
+from models.kube.pod_resources import gpus_of
+from models.kube.scheduling import ClusterState
+from models.plan import WHOLE, Card, NodePlan, Plan, devices_of
 from models.refusals import Code, Refusal
-from models.resize.journal import Journal, read_journal
+from models.resize.journal import Journal, NodeLayout, read_journal
 from models.values import Json
+
+
+def completed(plan: Plan, state: ClusterState) -> Plan:
+    """Marks each node that offers other devices now as changed, with the layout of its planned cards."""
+    if all("changed" in node.model_fields_set for node in plan.nodes):
+        return plan
+    layouts = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
+
+    def complete(node: NodePlan) -> NodePlan:
+        live, goal = state.nodes.get(node.name), NodeLayout(offers=devices_of(node.gpus))
+        if "changed" in node.model_fields_set or (live and goal.offered_by(live)):
+            return node
+        names = [name for name, entries in layouts.items() if _describes(entries, node.gpus)]
+        labels = node.labels or ({CONFIG_LABEL: names[0]} if names else {})
+        return node.model_copy(update={"changed": True, "labels": labels})
+
+    nodes = tuple(map(complete, plan.nodes))
+    changed = [node.name for node in nodes if node.changed]
+    changed.sort(key=lambda name: sum(bool(gpus_of(pod)) for pod in state.pods_on(name)))
+    return plan.model_copy(update={"nodes": nodes, "order": plan.order or tuple(changed)})
+
+
+def _describes(entries: Sequence[Json], cards: Sequence[Card]) -> bool:
+    """Whether a layout describes exactly these cards."""
+    described = {}
+    for entry in entries:
+        devices = [card.index for card in cards] if entry.get("devices") == "all" else entry.get("devices")
+        if not isinstance(devices, list):
+            return False
+        for index in devices:
+            described[str(index)] = entry.get("mig-devices") if entry.get("mig-enabled") else {}
+    return described == {str(card.index): card.profiles for card in cards}
 
 
 @dataclass
@@ -129,7 +162,7 @@ def _first_step(task: RepartitionNode, view: View) -> Step | None:
 
 
 def _stranded(view: View, plan: Plan, moves: Sequence[Resize]) -> Iterator[str]:
-    """Warns of workloads whose GPU would vanish. A CronJob between runs has no pod to keep its node as it is."""
+    """Warns of workloads whose GPU would vanish. A CronJob between runs has no pod to protect its node."""
     offered = devices_of(card for node in plan.nodes for card in node.gpus)
     for request in (move.request for move in moves):
         sizes = (advice.current for advice in request.containers)
@@ -144,7 +177,7 @@ def _stranded(view: View, plan: Plan, moves: Sequence[Resize]) -> Iterator[str]:
 def undoing_plan(
     view: View, plan: Plan | None, operator_namespace: str | None, on_conflict: OnConflict
 ) -> Stages:
-    """Orders the way back: workloads and nodes as room allows, then the operator's layouts, and last the quotas.
+    """Orders the way back: workloads and nodes as room allows, then the operator's layouts, then quotas.
 
     With a plan, only its nodes and moves go back. All that is needed is in the cluster.
     """

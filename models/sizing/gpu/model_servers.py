@@ -3,15 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from models.devices.shares import cards_held
+from models.devices.catalog import cards_held
 from models.findings import FindingCode
 from models.kube.waking import AWAKE_SECONDS
 from models.report import Alternative, FieldValue, ScaleToZero
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE, LOW_BURST
 from models.sizing.timeline import Timeline, card_of, on_grid, video_activity
-from models.sizing.wording import counted, duration
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
+from models.wording import counted, duration
 
 _AWAKE_BUCKETS = AWAKE_SECONDS // BUCKET_SECONDS
 _LEAST_SECONDS_ASLEEP = 4 * HOUR_SECONDS

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from models.findings import FindingCode
 from models.report import Alternative
-from models.runtimes.gpu_counts import setting_for_more_gpus
+from models.runtimes.parsing import setting_for_more_gpus
 from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import mean_activity, video_activity
-from models.sizing.wording import counted, listed
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.workloads import ContainerCommand, DeviceUsage, PodUsage
+from models.wording import counted, listed
 
 _LAGGING = 0.6  # of the busiest rank's activity; ranks of one job are otherwise within a few percent
 _WORKING = 0.1  # below this, differences between ranks are noise

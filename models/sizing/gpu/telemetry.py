@@ -15,9 +15,9 @@ from models.sizing.evidence import ENOUGH_SECONDS, LEAST_COVERAGE, WELL_COVERED,
 from models.sizing.gpu.load import ACTIVE, has_same_profiles
 from models.sizing.statistics import highest, known
 from models.sizing.timeline import Timeline, activity, mean_activity, video_activity
-from models.sizing.wording import duration
 from models.usage.buckets import BUCKET_SECONDS, Metric, Usage
 from models.usage.workloads import DeviceUsage
+from models.wording import duration
 
 _OVER_FULL = 1.1  # of the catalogue's memory; a card without ECC has a sixteenth more
 _CLEARLY_BUSY = 0.2

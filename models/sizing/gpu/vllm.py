@@ -8,8 +8,7 @@ from models.devices.catalog import GpuModel, MigProfile
 from models.findings import FindingCode
 from models.quantities import MIB
 from models.report import Alternative, FlagValue, GpuNeed
-from models.runtimes.parsing import SettingValue
-from models.runtimes.weights import WEIGHTS_ANNOTATION, weights_mib
+from models.runtimes.parsing import WEIGHTS_ANNOTATION, SettingValue, weights_mib
 from models.sizing.context import SizingContext
 from models.sizing.gpu.slices import request_for, shortfall
 from models.usage.buckets import Metric

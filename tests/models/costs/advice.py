@@ -14,9 +14,9 @@ from models.kube.nodes import BoundPod, Node
 from models.kube.placement import Placement
 from models.quantities import GIB
 from models.report import Observed, Period, Recommendation, Report, Run
-from models.reporting.ordering import biggest_saving_first
+from models.reporting.priorities import biggest_saving_first
 from models.sizes import Gpu, Size
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import PodUsage, Workload

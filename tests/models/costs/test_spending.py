@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.costs.totals import add_totals
+from models.devices.catalog import cards_held
 from models.devices.nvidia import WHOLE_GPU
-from models.devices.shares import cards_held
 from models.findings import Finding
 from models.kube.owners import Target
 from models.report import Outcome, Run, Slowdown, Spend, Totals

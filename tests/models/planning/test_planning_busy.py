@@ -5,7 +5,7 @@ import pytest
 from models.findings import Finding
 from models.kube.nodes import BoundPod
 from models.kube.owners import Pool
-from models.planning import packing
+from models.planning import fitting
 from models.planning.planner import make_plan
 from recommender.formats.plan_text import render_plan
 from tests.models.planning.fleets import CATALOG, HOURS, at, entry, job, node, plan_of, report, said, service
@@ -22,7 +22,7 @@ def running(name, on, kind="Job", advised=None, codes=(), **fields):
 
 @pytest.fixture(params=["exact", "pooled"])
 def either_solver(request, monkeypatch):
-    monkeypatch.setattr(packing, "EXACT_NODES", 10 if request.param == "exact" else 0)
+    monkeypatch.setattr(fitting, "EXACT_NODES", 10 if request.param == "exact" else 0)
 
 
 def test_a_node_of_many_services_is_taken_before_one_with_a_single_job(either_solver):

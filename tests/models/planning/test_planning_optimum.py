@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from models.planning import packing
+from models.planning import fitting
 from models.planning.planner import make_plan
 from tests.models.planning.fleets import (
     CATALOG,
@@ -126,7 +126,7 @@ def test_small_plans_equal_the_optimum_found_by_trying_everything(seeds):
 
 
 def test_pooled_plans_never_claim_what_trying_everything_cannot_do(monkeypatch):
-    monkeypatch.setattr(packing, "EXACT_NODES", 0)
+    monkeypatch.setattr(fitting, "EXACT_NODES", 0)
     optimal = 0
     for seed in range(30):
         hosts, pods, strategy, before = small_case(seed)

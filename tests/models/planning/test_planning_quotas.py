@@ -89,10 +89,8 @@ def test_a_limit_on_slices_is_raised_for_the_moves_but_never_above_the_whole_car
 def test_a_new_limit_leaves_room_for_the_slices_that_a_tenant_uses_already():
     running = service("old", "1g.5gb", ["b"] * 5, now="1g.5gb", namespace="ml1")
     nightly = job("nightly", "1g.5gb", (0, 10), (0, 10), now="1g.5gb", namespace="ml2")
-    nodes, quotas = (
-        [node("a"), node("b", mig=[{"1g.5gb": 7}])],
-        [quota(ns, {WHOLE: 3}) for ns in ("ml1", "ml2")],
-    )
+    nodes = [node("a"), node("b", mig=[{"1g.5gb": 7}])]
+    quotas = [quota(ns, {WHOLE: 3}) for ns in ("ml1", "ml2")]
     plan = planned(WEB, running, nightly, nodes=nodes, quotas=quotas)
     assert changes(plan) == {("ml1", None, SLICE): 5, ("ml2", None, SLICE): 2}
 

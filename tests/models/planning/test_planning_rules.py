@@ -128,10 +128,8 @@ def test_under_single_each_node_takes_one_profile_and_pods_select_it():
 
 
 def test_no_node_is_repartitioned_if_that_would_leave_a_workload_without_its_old_size_or_its_new_one():
-    small, mid = (
-        service("small", "1g.5gb", ["a"] * 5, single=True),
-        service("mid", "3g.20gb", ["a"], single=True),
-    )
+    small = service("small", "1g.5gb", ["a"] * 5, single=True)
+    mid = service("mid", "3g.20gb", ["a"], single=True)
     plan = plan_of([node("a", strategy="single")], small, mid)
     assert cards(plan) == (6, 6) and plan.order == plan.moves == ()
     assert said(plan, "does-not-fit").count("under the `single` strategy") == 2

@@ -9,7 +9,7 @@ from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.owners import WorkloadKey
 from models.quantities import GIB
 from models.sizes import Gpu, Size
-from models.sizing.options import Options
+from models.sizing.policy import Options
 from models.sizing.workload import size_workload
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Metric, Usage, Window
 from models.usage.snapshot import Snapshot

@@ -4,7 +4,7 @@ import pytest
 from models.errors import UsageError
 from models.quantities import GIB, MIB
 from models.sizes import Size
-from models.sizing.rounding import round_bytes, round_cores
+from models.sizing.sums import round_bytes, round_cores
 from models.usage.workloads import ContainerCommand
 from tests.models.sizing.builders import (
     DAY,

@@ -4,8 +4,7 @@ import pytest
 from models.kube.owners import Pool
 from models.quantities import GIB
 from models.sizes import Size
-from models.usage.buckets import Usage
-from models.usage.readings import Reading
+from models.usage.buckets import Reading, Usage
 from models.usage.workloads import Change, PodUsage
 from tests.models.sizing.builders import (
     DAY,

@@ -28,10 +28,8 @@ def rig(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
     real = "plane" in request.fixturenames
-    api, namespace = (
-        request.getfixturevalue("plane") if real else SimulatedCluster(),
-        f"test-{secrets.token_hex(4)}",
-    )
+    api = request.getfixturevalue("plane") if real else SimulatedCluster()
+    namespace = f"test-{secrets.token_hex(4)}"
     api.create_namespace(namespace)
     with contextlib.ExitStack() as stack:
         yield Rig(api, namespace, stack, tmp_path, monkeypatch)

@@ -13,7 +13,7 @@ from models.kube.pod_resources import pod_requests
 from models.kube.scheduling import ClusterState
 from models.quantities import GIB
 from models.resize.advice import ContainerResize
-from models.resize.edits import edits_for, make, revert
+from models.resize.edits import apply_edits, edits_for, revert
 from models.resize.journal import MAX_STEPS, Journal, UndoStep, read_journal, template_edits, write_journal
 from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
@@ -54,7 +54,7 @@ def test_any_run_of_changes_is_taken_back_to_the_letter(container, wanted):
     before = json.dumps(document, sort_keys=True)
     for number, size in enumerate(wanted):
         edits = edits_for(document, kind.containers(document)[0], size, {"pool": "ab"[number % 2]})
-        make(kind, document, edits)
+        apply_edits(kind, document, edits)
         assert kind.containers(document)[0].size() == size
         write_journal(document, Journal(steps=[*read_journal(document).steps, UndoStep(at=NOW, edits=edits)]))
     assert len(read_journal(document).steps) <= MAX_STEPS

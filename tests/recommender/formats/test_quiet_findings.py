@@ -4,7 +4,7 @@ import pytest
 
 from dashboards.selection import select, workload_table
 from models.findings import Finding
-from recommender.formats.explanation import explain
+from recommender.formats.explanation import explain_all
 from recommender.formats.render import render
 from tests.models.costs.advice import entry, report, size
 
@@ -28,7 +28,7 @@ def test_the_formats_for_people_leave_them_out(output):
 
 def test_the_data_and_the_explanation_keep_them():
     texts = [render(REPORT, output) for output in ("json", "yaml", "csv")]
-    for text in (*texts, explain(REPORT, REPORT.recommendations[0])):
+    for text in (*texts, explain_all(REPORT, REPORT.recommendations[:1])):
         assert codes_in(text) == CODES
 
 

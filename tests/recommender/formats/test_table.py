@@ -10,7 +10,7 @@ from models.devices.nvidia import WHOLE_GPU
 from models.findings import Finding
 from models.report import Report
 from models.sizes import Gpu, Share
-from models.usage.readings import Reading
+from models.usage.buckets import Reading
 from recommender.formats import words
 from recommender.formats.render import render
 from tests.models.costs.advice import WHOLE, entry, mig, node, report, size

@@ -15,7 +15,7 @@ from models.kube.kinds import load_kinds
 from models.refusals import Refusal
 from models.report import Alternative, FieldValue, Report
 from models.resize.accepted_edits import flag_edits
-from models.resize.edits import holds, make, revert
+from models.resize.edits import apply_edits, is_applied, revert
 from recommender.cli.main import main
 from recommender.patching.kustomize import component
 from recommender.patching.manifests import Patcher
@@ -126,9 +126,9 @@ def test_edits_hold_only_the_value_and_are_taken_back_exactly(name):
     original = manifests.deployment("ml0", "llm", **before)
     document = copy.deepcopy(original)
     edits = flag_edits(document, kind.containers(document)[0], LOWER.flag)
-    make(kind, document, edits)
+    apply_edits(kind, document, edits)
     assert document == manifests.deployment("ml0", "llm", **after)
-    assert all(holds(kind, document, edit) for edit in edits)
+    assert all(is_applied(kind, document, edit) for edit in edits)
     assert SECRET not in repr(edits)
     revert(kind, document, edits)
     assert document == original
@@ -170,9 +170,9 @@ def test_any_command_line_is_refused_or_restored_to_the_letter():
         except Refusal as refusal:
             assert SECRET not in str(refusal)
             continue
-        make(kind, document, edits)
+        apply_edits(kind, document, edits)
         changed += 1
-        assert all(holds(kind, document, edit) for edit in edits) and SECRET not in repr(edits), fields
+        assert all(is_applied(kind, document, edit) for edit in edits) and SECRET not in repr(edits), fields
         revert(kind, document, edits)
         assert document == original, fields
     assert changed > 1000

@@ -113,10 +113,8 @@ def test_a_report_of_version_1_opens_whole():
 
 
 def test_history_of_version_1_opens_whole_and_can_be_added_to(tmp_path):
-    store, pods = (
-        shutil.copytree(VERSION_1 / "store", tmp_path / "store"),
-        {"web-0": (0, 9 * DAY), "run-1": (HOUR, 3 * HOUR + 20)},
-    )
+    store = shutil.copytree(VERSION_1 / "store", tmp_path / "store")
+    pods = {"web-0": (0, 9 * DAY), "run-1": (HOUR, 3 * HOUR + 20)}
     then, window = Source(pods, DAY + HOUR + 100), span(0, DAY + HOUR + 100)
     assert plain(read_history(store, "ml0", window)) == plain(then(window))
     later = Source(pods, 2 * DAY)
