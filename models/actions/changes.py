@@ -99,8 +99,7 @@ class Change:
         """Yields what a flag can override. It comes last, so that no flag is suggested in vain."""
         workload, view, succession = self.workload, self.workload.view, self.succession
         yield from overridable(workload, self.containers, in_place=self.in_place)
-        if (failure := workload.journal.failures.get("resize")) and _repeats(failure, self.edits):
-            yield from failure.back_off(view.now)
+        yield from self.back_off()
         unread = ", ".join(workload.autoscalers[1])
         if unread and not self.request.named:
             cause = f"This account cannot list {unread}, and one may steer its size."
@@ -113,6 +112,10 @@ class Change:
         if succession.down_at_once and (rules := unread_rules(view, workload.namespace)):
             cause = f"This account cannot list {rules[0]}s, which might forbid its new pods."
             yield Refusal(Code.UNCHECKED, cause, "Ask an admin for that permission.")
+
+    def back_off(self) -> Iterator[Refusal]:
+        if (failure := self.workload.journal.failures.get("resize")) and _repeats(failure, self.edits):
+            yield from failure.back_off(self.workload.view.now)
 
     def begin(self) -> Step:
         """Makes the step that writes the change with its journal. In place, the journal goes first."""

@@ -21,7 +21,7 @@ from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import WorkloadRef, WorkloadResize, from_entry
 from models.resize.edits import is_applied
-from models.resize.journal import template_edits
+from models.resize.journal import UndoStep, template_edits
 from models.resize.resizer import ResizeOptions
 from models.size_changes import SizeChange
 from models.sizes import Size
@@ -43,7 +43,8 @@ class Restore:
         namespace, kind, name = self.entries[0].key[:3]
         workload = find_changed(view, namespace, f"{kind}/{name}")
         journal = workload.journal
-        if (work := journal.work) and not self._was_judged(work.since):
+        mended = not all(map(self._was_judged, journal.steps[-1:]))
+        if (work := journal.work) and (mended or work.action == "undo" or work.phase == "reverting"):
             return advance(workload, work)
         if not is_opted_in(workload.document):
             raise Refusal(
@@ -61,15 +62,17 @@ class Restore:
             return step
         raise shortage
 
-    def _was_judged(self, at: datetime) -> bool:
-        return self.judged_at is not None and at.replace(microsecond=0) <= self.judged_at
+    def _was_judged(self, step: UndoStep) -> bool:
+        """Tells whether the step came before the report. One made from it can fall in the same second."""
+        made_at = self.judged_at
+        return made_at is not None and step.at.replace(microsecond=0) <= made_at and step.report != made_at
 
     def _harmful_step(self, workload: WorkloadObject, entry: Recommendation) -> int:
         """Finds the last step that set what was blamed, if nothing has changed since the report."""
         steps = workload.journal.steps
         blamed = {name for change in _regressed(entry) for name in change.blamed}
         same = entry.target is not None and entry.target.uid == uid_of(workload.document)
-        if same and all(self._was_judged(step.at) for step in steps):
+        if same and all(map(self._was_judged, steps)):
             for index, step in reversed(list(enumerate(steps))):
                 edits = (
                     e for e in step.edits if (e.role, e.container) == entry.key[3:] and e.resource in blamed
@@ -87,7 +90,7 @@ class Restore:
                 request = WorkloadResize(WorkloadRef(*entry.key[:3]), (advice,), self.judged_at)
                 try:
                     change = Change(workload, request, template_change(workload, request, ResizeOptions())[0])
-                    view.refuse(*change.objections(), *change.shortages())
+                    view.refuse(*change.objections(), *change.shortages(), *change.back_off())
                 except Refusal:
                     continue
                 step = change.begin()

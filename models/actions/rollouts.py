@@ -157,6 +157,9 @@ class RolloutWatch:
     def _problem(self) -> Refusal | None:
         """Finds a sign that the new pods will not do: harm, another size or another image."""
         workload, edits = self.workload, self.rollout.edits
+        if self.rollout.in_place and self.goes_back:
+            # A container that the new size killed still shows that until its back-off ends.
+            return next(filter(None, map(in_place.infeasible, self.new_pods)), None)
         for pod in workload.all_pods:
             if workload.edits_of(pod, edits) and self._is_new(pod) and not is_terminating(pod):
                 since = None if self._started_since(pod) else self.work.since
@@ -190,7 +193,7 @@ class RolloutWatch:
 
     def _awaited(self) -> str:
         if self.rollout.in_place:
-            return "the kubelet to resize its pods"
+            return awaited_of(self.workload, self.new_pods) or "the kubelet to resize its pods"
         if stuck := self._stuck_pods():
             name = stuck[0]["metadata"]["name"]
             return f"its stuck pod to be replaced (kubectl delete pod -n {self.workload.namespace} {name})"
@@ -201,8 +204,8 @@ class RolloutWatch:
         return in_place.left_to_resize(kind, self.pods, self.rollout.edits, only_ours=self.goes_back)
 
     def _runs_resized(self, pod: Json) -> bool:
-        restarted = in_place.restarts(pod, self.rollout.edits)
-        return in_place.is_granted(pod, self.rollout.edits) and (is_ready(pod) or not restarted)
+        must_be_ready = self.goes_back or in_place.restarts(pod, self.rollout.edits)
+        return in_place.is_granted(pod, self.rollout.edits) and (is_ready(pod) or not must_be_ready)
 
     def _writes(self) -> list[Write]:
         """Returns what the pods need from us now: the next resize in place, or the end of a stuck pod."""

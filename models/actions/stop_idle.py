@@ -168,9 +168,7 @@ class StopIdle:
         self, workload: WorkloadObject, stop_at: datetime, idle_limit: timedelta
     ) -> Refusal | None:
         """Finds what calls off a stop that is due. Prometheus comes last, so that its answer is freshest."""
-        warned_at = annotation_time(
-            workload.document, WARNED_AT_ANNOTATION
-        )  # unset if another wrote `stop-at`
+        warned_at = annotation_time(workload.document, WARNED_AT_ANNOTATION)  # none if another set `stop-at`
         if (warned_at or stop_at) < workload.view.now - _OLDEST_WARNING:
             return Refusal(Code.OLD_WARNING, f"Its warning is more than {_OLDEST_WARNING.days} days old.")
         # A pod that is this new may have no telemetry yet. A copy of a warned workload has such pods too.

@@ -148,6 +148,7 @@ class LiveState(NamedTuple):
     rolled_back: tuple[RecordedChange, str] | None = None  # with the reason
     harm: str | None = None  # to a pod with the present size
     waits: bool = False  # no pod runs with the present size yet
+    undone: bool = False  # the report's last change has been taken back since
 
 
 def brought_up_to_date(
@@ -168,26 +169,24 @@ def brought_up_to_date(
         if not any(record_of([record], change.before, change.after) for change in entry.changes)
     ]
     changes = [*entry.changes, *since]
-    now = changes[-1].after if changes else entry.current
+    now = (changes[-1].before if live.undone else changes[-1].after) if changes else entry.current
     if changes and live.harm and changes[-1].verdict == "too-early":
         changes[-1] = changes[-1].model_copy(update={"verdict": "regressed", "reason": live.harm})
     changes = [_as_of_now(change, now, live.waits, entry, records, card) for change in changes]
     if live.rolled_back:
         tried, cause = live.rolled_back
         if not any(record_of([tried], change.before, change.after) for change in changes):
-            sizes = {
-                "at": tried.at,
-                "until": tried.at,
-                "before": tried.before,
-                "after": tried.after,
-                "by": "apply",
-            }
-            verdict = {
-                "verdict": "regressed",
-                "reason": f"{cause} It was rolled back.",
-                "restored": not live.waits,
-            }
-            changes.append(SizeChange.model_validate(sizes | verdict))
+            failed = SizeChange(
+                at=tried.at,
+                until=tried.at,
+                before=tried.before,
+                after=tried.after,
+                by="apply",
+                verdict="regressed",
+                reason=f"{cause} It was rolled back.",
+                restored=not live.waits,
+            )
+            changes.append(failed)
     return entry.model_copy(update={"changes": tuple(changes)})
 
 

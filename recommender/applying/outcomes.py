@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from pydantic import AwareDatetime
@@ -81,7 +81,7 @@ class Printer:
     def __init__(self, *, dry_run: bool, as_json: bool) -> None:
         self._dry_run, self._as_json = dry_run, as_json
         self._title = ""
-        self._said: set[tuple[Subject, str]] = set()
+        self._said: set[tuple[Subject, tuple[str, ...]]] = set()
 
     def on_step(self, step: Step) -> None:
         if step.was_declined or step.phase == Phase.FAILED:
@@ -184,17 +184,15 @@ class Printer:
 
     def _show(self, step: Step, *lines: str) -> None:
         """Prints the step's diff, its notes and these lines under its title, less what was said before."""
-        every = (*step.diff, *(f"Note: {note}" for note in step.notes), *filter(None, lines))
-        new = [line for line in every if (step.subject, line) not in self._said]
-        self._said.update((step.subject, line) for line in new)
-        for line in self._under(step.subject.title, new):
-            self._say(line)
-
-    def _under(self, title: str, lines: Sequence[str]) -> Iterator[str]:
-        if lines and title != self._title:
-            self._title = title
-            yield title
-        yield from (f"  {line}" for line in lines)
+        texts = (*(f"Note: {note}" for note in step.notes), *filter(None, lines))
+        for block in (tuple(step.diff), *((text,) for text in texts)):
+            if block and (step.subject, block) not in self._said:
+                self._said.add((step.subject, block))
+                if step.subject.title != self._title:
+                    self._title = step.subject.title
+                    self._say(self._title)
+                for line in block:
+                    self._say(f"  {line}")
 
     def _say(self, line: str) -> None:
         if self._as_json:

@@ -62,9 +62,10 @@ def _updated(view: View, entry: Recommendation, made_at: datetime | None) -> Rec
         return entry
     records = recorded_changes(kind, workload.document, container)
     failed = rolled_back(workload.document, container)
-    if not (records or failed):
+    undone = _was_undone(entry, workload, container)
+    if not (records or failed or undone):
         return entry
-    live = LiveState(records, failed)
+    live = LiveState(records, failed, undone=undone)
     with suppress(RightsizerError):  # an account that may not list pods still sees the journals
         pods = [pod for pod in workload.pods if _has_size(workload, pod, container)]
         harm = (
@@ -73,8 +74,16 @@ def _updated(view: View, entry: Recommendation, made_at: datetime | None) -> Rec
         waits = (
             kind.lifecycle != "batch" and kind.is_running(workload.document) and not any(map(is_ready, pods))
         )
-        live = LiveState(records, failed, harm.cause if harm else None, waits)
+        live = LiveState(records, failed, harm.cause if harm else None, waits, undone)
     return brought_up_to_date(entry, live, made_at, view.catalog.find(entry.gpu_model))
+
+
+def _was_undone(entry: Recommendation, workload: WorkloadObject, container: ContainerRef) -> bool:
+    """Tells whether the report's last change was made by `apply`, and `undo` has since left nothing of it."""
+    with suppress(RightsizerError, ValueError):
+        for change in entry.changes[-1:]:
+            return change.by == "apply" and not workload.journal.steps and container.size() == change.before
+    return False
 
 
 def _has_size(workload: WorkloadObject, pod: Json, template: ContainerRef) -> bool:

@@ -65,7 +65,7 @@ def _is_batch_work(view: View, pod: Json) -> bool:
     if is_notebook(pod) or (kind and kind.lifecycle == "interactive"):
         code, what = Code.NOTEBOOK, "a notebook"
     elif kind and kind.lifecycle == "batch":
-        if dig(pod, "spec", "restartPolicy") != "Always":
+        if dig(pod, "spec", "restartPolicy") in ("Never", "OnFailure"):
             return True
         code, what = Code.BATCH_WORK, "a training job"
     elif kind:

@@ -13,6 +13,7 @@ from typing import Any
 
 from models.actions.plans.draining import LATER, Drain, drain_of, eviction_of, is_replaced
 from models.actions.plans.operator import Installation
+from models.actions.rollouts import LINGER
 from models.actions.steps import Announce, Evict, Phase, Step, Subject, Write, journalled
 from models.actions.view import View, require_names
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
@@ -225,7 +226,8 @@ class NodeChange:
                 if why.clears_soon
                 else self.uncordon(why)
             )
-        if evicting and retries:
+        # A run that was watching gives up at the deadline. Any later, it was killed before it could evict.
+        if evicting and retries and view.now < self.work.deadline + LINGER:
             pod = next(pod for pod in drain.to_evict if uid_of(pod) == evicting.pod)
             return self._wait_or_give_up(f"a disruption budget to let pod {pod_name(pod)} go", Evict(pod))
         if drain.to_evict:

@@ -50,6 +50,13 @@ def test_work_that_ends_is_waited_for_rather_than_work_that_stays(either_solver,
     assert "waits for ml0/ends" in render_plan(plan, CATALOG)
 
 
+def test_a_node_whose_gpu_is_busy_with_no_pod_named_keeps_its_layout():
+    web = service("web", "1g.5gb", ["b"] * 3)
+    assert plan_of([node("a"), node("b")], web).order == ("a",)
+    in_use = node("a").model_copy(update={"unattributed_gpus": ("0",)})
+    assert "a" not in plan_of([in_use, node("b")], web).order
+
+
 def test_a_node_that_apply_keeps_cordoned_is_chosen_again():
     def order(labels):
         cordoned = node("a", labels=labels).model_copy(update={"unschedulable": True})
@@ -72,8 +79,7 @@ def test_a_saving_that_needs_a_notebook_restarted_is_named():
         (running("w", ["a"] * 2, "RayCluster", codes=["gpu-idle"]), True),
         (running("w", ["a"] * 2, "Notebook"), False),
         (running("w", ["a"] * 2, "Notebook", codes=["gpu-idle", "ignored"]), False),
-        (running("w", ["a"] * 2, "InferenceService", codes=["gpu-idle"]), False),
-        (running("w", ["a"] * 2, "Deployment", codes=["gpu-idle", "gpu-memory-preallocated"]), False),
+        (running("w", ["a"] * 2, "InferenceService", codes=["gpu-idle"], model_server=True), False),
         (running("w", ["a"] * 2, "Workflow", codes=["gpu-idle"]), False),  # it cannot be started again
         (running("w", ["a"] * 2, "Deployment", codes=["gpu-idle"]), True),
         (running("w", ["a"] * 2, "Deployment", codes=["gpu-idle"], model_server=True), False),

@@ -82,7 +82,8 @@ class SimulatedCluster(ApiClient):
         if path in ("/version", "/apis"):
             served = {tuple(version.split("/")) for version in kinds.API_VERSIONS.values() if "/" in version}
             served.add(("coordination.k8s.io", "v1"))
-            return {"groups": [{"name": group, "versions": [{"version": each}]} for group, each in served]}
+            versions = {group: [{"version": v} for of, v in served if of == group] for group, _ in served}
+            return {"groups": [{"name": group, "versions": each} for group, each in versions.items()]}
         root, group, namespace, plural, name, part = _PATH.fullmatch(path).groups()
         verb = {"GET": "get" if name else "list", "POST": "create", "PUT": "update"}.get(
             method, method.lower()
@@ -185,9 +186,8 @@ class SimulatedCluster(ApiClient):
         spec, kind, name = owner["spec"], owner["kind"], owner["metadata"]["name"]
         revision = hashlib.sha256(json.dumps(spec["template"], sort_keys=True).encode()).hexdigest()[:8]
         wanted = int(not spec["suspend"]) if kind == "Job" else spec["replicas"]
-        every = [
-            pod for pod in self._all("Pod") if pod["metadata"]["labels"].get("of") == owner["metadata"]["uid"]
-        ]
+        uid = owner["metadata"]["uid"]
+        every = [pod for pod in self._all("Pod") if pod["metadata"].get("labels", {}).get("of") == uid]
         pods = sorted((pod for pod in every if "deletionTimestamp" not in pod["metadata"]), key=is_ready)
         new = [pod for pod in pods if pod["metadata"]["labels"]["pod-template-hash"] == revision]
         old, ready = [pod for pod in pods if pod not in new], sum(map(is_ready, pods))

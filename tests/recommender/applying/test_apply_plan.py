@@ -1,242 +1,125 @@
-"""`apply --plan` and `undo --plan`, with the real scheduler and disruption budgets."""
+"""`apply --plan` and `undo --plan`: layouts, drains and moves."""
 
-import contextlib
-import itertools
 import json
-import threading
 from datetime import UTC, datetime
 
 import pytest
-import yaml
 
+from collectors.kube.client import ApiError
 from models.findings import Finding
-from models.plan import Card, Move, NodePlan, Plan
-from models.sizes import Gpu
-from tests.recommender.applying.rig import OPT_IN, SLICE, WHOLE, fails, ok, target_of
+from models.kube.nodes import read_node
+from models.plan import Card, NodePlan, Plan
+from tests.recommender.applying.rig import (
+    CONFIG_FILE,
+    LAYOUT,
+    OPT_IN,
+    SEVEN,
+    SLICE,
+    WHOLE,
+    fails,
+    ok,
+    on_servers,
+)
 from tests.scenarios import manifests
 from tests.servers import kubelet, mig_manager
 from tests.servers.control_plane import rule
-from tests.servers.mig_manager import CONFIG, POLICY, STATE, MigManager, install_operator, known_layouts
+from tests.servers.mig_manager import CONFIG, POLICY, STATE, known_layouts
 
-SEVEN = {"1g.5gb": 7}
-LAYOUT = "planned"
-CONFIG_FILE = yaml.safe_dump(
-    {
-        "version": "v1",
-        "mig-configs": {LAYOUT: [{"devices": [0], "mig-enabled": True, "mig-devices": SEVEN}]},
-    }
-)
-
-
-class Site:
-    """Nodes of one card each under the GPU operator."""
-
-    def __init__(self, rig, stack):
-        self.rig, self.api, self._stack = rig, rig.api, stack
-        install_operator(rig.api)
-
-    def start(self):
-        self.manager = self._stack.enter_context(MigManager(self.api))
-        self.before = self.state()
-
-    def plan(self, nodes, moved=(), single=False, **fields):
-        after, before = (Card(index=0, profiles=SEVEN),), (Card(index=0),)
-        moves = [
-            Move(
-                namespace=self.rig.namespace,
-                kind=workload["kind"],
-                name=workload["metadata"]["name"],
-                container="app",
-                target=target_of(self.api.get(workload)),
-                confidence="high",
-                current=Gpu(resource="nvidia.com/gpu", count=1),
-                planned=SLICE.model_copy(update={"resource": "nvidia.com/gpu"}) if single else SLICE,
-                node_selector={"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb"}
-                if single
-                else {},
-            )
-            for workload in moved
-        ]
-        planned = [
-            NodePlan(name=name, gpus=after, gpus_before=before, changed=True, labels={CONFIG: LAYOUT})
-            for name in nodes
-        ]
-        usual = {"generated_at": datetime.now(UTC), "mig_parted_config": CONFIG_FILE, "order": nodes}
-        return self.rig.save(Plan(gpus_before=2, gpus_after=1, nodes=planned, moves=moves, **usual | fields))
-
-    def apply(self, plan, *arguments, **options):
-        patience = ["--settle", "0", "--wait-timeout", "60"]
-        return self.rig.run("apply", "--plan", plan, *patience, *arguments, **options)
-
-    def undo(self, *arguments, **options):
-        return self.rig.run("undo", "--plan", "--wait-timeout", "60", *arguments, **options)
-
-    def nodes(self):
-        """Each node's layout, and whether it is cordoned."""
-        return {
-            node["metadata"]["name"]: (
-                node["metadata"]["labels"].get(CONFIG),
-                "unschedulable" in node["spec"],
-            )
-            for node in self.api.list("Node")
-        }
-
-    def state(self):
-        """All that undo must put back, outside the workloads."""
-        objects = (*self.api.list("Node"), self.api.get(POLICY))
-        maps = [each["metadata"]["name"] for each in self.api.list("ConfigMap", mig_manager.NAMESPACE)]
-        return maps, [
-            (o["metadata"].get("labels"), o["metadata"].get("annotations"), o["spec"]) for o in objects
-        ]
-
-    def evictions(self):
-        return [path for _, path in self.rig.writes if path.endswith("/eviction")]
-
-
-@pytest.fixture
-def site(rig):
-    with contextlib.ExitStack() as stack:
-        yield (site := Site(rig, stack))
-    assert not site.manager.harms
+ALL_GPUS = {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}
 
 
 @pytest.fixture
 def chain(site):
-    """`a` is empty, and `b` is emptied only by a move onto `a`. Gives the plan and the workload."""
-    rig = site.rig
-    rig.node("b", gpus=1)
-    mover = rig.service("mover", gpu=WHOLE, annotations=OPT_IN)
-    rig.node("a", gpus=1)
-    site.start()
-    return site.plan(["a", "b"], [mover]), mover
+    return site.chain()
 
 
 @pytest.fixture
 def busy(site):
-    """`a` runs a service that can go to `b`."""
-    site.rig.node("a", gpus=1)
-    web = site.rig.service(gpu=WHOLE)
-    site.rig.node("b", gpus=1)
-    site.start()
-    return web
-
-
-def where(rig, name):
-    return [pod["spec"].get("nodeName") for pod in rig.pods(name)]
+    return site.busy()
 
 
 def test_a_dry_run_shows_each_step_and_writes_nothing(site, busy):
-    text = ok(site.apply(site.plan(["a"], [busy]))).stdout
+    text = ok(site.apply(site.plan(["a"], [busy]), output="table")).stdout
     for phrase in (
         "+   ConfigMap gpu-operator/",
         f"+   {CONFIG}: planned (7 x 1g.5gb)",
-        "Evicts pod",
+        "evicts pod",
         SLICE.resource,
     ):
         assert phrase in text
     assert site.state() == site.before
-    assert where(site.rig, "web") == ["a"]
+    assert site.rig.where("web") == ["a"]
 
 
+@on_servers
 def test_moves_empty_the_next_node_and_undo_puts_everything_back(site, chain):
     plan, mover = chain
     ok(site.apply(plan, "--yes"))
     assert site.manager.made == [("a", LAYOUT), ("b", LAYOUT)]
     assert site.nodes() == {"a": (LAYOUT, False), "b": (LAYOUT, False)}
     assert known_layouts(site.api).keys() == {LAYOUT, *mig_manager.STOCK_LAYOUTS}
-    assert (where(site.rig, "mover"), site.evictions()) == (["a"], [])
+    assert (site.rig.where("mover"), site.evictions()) == (["a"], [])
     written = len(site.rig.writes)
-    assert "No change" in ok(site.apply(plan, "--yes")).stdout
+    assert set(ok(site.apply(plan, "--yes")).states.values()) == {"nothing-to-do"}
     assert "-   ConfigMap gpu-operator/" in ok(site.undo()).stdout
     assert len(site.rig.writes) == written
     ok(site.undo("--yes"))
     assert site.state() == site.before
     assert site.rig.is_as(mover)
-    assert "no change" in ok(site.undo("--yes")).stdout
-
-
-def test_a_kill_after_any_write_is_finished_by_a_rerun(site):
-    rig = site.rig
-    rig.node("a", gpus=1)
-    keeper = rig.service("keeper", gpu=WHOLE)
-    rig.node("b", gpus=1)
-    mover = rig.service("mover", gpu=WHOLE, annotations=OPT_IN)
-    rig.node("c", gpus=1)
-    site.start()
-    plan = site.plan(["a", "b"], [mover])
-    ok(rig.with_kills(lambda: site.apply(plan, "--yes")))
-    writes = [path.rpartition("/")[2] for _, path in rig.writes if not path.endswith("/events")]
-    assert writes == ["configmaps", "cluster-policy", "a", "eviction", "a", "a", "mover", "b", "b", "b"]
-    assert site.nodes() == {"a": (LAYOUT, False), "b": (LAYOUT, False), "c": ("all-disabled", False)}
-    assert (where(rig, "keeper"), where(rig, "mover")) == (["c"], ["a"])
-    ok(rig.with_kills(lambda: site.undo("--yes")))
-    assert site.state() == site.before
-    assert rig.is_as(mover)
-    assert rig.is_as(keeper)
-
-
-def test_a_kill_after_any_write_is_taken_back_by_undo(site, chain):
-    rig, (plan, mover) = site.rig, chain
-    for count in itertools.count(1):
-        rig.writes.clear()
-        rig.kill_after = lambda writes, count=count: sum("/events" not in path for _, path in writes) == count
-        killed = site.apply(plan, "--yes").code == -9
-        rig.kill_after = None
-        ok(site.undo("--yes"))
-        assert site.state() == site.before, count
-        assert rig.is_as(mover), count
-        if not killed:
-            break
-    assert count == 10
+    assert set(ok(site.undo("--yes")).states.values()) == {"nothing-to-do"}
 
 
 def test_undo_counts_the_gpu_that_an_unfinished_move_is_about_to_free(site, chain):
-    rig, (plan, mover), released = site.rig, chain, threading.Event()
+    rig, (plan, mover), start = site.rig, chain, site.rig.clock.now()
     rig.kubelet.fate = lambda pod: (
-        kubelet.READY if released.is_set() or pod["spec"]["nodeName"] == "b" else None
+        kubelet.READY if (rig.clock.now() - start).seconds > 60 or pod["spec"]["nodeName"] == "b" else None
     )
     rig.kill_after = lambda writes: "/deployments/" in writes[-1][1]
     assert site.apply(plan, "--yes").code == -9
     rig.kill_after = None
-    site.api.wait_for(
-        lambda: {pod["spec"].get("nodeName") for pod in rig.pods("mover")} == {"a", "b"}, "both pods"
-    )
-    threading.Timer(2, released.set).start()
+    site.api.wait_for(lambda: set(rig.where("mover")) == {"a", "b"}, "both pods")
     ok(site.undo("--yes"))
-    assert site.state() == site.before
-    assert rig.is_as(mover)
+    assert site.state() == site.before and rig.is_as(mover)
 
 
 @pytest.mark.parametrize(
-    ("fate", "phrase"),
+    ("fate", "code"),
     [
-        (mig_manager.FAILS, "failed to make"),
-        (mig_manager.HANGS, "pending"),
-        (mig_manager.SILENT, "not answered"),
+        (mig_manager.FAILS, "mig-manager-failed"),
+        (mig_manager.HANGS, "timed-out"),
+        (mig_manager.SILENT, "timed-out"),
     ],
 )
-def test_a_failed_manager_restores_the_node_and_a_rerun_finishes(site, chain, fate, phrase):
+def test_a_failed_manager_restores_the_node_which_then_backs_off(site, chain, fate, code):
     plan, mover = chain
     site.manager.fate = lambda _, layout: fate if layout == LAYOUT or fate == mig_manager.SILENT else "works"
-    fails(
-        site.apply(plan, "--yes", "--wait-timeout", {"fails": 60, "hangs": 5, "silent": 1}[fate]),
-        phrase,
-        "was restored",
-    )
-    site.api.wait_for(lambda: site.state()[1][:2] == site.before[1][:2], "the nodes as they were")
-    assert site.rig.is_as(mover)
-    site.api.wait_for(lambda: site.manager.seen["a"] == "all-disabled")
+    assert fails(site.apply(plan, "--yes"), code).outcomes["a"]["phase"] == "reverted"
+    assert site.nodes() == dict.fromkeys("ab", ("all-disabled", False)) and site.rig.is_as(mover)
+    site.api.wait_for(lambda: set(site.manager.seen.values()) == {"all-disabled"})
     site.manager.fate = lambda *_: mig_manager.WORKS
-    ok(site.apply(plan, "--yes"))
+    fails(site.apply(plan, "--yes"), "backing-off")
+    ok(site.apply(plan, "--yes", "--allow-retry"))
     assert site.nodes() == {"a": (LAYOUT, False), "b": (LAYOUT, False)}
 
 
-def test_a_kill_during_a_restore_is_finished_too(site, chain):
-    plan, _ = chain
-    fates = iter([mig_manager.FAILS])
-    site.manager.fate = lambda *_: next(fates, mig_manager.WORKS)
-    ok(site.rig.with_kills(lambda: site.apply(plan, "--yes")))
-    assert site.manager.made == [("a", "all-disabled"), ("a", LAYOUT), ("b", LAYOUT)]
+@pytest.mark.parametrize("refusals", [1, 1000])
+def test_a_429_on_the_last_write_is_tried_again_or_named_and_mended_by_the_next_run(site, refusals):
+    node, left = site.rig.node("a", gpus=1), iter(range(refusals))
+    site.start()
+    plan = site.plan(["a"])
+
+    def throttle(_, path):
+        if path.endswith("/nodes/a") and site.manager.made and next(left, None) is not None:
+            raise ApiError(429, "The API server is busy.")
+
+    site.rig.before_write = throttle
+    result = site.apply(plan, "--yes")
+    if refusals > 1:
+        assert "cordoned" in fails(result, "error").outcomes["a"]["fix"] and site.nodes()["a"][1]
+        site.rig.before_write = lambda *_: None
+        result = site.apply(plan, "--yes")
+    assert ok(result).states["a"] == "done"
+    assert site.nodes() == {"a": (LAYOUT, False)} and not site.rig.journal(node).work
 
 
 def test_a_node_that_has_lost_its_gpus_stays_cordoned(site, chain):
@@ -245,7 +128,7 @@ def test_a_node_that_has_lost_its_gpus_stays_cordoned(site, chain):
         return mig_manager.FAILS
 
     site.manager.fate = breaks
-    fails(site.apply(chain[0], "--yes"), "stays cordoned")
+    assert "cordoned" in fails(site.apply(chain[0], "--yes"), "mig-manager-failed").outcomes["a"]["fix"]
     assert site.nodes() == {"a": ("all-disabled", True), "b": ("all-disabled", False)}
 
 
@@ -258,74 +141,70 @@ def test_a_node_that_was_cordoned_stays_so(site):
     assert site.state() == site.before
 
 
-def test_a_disruption_budget_holds_and_a_rerun_finishes_once_it_is_lifted(site, busy):
-    budget = site.rig.custom(
-        "PodDisruptionBudget", "web", {"minAvailable": 1, "selector": busy["spec"]["selector"]}
-    )
-    site.api.wait_for(lambda: site.api.get(budget)["status"].get("currentHealthy") == 1)
-    plan = site.plan(["a"])
-    fails(site.apply(plan, "--yes", "--wait-timeout", 1), "disruption budget", "was restored")
-    assert (site.nodes()["a"], where(site.rig, "web")) == (("all-disabled", False), ["a"])
+@on_servers
+def test_a_disruption_budget_holds_and_a_rerun_drains_the_node_once_it_is_lifted(site, busy):
+    budget, plan = site.rig.budget(minAvailable=1), site.plan(["a"])
+    fails(site.apply(plan, "--yes"), "disruption-budget")
+    assert not site.rig.writes
     site.api.delete(budget)
     ok(site.apply(plan, "--yes"))
-    assert (site.nodes()["a"], where(site.rig, "web")) == ((LAYOUT, False), ["b"])
+    assert (site.nodes()["a"], site.rig.where()) == ((LAYOUT, False), ["b"])
 
 
 @pytest.mark.parametrize(
-    ("options", "other_node", "phrase"),
+    ("options", "other_node", "code"),
     [
-        ({}, {"gpus": 0}, "nowhere to run"),
-        ({}, {"cpu": "2"}, "nowhere to run"),
-        ({}, {"taints": [{"key": "team", "effect": "NoSchedule"}]}, "nowhere to run"),
-        ({"pod_spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}}, {}, "nowhere to run"),
-        ({}, {"mig": SEVEN, "strategy": "single", "layout": "all-1g.5gb"}, "could land on a MIG slice"),
-        ({"pod_spec": {"tolerations": [{"operator": "Exists"}]}}, {}, "would come back"),
-        ({"node": "a"}, {}, "would come back"),
-        ({"labels": {"notebook-name": "web"}}, {}, "a notebook"),
-        ({"labels": {"training.kubeflow.org/replica-type": "worker"}}, {}, "a training job"),
-        ({"annotations": {"gpu-rightsizer/ignore": "true"}}, {}, "gpu-rightsizer/ignore"),
+        ({}, {"gpus": 0}, "no-room"),
+        ({}, {"cpu": "2"}, "no-room"),
+        ({}, {"taints": [{"key": "team", "effect": "NoSchedule"}]}, "no-room"),
+        ({"pod_spec": {"nodeSelector": {"kubernetes.io/hostname": "a"}}}, {}, "no-room"),
+        ({}, {"mig": SEVEN, "strategy": "single", "layout": "all-1g.5gb"}, "no-room"),
+        ({"pod_spec": {"tolerations": [{"operator": "Exists"}]}}, {}, "pinned"),
+        ({"node": "a"}, {}, "pinned"),
+        ({"labels": {"notebook-name": "web"}}, {}, "notebook"),
+        ({"labels": {"training.kubeflow.org/replica-type": "worker"}}, {}, "batch-work"),
+        ({"annotations": {"gpu-rightsizer/ignore": "true"}}, {}, "ignored"),
     ],
 )
-def test_a_node_is_skipped_rather_than_harm_a_pod(site, options, other_node, phrase):
+def test_a_node_is_skipped_rather_than_harm_a_pod(site, options, other_node, code):
     site.rig.node("a", gpus=1)
     site.rig.service(gpu=WHOLE, **options)
     site.rig.node("b", **{"gpus": 1} | other_node)
     site.start()
-    fails(site.apply(site.plan(["a"]), "--yes"), phrase)
+    fails(site.apply(site.plan(["a"]), "--yes"), code)
     assert not site.rig.writes
 
 
-@pytest.mark.parametrize(
-    ("maker", "phrase"), [(manifests.job, "a training job"), (manifests.pod, "no known controller")]
-)
-def test_the_nodes_after_a_skipped_one_are_still_done(site, maker, phrase):
+@pytest.mark.parametrize(("maker", "code"), [(manifests.job, "batch-work"), (manifests.pod, "no-controller")])
+def test_the_nodes_after_a_skipped_one_are_still_done(site, maker, code):
     site.rig.node("a", gpus=1)
     site.api.create(maker(site.rig.namespace, "train", limits=WHOLE))
     site.rig.kubelet.wait_until_ready(1)
     for name in "bcd":
         site.rig.node(name, gpus=1)
     site.start()
-    result = fails(site.apply(site.plan(["a", "b", "c"]), "--yes", "--max-nodes", 1), phrase)
-    assert "--max-nodes is 1" in result.stdout
+    result = fails(site.apply(site.plan(["a", "b", "c"]), "--yes", "--max-nodes", 1, "--drain-deadline", 0))
+    assert [result.states[name] for name in "abc"] == [code, "done", "over-limit"]
     assert site.manager.made == [("b", LAYOUT)]
 
 
 def test_a_pod_whose_volume_is_on_the_node_stays(site):
-    rig, name = site.rig, site.rig.namespace
-    here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["a"]}]}
-    size = {"accessModes": ["ReadWriteOnce"]}
-    volume = size | {"capacity": {"storage": "1Gi"}, "local": {"path": "/data"}}
-    volume["nodeAffinity"] = {"required": {"nodeSelectorTerms": [here]}}
-    site.api.create(manifests.custom("PersistentVolume", None, name, volume, api_version="v1"))
-    claim = size | {"volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
-    rig.custom("PersistentVolumeClaim", "data", claim, annotations={"pv.kubernetes.io/bind-completed": "yes"})
-    rig.node("a", gpus=1)
-    rig.node("b", gpus=1)
-    rig.service(
-        gpu=WHOLE, pod_spec={"volumes": [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]}
-    )
+    site.rig.node("a", gpus=1)
+    site.rig.service(gpu=WHOLE, pod_spec=site.rig.local_volume("a"))
+    site.rig.node("b", gpus=1)
     site.start()
-    fails(site.apply(site.plan(["a"]), "--yes"), "nowhere to run")
+    fails(site.apply(site.plan(["a"]), "--yes"), "no-room")
+    assert not site.rig.writes
+
+
+def test_a_node_stays_whose_gpu_is_used_without_a_request(site):
+    rig = site.rig
+    rig.node("a", gpus=1)
+    rig.service(**ALL_GPUS)
+    seen_busy = read_node(rig.node("b", gpus=1)).model_copy(update={"unattributed_gpus": ("0",)})
+    site.start()
+    result = fails(site.apply(site.plan(["a", "b"]), "--report", rig.report(nodes=[seen_busy]), "--yes"))
+    assert result.states["a"] == result.states["b"] == "unrequested-gpu" and not rig.writes
 
 
 def test_a_move_that_fails_is_rolled_back_before_the_next_node(site, chain):
@@ -333,11 +212,12 @@ def test_a_move_that_fails_is_rolled_back_before_the_next_node(site, chain):
     site.rig.kubelet.fate = lambda pod: (
         kubelet.OOM_KILLED if pod["spec"]["nodeName"] == "a" else kubelet.READY
     )
-    fails(site.apply(plan, "--yes"), "Rolled back", "OOM-killed")
-    assert site.rig.is_as(mover)
+    fails(site.apply(plan, "--yes"), "oom-killed")
+    assert site.rig.has_spec_of(mover)
     assert site.nodes()["b"] == ("all-disabled", False)
 
 
+@on_servers
 def test_a_403_is_met_before_anything_is_written(site, busy):
     reading = rule(
         "get list", "nodes pods configmaps resourcequotas clusterpolicies.nvidia.com *.apps *.kueue.x-k8s.io"
@@ -345,8 +225,10 @@ def test_a_403_is_met_before_anything_is_written(site, busy):
     writing = rule("create patch", "nodes configmaps clusterpolicies.nvidia.com")
     account = site.api.service_account(site.rig.namespace, cluster_rules=[reading, writing])
     plan = site.plan(["a"])
-    fails(site.apply(plan, "--yes", account=account), "403", "pods/eviction")
-    fails(site.apply(plan, "--yes", account=site.api.service_account(site.rig.namespace)), "403")
+    assert "pods/eviction" in fails(site.apply(plan, "--yes", account=account), "forbidden").stderr
+    assert (
+        "403" in fails(site.apply(plan, "--yes", account=site.api.service_account(site.rig.namespace))).stderr
+    )
     assert not site.rig.writes
     ok(site.apply(plan, "--yes"))
 
@@ -365,7 +247,7 @@ def test_a_403_is_met_before_anything_is_written(site, busy):
 def test_plans_that_are_refused(site, fields, phrase):
     site.rig.node("a", gpus=1)
     site.start()
-    fails(site.apply(site.plan(["a"], **fields), "--yes"), phrase)
+    assert phrase in fails(site.apply(site.plan(["a"], **fields), "--yes")).stderr
     assert not site.rig.writes
 
 
@@ -373,12 +255,12 @@ def test_nodes_that_are_not_as_planned_are_left(site):
     site.rig.node("a", gpus=1, mig={"3g.20gb": 2}, layout="all-3g.20gb")
     site.api.patch(site.rig.node("b", gpus=1), {"metadata": {"labels": {STATE: "pending"}}})
     site.start()
-    fails(
-        site.apply(site.plan(["a", "b", "gone"]), "--yes"), "changed since the plan", "at work", "no longer"
-    )
+    states = fails(site.apply(site.plan(["a", "b", "c"]), "--yes")).states
+    assert [states[name] for name in "abc"] == ["changed-since-report", "cannot-repartition", "gone"]
     assert not site.rig.writes
 
 
+@on_servers
 def test_generated_layouts_in_use_are_kept_and_an_unset_name_is_unset_again(site):
     balanced = [{"devices": "all", "mig-enabled": True, "mig-devices": {"3g.20gb": 2}}]
     site.api.delete("ConfigMap", mig_manager.STOCK, mig_manager.NAMESPACE)
@@ -396,14 +278,10 @@ def test_generated_layouts_in_use_are_kept_and_an_unset_name_is_unset_again(site
 
 def test_a_node_is_not_labelled_before_its_manager_has_the_new_file(site):
     site.rig.node("a", gpus=1)
-    old = site.api.create(
-        manifests.pod(mig_manager.NAMESPACE, "m", node="a", labels={"app": "nvidia-mig-manager"})
-    )
+    site.api.create(manifests.pod(mig_manager.NAMESPACE, "m", node="a", labels={"app": "nvidia-mig-manager"}))
     site.start()
-    try:
-        fails(site.apply(site.plan(["a"]), "--yes", "--wait-timeout", 1), "did not restart")
-    finally:
-        site.api.delete(old, gracePeriodSeconds=0)
+    fails(site.apply(site.plan(["a"]), "--yes"), "timed-out")
+    assert not site.manager.made
     assert site.nodes() == {"a": ("all-disabled", False)}
 
 
@@ -413,7 +291,7 @@ def test_undo_leaves_a_layout_that_someone_has_set_since(site):
     ok(site.apply(site.plan(["a"]), "--yes"))
     site.api.patch(node, {"spec": {"unschedulable": True}, "metadata": {"labels": {CONFIG: "all-3g.20gb"}}})
     site.api.wait_for(lambda: len(site.manager.made) == 2)
-    fails(site.undo("--yes"), "Someone has since set")
+    fails(site.undo("--yes"), "conflict")
     ok(site.undo("--yes", "--on-conflict", "keep"))
     assert site.nodes() == {"a": ("all-3g.20gb", True)}
     assert site.api.get(POLICY)["spec"]["migManager"]["config"]["name"] == mig_manager.STOCK
@@ -430,7 +308,7 @@ def test_a_node_is_not_drained_under_a_stuck_rollout(site, busy):
     site.api.patch(
         busy, [{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "new"}]
     )
-    fails(site.apply(site.plan(["a"]), "--yes", "--wait-timeout", 1), "has not finished")
+    fails(site.apply(site.plan(["a"]), "--yes"), "under-way")
     assert not site.rig.writes
 
 
@@ -439,11 +317,12 @@ def test_a_workload_that_the_plan_would_strand_is_named(site):
     nightly = site.api.create(manifests.cronjob(site.rig.namespace, "nightly", limits=WHOLE))
     site.start()
     plan = site.plan(["a"], [nightly])
-    assert "nightly asks for 1 GPU, which no node offers" in ok(site.apply(plan)).stderr
+    assert "nightly asks for 1 x whole GPU, which no node offers" in ok(site.apply(plan)).stderr
     assert "no node offers" not in ok(site.apply(plan, "nightly", "--yes")).stderr
     assert site.rig.resources(nightly) == {"limits": {SLICE.resource: "1"}}
 
 
+@on_servers
 def test_under_single_a_pod_that_moves_back_does_not_take_a_slice_for_a_card(site):
     rig = site.rig
     rig.node("b", gpus=1, strategy="single", cpu="5")  # the scheduler prefers the roomier node
@@ -451,9 +330,9 @@ def test_under_single_a_pod_that_moves_back_does_not_take_a_slice_for_a_card(sit
     rig.node("a", gpus=1, strategy="single")
     site.start()
     ok(site.apply(site.plan(["a"], [mover], single=True), "--yes"))
-    assert where(rig, "mover") == ["a"]
+    assert rig.where("mover") == ["a"]
     ok(rig.with_kills(lambda: site.undo("--yes")))
-    assert (where(rig, "mover"), site.evictions()) == (["b"], [])
+    assert (rig.where("mover"), site.evictions()) == (["b"], [])
     assert site.state() == site.before
     assert rig.is_as(mover)
 
@@ -469,14 +348,14 @@ def test_the_cards_that_are_really_freed_and_the_moves_that_are_left(site):
     kept = NodePlan(name="b", gpus=(Card(index=0), Card(index=1)))
     plan = rig.save(plan.model_copy(update={"nodes": (*plan.nodes, kept)}))
     for flags in ((), ("--yes",)):
-        text = ok(site.apply(plan, *flags)).stdout
+        text = ok(site.apply(plan, *flags)).stderr
         assert ": 0 of the plan's 1. 2 " in text
         assert "Still to move: 2 of 2" in text
         assert "/helm: Helm manages it" in text
         assert "/quiet: Name it or opt it in" in text
     both = ("helm", "quiet", "--allow-gitops")
-    assert ": 1 of the plan's 1. 1 would be in use" in ok(site.apply(plan, *both)).stdout
-    text = ok(site.apply(plan, *both, "--yes")).stdout
+    assert ": 1 of the plan's 1. 1 would be in use" in ok(site.apply(plan, *both)).stderr
+    text = ok(site.apply(plan, *both, "--yes")).stderr
     assert "Cards freed: 1 of the plan's 1. 1 are in use" in text
     assert "Still to move" not in text
 
@@ -504,8 +383,8 @@ def test_a_trimmed_plan_finds_its_nodes_and_layouts(site, busy):
             }
         )
     )
-    assert "1 would be repartitioned" in ok(site.apply(plan)).stdout
-    fails(site.apply(plan, "--yes"), "`generated_at`", "--allow-trimmed")
+    assert ok(site.apply(plan)).states["a"] == "proposed"
+    assert "--allow-trimmed" in fails(site.apply(plan, "--yes")).stderr
     ok(site.apply(plan, "--yes", "--allow-trimmed"))
     assert site.manager.made == [("a", LAYOUT)]
     ok(site.rig.run("undo", "--plan", plan, "--yes"))
@@ -514,5 +393,13 @@ def test_a_trimmed_plan_finds_its_nodes_and_layouts(site, busy):
 
 def test_no_pod_is_evicted_whose_successor_a_limit_range_forbids(site, busy):
     site.rig.custom("LimitRange", "rule", {"limits": [{"type": "Container", "max": {"memory": "4Gi"}}]})
-    fails(site.apply(site.plan(["a"]), "--yes"), "LimitRange rule")
+    fails(site.apply(site.plan(["a"]), "--yes"), "not-admitted")
     assert not site.rig.writes
+
+
+def test_undo_says_in_plain_words_which_kinds_it_could_not_list(site):
+    site.rig.node("a", gpus=1)
+    site.start()
+    rules = [rule("get list", "nodes pods configmaps clusterpolicies.nvidia.com")]
+    said = ok(site.undo(account=site.api.service_account(site.rig.namespace, cluster_rules=rules))).stderr
+    assert "Cannot list Deployment objects (403), so their moves were not undone." in said

@@ -1,7 +1,5 @@
 """`apply --plan` on a cluster with batch work, quotas and queues."""
 
-import contextlib
-import time
 from datetime import UTC, datetime
 
 import pytest
@@ -9,8 +7,7 @@ import pytest
 from models.plan import WAITING_LABEL, Move, Plan
 from models.sizes import Gpu
 from tests.models.planning.test_planning_quotas import queue, quota
-from tests.recommender.applying.rig import SLICE, WHOLE, fails, ok
-from tests.recommender.applying.test_apply_plan import LAYOUT, Site
+from tests.recommender.applying.rig import LAYOUT, SLICE, WHOLE, fails, ok, on_servers
 from tests.scenarios import manifests
 from tests.servers import kubelet
 from tests.servers.api_client import ApiError
@@ -20,14 +17,11 @@ IN_SERVICE, CORDONED = {"a": ("all-disabled", False)}, {"a": ("all-disabled", Tr
 
 
 @pytest.fixture
-def site(rig):
+def site(site):
     """One node of one card."""
-    with contextlib.ExitStack() as stack:
-        site = Site(rig, stack)
-        rig.node("a", gpus=1)
-        site.start()
-        yield site
-    assert not site.manager.harms
+    site.rig.node("a", gpus=1)
+    site.start()
+    return site
 
 
 @pytest.fixture
@@ -43,14 +37,16 @@ def end_the_job(site):
     site.rig.kubelet.wait_until_ready(0)
 
 
+@on_servers
 def test_a_node_waits_across_runs_for_its_batch_work(site, training):
-    assert "It would be cordoned" in ok(site.apply(training)).stdout
-    fails(site.apply(training, "--yes", "--drain-deadline", "0"), "a training job")
+    assert ok(site.apply(training)).states["a"] == "proposed"
+    fails(site.apply(training, "--yes", "--drain-deadline", "0"), "batch-work")
     assert site.state() == site.before
-    first, second = (ok(site.apply(training, "--yes")).stdout for _ in range(2))
-    assert "of Job train, running since" in first and "1 waiting for batch work" in first
-    assert "The plan is not finished" in first
-    assert first == second  # the deadline is the first run's
+    first = ok(site.apply(training, "--yes")).outcomes["a"]
+    assert first["phase"] == "waiting" and "Job train" in first["waits_for"]
+    written = len(site.rig.writes)
+    assert ok(site.apply(training, "--yes")).states["a"] == "waiting"
+    assert len(site.rig.writes) == written  # so the deadline is the first run's
     assert site.nodes() == CORDONED and site.api.list("Node", labelSelector=WAITING_LABEL)
     end_the_job(site)
     ok(site.apply(training, "--yes"))
@@ -63,28 +59,29 @@ def test_a_node_waits_across_runs_for_its_batch_work(site, training):
 def test_a_node_that_needs_the_room_of_a_waiting_one_is_left_for_the_next_run(site, training):
     site.rig.node("b", gpus=1)
     site.rig.service(gpu=WHOLE)
-    shown = ok(site.apply(site.plan(["b", "a"]), "--yes")).stdout
-    assert "1 waiting for batch work, 1 left for the next run" in shown
+    states = ok(site.apply(site.plan(["b", "a"]), "--yes")).states
+    assert (states["a"], states["b"]) == ("waiting", "no-room")
     assert site.nodes() == CORDONED | {"b": ("all-disabled", False)}
 
 
 def test_undo_gives_a_waiting_node_back(site, training):
     ok(site.apply(training, "--yes"))
-    assert "It no longer waits" in ok(site.undo("--yes")).stdout
+    ok(site.undo("--yes"))
     assert site.state() == site.before
 
 
 @pytest.mark.parametrize("ending", ["deadline", "stale plan", "uncordoned"])
 def test_a_node_is_given_back_and_not_cordoned_again_for_the_same_work(site, training, ending):
-    ok(site.apply(training, "--yes", "--drain-deadline", "1h" if ending == "uncordoned" else "3s"))
+    ok(site.apply(training, "--yes", "--drain-deadline", "1h"))
     assert site.nodes() == CORDONED
     if ending == "uncordoned":
         site.api.patch("/api/v1/nodes/a", {"spec": {"unschedulable": None}})
     else:
-        time.sleep(3)
+        site.rig.clock.skip(3600)
     old = site.plan(["a"], generated_at=datetime(2020, 1, 1, tzinfo=UTC))
-    assert "is given back" in fails(site.apply(old if ending == "stale plan" else training, "--yes")).stdout
-    fails(site.apply(training, "--yes"), "outlasted an earlier wait")
+    fails(site.apply(old if ending == "stale plan" else training, "--yes"))
+    assert site.nodes() == IN_SERVICE
+    fails(site.apply(training, "--yes"), "batch-work")
     assert site.nodes() == IN_SERVICE
     ok(site.undo("--yes"))
     assert site.state() == site.before and not site.manager.made
@@ -92,7 +89,7 @@ def test_a_node_is_given_back_and_not_cordoned_again_for_the_same_work(site, tra
 
 def test_work_that_ended_after_the_deadline_still_frees_the_node(site, training):
     ok(site.apply(training, "--yes", "--drain-deadline", "2s"))
-    time.sleep(2)
+    site.rig.clock.skip(2)
     end_the_job(site)
     ok(site.apply(training, "--yes"))
     assert site.nodes() == {"a": (LAYOUT, False)}
@@ -100,7 +97,7 @@ def test_work_that_ended_after_the_deadline_still_frees_the_node(site, training)
 
 def test_a_node_that_also_runs_a_notebook_does_not_wait(site, training):
     site.rig.service(labels={"notebook-name": "web"})
-    fails(site.apply(training, "--yes"), "a notebook")
+    fails(site.apply(training, "--yes"), "notebook")
     assert not site.rig.writes
 
 
@@ -120,7 +117,7 @@ def test_finished_jobs_hold_no_cards(site):
     site.rig.service(gpu=WHOLE)
     plan = Plan.model_validate_json(site.plan(["a"]).read_text())
     counts = {"moves": tuple(finished), "gpus_before": 9, "gpus_after": 2, "gpus_held": 1}
-    text = ok(site.apply(site.rig.save(plan.model_copy(update=counts)))).stdout
+    text = ok(site.apply(site.rig.save(plan.model_copy(update=counts)))).stderr
     assert ": 0 of the plan's 7. 1 would be in use" in text
 
 
@@ -131,18 +128,16 @@ def limits(site):
         site.api.create(quota(site.rig.namespace, {"nvidia.com/gpu": 0})),
         site.api.create(queue("q", {"any": 1})),
     )
-    yield made
-    for document in made:
-        site.api.delete(document)
+    site.api.wait_for(lambda: site.api.get(made[0])["status"].get("hard"))
+    return made
 
 
+@on_servers
 def test_a_hole_stops_the_plan_until_it_is_patched_and_undo_takes_the_patches_back(site, limits):
     rig, plan = site.rig, site.plan(["a"])
-    assert "Refused: The new slices would escape a quota" in ok(site.apply(plan)).stdout
-    assert "2 would have its quota changed" in ok(site.apply(plan, "--patch-quotas")).stdout
-    fails(
-        site.apply(plan, "--yes"), f"ResourceQuota {rig.namespace}/gpus", "ClusterQueue q", "--patch-quotas"
-    )
+    for flags, state in (((), "open-quotas"), (["--patch-quotas"], "proposed")):
+        assert dict.fromkeys(("gpus", "q"), state).items() <= ok(site.apply(plan, *flags)).states.items()
+    assert fails(site.apply(plan, "--yes")).states["a"] == "open-quotas"
     assert not rig.writes
     ok(rig.with_kills(lambda: site.apply(plan, "--yes", "--patch-quotas")))
     assert site.nodes() == {"a": (LAYOUT, False)}
@@ -162,20 +157,19 @@ def test_undo_keeps_a_hole_closed_while_slices_remain_and_a_limit_that_someone_c
     ok(site.apply(site.plan(["a"]), "--yes", "--patch-quotas"))
     key = f"requests.{SLICE.resource}"
     notebook = site.rig.service(labels={"notebook-name": "web"})
-    assert "quotas that were changed stay so" in fails(site.undo("--yes"), "a notebook").stdout
+    fails(site.undo("--yes"), "notebook", "open-quotas")
     assert site.api.get(limits[0])["spec"]["hard"][key] == "0"
     site.api.delete(notebook)
     site.rig.kubelet.wait_until_ready(0)
     site.api.patch(limits[0], {"spec": {"hard": {key: "2"}}})
-    fails(site.undo("--yes"), "Someone has since changed its quota")
+    fails(site.undo("--yes"), "conflict")
     ok(site.undo("--yes", "--on-conflict", "keep"))
     assert site.api.get(limits[0])["spec"]["hard"][key] == "2" and site.rig.is_as(limits[1])
 
 
-def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site, request):
+def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site):
     rig, key = site.rig, f"requests.{SLICE.resource}"
     limit = site.api.create(quota(rig.namespace, {"nvidia.com/gpu": 3}))
-    request.addfinalizer(lambda: site.api.delete(limit))
     first = Plan.model_validate_json(site.plan(["a"]).read_text())
     ok(site.apply(rig.save(first), "--yes", "--patch-quotas"))
     assert site.api.get(limit)["spec"]["hard"][key] == "0"
@@ -208,10 +202,34 @@ def test_a_later_plan_raises_only_the_limit_that_an_earlier_one_set(site, reques
 def test_quotas_in_git_or_out_of_sight_are_refused_unless_allowed(site, limits):
     plan = site.plan(["a"])
     site.api.patch(limits[1], {"metadata": {"labels": {"argocd.argoproj.io/instance": "kueue"}}})
-    fails(site.apply(plan, "--yes", "--patch-quotas"), "Argo CD manages ClusterQueue q")
+    fails(site.apply(plan, "--yes", "--patch-quotas"), "gitops")
     rules = [rule("get list create patch", "nodes pods configmaps clusterpolicies.nvidia.com")]
     blind = site.api.service_account(site.rig.namespace, cluster_rules=rules)
-    fails(site.apply(plan, "--yes", account=blind), "may not list resourcequotas")
+    fails(site.apply(plan, "--yes", account=blind), "open-quotas")
     assert not site.rig.writes
     ok(site.apply(plan, "--yes", "--allow-open-quotas"))
     assert site.nodes() == {"a": (LAYOUT, False)} and site.rig.is_as(limits[0])
+
+
+def test_no_run_repartitions_while_the_quota_controller_is_behind(site, limits):
+    site.api.enforces_quotas, plan = False, site.plan(["a"])
+    for _ in range(2):
+        assert fails(site.apply(plan, "--yes", "--patch-quotas"), "timed-out").states["a"] == "open-quotas"
+    assert site.nodes() == IN_SERVICE and not site.manager.made
+    site.api.enforces_quotas = True
+    site.api.play()
+    ok(site.apply(plan, "--yes", "--patch-quotas"))
+    assert site.nodes() == {"a": (LAYOUT, False)}
+
+
+def test_the_limit_on_slices_stays_with_a_node_that_undo_leaves_sliced(site, limits):
+    ok(site.apply(site.plan(["a"]), "--yes", "--patch-quotas"))
+    site.api.patch(
+        "/api/v1/nodes/a",
+        {"metadata": {"labels": {"nvidia.com/mig.config": "all-1g.5gb"}}, "spec": {"unschedulable": True}},
+    )
+    site.api.wait_for(lambda: len(site.manager.made) == 2)
+    assert ok(site.undo("--yes", "--on-conflict", "keep")).states["gpus"] == "open-quotas"
+    assert site.api.get(limits[0])["spec"]["hard"][f"requests.{SLICE.resource}"] == "0"
+    ok(site.undo("--yes", "--allow-open-quotas"))
+    assert site.rig.is_as(limits[0])

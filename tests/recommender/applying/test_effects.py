@@ -304,7 +304,7 @@ def test_kserve_is_watched_and_its_journal_restarts_nothing(rig, fate, state, ro
     again = "nothing-to-do" if state == "done" else "backing-off"
     assert rig.apply(report, "model", "--yes").states == {"model": again}
     rig.api.play()
-    assert kserve.rollouts == rollouts and [shrunk(pod) for pod in rig.pods()] == [state == "done"]
+    assert kserve.rollouts == rollouts and {shrunk(pod) for pod in rig.pods()} == {state == "done"}
     ok(rig.undo("model", "--yes"))
     assert kserve.rollouts == 2 and rig.has_spec_of(kserve.model) and not any(map(shrunk, rig.pods()))
 

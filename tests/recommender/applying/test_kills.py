@@ -43,7 +43,8 @@ class Story:
         """Runs the command until its `count`th write, and returns whether it got that far."""
         self.rig.writes.clear()
         self.rig.kill_after = lambda writes: len(writes) == count
-        killed, self.rig.kill_after = command().code == -9, None
+        self.last = command()
+        killed, self.rig.kill_after = self.last.code == -9, None
         for _ in range(self.chance.choice([0, 3, 30]) if self.rig.simulated else 0):
             self.rig.api.sleep(self.chance.choice([0, 1, 60]))
         return killed
@@ -160,7 +161,7 @@ def kill_after_each_write(story):
             if not story.kill_after(1, command):
                 break
             assert kills < 100, story.rig.writes
-        assert has_converged()
+        assert has_converged(), story.last.stderr
 
 
 @pytest.mark.parametrize("seed", range(4))

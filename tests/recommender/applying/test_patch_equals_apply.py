@@ -9,10 +9,12 @@ from models.kube.nodes import read_node
 from models.quantities import GIB
 from models.sizes import Gpu, Share
 from recommender.cli.main import main
-from tests.recommender.applying.rig import KINDS, SLICE
+from tests.recommender.applying.rig import KINDS, SLICE, on_servers
 from tests.scenarios import manifests
 from tests.scenarios.alternatives import FLAG, LOWER, SPELLINGS, fewer
 from tests.servers import nodes
+
+pytestmark = on_servers
 
 PRODUCT = "nvidia.com/gpu.product"
 SXM4 = nodes.CARDS["A100-40GB"]

@@ -1,4 +1,4 @@
-"""`reclaim` on the real API server and Prometheus: warn, wait, check again, stop, undo."""
+"""`reclaim` on the real API server and Prometheus. test_stops.py has what needs no telemetry."""
 
 import contextlib
 import io
@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from recommender.cli.main import main
+from tests.recommender.applying.rig import Ran
 from tests.scenarios import manifests
 from tests.scenarios.cluster import ONE_GPU, Scene
 from tests.scenarios.telemetry import Gpu, change, spike
@@ -59,15 +60,23 @@ class Team:
         out = io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err := io.StringIO()):
             status = main(
-                [*map(str, arguments), "-n", self.namespace, "--kubeconfig", str(self.api.kubeconfig)]
+                [
+                    *map(str, arguments),
+                    "-o",
+                    "json",
+                    "-n",
+                    self.namespace,
+                    "--kubeconfig",
+                    str(self.api.kubeconfig),
+                ]
             )
         assert status == code, out.getvalue() + err.getvalue()
-        return out.getvalue() + (err.getvalue() if code else "")
+        return Ran(status, out.getvalue(), err.getvalue())
 
     def make_report(self, hours_ago=0):
         self.scene.write()
         flags = ("--prometheus-url", self.scene.prometheus.url, "--window=1d", "--end", stamp(hours_ago))
-        self.report.write_text(self.run(*flags, "-o", "json"))
+        self.report.write_text(self.run(*flags).stdout)
         return {entry["name"]: entry for entry in json.loads(self.report.read_text())["recommendations"]}
 
     def reclaim(self, *flags, url=None, code=0):
@@ -118,26 +127,27 @@ def test_it_warns_waits_stops_each_kind_its_own_way_and_undo_starts_it_again(tea
     before = {name: team.live(name)["spec"] for name in idle}
     team.make_report()
 
-    assert "5 would be warned" in team.reclaim()
+    assert team.reclaim().states == dict.fromkeys(idle, "proposed")
     assert team.marked() == set() and team.events("nb") == {}
-    assert "5 warned" in team.reclaim("--yes")
+    assert team.reclaim("--yes").states == dict.fromkeys(idle, "announced")
     assert team.marked() == idle and UNTIL in team.events("nb")["StopScheduled"]
     stop_at = team.annotations("nb")[STOP_AT]
     assert stamp(-11.9) < stop_at < stamp(-12.1)
-    assert "5 waiting" in team.reclaim("--yes", "--grace=1s")  # the time that was promised stands
+    # The time that was promised stands.
+    assert team.reclaim("--yes", "--grace=1s").states == dict.fromkeys(idle, "waiting")
     assert {name: team.live(name)["spec"] for name in idle} == before
     assert team.make_report()["nb"]["stop_at"] == stop_at
 
     team.make_due()
-    assert "5 would be stopped" in team.reclaim() and team.marked() == idle
-    assert "5 stopped" in team.reclaim("--yes")
+    assert team.reclaim().states == dict.fromkeys(idle, "proposed") and team.marked() == idle
+    assert team.reclaim("--yes").states == dict.fromkeys(idle, "done")
     assert STOPPED in team.annotations("nb") and team.live("web")["spec"]["replicas"] == 0
     assert all(team.live(name)["spec"]["suspend"] for name in ("train", "sweep-x7k2p", "ray"))
     assert team.marked() == set() and "recommend undo" in team.events("web")["StoppedIdle"]
-    assert "no change" in team.reclaim("--yes")
+    assert team.reclaim("--yes").states == dict.fromkeys(idle, "not-running")
 
-    assert "would be started" in team.run("undo", "nb") and STOPPED in team.annotations("nb")
-    team.run("undo", *idle, "--yes")
+    assert team.run("undo", "nb").states == {"nb": "proposed"} and STOPPED in team.annotations("nb")
+    team.run("undo", *idle, "--yes", "--no-wait")
     assert {name: team.live(name)["spec"] for name in idle} == before
     assert team.annotations("nb") == {} and UNDO not in team.annotations("web")
 
@@ -145,14 +155,14 @@ def test_it_warns_waits_stops_each_kind_its_own_way_and_undo_starts_it_again(tea
 def test_work_a_snooze_or_a_gap_since_the_warning_cancels_the_stop(team):
     ago = lambda hours: team.now - hours * HOUR  # noqa: E731
     reasons = {
-        "worked": "has worked",
-        "working": "has worked",
-        "gap": "gap in its GPU",
-        "silent": "gap in its GPU",
-        "typing": "Restart it without the GPU",
-        "blind": "gap in its CPU",
-        "snoozed": UNTIL,
-        "miswritten": "a mistake",
+        "worked": "in-use",
+        "working": "in-use",
+        "gap": "telemetry-gap",
+        "silent": "telemetry-gap",
+        "typing": "in-use",
+        "blind": "telemetry-gap",
+        "snoozed": "ignored",
+        "miswritten": "ignored",
     }
     team.notebook("worked", util=spike(0, 60, at=ago(1.9), seconds=120))
     team.notebook("working", util=change(0, 60, at=ago(0.04)))
@@ -172,12 +182,15 @@ def test_work_a_snooze_or_a_gap_since_the_warning_cancels_the_stop(team):
     said = team.reclaim("--yes")
     assert {name for name in team.objects if STOPPED in team.annotations(name)} == {"idle"}, said
     assert team.marked() == set()
-    for name, reason in reasons.items():
-        assert reason in team.events(name)["StopCancelled"], name
+    assert said.states == reasons | {"idle": "done"}
+    assert all("StopCancelled" in team.events(name) for name in reasons)
     entries = team.make_report()
     assert "a mistake" in entries["miswritten"]["findings"][-1]["message"]
     assert [finding["code"] for finding in entries["snoozed"]["findings"]][-1] == "ignored"
-    assert "Only warned: Its GPU is idle, but its CPU" in team.reclaim("--yes")
+    assert (
+        team.reclaim("--yes").states["typing"] == "in-use"
+        and "without the GPU" in team.events("typing")["GpuIdle"]
+    )
     assert "typing" not in team.marked()
 
 
@@ -205,70 +218,30 @@ def test_what_would_not_stay_stopped_or_start_again_is_only_warned_and_a_server_
 
     said = team.reclaim("--yes")
     reasons = {
-        "bare": "deleted",
-        "queued": "Kueue",
-        "synced": "Argo CD",
-        "scaled": "autoscaler",
-        "data": "volumes",
+        "bare": "cannot-stop",
+        "queued": "queued",
+        "synced": "gitops",
+        "scaled": "autoscaled",
+        "data": "loses-work",
     }
-    assert all(reason in team.events(name)["GpuIdle"] for name, reason in reasons.items())
+    assert all("GpuIdle" in team.events(name) for name in reasons)
     assert team.marked() == set() and team.events("llm") == team.events("patient") == {}
-    assert '"true" is a mistake' in said and "is 3 days" in said
+    assert said.states == reasons | {"llm": "model-server", "patient": "in-use", "typo": "bad-annotation"}
     team.reclaim("--yes", "--allow-gitops")
     assert team.marked() == {"synced"}
     team.annotate("namespace", {AFTER: None})
-    assert "not opted in" in team.reclaim("--yes") and team.marked() == set()
+    assert team.reclaim("--yes").states["synced"] == "not-opted-in" and team.marked() == set()
 
 
-def test_it_is_capped_and_safe_to_kill_and_stops_nothing_unchecked(team, monkeypatch, start_proxy):
-    for name in ("a", "b", "c"):
-        team.notebook(name)
+def test_nothing_is_stopped_that_prometheus_has_not_been_asked_about(team, start_proxy):
+    team.notebook("nb")
     team.make_report()
-
-    def killed_before_the_event(*flags):
-        with monkeypatch.context() as patch, pytest.raises(SystemExit):
-            patch.setattr(runs, "record_event", lambda *_: exit(137))
-            team.reclaim("--yes", *flags)
-
-    killed_before_the_event()
-    assert team.marked() == {"a"} and team.events("a") == {}
-    assert "1 waiting, 1 warned, 1 left for the next run" in team.reclaim("--yes", "--max-changes=1")
-    assert "StopScheduled" in team.events("a")
     team.reclaim("--yes")
     team.make_due()
-
     locked = start_proxy(team.scene.prometheus.url, bearer="secret")
-    assert "Not done" in team.reclaim("--yes", url=locked.url, code=1)
-    assert "--prometheus-url" in team.run("reclaim", "--report", team.report, "--yes", code=1)
-    assert team.marked() == {"a", "b", "c"}
-
-    killed_before_the_event()
-    assert {STOPPED, UNDO} == set(team.annotations("a"))
-    assert "1 stopped, 1 left for the next run" in team.reclaim("--yes", "--max-changes=1")
-    assert "StoppedIdle" in team.events("a") and team.marked() == {"c"}
-
-    team.annotate("b", {STOPPED: "by its owner, later"})
-    team.run("undo", "a", "b", "--yes")
-    assert team.annotations("a") == {} and set(team.annotations("b")) == {STOPPED}
-
-
-def test_starting_it_again_keeps_the_sizes_that_it_ran_with(team):
-    team.deployment("web", requests={"cpu": 2})
-    edit = {"role": None, "container": "app", "area": "requests", "key": "cpu", "before": "4", "after": "2"}
-    record = {"version": 1, "of": "Deployment/web", "steps": [{"at": stamp(48), "edits": [edit]}]}
-    team.annotate("web", {UNDO: json.dumps(record)})
-    team.make_report()
-    team.reclaim("--yes", "--grace=1s")
-    time.sleep(2)
-    assert "1 stopped" in team.reclaim("--yes", "--grace=1s")
-
-    def state():
-        spec = team.live("web")["spec"]
-        return spec["replicas"], spec["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"]
-
-    assert "run undo once more" in team.run("undo", "web", "--yes") and state() == (1, "2")
-    team.run("undo", "web", "--yes", "--no-wait", "--allow-no-room")
-    assert state() == (1, "4") and UNDO not in team.annotations("web")
+    assert team.reclaim("--yes", url=locked.url, code=1).states == {"nb": "error"}
+    assert "--prometheus-url" in team.run("reclaim", "--report", team.report, "--yes", code=1).stderr
+    assert team.marked() == {"nb"} and STOPPED not in team.annotations("nb")
 
 
 def test_a_snooze_holds_for_apply_and_patch_until_it_has_passed(team, tmp_path, recommend):
@@ -282,24 +255,15 @@ def test_a_snooze_holds_for_apply_and_patch_until_it_has_passed(team, tmp_path, 
         assert patched.code == 0 and (patched.stdout == manifest.read_text()) == holds
         overrides = ("--allow-low-confidence", "--allow-no-room")
         said = team.run("apply", "--report", team.report, "web", *overrides, code=int(holds))
-        assert (f'{UNTIL}: "{day}"' in said) == holds
-
-
-def test_a_pod_that_started_after_the_warning_cancels_the_stop(team):
-    team.deployment("web")
-    team.api.wait_for(lambda: team.api.list("Pod", team.namespace))
-    team.make_report()
-    team.annotate("web", {STOP_AT: stamp(1), WARNED_AT: stamp(2)})
-    assert "started a pod since" in team.reclaim("--yes")
-    assert team.marked() == set() and team.live("web")["spec"]["replicas"] == 1
+        assert said.states == {"web": "ignored" if holds else "proposed"}
 
 
 def test_samples_under_an_old_pods_name_do_not_vouch_for_the_pod_that_runs_now(team):
     team.deployment("web")
     team.make_report()
-    assert "1 warned" in team.reclaim("--yes")
+    assert team.reclaim("--yes").states == {"web": "announced"}
     team.api.wait_for(lambda: team.api.list("Pod", team.namespace), "its pod")
     team.api.patch_status(team.api.list("Pod", team.namespace)[0], {"phase": "Running"})
     team.make_due()
-    assert "gap in its GPU's telemetry" in team.reclaim("--yes")
+    assert team.reclaim("--yes").states == {"web": "telemetry-gap"}
     assert team.live("web")["spec"]["replicas"] == 1

@@ -25,16 +25,17 @@ def test_a_stop_waits_for_its_warning_to_be_delivered_and_then_for_the_grace_per
 
     with Receiver() as receiver:
         monkeypatch.setenv("GPU_RIGHTSIZER_NOTIFY_URL", receiver.apprise_url)
-        assert "Add the --store" in team.reclaim("--yes", code=2)
+        assert "Add the --store" in team.reclaim("--yes", code=2).stderr
         notify, receiver.status = ["notify", "--report", str(team.report), *map(str, store), "--yes"], 503
         assert main(notify) == 1
         monkeypatch.delenv("GPU_RIGHTSIZER_NOTIFY_URL")  # the store alone shows that it is set up
-        assert "has not been delivered" in team.reclaim("--yes", *store)
+        assert "has not been delivered" in team.reclaim("--yes", *store).outcomes["nb"]["waits_for"]
         monkeypatch.setenv("GPU_RIGHTSIZER_NOTIFY_URL", receiver.apprise_url)
         receiver.status = 200
         assert main(notify) == 0 and "will be stopped" in receiver.posts[0][1]["message"]
 
-    assert "delivered late" in team.reclaim("--yes", *store) and STOPPED not in team.annotations("nb")
+    assert "delivered late" in team.reclaim("--yes", *store).outcomes["nb"]["waits_for"]
+    assert STOPPED not in team.annotations("nb")
     time.sleep(1)
-    assert "1 stopped" in team.reclaim("--yes", "--grace=1s", *store)
+    assert team.reclaim("--yes", "--grace=1s", *store).states == {"nb": "done"}
     assert {name for name, entry in team.make_report().items() if "reclaimed_at" in entry} == {"nb"}
