@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
-from models.kube.owners import Target
+from models.kube.owners import OfContainer, Target
 from models.report import FlagValue, Period, ScaleToZero
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json, Value
@@ -53,14 +53,9 @@ class NodePlan(Value):
     """The labels to set; `nvidia.com/mig.config` names a layout in `mig_parted_config`."""
 
 
-class Move(Value):
+class Move(OfContainer):
     """A container whose GPU request changes once the slices exist."""
 
-    namespace: str
-    kind: str
-    name: str
-    role: str | None = None
-    container: str
     target: Target | None = None
     confidence: Literal["low", "medium", "high"] = "low"
     current: Gpu

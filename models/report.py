@@ -15,7 +15,7 @@ from models.kube.gpu_quotas import GpuQuotas
 from models.kube.job_identity import JobIdentity
 from models.kube.nodes import Node
 from models.kube.obstacles import Obstacle
-from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
+from models.kube.owners import Lifecycle, OfContainer, Pool, Target
 from models.kube.placement import Placement
 from models.size_changes import SizeChange
 from models.sizes import Gpu, ModelName, Resource, Size
@@ -185,12 +185,7 @@ class Spend(Value):
     money_idle: float | None = None
 
 
-class Recommendation(Value):
-    namespace: str
-    kind: str
-    name: str
-    role: str | None = None
-    container: str
+class Recommendation(OfContainer):
     confidence: Confidence
     confidence_reason: str | None = Field(default=None, exclude_if=lambda reason: reason is None)
     """Why it is not `high`."""
@@ -232,10 +227,6 @@ class Recommendation(Value):
     """Set where DRA gives it its GPU."""
     changes: tuple[SizeChange, ...] = ()
     """Its changes of size, oldest first."""
-
-    @property
-    def key(self) -> WorkloadKey:
-        return WorkloadKey(self.namespace, self.kind, self.name, self.role, self.container)
 
     def size(self, model: ModelName) -> Size:
         return self.cost if model == "cost" else self.performance

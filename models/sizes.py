@@ -8,6 +8,7 @@ from pydantic import Field
 from models.values import Value
 
 Resource = Literal["gpu", "cpu", "memory"]
+RESOURCES: tuple[Resource, ...] = ("gpu", "cpu", "memory")
 ModelName = Literal["cost", "performance"]
 MODEL_NAMES: tuple[ModelName, ...] = ("cost", "performance")
 CLAIM_RESOURCE = "resource-claim"
@@ -68,6 +69,10 @@ class Size(Value):
         if resource == "cpu":
             return self.cpu_request_cores, self.cpu_limit_cores
         return self.gpu if resource == "gpu" else (self.memory_request_bytes, self.memory_limit_bytes)
+
+    def with_part(self, resource: Resource, source: "Size") -> "Size":
+        """Returns this size with what `source` asks of one resource."""
+        return self.model_copy(update={name: getattr(source, name) for name in FIELDS[resource]})
 
 
 FIELDS: dict[Resource, tuple[str, ...]] = {

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from collectors.attribution.claims import claim_as_seen
 from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU
 from models.kube.harm import OOM_REASON
 from models.kube.nodes import Node
-from models.kube.objects import container_status, is_finished, last_termination
+from models.kube.objects import container_status, is_finished, last_termination, time_at
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge, summed
 from models.usage.history import PodRecord, Track
@@ -74,10 +73,10 @@ def pod_usage(
 
 def _waiting_since(document: Json | None, status: Json) -> float | None:
     """Dates a wait by the pod's `startTime`, from which on the kubelet holds its devices for it."""
-    taken = dig(document, "status", "startTime")
+    taken = time_at(document or {}, "status", "startTime")
     if not taken or dig(status, "state", "waiting") is None or is_finished(document or {}):
         return None
-    return datetime.fromisoformat(taken).timestamp()
+    return taken.timestamp()
 
 
 def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -> Size:
@@ -178,8 +177,8 @@ def _in_use_unsampled(device: Usage, container: Usage, runs_now: bool) -> NDArra
 
 def _start_missed(usage: Usage, record: PodRecord, status: Json, metrics_begin: int) -> bool:
     """Says whether the start was not sampled, by the pod's start time or else by where all samples begin."""
-    if started := dig(status, "state", "running", "startedAt"):
-        bucket = bucket_of(datetime.fromisoformat(started).timestamp())
+    if started := time_at(status, "state", "running", "startedAt"):
+        bucket = bucket_of(started.timestamp())
         if bucket <= usage.last_bucket:
             return bucket < usage.first_bucket - 1
     return record.run is None and usage.first_bucket <= metrics_begin + 1
@@ -208,7 +207,7 @@ def _oom_kill(status: Json, size: Size | None, window: Window) -> Usage:
     ended = last_termination(status)
     if ended.get("reason") != OOM_REASON:
         return Usage()
-    at = datetime.fromisoformat(ended["finishedAt"]).timestamp() if ended.get("finishedAt") else window.end
+    at = finished.timestamp() if (finished := time_at(ended, "finishedAt")) else window.end
     if at <= window.start:
         if dig(status, "state", "running"):
             return Usage()

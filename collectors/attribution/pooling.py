@@ -50,7 +50,8 @@ def pool_runs(
         ):
             group = groups[kind_name, "-".join(selector.values())]
             group.members.append(name)
-            group.selectors += [selector] * (selector not in group.selectors)
+            if selector not in group.selectors:
+                group.selectors.append(selector)
         elif kind and (kind.pooled or kind.is_one_run):
             unlabelled[kind_name][name] = None
         elif (tool := started_by(ref, labels, view)) and tool.lifecycle == "batch":

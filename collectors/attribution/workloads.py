@@ -22,7 +22,7 @@ from models.kube.placement import Placement, placement_of
 from models.kube.pod_resources import pod_budget, read_amounts
 from models.kube.waking import knative_waker
 from models.runtimes.parsing import stated_weights
-from models.sizes import Gpu, Size
+from models.sizes import FIELDS, Gpu, Size
 from models.usage.buckets import Reading, Window
 from models.usage.history import PodRecord, Track
 from models.usage.workloads import Change, ContainerCommand, PodUsage, Workload
@@ -199,10 +199,7 @@ def _current(
 def _merged_size(own: Size, pod: Size) -> Size:
     """Returns the owner's values, and its newest pod's for those that it leaves to a runtime."""
     inherited = {name: value for name, value in pod if getattr(own, name) is None}
-    for request, limit in (
-        ("cpu_request_cores", "cpu_limit_cores"),
-        ("memory_request_bytes", "memory_limit_bytes"),
-    ):
+    for request, limit in (FIELDS["cpu"], FIELDS["memory"]):
         if getattr(own, limit) is not None and getattr(pod, request) == getattr(pod, limit):
             inherited.pop(request, None)  # the API server copied it from the limit
     return own.model_copy(update=inherited)

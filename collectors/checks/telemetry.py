@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 
 from collectors.attribution.cluster_view import ClusterView
@@ -16,6 +17,7 @@ from collectors.prometheus.reader import Reader
 from models.reporting.diagnosis import Check
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
 from models.values import dig
+from models.wording import counted
 
 _GENERATIONS = ("dcgm-exporter 4.8 or older", "dcgm-exporter 4.9 or newer", "the exporter's legacy mode")
 _STYLES = {
@@ -32,6 +34,7 @@ class TelemetryChecks:
         self._prometheus, self._namespace, self._window = prometheus, namespace, window
         self._reader = Reader(prometheus, namespace, window)
         self._index = self._reader.index
+        self._check = partial(Check, namespace=namespace)
 
     @property
     def is_empty(self) -> bool:
@@ -48,25 +51,24 @@ class TelemetryChecks:
         yield from self._sampling()
 
     def _ok(self, name: str, detail: str) -> Check:
-        return Check(name=name, status="ok", detail=detail, namespace=self._namespace)
+        return self._check(name=name, status="ok", detail=detail)
 
     def _warning(self, name: str, detail: str, fix: str) -> Check:
-        return Check(name=name, status="warning", detail=detail, fix=fix, namespace=self._namespace)
+        return self._check(name=name, status="warning", detail=detail, fix=fix)
 
     def _containers(self) -> Check:
         needed = (*names.CPU_SECONDS, *names.WORKING_SET)
         if missing := [name for name in needed if not self._index.sources([name])]:
             query = self._prometheus.selector(missing[0], f'namespace="{self._namespace}"', 'container!=""')
-            return Check(
+            return self._check(
                 name="container metrics",
                 status="failed",
-                namespace=self._namespace,
                 detail=f"No {' or '.join(missing)} in the window: {query} is empty.",
                 fix="Scrape the kubelet's /metrics/cadvisor with its namespace, pod and container labels. "
                 "Check the namespace's name, --end and --cluster-label.",
             )
         pods = {pod_and_container(labels)[0] for labels in self._index.series(names.WORKING_SET)}
-        return self._ok("container metrics", f"cAdvisor has CPU and memory for {_pods(len(pods))}.")
+        return self._ok("container metrics", f"cAdvisor has CPU and memory for {counted(len(pods), 'pod')}.")
 
     def _kube_state(self) -> Check:
         needed = {names.POD_OWNER: [names.POD_OWNER], next(iter(names.RESTARTS)): list(names.RESTARTS)}
@@ -161,10 +163,8 @@ class TelemetryChecks:
             seen[pod_and_container(labels)[0]].add((device.uuid, device.instance))
         wanted = sum(requested.values())
         if not wanted:
-            detail = f"DCGM names {_pods(len(seen))}; no pod is known to request a GPU."
-            return Check(
-                name="GPUs seen", status="ok" if seen else "skipped", detail=detail, namespace=self._namespace
-            )
+            detail = f"DCGM names {counted(len(seen), 'pod')}; no pod is known to request a GPU."
+            return self._check(name="GPUs seen", status="ok" if seen else "skipped", detail=detail)
         unseen = sorted(pod for pod, count in requested.items() if len(seen[pod]) < count)
         covered = sum(min(len(seen[pod]), count) for pod, count in requested.items())
         detail = f"DCGM shows {covered} of the {wanted} GPUs requested by pods that ran."
@@ -174,13 +174,7 @@ class TelemetryChecks:
         fix = "Check dcgm-exporter on those pods' nodes. It misses brief pods, and most pods on a shared GPU."
         if covered:
             return self._warning("GPUs seen", detail, fix)
-        return Check(
-            name="GPUs seen",
-            status="failed",
-            detail=detail,
-            fix=HIDDEN_GPU_METRICS_FIX,
-            namespace=self._namespace,
-        )
+        return self._check(name="GPUs seen", status="failed", detail=detail, fix=HIDDEN_GPU_METRICS_FIX)
 
     def _sampling(self) -> Iterator[Check]:
         families = {"cAdvisor": names.WORKING_SET, "DCGM": names.FRAMEBUFFER}
@@ -233,7 +227,3 @@ class TelemetryChecks:
             fix = "Reports use what there is. For more, run daily with --store, or raise the retention."
             return self._warning("retention", detail, fix)
         return self._ok("retention", detail)
-
-
-def _pods(count: int) -> str:
-    return "1 pod" if count == 1 else f"{count} pods"

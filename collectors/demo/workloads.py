@@ -20,7 +20,7 @@ from collectors.demo.signals import (
 )
 from models.devices.requests import read_size
 from models.kube.job_identity import SUFFIX_CHARACTERS
-from models.kube.owners import WorkloadKey
+from models.kube.owners import OfContainer
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Usage, Window
 from models.usage.workloads import DeviceUsage, PodUsage
@@ -53,15 +53,12 @@ class EarlierForm(Value):
     load: TypicalUsage
 
 
-class DemoWorkload(Value):
+class DemoWorkload(OfContainer):
     """workloads.toml explains the fields."""
 
     model_config = ConfigDict(extra="forbid")
 
-    namespace: str
     kind: str = "Deployment"
-    name: str
-    role: str | None = None
     container: str = "main"
     owner: str | None = None
     image: str = "example/app:1.0"
@@ -85,10 +82,6 @@ class DemoWorkload(Value):
     autoscaled: bool = False
     exit_code: int | None = None
     scraped: bool = True
-
-    @property
-    def key(self) -> WorkloadKey:
-        return WorkloadKey(self.namespace, self.kind, self.name, self.role, self.container)
 
     @property
     def size(self) -> Size:

@@ -8,8 +8,6 @@ from typing import Literal
 from models.quantities import MIB
 from models.samples.series import Signal
 
-TIME = "time"
-
 
 @dataclass(frozen=True)
 class Quantity:

@@ -46,7 +46,10 @@ def read_cluster_wide(groups: Groups) -> Constraints:
         cluster_queues=groups.items(KUEUE, KUEUE_VERSIONS, "clusterqueues"),
         resource_flavors=groups.items(KUEUE, KUEUE_VERSIONS, "resourceflavors"),
         cohorts=groups.items(KUEUE, (*KUEUE_VERSIONS, "v1alpha1"), "cohorts"),
-        dra=read_devices(groups),
+        dra=DraObjects(
+            classes=_by_name(_dra_items(groups, "deviceclasses")),
+            published=published_gpus(_dra_items(groups, "resourceslices") or ()),
+        ),
     )
 
 
@@ -78,7 +81,11 @@ def read_inventory(
         resource_quotas=items("", ("v1",), "resourcequotas"),
         limit_ranges=items("", ("v1",), "limitranges"),
         local_queues=items(KUEUE, KUEUE_VERSIONS, "localqueues"),
-        dra=read_claims(groups, namespace, cluster_wide.dra),
+        dra=replace(
+            cluster_wide.dra,
+            claims=_by_name(_dra_items(groups, "resourceclaims", namespace)),
+            templates=_by_name(_dra_items(groups, "resourceclaimtemplates", namespace)),
+        ),
     )
     return inventory
 
@@ -129,23 +136,6 @@ def _readings(pods: tuple[Json, ...]) -> dict[tuple[str, str], Reading]:
                     memory_bytes=parse_bytes(dig(container, "usage", "memory")),
                 )
     return readings
-
-
-def read_devices(groups: Groups) -> DraObjects:
-    """Reads DeviceClasses and ResourceSlices, which are the same for every namespace."""
-    return DraObjects(
-        classes=_by_name(_dra_items(groups, "deviceclasses")),
-        published=published_gpus(_dra_items(groups, "resourceslices") or ()),
-    )
-
-
-def read_claims(groups: Groups, namespace: str, devices: DraObjects) -> DraObjects:
-    """Adds the ResourceClaims and the templates of one namespace to `devices`."""
-    return replace(
-        devices,
-        claims=_by_name(_dra_items(groups, "resourceclaims", namespace)),
-        templates=_by_name(_dra_items(groups, "resourceclaimtemplates", namespace)),
-    )
 
 
 def with_dra_gpus(groups: Groups, nodes: tuple[Node, ...], devices: DraObjects) -> tuple[Node, ...]:

@@ -78,10 +78,6 @@ class MetricSource:
         return ", ".join(map(self.written, sorted(naming & present)))
 
 
-def label_style_of(labels: Labels) -> LabelStyle:
-    return _style_of_keys(tuple(labels))
-
-
 @lru_cache(maxsize=1024)  # series of one metric have the same keys
 def _style_of_keys(keys: tuple[str, ...]) -> LabelStyle:
     choices = (NAMESPACE_LABELS, POD_LABELS, CONTAINER_LABELS)
@@ -127,7 +123,7 @@ class SeriesIndex:
         with self._adding:
             for written in reply:
                 labels = canonical(written)
-                name, style = labels.get("__name__", ""), label_style_of(labels)
+                name, style = labels.get("__name__", ""), _style_of_keys(tuple(labels))
                 if labels.get(style.namespace) != self._namespace or not _names_a_workload(
                     name, style, labels
                 ):

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
+from models.kube.owners import OfContainer
 from models.report import Confidence, Period
 from models.sizes import ModelName, Size
 from models.values import Value
@@ -68,15 +69,7 @@ class Peaks(Value):
     """The highest limit at which it was killed for lack of memory."""
 
 
-class _OfOneContainer(Value):
-    namespace: str
-    kind: str
-    name: str
-    role: str | None = None
-    container: str
-
-
-class Trial(_OfOneContainer):
+class Trial(OfContainer):
     """One workload: what each rule advised on the earlier part, and how that fared in the later one."""
 
     confidence: Confidence
@@ -101,7 +94,7 @@ class RunScore(Value):
     """At the sizes that they really had; null if any of those is unknown."""
 
 
-class RunTrial(_OfOneContainer):
+class RunTrial(OfContainer):
     """One batch workload, scored run by run."""
 
     runs: int

@@ -1,25 +1,21 @@
 """How one size fared against later use, and the sums over many workloads."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import TypeVar, get_args
 
 import numpy as np
 
 from models.backtest.results import (
-    RULE_TITLES,
-    Backtest,
     ConfidenceScore,
     CpuScore,
     GpuScore,
     MemoryScore,
     Peaks,
     RunScore,
-    RunTrial,
     Score,
     Trial,
 )
 from models.devices.catalog import GpuModel
-from models.findings import FindingCode
 from models.quantities import GIB
 from models.report import Confidence
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
@@ -29,7 +25,6 @@ from models.sizing.statistics import highest
 from models.usage.buckets import HOUR_SECONDS, Array, Metric, Window
 from models.usage.workloads import PodUsage
 
-_SYNTHETIC = FindingCode.SYNTHETIC_DATA
 _Part = TypeVar("_Part", CpuScore, MemoryScore, GpuScore)
 
 
@@ -83,20 +78,6 @@ def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Pea
     )
 
 
-def with_trials(result: Backtest, trials: Sequence[Trial]) -> Backtest:
-    """Returns the back-test of those workloads, with their totals."""
-    totals = {rule: _add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES}
-    return result.model_copy(
-        update={"workloads": tuple(trials), "totals": totals, "by_confidence": _by_confidence(trials)}
-    )
-
-
-def with_run_trials(result: Backtest, trials: Sequence[RunTrial]) -> Backtest:
-    rules = RULE_TITLES if trials else {}
-    totals = {rule: add_run_scores([trial.scores[rule] for trial in trials]) for rule in rules}
-    return result.model_copy(update={"run_by_run": tuple(trials), "run_totals": totals})
-
-
 def add_run_scores(scores: Sequence[RunScore]) -> RunScore:
     requested = [score.requested_gib_hours for score in scores]
     return RunScore(
@@ -107,19 +88,7 @@ def add_run_scores(scores: Sequence[RunScore]) -> RunScore:
     )
 
 
-def restrict(result: Backtest, namespaces: Container[str]) -> Backtest:
-    """Keeps what a viewer of those namespaces may see. `left_out` spans them all, so it goes."""
-    findings = tuple(
-        item for item in result.findings if (item.namespace or "") in namespaces or item.code == _SYNTHETIC
-    )
-    visible = result.model_copy(update={"findings": findings, "left_out": {}})
-    visible = with_run_trials(
-        visible, [trial for trial in result.run_by_run if trial.namespace in namespaces]
-    )
-    return with_trials(visible, [trial for trial in result.workloads if trial.namespace in namespaces])
-
-
-def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
+def by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
     scored = [trial for trial in trials if trial.scores["cost"].memory or trial.scores["cost"].gpu]
     levels = get_args(Confidence)
     groups = {level: [trial for trial in scored if trial.confidence == level] for level in levels}
@@ -134,7 +103,7 @@ def _by_confidence(trials: Sequence[Trial]) -> tuple[ConfidenceScore, ...]:
     )
 
 
-def _add_scores(scores: Sequence[Score]) -> Score:
+def add_scores(scores: Sequence[Score]) -> Score:
     cpu = _add([score.cpu for score in scores])
     return Score(
         cpu=cpu and _cpu(cpu.workloads, cpu.cores, cpu.demand_core_hours, cpu.unmet_core_hours),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from models.backtest import scoring
-from models.backtest.results import Backtest, Peaks, Rule, RunTrial, Score, Trial
+from models.backtest.results import RULE_TITLES, Backtest, Peaks, Rule, RunTrial, Score, Trial
 from models.backtest.runs import Advice, run_trial
 from models.backtest.splitting import Split, as_of, parts_of
 from models.devices.catalog import GpuModel
@@ -45,8 +45,19 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
                 left_out[outcome] += 1
             else:
                 trials.append(outcome)
-    result = Backtest(split=split.describe(), totals={}, left_out=dict(left_out), findings=tuple(findings))
-    return scoring.with_trials(scoring.with_run_trials(result, run_trials), trials)
+    return Backtest(
+        split=split.describe(),
+        totals={rule: scoring.add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES},
+        by_confidence=scoring.by_confidence(trials),
+        left_out=dict(left_out),
+        findings=tuple(findings),
+        workloads=tuple(trials),
+        run_totals={
+            rule: scoring.add_run_scores([trial.scores[rule] for trial in run_trials])
+            for rule in (RULE_TITLES if run_trials else ())
+        },
+        run_by_run=tuple(run_trials),
+    )
 
 
 def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:

@@ -73,6 +73,10 @@ def rounded(value: float) -> float:
 
 def _hours_by_alternatives(entry: Recommendation, model: ModelName) -> float:
     """Returns the GPU-hours that its best alternative frees beyond those of idleness and resizing."""
-    best = max((option.gpu_hours_saved or 0 for option in entry.alternatives), default=0)
     counted = (entry.spend.gpu_hours_idle or 0) + max(entry.outcome(model).gpu_hours_saved or 0, 0)
-    return max(best - counted, 0)
+    return max(accepted_hours(entry) - counted, 0)
+
+
+def accepted_hours(entry: Recommendation) -> float:
+    """Returns the GPU-hours that its best alternative would have freed in the window."""
+    return max((option.gpu_hours_saved or 0 for option in entry.alternatives), default=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from models.devices.nvidia import WHOLE_GPU, mig_resource
-from models.followup.amounts import RESOURCES, differing, identity, with_resource
+from models.followup.amounts import RESOURCES, differing, identity
 from models.sizes import FIELDS, Resource, Size
 from models.sizing.timeline import bucket_end, pod_within
 from models.usage.buckets import Window, bucket_of
@@ -140,7 +140,7 @@ def _size_of_part(part: PodUsage, pod: PodUsage, workload: Workload) -> Size:
         later = part.usage.last_bucket < changed and (changed <= pod.usage.last_bucket or pod.size is None)
         if later and all(_as_asked(record.after, size, name) for name in edited):
             for resource in edited:
-                size = with_resource(size, record.before, resource)
+                size = size.with_part(resource, record.before)
     if size.gpu and part.devices and not size.gpu.is_claim and (part.size is None or len(pod.devices) > 1):
         profile = max(part.devices, key=lambda held: held.usage.length).device.profile
         if profile != size.gpu.profile and (profile or part.size is None or _saw(pod, size.gpu.profile)):

@@ -2,7 +2,7 @@
 
 from models.devices.catalog import GpuModel
 from models.findings import Finding, FindingCode
-from models.followup.amounts import RESOURCES, differing, gives_less, spelt, with_resource
+from models.followup.amounts import RESOURCES, differing, gives_less, spelt
 from models.report import Outcome, Recommendation, Step, TermSizes
 from models.size_changes import WAITS_FOR_A_POD, SizeChange
 from models.sizes import MODEL_NAMES, Resource, Size
@@ -61,11 +61,11 @@ def _safe_size(advised: Size, current: Size, change: SizeChange, card: GpuModel 
             if not gives_less(change.before, advised, resource, card) or gives_less(
                 advised, change.before, resource, card
             ):
-                advised = with_resource(advised, change.before, resource)
+                advised = advised.with_part(resource, change.before)
         elif gives_less(advised, current, resource, card) and (
             not change.restored or (blamed and _is_near(advised, change.after, resource, card))
         ):
-            advised = with_resource(advised, current, resource)
+            advised = advised.with_part(resource, current)
     return advised
 
 

@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.findings import Finding, FindingCode
+from models.kube.owners import OfContainer
 from models.report import Period, Prices, Recommendation, Report, Run
 from models.size_changes import SizeChange
 from models.usage.buckets import BUCKET_SECONDS
@@ -62,12 +63,7 @@ def _cards(runs: Iterable[Run]) -> set[tuple[str | None, str]]:
     return {(run.node, index) for run in runs for index in run.gpus}
 
 
-class ChangeStatus(SizeChange):
-    namespace: str
-    kind: str
-    name: str
-    role: str | None = None
-    container: str
+class ChangeStatus(OfContainer, SizeChange):
     owner: str | None = None
 
 

@@ -11,12 +11,11 @@ from models.size_changes import ChangeVerdict, Signal
 from models.sizing.timeline import bucket_end
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
 from models.usage.workloads import PodUsage
-from models.wording import counted, duration
+from models.wording import counted, duration, resource_name
 
 _ENOUGH_HOURS = 20  # most of a day, so that its busy part is in it
 _ROLLOUT_SECONDS = 2 * HOUR_SECONDS  # code that changed this shortly before changed with the size
 _WATCHED_SECONDS = 7 * DAY_SECONDS  # trouble after a good week comes from new load
-_NAMES = {"gpu": "GPU", "cpu": "CPU", "memory": "memory"}
 
 
 class Judgement(NamedTuple):
@@ -81,7 +80,7 @@ def _what_is_lacking(comparison: Comparison) -> str | None:
     for resource in comparison.cut or differing(before.size, after.size):
         if (hours := after.hours_measured(resource)) < _ENOUGH_HOURS:
             seen = f"been measured for {duration(hours * HOUR_SECONDS)}" if hours else "had no telemetry"
-            return f"Its {_NAMES[resource]} has {seen} since; {_ENOUGH_HOURS} h are needed."
+            return f"Its {resource_name(resource)} has {seen} since; {_ENOUGH_HOURS} h are needed."
     if "gpu" in comparison.cut and comparison.went_quiet:
         return "Its GPU has had no work since, so the new size is untested."
     return None

@@ -30,10 +30,6 @@ def opt_out_of(documents: Iterable[Json | None], today: date | None = None) -> s
     return next((found for document in documents for found in _opt_outs(document, today)), None)
 
 
-def is_opted_out(documents: Iterable[Json | None]) -> bool:
-    return opt_out_of(documents) is not None
-
-
 def is_opted_in(document: Json) -> bool:
     return annotation_text(document, APPLY_ANNOTATION).lower() == "true"
 

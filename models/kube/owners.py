@@ -21,6 +21,20 @@ class WorkloadKey(NamedTuple):
     container: str
 
 
+class OfContainer(Value):
+    """The fields by which every stored document names one container of one top owner."""
+
+    namespace: str
+    kind: str
+    name: str
+    role: str | None = None
+    container: str
+
+    @property
+    def key(self) -> WorkloadKey:
+        return WorkloadKey(self.namespace, self.kind, self.name, self.role, self.container)
+
+
 def undo_command(namespace: str, kind: str, name: str) -> str:
     return shlex.join(["recommend", "undo", "-n", namespace, f"{kind}/{name}", "--yes"])
 

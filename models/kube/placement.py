@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pydantic import Field
 
 from models.devices.nvidia import WHOLE_GPU, without_slice_labels
+from models.kube.objects import labels_of
 from models.values import Json, Value, dig
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -43,7 +44,7 @@ def placement_of(
     pod: Json, owner: Json | None = None, replicas: int | None = None, live_pod: Json | None = None
 ) -> Placement:
     """`pod` is a pod or a pod template."""
-    labels = dig(pod, "metadata", "labels") or {}
+    labels = labels_of(pod)
     return Placement(
         replicas=replicas,
         scheduler=dig(pod, "spec", "schedulerName"),

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from models.devices.nvidia import WHOLE_GPU
 from models.kube.nodes import Node, read_node
-from models.kube.objects import condition, has_ended, is_terminating, labels_of, node_of
+from models.kube.objects import condition, has_ended, is_terminating, labels_of, node_of, uid_of
 from models.kube.placement import HOSTNAME, REQUIRED, anti_affinity_terms, placement_of, term_selects
 from models.kube.pod_resources import Amounts, gpus_of, pod_requests, read_amounts
 from models.values import Json, dig
@@ -59,7 +59,7 @@ class ClusterState:
         return node.single_profile if node else None
 
     def remove(self, pod: Json) -> None:
-        held, name = self._pods.pop(pod["metadata"]["uid"], (pod, ""))
+        held, name = self._pods.pop(uid_of(pod), (pod, ""))
         if name:
             for resource, amount in _reserved(held).items():
                 self._free[name][resource] += amount
@@ -69,7 +69,7 @@ class ClusterState:
         plain = WHOLE_GPU in gpus_of(pod)
         for name in self.candidates(pod):
             if (among is None or name in among) and (not plain or self.nodes[name].single_profile == profile):
-                self._add({**pod, "metadata": {**pod["metadata"], "uid": f"{pod['metadata']['uid']}+"}}, name)
+                self._add({**pod, "metadata": {**pod["metadata"], "uid": f"{uid_of(pod)}+"}}, name)
                 return True
         return False
 
@@ -90,7 +90,7 @@ class ClusterState:
 
     def _add(self, pod: Json, name: str) -> None:
         if name:
-            self._pods[pod["metadata"]["uid"]] = pod, name
+            self._pods[uid_of(pod)] = pod, name
             for resource, amount in _reserved(pod).items():
                 self._free[name][resource] -= amount
 

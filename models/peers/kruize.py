@@ -8,8 +8,7 @@ from models.peers.kruize_rules import Intervals, intervals_of
 from models.report import TERM_DAYS, Recommendation, Step, TermSizes
 from models.samples.bucketing import traces_of
 from models.samples.series import SampledWorkload, traces_within
-from models.sizes import MODEL_NAMES, Resource, Size
-from models.sizing.context import ALL_RESOURCES
+from models.sizes import MODEL_NAMES, RESOURCES, Resource, Size
 from models.sizing.entries import describe
 from models.sizing.policy import Options
 from models.sizing.timeline import timeline_of
@@ -20,7 +19,7 @@ from models.usage.workloads import Workload
 # By a term's days, the intervals that Kruize asks for: 30 minutes, 2 days and 8 days.
 _LEAST_INTERVALS = {1: 2, 7: 192, 15: 768}
 _IGNORED = Finding(
-    code=FindingCode.IGNORED, message="Annotated to be ignored, so it is not sized.", keeps=ALL_RESOURCES
+    code=FindingCode.IGNORED, message="Annotated to be ignored, so it is not sized.", keeps=RESOURCES
 )
 
 
@@ -73,7 +72,7 @@ def _too_little(count: int, least: int) -> Finding:
         code=FindingCode.TOO_LITTLE_DATA,
         message=f"Has {count} intervals of 15 minutes, and Kruize needs {least} for this window. "
         "It needs 2 with --term short and 192 with --term medium.",
-        keeps=ALL_RESOURCES,
+        keeps=RESOURCES,
     )
 
 

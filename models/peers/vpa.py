@@ -44,6 +44,4 @@ def _daily_peaks(trace: Trace, end: float) -> tuple[Array, Array] | None:
 
 
 def _quantile(values: Array, weights: Array) -> float:
-    order = np.argsort(values)
-    reached = np.cumsum(weights[order])
-    return float(values[order][np.searchsorted(reached, _QUANTILE * reached[-1])])
+    return float(np.quantile(values, _QUANTILE, weights=weights, method="inverted_cdf"))

@@ -44,7 +44,7 @@ class AcceptedChanges:
         if not self._taken:
             return plan
         moves = tuple(map(self._completed, plan.moves))
-        others = tuple(self._other_changes({_key(move) for move in moves}))
+        others = tuple(self._other_changes({move.key for move in moves}))
         steps = (*_first_steps(others, asleep), *plan.steps)
         return plan.model_copy(update={"moves": moves, "other_changes": others, "steps": steps})
 
@@ -55,7 +55,7 @@ class AcceptedChanges:
         return [f"{key.namespace}/{key.name}: {note}" for key, accepted in taken for note in accepted.notes]
 
     def _completed(self, move: Move) -> Move:
-        if (taken := self._taken.get(_key(move))) is None:
+        if (taken := self._taken.get(move.key)) is None:
             return move
         return move.model_copy(update={"flag": taken.flag, "scale_to_zero": taken.scale_to_zero})
 
@@ -85,10 +85,6 @@ def _taken_unattended(entry: Recommendation, types: Collection[str]) -> Accepted
         for option in waiting
     )
     return taken._replace(notes=(*taken.notes, *notes))
-
-
-def _key(move: Move) -> WorkloadKey:
-    return WorkloadKey(move.namespace, move.kind, move.name, move.role, move.container)
 
 
 def _first_steps(others: Sequence[Move], asleep: Collection[OwnerKey]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from models.costs.totals import accepted_hours
 from models.devices.catalog import Catalog, cards_held
 from models.report import Recommendation, Report
 from models.reporting.coverage import was_just_stopped
@@ -49,11 +50,6 @@ def count_cards(report: Report, model: ModelName, catalog: Catalog) -> Cards:
                 pods * share * min(hours / entry.spend.gpu_hours_held, 1) - max(resizing, 0), 0
             )
     return cards
-
-
-def accepted_hours(entry: Recommendation) -> float:
-    """What its best alternative would have freed in the window."""
-    return max((option.gpu_hours_saved or 0 for option in entry.alternatives), default=0)
 
 
 def _pods_at_end(entry: Recommendation, report: Report) -> int:

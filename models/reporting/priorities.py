@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from datetime import datetime
 from operator import attrgetter
 
-from models.costs.totals import add_known
+from models.costs.totals import accepted_hours, add_known
 from models.findings import FindingCode
 from models.report import Recommendation, Report
-from models.reporting.cards import accepted_hours
 from models.reporting.coverage import ENDED_AFTER, was_just_stopped
 from models.sizes import ModelName
 

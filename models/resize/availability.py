@@ -19,7 +19,7 @@ from models.kube.pod_resources import Resources, kind_of, resources_of, scaled_s
 from models.report import Recommendation
 from models.resize.claims import check_claims
 from models.resize.pods import Pod
-from models.sizes import Gpu, ModelName, Resource, Size
+from models.sizes import Gpu, ModelName
 from models.values import Json
 
 Availability = Literal["now", "repartition", "blocked", "unknown"]
@@ -159,12 +159,6 @@ def _allowed_nodes(
     return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
 
 
-def _part(size: Size, resource: Resource) -> object:
-    if resource == "cpu":
-        return size.cpu_request_cores, size.cpu_limit_cores
-    return size.gpu if resource == "gpu" else (size.memory_request_bytes, size.memory_limit_bytes)
-
-
 def _blame(
     obstacles: Sequence[Obstacle], changed: Sequence[Recommendation], model: ModelName
 ) -> list[tuple[Recommendation, Obstacle]]:
@@ -175,7 +169,7 @@ def _blame(
             entry
             for entry in changed
             if obstacle.container in (None, entry.container)
-            and _part(entry.size(model), obstacle.resource) != _part(entry.current, obstacle.resource)
+            and entry.size(model).part(obstacle.resource) != entry.current.part(obstacle.resource)
         ]
         blamed += [(entry, obstacle) for entry in meeting or changed]
     return blamed

@@ -17,7 +17,7 @@ from models.resize.advice import ContainerResize
 from models.resize.claims import ClaimChange, claim_change
 from models.resize.edits import Edit, edits_for
 from models.resize.selectors import selector_changes, taints_to_tolerate
-from models.sizes import FIELDS, Size
+from models.sizes import FIELDS, RESOURCES, Size
 from models.values import Json
 
 
@@ -188,11 +188,10 @@ def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> 
     it, since the object may be newer than the report.
     """
     update: dict[str, Any] = {}
-    for names in (FIELDS["cpu"], FIELDS["memory"]):
-        new, current = _values(advice.wanted, names), _values(advice.current, names)
-        if new != current:
-            stated = zip(names, new, current, strict=True)
-            update |= {name: value for name, value, old in stated if (value, old) != (None, None)}
+    for resource in ("cpu", "memory"):
+        if advice.wanted.part(resource) != advice.current.part(resource):
+            stated = {name for name, value in (*advice.wanted, *advice.current) if value is not None}
+            update |= {name: getattr(advice.wanted, name) for name in FIELDS[resource] if name in stated}
     warnings = []
     lowered = [] if advice.start_seen else guards.memory_lowered(held, Size(**update), advice)
     why = "its start was not observed, and a start can need more than running does"
@@ -212,13 +211,9 @@ def _from_other_model(held: Size, placement: Placement, advice: ContainerResize)
     if held.gpu and held.gpu.resource == WHOLE_GPU:
         gpu = held.gpu.model_copy(update={"profile": single_profile(placement.node_selector)})
         held = held.model_copy(update={"gpu": gpu})
-    update: dict[str, Any] = {}
-    for names in FIELDS.values() if advice.other_model else ():
-        kept = _values(advice.wanted, names) == _values(advice.current, names)
-        if kept and (own := _values(held, names)) == _values(advice.other_model or held, names):
-            update |= dict(zip(names, own, strict=True))
-    return replace(advice, current=advice.current.model_copy(update=update))
-
-
-def _values(size: Size, names: Sequence[str]) -> list[Any]:
-    return [getattr(size, name) for name in names]
+    current, other = advice.current, advice.other_model
+    for resource in RESOURCES:
+        kept = advice.wanted.part(resource) == current.part(resource)
+        if kept and other and held.part(resource) == other.part(resource):
+            current = current.with_part(resource, held)
+    return replace(advice, current=current)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from models.devices.catalog import Catalog
 from models.findings import FindingCode
 from models.quantities import describe_bytes
-from models.sizing.context import ALL_RESOURCES, SizingContext
+from models.sizes import RESOURCES
+from models.sizing.context import SizingContext
 from models.sizing.evidence import ENOUGH_SECONDS
 from models.sizing.gpu.load import card_use
 from models.sizing.statistics import percentile, ranked
@@ -64,7 +65,7 @@ def _hold_if_just_changed(context: SizingContext) -> None:
             FindingCode.TOO_LITTLE_DATA,
             f"Within the last hour {change.what}. What runs now needs 1 h of history, so nothing shrinks; "
             f"advice is due in about {duration(wait)}.",
-            *ALL_RESOURCES,
+            *RESOURCES,
         )
 
 

@@ -11,8 +11,6 @@ from models.sizing.timeline import Timeline
 from models.usage.snapshot import Snapshot
 from models.usage.workloads import Workload
 
-ALL_RESOURCES: tuple[Resource, ...] = ("gpu", "cpu", "memory")
-
 
 @dataclass
 class SizingContext:

@@ -8,8 +8,8 @@ import numpy as np
 from models.findings import FindingCode
 from models.quantities import MIB
 from models.report import Confidence
-from models.sizes import Resource
-from models.sizing.context import ALL_RESOURCES, SizingContext
+from models.sizes import RESOURCES, Resource
+from models.sizing.context import SizingContext
 from models.sizing.gpu.load import CONTEXT_MIB
 from models.sizing.policy import Policy
 from models.sizing.statistics import block_peaks, highest, percentile, ranked, total
@@ -53,11 +53,11 @@ def has_enough(context: SizingContext) -> bool:
             FindingCode.SNAPSHOT_ONLY,
             "Only the current reading from metrics.k8s.io exists, and one moment says nothing about "
             "peaks. Point the tool at a Prometheus that scrapes this container.",
-            *ALL_RESOURCES,
+            *RESOURCES,
         )
         return False
     if round(timeline.running_seconds) < context.options.min_history_seconds:
-        context.add_finding(FindingCode.TOO_LITTLE_DATA, _shortfall(context, timeline), *ALL_RESOURCES)
+        context.add_finding(FindingCode.TOO_LITTLE_DATA, _shortfall(context, timeline), *RESOURCES)
         return False
     if round(timeline.running_seconds) < ENOUGH_SECONDS:
         context.add_finding(
@@ -122,7 +122,7 @@ def confidence_of(context: SizingContext) -> tuple[Confidence, str | None]:
         return "low", "it was not seen running"
     if code := next(filter(context.has, (*_FAILURES, *_WEAK_EVIDENCE)), None):
         return "low", f"it has the finding {code}"
-    if any(map(context.has_bad_samples, ALL_RESOURCES)):
+    if any(map(context.has_bad_samples, RESOURCES)):
         return "low", "some of its samples were impossible"
     timeline = min(
         (context.timeline, *context.restarted.values()), key=lambda history: history.window.seconds

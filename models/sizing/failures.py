@@ -10,7 +10,8 @@ import numpy as np
 from models.findings import FindingCode
 from models.kube.harm import LOOP_REASONS
 from models.quantities import GIB, MIB, describe_bytes
-from models.sizing.context import ALL_RESOURCES, SizingContext
+from models.sizes import RESOURCES
+from models.sizing.context import SizingContext
 from models.sizing.statistics import highest, total
 from models.sizing.timeline import bucket_end
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Metric, Window
@@ -56,7 +57,7 @@ def find_crash_loop(context: SizingContext) -> None:
         meaning = _EXIT_MEANINGS.get(worst.exit_code)
         seen += f", with exit code {worst.exit_code}" + (f": {meaning}" if meaning else "")
     advice = "Low use here is not low need, so nothing shrinks. Read the container's last log and fix it."
-    context.add_finding(FindingCode.CRASH_LOOPING, f"{seen}. {advice}", *ALL_RESOURCES)
+    context.add_finding(FindingCode.CRASH_LOOPING, f"{seen}. {advice}", *RESOURCES)
 
 
 def find_oom_kill(context: SizingContext) -> OomKill | None:
@@ -72,7 +73,7 @@ def find_oom_kill(context: SizingContext) -> OomKill | None:
         FindingCode.OOM_KILLED,
         f"Killed for lack of memory {'once' if kills == 1 else f'{kills} times'}, {where}. What it needs is "
         "unknown, so memory above that is only a lower bound, and nothing shrinks.",
-        *ALL_RESOURCES,
+        *RESOURCES,
     )
     return OomKill(limit or timeline.peak(Metric.MEMORY_PEAK), limited=limit > 0)
 
@@ -91,7 +92,7 @@ def _find_probable_kill(context: SizingContext) -> OomKill | None:
         FindingCode.OOM_KILLED,
         f"Probably killed for lack of memory: it ended with exit code {_KILLED}, and its working set reached "
         f"the limit of {describe_bytes(max(limits))}. Memory above that is a lower bound; nothing shrinks.",
-        *ALL_RESOURCES,
+        *RESOURCES,
     )
     return OomKill(max(limits), limited=True)
 

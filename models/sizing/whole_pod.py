@@ -7,7 +7,7 @@ from typing import Literal
 from models.findings import Finding, FindingCode
 from models.kube.pod_resources import pod_total, resources_of, spell
 from models.report import Outcome, Recommendation, Step, TermSizes
-from models.sizes import FIELDS, MODEL_NAMES, Size, mixes_gpus
+from models.sizes import MODEL_NAMES, Size, mixes_gpus
 from models.usage.workloads import Workload
 
 
@@ -76,10 +76,9 @@ def _kept(entry: Recommendation, finding: Finding) -> Recommendation:
     (resource,) = finding.keeps
     if resource == "gpu" and entry.current.gpu is None:
         return entry
-    current = {name: getattr(entry.current, name) for name in FIELDS[resource]}
 
     def kept(size: Size) -> Size:
-        return size.model_copy(update=current)
+        return size.with_part(resource, entry.current)
 
     update = {
         "cost": kept(entry.cost),

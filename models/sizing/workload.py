@@ -3,9 +3,9 @@
 from models.findings import FindingCode
 from models.report import TERM_DAYS, Recommendation, Term, TermSizes
 from models.runtimes.parsing import detect_runtimes
-from models.sizes import MODEL_NAMES, Size
+from models.sizes import MODEL_NAMES, RESOURCES, Size
 from models.sizing import changes, evidence, failures, runtime_settings
-from models.sizing.context import ALL_RESOURCES, SizingContext
+from models.sizing.context import SizingContext
 from models.sizing.cpu import find_throttling, size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
@@ -74,7 +74,7 @@ def _decide(context: SizingContext) -> TermSizes:
     workload = context.workload
     if workload.ignored:
         message = f"Its owner opted out with the annotation {workload.ignored_by}. Remove that to get advice."
-        context.add_finding(FindingCode.IGNORED, message, *ALL_RESOURCES)
+        context.add_finding(FindingCode.IGNORED, message, *RESOURCES)
         return TermSizes(cost=workload.current, performance=workload.current)
     changes.restart_histories(context)
     failures.find_crash_loop(context)
@@ -127,7 +127,7 @@ def _is_guaranteed(size: Size) -> bool:
 def _explain_kept(context: SizingContext) -> None:
     """Records why each resource that no rule reached was kept."""
     explained = {step.resource for step in context.steps}
-    for resource in ALL_RESOURCES:
+    for resource in RESOURCES:
         code = context.blocking_finding(resource)
         if code and resource not in explained and (resource != "gpu" or context.workload.current.gpu):
             context.add_step(resource, f"It stays as it is, because of {code}.")

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from models.costs.totals import accepted_hours
 from models.devices.nvidia import WHOLE_GPU
 from models.devices.requests import annotation_changes, resource_changes
 from models.findings import Finding, FindingCode
 from models.quantities import MIB, describe_bytes
 from models.report import Outcome, Prices, Recommendation
-from models.reporting.cards import accepted_hours
 from models.sizes import MODEL_NAMES, Resource, Size
 from recommender.formats import words, yaml_text
 from recommender.formats.terminal import printable

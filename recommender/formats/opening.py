@@ -4,10 +4,11 @@ import shlex
 from collections import defaultdict
 from dataclasses import replace
 
+from models.costs.totals import accepted_hours
 from models.devices.catalog import load_catalog
 from models.findings import FindingCode
 from models.report import Recommendation, Report
-from models.reporting.cards import Cards, accepted_hours, count_cards
+from models.reporting.cards import Cards, count_cards
 from models.reporting.priorities import at_risk, gain_of, has_ended, risk_of
 from models.sizes import Gpu, ModelName
 from models.wording import moment

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from models.followup.status import ChangeStatus
+from models.kube.owners import OfContainer
 from models.quantities import MIB, describe_bytes, format_bytes, format_cores
 from models.report import Period, Prices, Recommendation, Slowdown
 from models.sizes import Gpu, Size
@@ -20,12 +20,12 @@ AVAILABILITY = {
 }
 
 
-def workload(entry: Recommendation | ChangeStatus) -> str:
+def workload(entry: OfContainer) -> str:
     """Names an entry within its namespace: `PyTorchJob/torch-dist Worker pytorch`."""
     return " ".join(part for part in (f"{entry.kind}/{entry.name}", entry.role, entry.container) if part)
 
 
-def full_name(entry: Recommendation | ChangeStatus) -> str:
+def full_name(entry: OfContainer) -> str:
     return f"{entry.namespace} {workload(entry)}"
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef, Kind
-from models.kube.opt_outs import is_opted_out
+from models.kube.opt_outs import opt_out_of
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report, ScaleToZero
 from models.resize.accepted_edits import scaling_edits
@@ -101,7 +101,7 @@ class ScaledObjects:
             raise Refusal(
                 Code.CANNOT_RESIZE, f"The report has it in {', '.join(namespaces)}.", "Choose with -n."
             )
-        if not found or is_opted_out([document]) or namespaces[0] in ignored_namespaces:
+        if not found or opt_out_of([document]) or namespaces[0] in ignored_namespaces:
             return []
         entry, how = found[0]
         return scaling_edits(document, how, entry.role, entry.container)

@@ -9,7 +9,7 @@ from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.kinds import ContainerRef, Kind
-from models.kube.opt_outs import IGNORE_ANNOTATION, is_opted_out, opt_out_of
+from models.kube.opt_outs import IGNORE_ANNOTATION, opt_out_of
 from models.refusals import Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import ContainerResize, from_entry
@@ -132,7 +132,7 @@ class Patcher:
         ignored = {
             name_of(manifest)
             for manifest in objects
-            if manifest["kind"] == "Namespace" and is_opted_out([manifest])
+            if manifest["kind"] == "Namespace" and opt_out_of([manifest])
         }
         for manifest in objects:
             self._patch_object(manifest, ignored, outcome)

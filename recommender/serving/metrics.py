@@ -7,7 +7,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from models.followup.status import ChangeStatus, status_of
+from models.followup.status import status_of
+from models.kube.owners import OfContainer
 from models.report import Recommendation, Report
 from models.reporting.merging import failed_namespaces
 from models.sizes import MODEL_NAMES
@@ -99,7 +100,7 @@ def _sizes(entries: Iterable[Recommendation]) -> Iterator[Metric]:
     yield _gauge("advised_gpus", about, (*_ENTRY_LABELS, "resource", "profile"), gpus)
 
 
-def _labels(entry: Recommendation | ChangeStatus) -> tuple[str, ...]:
+def _labels(entry: OfContainer) -> tuple[str, ...]:
     return entry.namespace, entry.kind, entry.name, entry.role or "", entry.container
 
 

@@ -14,7 +14,7 @@ from models.kube.job_identity import ENOUGH_RUNS
 from models.kube.json_patch import json_patch
 from models.kube.kinds import ContainerRef, Kind
 from models.kube.objects import owner_reference
-from models.kube.opt_outs import annotation_text, is_opted_out
+from models.kube.opt_outs import annotation_text, opt_out_of
 from models.report import Recommendation
 from models.resize import guards
 from models.resize.advice import from_entry
@@ -76,7 +76,7 @@ class Decider:
         containers, tool = kind.containers(document), managed_by(document)
         home = self.cluster.namespace(namespace) if self.cluster else None
         mode = (annotation_text(document, MODE_ANNOTATION) or annotation_text(home, MODE_ANNOTATION)).lower()
-        opted_out = is_opted_out([document, home, *(container.pod for container in containers)])
+        opted_out = opt_out_of([document, home, *(container.pod for container in containers)])
         if mode == "off" or opted_out or tool not in (None, "Helm") or len(containers) > MOST_CONTAINERS:
             return Decision("skipped")
         if record := record_of(kind, document):  # a second call for one object, or a copy of an earlier run

@@ -17,7 +17,7 @@ from models.resize.edits import Edit, apply_edits
 from models.resize.matching import with_gpu_kept
 from models.resize.pods import Pod
 from models.resize.resizer import ResizeOptions, Resizer
-from models.sizes import FIELDS, Size
+from models.sizes import RESOURCES, Size
 from models.values import Json, dig
 
 _DEFAULT_QUEUE = "default"  # Kueue's own webhook runs after this one, and puts unlabelled jobs in it
@@ -59,10 +59,9 @@ def from_owners_size(advised: Advised) -> Advised:
         "memory": observed.memory_peak_bytes,
         "gpu": observed.gpu_memory_peak_mib if held.gpu and not held.gpu.is_claim else None,
     }
-    measured = {
-        name: getattr(held, name) for resource, names in FIELDS.items() if peaks[resource] for name in names
-    }
-    current = advised.advice.current.model_copy(update=measured)
+    current = advised.advice.current
+    for resource in filter(peaks.get, RESOURCES):
+        current = current.with_part(resource, held)
     return advised._replace(advice=replace(advised.advice, current=current))
 
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from models.backtest.results import Backtest, GpuScore
-from models.backtest.scoring import restrict
+from models.backtest.results import GpuScore
 from models.backtest.splitting import Split
 from models.backtest.trials import backtest
 from models.kube.owners import WorkloadKey
@@ -109,12 +108,6 @@ def test_workloads_that_cannot_be_tested_are_counted_by_reason():
         "the ignore annotation": 1,
         "under 85% of a part covered": 1,
     }
-
-
-def test_a_tenants_view_has_only_its_own_workloads_and_totals():
-    mine, theirs = workload([1] * 96), workload([9] * 96, namespace="other")
-    stored = Backtest.model_validate_json(run(mine, theirs).model_dump_json())
-    assert restrict(stored, {"ml0"}) == run(mine)
 
 
 def test_kruize_gains_no_cards_by_overlooking_a_second_gpu():

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from models.backtest.results import Backtest
-from models.backtest.scoring import restrict
 
 T0 = 1_780_000_000
 
@@ -36,7 +35,6 @@ def test_a_run_is_sized_only_on_runs_that_had_finished(recommend, usage):
     score = result.run_totals["performance"]
     assert (result.run_by_run[0].runs, score.runs, score.killed) == (14, 4, 2)
     assert score.gib_hours == pytest.approx((2 * (1.5 + 4) + 2 * 5.25) / 2)
-    assert not restrict(result, ["other"]).run_by_run and not restrict(result, ["other"]).run_totals
     assert "2 (50.00%)" in recommend("backtest", "--from", path).stdout
 
 
