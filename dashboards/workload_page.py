@@ -10,7 +10,7 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.report import TERM_DAYS, Recommendation
-from models.resize.alternatives import why_not_taken
+from models.resize.advice import why_not_taken
 from models.usage.buckets import Window
 from recommender.formats import explanation
 from recommender.formats.html_figures import gauges_of

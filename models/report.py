@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from models.devices.gpu_claim import GpuClaim
+from models.devices.claims import GpuClaim
 from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.job_identity import JobIdentity

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from models.devices.claims import MAPPED, Claimed, DraObjects, resolve_claims
-from models.devices.gpu_claim import GpuClaim
+from models.devices.claims import MAPPED, Claimed, DraObjects, GpuClaim, resolve_claims
 from models.kube.kinds import ContainerRef
 from models.kube.nodes import Node
 from models.sizes import Gpu, Share, Size

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from collectors.attribution.claims import claim_as_seen, claim_of, claimed_by
-from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.cluster_view import ClusterView, command_of, owner_fields
 from collectors.attribution.gaps import gpu_in_runtime_too, milli_bytes, missing_samples
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
 from collectors.attribution.recorded_changes import changes_of, reclaimed_at, recorded_changes
-from collectors.attribution.specs import command_of, owner_fields
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.fingerprints import Fingerprint, canonical_image

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from collectors.demo import hardware
-from collectors.demo.signals import TypicalUsage
-from collectors.demo.workloads import DemoWorkload, load_workloads, pod_name, pods_of
+from collectors.demo.workloads import DemoWorkload, TypicalUsage, load_workloads, pod_name, pods_of
 from collectors.sources import Collection
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from prometheus_api_client import PrometheusConnect
 
-from collectors.prometheus.labels import Labels, canonical
+from collectors.prometheus.names import Labels, canonical
 from collectors.prometheus.promql import duration, matcher
 from collectors.prometheus.transport import OverloadedError, PrometheusAccess, Transport, is_tenant
 from models.errors import UsageError

@@ -13,7 +13,7 @@ from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.discovery import in_both_cases, pod_and_container
 from collectors.prometheus.gauges import Gauge, read_gauges
-from collectors.prometheus.labels import canonical
+from collectors.prometheus.names import canonical
 from collectors.prometheus.promql import matcher
 from collectors.prometheus.queries import SeriesByContainer, SeriesKey, buckets_where, joined, merged
 from collectors.prometheus.reader import Reader

@@ -21,7 +21,7 @@ from urllib.parse import quote
 
 from collectors.prometheus import names
 from collectors.prometheus.client import MAX_RANGE_SECONDS, Prometheus
-from collectors.prometheus.labels import Labels, canonical, canonical_key
+from collectors.prometheus.names import Labels, canonical, canonical_key
 from collectors.prometheus.promql import duration, matcher
 from collectors.prometheus.transport import OverloadedError, RefusedError
 from models.usage.buckets import HOUR_SECONDS, Window

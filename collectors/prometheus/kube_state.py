@@ -9,8 +9,7 @@ from itertools import chain
 
 from collectors.prometheus import names
 from collectors.prometheus.discovery import pod_and_container
-from collectors.prometheus.labels import Labels
-from collectors.prometheus.names import MetricNames
+from collectors.prometheus.names import Labels, MetricNames
 from collectors.prometheus.queries import LabelFilters, MetricQuery, SeriesKey, key_of
 from collectors.prometheus.reader import ANY_METRIC, COARSE_STEP_BUCKETS, Reader
 from models.devices.nvidia import resource_of_metric_label

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.prometheus.discovery import pod_and_container
-from collectors.prometheus.labels import Labels
-from collectors.prometheus.names import MetricNames
+from collectors.prometheus.names import Labels, MetricNames
 from collectors.prometheus.promql import half_open
 from models.usage.buckets import Metric, Usage, merge
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from collectors.prometheus import names
 from collectors.prometheus.client import MAX_RANGE_SECONDS, Prometheus, RangeQuery, SeriesValues
 from collectors.prometheus.discovery import MetricSource, SeriesIndex
-from collectors.prometheus.labels import Labels, canonical
+from collectors.prometheus.names import Labels, canonical
 from collectors.prometheus.promql import half_open
 from collectors.prometheus.queries import OverTime
 from models.samples.series import run_starts

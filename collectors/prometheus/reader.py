@@ -9,8 +9,7 @@ import numpy as np
 
 from collectors.prometheus.client import Prometheus, RangeQuery, SeriesValues
 from collectors.prometheus.discovery import NAMESPACE_LABELS, MetricSource, SeriesIndex
-from collectors.prometheus.labels import Labels, canonical
-from collectors.prometheus.names import PHASE, MetricNames
+from collectors.prometheus.names import PHASE, Labels, MetricNames, canonical
 from collectors.prometheus.promql import duration, matcher, one_of
 from collectors.prometheus.queries import (
     Buckets,

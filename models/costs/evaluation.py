@@ -14,7 +14,7 @@ from models.kube.node_index import NodeIndex
 from models.kube.obstacles import describe
 from models.kube.owners import WorkloadKey
 from models.report import Alternative, NamespaceSummary, Outcome, Recommendation
-from models.resize.alternatives import why_not_taken
+from models.resize.advice import why_not_taken
 from models.resize.availability import AdmissionCheck, Verdict
 from models.resize.pods import owners_of
 from models.sizes import MODEL_NAMES, ModelName

@@ -1,20 +1,43 @@
-"""Which GPUs a container gets through DRA: its claims, followed to their requests, classes and devices."""
+"""Finds which GPUs a container gets through DRA, by following its claims to requests, classes and devices."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pydantic import Field
+
 from models.devices import dra_driver
-from models.devices.gpu_claim import GpuClaim
 from models.devices.nvidia import is_gpu_resource
 from models.devices.requests import read_size
 from models.devices.resource_slices import PublishedGpus, allocation_results, memory_mib
 from models.quantities import parse_bytes
 from models.sizes import CLAIM_RESOURCE, Gpu, Share
-from models.values import Json, dig
+from models.values import Json, Value, dig
 
 _CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
 MAPPED = "DRA serves its request through a DeviceClass's extended resource, which has no template to replace"
+
+
+class GpuClaim(Value):
+    """A template cannot be edited, so this holds all that `patch` needs to write a new one."""
+
+    name: str | None = None
+    """The entry under the pod's `resourceClaims`."""
+    request: str | None = None
+    template: str | None = None
+    """The name of the ResourceClaimTemplate."""
+    kept_because: str | None = None
+    """Why no new template can be written. The fields below are then empty."""
+    api_version: str | None = None
+    spec: Json = Field(default_factory=dict)
+    """The template's."""
+    card_selectors: tuple[str, ...] = ()
+    """The CEL terms of the request and its class that choose a model of card."""
+    fallbacks: tuple[Json, ...] = ()
+    """The alternatives under `firstAvailable` that are whole cards."""
+
+    def kept(self, reason: str) -> "GpuClaim":
+        return self.model_copy(update={"kept_because": reason})
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,239 @@
-"""Whether a change of size did harm, did none, or cannot be judged yet."""
+"""Judges a change of size by comparing its period with the one before. Only what was cut is blamed."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from models.devices.catalog import cards_held
 from models.followup.amounts import cut_resources, differing
-from models.followup.measures import Measures
-from models.followup.signals import FEWEST_RUNS, SLOWER, Comparison
+from models.followup.measures import BUCKET_HOURS, Measures, mean_of
 from models.size_changes import ChangeVerdict, Signal
+from models.sizes import Resource
+from models.sizing.cpu import throttled_buckets
+from models.sizing.gpu.load import ACTIVE, SATURATED, card_use
+from models.sizing.statistics import known
 from models.sizing.timeline import bucket_end
-from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS
+from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Metric
 from models.usage.workloads import PodUsage
 from models.wording import counted, duration, resource_name
 
+FEWEST_RUNS = 3
+SLOWER = 1.25  # the least that counts as longer runs
+_FAR_SLOWER = 1.5  # what two runs must show
+_DEARER = 1.1
+_MOST_PAIRS = 0.8  # of all pairs of an earlier run and a later one, those in which the later is longer
+_LEAST_DELAY_HOURS = 5 / 60
+_MORE_OFTEN = 2  # times the earlier rate of kills, restarts or failures
+_MORE_OF_THE_TIME = 0.1
+_MORE_LOAD = 1.5
+_FEWEST_RESTARTS, _FEWEST_FAILURES = 3, 2  # one may be a node's fault
+_Explanation = Literal["code", "load"] | None
 _ENOUGH_HOURS = 20  # most of a day, so that its busy part is in it
 _ROLLOUT_SECONDS = 2 * HOUR_SECONDS  # code that changed this shortly before changed with the size
 _WATCHED_SECONDS = 7 * DAY_SECONDS  # trouble after a good week comes from new load
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Measures
+    after: Measures
+    cut: tuple[Resource, ...]
+    code_changed: bool
+    slower: float = SLOWER
+
+    def signals(self) -> tuple[Signal, ...]:
+        runs = list(self._runs()) if self.after.is_batch else []
+        # A full slice is what batch work is for, as long as its runs take no longer.
+        on_time = bool(runs) and self.has_runs and not self.may_be_slower
+        found = (*self._failures(), self._saturation(on_time), self._throttling(), *runs, self._waiting())
+        return tuple(filter(None, found))
+
+    @property
+    def has_runs(self) -> bool:
+        return any(run.finished for run in self.after.runs)
+
+    @property
+    def may_be_slower(self) -> bool:
+        before, after = self._lengths()
+        return bool(before and after) and _is_longer(median(before), median(after), self.slower)
+
+    def _signal(
+        self,
+        name: str,
+        figures: tuple[float | None, float],
+        text: str,
+        worse: bool,
+        suspects: Sequence[Resource],
+        explained_by: _Explanation = None,
+    ) -> Signal:
+        blames = tuple(resource for resource in self.cut if resource in suspects) if worse else ()
+        return Signal(
+            name=name,
+            before=None if figures[0] is None else round(figures[0], 4),
+            after=round(figures[1], 4),
+            text=text,
+            worse=worse,
+            blames=() if explained_by else blames,
+            explained_by=explained_by if blames else None,
+        )
+
+    def _failures(self) -> Iterator[Signal]:
+        """An OOM kill under a lowered limit is that limit's doing, whatever else changed.
+
+        Under the same limit it may be another cut's: work piles up in memory behind a slower GPU.
+        """
+        before, after, code = self.before, self.after, self._code
+        for_kills: tuple[Sequence[Resource], _Explanation]
+        for_kills = (("memory",), None) if "memory" in self.cut else (self.cut, code)
+        counts: list[tuple[str, str, int, int, int, Sequence[Resource], _Explanation]] = [
+            ("oom-kills", "OOM kill", before.oom_kills, after.oom_kills, 1, *for_kills),
+            ("restarts", "restart", before.restarts, after.restarts, _FEWEST_RESTARTS, self.cut, code),
+            (
+                "failed-pods",
+                "failed pod",
+                before.failed_pods,
+                after.failed_pods,
+                _FEWEST_FAILURES,
+                self.cut,
+                code,
+            ),
+        ]
+        killed = after.oom_kills
+        for name, noun, old, new, fewest, suspects, explained_by in counts:
+            if not (old or new):
+                continue
+            text = (
+                f"{counted(new, noun)} in {_hours(after.pod_hours)} of running, "
+                f"against {old or 'none'} in {_hours(before.pod_hours)} before"
+            )
+            own = new if name == "oom-kills" else new - killed  # a kill is also a restart or a failure
+            worse = own >= fewest and new * before.pod_hours >= _MORE_OFTEN * old * after.pod_hours
+            yield self._signal(name, (old, new), text, worse, suspects, explained_by)
+
+    def _saturation(self, on_time: bool) -> Signal | None:
+        gpu = self.after.size.gpu
+        if not (gpu and gpu.profile):
+            return None
+        old, new = (known(side.timeline.busy) >= SATURATED for side in (self.before, self.after))
+        what = f"its slice was {SATURATED:.0%} busy or more"
+        return self._share_signal("gpu-saturation", old, new, what, () if on_time else ("gpu",))
+
+    def _throttling(self) -> Signal | None:
+        if not self.after.size.cpu_limit_cores:
+            return None
+        old, new = (
+            throttled_buckets(side.timeline.container, side.size.cpu_limit_cores)[
+                ~np.isnan(side.timeline.container.get(Metric.CPU_MEAN))
+            ]
+            for side in (self.before, self.after)
+        )
+        return self._share_signal("cpu-throttling", old, new, "its CPU limit held it back", ("cpu",))
+
+    def _waiting(self) -> Signal | None:
+        old, new = (side.series(Metric.QUEUE_PEAK) > 0 for side in (self.before, self.after))
+        if not len(old):  # with nothing to compare, a queue may always have been there
+            return None
+        explained_by = self._code or ("load" if self._works_more() else None)
+        return self._share_signal(
+            "waiting-requests", old, new, "requests waited", ("gpu", "cpu"), explained_by
+        )
+
+    def _share_signal(
+        self,
+        name: str,
+        old: NDArray[np.bool_],
+        new: NDArray[np.bool_],
+        what: str,
+        suspects: Sequence[Resource],
+        explained_by: _Explanation = None,
+    ) -> Signal | None:
+        """From whether something held in each measured bucket. It must last an hour in all to count."""
+        before, after = mean_of(old.astype(float)), mean_of(new.astype(float))
+        if after is None:
+            return None
+        earlier = "with no figure from" if before is None else f"against {before:.0%}"
+        worse = bool(new.sum() * BUCKET_HOURS >= 1 and after >= (before or 0) + _MORE_OF_THE_TIME)
+        text = f"{what} for {after:.0%} of the time, {earlier} before"
+        return self._signal(name, (before, after), text, worse, suspects, explained_by)
+
+    def _lengths(self) -> tuple[list[float], list[float]]:
+        """In hours. A run that goes on counts once it has outlasted all the earlier ones."""
+        before = [run.hours for run in self.before.runs if run.finished]
+        longest = max(before, default=float("inf"))
+        return before, [
+            run.hours for run in self.after.runs if run.finished or (run.running and run.hours > longest)
+        ]
+
+    def _runs(self) -> Iterator[Signal]:
+        before, after = self._lengths()
+        if not (before and after):
+            return
+        explained_by = self._code or ("load" if self._holds_more() else None)
+        old, new = median(before), median(after)
+        runs = f"the medians of {len(after)} and {counted(len(before), 'run')}"
+        text = f"a run took {_hours(new)}, against {_hours(old)} before ({runs})"
+        worse = _are_longer(before, after, self.slower)
+        yield self._signal("run-hours", (old, new), text, worse, ("gpu", "cpu"), explained_by)
+        before, after = (_gpu_hours(side) for side in (self.before, self.after))
+        if any(before) and after:
+            old, new = median(before), median(after)
+            text = f"a run cost {new:.3g} GPU-hours, against {old:.3g} before"
+            worse = _are_longer(before, after, _DEARER) and "gpu" in self.cut
+            yield self._signal("run-gpu-hours", (old, new), text, worse, ("gpu",), explained_by)
+
+    @property
+    def _code(self) -> _Explanation:
+        return "code" if self.code_changed else None
+
+    def _works_more(self) -> bool:
+        """Whether a server does far more than it did, on its CPU and, in whole cards, on its GPU."""
+        sides = (self.before, self.after)
+        if not all(side.timeline.devices for side in sides):
+            return False
+        gpu = [mean_of(known(card_use(side.timeline, side.catalog).busy)) for side in sides]
+        cpu = [mean_of(side.series(Metric.CPU_MEAN)) for side in sides]
+        return all(old and new and new >= old * _MORE_LOAD for old, new in (gpu, cpu))
+
+    def _holds_more(self) -> bool:
+        """Whether runs hold far more in memory than they did: a larger model, or more data."""
+        peaks = (
+            [side.timeline.peak(metric) for side in (self.before, self.after)]
+            for metric in (Metric.GPU_MEMORY_PEAK, Metric.MEMORY_PEAK)
+        )
+        return any(old and new and new >= old * _MORE_LOAD for old, new in peaks)
+
+    @property
+    def went_quiet(self) -> bool:
+        """Whether a GPU that used to work has had nothing to do since, which tests no size."""
+        old, new = (known(side.timeline.bursts) for side in (self.before, self.after))
+        return bool(len(new) and (old >= ACTIVE).any() and not (new >= ACTIVE).any())
+
+
+def _gpu_hours(side: Measures) -> list[float]:
+    cards = cards_held(side.size.gpu, side.card) if side.size.gpu else None
+    return [run.pod_hours * cards for run in side.runs if run.finished] if cards else []
+
+
+def _is_longer(before: float, after: float, ratio: float) -> bool:
+    return after >= max(before * ratio, before + _LEAST_DELAY_HOURS)
+
+
+def _are_longer(before: Sequence[float], after: Sequence[float], ratio: float) -> bool:
+    """Whether the typical run grew by the ratio, and by more than runs differ anyway."""
+    fewest = min(len(before), len(after))
+    if fewest < FEWEST_RUNS - 1:
+        return False
+    beaten = np.searchsorted(np.sort(before), after).sum() / (len(before) * len(after))
+    needed = ratio if fewest >= FEWEST_RUNS else max(ratio, _FAR_SLOWER)
+    return bool(beaten >= _MOST_PAIRS) and _is_longer(median(before), median(after), needed)
+
+
+def _hours(hours: float) -> str:
+    return duration(hours * HOUR_SECONDS)
 
 
 class Judgement(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.plan import Move, Plan
-from models.planning.idle import OwnerKey
+from models.planning.inventory import OwnerKey
 from models.report import Recommendation, Report
-from models.resize.alternatives import Accepted, take_alternatives
+from models.resize.advice import Accepted, take_alternatives
 from models.wording import listed
 
 

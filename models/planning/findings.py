@@ -10,7 +10,7 @@ from models.plan import WHOLE, Plan
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
-from models.planning.idle import OwnerKey
+from models.planning.inventory import OwnerKey
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
 from models.planning.problem import SPARE, PodDemand
 from models.planning.quota_changes import is_raise

@@ -9,8 +9,7 @@ from models.errors import UsageError
 from models.kube.placement import HOSTNAME, Placement
 from models.plan import WHOLE
 from models.planning.assignment import assign_pods
-from models.planning.constraints import NodeFilter
-from models.planning.demand import ClusterDemand
+from models.planning.demand import ClusterDemand, NodeFilter
 from models.planning.hosts import GpuNode
 from models.planning.problem import SPARE, Packing, PackingProblem, PodDemand
 from models.planning.solver import Solution, solve

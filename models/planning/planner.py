@@ -20,8 +20,7 @@ from models.planning.assignment import assign_pods
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan, Spare, fit, pack
 from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
-from models.planning.idle import OwnerKey, idle_owners
-from models.planning.inventory import PodInventory, take_inventory
+from models.planning.inventory import OwnerKey, PodInventory, idle_owners, take_inventory
 from models.planning.layouts import WHOLE_CARD, Layout, cards_for, total
 from models.planning.manifests import (
     config_file,

@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from models.kube.placement import HOSTNAME
 from models.plan import WHOLE
-from models.planning.constraints import AntiAffinity
 from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
 from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts
 
 # Who gives way when not everything fits: the higher number.
 PINNED, KEPT, RESIZED, SPARE = range(4)
+AntiAffinity = frozenset[tuple[str, int]]
+"""Topology keys, each with a pod set that must not share a value of it."""
+
 Geometries = tuple[Layout, ...]
 """The layouts that a node's cards may take once it is repartitioned. Unused cards take the first."""
 

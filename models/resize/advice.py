@@ -1,18 +1,73 @@
-"""What a report or a plan asks of each workload."""
+"""What a report or a plan asks of each workload, with the alternatives that `--accept` makes changes."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
-from models.devices.gpu_claim import GpuClaim
+from models.devices.claims import GpuClaim
+from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Target
 from models.plan import Plan
-from models.report import Confidence, FlagValue, Recommendation, Report, ScaleToZero
-from models.resize.alternatives import take_alternatives
-from models.sizes import ModelName, Size
+from models.report import Alternative, Confidence, FlagValue, Recommendation, Report, ScaleToZero
+from models.runtimes.parsing import WEIGHTS_ANNOTATION
+from models.sizes import MODEL_NAMES, ModelName, Size
+
+ACCEPTABLE = ("lower-reservation", "fewer-gpus", "scale-to-zero")
+
+# The findings that keep a GPU for the very reason that the alternative deals with, or that do not bear on it.
+_ANSWERED = {
+    "lower-reservation": {FindingCode.GPU_MEMORY_PREALLOCATED, FindingCode.GPU_IDLE},
+    "fewer-gpus": {FindingCode.DISTRIBUTED, FindingCode.GPU_MEMORY_PREALLOCATED, FindingCode.UNKNOWN_GPU},
+}
+
+
+class Accepted(NamedTuple):
+    entry: Recommendation  # with the accepted GPU in both models' sizes
+    flag: FlagValue | None = None
+    scale_to_zero: ScaleToZero | None = None
+    notes: tuple[str, ...] = ()  # why an alternative of an accepted type is not taken
+
+
+def take_alternatives(entry: Recommendation, types: Collection[str]) -> Accepted:
+    """The entry's advice once its alternatives of these types are changes. Every command starts here."""
+    taken = Accepted(entry)
+    for option in entry.alternatives:
+        if option.type not in types or option.type not in ACCEPTABLE:
+            continue
+        if reason := why_not_taken(entry, option):
+            note = f"{option.type} is not taken for {entry.container}: {reason}."
+            taken = taken._replace(notes=(*taken.notes, note))
+        elif option.type == "scale-to-zero":
+            taken = taken._replace(scale_to_zero=option.scale_to_zero)
+        else:
+            gpu = {"gpu": option.gpu or entry.current.gpu}
+            sizes: dict[str, Size] = {
+                model: entry.size(model).model_copy(update=gpu) for model in MODEL_NAMES
+            }
+            taken = taken._replace(entry=entry.model_copy(update=sizes), flag=option.flag)
+    return taken
+
+
+def why_not_taken(entry: Recommendation, option: Alternative) -> str | None:
+    """None if `--accept` can make the alternative a change."""
+    if option.type not in ACCEPTABLE:
+        return "only a person can make this change"
+    if entry.has(FindingCode.IGNORED):
+        return "it is ignored"
+    if option.type == "scale-to-zero":
+        return None if option.scale_to_zero else "the report does not say what to set"
+    keeping = (finding.code for finding in entry.findings if "gpu" in finding.keeps)
+    if code := next((code for code in keeping if code not in _ANSWERED[option.type]), None):
+        return f"its GPU is kept because of {code}"
+    if option.type == "fewer-gpus":
+        return None if option.gpu else "the report does not say how many"
+    if option.flag is None:
+        weights = "" if option.gpu else f"annotate the size of its weights as {WEIGHTS_ANNOTATION}, and "
+        return f"the report has no value to set; {weights}make a new report"
+    return None
 
 
 class WorkloadRef(NamedTuple):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from models.devices import dra_driver
 from models.devices.catalog import GpuModel
+from models.devices.claims import GpuClaim
 from models.devices.dra_driver import class_for
-from models.devices.gpu_claim import GpuClaim
 from models.kube.kinds import ContainerRef, Path
 from models.kube.obstacles import Obstacle, blocked_by, not_checked
 from models.kube.quotas import DEVICE_CLASS_SUFFIX, HardLimit

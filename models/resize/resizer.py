@@ -1,24 +1,27 @@
-"""Advice and an object in; edits, warnings and refusals out. Every command that changes a size asks here."""
+"""Turns advice and an object into edits, warnings and refusals, for every command that changes a size."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from models.devices.catalog import Catalog
 from models.devices.nvidia import WHOLE_GPU, single_profile
-from models.devices.requests import annotation_changes
+from models.devices.requests import annotation_changes, read_size
 from models.kube.kinds import ContainerRef
 from models.kube.nodes import Node
+from models.kube.obstacles import describe
 from models.kube.placement import Placement, placement_of
+from models.kube.pod_resources import pod_budget
+from models.quantities import format_bytes, format_cores
 from models.refusals import Code, Refusal
-from models.resize import guards
 from models.resize.accepted_edits import flag_edits, refuse_needed_gpus, scaling_edits
 from models.resize.advice import ContainerResize
 from models.resize.claims import ClaimChange, claim_change
 from models.resize.edits import Edit, edits_for
 from models.resize.selectors import selector_changes, taints_to_tolerate
-from models.sizes import FIELDS, RESOURCES, Size
-from models.values import Json
+from models.sizes import FIELDS, RESOURCES, Size, mixes_gpus
+from models.values import Json, dig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,22 +77,22 @@ class Resizer:
         if any(size.gpu and size.gpu.is_claim for size in (held, advice.current)):
             return self._resize_with_claim(document, container, advice, held)
         try:
-            guards.refuse_more_gpus(held, advice)
+            refuse_more_gpus(held, advice)
         except Refusal as refusal:
             return Resize(refusals=(refusal,))
         if self.options.switch_models:
             advice = _from_other_model(held, placement_of(container.pod), advice)
         wanted, warnings = size_to_set(held, advice, self.options)
         edits = [edit for edit in edits_for(document, container, wanted, {}) if edit.resource != "gpu"]
-        refused = guards.pod_level_resources(container, edits)
+        refused = pod_level_resources(container, edits)
         edits = [edit for edit in edits if edit.resource not in refused]
         if advice.wanted.gpu != advice.current.gpu:
             try:
-                guards.refuse_inherited_gpu(held, advice)
-                guards.refuse_mixed_gpus(container, advice, others)
+                refuse_inherited_gpu(held, advice)
+                refuse_mixed_gpus(container, advice, others)
                 edits += self._gpu_edits(document, container, advice) + _with_gpu(document, container, advice)
                 wanted = wanted.model_copy(update={"gpu": advice.wanted.gpu})
-                warnings += guards.missing_scheduler(container, wanted)
+                warnings += missing_scheduler(container, wanted)
             except Refusal as refusal:
                 refused["gpu"] = Refusal(
                     refusal.code, f"The GPU is left as it is. {refusal.cause}", refusal.fix
@@ -98,9 +101,9 @@ class Resizer:
             edits += _without_gpu(document, container, advice, held)
         except Refusal as refusal:
             refused["alternative"] = refusal
-        warnings += guards.raised_since(held, wanted, advice)
+        warnings += raised_since(held, wanted, advice)
         if edits and self.options.allow_unavailable:
-            warnings += guards.unavailable(self._checked_against_nodes(advice), wanted)
+            warnings += unavailable(self._checked_against_nodes(advice), wanted)
         return Resize(tuple(edits), tuple(warnings), tuple(refused.values()))
 
     def _checked_against_nodes(self, advice: ContainerResize) -> ContainerResize:
@@ -150,8 +153,8 @@ class Resizer:
         without_gpu = replace(advice, current=current, wanted=wanted, other_model=other, flag=flag)
         rest = self.resize(document, container, without_gpu, held)
         if change:
-            unavailable = () if rest.edits else guards.unavailable(advice, advice.wanted)
-            edits, warnings = (*rest.edits, *with_gpu), (*rest.warnings, *unavailable)
+            warned = () if rest.edits else unavailable(advice, advice.wanted)
+            edits, warnings = (*rest.edits, *with_gpu), (*rest.warnings, *warned)
             return replace(rest, claim=change, edits=edits, warnings=warnings)
         if advice.wanted.gpu != advice.current.gpu and not self.options.new_claim_templates:
             note = (
@@ -193,7 +196,7 @@ def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> 
             stated = {name for name, value in (*advice.wanted, *advice.current) if value is not None}
             update |= {name: getattr(advice.wanted, name) for name in FIELDS[resource] if name in stated}
     warnings = []
-    lowered = [] if advice.start_seen else guards.memory_lowered(held, Size(**update), advice)
+    lowered = [] if advice.start_seen else memory_lowered(held, Size(**update), advice)
     why = "its start was not observed, and a start can need more than running does"
     if lowered and options.lower_memory_without_start:
         warnings.append(f"Memory of {advice.container} is lowered though {why}.")
@@ -217,3 +220,89 @@ def _from_other_model(held: Size, placement: Placement, advice: ContainerResize)
         if kept and other and held.part(resource) == other.part(resource):
             current = current.with_part(resource, held)
     return replace(advice, current=current)
+
+
+def refuse_more_gpus(held: Size, advice: ContainerResize) -> None:
+    asked, measured = (size.gpu.count if size.gpu else 0 for size in (held, advice.current))
+    if asked > max(measured, 1):
+        raise Refusal(
+            Code.CANNOT_RESIZE,
+            f"It asks for {asked} GPUs, and the report measured {measured}.",
+            "Make a new report.",
+        )
+
+
+def refuse_inherited_gpu(held: Size, advice: ContainerResize) -> None:
+    if advice.current.gpu and held.gpu is None:
+        raise Refusal(
+            Code.CANNOT_RESIZE,
+            f"The GPU of {advice.container} is not in its template, so a patch could not take it away.",
+            "Change it where it comes from, such as its serving runtime.",
+        )
+
+
+def refuse_mixed_gpus(
+    container: ContainerRef, advice: ContainerResize, others: Iterable[ContainerResize]
+) -> None:
+    """`others` is the advice for the rest of the workload. A container without any keeps what it has."""
+    advised = {
+        other.container: other.wanted.gpu for other in others if other.role == advice.role and other.advised
+    }
+    for section in ("initContainers", "containers"):
+        for spec in dig(container.pod, "spec", section) or ():
+            name = str(dig(spec, "name"))
+            held = read_size(dig(spec, "resources"), name, container.pod).gpu
+            if held and name != container.name and mixes_gpus([advised.get(name) or held, advice.wanted.gpu]):
+                raise Refusal(
+                    Code.CANNOT_RESIZE,
+                    f"Container {name} asks for a GPU too, so the pod would hold two kinds at once.",
+                    "Change both by hand, or make a new report.",
+                )
+
+
+def pod_level_resources(container: ContainerRef, edits: Iterable[Edit]) -> dict[str, Refusal]:
+    """By resource, where the pod sets it for all its containers: a container's own could then be invalid."""
+    budget = pod_budget({} if container.pod_spec_path is None else container.pod)
+    return {
+        edit.resource: Refusal(
+            Code.CANNOT_RESIZE,
+            f"Its {edit.resource} is left as it is: the pod sets that for all its containers.",
+            "Change spec.resources by hand; a new report says to what.",
+        )
+        for edit in edits
+        if edit.resource in budget.requests | budget.limits
+    }
+
+
+def memory_lowered(held: Size, wanted: Size, advice: ContainerResize) -> list[str]:
+    """The fields of `wanted` that give less memory. Without a limit, setting one lowers it."""
+    now = {
+        "memory_request_bytes": held.reserved_bytes or advice.current.reserved_bytes or 0,
+        "memory_limit_bytes": held.memory_limit_bytes or advice.current.memory_limit_bytes or math.inf,
+    }
+    return [name for name, amount in now.items() if (getattr(wanted, name) or amount) < amount]
+
+
+def raised_since(held: Size, wanted: Size, advice: ContainerResize) -> Iterator[str]:
+    """Someone may have raised a size since the report, for a reason that it cannot know."""
+    sizes = (held, advice.current, wanted, advice.other_model or wanted)
+    for name, field, spell in (
+        ("CPU", "reserved_cores", format_cores),
+        ("memory", "reserved_bytes", format_bytes),
+    ):
+        own, seen, new, other = (getattr(size, field) for size in sizes)
+        if own and seen and new and own > max(seen, new, other or 0):
+            yield f"Its {name} is {spell(own)} here but was {spell(seen)} in the report; check why it rose."
+
+
+def unavailable(advice: ContainerResize, wanted: Size) -> Iterator[str]:
+    if advice.needs_repartition and wanted.gpu and wanted.gpu == advice.wanted.gpu:
+        yield f"Its nodes have too few free {wanted.gpu.profile or 'such GPUs'} for it; see `recommend plan`."
+    if advice.obstacles:
+        yield f"The advice cannot run today: {describe(advice.obstacles)}."
+
+
+def missing_scheduler(container: ContainerRef, wanted: Size) -> Iterator[str]:
+    share = wanted.gpu.share if wanted.gpu else None
+    if share and share.by in ("kai", "runai") and not dig(container.pod, "spec", "schedulerName"):
+        yield f"A fraction also needs `schedulerName: {share.by}-scheduler` and a queue label."

@@ -9,8 +9,7 @@ from models.sizing.context import SizingContext
 from models.sizing.cpu import find_throttling, size_cpu
 from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
-from models.sizing.gpu.idleness import is_gpu_silent, stop_command
-from models.sizing.gpu.model_servers import is_model_server, offer_scale_to_zero
+from models.sizing.gpu.idleness import is_gpu_silent, is_model_server, offer_scale_to_zero, stop_command
 from models.sizing.memory import size_memory
 from models.sizing.policy import Options, policies_of
 from models.sizing.timeline import Timeline, timeline_of

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from models.devices.gpu_claim import GpuClaim
+from models.devices.claims import GpuClaim
 from models.findings import Finding
 from models.kube.fingerprints import Fingerprint
 from models.kube.opt_outs import IGNORE_ANNOTATION

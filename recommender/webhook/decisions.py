@@ -16,10 +16,10 @@ from models.kube.kinds import ContainerRef, Kind
 from models.kube.objects import owner_reference
 from models.kube.opt_outs import annotation_text, opt_out_of
 from models.report import Recommendation
-from models.resize import guards
 from models.resize.advice import from_entry
 from models.resize.edits import Edit
 from models.resize.matching import AnotherJobError, UnmatchedError, entry_for, kind_of
+from models.resize.resizer import raised_since
 from models.resize.submissions import (
     RESIZED_ANNOTATION,
     ResizeRecord,
@@ -147,7 +147,7 @@ class Decider:
                 return f"that takes {ENOUGH_RUNS} finished runs, and the report counts {finished}"
             if submission.kind.lifecycle == "interactive" and entry.confidence != "high":
                 return f"a notebook takes high confidence, and the advice has {entry.confidence}"
-            if any(guards.raised_since(container.size(), advice.wanted, advice)):
+            if any(raised_since(container.size(), advice.wanted, advice)):
                 return "it asks for more than its earlier runs did, and may need it"
         if constraints is None or self.runs is None or not self.runs.can_follow(submission.kind):
             return "the webhook cannot check its namespace or follow its run; an admin can see why in its log"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from collectors.attribution.cluster_view import ClusterView
 from collectors.checks.telemetry import TelemetryChecks
 from collectors.prometheus.client import Prometheus, RangeQuery
-from collectors.prometheus.labels import canonical
+from collectors.prometheus.names import canonical
 from collectors.prometheus.namespace import measure
 from collectors.prometheus.queries import SeriesKey
 from collectors.prometheus.transport import PrometheusAccess

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from models.kube.owners import WorkloadKey
-from models.peers import krr, kruize_rules, vpa
-from models.peers.kruize import size_like_kruize
-from models.peers.kruize_rules import intervals_of
+from models.peers import krr, kruize, vpa
+from models.peers.kruize import intervals_of, size_like_kruize
 from models.quantities import MIB
 from models.samples.bucketing import traces_of
 from models.samples.series import Signal, Trace, samples_of
@@ -30,22 +29,22 @@ def intervals(step=900, **values):
 
 def gpu(card, model="cost", **values):
     held = samples(**values)
-    return kruize_rules.gpu(
+    return kruize.gpu(
         intervals_of([Trace("pod", held, {Device("", "", card): held})], slice_activity=True), model
     )
 
 
 def test_kruize_takes_the_peak_under_one_core_and_a_percentile_from_there():
-    assert kruize_rules.cpu_cores(intervals(cpu=[0.1, 0.2, 0.3, 0.9]), "cost") == 0.9
+    assert kruize.cpu_cores(intervals(cpu=[0.1, 0.2, 0.3, 0.9]), "cost") == 0.9
     busy = intervals(cpu=[0.1, 0.2, 0.3, 0.9], throttled=[0, 0, 0, 0.1])
-    assert [kruize_rules.cpu_cores(busy, model) for model in ("cost", "performance")] == [0.3, 1]
-    assert kruize_rules.cpu_cores(intervals(cpu=[0.001, 0]), "cost") is None
+    assert [kruize.cpu_cores(busy, model) for model in ("cost", "performance")] == [0.3, 1]
+    assert kruize.cpu_cores(intervals(cpu=[0.001, 0]), "cost") is None
 
 
 @pytest.mark.parametrize(("low", "answer"), [(100, 100), (98.5, 102.1), (10, 120)])
 def test_kruize_adds_the_lesser_of_a_fifth_and_the_spike(low, answer):
     seen = intervals(300, memory=[low * MIB, 100 * MIB, 100 * MIB])
-    assert kruize_rules.memory_mib(seen) == pytest.approx(answer)
+    assert kruize.memory_mib(seen) == pytest.approx(answer)
 
 
 def test_kruize_takes_the_first_profile_that_fits_and_ignores_idle_intervals():

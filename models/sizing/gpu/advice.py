@@ -11,9 +11,9 @@ from models.runtimes.parsing import DetectedRuntime, SettingValue, is_turned_off
 from models.sizes import MODEL_NAMES, Gpu, ModelName
 from models.sizing.context import SizingContext
 from models.sizing.evidence import least_measured_seconds
-from models.sizing.gpu import fractions, idleness, other_card, ranks, slices, telemetry, vllm
+from models.sizing.gpu import fractions, idleness, ranks, slices, telemetry, vllm
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
-from models.sizing.gpu.slices import as_on_nodes, shortfall
+from models.sizing.gpu.slices import as_on_nodes, choose_on, find_unsized, shortfall
 from models.sizing.growth import find_growth
 from models.sizing.runtime_settings import find_gpu_counted_by_name
 from models.sizing.statistics import highest, known, percentile, ranked
@@ -35,7 +35,7 @@ def size_gpu(context: SizingContext, enough: bool) -> dict[ModelName, Gpu | None
     held = context.workload.current.gpu
     advised = _advise(context, held, enough) if held else None
     if held and not advised:
-        other_card.find_unsized(context)
+        find_unsized(context)
     return dict(advised) if advised else dict.fromkeys(MODEL_NAMES, held)
 
 
@@ -72,7 +72,7 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
     if not context.sizes_only:
         _explain(context, load, needs)
     if (target := context.options.target_gpu) and target.id != card.id:
-        return other_card.choose_on(context, target, card, needs)
+        return choose_on(context, target, card, needs)
     return _fit(context, as_on_nodes(context, card), held, load, needs)
 
 

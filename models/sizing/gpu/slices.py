@@ -1,6 +1,6 @@
-"""The smallest MIG profile that covers the need, as the cluster's nodes size and name it.
+"""Picks the smallest MIG profile that covers the need, on the workload's own card or on `--target-gpu`.
 
-None stands for the whole card throughout.
+Profiles are sized and named as the cluster's nodes have them. None stands for the whole card throughout.
 """
 
 from models.devices.catalog import GpuModel, MigProfile
@@ -10,9 +10,11 @@ from models.kube.nodes import Node
 from models.report import GpuNeed, Outcome, Slowdown
 from models.sizes import Gpu, ModelName
 from models.sizing.context import SizingContext
-from models.sizing.gpu.load import SATURATED, GpuLoad
+from models.sizing.gpu.load import SATURATED, GpuLoad, bandwidth_in_use
 from models.sizing.gpu.slowdown import LEAST_ACTIVITY, UNCHANGED, slowdown_of, too_slow
-from models.sizing.statistics import average
+from models.sizing.statistics import average, highest
+from models.sizing.timeline import card_of
+from models.usage.buckets import Metric
 
 _PLAUSIBLE_LABEL = (0.5, 1.15)  # times the catalogue's figure; a label outside this is wrong
 
@@ -183,3 +185,67 @@ def _node_types(context: SizingContext, card: GpuModel) -> list[Node]:
 def _has_card(context: SizingContext, node: Node, card: GpuModel) -> bool:
     model = node.model(context.options.catalog)
     return model is not None and model.id == card.id
+
+
+def choose_on(
+    context: SizingContext, target: GpuModel, measured: GpuModel, needs: dict[ModelName, GpuNeed]
+) -> dict[ModelName, Gpu]:
+    """Picks each model's smallest slice of the target that covers its need, or else the whole card."""
+    compute = _ratio(measured.fp16_tflops, target.fp16_tflops)
+    bandwidth = _ratio(measured.bandwidth_gb_s, target.bandwidth_gb_s)
+    if compute and bandwidth:
+        context.add_step(
+            "gpu",
+            f"A share of {measured.id} is {compute:.2f} times that share of {target.id} in compute, and "
+            f"{bandwidth:.2f} times in memory bandwidth. Memory stays the same.",
+        )
+    else:
+        context.add_step("gpu", f"The catalogue cannot compare the speed of {measured.id} and {target.id}.")
+    chosen = {}
+    for model, need in needs.items():
+        profile = None
+        if compute and bandwidth and not context.blocking_finding("gpu"):
+            used = bandwidth_in_use(need)
+            shares = {"compute_share": need.compute_share * compute, "bandwidth_share": used * bandwidth}
+            need = need.model_copy(update=shares)
+            for candidate in target.profiles[:-1]:
+                if not (reason := shortfall(target, candidate, need)):
+                    profile = candidate
+                    break
+                context.add_step("gpu", f"Not {candidate.name}: {reason}.", model)
+        context.add_step(
+            "gpu", f"On {target.id} it needs {profile.name if profile else 'the whole card'}.", model
+        )
+        chosen[model] = request_for(context, target, profile)
+        context.outcomes[model] = Outcome(gpu_need=need)
+    if not _find_too_small(context, target, needs["performance"].memory_mib):
+        context.add_finding(
+            FindingCode.OTHER_CARD,
+            f"Measured on {measured.id} and sized for {target.id}, by their datasheets. Time a run there.",
+        )
+    return chosen
+
+
+def find_unsized(context: SizingContext) -> None:
+    """Says, for a GPU that is kept, whether its measured peak would at least fit the target card."""
+    target, (name, card) = context.options.target_gpu, card_of(context.timeline, context.options.catalog)
+    if target is None or (card and card.id == target.id):
+        return
+    if not _find_too_small(context, target, highest(context.timeline.gpu.get(Metric.GPU_MEMORY_PEAK)) or 0):
+        message = f"It ran on {name or 'another card'}, and is not sized for {target.id}."
+        context.add_finding(FindingCode.OTHER_CARD, message, "gpu")
+
+
+def _find_too_small(context: SizingContext, target: GpuModel, memory_mib: float) -> bool:
+    if too_small := memory_mib > target.memory_mib:
+        context.add_finding(
+            FindingCode.CARD_TOO_SMALL,
+            f"It needs {memory_mib:,.0f} MiB of GPU memory, and {target.id} has {target.memory_mib:,}. "
+            "Choose a larger card, or lower the batch size and measure again.",
+            "gpu",
+        )
+    return too_small
+
+
+def _ratio(measured: float | None, target: float | None) -> float | None:
+    return measured / target if measured and target else None

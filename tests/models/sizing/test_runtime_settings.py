@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from collectors.attribution.specs import command_of
+from collectors.attribution.cluster_view import command_of
 from models.kube.kinds import load_kinds
 from models.quantities import GIB
 from models.runtimes.catalog import Runtime, load_runtimes
