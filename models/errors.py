@@ -19,7 +19,7 @@ class UsageError(RightsizerError):
 
 
 def caused_by(error: BaseException | None, *types: type[Exception]) -> bool:
-    """Whether the error, or one that a library wrapped in it, is of one of the types."""
+    """Tells whether the error, or one that a library wrapped in it, is of one of the types."""
     while error and not isinstance(error, (*types, RightsizerError)):
         error = error.__cause__ or error.__context__
     return isinstance(error, types)

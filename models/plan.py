@@ -30,7 +30,7 @@ class Card(Value):
 
 
 def devices_of(cards: Iterable[Card]) -> Counter[str]:
-    """What the cards offer, by profile."""
+    """Counts what the cards offer, by profile."""
     return sum((Counter(card.profiles or {WHOLE: 1}) for card in cards), Counter())
 
 

@@ -313,7 +313,7 @@ class Report(Value):
     """On a part, a digest of the namespaces asked for and the sizing settings. Parts must agree on it."""
 
     def not_covering(self, namespaces: Iterable[str]) -> list[str]:
-        """Those of the namespaces about which it says nothing."""
+        """Lists those of the namespaces about which the report says nothing."""
         covered = {finding.namespace for finding in self.findings}
         covered.update(summary.namespace for summary in self.namespaces)
         covered.update(entry.namespace for entry in self.recommendations)
@@ -321,6 +321,6 @@ class Report(Value):
 
 
 def span_of(entries: Iterable[Recommendation]) -> Period | None:
-    """From the first to the last time that any of their pods was seen running."""
+    """Returns the period from the first to the last time that any of their pods was seen running."""
     runs = [run for entry in entries for run in entry.runs]
     return Period(start=min(run.start for run in runs), end=max(run.end for run in runs)) if runs else None

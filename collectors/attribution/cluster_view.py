@@ -65,7 +65,7 @@ def metric_labels(document: Json) -> dict[str, str]:
 
 @dataclass
 class ClusterView:
-    """With no API server the inventory is empty, and every answer here is "unknown"."""
+    """Answers questions on a namespace's live objects. With no API server, every answer is "unknown"."""
 
     kinds: Mapping[str, Kind]
     inventory: Inventory = field(default_factory=Inventory)

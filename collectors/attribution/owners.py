@@ -59,7 +59,7 @@ class Owners:
         return chain
 
     def _with_group(self, owner: Ref, child: Ref) -> Ref:
-        """kube-state-metrics names no group, so a Volcano Job is told by how it names its pods."""
+        """Adds the group that kube-state-metrics omits. A Volcano Job is told by its pods' names."""
         for identifier, kind in self._namesakes:
             if kind.kind == owner[0] and kind.role_in_name(owner[1], child[1]):
                 return identifier, owner[1]

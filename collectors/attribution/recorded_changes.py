@@ -20,7 +20,7 @@ _ROLLOUT_BUCKETS = 8  # old and new may run side by side for two hours; for long
 def recorded_changes(
     kind: Kind | None, document: Json | None, container: ContainerRef | None
 ) -> tuple[RecordedChange, ...]:
-    """Oldest first. Anyone may edit an annotation, and a damaged one only costs the name of who did it."""
+    """Lists the changes that `apply` and the webhook recorded, oldest first. A damaged record gives none."""
     if kind is None or container is None or document is None or not dig(document, "metadata", "annotations"):
         return ()
     try:
@@ -47,7 +47,7 @@ def rolled_back(document: Json, container: ContainerRef) -> tuple[RecordedChange
 
 
 def reclaimed_at(document: Json | None) -> datetime | None:
-    """When `reclaim` stopped it, if nobody has started it since."""
+    """Returns when `reclaim` stopped it, if nobody has started it since."""
     try:
         stop = read_journal(document).stop if document else None
     except RightsizerError:
@@ -80,7 +80,7 @@ def changes_of(
     arguments: Iterable[tuple[str, Usage]],
     cards: Iterable[tuple[str, Usage]],
 ) -> tuple[Change, ...]:
-    """The changes, oldest first, from pairs of a value ("" if unknown) and the usage seen under it."""
+    """Finds the changes, oldest first, in pairs of a value ("" if unknown) and the usage seen under it."""
     found = [
         *(Change(last, f"the image changed from {old} to {new}") for last, old, new in _successions(images)),
         *(Change(last, "the arguments changed") for last, _, _ in _successions(arguments)),

@@ -72,7 +72,7 @@ class RangeQuery:
 
 
 class Prometheus:
-    """`namespace` is for OpenShift's tenancy port, which wants it beside the query."""
+    """Queries one server. A call's `namespace` is for OpenShift's tenancy port, which requires it."""
 
     def __init__(
         self,

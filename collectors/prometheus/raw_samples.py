@@ -28,7 +28,7 @@ _MAX_BRIEF_SECONDS = 4 * HOUR_SECONDS
 
 
 class Turnover:
-    """One metric speaks for each exporter, and each question is put to the server once."""
+    """Measures how quickly an exporter's series come and go, by one metric each, and asks only once."""
 
     def __init__(self, prometheus: Prometheus, namespace: str, window: Window, index: SeriesIndex) -> None:
         self._prometheus, self._namespace, self._window, self._index = prometheus, namespace, window, index

@@ -40,7 +40,7 @@ _COMMON_INTERVALS = (1, 5, 10, 15, 20, 30, 60, 120, 300)
 
 
 class Reader:
-    """It reads one bucket before and after the window too, to tell which buckets a pod only partly ran in."""
+    """Reads a namespace's metrics, with a bucket more on each side to tell where a pod only partly ran."""
 
     def __init__(self, prometheus: Prometheus, namespace: str, window: Window) -> None:
         self.prometheus, self.namespace, self.window = prometheus, namespace, window

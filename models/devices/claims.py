@@ -51,7 +51,7 @@ class DraObjects:
 
 
 class Claimed(NamedTuple):
-    """Both are None where the claims are for other devices, such as a network card."""
+    """The GPU that a container claims. Both fields are None for another device, such as a network card."""
 
     gpu: Gpu | None = None
     claim: GpuClaim | None = None

@@ -10,7 +10,7 @@ RESOURCES: tuple[Resource, ...] = ("gpu", "cpu", "memory")
 
 
 def identity(size: Size, resource: Resource) -> object:
-    """Equal for sizes that give the same, however they are spelt."""
+    """Returns a key that is equal for sizes that give the same of the resource, however they are spelt."""
     if resource == "gpu":
         return size.gpu and (size.gpu.count, size.gpu.profile, size.gpu.share)
     if resource == "cpu":
@@ -25,7 +25,7 @@ def differing(one: Size, other: Size) -> list[Resource]:
 
 
 def _amounts(size: Size, resource: Resource, card: GpuModel | None) -> tuple[float | None, ...]:
-    """What is set aside and the most that can be had; of a GPU, its compute and its memory."""
+    """Returns the request and the limit of CPU or memory, or a GPU's share of a card and its memory."""
     if resource == "cpu":
         return size.reserved_cores or 0, size.cpu_limit_cores or math.inf
     if resource == "memory":
@@ -38,7 +38,7 @@ def _amounts(size: Size, resource: Resource, card: GpuModel | None) -> tuple[flo
 
 
 def gives_less(size: Size, other: Size, resource: Resource, card: GpuModel | None, factor: float = 1) -> bool:
-    """Whether it gives less than `factor` times what `other` does, by any measure."""
+    """Tells whether it gives less than `factor` times what `other` does, by any measure."""
     pairs = zip(_amounts(size, resource, card), _amounts(other, resource, card), strict=True)
     if any(own is not None and theirs is not None and own < theirs * factor for own, theirs in pairs):
         return True
@@ -55,7 +55,7 @@ def with_resource(size: Size, source: Size, resource: Resource) -> Size:
 
 
 def spelt(size: Size, resource: Resource) -> str:
-    """`1g.5gb`, `CPU 2 (limit 4)`, `memory 8Gi`."""
+    """Puts one resource of a size into words: `1 x 1g.5gb`, `CPU 2 (limit 4)`, `memory 8Gi`."""
     if resource == "gpu":
         if size.gpu is None:
             return "no GPU"

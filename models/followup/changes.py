@@ -37,7 +37,7 @@ def saving_of(baseline: Measures, after: Measures) -> ChangeSaving | None:
 
 
 def _of_service(baseline: Measures, after: Measures) -> tuple[float, float, float] | None:
-    """Replicas beyond the earlier number are a cost of the change. Fewer are not its doing."""
+    """Counts a service's hours held, at the baseline, and unmeasured. Only added replicas are a cost."""
     running = baseline.timeline.running
     if not (after.pod_hours and running.any()):
         return None
@@ -56,7 +56,7 @@ def _of_service(baseline: Measures, after: Measures) -> tuple[float, float, floa
 
 
 def _of_runs(baseline: Measures, after: Measures) -> tuple[float, float, float] | None:
-    """Only a finished run stands for an earlier one, and a failed one is all cost."""
+    """Counts the same hours for batch work. Only a finished run can save; a failed one is all cost."""
     usual = mean_of([run.pod_hours for run in baseline.runs if run.finished])
     ended = [run for run in after.runs if not run.running]
     if usual is None or not ended:
@@ -81,7 +81,7 @@ def follow_up(
     options: Options,
     remembered: Sequence[SizeChange] = (),
 ) -> Recommendation:
-    """`remembered` are its regressions in earlier reports, which the window may no longer reach."""
+    """Adds the entry's changes of size, with the `remembered` regressions that the window has left behind."""
     periods = periods_of(workload, window)
     found = list(_changes(workload, periods, window, options))
     changes = _with_remembered(found, remembered, workload)
@@ -119,7 +119,7 @@ def _changes(
 def _with_remembered(
     found: list[SizeChange], remembered: Sequence[SizeChange], workload: Workload
 ) -> list[SizeChange]:
-    """A verdict stands when the window loses what it rested on. Once restored, new code gets a new try."""
+    """Keeps earlier regressions in force, unless the size was restored and the code has changed since."""
     changes = list(found)
     for old in remembered:
         same = [

@@ -39,7 +39,7 @@ class Measures:
     catalog: Catalog
 
     def until(self, end: float) -> "Measures":
-        """Only what happened up to an epoch second. How a pod ended after that is left out."""
+        """Returns the measures up to an epoch second, without how any pod ended after that."""
         window = Window(self.window.start, end)
         pods = (
             pod
@@ -67,15 +67,15 @@ class Measures:
         return self.timeline.running_seconds / HOUR_SECONDS
 
     def gives_more_than(self, other: "Measures") -> bool:
-        """Whether it has more GPU or CPU, and so may be faster."""
+        """Tells whether it has more GPU or CPU, and so may be faster."""
         return bool({"gpu", "cpu"}.intersection(cut_resources(self.size, other.size, self.card)))
 
     def series(self, metric: Metric) -> Array:
-        """The worst replica's value in each bucket where there is one."""
+        """Returns the worst replica's value in each bucket where there is one."""
         return known(self.timeline.container.get(metric))
 
     def hours_measured(self, resource: Resource) -> float:
-        """On the clock: ten replicas do not make a day pass sooner."""
+        """Counts the hours with samples of the resource, on the clock and not summed over replicas."""
         if resource == "gpu" and self.size.gpu:
             return len(known(self.timeline.busy)) * BUCKET_HOURS
         return (
@@ -83,7 +83,7 @@ class Measures:
         )
 
     def has_telemetry(self, pod: PodUsage) -> Array:
-        """1 in each of its buckets where its GPU was seen or, if it has none, its container."""
+        """Returns 1 for each bucket in which the pod's GPU was seen or, if it has none, its container."""
         rows = [on_grid(mean_activity(held.usage), held.usage, pod.usage) for held in pod.devices]
         if self.size.gpu is None:
             rows = [pod.usage.get(Metric.MEMORY_PEAK), pod.usage.get(Metric.CPU_MEAN)]
@@ -94,7 +94,7 @@ class Measures:
 
     @cached_property
     def all_pods(self) -> tuple[PodUsage, ...]:
-        """With those that never ran for long enough to be sampled."""
+        """Lists the period's pods, including those that never ran for long enough to be sampled."""
         return (*self.timeline.pods, *(pod for pod in self.pods if not pod.usage.length))
 
     @property
@@ -117,7 +117,7 @@ class Measures:
 
     @cached_property
     def runs(self) -> list[JobRun]:
-        """Those whose start was seen: the length of any other is unknown."""
+        """Lists the runs whose start was seen, since the length of any other is unknown."""
         timeline = self.timeline
         finished = {pods[0].pod for pods in finished_runs(timeline)}
         lately = {pod.pod for pod in timeline.running_pods}
@@ -149,7 +149,7 @@ class Measures:
 
 
 def _most_at_once(pods: Iterable[PodUsage], first: int) -> tuple[str, ...] | None:
-    """A pod and its successor share the bucket of a rollout, so a pod's first bucket counts only if alone."""
+    """Finds the most cards held in one bucket. A pod's first is skipped, as its predecessor shares it."""
     held_in: dict[int, set[str]] = defaultdict(set)
     for pod in pods:
         for held in pod.devices:
@@ -163,7 +163,7 @@ def _most_at_once(pods: Iterable[PodUsage], first: int) -> tuple[str, ...] | Non
 
 
 def _life_hours(pod: PodUsage) -> float:
-    """From its first sample to its last, so that a gap in telemetry does not make a run look short."""
+    """Measures a pod from its first sample to its last, so that a gap does not make a run look short."""
     seconds = np.fmax(pod.usage.get(Metric.RUNNING_SECONDS), 0)
     seconds[1:-1] = BUCKET_SECONDS
     return float(seconds.sum()) / HOUR_SECONDS

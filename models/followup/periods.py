@@ -26,7 +26,7 @@ class SizePeriod:
 
 
 def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
-    """Oldest first. There are none, or one, where the size never changed."""
+    """Splits the history into periods, oldest first. A size that never changed gives none, or one."""
     if not workload.recorded_changes and _never_changed(workload):
         return []
     parts = sorted(
@@ -60,7 +60,7 @@ def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
 
 
 def record_of(records: Sequence[RecordedChange], before: Size, after: Size) -> RecordedChange | None:
-    """The record of that change. Matched by size, since a CronJob's first run may come days after it."""
+    """Finds a change's record by its sizes, not its time: a CronJob's first run may come days later."""
     changed = set(differing(before, after))
     for record in reversed(records):
         edited = differing(record.before, record.after)
@@ -76,7 +76,7 @@ def _as_asked(asked: Size, held: Size, resource: Resource) -> bool:
 
 
 def _never_changed(workload: Workload) -> bool:
-    """The usual case, and quick."""
+    """Tells quickly whether every pod had today's size, which is the usual case."""
     current = workload.current
     profile = current.gpu.profile if current.gpu else None
     return all(
@@ -96,7 +96,7 @@ def _held(pod: PodUsage, workload: Workload) -> Size:
 
 
 def _sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
-    """Each pod with the size that it held. A pod's record has only its last, so some are cut in two."""
+    """Yields each pod with the size that it held. A pod that was resized is cut at each change."""
     any_known = any(pod.size and pod.usage.length for pod in workload.pods)
     for whole in workload.pods:
         if not (pod := pod_within(whole, window)).usage.length:
@@ -119,7 +119,7 @@ def _sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
 
 
 def _edges(pod: PodUsage, records: Sequence[RecordedChange]) -> list[int]:
-    """The bucket before its first, the last before each change inside its life, and its last."""
+    """Lists where to cut a pod: before its first bucket, before each change in its life, and at its end."""
     first, last = pod.usage.first_bucket, pod.usage.last_bucket
     inside = {bucket_of(record.at.timestamp()) - 1 for record in records}
     devices = sorted(pod.devices, key=lambda held: held.usage.first_bucket)
@@ -132,7 +132,7 @@ def _edges(pod: PodUsage, records: Sequence[RecordedChange]) -> list[int]:
 
 
 def _size_of_part(part: PodUsage, pod: PodUsage, workload: Workload) -> Size:
-    """Its pod's last size, without the changes that came later: in place, or to a StatefulSet's pod."""
+    """Works out a part's size: its pod's last size, less the recorded changes that came after the part."""
     size = _held(pod, workload)
     for record in reversed(workload.recorded_changes):
         changed = bucket_of(record.at.timestamp())
@@ -156,7 +156,7 @@ def _saw(pod: PodUsage, profile: str | None) -> bool:
 
 
 def _is_pending(workload: Workload, last: Size) -> bool:
-    """Whether the owner now asks for a size that no pod has had. Defaults and autoscalers do not count."""
+    """Tells whether the owner asks for a size that no pod has had, defaults and autoscalers aside."""
     current = workload.current
     if record_of(workload.recorded_changes, last, current):
         return True

@@ -54,7 +54,7 @@ def _without(entry: Recommendation, change: SizeChange, card: GpuModel | None) -
 
 
 def _safe_size(advised: Size, current: Size, change: SizeChange, card: GpuModel | None) -> Size:
-    """Until it is restored nothing shrinks. After that, what was to blame stays clear of what failed."""
+    """Limits the advice: nothing shrinks until the size is restored, and then never to near what failed."""
     for resource in RESOURCES:
         blamed = resource in change.blamed
         if blamed and not change.restored and _can_be_set(change.before, resource):
@@ -76,7 +76,7 @@ def _is_near(advised: Size, failed: Size, resource: Resource, card: GpuModel | N
 
 
 def _can_be_set(size: Size, resource: Resource) -> bool:
-    """A claim's devices are not part of a size."""
+    """Tells whether a size can restore the resource. It cannot name the devices of a DRA claim."""
     return not (resource == "gpu" and size.gpu and size.gpu.is_claim)
 
 

@@ -22,7 +22,7 @@ _HOUR = timedelta(hours=1)
 
 
 class StoppedIdle(Value):
-    """Those still stopped. The hours assume that they would have gone on holding their GPUs."""
+    """What `reclaim` saved on workloads that are still stopped, had they gone on holding their GPUs."""
 
     workloads: int = 0
     cards: int = 0
@@ -52,7 +52,7 @@ def stopped_idle(report: Report, namespaces: Collection[str]) -> StoppedIdle:
 
 
 def _last_runs(entry: Recommendation, window: Period) -> list[Run]:
-    """The pods that the stop ended, the last first. Empty until the metrics show them gone too."""
+    """Lists the runs that `reclaim` ended, the last first; none until the metrics show them gone too."""
     runs = sorted(entry.runs, key=lambda run: run.end, reverse=True)
     if not (entry.reclaimed_at and runs and entry.observed.running_hours) or runs[0].lasts_until(window.end):
         return []
@@ -68,7 +68,7 @@ class ChangeStatus(OfContainer, SizeChange):
 
 
 class RealSaving(Value):
-    """Net of what grew, of longer runs and of reruns."""
+    """What changes of size really saved, net of what grew, of longer runs and of reruns."""
 
     cards_before: int = 0
     """The physical cards that the changed workloads were on."""
@@ -105,7 +105,7 @@ class Status(Value):
 
 
 def status_of(report: Report, namespaces: Collection[str] = ()) -> Status:
-    """The changes in those namespaces, or in all."""
+    """Gathers the report's changes and savings in those namespaces, or in all."""
     changed: dict[str, list[Recommendation]] = defaultdict(list)
     for entry in report.recommendations:
         if entry.changes and (not namespaces or entry.namespace in namespaces):
@@ -138,7 +138,7 @@ def status_of(report: Report, namespaces: Collection[str] = ()) -> Status:
 
 
 def _occupied_since(report: Report) -> dict[str, datetime]:
-    """Each card on which an unchanged workload runs at the window's end, and since when one has."""
+    """Finds each card on which an unchanged workload runs at the window's end, and since when one has."""
     since: dict[str, datetime] = {}
     for entry in report.recommendations:
         for run in () if _changed_gpu(entry) else entry.runs:
@@ -149,7 +149,7 @@ def _occupied_since(report: Report) -> dict[str, datetime]:
 
 
 def _changed_gpu(entry: Recommendation) -> list[SizeChange]:
-    """Its changes from the first that touched the GPU, if it has not gone back to that GPU since."""
+    """Lists its changes from the first that touched the GPU; none if it has gone back to that GPU."""
     moved = [index for index, change in enumerate(entry.changes) if change.before.gpu != change.after.gpu]
     changes = list(entry.changes[moved[0] :]) if moved else []
     return changes if changes and changes[0].before.gpu != changes[-1].after.gpu else []

@@ -82,9 +82,10 @@ class Comparison:
         )
 
     def _failures(self) -> Iterator[Signal]:
-        """An OOM kill under a lowered limit is that limit's doing, whatever else changed.
+        """Compares OOM kills, restarts and failed pods with those before the change.
 
-        Under the same limit it may be another cut's: work piles up in memory behind a slower GPU.
+        An OOM kill under a lowered limit is that limit's doing, whatever else changed. Under the same limit
+        it may be another cut's: work piles up in memory behind a slower GPU.
         """
         before, after, code = self.before, self.after, self._code
         for_kills: tuple[Sequence[Resource], _Explanation]
@@ -151,7 +152,7 @@ class Comparison:
         suspects: Sequence[Resource],
         explained_by: _Explanation = None,
     ) -> Signal | None:
-        """From whether something held in each measured bucket. It must last an hour in all to count."""
+        """Compares the share of buckets in which a condition held. It must last an hour in all to count."""
         before, after = mean_of(old.astype(float)), mean_of(new.astype(float))
         if after is None:
             return None
@@ -161,7 +162,7 @@ class Comparison:
         return self._signal(name, (before, after), text, worse, suspects, explained_by)
 
     def _lengths(self) -> tuple[list[float], list[float]]:
-        """In hours. A run that goes on counts once it has outlasted all the earlier ones."""
+        """Returns the runs' hours, before and after. One still going counts once it outlasts all before."""
         before = [run.hours for run in self.before.runs if run.finished]
         longest = max(before, default=float("inf"))
         return before, [
@@ -190,7 +191,7 @@ class Comparison:
         return "code" if self.code_changed else None
 
     def _works_more(self) -> bool:
-        """Whether a server does far more than it did, on its CPU and, in whole cards, on its GPU."""
+        """Tells whether a server does far more than it did, on its CPU and, in whole cards, on its GPU."""
         sides = (self.before, self.after)
         if not all(side.timeline.devices for side in sides):
             return False
@@ -199,7 +200,7 @@ class Comparison:
         return all(old and new and new >= old * _MORE_LOAD for old, new in (gpu, cpu))
 
     def _holds_more(self) -> bool:
-        """Whether runs hold far more in memory than they did: a larger model, or more data."""
+        """Tells whether runs hold far more in memory than they did: a larger model, or more data."""
         peaks = (
             [side.timeline.peak(metric) for side in (self.before, self.after)]
             for metric in (Metric.GPU_MEMORY_PEAK, Metric.MEMORY_PEAK)
@@ -223,7 +224,7 @@ def _is_longer(before: float, after: float, ratio: float) -> bool:
 
 
 def _are_longer(before: Sequence[float], after: Sequence[float], ratio: float) -> bool:
-    """Whether the typical run grew by the ratio, and by more than runs differ anyway."""
+    """Tells whether the typical run grew by the ratio, and by more than runs differ anyway."""
     fewest = min(len(before), len(after))
     if fewest < FEWEST_RUNS - 1:
         return False
@@ -243,7 +244,7 @@ class Judgement(NamedTuple):
 
 
 def judge(before: Measures, after: Measures, start: float, max_slowdown: float) -> Judgement:
-    """`start` is when the size changed. A size that did well until the code changed is not blamed after."""
+    """Judges the change made at `start`. A size that did well until the code changed is not blamed after."""
     cut = cut_resources(before.size, after.size, after.card or before.card)
     edits = [bucket_end(change.last_old_bucket) for change in after.workload.changes]
     last = bucket_end(after.timeline.container.last_bucket) if after.pod_hours else after.window.end
@@ -305,7 +306,7 @@ def _what_is_lacking(comparison: Comparison) -> str | None:
 
 
 def _runs_other_code(before: Sequence[PodUsage], after: Sequence[PodUsage]) -> bool:
-    """Of one-off runs: another image or program, or a new value for an argument that never varied."""
+    """Tells whether one-off runs have a new image or program, or a new value for a fixed argument."""
     old, new = ([pod.fingerprint for pod in pods if pod.fingerprint] for pods in (before, after))
     if not (old and new):
         return False

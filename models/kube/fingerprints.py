@@ -41,7 +41,7 @@ class Argument(NamedTuple):
 
 
 def fingerprint_of(container: ContainerRef, owner: Json | None = None) -> Fingerprint:
-    """With the `owner` whose template it is, the variables and the owner's parameters count too."""
+    """Fingerprints what a container runs. Given its `owner`, variables and parameters count too."""
     values: dict[str, str] = {}
     arguments = arguments_of(container, owner)
     for name, value in arguments:
@@ -82,7 +82,7 @@ def name_digest(name: str) -> str:
 
 
 def canonical_image(image: str) -> str:
-    """One spelling for `python`, as a manifest has it, and `docker.io/library/python:latest`."""
+    """Gives one spelling to `python`, as a manifest has it, and `docker.io/library/python:latest`."""
     name = re.sub(r"^(?:(?:index\.)?docker\.io/)?(?:library/)?", "", image)
     return name if not name or ":" in name.rpartition("/")[2] else f"{name}:latest"
 
@@ -92,7 +92,7 @@ def _listed(items: object) -> list[object]:
 
 
 def _words(container: ContainerRef, owner: Json | None) -> list[str]:
-    """The command line, with a shell's script split into its words."""
+    """Returns the command line, with a shell's script split into its words."""
     spec = container.spec
     given = [*_listed(spec.get("command")), *_listed(spec.get("args"))]
     given += filter(None, (spec.get("runtime"), dig(spec, "modelFormat", "name")))  # KServe
@@ -142,7 +142,7 @@ def _may_be_secret(text: str) -> bool:
 
 
 def _value_digest(value: str | None) -> str:
-    """Of the value alone, so that every run and flag gives away the same 12 bits, which never add up."""
+    """Digests the value alone, so that every run and flag reveals the same 12 bits, which never add up."""
     return "" if value is None else _digest(value)[:_VALUE_DIGITS]
 
 

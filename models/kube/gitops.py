@@ -23,7 +23,7 @@ _GITOPS = {
 
 
 def managed_by(document: Json) -> str | None:
-    """The tool that would put the object back as its repository or chart has it."""
+    """Names the tool that would put the object back as its repository or chart has it."""
     marks = {*labels_of(document), *annotations_of(document)}
     marks.update(f"{key}={value}" for key, value in labels_of(document).items())
     marks.update(entry.get("manager") for entry in dig(document, "metadata", "managedFields") or ())

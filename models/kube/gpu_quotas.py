@@ -35,7 +35,7 @@ class GpuQuotas(Value):
 
 
 def merge_quotas(parts: Sequence[GpuQuotas]) -> GpuQuotas | None:
-    """Each object once, in the API server's order. A list is unknown if any part could not read it."""
+    """Joins the shards' quotas, in the API server's order. A list is unknown if any could not read it."""
     if not parts:
         return None
     merged = {}
@@ -55,7 +55,7 @@ def limits_gpus(quota: Json) -> bool:
 
 
 def as_manifests(documents: Iterable[Json]) -> tuple[Json, ...]:
-    """Without status, annotations and what the server adds."""
+    """Returns the objects without their status, their annotations and what the server adds."""
     return tuple(
         {
             "apiVersion": document["apiVersion"],

@@ -42,7 +42,7 @@ class JobIdentity(Value):
         return any(variant.arguments is not None for variant in self.variants)
 
     def difference(self, container: ContainerRef, owner: Json | None) -> str | None:
-        """Why this is another job, or None. It names the submission's own flags, and never a value."""
+        """Says why this is another job, or returns None. It names the submission's flags, never a value."""
         submitted = fingerprint_of(container, owner)
         if container.has_pod_template and not submitted.image and submitted.command is None:
             return None  # an overlay, which says nothing of what runs
@@ -71,7 +71,7 @@ class JobIdentity(Value):
 
 
 def stems(names: Iterable[str]) -> dict[str, str]:
-    """Each name without its generated suffix. A random suffix can look like a word, so its siblings vote."""
+    """Strips each name's generated suffix. One like a word goes too if half its siblings look generated."""
     found: dict[str, str] = {}
     siblings: dict[tuple[str, int], list[str]] = defaultdict(list)
     for name in names:

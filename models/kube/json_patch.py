@@ -7,7 +7,7 @@ from models.values import Json
 
 
 def json_patch(before: Any, after: Any, pointer: str = "") -> Iterator[Json]:
-    """The operations that turn one document into the other, touching only what differs."""
+    """Yields the operations that turn one document into the other, touching only what differs."""
     if before == after:
         return
     if isinstance(before, dict) and isinstance(after, dict):

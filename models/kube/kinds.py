@@ -107,12 +107,12 @@ class Kind(Value):
         return f"{self.group}/{version or self.versions[0]}".lstrip("/")
 
     def path(self, namespace: str, name: str = "", api_version: str | None = None) -> str:
-        """The API path of one object or, without a name, of the namespace's list."""
+        """Returns the API path of one object or, without a name, of the namespace's list."""
         root = f"/{'apis' if self.group else 'api'}/{api_version or self.api_version()}"
         return f"{root}/namespaces/{namespace}/{self.resource}/{name}".rstrip("/")
 
     def is_called(self, text: str) -> bool:
-        """Whether kubectl takes the text for this kind: `deploy`, `deployments` or `deployment.v1.apps`."""
+        """Tells whether kubectl takes the text for this kind, as `deploy` or `deployment.v1.apps`."""
         name, _, group = text.lower().partition(".")
         groups = ("", self.group, *(f"{version}.{self.group}" for version in self.versions))
         return name in (self.kind.lower(), self.resource, self.short_name) and group in groups
@@ -125,11 +125,11 @@ class Kind(Value):
         return not (self.is_stopped(document) or is_finished(document) or is_terminating(document))
 
     def has_pod_groups(self, document: Json) -> bool:
-        """Whether each replica is several pods."""
+        """Tells whether each replica is several pods."""
         return bool(self.pod_group_size and dig(document, *self.pod_group_size.split(".")) not in (None, 1))
 
     def asks_for_several_gpu_pods(self, document: Json, containers: Iterable["ContainerRef"]) -> bool:
-        """Whether the object, which has these containers, would run more than one pod with a GPU."""
+        """Tells whether the object, which has these containers, would run more than one pod with a GPU."""
         holders = (  # the GPU may come from a runtime
             container
             for container in containers
@@ -138,7 +138,7 @@ class Kind(Value):
         return sum(holder.replicas or 1 for holder in holders) > 1 or self.has_pod_groups(document)
 
     def match_child(self, child: Ref, *, distinctive: bool = False) -> Iterator[re.Match[str]]:
-        """The ways in which this kind could have given the name. Group 1 is the owner's own name."""
+        """Yields each way in which this kind could have named the child. Group 1 is the owner's name."""
         for kind, pattern in self.distinctive_child_names if distinctive else self.child_names:
             if kind == child[0] and (found := pattern.fullmatch(child[1])):
                 yield found
@@ -159,7 +159,7 @@ class Kind(Value):
         return self.whole_cores or any(kind.whole_cores for kind in wrapped)
 
     def containers(self, document: Json) -> list["ContainerRef"]:
-        """Every container that an object of this kind describes."""
+        """Lists every container that an object of this kind describes."""
         return [container for template in self.templates for container in _containers(template, document)]
 
 
@@ -181,7 +181,7 @@ class ContainerRef:
 
     @property
     def pod_fields_path(self) -> Path:
-        """Where `nodeSelector` goes. Without a pod spec it stands beside the container, as in KServe."""
+        """Returns where `nodeSelector` goes: in the pod spec, or else beside the container, as in KServe."""
         return self.resources_path[:-2] if self.pod_spec_path is None else self.pod_spec_path
 
     @property
@@ -193,7 +193,7 @@ class ContainerRef:
 
 
 def _expand(node: Any, parts: list[str], path: Path = (), branch: Path = ()) -> Iterator[tuple[Path, Path]]:
-    """Each existing path that matches, with the path of what its last `*` stood for."""
+    """Yields each existing path that matches, with the path of what its last `*` stood for."""
     if not parts:
         if isinstance(node, dict):
             yield path, branch
@@ -207,7 +207,7 @@ def _expand(node: Any, parts: list[str], path: Path = (), branch: Path = ()) -> 
 
 
 def _wrapped(template: Template, document: Json) -> Iterator[tuple[Kind, Path]]:
-    """The objects of built-in kinds that a template holds. A wrapper inside a wrapper is not followed."""
+    """Yields the objects of built-in kinds that a template holds, but no wrapper inside a wrapper."""
     for path, _ in _expand(document, template.path.split(".")) if template.shape == "object" else ():
         if (kind := _built_in().get(kind_id_of(_built_in(), dig(document, *path)))) and not kind.wraps:
             yield kind, path
@@ -289,7 +289,7 @@ _INHERITED |= {"copies_annotations"}
 
 
 def kind_id(kinds: Mapping[str, Kind], name: str, group: str | None) -> str:
-    """A kind's key in `kinds`: its plain name or, if another group has that, `Job.batch.volcano.sh`.
+    """Returns a kind's key: its plain name or, if another group has that, `Job.batch.volcano.sh`.
 
     With no group, as in metrics and in reports of most kinds, the plain name is meant.
     """
@@ -297,13 +297,13 @@ def kind_id(kinds: Mapping[str, Kind], name: str, group: str | None) -> str:
 
 
 def kind_id_of(kinds: Mapping[str, Kind], document: Json) -> str:
-    """For an object, or a reference to one."""
+    """Returns the `kind_id` of an object, or of a reference to one."""
     version = document.get("apiVersion")
     return kind_id(kinds, str(document.get("kind")), str(version).rpartition("/")[0] if version else None)
 
 
 def split_kind_id(identifier: str) -> tuple[str, str | None]:
-    """The plain name, and the group if the name needs it."""
+    """Splits a `kind_id` into the plain name and, if the name needs one, the group."""
     name, _, group = identifier.partition(".")
     return name, group or None
 
@@ -322,7 +322,7 @@ def _built_in() -> dict[str, Kind]:
 
 
 def load_kinds(extra: Iterable[Kind] = ()) -> dict[str, Kind]:
-    """The kinds by `kind_id`. A user's kind replaces the built-in one of the same group and name."""
+    """Loads the kinds by `kind_id`. A user's kind replaces the built-in one of its group and name."""
     kinds = dict(_built_in())
     for kind in extra:
         if known := find_kind(kinds, kind.kind, kind.group):

@@ -48,7 +48,7 @@ def _by_name(objects: tuple[Json, ...] | None) -> dict[str, Json] | None:
 
 
 def _cohort(spec: Json) -> str | None:
-    """That of a ClusterQueue, or the parent of a Cohort."""
+    """Names a ClusterQueue's cohort, or a Cohort's parent."""
     return (
         spec.get("cohortName") or spec.get("cohort") or spec.get("parentName") or spec.get("parent") or None
     )
@@ -68,7 +68,7 @@ class _QuotaTree:
         self._subtree = cache(self._subtree_quota)
 
     def most(self, queue: Json, flavor: str, resource: str) -> float:
-        """The queue's own quota and all that it may borrow, if nobody else uses any."""
+        """Returns the queue's own quota and all that it may borrow, if nobody else uses any."""
         if (own := _stated(queue, flavor, resource, "nominalQuota")) is None:
             return 0
         path: list[tuple[Json, float]] = [(queue, own)]
@@ -81,7 +81,7 @@ class _QuotaTree:
         return available
 
     def _subtree_quota(self, cohort: str, flavor: str, resource: str, depth: int) -> float:
-        """A cohort's own quota, and what its children lend to it."""
+        """Adds up a cohort's own quota and what its children lend to it."""
         total: float = _stated(self._cohorts.get(cohort, {}), flavor, resource, "nominalQuota") or 0
         for spec, name in self._children[cohort] if depth else ():
             own = _stated(spec, flavor, resource, "nominalQuota") or 0
@@ -145,7 +145,7 @@ class Queues:
         return all(placement.node_selector.get(key, value) == value for key, value in labels.items())
 
     def _places(self, queue: Json, flavor: str, wanted: Amounts, placement: Placement) -> int:
-        """How many such workloads the flavour could hold at once."""
+        """Counts how many such workloads the flavour could hold at once."""
         if not self._selects(flavor, placement):
             return 0
         return min(int(self._tree.most(queue, flavor, key) // amount) for key, amount in wanted.items())
@@ -160,7 +160,7 @@ class Queues:
         count: int,
         grown: list[str],
     ) -> list[Obstacle]:
-        """Why the flavours hold too few. What asks for no more than before is admitted as it was then."""
+        """Says why the flavours hold too few. A workload that asks for no more than before is not blocked."""
         growing = [key for key in wanted if key in grown]
         if not growing:
             return [] if count > 1 and any(places.values()) else [not_checked("Kueue", next(iter(wanted)))]
@@ -182,7 +182,7 @@ class Queues:
 
 
 def _uncovered(name: str, queue: Json, before: Amounts, after: Amounts) -> Iterator[Obstacle]:
-    """New resources that the queue has no quota for. Those that it has run with must be exempt."""
+    """Yields the new resources that the queue has no quota for. Any that it has run with must be exempt."""
     covered = {
         key for group in queue.get("resourceGroups") or () for key in group.get("coveredResources") or ()
     }

@@ -29,7 +29,7 @@ class Stop(Value):
         return f"{now:%Y-%m-%dT%H:%M:%SZ}" if self.value is None else self.value
 
     def kubectl(self, objects: list[str], now: datetime) -> list[str]:
-        """kubectl's arguments. `objects` is a resource type and names."""
+        """Returns the kubectl arguments that stop the `objects`, which are a resource type and names."""
         value: Any = self.value_at(now)
         if self.path[:2] == ("metadata", "annotations"):
             return ["annotate", *objects, f"{self.path[2]}={value}", "--overwrite"]
@@ -58,11 +58,11 @@ class RolloutRules(Value):
     """It never replaces a pod that does not become ready, even after the template is put back."""
 
     def partition(self, document: Json) -> int:
-        """How many pods keep the old template on purpose."""
+        """Counts how many pods keep the old template on purpose."""
         return _count(document, f"{self.strategy}.partition")
 
     def surges(self, document: Json, pods: int) -> bool:
-        """Whether each old pod stays until its successor is ready. `pods` is how many it replaces."""
+        """Tells whether each of the `pods` that a rollout replaces stays until its successor is ready."""
         return self.down_at_once(document, pods) == 0
 
     def down_at_once(self, document: Json, pods: int) -> int:
@@ -81,7 +81,7 @@ class RolloutRules(Value):
         return not has_seen_spec(document) or done < _count(document, "status.replicas")
 
     def is_complete(self, document: Json) -> bool:
-        """What `kubectl rollout status` waits for."""
+        """Tells whether the rollout has ended, by the rule of `kubectl rollout status`."""
         wanted, updated, available = (
             _count(document, at) for at in (self.wanted, self.updated, self.available)
         )
@@ -91,7 +91,7 @@ class RolloutRules(Value):
 
 
 def has_seen_spec(document: Json) -> bool:
-    """Whether the controller's status is for the spec as it is now."""
+    """Tells whether the controller's status is for the spec as it is now."""
     return _count(document, "status.observedGeneration") >= _count(document, "metadata.generation")
 
 

@@ -43,7 +43,7 @@ class LimitRanges:
         )
 
     def check_container(self, name: str, container: Resources) -> Iterator[Obstacle]:
-        """`container` has its defaults already."""
+        """Yields the rules that a container breaks. It must have been given its defaults already."""
         for key, default in self._defaults.limits.items():
             if (request := container.requests.get(key, 0)) > container.limits[key] == default:
                 text = (
@@ -83,5 +83,5 @@ def _breaches(rule: _Rule, resources: Resources) -> Iterator[tuple[str, str]]:
 
 
 def _sized(quantities: Json | None) -> Amounts:
-    """CPU, memory and GPUs. Advice leaves the other resources as they are."""
+    """Reads the amounts of CPU, memory and GPUs. Advice leaves the other resources as they are."""
     return {name: amount for name, amount in read_amounts(quantities).items() if kind_of(name)}

@@ -46,7 +46,7 @@ class NodeIndex:
         self._repartitionable: dict[tuple[str | None, str | None], Mask] = {}
 
     def admitted(self, placement: Placement, *, any_slice: bool = False) -> Mask:
-        """`any_slice` sets aside a selector that picks a slice: a patch for the new slice rewrites it."""
+        """Marks the nodes that admit a pod. `any_slice` ignores a slice selector, which a resize rewrites."""
         selector = (placement.for_any_slice() if any_slice else placement).node_selector
         key = repr((selector, placement.affinity.get("nodeAffinity"), placement.tolerations))
         if key not in self._admitted:
@@ -60,7 +60,7 @@ class NodeIndex:
         return self._admitted[key]
 
     def offers(self, gpu: Gpu, card_id: str | None) -> tuple[Counts, Counts]:
-        """For each node, how many such devices are allocatable, and how many of those no pod holds."""
+        """Counts, for each node, the allocatable devices of this kind, and those that no pod holds."""
         key = (gpu.resource, gpu.profile, gpu.share and gpu.share.by, card_id)
         if key not in self._offers:
             resource = WHOLE_GPU if gpu.resource == FRACTION_RESOURCE else gpu.resource
@@ -75,7 +75,7 @@ class NodeIndex:
         return self._offers[key]
 
     def check_host(self, among: Mask, requests: Amounts, nodes: str = "node") -> Obstacle | None:
-        """Against allocatable, not against what is free: CPU and memory come and go."""
+        """Checks CPU and memory against what is allocatable, since what is free comes and goes."""
         if not among.any():
             return blocked_by(
                 "Node", "gpu", "no schedulable node matches its selector, affinity and tolerations"
@@ -94,7 +94,7 @@ class NodeIndex:
     def check_gpu(
         self, among: Mask, requests: Amounts, gpu: Gpu, card_id: str | None, new_pods: int
     ) -> Obstacle | None:
-        """`new_pods` is how many pods need a device of this kind that they do not hold now."""
+        """Checks that the nodes offer the GPU, with enough free for the `new_pods` that lack one now."""
         if (gpu.is_claim and not new_pods) or not among.any():
             return self.check_host(among, requests)
         if gpu.is_claim and not self._reads_resource_slices:
@@ -126,7 +126,7 @@ class NodeIndex:
         )
 
     def _claimable(self, node: Node, profile: str, card_id: str | None) -> tuple[int, int]:
-        """How many such devices the node's ResourceSlices offer, and how many of those are free."""
+        """Counts how many such devices the node's ResourceSlices offer, and how many of those are free."""
         models = (
             (card, self._catalog.find(card.product)) for card in node.dra_gpus if profile in card.offers
         )
@@ -134,12 +134,12 @@ class NodeIndex:
         return sum(card.offers[profile] for card in cards), sum(card.free.get(profile, 0) for card in cards)
 
     def _has_card(self, index: int, card_id: str | None) -> bool:
-        """A node that does not name its card gets the benefit of the doubt."""
+        """Tells whether the node has that card. One that does not name its card is taken to have it."""
         card = self._cards[index]
         return card is None or card_id is None or card.id == card_id
 
     def _could_offer(self, profile: str | None, card_id: str | None) -> Mask:
-        """The nodes where a new MIG layout could yield this slice, or for None one more whole card."""
+        """Marks the nodes where a new MIG layout could yield this slice, or for None one more whole card."""
         if (profile, card_id) not in self._repartitionable:
             mask = np.zeros(len(self.nodes), dtype=bool)
             for index, (node, card) in enumerate(zip(self.nodes, self._cards, strict=True)):

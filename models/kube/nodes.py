@@ -61,7 +61,7 @@ class Node(Value):
 
     @property
     def strategy(self) -> Literal["single", "mixed", "none"] | None:
-        """How MIG slices are named on this node; None if it does not say."""
+        """Tells how MIG slices are named on this node; None if it does not say."""
         if GKE_PARTITION_LABEL in self.labels:
             return "single"
         match self.labels.get(nvidia.STRATEGY_LABEL):
@@ -83,12 +83,12 @@ class Node(Value):
 
     @property
     def mig_capable(self) -> bool:
-        """False only where a label says so."""
+        """Tells whether its cards can be partitioned, which is assumed unless a label says otherwise."""
         return self.labels.get(nvidia.MIG_CAPABLE_LABEL) != "false"
 
     @property
     def share(self) -> Share | None:
-        """Set where the device plugin offers each device several times."""
+        """Describes how its devices are shared, if the device plugin offers each of them several times."""
         replicas = next(filter(None, map(self._number, nvidia.REPLICAS_LABELS)), None)
         if not (replicas or 0) > 1 and not self.labels.get(PRODUCT_LABEL, "").endswith("-SHARED"):
             return None
@@ -100,11 +100,11 @@ class Node(Value):
         return catalog.find(self.product)
 
     def profile_given(self, resource: str) -> str | None:
-        """The slice that a request for this resource gets here; None for a whole card."""
+        """Names the slice that a request for this resource gets here; None for a whole card."""
         return profile_of(resource) or self.single_profile
 
     def resolve(self, gpu: Gpu) -> Gpu:
-        """What a request really gets here: `nvidia.com/gpu` can be a slice or a time-sliced share."""
+        """Returns what a request gets here, since `nvidia.com/gpu` can be a slice or a time-sliced share."""
         if gpu.resource.removesuffix(SHARED_SUFFIX) != WHOLE_GPU:
             return self._resolve_slice(gpu)
         share = gpu.share
@@ -114,7 +114,7 @@ class Node(Value):
         return gpu.model_copy(update={"profile": self.single_profile, "share": share})
 
     def _resolve_slice(self, gpu: Gpu) -> Gpu:
-        """Slices can be time-sliced too. Where the shared ones are renamed, the plain name is exclusive."""
+        """Marks a slice as time-sliced, unless the node offers the shared ones under another name."""
         name = gpu.resource.removesuffix(SHARED_SUFFIX)
         replicas = self._number(f"{name}.replicas") or 1
         if replicas == 1 or (gpu.resource == name and name + SHARED_SUFFIX in self.gpus):
@@ -122,7 +122,7 @@ class Node(Value):
         return gpu.model_copy(update={"share": Share(by="time-slicing", fraction=1 / replicas)})
 
     def offers(self, gpu: Gpu) -> int:
-        """How many of this device are allocatable. 0 where its resource name means another device here."""
+        """Counts the allocatable devices of this kind: 0 if its resource name means another device here."""
         if gpu.resource == FRACTION_RESOURCE:
             return 0 if self.single_profile else self.gpus.get(WHOLE_GPU, 0)
         if not self.gpus.get(gpu.resource):
@@ -135,13 +135,13 @@ class Node(Value):
         return self.labels.get(topology_key, self.name if topology_key == HOSTNAME else None)
 
     def usable_mib(self, profile: str) -> int | None:
-        """A slice's memory as this node's driver reports it, which beats the catalogue."""
+        """Returns a slice's memory as this node's driver reports it, which overrides the catalogue."""
         single = profile == self.single_profile and "-MIG-" in self.labels.get(PRODUCT_LABEL, "")
         stated = self._number(nvidia.MEMORY_LABEL if single else f"{mig_resource(profile)}.memory")
         return min(filter(None, (card.usable_mib.get(profile) for card in self.dra_gpus)), default=stated)
 
     def admits(self, placement: Placement) -> bool:
-        """Whether the node selector, required node affinity and tolerations allow this node."""
+        """Tells whether the node selector, required node affinity and tolerations allow this node."""
         if not placement.node_selector.items() <= self.labels.items():
             return False
         terms = placement.node_terms()
@@ -159,7 +159,7 @@ class Node(Value):
 
 
 def read_node(raw: Json) -> Node:
-    """From the API server's Node, without the pods on it."""
+    """Reads the API server's Node, without the pods on it."""
     name, offered = raw["metadata"]["name"], dig(raw, "status", "allocatable") or {}
     return Node(
         name=name,
@@ -173,7 +173,7 @@ def read_node(raw: Json) -> Node:
 
 
 def bound_pod_of(pod: Json, named: Container[str] = ()) -> BoundPod:
-    """The pod keeps its name only if its namespace is in `named`."""
+    """Reads what a pod holds of its node. It keeps its name only if its namespace is in `named`."""
     namespace, requests = dig(pod, "metadata", "namespace"), pod_requests(pod)
     return BoundPod(
         namespace=namespace if namespace in named else None,

@@ -22,7 +22,7 @@ def controller_of(document: Json) -> Json | None:
 
 
 def owner_reference(document: Json) -> Json | None:
-    """The controller, or else the first owner. A static pod's Node is not a workload."""
+    """Returns the controller, or else the first owner. A static pod's Node does not count."""
     owners = (controller_of(document), *(dig(document, "metadata", "ownerReferences") or ()))
     return next((owner for owner in owners if owner and owner["kind"] != "Node"), None)
 
@@ -55,12 +55,12 @@ def is_alive(pod: Json) -> bool:
 
 
 def is_finished(document: Json) -> bool:
-    """Whether a pod, or a job of any kind, has run to its end."""
+    """Tells whether a pod, or a job of any kind, has run to its end."""
     return any(state in _FINISHED for state in _states(document))
 
 
 def has_failed(document: Json) -> bool:
-    """Whether a pod, or a job of any kind, has ended without doing its work."""
+    """Tells whether a pod, or a job of any kind, has ended without doing its work."""
     ray_failed = dig(document, "status", "jobStatus") == "FAILED"
     return ray_failed or any(state in _FAILED for state in _states(document))
 
@@ -100,6 +100,6 @@ def last_termination(status: Json) -> Json:
 
 
 def scale_target(autoscaler: Json) -> tuple[str, str]:
-    """The kind and name that an HPA, a VPA or a ScaledObject acts on. KEDA lets the kind be left out."""
+    """Returns the kind and name that an HPA, a VPA or a ScaledObject acts on. KEDA may omit the kind."""
     target = dig(autoscaler, "spec", "scaleTargetRef") or dig(autoscaler, "spec", "targetRef")
     return dig(target, "kind") or "Deployment", dig(target, "name") or ""

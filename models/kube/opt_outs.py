@@ -21,7 +21,7 @@ _LONGEST = 254  # as long as an e-mail address can be
 
 
 def opt_out_of(documents: Iterable[Json | None], today: date | None = None) -> str | None:
-    """The annotation that opts out, in words, if a workload, its templates, pods or namespace has one.
+    """Quotes the annotation that opts out, if a workload, its templates, pods or namespace has one.
 
     A snooze includes its last day, in UTC. One that is miswritten holds until it is corrected: its owner
     meant to be left alone, and we cannot tell for how long.
@@ -35,13 +35,13 @@ def is_opted_in(document: Json) -> bool:
 
 
 def annotation_text(document: Json | None, annotation: str) -> str:
-    """Empty where it is unset. A manifest may hold YAML's own `true` or date, and a person leave a space."""
+    """Reads an annotation as trimmed text, empty if unset. A manifest may hold YAML's `true` or a date."""
     value = dig(document, "metadata", "annotations", annotation)
     return "" if value is None else str(value).strip()
 
 
 def annotation_time(document: Json | None, annotation: str) -> datetime | None:
-    """In UTC; None where it is unset, or is neither a date nor an RFC 3339 time."""
+    """Reads an annotation as a UTC time; None if it is unset, or neither a date nor an RFC 3339 time."""
     try:
         time = datetime.fromisoformat(annotation_text(document, annotation).upper())
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
@@ -64,7 +64,7 @@ def _opt_outs(document: Json | None, today: date) -> Iterator[str]:
 
 
 def owner_of(documents: Iterable[Json | None], keys: Sequence[str] = ()) -> str | None:
-    """From the first document that names one, so give the nearest first and the namespace last."""
+    """Returns the person that the first such document names. Give the nearest first, the namespace last."""
     for document in documents:
         for key in keys or OWNER_KEYS:
             for section in ("annotations", "labels"):

@@ -32,18 +32,18 @@ class Placement(Value):
     """Whether a live pod tolerates the taint of GPU nodes, as admission arranges where nodes have it."""
 
     def for_any_slice(self) -> "Placement":
-        """Without the selector that picks a MIG slice, which a resize rewrites."""
+        """Returns the placement without the selector that picks a MIG slice, which a resize rewrites."""
         return self.model_copy(update={"node_selector": without_slice_labels(self.node_selector)})
 
     def node_terms(self) -> list[Json]:
-        """The terms of its required node affinity, of which a node must match one."""
+        """Returns the terms of its required node affinity, of which a node must match one."""
         return dig(self.affinity, "nodeAffinity", REQUIRED, "nodeSelectorTerms") or []
 
 
 def placement_of(
     pod: Json, owner: Json | None = None, replicas: int | None = None, live_pod: Json | None = None
 ) -> Placement:
-    """`pod` is a pod or a pod template."""
+    """Reads the placement of a pod or a pod template."""
     labels = labels_of(pod)
     return Placement(
         replicas=replicas,
@@ -62,7 +62,7 @@ def placement_of(
 
 
 def label_keys(placement: Placement) -> frozenset[str]:
-    """The node labels that a placement looks at. A match on the node's name counts as the hostname."""
+    """Lists the node labels that a placement looks at. A match on the node's name counts as the hostname."""
     keys = set(placement.node_selector)
     for term in placement.node_terms():
         keys.update(rule.get("key") for rule in term.get("matchExpressions") or ())
@@ -75,7 +75,7 @@ def anti_affinity_terms(affinity: Json | None) -> list[Json]:
 
 
 def term_selects(term: Json, own_namespace: str, namespace: str, labels: Mapping[str, str]) -> bool:
-    """Whether a pod affinity term, stated in `own_namespace`, selects a pod in `namespace`.
+    """Tells whether a pod affinity term, stated in `own_namespace`, selects a pod in `namespace`.
 
     The labels of namespaces are not read, so a selector on them is taken to match every one.
     """
@@ -86,7 +86,7 @@ def term_selects(term: Json, own_namespace: str, namespace: str, labels: Mapping
 
 
 def selects(selector: Json, labels: Mapping[str, str]) -> bool:
-    """Whether a Kubernetes label selector, or a node selector term, matches these labels."""
+    """Tells whether a Kubernetes label selector, or a node selector term, matches these labels."""
     return (selector.get("matchLabels") or {}).items() <= labels.items() and all(
         _holds(rule, labels.get(rule.get("key"))) for rule in selector.get("matchExpressions") or ()
     )
@@ -109,7 +109,7 @@ def _holds(rule: Json, value: str | None) -> bool:
 
 
 def is_tolerated(taint: Json, tolerations: Iterable[Json]) -> bool:
-    """Admission, or else a resize, adds the toleration for the GPU taint; templates lack it."""
+    """Tells whether a taint lets a pod in. The GPU taint does: admission or a resize adds its toleration."""
     added = taint.get("key") == WHOLE_GPU and taint.get("effect") != "NoExecute"
     return added or taint.get("effect") == "PreferNoSchedule" or tolerates(tolerations, taint)
 

@@ -19,7 +19,7 @@ class Resources(NamedTuple):
 
 
 def resources_of(size: Size) -> Resources:
-    """With a limit standing in for a missing request, as the API server has it."""
+    """Converts a size to amounts. A limit stands in for a missing request, as the API server has it."""
     requests = _amounts(size.reserved_cores, size.reserved_bytes)
     limits = _amounts(size.cpu_limit_cores, size.memory_limit_bytes)
     if size.gpu and is_gpu_resource(size.gpu.resource):
@@ -33,13 +33,13 @@ def _amounts(cores: float | None, size_bytes: int | None) -> Amounts:
 
 
 def container_resources(container: Json) -> Resources:
-    """A limit stands in for a missing request, before any default does."""
+    """Reads a container's amounts. A limit stands in for a missing request, before any default does."""
     limits = read_amounts(dig(container, "resources", "limits"))
     return Resources(limits | read_amounts(dig(container, "resources", "requests")), limits)
 
 
 def runs_to_completion(init_container: Json) -> bool:
-    """False for a sidecar, which starts among the init containers and stays."""
+    """Tells an init container that ends from a sidecar, which starts among them and stays."""
     return init_container.get("restartPolicy") != "Always"
 
 
@@ -48,7 +48,7 @@ def pod_total(
     overhead: Amounts | None = None,
     budget: Resources | None = None,
 ) -> Resources:
-    """The containers come in the order in which they start, each with whether it runs to completion.
+    """Adds up a pod from its containers, given in order of start, each with whether it runs to its end.
 
     A pod needs the larger of all that stays running, and of any init container with the sidecars before it.
     """
@@ -75,7 +75,7 @@ def pod_total(
 
 
 def pod_resources(pod: Json) -> Resources:
-    """Of a pod or a pod template."""
+    """Adds up the requests and limits of a pod or a pod template."""
     spec = pod.get("spec") or {}
     inits = [
         (container_resources(container), runs_to_completion(container))
@@ -86,7 +86,7 @@ def pod_resources(pod: Json) -> Resources:
 
 
 def pod_budget(pod: Json) -> Resources:
-    """What `spec.resources` sets for all containers together. Only CPU and memory can be set there."""
+    """Reads `spec.resources`, which sets CPU and memory for all of a pod's containers together."""
     requests, limits = (read_amounts(dig(pod, "spec", "resources", part)) for part in ("requests", "limits"))
     return Resources(requests, limits)
 
@@ -112,7 +112,7 @@ def scaled_sum(parts: Iterable[tuple[Amounts, int]]) -> Amounts:
 
 
 def read_amounts(quantities: Mapping[str, object] | None) -> Amounts:
-    """The entries of a resource list that are quantities."""
+    """Reads the entries of a resource list that are quantities."""
     read = {name: read_amount(name, str(text)) for name, text in (quantities or {}).items()}
     return {name: amount for name, amount in read.items() if amount is not None}
 

@@ -24,11 +24,11 @@ class HardLimit:
     scopes: tuple[Json, ...]
 
     def counts(self, placement: Placement) -> bool:
-        """Whether a pod that states sizes is in scope. Under a scope that is not known, it is not."""
+        """Tells whether the quota counts a pod that states sizes. With an unknown scope, it does not."""
         return all(_in_scope(scope, placement) for scope in self.scopes)
 
     def charge(self, pod: Resources) -> int | None:
-        """None where the pod does not state the resource."""
+        """Returns what a pod adds to this limit's use, or None if the pod does not state the resource."""
         if self.resource == "pods":
             return 1
         return (pod.limits if self.key.startswith("limits.") else pod.requests).get(self.resource)
@@ -62,7 +62,7 @@ def hard_limits(quotas: Iterable[Json]) -> list[HardLimit]:
 def check_container(
     limits: Iterable[HardLimit], placement: Placement, name: str, before: Resources | None, after: Resources
 ) -> Iterator[Obstacle]:
-    """Under a quota on CPU or memory, every container must state that amount.
+    """Yields each quota on CPU or memory that refuses a container for not stating that amount.
 
     A container that did not state it `before` either is passed: admission must have filled it in.
     """
@@ -74,7 +74,7 @@ def check_container(
 
 
 def check_owner(limits: Iterable[HardLimit], roles: Sequence[PodsResized]) -> Iterator[Obstacle]:
-    """Whether all of an owner's pods fit once they have been replaced."""
+    """Yields each limit that an owner's pods would exceed once they have all been replaced."""
     for limit in (candidate for candidate in limits if kind_of(candidate.resource)):
         counted = [role for role in roles if limit.counts(role.placement)]
         wanted = sum((limit.charge(role.after) or 0) * role.replicas for role in counted)
@@ -94,7 +94,7 @@ def check_owner(limits: Iterable[HardLimit], roles: Sequence[PodsResized]) -> It
 def exceeded_by_rollout(
     limits: Iterable[HardLimit], pods: Sequence[PodsResized], *, surges: bool, all_at_once: bool
 ) -> HardLimit | None:
-    """The first limit that would forbid a new pod, when these are replaced one by one or all at once."""
+    """Finds the first limit that would forbid a new pod, as pods are replaced singly or all at once."""
     for limit in limits:
         counted = [pod for pod in pods if limit.counts(pod.placement)]
         charges = [(limit.charge(pod.before) or 0, limit.charge(pod.after) or 0) for pod in counted]

@@ -39,7 +39,7 @@ class ClusterState:
                 self._add(pod, next(self.candidates(pod), ""))
 
     def copy(self, closed: Iterable[str] = ()) -> "ClusterState":
-        """A copy to try things on, in which the `closed` nodes take no pods."""
+        """Returns a copy to try things on, in which the `closed` nodes take no pods."""
         other = copy.copy(self)
         other._free = {name: free.copy() for name, free in self._free.items()}
         other._pods, other._closed = dict(self._pods), self._closed | set(closed)
@@ -54,7 +54,7 @@ class ClusterState:
         return [pod for pod, _ in self._pods.values() if is_terminating(pod) and gpus_of(pod)]
 
     def profile_held(self, pod: Json) -> str | None:
-        """The slice that `nvidia.com/gpu` means for a pod where it runs now."""
+        """Names the slice that `nvidia.com/gpu` means for a pod where it runs now."""
         node = self.nodes.get(node_of(pod))
         return node.single_profile if node else None
 
@@ -74,7 +74,7 @@ class ClusterState:
         return False
 
     def candidates(self, pod: Json) -> Iterator[str]:
-        """The nodes that the scheduler could choose."""
+        """Yields the nodes that the scheduler could choose."""
         wanted, placement = _reserved(pod), placement_of(pod)
         admitted = [node for node in self.nodes.values() if node.admits(placement)]
         forbidden, required = self._forbidden_domains(pod, admitted), self._required_domains(pod)
@@ -95,18 +95,18 @@ class ClusterState:
                 self._free[name][resource] -= amount
 
     def _domains(self, key: str, term: Json, pod: Json) -> list[tuple[str, str]]:
-        """The topology domain of each pod that the term selects."""
+        """Lists the topology domain of each pod that the term selects."""
         nodes = (self.nodes[name] for other, name in self._pods.values() if _selected(term, pod, other))
         return [(key, node.labels[key]) for node in nodes if key in node.labels]
 
     def _required_domains(self, pod: Json) -> list[set[tuple[str, str]]]:
-        """For each required pod affinity, the domains that meet it. The first of a group may go anywhere."""
+        """Finds the domains that meet each required pod affinity. A group's first pod may go anywhere."""
         terms = dig(pod, "spec", "affinity", "podAffinity", REQUIRED) or ()
         found = [(set(self._domains(term["topologyKey"], term, pod)), term) for term in terms]
         return [domains for domains, term in found if domains or not _selected(term, pod, pod)]
 
     def _forbidden_domains(self, pod: Json, admitted: list[Node]) -> set[tuple[str, str]]:
-        """The domains that anti-affinity, either way, host ports and hard spread constraints rule out."""
+        """Finds the domains ruled out by anti-affinity either way, host ports or hard spread rules."""
         forbidden = {
             domain
             for term in anti_affinity_terms(dig(pod, "spec", "affinity"))
@@ -147,5 +147,5 @@ def _reserved(pod: Json) -> Amounts:
 
 
 def _selected(term: Json, holder: Json, pod: Json) -> bool:
-    """Whether a term of `holder` selects `pod`."""
+    """Tells whether a term of `holder` selects `pod`."""
     return term_selects(term, holder["metadata"]["namespace"], pod["metadata"]["namespace"], labels_of(pod))

@@ -28,7 +28,7 @@ class Waker:
 
 
 def knative_waker(owner: Json, role: str | None, pods: Iterable[Json]) -> Waker | None:
-    """For an InferenceService that is seen to run on Knative, under Knative's own autoscaler."""
+    """Returns the waker of an InferenceService that runs on Knative, under Knative's own autoscaler."""
     role = role or "predictor"
     component = dig(owner, "spec", role)
     if owner.get("kind") != "InferenceService" or role not in _KSERVE_COMPONENTS or not component:
@@ -50,7 +50,7 @@ def knative_waker(owner: Json, role: str | None, pods: Iterable[Json]) -> Waker 
 
 
 def keda_waker(autoscalers: Iterable[Json]) -> Waker | None:
-    """For a ScaledObject that is not paused, not another object's child, and can see work at zero pods."""
+    """Finds a ScaledObject that is not paused, not another object's child, and sees work at zero pods."""
     for scaler in autoscalers:
         marks = annotations_of(scaler)
         paused = "autoscaling.keda.sh/paused-replicas" in marks
@@ -69,7 +69,7 @@ def keda_waker(autoscalers: Iterable[Json]) -> Waker | None:
 
 
 def _sees_requests(trigger: Json) -> bool:
-    """The server's own metrics vanish with its pods, so a trigger on them would never wake it."""
+    """Tells whether a trigger sees requests at zero pods. The server's own metrics vanish with them."""
     kind = dig(trigger, "type")
     if not kind or kind in _BLIND_TRIGGERS:
         return False

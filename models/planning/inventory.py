@@ -165,7 +165,7 @@ def _match_bound_pods(pod_sets: Iterable[PodSet], hosts: Sequence[GpuNode]) -> d
 
 
 def _owner_by_name(pod: BoundPod, by_owner: Mapping[tuple[str | None, str], list[PodSet]]) -> PodSet | None:
-    """For a pod that began after the window. Controllers add to their own name, most of them the role."""
+    """Finds the set of a pod that began after the window, by the owner and role in the pod's name."""
     parts = pod.pod.split("-") if pod.pod and pod.gpus else []
     for length in range(len(parts), 0, -1):
         if pod_sets := by_owner.get((pod.namespace, "-".join(parts[:length]))):
@@ -211,7 +211,7 @@ def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], i
 
 
 def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kind]) -> GpuNode:
-    """The host with the workloads that `apply --plan` would not evict from it."""
+    """Returns the host with the workloads that `apply --plan` would not evict from it."""
     batch, lasting = set[str](), set[str]()
     for pod_set in running:
         lead = pod_set.lead
@@ -227,7 +227,7 @@ def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kin
 
 
 def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) -> tuple[GpuNode, Counter[str]]:
-    """The host with the CPU and memory that other pods leave on it, and the devices that they hold."""
+    """Returns the host with the CPU and memory that other pods leave, and the devices that they hold."""
     held: Counter[str] = Counter()
     for bound_pod in others:
         for resource, count in bound_pod.gpus.items():

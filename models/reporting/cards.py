@@ -53,7 +53,7 @@ def count_cards(report: Report, model: ModelName, catalog: Catalog) -> Cards:
 
 
 def _pods_at_end(entry: Recommendation, report: Report) -> int:
-    """A pod that waits to restart holds its card too. One that a rollout has just replaced does not."""
+    """Counts the pods that hold a card at the end: those waiting to restart, but none just replaced."""
     if report.window is None or was_just_stopped(entry):
         return entry.placement.replicas or 0
     running = len({run.pod for run in entry.runs if run.lasts_until(report.window.end)})

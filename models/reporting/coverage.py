@@ -9,7 +9,7 @@ ENDED_AFTER = timedelta(hours=1)  # without a pod; a restart or a late scrape is
 
 
 def covered(report: Report) -> Period | None:
-    """The part of the window that metrics cover, which is what averages are taken over.
+    """Returns the part of the window that metrics cover, which is what averages are taken over.
 
     It is the whole window where a namespace that held GPUs does not say.
     """
@@ -28,7 +28,7 @@ def covered_hours(report: Report) -> float | None:
 
 
 def was_just_stopped(entry: Recommendation) -> bool:
-    """Its last samples show an idle GPU, but the API server says that it has been stopped or deleted.
+    """Tells whether a workload whose last samples show an idle GPU has since been stopped or deleted.
 
     Suspending a CronJob does not end the run that it has started.
     """

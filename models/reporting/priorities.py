@@ -42,7 +42,7 @@ def last_ran(entry: Recommendation, report: Report) -> datetime | None:
 
 
 def has_ended(entry: Recommendation, report: Report) -> bool:
-    """Nothing is left to resize. Batch work, and what is scaled to zero, may run again."""
+    """Tells whether nothing is left to resize. Batch work, and what is scaled to zero, may run again."""
     gone = entry.target is None and not entry.placement.replicas and entry.lifecycle != "batch"
     return was_just_stopped(entry) or (gone and last_ran(entry, report) is not None)
 

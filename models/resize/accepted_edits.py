@@ -20,7 +20,7 @@ _SCALING_KEYS = (
 
 
 def flag_edits(document: Json, container: ContainerRef, flag: FlagValue) -> list[Edit]:
-    """One for each place that spells another value. Raises Refusal where the flag cannot be set safely."""
+    """Returns an edit for each place that gives the flag another value. Raises Refusal if that is unsafe."""
     spec = container_in(document, container)
     values = flags.flag_values(spec, flag.name)
     by_hand = f"Give it {flag.name}={flag.value} by hand, and run this again."
@@ -54,7 +54,7 @@ def _same_number(text: str | None, other: str) -> bool:
 
 
 def refuse_needed_gpus(document: Json, container: ContainerRef, held: Gpu | None, wanted: Gpu | None) -> None:
-    """With fewer GPUs, a program that counts on the old number would not start."""
+    """Refuses fewer GPUs to a program that counts on the old number, since it would not start."""
     if not (held and wanted and wanted.count < held.count):
         return
     fields = {"nprocPerNode": str(dig(document, "spec", "nprocPerNode"))}
@@ -68,7 +68,7 @@ def refuse_needed_gpus(document: Json, container: ContainerRef, held: Gpu | None
 
 
 def scaling_edits(document: Json, how: ScaleToZero, role: str | None, container: str) -> list[Edit]:
-    """For the object that `how` names. `role` and `container` are those of the entry that advises it."""
+    """Returns the edits that let the object in `how` scale to zero, for the entry's role and container."""
     if document.get("kind") != how.kind:
         raise Refusal(
             Code.CANNOT_RESIZE,

@@ -32,7 +32,7 @@ class Accepted(NamedTuple):
 
 
 def take_alternatives(entry: Recommendation, types: Collection[str]) -> Accepted:
-    """The entry's advice once its alternatives of these types are changes. Every command starts here."""
+    """Makes the entry's alternatives of these types a part of its advice, for every command alike."""
     taken = Accepted(entry)
     for option in entry.alternatives:
         if option.type not in types or option.type not in ACCEPTABLE:
@@ -52,7 +52,7 @@ def take_alternatives(entry: Recommendation, types: Collection[str]) -> Accepted
 
 
 def why_not_taken(entry: Recommendation, option: Alternative) -> str | None:
-    """None if `--accept` can make the alternative a change."""
+    """Says why `--accept` cannot make the alternative a change, or returns None if it can."""
     if option.type not in ACCEPTABLE:
         return "only a person can make this change"
     if entry.has(FindingCode.IGNORED):
@@ -81,7 +81,7 @@ class WorkloadRef(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ContainerResize:
-    """For one container. Only the resources in which `wanted` differs from `current` are advice."""
+    """The advice for one container, which covers only the resources where `wanted` is not `current`."""
 
     role: str | None
     container: str
@@ -105,7 +105,7 @@ class ContainerResize:
 
     @property
     def own_scaling(self) -> ScaleToZero | None:
-        """A scale to zero that is set on the workload itself, and not on a ScaledObject."""
+        """Returns the scale to zero if it is set on the workload itself, and not on a ScaledObject."""
         return self.scale_to_zero if self.scale_to_zero and self.scale_to_zero.by != "keda" else None
 
     @property
@@ -138,13 +138,13 @@ class WorkloadResize:
         return next(scaled, None)
 
     def kind_in(self, kinds: Mapping[str, Kind]) -> Kind | None:
-        """The kind of its target's group; failing that, the one of its name, whose group may differ."""
+        """Finds its kind by name and its target's group, or else by name alone, in whichever group."""
         group = self.target.api_version.rpartition("/")[0] if self.target else None
         return find_kind(kinds, self.workload.kind, group) or kinds.get(self.workload.kind)
 
 
 def from_report(report: Report, model: ModelName, accept: Collection[str] = ()) -> list[WorkloadResize]:
-    """In the report's order, which has the biggest saving first."""
+    """Groups a report's advice by workload, in the report's order, which has the biggest saving first."""
     containers = [
         (WorkloadRef(*entry.key[:3]), from_entry(entry, model, accept)) for entry in report.recommendations
     ]
@@ -152,7 +152,7 @@ def from_report(report: Report, model: ModelName, accept: Collection[str] = ()) 
 
 
 def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
-    """The plan's moves. With its report, the other containers of those workloads change too."""
+    """Groups a plan's moves by workload. With its report, their other containers change too."""
     containers = {
         (WorkloadRef(move.namespace, move.kind, move.name), move.role, move.container): ContainerResize(
             role=move.role,
@@ -185,7 +185,7 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
 
 
 def from_entry(entry: Recommendation, model: ModelName, accept: Collection[str] = ()) -> ContainerResize:
-    """`accept` has the types of alternative to take as changes."""
+    """Returns one entry's advice, with the types of alternative in `accept` taken as changes."""
     reported, taken = entry.size(model), take_alternatives(entry, accept)
     entry, outcome = taken.entry, entry.outcome(model)
     return ContainerResize(

@@ -46,7 +46,7 @@ class AdmissionCheck:
         self._queues = Queues(constraints)
 
     def verdicts(self, owner: Sequence[Pod], model: ModelName) -> dict[WorkloadKey, Verdict]:
-        """A verdict for each entry that this model changes."""
+        """Returns a verdict for each entry that this model changes."""
         changed = [[entry for entry in pod.entries if entry.size(model) != entry.current] for pod in owner]
         if not any(changed):
             return {}
@@ -108,7 +108,7 @@ class AdmissionCheck:
     def _check_nodes(
         self, pod: Pod, model: ModelName, before: _Asked, after: _Asked, flavors: Sequence[Json]
     ) -> Iterator[Obstacle]:
-        """A pod that only shrinks fits wherever it ran."""
+        """Checks a pod that grows or moves against the nodes. One that only shrinks fits wherever it ran."""
         requests = after.total.requests
         grown = {
             kind_of(name) for name, amount in requests.items() if amount > before.total.requests.get(name, 0)
@@ -136,14 +136,14 @@ class AdmissionCheck:
 
 
 def moves(held: Gpu | None, advised: Gpu) -> bool:
-    """Whether the advice is for another kind of device."""
+    """Tells whether the advice is for another kind of device."""
     return held is None or (held.resource, held.profile) != (advised.resource, advised.profile)
 
 
 def _allowed_nodes(
     nodes: NodeIndex, placement: Placement, flavors: Sequence[Json], any_slice: bool = False
 ) -> Mask:
-    """Kueue adds its flavour's node labels and tolerations to the pods that it admits."""
+    """Marks the nodes that admit a pod, once Kueue has added a flavour's node labels and tolerations."""
     placements = [
         placement.model_copy(
             update={
@@ -162,7 +162,7 @@ def _allowed_nodes(
 def _blame(
     obstacles: Sequence[Obstacle], changed: Sequence[Recommendation], model: ModelName
 ) -> list[tuple[Recommendation, Obstacle]]:
-    """Each obstacle goes to the containers whose change meets it, or else to all that change."""
+    """Gives each obstacle to the containers whose change meets it, or else to all that change."""
     blamed = []
     for obstacle in obstacles:
         meeting = [

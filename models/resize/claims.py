@@ -29,7 +29,7 @@ _USABLE = 0.9  # of a card's memory by the catalogue; the driver reports a littl
 
 @dataclass(frozen=True)
 class ClaimChange:
-    """Not an Edit: it is never made in a cluster, and so is in no undo record."""
+    """A pod's change of template. It is not an Edit: it is never made in a cluster, and so never undone."""
 
     claim: str  # the entry under `resourceClaims`
     path: Path  # of the template's name, from the object's root
@@ -41,7 +41,7 @@ class ClaimChange:
 def claim_change(
     document: Json, container: ContainerRef, advice: ContainerResize, card: GpuModel | None
 ) -> ClaimChange | None:
-    """None if the pod already names the right template. Raises Refusal if it cannot be given one."""
+    """Returns the pod's change of template, or None if it needs none. Raises Refusal if it can have none."""
     claim, advised = advice.claim, advice.wanted.gpu != advice.current.gpu
     if claim is None or not claim.spec:
         if not advised:
@@ -85,7 +85,7 @@ def _path_of_name(container: ContainerRef, claim: GpuClaim) -> Path | None:
 
 
 def _new_template(document: Json, claim: GpuClaim, gpu: Gpu, card: GpuModel | None) -> Json:
-    """The old template with one request replaced. Its name ends in a digest, so it never has two specs."""
+    """Copies the template with one request replaced. Its name ends in a digest, so it has one spec only."""
     spec = copy.deepcopy(claim.spec)
     devices = spec["spec"]["devices"]
     devices["requests"] = [
@@ -127,7 +127,7 @@ def _new_request(old: Json, claim: GpuClaim, gpu: Gpu, card: GpuModel | None) ->
 
 
 def check_claims(limits: Iterable[HardLimit], owner: Sequence[Pod], model: ModelName) -> Iterator[Obstacle]:
-    """`owner` has one Pod for each role of a workload."""
+    """Yields the quotas that new claims would exceed. `owner` has one Pod for each role of a workload."""
     added: Counter[str] = Counter()
     for pod in owner:
         for entry in pod.entries:

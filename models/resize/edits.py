@@ -15,7 +15,7 @@ Scalar = bool | str | int | float
 
 
 class Edit(Value):
-    """Part of the undo record, which is a stored format. Null is absent."""
+    """A change of one value, where null is absent. It is a part of the journal, which is a stored format."""
 
     role: str | None = None
     container: str
@@ -65,18 +65,18 @@ class Edit(Value):
 
 
 def find_container(kind: Kind, document: Json, role: str | None, name: str) -> ContainerRef | None:
-    """A pod has no roles, and stands for whichever it plays."""
+    """Finds a container by role and name. A bare pod has no roles, so there any role matches."""
     named = (container for container in kind.containers(document) if container.name == name)
     return next((container for container in named if container.role == role or kind.kind == "Pod"), None)
 
 
 def container_in(document: Json, container: ContainerRef) -> Json:
-    """The container's own block in the object, with its `command`, `args` and `env`."""
+    """Returns the container's own block in the object, with its `command`, `args` and `env`."""
     return dig(document, *container.resources_path[:-1]) or {}
 
 
 def flag_key(flag: str, index: int) -> str:
-    """The key of an edit to a flag. Where it is spelt more than once, places are numbered from the last."""
+    """Returns the key of an edit to a flag. One that is given several times is numbered from the last."""
     return f"{flag} #{index + 1}" if index else flag
 
 
@@ -92,7 +92,7 @@ def edits_for(
     selector: Mapping[str, str | None],
     tolerate: Iterable[str] = (),
 ) -> list[Edit]:
-    """What it takes to give one container a size. Values that already mean the same are left out."""
+    """Returns the edits that give a container a size, leaving values that already mean the same."""
     resources = resource_changes(container.resources, wanted)
     changes: dict[Area, Mapping[str, str | None]] = {
         "requests": resources.get("requests", {}),
@@ -124,7 +124,7 @@ def _get(document: Json, block: Path, key: str) -> Any:
 
 
 def _set(document: Json, block: Path, key: str, value: Any) -> None:
-    """None removes it. Tolerations are a list, in which the key stands for the one that tolerates it."""
+    """Sets a value, or removes it for None. In the list of tolerations, `key` is the taint to tolerate."""
     if block[-1] != "tolerations":
         put(document, (*block, key), value)
     elif _get(document, block, key) != value:
@@ -156,7 +156,7 @@ def _container_of(kind: Kind, document: Json, edit: Edit) -> ContainerRef | None
 
 
 def applies(kind: Kind, document: Json, edit: Edit) -> bool:
-    """Whether the edit has a place in the object. An owner's own fields do not reach its pods."""
+    """Tells whether the edit has a place in the object. An owner's own fields do not reach its pods."""
     if edit.area == "field":
         return bool(edit.path) and kind.kind != "Pod"
     return _container_of(kind, document, edit) is not None
@@ -174,7 +174,7 @@ def value_of(kind: Kind, document: Json, edit: Edit) -> Any:
 
 
 def is_applied(kind: Kind, document: Json, edit: Edit) -> bool:
-    """Whether the object has the value that the edit sets."""
+    """Tells whether the object has the value that the edit sets."""
     return edit.equivalent(value_of(kind, document, edit), edit.after)
 
 

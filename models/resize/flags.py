@@ -44,13 +44,13 @@ class _Place(NamedTuple):
 
 
 def flag_values(container: Json, flag: str) -> list[str]:
-    """Each of its values as it is spelt. The last one, which is in force, comes first."""
+    """Lists the flag's values as they are spelt. The last one, which is in force, comes first."""
     texts = (place.text[place.start : place.end] for place in _places(container, flag))
     return [text if len(text) < 100 and _SHOWABLE.fullmatch(text) else UNREADABLE for text in texts]
 
 
 def can_add_flag(container: Json, *, adds_to_runtime: bool) -> bool:
-    """`adds_to_runtime`: its `args` follow those of a serving runtime, and do not replace the image's."""
+    """Tells whether a flag can be added. With `adds_to_runtime`, `args` follow a serving runtime's own."""
     if not isinstance(container.get("args"), list | None):
         return False
     if _runs_script(container):
@@ -74,7 +74,7 @@ def set_flag(container: Json, flag: str, index: int, value: str | None) -> None:
 
 
 def command_in(container: Json) -> ContainerCommand:
-    """Its arguments, and the variables whose values stand in it."""
+    """Reads a container's arguments, and the variables whose values are written in it."""
     return ContainerCommand(
         arguments=tuple(str(words[index]) for words, index in _words(container)),
         environment={name: item["value"] for name, item in _variables(container).items()},
@@ -87,7 +87,7 @@ def _words(container: Json) -> list[tuple[list[Any], int]]:
 
 
 def _variables(container: Json) -> dict[str, Json]:
-    """Those whose value stands here. For one from a ConfigMap, the reference to it is what is rewritten."""
+    """Returns the variables with a value here. For one from a ConfigMap, the reference is rewritten."""
     listed = container.get("env")
     items = (item for item in (listed if isinstance(listed, list) else ()) if isinstance(item, dict))
     return {str(item.get("name")): item for item in items if isinstance(item.get("value"), str)}
@@ -116,12 +116,12 @@ def _is_commented_out(place: _Place) -> bool:
 
 
 def _runs_script(container: Json) -> bool:
-    """After `sh -c SCRIPT`, a further argument would go to the shell and not to the server."""
+    """Tells whether it runs `sh -c SCRIPT`, where a further argument would go to the shell."""
     return any(_SCRIPT_OPTION.fullmatch(str(words[index])) for words, index in _words(container))
 
 
 def _place_in_script(container: Json) -> _Place | None:
-    """Just after the command that starts the server, if exactly one does."""
+    """Finds the place just after the command that starts the server, if exactly one does."""
     places = []
     for words, index in _words(container):
         script = str(words[index])

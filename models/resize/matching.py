@@ -30,7 +30,7 @@ class _Clue(NamedTuple):
 
 
 def kind_of(document: Json, kinds: Mapping[str, Kind]) -> Kind | None:
-    """Volcano's Job is not the built-in one, so the group must agree too."""
+    """Finds an object's kind by its name and its group, since Volcano's Job is not the built-in one."""
     name = kind_id_of(kinds, document)
     kind = kinds.get(name) or next((known for known in kinds.values() if name in known.aliases), None)
     group = str(document.get("apiVersion") or "").rpartition("/")[0]
@@ -45,7 +45,7 @@ class Matcher:
     """Indexes a report once; a lookup then costs the same whatever the report's size."""
 
     def __init__(self, report: Report, kinds: Mapping[str, Kind], namespace: str | None) -> None:
-        """`namespace` is for objects that name none."""
+        """Indexes the report. `namespace` is assumed for objects that name none."""
         self._namespace, self._kinds, self._from_files = namespace, kinds, report.source == "files"
         self._index: dict[_Clue, dict[str, list[Recommendation]]] = {}
         self._labels: set[str] = set()
@@ -64,7 +64,7 @@ class Matcher:
                 self._index.setdefault(clue, {}).setdefault(entry.namespace, []).append(entry)
 
     def entries(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> list[Recommendation]:
-        """The entries of this object, or of its earlier runs. Raises UnmatchedError with the reason.
+        """Finds the entries of this object, or of its earlier runs. Raises UnmatchedError with the reason.
 
         Only that of an AnotherJobError is for a tenant's eyes: the others can name other namespaces.
         """
@@ -88,7 +88,7 @@ class Matcher:
         return (plain and entry.namespace == DEFAULT_NAMESPACE) or namespace in (None, entry.namespace)
 
     def _clues(self, document: Json, kind: Kind, containers: Sequence[ContainerRef]) -> Iterator[_Clue]:
-        """What the object may be known by, the surest first."""
+        """Yields what the object may be known by, the surest first."""
         name = name_of(document).rstrip("-.")
         identifier = kind_id(self._kinds, kind.kind, kind.group)
         yield _Clue(identifier, "name", name)
@@ -114,7 +114,7 @@ class Matcher:
 def _refuse_another_job(
     document: Json, kind: Kind, containers: Sequence[ContainerRef], entries: Sequence[Recommendation]
 ) -> None:
-    """One container that differs is enough: what a launcher is told decides what its workers use."""
+    """Refuses a job in which any container differs, since a launcher decides what its workers use."""
     jobs = {((entry.role or "").lower(), entry.container): entry.job for entry in entries}
     for container in containers:
         job = jobs.get(((container.role or "").lower(), container.name))
@@ -126,7 +126,7 @@ def _refuse_another_job(
 def _refuse_more_gpu_pods(
     document: Json, kind: Kind, containers: Sequence[ContainerRef], entries: Sequence[Recommendation]
 ) -> None:
-    """Advice from one GPU pod does not hold for several that work together: slices cannot exchange data."""
+    """Refuses a job that has grown from one GPU pod to several, since slices cannot exchange data."""
     holders = [entry for entry in entries if entry.current.gpu and entry.kind == kind.kind]
     had_one_role = len({entry.role for entry in holders}) == 1
     if not (kind.distributed and had_one_role) or any(
@@ -142,7 +142,7 @@ def _refuse_more_gpu_pods(
 
 
 def with_gpu_kept(advice: ContainerResize) -> ContainerResize:
-    """The advice for CPU and memory alone: for an entry whose `arguments_unseen` is set."""
+    """Returns the advice for CPU and memory alone, as for an entry whose arguments were never seen."""
     kept = {"gpu": advice.current.gpu}
     other = advice.other_model and advice.other_model.model_copy(update=kept)
     return replace(advice, wanted=advice.wanted.model_copy(update=kept), other_model=other)
@@ -165,7 +165,7 @@ def entry_for(
 
 
 def _is_unnamed(entry: Recommendation) -> bool:
-    """Whether a usage file gave the entry's kind and not its container. It gives no requests either."""
+    """Tells whether the entry is from a usage file that gave its kind, but no container or requests."""
     known = entry.target or entry.job or entry.current.reserved_bytes or entry.current.reserved_cores
     return entry.container == DEFAULT_CONTAINER and not known
 
@@ -173,7 +173,7 @@ def _is_unnamed(entry: Recommendation) -> bool:
 def _refuse_shared_template(
     entry: Recommendation, containers: Sequence[ContainerRef], entries: Sequence[Recommendation], kind: Kind
 ) -> None:
-    """Without a leaderTemplate, a LeaderWorkerSet makes its leader from the workers' template."""
+    """Refuses a template that two roles with different advice share, as in a LeaderWorkerSet."""
     borrowing = {role for role, lender in kind.role_fallbacks.items() if lender == entry.role}
     borrowing -= {container.role for container in containers}
     for other in entries:

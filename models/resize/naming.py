@@ -37,7 +37,7 @@ def find_named(text: str, workloads: Collection[WorkloadRef], kinds: Mapping[str
 
 
 def _called(workload: WorkloadRef, text: str, kind: Kind | None) -> bool:
-    """`web`, `deploy/web`, `ml0/web` or `ml0/Deployment/web`."""
+    """Tells whether the text names the workload: `web`, `deploy/web`, `ml0/web` or `ml0/Deployment/web`."""
     *scope, name = text.lower().split("/")
     if name != workload.name.lower() or scope[:-1] not in ([], [workload.namespace]):
         return False

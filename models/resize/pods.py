@@ -23,7 +23,7 @@ class Pod:
         return self.entries[0].placement
 
     def total(self, containers: Sequence[Resources]) -> Resources:
-        """What the pod asks for, given what the container of each entry does."""
+        """Returns what the pod asks for, given what the container of each entry does."""
         known = next(filter(None, self.workloads), None)
         overhead, budget = (known.pod_overhead, known.pod_budget) if known else (None, None)
         ordered = sorted(zip(self.entries, self.workloads, containers, strict=True), key=_start_order)
@@ -31,7 +31,7 @@ class Pod:
 
     @property
     def replicas(self) -> int:
-        """How many must fit: at least one, for the next run of what is not running now."""
+        """Counts the pods that must fit: at least one, for the next run of what is not running now."""
         return self.placement.replicas or 1
 
     @property
@@ -47,7 +47,7 @@ def _start_order(container: tuple[Recommendation, Workload | None, Resources]) -
 
 
 def owners_of(snapshot: Snapshot, entries: Iterable[Recommendation]) -> list[Sequence[Pod]]:
-    """For each top owner, a Pod for each of its roles."""
+    """Groups entries by top owner, with a Pod for each of the owner's roles."""
     workloads = {workload.key: workload for workload in snapshot.workloads}
     owners: dict[tuple[str, str], dict[str | None, list[Recommendation]]] = {}
     for entry in entries:

@@ -68,7 +68,7 @@ class Resizer:
         held: Size | None = None,
         others: Sequence[ContainerResize] = (),
     ) -> Resize:
-        """What one container still needs. Raises ValueError on a bad quantity in the object.
+        """Works out what one container still needs. Raises ValueError on a bad quantity in the object.
 
         `held` is the size that the advice starts from, where an earlier run has made some of the edits.
         `others` is the advice for the workload's other containers.
@@ -113,7 +113,7 @@ class Resizer:
         return advice
 
     def _gpu_edits(self, document: Json, container: ContainerRef, advice: ContainerResize) -> list[Edit]:
-        """The new GPU, and what the pod needs to reach it. Raises Refusal if it cannot have that."""
+        """Returns the edits for the new GPU and for reaching it. Raises Refusal if the pod cannot."""
         placement, wanted = placement_of(container.pod), advice.wanted
         if container.annotations_path is None and annotation_changes(container.name, container.pod, wanted):
             raise Refusal(
@@ -138,7 +138,7 @@ class Resizer:
     def _resize_with_claim(
         self, document: Json, container: ContainerRef, advice: ContainerResize, held: Size
     ) -> Resize:
-        """CPU and memory as usual, and the GPU by its template. Only the report knows what a claim is for."""
+        """Resizes CPU and memory as usual, and the GPU by a new template, as the report describes it."""
         change, flag = None, advice.flag if advice.wanted.gpu == advice.current.gpu else None
         try:
             if self.options.new_claim_templates:
@@ -166,13 +166,13 @@ class Resizer:
 
 
 def _with_gpu(document: Json, container: ContainerRef, advice: ContainerResize) -> list[Edit]:
-    """What must change in the same write as the GPU. A Refusal holds back both."""
+    """Returns the edits that must be written together with the GPU. A Refusal holds back both."""
     refuse_needed_gpus(document, container, advice.current.gpu, advice.wanted.gpu)
     return flag_edits(document, container, advice.flag) if advice.flag else []
 
 
 def _without_gpu(document: Json, container: ContainerRef, advice: ContainerResize, held: Size) -> list[Edit]:
-    """The accepted alternatives that leave the GPU as it is."""
+    """Returns the edits of the accepted alternatives that leave the GPU as it is."""
     edits, measured = [], advice.current.gpu
     if advice.flag and advice.wanted.gpu == measured:
         if held.gpu and measured and held.gpu.resource != measured.resource:
@@ -185,7 +185,7 @@ def _without_gpu(document: Json, container: ContainerRef, advice: ContainerResiz
 
 
 def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> tuple[Size, list[str]]:
-    """`held` with the advised CPU and memory, and any warning.
+    """Returns `held` with the advised CPU and memory, and any warning.
 
     A request and its limit are set together. What the report keeps, or never saw, stays as the object has
     it, since the object may be newer than the report.
@@ -210,7 +210,7 @@ def size_to_set(held: Size, advice: ContainerResize, options: ResizeOptions) -> 
 
 
 def _from_other_model(held: Size, placement: Placement, advice: ContainerResize) -> ContainerResize:
-    """The advice as a change from the other model's values, wherever the object holds those."""
+    """Restates the advice as a change from the other model's values, wherever the object holds those."""
     if held.gpu and held.gpu.resource == WHOLE_GPU:
         gpu = held.gpu.model_copy(update={"profile": single_profile(placement.node_selector)})
         held = held.model_copy(update={"gpu": gpu})
@@ -244,7 +244,7 @@ def refuse_inherited_gpu(held: Size, advice: ContainerResize) -> None:
 def refuse_mixed_gpus(
     container: ContainerRef, advice: ContainerResize, others: Iterable[ContainerResize]
 ) -> None:
-    """`others` is the advice for the rest of the workload. A container without any keeps what it has."""
+    """Refuses a GPU of another kind than the pod's other containers have, or are advised in `others`."""
     advised = {
         other.container: other.wanted.gpu for other in others if other.role == advice.role and other.advised
     }
@@ -261,7 +261,7 @@ def refuse_mixed_gpus(
 
 
 def pod_level_resources(container: ContainerRef, edits: Iterable[Edit]) -> dict[str, Refusal]:
-    """By resource, where the pod sets it for all its containers: a container's own could then be invalid."""
+    """Refuses each resource that the pod sets as a whole, since a container's own could be invalid."""
     budget = pod_budget({} if container.pod_spec_path is None else container.pod)
     return {
         edit.resource: Refusal(
@@ -275,7 +275,7 @@ def pod_level_resources(container: ContainerRef, edits: Iterable[Edit]) -> dict[
 
 
 def memory_lowered(held: Size, wanted: Size, advice: ContainerResize) -> list[str]:
-    """The fields of `wanted` that give less memory. Without a limit, setting one lowers it."""
+    """Lists the fields of `wanted` that give less memory. Without a limit, setting one lowers it."""
     now = {
         "memory_request_bytes": held.reserved_bytes or advice.current.reserved_bytes or 0,
         "memory_limit_bytes": held.memory_limit_bytes or advice.current.memory_limit_bytes or math.inf,
@@ -284,7 +284,7 @@ def memory_lowered(held: Size, wanted: Size, advice: ContainerResize) -> list[st
 
 
 def raised_since(held: Size, wanted: Size, advice: ContainerResize) -> Iterator[str]:
-    """Someone may have raised a size since the report, for a reason that it cannot know."""
+    """Warns of each size that was raised since the report, perhaps for a reason that it cannot know."""
     sizes = (held, advice.current, wanted, advice.other_model or wanted)
     for name, field, spell in (
         ("CPU", "reserved_cores", format_cores),

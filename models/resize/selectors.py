@@ -19,7 +19,7 @@ def selector_changes(
     *,
     allow_unavailable: bool,
 ) -> dict[str, str | None]:
-    """The labels to set; None removes one. Raises Refusal where the right label cannot be known.
+    """Returns the labels to set, with None to remove one. Raises Refusal if the right one is unknown.
 
     Under the `single` strategy and on GKE, only the node says which slice a pod gets.
     """
@@ -50,7 +50,7 @@ def selector_changes(
 def taints_to_tolerate(
     placement: Placement, advice: ContainerResize, nodes: Sequence[Node] | None
 ) -> list[str]:
-    """Admission tolerates the GPU nodes' taint only for a pod that asks for the resource of that name."""
+    """Lists the GPU taint if a slice needs it: admission tolerates it only for `nvidia.com/gpu`."""
     if advice.wanted.gpu is None or advice.wanted.gpu.resource in (nvidia.WHOLE_GPU, CLAIM_RESOURCE):
         return []
     taints = [taint for node in nodes or () for taint in node.taints if taint.get("key") == nvidia.WHOLE_GPU]
@@ -64,14 +64,14 @@ def taints_to_tolerate(
 
 
 def _may_run_on(node: Node, placement: Placement) -> bool:
-    """However the node is partitioned. A pod that selects a product stays with that card."""
+    """Tells whether the node admits the pod under any layout. A pod that selects a product keeps its card."""
     pinned = placement.node_selector.get(nvidia.PRODUCT_LABEL)
     same = pinned is None or nvidia.product_for(pinned, None) == nvidia.product_for(node.product, None)
     return same and node.admits(placement.for_any_slice())
 
 
 def _expected_labels(held: Mapping[str, str], model: GpuModel | None) -> list[Mapping[str, str]]:
-    """Where no node tells: the pod's own selector, or the catalogue."""
+    """Guesses the nodes' labels, where no node tells, from the pod's own selector or the catalogue."""
     if any(key in held for key in nvidia.SLICE_LABELS):
         return [held]
     names = [name.replace(" ", "-") for name in model.names if " " in name] if model else []

@@ -17,7 +17,7 @@ RESIZED_ANNOTATION = "gpu-rightsizer/resized"
 
 
 class ResizeRecord(Value):
-    """A stored format. Add fields with defaults; never rename, remove or redefine one."""
+    """What the webhook changed. It is a stored format: add fields with defaults, and change none."""
 
     version: Literal[1] = 1
     kind: str = Field(max_length=320)
@@ -36,7 +36,7 @@ def is_sized_at_submission(kind: Kind) -> bool:
 
 
 def record_of(kind: Kind, document: Json) -> ResizeRecord | None:
-    """The object's record, unless it is a copy in which the owner has replaced every size that we set."""
+    """Reads the object's record, unless it is a copy in which the owner replaced every size that we set."""
     if not (text := annotation_text(document, RESIZED_ANNOTATION)):
         return None
     try:
@@ -48,7 +48,7 @@ def record_of(kind: Kind, document: Json) -> ResizeRecord | None:
 
 
 def write_record(kind: Kind, document: Json, record: ResizeRecord) -> None:
-    """A CronJob's goes in its job template too, so that each of its runs is known to be resized."""
+    """Annotates the object, and a CronJob's job template too, so that each run is known to be resized."""
     text = record.model_dump_json(exclude_none=True)
     put(document, ("metadata", "annotations", RESIZED_ANNOTATION), text)
     if kind.runs_as and dig(document, "spec", "jobTemplate"):
@@ -56,7 +56,7 @@ def write_record(kind: Kind, document: Json, record: ResizeRecord) -> None:
 
 
 def sizes_digest(containers: Sequence[ContainerRef]) -> str:
-    """The same for two submissions that ask for the same, however they spell it."""
+    """Digests a submission's sizes, alike for two that ask for the same however they spell it."""
     sizes = (
         f"{container.role}/{container.name}={container.size().model_dump_json()}" for container in containers
     )
@@ -64,9 +64,10 @@ def sizes_digest(containers: Sequence[ContainerRef]) -> str:
 
 
 def outcome_of(kind: Kind, document: Json) -> Literal["failed", "succeeded"] | None:
-    """None while it runs. A job that is retrying a failed pod has failed: its retries may take hours.
+    """Tells how a run ended, or returns None while it runs.
 
-    A notebook never ends, so it has succeeded once its owner stops it.
+    A job that is retrying a failed pod has failed, since its retries may take hours. A notebook never
+    ends, so it has succeeded once its owner stops it.
     """
     if has_failed(document):
         return "failed"

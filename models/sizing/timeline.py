@@ -36,7 +36,7 @@ class Timeline:
 
     @cached_property
     def running_pods(self) -> tuple[PodUsage, ...]:
-        """Those still running at the window's end, whose last bucket may be too young to hold a sample."""
+        """Lists the pods that run at the window's end, whose last bucket may be too young for a sample."""
         last = self.window.last_bucket
         return tuple(
             pod

@@ -43,7 +43,7 @@ def write_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Cell]]) -> str
 
 
 def safe_cell(value: Cell) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers stay numbers."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula. Numbers stay numbers."""
     if value is None:
         return ""
     if isinstance(value, float):

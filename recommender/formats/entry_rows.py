@@ -146,7 +146,7 @@ def _pair(texts: list[str]) -> str:
 
 
 def needs_reading(entry: Recommendation, finding: Finding) -> bool:
-    """True if a short report spells this finding out: it explains missing advice or calls for action."""
+    """Tells whether a short report spells the finding out: it explains missing advice or calls for action."""
     if finding.code == FindingCode.NOT_SCHEDULABLE:
         return any(outcome.availability == "blocked" for outcome in entry.outcomes.values())
     return bool(finding.keeps) or finding.code in _URGENT

@@ -154,7 +154,7 @@ class UsageGauge:
 
 
 def gauges_of(entry: Recommendation, catalog: Catalog) -> list[UsageGauge]:
-    """GPU activity is a share of the device held now, CPU is in cores, and both memories are in bytes."""
+    """Returns the entry's gauges: GPU activity as a share of its device, CPU in cores, memories in bytes."""
     seen, card = entry.observed, catalog.find(entry.gpu_model)
     cpu = _levels(entry, lambda size: size.reserved_cores, lambda size: words.cores(size.reserved_cores))
     memory = _levels(entry, _memory_ceiling, lambda size: words.memory(_memory_ceiling(size)))

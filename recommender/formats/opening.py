@@ -120,7 +120,7 @@ def _step(entry: Recommendation, report: Report) -> Item:
 
 
 def _is_new_slice(gpu: Gpu | None, report: Report) -> bool:
-    """True if it is a slice, the nodes are known, and none of them offers it."""
+    """Tells whether it is a slice, the nodes are known, and none of them offers it."""
     if not (gpu and gpu.profile and report.nodes):
         return False
     return not any(node.gpus.get(gpu.resource) for node in report.nodes)

@@ -31,7 +31,7 @@ _LEGEND = "Sizes are request/limit; two savings are cost / performance."
 
 
 def render_table(report: Report, output: str, encoding: str) -> str:
-    """`output` is `table`, `markdown`, or `summary` for the opening and the findings on the whole report."""
+    """Renders a `table`, `markdown`, or a `summary` of only the opening and the report's own findings."""
     title, heading, opening = summaries.title(report), summaries.heading_lines(report), opening_of(report)
     findings = Section("", summaries.finding_items(summaries.data_findings(report), "! "))
     if output == "markdown":

@@ -122,7 +122,7 @@ def _regression(entry: Recommendation) -> Notice:
 
 
 def _matters(entry: Recommendation) -> bool:
-    """True if it is idle or failing, has GPU time to free, or can halve its CPU or memory."""
+    """Tells whether it is idle or failing, has GPU time to free, or can halve its CPU or memory."""
     if entry.has(FindingCode.GPU_IDLE) or risk_of(entry) or gain_of(entry)[0] >= _LEAST_GPU_HOURS:
         return True
     now, then = entry.current, entry.performance

@@ -31,7 +31,7 @@ class Destination:
 
 class Routes:
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
-        """Every URL is checked here, so that a bad one is found before anything is sent."""
+        """Checks every URL, so that a bad one is found before anything is sent."""
         named = [(f"route {number}", route) for number, route in enumerate(settings.notify_routes, 1)]
         if settings.notify_url:
             named.append(("GPU_RIGHTSIZER_NOTIFY_URL", NotifyRoute(url=settings.notify_url)))

@@ -29,7 +29,7 @@ class Saved:
 
 
 class DocumentStore:
-    """A folder that does not exist yet is an empty store. `damaged` names the files skipped so far."""
+    """Saves and loads documents. A missing folder is an empty store; `damaged` names skipped files."""
 
     def __init__(self, path: Path) -> None:
         self._folder = Folder(path)

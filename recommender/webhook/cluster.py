@@ -55,7 +55,7 @@ class _Mirror:
         self.changes += before != objects.get(name)
 
     def items(self, namespace: str = "") -> tuple[Any, ...] | None:
-        """None while they cannot be read."""
+        """Returns the namespace's objects, or None while they cannot be read."""
         return tuple(self._by_namespace.get(namespace, {}).values()) if self.watch.is_current else None
 
     def find(self, name: str) -> Any:
@@ -78,12 +78,12 @@ class ClusterCache:
         self._indexed: object = None
 
     def namespace(self, name: str) -> Json | None:
-        """As it was last seen, so that an opt-out outlasts an outage."""
+        """Returns the namespace as it was last seen, so that an opt-out outlasts an outage."""
         found: Json | None = self._namespaces.find(name)
         return found
 
     def constraints(self, namespace: str) -> Constraints | None:
-        """None unless its opt-outs, quotas and limit ranges are all known."""
+        """Returns a namespace's rules, or None unless its opt-outs, quotas and limit ranges are all known."""
         quotas, limit_ranges = self._quotas.items(namespace), self._limit_ranges.items(namespace)
         known = self._namespaces.watch.is_current and self.namespace(namespace)
         if not known or quotas is None or limit_ranges is None:

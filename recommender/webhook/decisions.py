@@ -156,7 +156,7 @@ class Decider:
     def _admitted(
         self, submission: Submission, constraints: Constraints, mode: str, notes: list[str]
     ) -> Resized | None:
-        """The most that the mode allows and the cluster admits. Adds to `notes` what was left, and why."""
+        """Resizes as far as the mode and the cluster allow. Adds to `notes` what was left, and why."""
         nodes = self.cluster.nodes if self.cluster else None
         for with_gpu in (True, False) if mode == "all" else (False,):
             resized = resize(submission, self.catalog, nodes, with_gpu=with_gpu)
@@ -190,7 +190,7 @@ def _resized(
 
 
 def suggestions(submission: Submission, resized: Resized) -> Iterator[str]:
-    """For each container that should change: what earlier runs used, and what to ask for."""
+    """Says, for each container that should change, what earlier runs used and what to ask for."""
     for advised in submission.advised:
         asks = [
             f"{edit.area}.{edit.key}={edit.after or 'unset'}" for edit in _edits_of(advised, resized.edits)
@@ -204,7 +204,7 @@ def suggestions(submission: Submission, resized: Resized) -> Iterator[str]:
 
 
 def changes(submission: Submission, resized: Resized) -> Iterator[str]:
-    """For each container that was changed: what earlier runs used, and each size before and after."""
+    """Says, for each container that was changed, what earlier runs used and each size before and after."""
     for advised in submission.advised:
         if edits := _edits_of(advised, resized.edits):
             steps = (

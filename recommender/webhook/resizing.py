@@ -47,12 +47,12 @@ class Resized(NamedTuple):
 class _NewPod(Pod):
     @property
     def running(self) -> int:
-        """None of its pods is a part of the quota's use yet."""
+        """Returns 0, since none of its pods is a part of the quota's use yet."""
         return 0
 
 
 def from_owners_size(advised: Advised) -> Advised:
-    """The advice as a change from what is submitted. Once runs are resized, `current` is our own size."""
+    """Restates the advice from the submitted size: once runs are resized, `current` is our own."""
     held, observed = advised.container.size(), advised.entry.observed
     peaks = {
         "cpu": observed.cpu_peak_cores,
@@ -66,7 +66,7 @@ def from_owners_size(advised: Advised) -> Advised:
 
 
 def advises_slice(submission: Submission, advised: Advised) -> bool:
-    """Whether the advice is a MIG slice that may stand in for the GPU that is asked for."""
+    """Tells whether the advice is a MIG slice that may stand in for the GPU that is asked for."""
     wanted = advised.advice.wanted.gpu
     if (
         wanted is None
@@ -104,7 +104,7 @@ def obstacle_to(
     nodes: NodeIndex | None,
     kinds: Mapping[str, Kind],
 ) -> str | None:
-    """Why the new sizes might not run. It quotes only the rules of the submitter's own namespace."""
+    """Says why the new sizes might not run, quoting only the rules of the submitter's own namespace."""
     pods = _pods(submission, resized, constraints)
     verdicts = AdmissionCheck(constraints, nodes, kinds).verdicts(pods, "performance").values()
     for obstacle in (obstacle for verdict in verdicts for obstacle in verdict.obstacles):
@@ -115,7 +115,7 @@ def obstacle_to(
 
 
 def _pods(submission: Submission, resized: Resized, constraints: Constraints) -> list[Pod]:
-    """Every container, as an entry that goes from the submitted size to the new one."""
+    """Describes every container as an entry that goes from the submitted size to the new one."""
     edited = {edit.group for edit in resized.edits}
     known = {(advised.container.role, advised.container.name): advised for advised in submission.advised}
     queues = {dig(queue, "metadata", "name") for queue in constraints.local_queues or ()}

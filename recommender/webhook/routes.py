@@ -29,7 +29,7 @@ _LOG = logging.getLogger(__name__)
 
 
 def answer(decider: Decider, review: Json, size: int) -> tuple[Result, Json]:
-    """The result, and the AdmissionReview to send back. It has no side effect, as a dry run needs."""
+    """Returns the result and the AdmissionReview to send back, with no side effect, as a dry run needs."""
     request, decision = review["request"], Decision("skipped")
     namespace = request.get("namespace")
     try:

@@ -61,19 +61,19 @@ class RunLog:
         self.watches = list(self._watches.values())
 
     def can_follow(self, kind: Kind) -> bool:
-        """Whether a failure of such a run would be seen, and remembered."""
+        """Tells whether a failure of such a run would be seen, and remembered."""
         watch = self._watches.get((kind.runs_as or kind.kind, kind.group))
         return self._loaded and not self._problem and watch is not None and watch.is_current
 
     def is_paused(self, job: str) -> bool:
-        """Whether a resized run failed, and none has succeeded at the owner's size since."""
+        """Tells whether a resized run failed, and none has succeeded at the owner's size since."""
         return self.time_of("failed", job) > self.time_of("succeeded", job)
 
     def paused_jobs(self) -> int:
         return sum(map(self.is_paused, self.all("failed")))
 
     def submitted_sizes(self, job: str) -> str:
-        """The digest of what the owner asked for, the last time that the job was resized."""
+        """Returns the digest of what the owner asked for, the last time that the job was resized."""
         return self._facts.get(f"v1.submitted.{job}", "").partition(" ")[2]
 
     def time_of(self, what: str, job: str) -> int:
@@ -89,7 +89,7 @@ class RunLog:
         }
 
     def note(self, what: str, subject: str, value: str | None) -> None:
-        """None forgets it."""
+        """Records a fact for the next save, or forgets it if the value is None."""
         key = f"v1.{what}.{subject}"
         with self._lock:
             if self._facts.get(key) != value:
@@ -100,7 +100,7 @@ class RunLog:
                     self._facts[key] = value
 
     def note_time(self, what: str, job: str, seconds: int, detail: str = "") -> None:
-        """Events may be seen twice or out of order, so the latest time stands."""
+        """Records a time unless a later one is known, since events may come twice or out of order."""
         if seconds >= self.time_of(what, job):
             self.note(what, job, f"{seconds} {detail}".strip())
 
@@ -144,7 +144,7 @@ class RunLog:
             self._unsaved = dict(self._unsaved.items() - changes.items())
 
     def _forget_old_jobs(self) -> None:
-        """Once a day. A pause never expires."""
+        """Forgets, once a day, the jobs not seen for 90 days. A paused job is never forgotten."""
         now, facts = time.time(), ("failed", "succeeded", "submitted")
         if now // 86400 == self._day:
             return
@@ -166,7 +166,7 @@ class _Runs:
         self._name = f"{kind.kind}.{kind.group}"
 
     def replace(self, documents: Iterable[Json]) -> None:
-        """A resized run that went while nobody was watching counts as failed: it may have."""
+        """Reads all runs afresh. A resized run that vanished unwatched counts as failed, as it may have."""
         vanished, successes = self._log.all("running"), []
         for document in documents:
             vanished.pop(document["metadata"]["uid"], None)
