@@ -232,7 +232,7 @@ def test_a_bad_line_is_named_with_its_cause(read, line, cause):
         ("timestamp,workload,cpu\n1773356400,a,1\n", "no known column of usage"),
         (f"{HEADER},CPU_CORES\n", "cpu_cores 2 times"),
         ('{"status": "success"}\n', "is not a usage CSV"),
-        (b"PK\x03\x04\x14\0\x06\0", "a workbook"),
+        (b"PK\x03\x04\x14\0\x06\0\x08\0\xa1\x9f", "a workbook"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged or unfinished gzip"),
         (with_times(["1.77336E+09"] * 2), "lost its last digits"),
         (with_times([0, 60]), "between 1980 and 2200"),
