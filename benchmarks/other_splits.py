@@ -7,7 +7,6 @@ docs/backtest.md credits the traces.
 
 import sys
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 from models.backtest.splitting import Split
@@ -19,7 +18,7 @@ from recommender.sources.files import collect_files
 
 
 def snapshot_of(path):
-    (snapshot,) = collect_files(Settings(files=(path,)), datetime.now(UTC), whole=True).snapshots
+    (snapshot,) = collect_files(Settings(files=(path,)), whole=True).snapshots
     return snapshot
 
 

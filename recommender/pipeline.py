@@ -89,7 +89,7 @@ def collect(settings: Settings, now: datetime) -> Collection:
     if settings.files:
         from recommender.sources.files import collect_files
 
-        return collect_files(settings, now)
+        return collect_files(settings)
     from recommender.sources.cluster import collect_cluster
 
     return collect_cluster(settings, window_of(settings, now), now)

@@ -85,7 +85,7 @@ def _collect(settings: Settings, split: Split, now: datetime) -> Collection:
     if settings.files and not settings.demo:
         from recommender.sources.files import collect_files
 
-        return collect_files(settings, now, whole=True)
+        return collect_files(settings, whole=True)
     if not settings.window and not settings.term:
         settings = settings.model_copy(update={"window": split.seconds})
     return pipeline.collect(settings, now)

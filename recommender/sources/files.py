@@ -1,7 +1,5 @@
 """`--from`: turns the settings into a reading of files."""
 
-from datetime import datetime
-
 from collectors.files.rows import Hints
 from collectors.files.source import read_files
 from collectors.sources import Collection
@@ -10,7 +8,7 @@ from recommender.settings import Settings
 from recommender.store.persistence import window_length
 
 
-def collect_files(settings: Settings, now: datetime, *, whole: bool = False) -> Collection:
+def collect_files(settings: Settings, *, whole: bool = False) -> Collection:
     """Reads files. The window ends at the last sample, and `whole` makes it hold all if no length is set."""
     by_default = not (settings.window or settings.term)
     return read_files(
