@@ -214,7 +214,8 @@ class KubeClient:
                 f"The Kubernetes API server at {self.server} rejected the credentials (401).",
                 "Log in again or renew the token. If the kubeconfig has a credential plugin, check it.",
             )
-        message = str(body.get("message") or path)[:600].rstrip(".")
+        # A refused patch is quoted with the whole object, between the start of the message and its reason.
+        message = re.sub(r'"\{.*\}"', "(the object)", str(body.get("message") or path))[:600].rstrip(".")
         fix = "Ask an admin for that permission." if status == 403 else ""
         if status >= 500:
             fix = "Retry later. If it lasts, an admin can see why with `kubectl get --raw '/readyz?verbose'`."

@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from models.actions.effects import under_way
 from models.actions.steps import Phase, Start, Step
 from models.actions.view import View
-from models.errors import RightsizerError
 from models.refusals import Code, Refusal
-from models.resize.journal import Work, read_journal
+from models.resize.journal import Work, journal_if_sound
 from models.wording import counted
 
 MAX_PODS = 5
@@ -58,9 +56,5 @@ class Budget:
 
 def _nodes_under_way(view: View) -> list[Work]:
     """Lists the work of nodes that are being drained or relabelled, and are not overdue."""
-    found = []
-    for node in view.core("nodes") or ():
-        with suppress(RightsizerError):
-            work = read_journal(node).work
-            found += [work] if work and work.phase != "waiting" and view.now < work.deadline else []
-    return found
+    works = (journal_if_sound(node).work for node in view.core("nodes") or ())
+    return [work for work in works if work and work.phase != "waiting" and view.now < work.deadline]

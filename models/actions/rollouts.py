@@ -280,7 +280,7 @@ class RolloutWatch:
             message = "Rolled back: it runs with its old sizes again."
             return self._end(Phase.REVERTED, message, why, self._event("RolledBack", why.cause))
         if self.work.action == "undo":
-            return self._end(Phase.DONE, "Undone: it runs with its old sizes.")
+            return self._end(Phase.DONE, "Undone: its pods are ready." if self.pods else "Undone.")
         message = "Its new pods are ready." if self.pods else "It has no pod now."
         return self._end(Phase.DONE, message, None, *announcement(self.workload, self.workload.journal.steps))
 
@@ -292,7 +292,7 @@ class RolloutWatch:
         """Ends a rollback or an undo whose pods do not come up either. Nothing is left to go back to."""
         fix = "See `kubectl describe` for its pods."
         if self.work.action == "undo":
-            return self._end(Phase.FAILED, "It has its old sizes again.", replace(problem, fix=fix))
+            return self._end(Phase.FAILED, "Its old values are back.", replace(problem, fix=fix))
         why = self._why_rolled_back()
         message = f"Rolled back, but it is not healthy with its old sizes either. {problem.cause}"
         return self._end(Phase.REVERTED, message, replace(why, fix=fix), self._event("RolledBack", why.cause))

@@ -95,6 +95,8 @@ class StopIdle:
         if why := self._reason_to_leave(workload, idle_limit):
             return self._spare(workload, why, tell=False)
         if why := self._reason_only_to_warn(workload):
+            if why.clears_soon and stop_at:
+                return Step(self.subject, Phase.WAITING, waits_for="its disruption budget to recover")
             return self._spare(workload, why, tell=True)
         if stop_at is None or idle_limit is None:  # also where `stop-at` is no time
             return self._warn(workload)
@@ -149,7 +151,7 @@ class StopIdle:
         )
         for why in view.standing(objections):
             cause = f"Its GPU has been idle for {self._idle_length}; please release it. {why.cause}"
-            return Refusal(why.code, cause, why.fix, retry_at=why.retry_at)
+            return Refusal(why.code, cause, why.fix, why.clears_soon, why.retry_at)
         return None
 
     def _awaited(self, view: View, stop_at: datetime) -> str | None:
@@ -207,7 +209,7 @@ class StopIdle:
         writes = [Announce(document, "GpuIdle", why.cause, today)] if tell else []
         if stop and stop.is_in_force(document):  # a killed run may not have said so
             writes = [stop_announcement(workload, stop.at)]
-        return Step.refusing(self.subject, why, writes=writes)
+        return Step(self.subject, Phase.REFUSED, writes=writes, reason=why)
 
     def _stop(self, workload: WorkloadObject) -> Step:
         view, how, after = workload.view, workload.kind.stop, _marked(workload.document, None, None)

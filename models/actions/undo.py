@@ -143,7 +143,7 @@ def take_back(
     return Step(
         subject,
         Phase.VERIFYING if watched else Phase.DONE,
-        "It has its old sizes again." if watched else "Undone.",
+        "Its old values are back." if watched else "Undone.",
         [*workload.save(journal, after, store_work=store_work), said],
         diff=diff_lines([*edits, *in_pods]),
         notes=notes,

@@ -7,6 +7,7 @@ that later runs back off from. It is a stored format. Add fields with defaults, 
 import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
@@ -227,6 +228,13 @@ def read_journal(document: Json) -> Journal:
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         fix = "Repair it, or remove it and so give up undoing earlier changes."
         raise RightsizerError(f"{what} is damaged.", fix) from error
+
+
+def journal_if_sound(document: Json) -> Journal:
+    """Reads a damaged journal as empty, for a look at others' objects: one must not hold up the rest."""
+    with suppress(RightsizerError):
+        return read_journal(document)
+    return Journal()
 
 
 def write_journal(document: Json, journal: Journal) -> None:

@@ -115,15 +115,18 @@ class Engine:
         ):
             return Step.refusing(step.subject, over, diff=step.diff if self.executor.dry_run else ())
         if self.executor.dry_run:
-            waits = (
-                [f"It would wait for other steps. As things are now: {step.held_by.cause}"]
-                if step.held_by
-                else []
-            )
-            return step.updated(notes=(*step.notes, *waits), held_by=None)
+            return self._as_proposed(step)
         if held_by := step.held_by or self.budget.over_budget(step, self.view):
             return step.held(held_by)
         return step
+
+    def _as_proposed(self, step: Step) -> Step:
+        """Shows a held step with what it would wait for, unless that is a quota which has its own lines."""
+        shows_quotas = any(subject.action == "quota" for subject in self.results)
+        if step.held_by and not (step.held_by.code == Code.OPEN_QUOTAS and shows_quotas):
+            note = f"It would wait for other steps. As things are now: {step.held_by.cause}"
+            step = step.updated(notes=(*step.notes, note))
+        return step.updated(held_by=None)
 
     def _act(self, step: Step) -> bool:
         moved = self.executor.take(step)

@@ -18,9 +18,8 @@ from recommender.applying.clock import Clock
 from recommender.applying.writer import Writer
 
 NAME = "gpu-rightsizer"
-DURATION = timedelta(
-    seconds=15
-)  # as Kubernetes' own controllers use; a killed run holds up the next this long
+# Kubernetes' own controllers use as much. A killed run holds up the next for this long.
+DURATION = timedelta(seconds=15)
 
 _RENEW_AFTER = timedelta(seconds=5)
 _LOG = logging.getLogger(__name__)
@@ -81,6 +80,7 @@ class Lease:
                 return "which has just begun"
             if error.status != 403:
                 raise
+            _LOG.info("Going on without the Lease in %s, which this account may not hold.", self._namespace)
         return None
 
     def _write(self, lease: Json, holder: str | None) -> None:

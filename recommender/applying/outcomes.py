@@ -15,14 +15,13 @@ from models.values import Value
 from recommender.formats.terminal import printable
 
 _LOG = logging.getLogger(__name__)
-_NOT_WORTH_A_LINE = (Code.NOT_OPTED_IN, Code.GONE, Code.NOT_RUNNING)
 _NEEDS_ROOM = (Code.NO_ROOM, Code.NOT_OFFERED, Code.OVER_LIMIT)
 # How the totals count an action that was taken, and one that a dry run would take.
 _TAKEN: dict[Action, tuple[str, str]] = {
     "resize": ("changed", "would change"),
     "stop-idle": ("stopped", "would be stopped"),
     "repartition": ("repartitioned", "would be repartitioned"),
-    "quota": ("with quota changed", "would have its quota changed"),
+    "quota": ("with quota changed", "would have quota changed"),
     "layouts": ("with layouts added", "would have layouts added"),
     "undo": ("undone", "would be undone"),
 }
@@ -73,6 +72,8 @@ class Outcomes(Value):
     schema_version: Literal[1] = 1
     dry_run: bool
     outcomes: tuple[Outcome, ...]
+    summary: tuple[str, ...] = ()
+    """Of a plan: in words, the cards that are freed and what has still to move."""
 
 
 class Printer:
@@ -100,23 +101,23 @@ class Printer:
             self._conclude(step, step in failed, step.subject in required)
         for line in last_lines:
             self._say(line)
-        counted = (
-            step
-            for step in steps
-            if not _is_routine(step) or (step.reason and step.reason.code == Code.NOT_OPTED_IN)
-        )
+        counted = (step for step in steps if _is_unasked(step) or not _is_routine(step))
         totals = ", ".join(f"{count} {word}" for word, count in Counter(map(self._word, counted)).items())
         self._say(
             f"{'Dry run; nothing was changed' if self._dry_run else 'Result'}: {totals or 'no change'}."
         )
-        hints = (step.reason.fix for step in steps if step.reason and step.reason.code == Code.NOT_OPTED_IN)
+        hints = (step.reason.fix for step in steps if step.reason and _is_unasked(step))
         if not last_lines and (hint := next(hints, None)):
             self._say(hint)
         if self._dry_run and any(map(_is_proposal, steps)):
             self._say("Add --yes to go ahead.")
         if self._as_json:
             outcomes = tuple(Outcome.of(step, self._dry_run) for step in steps)
-            print(Outcomes(dry_run=self._dry_run, outcomes=outcomes).model_dump_json(indent=2))
+            print(
+                Outcomes(dry_run=self._dry_run, outcomes=outcomes, summary=tuple(last_lines)).model_dump_json(
+                    indent=2
+                )
+            )
         if failed:
             more = f" and {len(failed) - 3} more" if len(failed) > 3 else ""
             titles = ", ".join(step.subject.title for step in failed[:3])
@@ -125,11 +126,9 @@ class Printer:
     def _fails(self, step: Step, steps: Sequence[Step], required: Collection[Subject]) -> bool:
         """Tells whether the step makes the exit status 1."""
         why, subject = step.reason, step.subject
-        if (
-            why is None
-            or why.code == Code.NOTHING_TO_DO
-            or (step.clears_the_way and step.phase != Phase.FAILED)
-        ):
+        if why is None or why.code == Code.NOTHING_TO_DO:
+            return False
+        if step.clears_the_way and step.phase != Phase.FAILED:
             return False
         if step.phase in (Phase.FAILED, Phase.REVERTING, Phase.REVERTED):
             return True
@@ -150,14 +149,10 @@ class Printer:
             _LOG.error("%s: %s", step.subject.title, " ".join(filter(None, (why.cause, message, why.fix))))
         elif why and step.was_declined and (required or step.diff or step.notes or not _is_routine(step)):
             word = "No change" if step.phase == Phase.UNCHANGED else word
-            self._show(step, f"{word}: {why.cause}", "" if why.code == Code.NOT_OPTED_IN else why.fix)
+            self._show(step, *([why.cause] if _is_unasked(step) else [f"{word}: {why.cause}", why.fix]))
         elif step.waits_for and not (self._dry_run and step.is_under_way and _is_proposal(step)):
-            later = (
-                " The plan is not finished: run this again once that has ended."
-                if step.subject.kind == "Node"
-                else ""
-            )
-            self._show(step, f"It waits for {step.waits_for}.{later}")
+            later = "The plan is not finished: run this again once that has ended."
+            self._show(step, f"It waits for {step.waits_for}.", later if step.subject.kind == "Node" else "")
 
     def _word(self, step: Step) -> str:
         """Names what became of the action, as the totals count it."""
@@ -168,12 +163,10 @@ class Printer:
             batch = "would wait for batch work" if would and _is_proposal(step) else "waiting for batch work"
             return batch if action == "repartition" else "waiting"
         if step.phase != Phase.REFUSED:
-            taken = _TAKEN[action][would and _is_proposal(step)]
-            return (
-                f"{taken}, its effect not yet seen"
-                if step.is_under_way and not (would and _is_proposal(step))
-                else taken
-            )
+            taken, proposed = _TAKEN[action]
+            if would and _is_proposal(step):
+                return proposed
+            return f"{taken} (effect not yet seen)" if step.is_under_way else taken
         if code == Code.NOT_OPTED_IN:
             return "not opted in" if action != "resize" else "neither named nor opted in"
         if code == Code.OVER_LIMIT:
@@ -208,15 +201,15 @@ def _is_proposal(step: Step) -> bool:
 
 def _is_routine(step: Step) -> bool:
     """Tells whether a refusal is so common that it gets no line of its own unless it was asked for."""
-    housekeeping = step.phase == Phase.UNCHANGED and step.subject.action in ("layouts", "quota")
-    quiet = step.phase == Phase.REFUSED and step.reason is not None and step.reason.code in _NOT_WORTH_A_LINE
-    return housekeeping or (
-        quiet
-        and (
-            step.subject.action == "stop-idle"
-            or (step.reason is not None and step.reason.code == Code.NOT_OPTED_IN)
-        )
-    )
+    action, code = step.subject.action, step.reason.code if step.reason else None
+    if step.phase == Phase.UNCHANGED:
+        return action in ("layouts", "quota")
+    needs_no_stop = action == "stop-idle" and code in (Code.GONE, Code.NOT_RUNNING)
+    return step.phase == Phase.REFUSED and (needs_no_stop or _is_unasked(step))
+
+
+def _is_unasked(step: Step) -> bool:
+    return step.reason is not None and step.reason.code == Code.NOT_OPTED_IN
 
 
 def _is_node_for_later(step: Step) -> bool:

@@ -48,11 +48,8 @@ def progress_lines(
         held = plan.gpus_before if plan.gpus_held is None else plan.gpus_held
         freed = min(max(held - in_use, 0), planned)
         peak = "" if held == plan.gpus_before else f" at the peak, and pods held {held} when it was made"
-        verb, tense = (
-            ("freed", "are")
-            if proposed is None
-            else ("that --yes would free, if each step can be made", "would be")
-        )
+        verb = "freed" if proposed is None else "that --yes would free, if each step can be made"
+        tense = "would be" if proposed is not None else "is" if in_use == 1 else "are"
         yield (
             f"Cards {verb}: {freed} of the plan's {planned}. {in_use} {tense} in use; "
             f"the plan goes from {plan.gpus_before} to {plan.gpus_after}{peak}."
@@ -61,7 +58,7 @@ def progress_lines(
             yield "The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`."
     if running := [f"{idle.namespace}/{idle.name}" for idle in plan.idle if _still_runs(view, idle)]:
         yield f"Still to stop: {some(running)}."
-        yield "  The plan counts these idle workloads as stopped. Use `recommend reclaim`, or ask."
+        yield "  The plan counts them as stopped. Use `recommend reclaim`, or ask their owners."
     if left := [move for move in moves if move.obstacle]:
         yield f"Still to move: {len(left)} of {len(moves)} workloads."
         yield from (f"  {move.request.workload}: {move.obstacle}" for move in left)

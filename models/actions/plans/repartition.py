@@ -15,7 +15,10 @@ from models.devices.nvidia import CONFIG_LABEL
 from models.kube.objects import uid_of
 from models.plan import WHOLE, NodePlan, devices_of
 from models.refusals import Code, Refusal
-from models.resize.journal import Journal, NodeLayout
+from models.resize.journal import Journal, NodeLayout, journal_if_sound
+from models.wording import listed
+
+_FAILED_NODES = 2
 
 
 def goal_of(node: NodePlan) -> NodeLayout:
@@ -72,6 +75,8 @@ class RepartitionNode:
         drain, failure = drain_of(view, live.node.name), live.journal.failures.get("repartition")
         if failure and not failure.outlasted_by:
             view.refuse(*failure.back_off(view.now))
+        if drain.to_evict:
+            view.refuse(_repeated_failure(view))
         held_by = self.open_quotas(view) or _moves_under_way(view) or drain.held_by
         if not drain.batch:
             return live.begin_drain("repartition", goal, drain).updated(held_by=held_by)
@@ -205,6 +210,19 @@ class TidyNode:
     def decide(self, view: View) -> Step:
         change = NodeChange.of(LiveNode.find(view, self.name))
         return change.leave_or_finish() if change else Step.unchanged(self.subject, "Nothing is under way.")
+
+
+def _repeated_failure(view: View) -> Refusal | None:
+    """Keeps a broken MIG manager or layout from having every node drained in turn. One may be bad luck."""
+    failures = (
+        (node["metadata"]["name"], journal_if_sound(node).failures.get("repartition"))
+        for node in view.core("nodes") or ()
+    )
+    failed = [name for name, last in failures if last and not last.outlasted_by and view.now < last.retry_at]
+    if len(failed) < _FAILED_NODES:
+        return None
+    cause = f"No more pods are evicted, since the last change failed on each of {listed(failed)}."
+    return Refusal(Code.BACKING_OFF, cause, "See the MIG manager's log there.")
 
 
 def _moves_under_way(view: View) -> Refusal | None:

@@ -29,7 +29,7 @@ from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
 from models.plan import WHOLE, Card, NodePlan, Plan, devices_of
 from models.refusals import Code, Refusal
-from models.resize.journal import Journal, NodeLayout, read_journal
+from models.resize.journal import Journal, NodeLayout, journal_if_sound, read_journal
 from models.values import Json
 
 
@@ -97,7 +97,7 @@ def require_same_cluster(view: View, plan: Plan, moves: Sequence[Resize], server
 def tidy_tasks(view: View, but: Sequence[str] = ()) -> list[Task]:
     """Makes a task for each other node that an earlier run has left cordoned."""
     nodes = (node for node in view.core("nodes") or () if node["metadata"]["name"] not in but)
-    return [TidyNode(node["metadata"]["name"]) for node in nodes if Stages().journal_of(node).work]
+    return [TidyNode(node["metadata"]["name"]) for node in nodes if journal_if_sound(node).work]
 
 
 def applying_plan(

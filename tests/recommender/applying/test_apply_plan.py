@@ -122,6 +122,18 @@ def test_a_429_on_the_last_write_is_tried_again_or_named_and_mended_by_the_next_
     assert site.nodes() == {"a": (LAYOUT, False)} and not site.rig.journal(node).work
 
 
+def test_after_two_nodes_have_failed_no_more_pods_are_evicted(site):
+    site.rig.node("c", gpus=1)
+    site.rig.service(gpu=WHOLE)
+    for name in "abd":
+        site.rig.node(name, gpus=1)
+    site.start()
+    site.manager.fate = lambda _, layout: mig_manager.FAILS if layout == LAYOUT else mig_manager.WORKS
+    states = fails(site.apply(site.plan(["a", "b", "c"]), "--yes")).states
+    assert [states[name] for name in "abc"] == ["mig-manager-failed", "mig-manager-failed", "backing-off"]
+    assert not site.evictions()
+
+
 def test_a_node_that_has_lost_its_gpus_stays_cordoned(site, chain):
     def breaks(name, _):
         site.api.patch_status(f"/api/v1/nodes/{name}", {"allocatable": {"nvidia.com/gpu": "0"}})
@@ -356,7 +368,7 @@ def test_the_cards_that_are_really_freed_and_the_moves_that_are_left(site):
     both = ("helm", "quiet", "--allow-gitops")
     assert ": 1 of the plan's 1. 1 would be in use" in ok(site.apply(plan, *both)).stderr
     text = ok(site.apply(plan, *both, "--yes")).stderr
-    assert "Cards freed: 1 of the plan's 1. 1 are in use" in text
+    assert "Cards freed: 1 of the plan's 1. 1 is in use" in text
     assert "Still to move" not in text
 
 

@@ -99,6 +99,17 @@ def test_undo_leaves_a_stop_that_its_owner_has_made_since(rig, notebook):
     assert annotations(rig, notebook) == OPTS_IN | {STOPPED: "by its owner, later"}
 
 
+def test_a_stop_waits_while_a_disruption_budget_is_short_for_now(rig, web):
+    report = due(rig, web)
+    rig.budget(maxUnavailable=1)
+    sibling = rig.api.create(manifests.pod(rig.namespace, "other", labels={"app": "web"}, limits=WHOLE))
+    rig.api.play()
+    assert ok(rig.reclaim(report, "--yes")).states == {"web": "waiting"}
+    rig.api.delete(sibling)
+    rig.api.play()
+    assert ok(rig.reclaim(report, "--yes")).states == {"web": "done"}
+
+
 def test_one_run_warns_only_so_many_and_stops_only_so_many(rig):
     rig.node(gpus=3)
     report = rig.report(*(rig.idle(idle_service(rig, name)) for name in "abc"))
