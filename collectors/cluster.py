@@ -39,7 +39,7 @@ from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node
 from models.usage.buckets import Window
 from models.usage.history import History
-from models.usage.snapshot import Snapshot
+from models.usage.workloads import Snapshot
 from models.wording import listed
 
 

@@ -8,7 +8,7 @@ from models.findings import Finding
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import Node
 from models.usage.buckets import Window
-from models.usage.snapshot import Snapshot
+from models.usage.workloads import Snapshot
 
 
 @dataclass(frozen=True)

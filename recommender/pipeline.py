@@ -23,8 +23,7 @@ from models.sizing.policy import Options, policies_of
 from models.sizing.whole_pod import reconcile_pods
 from models.sizing.workload import size_workload
 from models.usage.buckets import HOUR_SECONDS, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Workload
+from models.usage.workloads import Snapshot, Workload
 from recommender.settings import Settings
 from recommender.store.persistence import save_report, settings_digest, shard_end, window_length
 from recommender.store.regressions import Remembered, recall, remember

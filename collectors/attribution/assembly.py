@@ -19,8 +19,7 @@ from models.kube.owners import WorkloadKey
 from models.kube.waking import keda_waker
 from models.usage.buckets import BUCKET_SECONDS, Metric, Window, summed
 from models.usage.history import History, PodRecord, Track
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import PodUsage, Workload
+from models.usage.workloads import PodUsage, Snapshot, Workload
 
 _HANDOVER = 1.2  # pods in a bucket, on average: one that starts while the last one ends is still alone
 

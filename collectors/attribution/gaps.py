@@ -10,8 +10,7 @@ from models.findings import Finding, FindingCode
 from models.kube.kinds import ContainerRef, Ref
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.history import History
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import PodUsage
+from models.usage.workloads import PodUsage, Snapshot
 from models.values import dig
 
 _GAP_BUCKETS, _GAP_SHARE = 4, 0.05  # less is the ordinary loss of scrapes

@@ -19,8 +19,7 @@ from models.quantities import GIB
 from models.reporting.diagnosis import Check, Diagnosis
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Reading, Window
 from models.usage.history import History, Track
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import ContainerCommand, Workload
+from models.usage.workloads import ContainerCommand, Snapshot, Workload
 
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 

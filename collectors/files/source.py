@@ -19,7 +19,7 @@ from models.kube.kinds import Kind
 from models.kube.owners import WorkloadKey
 from models.samples.series import Signal
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
-from models.usage.snapshot import Snapshot
+from models.usage.workloads import Snapshot
 from models.wording import listed
 
 MAX_WORKLOADS = 20_000

@@ -14,7 +14,7 @@ from models.actions.undo import find_changed, take_back
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject
 from models.devices.nvidia import WHOLE_GPU, mig_resource
-from models.followup.amounts import gives_less, spelt, with_resource
+from models.followup.amounts import gives_less, spelt
 from models.kube.objects import uid_of
 from models.kube.opt_outs import APPLY_ANNOTATION, is_opted_in
 from models.refusals import Code, Refusal
@@ -114,7 +114,7 @@ def _larger_sizes(entry: Recommendation, view: View) -> Iterator[Size]:
         return
     restored = entry.current
     for resource in change.blamed:
-        restored = with_resource(restored, change.before, resource)
+        restored = restored.with_part(resource, change.before)
     for profile in card.profiles:
         name = WHOLE_GPU if held.resource == WHOLE_GPU else mig_resource(profile.name)
         size = restored.model_copy(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from models.actions.workloads import WorkloadObject
-from models.followup.amounts import RESOURCES, spelt
+from models.followup.amounts import spelt
 from models.kube.disruption import sets_replicas
 from models.kube.kinds import ContainerRef
 from models.kube.objects import uid_of
@@ -13,7 +13,7 @@ from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize, WorkloadResize
 from models.resize.edits import find_container
 from models.resize.journal import without
-from models.sizes import Size
+from models.sizes import RESOURCES, Size
 from models.values import Json, dig
 
 

@@ -27,8 +27,7 @@ from models.sizing.job_runs import pods_by_run
 from models.sizing.policy import Options
 from models.sizing.workload import size_workload
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import PodUsage, Workload
+from models.usage.workloads import PodUsage, Snapshot, Workload
 
 _GROWTH = 1.25  # sizing afresh for every run would take time in the square of their number
 _WITHOUT_GPU_RULE = ("krr", "vpa")

@@ -19,7 +19,7 @@ from models.resize.availability import AdmissionCheck, Verdict
 from models.resize.pods import owners_of
 from models.sizes import MODEL_NAMES, ModelName
 from models.sizing.policy import Options
-from models.usage.snapshot import Snapshot
+from models.usage.workloads import Snapshot
 
 Evaluated = tuple[list[Recommendation], NamespaceSummary]
 

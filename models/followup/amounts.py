@@ -4,9 +4,7 @@ import math
 
 from models.devices.catalog import GpuModel, cards_held
 from models.quantities import describe_bytes, format_cores
-from models.sizes import FIELDS, Resource, Size
-
-RESOURCES: tuple[Resource, ...] = ("gpu", "cpu", "memory")
+from models.sizes import RESOURCES, Resource, Size
 
 
 def identity(size: Size, resource: Resource) -> object:
@@ -48,10 +46,6 @@ def gives_less(size: Size, other: Size, resource: Resource, card: GpuModel | Non
 
 def cut_resources(before: Size, after: Size, card: GpuModel | None) -> tuple[Resource, ...]:
     return tuple(name for name in differing(before, after) if gives_less(after, before, name, card))
-
-
-def with_resource(size: Size, source: Size, resource: Resource) -> Size:
-    return size.model_copy(update={field: getattr(source, field) for field in FIELDS[resource]})
 
 
 def spelt(size: Size, resource: Resource) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from models.devices.catalog import GpuModel
 from models.findings import FindingCode
-from models.followup.amounts import RESOURCES, differing, gives_less
+from models.followup.amounts import differing, gives_less
 from models.followup.measures import Measures, mean_of
 from models.followup.periods import SizePeriod, periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
@@ -17,7 +17,7 @@ from models.followup.verdicts import judge
 from models.kube.owners import undo_command
 from models.report import Recommendation
 from models.size_changes import ChangeSaving, SizeChange
-from models.sizes import Size
+from models.sizes import RESOURCES, Size
 from models.sizing.policy import Options
 from models.sizing.statistics import percentile, ranked
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Usage, Window, bucket_of, summed

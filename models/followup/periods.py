@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from models.devices.nvidia import WHOLE_GPU, mig_resource
-from models.followup.amounts import RESOURCES, differing, identity
-from models.sizes import FIELDS, Resource, Size
+from models.followup.amounts import differing, identity
+from models.sizes import FIELDS, RESOURCES, Resource, Size
 from models.sizing.timeline import bucket_end, pod_within
 from models.usage.buckets import Window, bucket_of
 from models.usage.workloads import PodUsage, RecordedChange, Workload, gpu_then

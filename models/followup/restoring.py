@@ -2,10 +2,10 @@
 
 from models.devices.catalog import GpuModel
 from models.findings import Finding, FindingCode
-from models.followup.amounts import RESOURCES, differing, gives_less, spelt
+from models.followup.amounts import differing, gives_less, spelt
 from models.report import Outcome, Recommendation, Step, TermSizes
 from models.size_changes import WAITS_FOR_A_POD, SizeChange
-from models.sizes import MODEL_NAMES, Resource, Size
+from models.sizes import MODEL_NAMES, RESOURCES, Resource, Size
 
 _CLEAR_OF = 1.25  # less than this above a size that failed is the same size
 _SMALLER_GPUS = ("fraction", "time-slicing", "lower-reservation", "fewer-gpus")

@@ -28,8 +28,7 @@ from models.sizing.policy import Options
 from models.sizing.statistics import known
 from models.sizing.timeline import timeline_of
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Array, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Device, Workload
+from models.usage.workloads import Device, Snapshot, Workload
 
 PERCENTILES: dict[ModelName, int] = {"cost": 60, "performance": 98}
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from models.kube.placement import Placement
 from models.kube.pod_resources import Resources, pod_total
 from models.report import Recommendation
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Workload
+from models.usage.workloads import Snapshot, Workload
 
 
 @dataclass(frozen=True)

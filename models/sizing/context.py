@@ -8,8 +8,7 @@ from models.runtimes.parsing import DetectedRuntime
 from models.sizes import ModelName, Resource
 from models.sizing.policy import Options, Policies
 from models.sizing.timeline import Timeline
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Workload
+from models.usage.workloads import Snapshot, Workload
 
 
 @dataclass

@@ -12,8 +12,7 @@ from models.sizing.policy import Options
 from models.sizing.statistics import highest, weighted_sum
 from models.sizing.timeline import Timeline, activity, bucket_end, card_of
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import PodUsage, Workload
+from models.usage.workloads import PodUsage, Snapshot, Workload
 
 
 def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options: Options) -> Recommendation:

@@ -14,8 +14,7 @@ from models.sizing.memory import size_memory
 from models.sizing.policy import Options, policies_of
 from models.sizing.timeline import Timeline, timeline_of
 from models.usage.buckets import DAY_SECONDS
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Workload
+from models.usage.workloads import Snapshot, Workload
 from models.wording import resource_name
 
 

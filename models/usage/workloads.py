@@ -1,12 +1,16 @@
-"""One container of one top owner, with all that is known of it. Pods and devices stay apart."""
+"""All that sizing knows of one container of a top owner, and the Snapshot that holds a namespace's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from models.devices.claims import GpuClaim
+from models.devices.nvidia import GKE_ACCELERATOR_LABEL
 from models.findings import Finding
+from models.kube.admission import Constraints
 from models.kube.fingerprints import Fingerprint
+from models.kube.nodes import Node
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
@@ -14,7 +18,7 @@ from models.kube.pod_resources import Amounts, Resources
 from models.kube.waking import Waker
 from models.size_changes import ChangedBy
 from models.sizes import Gpu, Resource, Size
-from models.usage.buckets import Reading, Usage
+from models.usage.buckets import Reading, Usage, Window
 
 
 @dataclass(frozen=True)
@@ -134,3 +138,27 @@ def gpu_then(pod: PodUsage, asked: Gpu | None, now: Gpu | None) -> Gpu | None:
     stated = asked.share is not None and asked.share.by != "time-slicing"
     share = now.share if same and not stated else asked.share
     return asked.model_copy(update={"profile": asked.profile or profile, "share": share})
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    namespace: str
+    window: Window
+    workloads: tuple[Workload, ...]
+    nodes: tuple[Node, ...] | None = None  # None where nodes cannot be read
+    constraints: Constraints = field(default_factory=Constraints)
+    findings: tuple[Finding, ...] = ()
+    queries: tuple[str, ...] = ()  # the PromQL behind the usage
+
+    @cached_property
+    def nodes_by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes or ()}
+
+    @cached_property
+    def node_types(self) -> tuple[Node, ...]:
+        """Returns one node for each combination of card, MIG strategy and slice sizes."""
+        types = {}
+        for node in self.nodes or ():
+            sizes = [(label, mib) for label, mib in node.labels.items() if label.endswith(".memory")]
+            types[node.product, node.strategy, GKE_ACCELERATOR_LABEL in node.labels, *sizes] = node
+        return tuple(types.values())

@@ -26,8 +26,7 @@ from models.sizing.gpu.idleness import IDLE_SECONDS, working_cores
 from models.sizing.timeline import Timeline, activity, timeline_of
 from models.sizing.workload import size_workload
 from models.usage.buckets import HOUR_SECONDS, Window, bucket_of
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import PodUsage, Workload
+from models.usage.workloads import PodUsage, Snapshot, Workload
 from models.values import dig
 from recommender.applying.clock import Clock
 from recommender.pipeline import options_of

@@ -17,8 +17,7 @@ from models.kube.kinds import load_kinds
 from models.plan import Plan
 from models.report import Report
 from models.resize import advice
-from models.resize.advice import WorkloadResize
-from models.resize.naming import choose
+from models.resize.advice import WorkloadResize, choose
 from recommender.applying.trust import Stale, require_trusted, require_whole
 from recommender.cli import acting
 from recommender.cli.acting import ActingFlags, Run, engine_run, override

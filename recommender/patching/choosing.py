@@ -10,10 +10,9 @@ from models.kube.opt_outs import opt_out_of
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report, ScaleToZero
 from models.resize.accepted_edits import scaling_edits
-from models.resize.advice import ContainerResize, WorkloadRef, take_alternatives
+from models.resize.advice import ContainerResize, WorkloadRef, find_named, take_alternatives
 from models.resize.edits import Edit
 from models.resize.matching import name_of
-from models.resize.naming import find_named
 from models.sizes import Size
 from models.values import Json, dig
 

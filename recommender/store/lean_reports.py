@@ -58,7 +58,7 @@ def _trim_for_planning(entry: Json) -> None:
 
 
 def _trim_for_admission(entry: Json) -> None:
-    _keep_findings(entry, FindingCode.IGNORED, FindingCode.REGRESSED)
+    _keep_findings(entry, FindingCode.IGNORED, FindingCode.REGRESSED, FindingCode.DISTRIBUTED)
     entry.pop("runs", None)
     entry.pop("placement", None)
     if isinstance(outcomes := entry.get("outcomes"), dict):

@@ -17,8 +17,7 @@ from models.samples.series import SampledWorkload, Signal, Trace, samples_of
 from models.sizes import Gpu, Size
 from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Metric, Usage, Window, merge
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Device, Workload
+from models.usage.workloads import Device, Snapshot, Workload
 
 T0 = 1_773_356_400
 WINDOW = Window(T0, T0 + 40 * DAY_SECONDS)

@@ -14,8 +14,7 @@ from models.kube.fingerprints import Fingerprint
 from models.quantities import GIB
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Change, RecordedChange
+from models.usage.workloads import Change, RecordedChange, Snapshot
 from recommender.pipeline import build_report
 from recommender.settings import Settings
 from recommender.store.regressions import remember

@@ -12,8 +12,7 @@ from models.samples.series import Signal, Trace, samples_of
 from models.sizes import Gpu, Size
 from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Metric, Usage, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Device, DeviceUsage, PodUsage, Workload
+from models.usage.workloads import Device, DeviceUsage, PodUsage, Snapshot, Workload
 
 CARD = "NVIDIA A100-SXM4-40GB"
 

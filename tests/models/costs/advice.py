@@ -18,8 +18,7 @@ from models.reporting.priorities import biggest_saving_first
 from models.sizes import Gpu, Size
 from models.sizing.policy import Options
 from models.usage.buckets import Metric, Usage, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import PodUsage, Workload
+from models.usage.workloads import PodUsage, Snapshot, Workload
 
 OPTIONS = Options()
 END = 1_800_000_000  # on the 15-minute grid

@@ -12,8 +12,7 @@ from models.sizes import Gpu, Size
 from models.sizing.policy import Options
 from models.sizing.workload import size_workload
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Metric, Usage, Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Device, DeviceUsage, PodUsage, Workload
+from models.usage.workloads import Device, DeviceUsage, PodUsage, Snapshot, Workload
 
 LAST = 2_000_000  # the window's last bucket, which ends on 2027-01-15 at 08:00 UTC
 END = LAST * BUCKET_SECONDS

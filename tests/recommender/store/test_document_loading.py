@@ -9,6 +9,7 @@ import pytest
 
 from collectors.documents import read_document
 from models.errors import RightsizerError
+from models.findings import FindingCode
 from models.kube.kinds import load_kinds
 from models.report import Report
 from models.reporting.migrations import with_model_servers
@@ -16,7 +17,7 @@ from models.versions import NewerFormat
 from recommender import pipeline
 from recommender.settings import Settings
 from recommender.store.documents import DocumentStore, unpack
-from recommender.store.lean_reports import read_lean_report
+from recommender.store.lean_reports import read_lean_report, read_submitted_entries
 from recommender.store.regressions import recall
 from recommender.store.sent_notices import SentNotices
 from recommender.webhook import reports
@@ -98,3 +99,11 @@ def test_a_failure_in_the_child_process_comes_back_with_its_cause(tmp_path, monk
     with pytest.raises(RightsizerError, match=cause) as raised:
         reports.read_for_admission(tmp_path / "report.json", KINDS)
     assert raised.value.fix
+
+
+def test_the_webhook_still_knows_that_a_job_was_measured_with_several_gpu_pods(tmp_path):
+    content, path = json.loads(FIRST_RELEASE.read_text()), tmp_path / "report.json"
+    findings = [{"code": "distributed", "message": "Its pods work together."}]
+    content["recommendations"][0] |= {"kind": "PyTorchJob", "api_group": "kubeflow.org", "findings": findings}
+    path.write_text(json.dumps(content))
+    assert read_submitted_entries(path, KINDS).recommendations[0].has(FindingCode.DISTRIBUTED)
