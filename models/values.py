@@ -28,7 +28,8 @@ def _stop_at_first_error(schema: Any) -> None:
         if schema.get("type") in ("tuple", "list", "dict"):
             schema["fail_fast"] = True
         inner = [schema.get(key) for key in ("schema", "items_schema", "values_schema")]
-        for part in (*inner, *schema.get("fields", {}).values()):
+        fields = schema["fields"].values() if schema.get("type") == "model-fields" else ()
+        for part in (*inner, *fields):
             _stop_at_first_error(part)
 
 
