@@ -16,17 +16,20 @@ from models.devices.nvidia import is_gpu_resource
 from models.kube.autoscalers import scaled_on
 from models.kube.disruption import USE_PATCH, Disruption
 from models.kube.gitops import managed_by
-from models.kube.objects import controller_of, is_terminating, scale_target
+from models.kube.objects import annotations_of, controller_of, is_terminating, scale_target, uid_of
 from models.kube.obstacles import Obstacle, describe
 from models.kube.placement import placement_of
 from models.quantities import parse_quantity
 from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize, WorkloadResize
-from models.resize.edits import Edit, diff_lines, find_container
-from models.resize.journal import Failure, UndoStep, still_ours, template_edits
+from models.resize.edits import Edit, diff_lines, find_container, is_applied
+from models.resize.journal import Failure, UndoStep, journal_if_sound, still_ours, template_edits
 from models.resize.selectors import not_offered
 from models.sizes import Resource, Size
+from models.values import Json, dig
+from models.wording import counted
 
+FIELD_MANAGER = "gpu-rightsizer"  # the API server takes it from the client's User-Agent
 _UNREAD = "Nodes, or the pods on them, cannot be read with this account"
 
 
@@ -54,6 +57,7 @@ class Change:
         """Yields what rules the change out, whatever room there is."""
         workload = self.workload
         yield from earlier_revert(workload)
+        yield from () if self.request.named else _rollout_undone(workload)
         require_unchanged(workload, self.request, self.containers)
         if is_terminating(workload.document):
             yield Refusal(Code.NOT_RUNNING, "It is being deleted.")
@@ -142,7 +146,7 @@ class Change:
                 *announcement(workload, steps),
             ],
             diff=diff_lines(self.edits),
-            notes=list(self._unchecked()),
+            notes=list(self._notes()),
             checks=[in_place.resize(view.kinds["Pod"], *each) for each in resizes if self.in_place],
             starts="change",
             pods=work.pods if watched else 0,
@@ -164,8 +168,11 @@ class Change:
             return (succession.needs_room or succession.grows) and view.cluster is None
         return self._has_new_gpu and view.nodes is None
 
-    def _unchecked(self) -> Iterator[str]:
+    def _notes(self) -> Iterator[str]:
+        """Yields which pods the change leaves out, and what could not be checked."""
         workload = self.workload
+        if not self.in_place and (kept := workload.kind.rollout.partition(workload.document)):
+            yield f"Its partition keeps {counted(kept, 'pod')} at the old sizes, until that is lowered."
         rules = (
             []
             if self.in_place
@@ -227,6 +234,32 @@ def earlier_revert(workload: WorkloadObject) -> Iterator[Refusal]:
         cause = f"An earlier change was reverted by {tool}, and each try would restart it twice."
         fix = f"{USE_PATCH} To forget the earlier change: {workload.undo_command}"
         yield Refusal(Code.REVERTED_BY_OTHERS, cause, fix)
+
+
+def _rollout_undone(workload: WorkloadObject) -> Iterator[Refusal]:
+    """Refuses a second try after `kubectl rollout undo`, which takes a Deployment's journal back too.
+
+    The ReplicaSet that it left still has a copy. After our own undo, we own the values in the template.
+    """
+    document, view = workload.document, workload.view
+    entries = dig(document, "metadata", "managedFields") or ()
+    if any(entry.get("manager") == FIELD_MANAGER and dig(entry, "fieldsV1", "f:spec") for entry in entries):
+        return
+    is_deployment = workload.kind.kind == "Deployment"
+    sets = view.items("apps", ("v1",), "replicasets", workload.namespace) if is_deployment else ()
+    own = (each for each in sets or () if dig(controller_of(each), "uid") == uid_of(document))
+    for left in sorted(own, key=_revision)[-2:-1]:
+        copied = {"kind": "Deployment", "metadata": left["metadata"] | {"name": workload.name}}
+        edits = template_edits(journal_if_sound(copied).steps[-1:])
+        had_them = all(is_applied(view.kinds["ReplicaSet"], left, edit) for edit in edits)
+        if had_them and was_reverted(workload, edits):
+            cause = "Someone has rolled its last change back."
+            yield Refusal(Code.REVERTED_BY_OTHERS, cause, "To change it again, name it.")
+
+
+def _revision(replica_set: Json) -> int:
+    text = annotations_of(replica_set).get("deployment.kubernetes.io/revision", "")
+    return int(text) if text.isdecimal() else 0
 
 
 def overridable(

@@ -104,7 +104,7 @@ class Resize:
             raise held_by
         view.refuse(*change.doubts())
         step = change.begin()
-        return step.updated(notes=(*notes, *step.notes), held_by=self.precondition(view) or held_by)
+        return step.updated(notes=(*notes, *step.notes), held_by=held_by or self.precondition(view))
 
     def _require_changeable_kind(self, view: View) -> None:
         kind, name = self.request.kind_in(view.kinds), self.request.workload.kind

@@ -13,7 +13,7 @@ from models.kube.disruption import USE_PATCH
 from models.kube.gitops import managed_by
 from models.kube.harm import harm_to_pod
 from models.kube.lifecycle import has_seen_spec
-from models.kube.objects import condition, is_ready, is_terminating, labels_of, pod_name, time_at
+from models.kube.objects import condition, has_ended, is_ready, is_terminating, labels_of, pod_name, time_at
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, applies, is_applied, revert, summary
 from models.resize.journal import Action, Rollout, UndoStep, Work, template_edits
@@ -89,10 +89,8 @@ class RolloutWatch:
             tool = managed_by(workload.document) or "Something"
             why = Refusal(Code.REVERTED_BY_OTHERS, f"{tool} reverted the change as it rolled out.", USE_PATCH)
             return self._end(Phase.FAILED, "", why, self._event("Reverted", why.cause))
-        if self._has_new_code():
-            return self._end(
-                Phase.DONE, "Someone has given it another image since, so it is no longer watched."
-            )
+        if step := self._without_others_edits():
+            return step
         complete, problem = self._is_complete(), self._problem()
         settled_at = self._last_progress + (timedelta() if self.goes_back else workload.view.options.settle)
         if not problem and complete and (now >= min(settled_at, self.deadline) or not self.pods):
@@ -104,6 +102,19 @@ class RolloutWatch:
         if problem:
             return self._failure(problem) if self.goes_back else self._roll_back(problem)
         return self._waiting("its new pods to stay healthy" if complete else self._awaited())
+
+    def _without_others_edits(self) -> Step | None:
+        """Watches only the values that are still ours, where someone has set others in the meantime."""
+        kind, document, edits = self.workload.kind, self.workload.document, self.rollout.edits
+        theirs = {edit.group for edit in edits if not is_applied(kind, document, edit)}
+        if self.rollout.in_place or not theirs:
+            return None
+        changed = ", ".join(dict.fromkeys(edit.resource for edit in edits if edit.group in theirs))
+        cause = f"Someone has set its {changed} in the meantime, and that stays."
+        if not (ours := tuple(edit for edit in edits if edit.group not in theirs)):
+            return self._end(Phase.CANCELLED, "", Refusal(Code.CONFLICT, cause))
+        step = replace(self, rollout=self.rollout.model_copy(update={"edits": ours})).next_step()
+        return step.updated(notes=(*step.notes, cause))
 
     @cached_property
     def _last_progress(self) -> datetime:
@@ -134,6 +145,7 @@ class RolloutWatch:
         return self._has_edits(pod, exactly=True) or (bool(known) and _revision(pod) not in known)
 
     def _has_new_code(self) -> bool:
+        """Tells whether its owner has put another image in the template since the change."""
         edited = {(edit.role, edit.container) for edit in self.rollout.edits}
         return any(
             container.spec["image"] not in self.rollout.images[container.name]
@@ -173,9 +185,11 @@ class RolloutWatch:
             if not self._has_edits(pod, exactly=False):
                 cause = f"Pod {pod_name(pod)} does not have the sizes that were set: something rewrites them."
                 return Refusal(Code.WRONG_SIZE, cause, "Look for an operator or a webhook that sets them.")
-            if not self.goes_back and (other := self._other_image(pod)):
+            if not (self.goes_back or self._has_new_code()) and (other := self._other_image(pod)):
                 cause = f"Pod {pod_name(pod)} came back with another image, {other}."
                 return Refusal(Code.WRONG_IMAGE, cause, "State its image in its manifest.")
+        if not self.goes_back and self._is_locked_out():
+            return Refusal(Code.NOT_ADMITTED, f"It was left with no pod, waiting for {self._awaited()}.")
         progress = condition(workload.document, "Progressing")
         given_up = progress.get("reason") == "ProgressDeadlineExceeded" and has_seen_spec(workload.document)
         if given_up and (time_at(progress, "lastUpdateTime") or self.work.since) > self.work.since:
@@ -183,6 +197,18 @@ class RolloutWatch:
                 Code.TIMED_OUT, f"It timed out at its own deadline, waiting for {self._awaited()}."
             )
         return None
+
+    def _is_locked_out(self) -> bool:
+        """Tells whether its old pods are gone, and something such as a policy keeps refusing the new ones."""
+        workload, denial = self.workload, condition(self.workload.document, "ReplicaFailure")
+        since = time_at(denial, "lastTransitionTime")
+        lasts = denial.get("status") == "True" and since is not None and workload.view.now >= since + LINGER
+        # A quota refuses a pod that is made while its predecessor terminates, and then relents.
+        may_relent = (
+            workload.spec("strategy", "type") != "Recreate"
+            and workload.view.core("resourcequotas", workload.namespace) != ()
+        )
+        return lasts and not may_relent and all(map(has_ended, workload.all_pods))
 
     def _other_image(self, pod: Json) -> str | None:
         for container in self.workload.view.kinds["Pod"].containers(pod):
@@ -281,7 +307,8 @@ class RolloutWatch:
             return self._end(Phase.REVERTED, message, why, self._event("RolledBack", why.cause))
         if self.work.action == "undo":
             return self._end(Phase.DONE, "Undone: its pods are ready." if self.pods else "Undone.")
-        message = "Its new pods are ready." if self.pods else "It has no pod now."
+        ready = "Its pods have the new sizes." if self.rollout.in_place else "Its new pods are ready."
+        message = ready if self.pods else "It has no pod now."
         return self._end(Phase.DONE, message, None, *announcement(self.workload, self.workload.journal.steps))
 
     def _why_rolled_back(self) -> Refusal:

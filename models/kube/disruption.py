@@ -10,6 +10,7 @@ from datetime import date
 from typing import Literal
 
 from models.kube.gitops import managed_by
+from models.kube.harm import harm_in_state
 from models.kube.kinds import Kind
 from models.kube.lifecycle import has_seen_spec
 from models.kube.nodes import Node
@@ -124,7 +125,11 @@ class Situation:
             for mark, lifted in _MARKS.items():
                 if mark in annotations and str(annotations[mark]).lower() != lifted:
                     cause = f"Its owner asks for its pods to be left alone, with the annotation {mark}."
-                    yield _ANY_PODS, Refusal(Code.DO_NOT_DISRUPT, cause, "Remove the annotation first.")
+                    # Where every container has crashed, a new size interrupts nothing.
+                    guarded: Sequence[Disruption] = (
+                        ("evict", "stop") if all(map(_has_crashed, running)) else _ANY_PODS
+                    )
+                    yield guarded, Refusal(Code.DO_NOT_DISRUPT, cause, "Remove the annotation first.")
                     return
 
     def _comebacks(self) -> Iterator[_Protection]:
@@ -188,6 +193,11 @@ class Situation:
                     "Ask its owner to add a replica, or to loosen that PodDisruptionBudget.",
                     clears_soon=not never and (healthy < expected or not has_seen_spec(budget)),
                 )
+
+
+def _has_crashed(pod: Json) -> bool:
+    statuses = dig(pod, "status", "containerStatuses")
+    return bool(statuses) and all(harm_in_state(status.get("state")) for status in statuses)
 
 
 def is_notebook(pod: Json) -> bool:

@@ -11,6 +11,7 @@ from datetime import datetime
 
 from collectors.kube.client import ApiError
 from models.actions.budget import Budget
+from models.actions.foresight import Foresight
 from models.actions.plans.nodes import STAYS_CORDONED
 from models.actions.steps import Phase, Remember, Start, Step, Subject, Task
 from models.actions.view import View
@@ -49,11 +50,14 @@ class Engine:
     results: dict[Subject, Step] = field(default_factory=dict)
     """The last step of each action, with the diff and notes of its first."""
     required: set[Subject] = field(default_factory=set)
+    _foresight: Foresight = field(init=False)
     _begun: Counter[Start] = field(default_factory=Counter)
 
     def settle(self, tasks: Iterable[Task]) -> None:
         """Repeats passes over the tasks until each has ended, or waits for something beyond this run."""
-        waiting = due = [_Progress(task) for task in tasks if not self._has_dealt_with(task.subject)]
+        tasks = [task for task in tasks if not self._has_dealt_with(task.subject)]
+        self._foresight = Foresight(tasks, self.view, self.results)
+        waiting = due = list(map(_Progress, tasks))
         pause, moved_at = _FIRST_PAUSE_SECONDS, self.clock.now()
         while due:
             moved = self._one_pass(due)
@@ -115,18 +119,10 @@ class Engine:
         ):
             return Step.refusing(step.subject, over, diff=step.diff if self.executor.dry_run else ())
         if self.executor.dry_run:
-            return self._as_proposed(step)
+            return self._foresight.proposed(step)
         if held_by := step.held_by or self.budget.over_budget(step, self.view):
             return step.held(held_by)
         return step
-
-    def _as_proposed(self, step: Step) -> Step:
-        """Shows a held step with what it would wait for, unless that is a quota which has its own lines."""
-        shows_quotas = any(subject.action == "quota" for subject in self.results)
-        if step.held_by and not (step.held_by.code == Code.OPEN_QUOTAS and shows_quotas):
-            note = f"It would wait for other steps. As things are now: {step.held_by.cause}"
-            step = step.updated(notes=(*step.notes, note))
-        return step.updated(held_by=None)
 
     def _act(self, step: Step) -> bool:
         moved = self.executor.take(step)

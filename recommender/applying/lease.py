@@ -78,6 +78,9 @@ class Lease:
         except ApiError as error:
             if error.status in (409, 422):  # another run has just taken it, or made it
                 return "which has just begun"
+            if error.status == 404:
+                cause = f"There is no namespace {self._namespace} to hold the Lease."
+                raise RightsizerError(cause, "Check --lease-namespace.") from error
             if error.status != 403:
                 raise
             _LOG.info("Going on without the Lease in %s, which this account may not hold.", self._namespace)

@@ -103,9 +103,8 @@ class Printer:
             self._say(line)
         counted = (step for step in steps if _is_unasked(step) or not _is_routine(step))
         totals = ", ".join(f"{count} {word}" for word, count in Counter(map(self._word, counted)).items())
-        self._say(
-            f"{'Dry run; nothing was changed' if self._dry_run else 'Result'}: {totals or 'no change'}."
-        )
+        heading = "Dry run; nothing was changed" if self._dry_run and totals else "Result"
+        self._say(f"{heading}: {totals or 'no change'}.")
         hints = (step.reason.fix for step in steps if step.reason and _is_unasked(step))
         if not last_lines and (hint := next(hints, None)):
             self._say(hint)
@@ -204,6 +203,8 @@ def _is_routine(step: Step) -> bool:
     action, code = step.subject.action, step.reason.code if step.reason else None
     if step.phase == Phase.UNCHANGED:
         return action in ("layouts", "quota")
+    if action == "layouts" and step.held_by:  # no node can begin, and each says why
+        return True
     needs_no_stop = action == "stop-idle" and code in (Code.GONE, Code.NOT_RUNNING)
     return step.phase == Phase.REFUSED and (needs_no_stop or _is_unasked(step))
 

@@ -8,7 +8,7 @@ import copy
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import yaml
@@ -241,7 +241,7 @@ class InstallLayouts:
             if tool == "Helm"
             else [],
             checks=[*drain.writes, *drain.checks],
-            held_by=drain.held_by and replace(drain.held_by, code=Code.NOTHING_TO_DO),
+            held_by=drain.held_by,
         )
 
 

@@ -77,7 +77,7 @@ class RepartitionNode:
             view.refuse(*failure.back_off(view.now))
         if drain.to_evict:
             view.refuse(_repeated_failure(view))
-        held_by = self.open_quotas(view) or _moves_under_way(view) or drain.held_by
+        held_by = _moves_under_way(view) or drain.held_by or self.open_quotas(view)
         if not drain.batch:
             return live.begin_drain("repartition", goal, drain).updated(held_by=held_by)
         waits_for = describe_batch(drain.batch)

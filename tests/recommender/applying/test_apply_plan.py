@@ -54,6 +54,7 @@ def test_a_dry_run_shows_each_step_and_writes_nothing(site, busy):
 @on_servers
 def test_moves_empty_the_next_node_and_undo_puts_everything_back(site, chain):
     plan, mover = chain
+    assert {ok(site.apply(plan)).states[name] for name in "ab"} == {"proposed"}
     ok(site.apply(plan, "--yes"))
     assert site.manager.made == [("a", LAYOUT), ("b", LAYOUT)]
     assert site.nodes() == {"a": (LAYOUT, False), "b": (LAYOUT, False)}
@@ -61,7 +62,7 @@ def test_moves_empty_the_next_node_and_undo_puts_everything_back(site, chain):
     assert (site.rig.where("mover"), site.evictions()) == (["a"], [])
     written = len(site.rig.writes)
     assert set(ok(site.apply(plan, "--yes")).states.values()) == {"nothing-to-do"}
-    assert "-   ConfigMap gpu-operator/" in ok(site.undo()).stdout
+    assert set(ok(site.undo()).states.values()) == {"proposed"}
     assert len(site.rig.writes) == written
     ok(site.undo("--yes"))
     assert site.state() == site.before
@@ -183,6 +184,7 @@ def test_a_node_is_skipped_rather_than_harm_a_pod(site, options, other_node, cod
     site.rig.service(gpu=WHOLE, **options)
     site.rig.node("b", **{"gpus": 1} | other_node)
     site.start()
+    assert ok(site.apply(site.plan(["a"]))).states["a"] == code
     fails(site.apply(site.plan(["a"]), "--yes"), code)
     assert not site.rig.writes
 

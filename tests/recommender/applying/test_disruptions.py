@@ -206,3 +206,16 @@ def test_a_plan_counts_exactly_the_stops_that_reclaim_makes(rig, options, other,
     assert [f"({code})" in each.message for each in plan.findings if each.code == "idle-kept"] == (
         [True] if code else []
     )
+
+
+@pytest.mark.parametrize(
+    ("fate", "state"), [(kubelet.UNREADY, "do-not-disrupt"), (kubelet.OOM_KILLED, "done")]
+)
+def test_a_mark_does_not_keep_undo_from_rescuing_pods_that_have_all_crashed(rig, fate, state):
+    rig.node()
+    web = rig.service()
+    ok(rig.apply(rig.report(web), "web", "--yes"))
+    rig.api.patch(web, {"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}})
+    rig.doom(fate)
+    rig.api.play()
+    assert rig.undo("web", "--yes").states == {"web": state}

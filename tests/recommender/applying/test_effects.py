@@ -7,7 +7,7 @@ import pytest
 from models.errors import RightsizerError
 from models.quantities import GIB
 from recommender.applying.writer import Writer
-from tests.recommender.applying.rig import OPT_IN, SLICE, WHOLE, fails, ok, on_servers, shrunk
+from tests.recommender.applying.rig import OPT_IN, SLICE, STOPS_FIRST, WHOLE, fails, ok, on_servers, shrunk
 from tests.recommender.applying.simulated import Refused
 from tests.scenarios import manifests
 from tests.servers import kubelet
@@ -168,15 +168,70 @@ def test_the_next_run_sees_through_what_no_wait_left_unless_that_is_long_ago(rig
     assert rig.has_spec_of(web) != kept
 
 
-def test_a_new_image_from_its_owner_is_not_blamed_on_the_size(rig):
+@pytest.mark.parametrize(("fate", "state"), [(kubelet.READY, "done"), (kubelet.UNREADY, "timed-out")])
+def test_with_a_new_image_from_its_owner_the_size_must_still_be_seen_to_run(rig, fate, state):
     rig.node()
     web = rig.service()
     report = rig.report(web)
     ok(rig.apply(report, "web", "--yes", "--no-wait"))
-    rig.api.patch(web, [{"op": "replace", "path": IMAGE, "value": "broken"}])
-    rig.doom(kubelet.CRASH_LOOPING)
-    ok(rig.apply(report, "web", "--yes"))
-    assert rig.resources(web)["requests"]["cpu"] == "500m" and rig.journal(web).work is None
+    rig.api.patch(web, [{"op": "replace", "path": IMAGE, "value": "theirs"}])
+    rig.doom(fate)
+    assert rig.apply(report, "web", "--yes").states == {"web": state}
+    (pod,) = rig.pods()
+    assert pod["spec"]["containers"][0]["image"] == "theirs" and shrunk(pod) == (state == "done")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "state"), [({"memory": "6Gi"}, "done"), ({"memory": "6Gi", "cpu": "3"}, "conflict")]
+)
+def test_a_size_that_its_owner_sets_during_the_rollout_stays_and_is_no_failure(rig, theirs, state):
+    rig.node()
+    web = rig.service()
+    resources = {"requests": {"cpu": "500m"} | theirs, "limits": {"memory": "6Gi"}}
+    edit = [{"op": "replace", "path": IMAGE.replace("image", "resources"), "value": resources}]
+    rig.before_write = lambda _, path: path.endswith("/events") and rig.api.patch(web, edit)
+    assert rig.apply(rig.report(web), "web", "--yes").states == {"web": state}
+    assert rig.resources(web) == resources and not (rig.journal(web).failures or rig.journal(web).work)
+
+
+@on_servers
+def test_a_service_that_a_policy_leaves_with_no_pod_is_rolled_back_long_before_its_deadline(rig):
+    rig.node()
+    web = rig.service(spec=STOPS_FIRST)
+    rule = {"limits": [{"type": "Container", "min": {"cpu": "1"}}]}
+    report = rig.report(web)
+    rig.before_write = lambda *_: (
+        rig.api.list("LimitRange", rig.namespace) or rig.custom("LimitRange", "late", rule)
+    )
+    ok(rig.apply(report, "web", "--yes", "--no-wait"))
+    rig.api.wait_for(lambda: "ReplicaFailure" in str(rig.api.get(web)["status"]))
+    rig.clock.skip(15)
+    fails(rig.apply(report, "web", "--yes"), "not-admitted")
+    assert rig.has_spec_of(web) and rig.steady(web)
+
+
+def test_the_pods_that_a_partition_leaves_out_are_named(rig):
+    rig.node()
+    spec = {"updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"partition": 2}}}
+    web = rig.service(maker=manifests.statefulset, replicas=3, spec=spec)
+    assert "keeps 2 pods" in ok(rig.apply(rig.report(web), "web")).outcomes["web"]["notes"][0]
+
+
+@on_servers
+def test_what_its_owner_has_rolled_back_is_applied_again_only_by_name(rig):
+    rig.node()
+    web = rig.service(annotations=OPT_IN)
+    ok(rig.apply(rig.report(web), "--yes"))
+    ok(rig.undo("web", "--yes"))
+    assert ok(rig.apply(rig.report(web), "--yes")).states == {"web": "done"}
+    rollout_undo = [
+        {"op": "replace", "path": "/spec/template", "value": web["spec"]["template"]},
+        {"op": "remove", "path": "/metadata/annotations/gpu-rightsizer~1undo"},
+    ]
+    rig.api.patch(web, rollout_undo)
+    rig.api.wait_for(lambda: rig.steady(web))
+    assert ok(rig.apply(rig.report(web), "--yes")).states == {"web": "reverted-by-others"}
+    assert ok(rig.apply(rig.report(web), "web", "--yes")).states == {"web": "done"}
 
 
 @pytest.mark.parametrize(
