@@ -125,6 +125,12 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - list
+- apiGroups:
   - kueue.x-k8s.io
   resources:
   - localqueues

@@ -1,5 +1,7 @@
 """What the chart does only when asked: the applier, the MIG account and the extra views."""
 
+import pytest
+
 from models.backtest.results import Backtest
 from models.plan import Plan
 from models.report import Report
@@ -7,9 +9,10 @@ from models.reporting.diagnosis import Diagnosis
 from recommender.store.documents import DocumentStore
 from tests.deploy.conftest import TEAMS
 from tests.deploy.gateway import rights_in
-from tests.deploy.helm import RULES, template_of
+from tests.deploy.helm import NAME, RULES, template_of
 from tests.deploy.releases import rights_of
 from tests.servers import nodes
+from tests.servers.api_client import ApiError
 from tests.servers.kubelet import Kubelet
 from tests.servers.mig_manager import MigManager, install_operator
 
@@ -50,10 +53,12 @@ def test_only_the_mig_account_can_apply_a_plan_and_undo_it(release, telemetry_ur
         assert undone.process.returncode == 0, undone.log
     assert all("nvidia.com/gpu" in resources_of(api, team)["limits"] for team in TEAMS)
     assert release.gateway.refused == set()
-    unused = rights_in(RULES["room"] + RULES["layouts"] + RULES["operator"]) - release.gateway.used
+    granted = rights_in(rule for name in ("room", "layouts", "operator") for rule in RULES[name])
     # No pod here has a volume, and there is no quota to patch.
-    unneeded = {"persistentvolumes", "persistentvolumeclaims", "resourcequotas", "clusterqueues"}
-    assert {right.resource for right in unused} <= unneeded
+    unneeded = {"persistentvolumes", "resourcequotas", "clusterqueues"}
+    assert {right.resource for right in granted - release.gateway.used} <= unneeded
+    listed = {right for right in rights_in(RULES["budget"]) if right.verb == "list"}
+    assert listed <= release.gateway.used
 
 
 def test_the_applier_changes_nothing_until_confirmed_and_only_in_scope(release, telemetry_url):
@@ -75,4 +80,37 @@ def test_the_applier_changes_nothing_until_confirmed_and_only_in_scope(release, 
         undone = release.run_as("-applier", "undo", "-n", team, f"{team}-web", "--yes", "--no-wait")
     assert undone.process.returncode == 0, undone.log
     assert resources_of(api, team) == before
-    assert rights_of(release.account("-applier"), other) == rights_in(RULES["readCluster"] + RULES["room"])
+    elsewhere = RULES["readCluster"] + RULES["room"] + RULES["budget"]
+    assert rights_of(release.account("-applier"), other) == rights_in(elsewhere)
+
+
+def test_the_applier_may_hold_its_own_lease_and_no_other(release, telemetry_url):
+    release.install(prometheus={"url": telemetry_url}, applier={"enabled": True}, leaseNamespace="default")
+    where = ("-n", TEAMS[0], "--lease-namespace=default")
+    undone = release.run_as("-applier", "undo", *where, f"Deployment/{TEAMS[0]}-web", "--yes")
+    assert release.gateway.refused == set(), undone.log
+    leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+    lease = release.api.get(f"{leases}/{NAME}")
+    assert "holderIdentity" not in lease["spec"]
+    other = lease | {"metadata": {"name": "another"}}
+    for method, path in (("PUT", f"{leases}/another"), ("POST", leases)):
+        with pytest.raises(ApiError, match="forbidden"):
+            release.account("-applier").request(method, path, other)
+
+
+def test_a_namespace_only_applier_changes_its_workload_under_a_lease_of_its_own(release, telemetry_url):
+    api, team = release.api, TEAMS[1]
+    before = resources_of(api, team)
+    api.create(nodes.gpu_node("sliced-too", gpus=1, mig={"1g.5gb": 7}))
+    applier = {"enabled": True, "schedule": "0 0 29 2 *", "confirm": True}
+    narrow = {"rbac": {"clusterWide": False}, "namespaces": [team]}
+    release.install(prometheus={"url": telemetry_url}, applier=applier, **narrow)
+    assert rights_of(release.account("-applier"), "kube-system") == set()
+    with Kubelet(api, team):
+        release.run_job("-applier")
+        assert resources_of(api, team) != before
+        assert api.find(f"/apis/coordination.k8s.io/v1/namespaces/{release.namespace}/leases/{NAME}")
+        # By hand it asks for the Lease in kube-system, is refused, and goes on without.
+        undone = release.run_as("-applier", "undo", "-n", team, f"{team}-web", "--yes")
+    assert undone.process.returncode == 0, undone.log
+    assert resources_of(api, team) == before

@@ -3,11 +3,15 @@
 import time
 
 from models.kube.kinds import load_kinds
+from models.kube.objects import annotations_of
+from models.kube.opt_outs import STOP_AT_ANNOTATION
+from models.resize.journal import read_journal
 from tests.deploy.gateway import Right, rights_in
 from tests.deploy.helm import RULES
 from tests.scenarios import manifests
 from tests.scenarios.cluster import ONE_GPU, Scene
 from tests.scenarios.telemetry import Gpu
+from tests.servers.kubelet import Kubelet
 
 SERVERS = {"InferenceService", "LLMInferenceService", "LeaderWorkerSet", "RayService"}
 
@@ -34,15 +38,22 @@ def test_the_cronjob_warns_and_then_stops_once_confirmed(release, start_promethe
     scene.write()
     values = {"prometheus": {"url": scene.prometheus.url}, "namespaces": [scene.namespace]}
 
+    def marked():
+        return [each for each in (notebook, web) if STOP_AT_ANNOTATION in annotations_of(api.get(each))]
+
     release.install(**values, reclaim={"enabled": True})
-    assert "2 would be warned" in release.run_job("-reclaim")
+    release.run_job("-reclaim")
+    assert marked() == []
     release.install(**values, reclaim={"enabled": True, "confirm": True, "grace": "1s"})
-    assert "2 warned" in release.run_job("-reclaim")
-    assert "2 stopped" in release.run_job("-reclaim")
-    assert api.get(web)["spec"]["replicas"] == 0
+    release.run_job("-reclaim")
+    assert marked() == [notebook, web] and api.get(web)["spec"]["replicas"] == 1
+    # It only ends pods. One that ran would have no telemetry, and that gap would cancel the stop.
+    with Kubelet(api, scene.namespace, fate=lambda pod: None):
+        release.run_job("-reclaim")
+    assert api.get(web)["spec"]["replicas"] == 0 and api.list("Pod", scene.namespace) == []
+    assert [read_journal(api.get(each)).work for each in (notebook, web)] == [None, None]
     assert "kubeflow-resource-stopped" in api.get(notebook)["metadata"]["annotations"]
     assert {"StopScheduled", "StoppedIdle"} <= {
         event["reason"] for event in api.list("Event", scene.namespace)
     }
-    # The report asks for quotas across the cluster, and does without them.
     assert not release.gateway.refused

@@ -50,13 +50,40 @@ def test_every_built_in_kind_may_be_listed():
     assert lists <= rights_in(RULES["read"])
 
 
-def test_the_writing_rights_are_those_in_the_appliers_manual():
-    page = "".join(
-        (DEPLOY.parent / "docs" / name).read_text() for name in ("applying.md", "repartitioning.md")
-    )
-    blocks = re.findall(r"```yaml\n(# (?:Cluster)?Role.*?)```", page, re.DOTALL)
-    charted = [RULES[name] for name in ("workloads", "room", "layouts", "operator")]
-    assert [rights_in(yaml.safe_load(block)) for block in blocks] == [rights_in(each) for each in charted]
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [
+        ("workloads", "Role: workloads"),
+        ("room", "ClusterRole: room"),
+        ("layouts", "ClusterRole: layouts"),
+        ("operator", "Role: in the GPU operator's namespace"),
+        ("lease", "Role: in the Lease's namespace"),
+        ("budget", "ClusterRole: budget"),
+    ],
+)
+def test_the_rights_for_changes_are_those_in_the_docs(name, title):
+    pages = "".join(page.read_text() for page in (DEPLOY.parent / "docs").glob("*.md"))
+    (block,) = re.findall(rf"```yaml\n# {title}\n(.*?)```", pages, re.DOTALL)
+    assert yaml.safe_load(block) == RULES[name]
+
+
+@pytest.mark.parametrize(
+    ("values", "namespace"),
+    [
+        ({}, "kube-system"),
+        ({"rbac": {"clusterWide": False}}, "tools"),
+        ({"leaseNamespace": "007"}, "007"),
+    ],
+)
+def test_each_cronjob_that_acts_is_told_where_it_may_hold_the_lease(values, namespace):
+    applier = {"enabled": True, "schedule": "@daily", "undoRegressed": True}
+    objects = render(applier=applier, reclaim={"enabled": True}, **values)
+    roles = [each for each in objects if each.get("rules") == RULES["lease"]]
+    assert [(role["kind"], role["metadata"]["namespace"]) for role in roles] == [("Role", namespace)] * 2
+    pods = [template_of(pick(objects, "CronJob", suffix))["spec"] for suffix in ("-applier", "-reclaim")]
+    commands = [each["args"] for pod in pods for each in (*pod["initContainers"], *pod["containers"])]
+    told = [args[0] for args in commands if f"--lease-namespace={namespace}" in args]
+    assert told == ["undo", "apply", "reclaim"]
 
 
 def test_the_applier_cannot_change_nodes_and_mig_is_its_own_opt_in():
@@ -68,7 +95,8 @@ def test_the_applier_cannot_change_nodes_and_mig_is_its_own_opt_in():
 
 
 def test_a_namespace_only_install_has_nothing_cluster_scoped():
-    objects = render(rbac={"clusterWide": False}, applier={"enabled": True}, dashboard=LOGIN)
+    acting = {"applier": {"enabled": True}, "reclaim": {"enabled": True}}
+    objects = render(rbac={"clusterWide": False}, dashboard=LOGIN, **acting)
     assert {each["metadata"].get("namespace") for each in objects} == {"tools"}
 
 
@@ -156,6 +184,7 @@ def test_any_release_name_gives_valid_names(release):
         ({"store": {"retention": "14d"}}, "no less than the window of 15d"),
         ({"store": {"retention": "1w6.5d"}, "window": "2w"}, "store.retention is 1w6.5d"),
         ({"store": {"retention": "6m"}, "window": "5m"}, "at least 1d"),
+        ({"leaseNamespace": "a/b"}, "leaseNamespace"),
         ({"shards": 2}, "ReadWriteMany"),
         ({"shards": 2, "serve": {"enabled": True}}, "shards are for the CronJob"),
         ({"serve": {"alerts": {"enabled": True}}}, "serve.enabled=true"),

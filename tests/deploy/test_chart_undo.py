@@ -4,13 +4,15 @@ import pytest
 
 from tests.deploy.helm import pick, render
 
+UNDO = ["undo", "--regressed=/tmp/report.json", "--lease-namespace=kube-system"]
+
 
 @pytest.mark.parametrize(
     ("values", "undos"),
     [
         ({"confirm": True}, []),
-        ({"undoRegressed": True}, [["undo", "--regressed=/tmp/report.json"]]),
-        ({"undoRegressed": True, "confirm": True}, [["undo", "--regressed=/tmp/report.json", "--yes"]]),
+        ({"undoRegressed": True}, [UNDO]),
+        ({"undoRegressed": True, "confirm": True}, [[*UNDO, "--yes"]]),
     ],
 )
 def test_the_undo_comes_between_the_report_and_apply(values, undos):

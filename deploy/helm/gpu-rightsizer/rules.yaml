@@ -10,6 +10,7 @@ read:
   - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
   - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
   - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [list]}
   - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs, jaxjobs, xgboostjobs, paddlejobs, mxjobs], verbs: [list]}
@@ -78,7 +79,7 @@ stop:
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 
-# The four below are those of docs/applying.md.
+# The rest are printed in docs/applying.md, docs/repartitioning.md and docs/engine.md.
 workloads:
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, list, patch]}
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get, list, patch]}
@@ -89,11 +90,12 @@ workloads:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims], verbs: [get]}
   - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
   - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
   - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
   - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
   # Only for --accept scale-to-zero, and to undo it:
   - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [get, patch]}
@@ -103,10 +105,10 @@ workloads:
   - {apiGroups: [""], resources: [pods/resize, pods], verbs: [patch]}
 room:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
 layouts:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [get, list, patch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, localqueues, resourceflavors], verbs: [list]}
   # Only for --patch-quotas, and to undo it:
@@ -114,3 +116,17 @@ layouts:
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [get, patch]}
 operator:
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
+# Whoever changes anything, across the cluster: the budget counts the changes that other runs have under way.
+budget:
+  - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, list]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks, pytorchjobs, tfjobs, mpijobs, jaxjobs, xgboostjobs, paddlejobs, mxjobs], verbs: [get, list]}
+  - {apiGroups: [workload.codeflare.dev], resources: [appwrappers], verbs: [get, list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get, list]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, list]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get, list]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices, llminferenceservices], verbs: [get, list]}
+# Whoever changes anything, in leaseNamespace. The Lease is created with PUT, so the name limits `create` too.
+lease:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-rightsizer], verbs: [get, create, update]}

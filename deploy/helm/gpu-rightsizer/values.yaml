@@ -109,6 +109,10 @@ rbac:
   existingClusterRole: ""  # Such as view: bound in place of the chart's own reading role.
   extraRules: []  # For kinds that `config` adds.
 
+# Of the Lease that keeps the runs of applier, reclaim and mig apart. If empty: kube-system, or without
+# rbac.clusterWide the release's own. For any but kube-system, give --lease-namespace to commands run by hand.
+leaseNamespace: ""
+
 # An account that may change workloads.
 applier:
   enabled: false

@@ -96,6 +96,7 @@ rules:
   - ''
   resources:
   - namespaces
+  - persistentvolumeclaims
   verbs:
   - get
 - apiGroups:
@@ -121,6 +122,12 @@ rules:
   - keda.sh
   resources:
   - scaledobjects
+  verbs:
+  - list
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
   verbs:
   - list
 - apiGroups:
@@ -166,6 +173,98 @@ rules:
   - pods
   verbs:
   - list
+- apiGroups:
+  - ''
+  resources:
+  - persistentvolumes
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:budget
+rules:
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  - statefulsets
+  - daemonsets
+  - replicasets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - kubeflow.org
+  resources:
+  - notebooks
+  - pytorchjobs
+  - tfjobs
+  - mpijobs
+  - jaxjobs
+  - xgboostjobs
+  - paddlejobs
+  - mxjobs
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - workload.codeflare.dev
+  resources:
+  - appwrappers
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - jobset.x-k8s.io
+  resources:
+  - jobsets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - leaderworkerset.x-k8s.io
+  resources:
+  - leaderworkersets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ray.io
+  resources:
+  - rayclusters
+  - rayjobs
+  - rayservices
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - serving.kserve.io
+  resources:
+  - inferenceservices
+  - llminferenceservices
+  verbs:
+  - get
+  - list
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -196,6 +295,62 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: gpu-rightsizer:gpu-rightsizer-applier:room
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-applier
+  namespace: gpu-rightsizer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:budget
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-rightsizer:gpu-rightsizer-applier:budget
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-applier
+  namespace: gpu-rightsizer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:lease
+  namespace: kube-system
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - gpu-rightsizer
+  resources:
+  - leases
+  verbs:
+  - get
+  - create
+  - update
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: applier
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-applier:lease
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpu-rightsizer:gpu-rightsizer-applier:lease
 subjects:
 - kind: ServiceAccount
   name: gpu-rightsizer-applier

@@ -96,6 +96,7 @@ rules:
   - ''
   resources:
   - namespaces
+  - persistentvolumeclaims
   verbs:
   - get
 - apiGroups:
@@ -121,6 +122,12 @@ rules:
   - keda.sh
   resources:
   - scaledobjects
+  verbs:
+  - list
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
   verbs:
   - list
 - apiGroups:
@@ -159,6 +166,12 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - persistentvolumes
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
   - nodes
   verbs:
   - get
@@ -171,13 +184,6 @@ rules:
   - events
   verbs:
   - create
-- apiGroups:
-  - ''
-  resources:
-  - persistentvolumeclaims
-  - persistentvolumes
-  verbs:
-  - get
 - apiGroups:
   - nvidia.com
   resources:
@@ -210,6 +216,92 @@ rules:
   - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:budget
+rules:
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  - statefulsets
+  - daemonsets
+  - replicasets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - kubeflow.org
+  resources:
+  - notebooks
+  - pytorchjobs
+  - tfjobs
+  - mpijobs
+  - jaxjobs
+  - xgboostjobs
+  - paddlejobs
+  - mxjobs
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - workload.codeflare.dev
+  resources:
+  - appwrappers
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - trainer.kubeflow.org
+  resources:
+  - trainjobs
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - jobset.x-k8s.io
+  resources:
+  - jobsets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - leaderworkerset.x-k8s.io
+  resources:
+  - leaderworkersets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ray.io
+  resources:
+  - rayclusters
+  - rayjobs
+  - rayservices
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - serving.kserve.io
+  resources:
+  - inferenceservices
+  - llminferenceservices
+  verbs:
+  - get
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   labels:
@@ -221,6 +313,23 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: gpu-rightsizer:gpu-rightsizer-mig:layouts
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-mig
+  namespace: gpu-rightsizer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:budget
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-rightsizer:gpu-rightsizer-mig:budget
 subjects:
 - kind: ServiceAccount
   name: gpu-rightsizer-mig
@@ -247,6 +356,27 @@ rules:
   - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:lease
+  namespace: kube-system
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - gpu-rightsizer
+  resources:
+  - leases
+  verbs:
+  - get
+  - create
+  - update
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   labels:
@@ -259,6 +389,24 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: gpu-rightsizer:gpu-rightsizer-mig:operator
+subjects:
+- kind: ServiceAccount
+  name: gpu-rightsizer-mig
+  namespace: gpu-rightsizer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: mig
+    app.kubernetes.io/instance: gpu-rightsizer
+    app.kubernetes.io/name: gpu-rightsizer
+  name: gpu-rightsizer:gpu-rightsizer-mig:lease
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpu-rightsizer:gpu-rightsizer-mig:lease
 subjects:
 - kind: ServiceAccount
   name: gpu-rightsizer-mig

@@ -26,6 +26,11 @@ labels:
 {{- .Values.namespaces | default (ternary list (list .Release.Namespace) .Values.rbac.clusterWide) | toJson -}}
 {{- end -}}
 
+{{/* Where the Lease is. A tenant has no rights in kube-system, so its runs share one of their own. */}}
+{{- define "rightsizer.leaseNamespace" -}}
+{{- .Values.leaseNamespace | default (ternary "kube-system" .Release.Namespace .Values.rbac.clusterWide) -}}
+{{- end -}}
+
 {{/* A list of arguments that reach the program as they are: the kubelet would expand $(NAME). */}}
 {{- define "rightsizer.literal" -}}
 {{- range . }}

@@ -6,7 +6,7 @@ metadata:
   {{- include "rightsizer.metadata" (list $ "applier") | nindent 2 }}
 spec:
   {{- include "rightsizer.scheduled" (list $ .schedule) | nindent 2 }}
-      # A change that was rolled back is not tried again.
+      # The next run finishes what this one leaves open. A retry would only begin more changes.
       backoffLimit: 0
       template:
         {{- include "rightsizer.pod" (list $ "applier" "-applier") | nindent 8 }}
@@ -17,13 +17,26 @@ spec:
             {{- if .undoRegressed }}
             - name: undo
               command: [recommend]
-              args: [undo, --regressed=/tmp/report.json{{ if .confirm }}, --yes{{ end }}]
+              args:
+                - undo
+                - --regressed=/tmp/report.json
+                - --lease-namespace={{ include "rightsizer.leaseNamespace" $ }}
+                {{- if .confirm }}
+                - --yes
+                {{- end }}
               {{- include "rightsizer.reportContainer" $ | nindent 14 }}
             {{- end }}
           containers:
             - name: apply
               command: [recommend]
-              args: [apply, --report=/tmp/report.json, --model={{ .model }}{{ if .confirm }}, --yes{{ end }}]
+              args:
+                - apply
+                - --report=/tmp/report.json
+                - --model={{ .model }}
+                - --lease-namespace={{ include "rightsizer.leaseNamespace" $ }}
+                {{- if .confirm }}
+                - --yes
+                {{- end }}
               {{- include "rightsizer.reportContainer" $ | nindent 14 }}
 {{- end }}
 {{- end }}

@@ -40,7 +40,18 @@
 {{- $grants = append $grants (dict "account" "mig" "purpose" "operator" "namespaces" (list .Values.mig.operatorNamespace) "rules" $rules.operator) }}
 {{- end }}
 
-{{- range $account, $wanted := dict "report" true "applier" .Values.applier.enabled "reclaim" .Values.reclaim.enabled "mig" .Values.mig.enabled }}
+{{- /* Whoever changes anything. */}}
+{{- $acting := dict "applier" .Values.applier.enabled "reclaim" .Values.reclaim.enabled "mig" .Values.mig.enabled }}
+{{- range $account, $wanted := $acting }}
+{{- if $wanted }}
+{{- $grants = append $grants (dict "account" $account "purpose" "lease" "namespaces" (list (include "rightsizer.leaseNamespace" $)) "rules" $rules.lease) }}
+{{- if $rbac.clusterWide }}
+{{- $grants = append $grants (dict "account" $account "purpose" "budget" "rules" $rules.budget) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- range $account, $wanted := merge (dict "report" true) $acting }}
 {{- if $wanted }}
 ---
 apiVersion: v1

@@ -6,7 +6,7 @@ metadata:
   {{- include "rightsizer.metadata" (list $ "reclaim") | nindent 2 }}
 spec:
   {{- include "rightsizer.scheduled" (list $ .schedule) | nindent 2 }}
-      # A retry would get a second allowance of changes.
+      # The next run finishes what this one leaves open. A retry would only begin more stops.
       backoffLimit: 0
       template:
         {{- include "rightsizer.pod" (list $ "reclaim" "-reclaim") | nindent 8 }}
@@ -22,6 +22,7 @@ spec:
                 - --report=/tmp/report.json
                 - --grace={{ .grace }}
                 - --max-changes={{ int64 .maxChanges }}
+                - --lease-namespace={{ include "rightsizer.leaseNamespace" $ }}
                 {{- if .allowGitops }}
                 - --allow-gitops
                 {{- end }}
