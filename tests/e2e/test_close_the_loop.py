@@ -9,7 +9,7 @@ import pytest
 
 from models.kube.kinds import load_kinds
 from tests.dashboards.clients import Dashboard
-from tests.recommender.applying.rig import OPT_IN, RECORD, ok
+from tests.recommender.applying.rig import OPT_IN, RECORD, Ran, ok
 from tests.scenarios import manifests
 from tests.scenarios.cluster import Entries, Scene, codes, message
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
@@ -115,9 +115,9 @@ def loop(prometheus, own_control_plane, module_recommend):
         made = Loop(scene, originals, folder / "advice.json", folder / "report.json", None, folder / "store")
         record_before(scene.telemetry, scene.namespace)
         made.advice.write_text(ok(module_recommend(*scene.arguments(), "-o", "json")).stdout)
-        flags = ("--max-age", "2d", "--settle", "0", "--yes", *made.access)
+        flags = ("--max-age", "2d", "--settle", "0", "--yes", "-o", "json", *made.access)
         applied = ok(module_recommend("apply", "--report", made.advice, *flags))
-        assert "4 changed" in applied.stdout, applied.stdout
+        assert Ran(*applied).states == dict.fromkeys(OWNERS, "done")
 
         scene.telemetry = Telemetry(end=end, hours=HOURS_AFTER, step=STEP)
         record_after(scene.telemetry, made.resources, scene.namespace)
@@ -204,14 +204,18 @@ def test_a_report_from_before_lists_what_was_applied_since(loop, recommend):
 
 def test_undo_takes_back_only_what_regressed_and_it_is_not_advised_again(loop, recommend):
     """It changes the cluster, so it comes last. The saved reports stay as they are."""
-    api, undo = loop.scene.api, ("undo", "--regressed", loop.report, *loop.access)
-    assert "3 would change" in ok(recommend(*undo)).stdout
-    assert "3 undone" in ok(recommend(*undo, "--yes")).stdout
+    api = loop.scene.api
+
+    def undo(*flags):
+        return Ran(*ok(recommend("undo", "--regressed", loop.report, "-o", "json", *loop.access, *flags)))
+
+    assert undo().states == dict.fromkeys(HARMED, "proposed")
+    assert undo("--yes").states == dict.fromkeys(HARMED, "done")
     for name, original in loop.originals.items():
         live = api.get(original)
         assert (live["spec"] == original["spec"]) == (name in HARMED)
         assert (RECORD in live["metadata"]["annotations"]) == (name == "good")
-    assert "3 refused" in ok(recommend(*undo, "--yes")).stdout
+    assert undo("--yes").states == dict.fromkeys(HARMED, "nothing-to-do")
 
     entries = loop.scene.report(recommend)
     for name in HARMED:

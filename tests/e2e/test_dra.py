@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from tests.recommender.applying.rig import Ran, ok
 from tests.scenarios import dra, manifests
 from tests.scenarios.cluster import Scene, codes, gpu_kept, message, profiles
 from tests.scenarios.telemetry import Gpu
@@ -161,11 +162,11 @@ def test_plan_counts_the_node_and_leaves_it_alone(report, module_recommend):
 
 
 def test_apply_leaves_a_new_template_to_patch_and_changes_the_rest(scene, report, module_recommend):
-    arguments = ("apply", "--report", "report.json", "--kubeconfig", scene.api.kubeconfig)
-    shown = module_recommend(*arguments, "web")
-    assert shown.code == 0 and "recommend patch" in shown.stdout and "requests.cpu" in shown.stdout
-    rehearsed = module_recommend(*arguments, "network")
-    assert rehearsed.code == 0 and "requests.cpu" in rehearsed.stdout, rehearsed.stderr
+    arguments = ("apply", "--report", "report.json", "--kubeconfig", scene.api.kubeconfig, "-o", "json")
+    result = Ran(*ok(module_recommend(*arguments, "web", "network")))
+    assert result.states == {"web": "proposed", "network": "proposed"}
+    assert all("requests.cpu" in " ".join(outcome["diff"]) for outcome in result.outcomes.values())
+    assert "recommend patch" in " ".join(result.outcomes["web"]["notes"])
 
 
 def test_the_patched_workload_is_scheduled_on_the_advised_slice(scene, report, module_recommend):

@@ -6,6 +6,7 @@ people who opt in and submit work. With `pytest -s` it prints each command and i
 
 import re
 import shlex
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,17 +14,23 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.recommender.applying.rig import Ran
 from tests.scenarios import manifests
 from tests.scenarios.busy_cluster import GPU_QUOTAS, WHOLE, BusyCluster
 from tests.servers import mig_manager
 from tests.servers.api_client import ApiError
 from tests.servers.kubelet import READY, SUCCEEDED, Kubelet
+from tests.servers.pollers import Poller
 
 GUIDE = Path(__file__).parents[2] / "docs" / "freeing-cards.md"
 AT_WORK = (
     *("finetune", "one-card-unused", "pretrain"),
     *("nb-busy-0", "nb-busy-1", "nb-light-0", "nb-light-1", "nb-light-2"),
 )
+IDLE = ("nb-idle-0", "nb-idle-1", "nb-idle-2", "ray")
+MOVED = ("chat-4b", "chat-8b", "classifier", "draft", "ranker", "summarizer")
+NODES = ("a100-3", "h100-2")
+QUOTAS_AND_POLICY = ("gpus", "batch", "cluster-policy")
 SWEEP = {"labelSelector": "kueue.x-k8s.io/queue-name"}
 HELM_VALUES = """\
 replicaCount: 2
@@ -37,29 +44,46 @@ resources:
 """
 
 
+class Operators(Poller):
+    """Plays the operators of Kubeflow, Ray and KServe all along, since a command waits to see them act."""
+
+    def __init__(self, cluster):
+        super().__init__(every_seconds=0.5)
+        self._cluster, self._one_at_a_time = cluster, threading.Lock()
+
+    def poll(self):
+        with self._one_at_a_time:
+            self._cluster.play_operators()
+
+
 class Story:
     """An operator's shell on the busy cluster, and the others who act on that cluster."""
 
-    def __init__(self, cluster, kubelet, recommend):
+    def __init__(self, cluster, kubelet, operators, recommend):
         self.cluster, self.api, self._kubelet, self._recommend = cluster, cluster.api, kubelet, recommend
-        self.commands, self.folder = [], recommend.cwd
+        self.commands, self.folder, self._operators = [], recommend.cwd, operators
 
     def run(self, line):
-        """Runs a command line, which may end in `> FILE`, and gives all that it showed. It must succeed."""
+        """Runs a command line, which may end in `> FILE`. It must succeed.
+
+        A command that acts gets `-o json` too, and then says on stderr what it otherwise says on stdout.
+        """
         command, _, file = line.partition(" > ")
+        words = shlex.split(command)[1:]
+        as_json = ("-o", "json") if words[0] in ("apply", "reclaim", "undo") else ()
         servers = {"KUBECONFIG": self.api.kubeconfig, "PROMETHEUS_URL": self.cluster.prometheus.url}
-        result = self._recommend(*shlex.split(command)[1:], env=servers)
+        result = Ran(*self._recommend(*words, *as_json, env=servers))
         if file:
             (self.folder / file).write_text(result.stdout)
-        shown = result.stderr + ("" if file else result.stdout)
+        shown = result.stderr + ("" if file or as_json else result.stdout)
         print(f"$ {line}\n{shown}")
         assert result.code == 0, shown
         self.commands.append(line)
-        return shown
+        return result
 
     def cards_in_use(self):
         """Once the operators have acted, and every pod that they and the controllers want is running."""
-        self.cluster.play_operators()
+        self._operators.poll()
         self.api.wait_for(self._is_settled, "every rollout to finish and every pod to run")
         cards = self.cluster.cards_in_use()
         print(f"# {cards} cards in use\n")
@@ -129,6 +153,10 @@ class Story:
         )
 
 
+def names_in(result, phase):
+    return {outcome["name"] for outcome in result.json["outcomes"] if outcome["phase"] == phase}
+
+
 def _owner_name(pod):
     return pod["metadata"]["ownerReferences"][0]["name"]
 
@@ -146,8 +174,9 @@ def story(own_control_plane, start_prometheus, recommend):
     mig_manager.install_operator(own_control_plane)
     with Kubelet(own_control_plane, every_seconds=0.3) as kubelet:
         cluster = BusyCluster(own_control_plane, start_prometheus())
-        with mig_manager.MigManager(own_control_plane, every_seconds=1) as manager:
-            yield Story(cluster, kubelet, recommend)
+        manager = mig_manager.MigManager(own_control_plane, every_seconds=1)
+        with manager, Operators(cluster) as operators:
+            yield Story(cluster, kubelet, operators, recommend)
     assert not manager.harms
 
 
@@ -166,8 +195,8 @@ def test_the_commands_of_the_guide_free_14_of_33_cards_and_undo_puts_them_back(s
     assert story.cards_in_use() == 25
     move_what_is_in_git_and_the_next_runs(story)
     assert story.cards_in_use() == 19
-    shown = story.run("recommend apply --plan plan.json --yes")
-    assert "Cards freed: 14 of" in shown and "Still to move: 3 of" in shown
+    shown = story.run("recommend apply --plan plan.json --yes").stderr
+    assert "Cards freed: 14 of" in shown and "Still to move: 3 of" in shown  # these have no JSON field
     assert story.work() == work
     require_closed_quotas(story)
 
@@ -183,9 +212,11 @@ def look_and_plan(story):
     story.run("recommend -A -o json > report.json")
     story.run("recommend -A -o summary")
     plan = "recommend plan --report report.json --accept stop-idle,lower-reservation,scale-to-zero"
-    assert "33 before" in story.run(plan)
-    story.run(f"{plan} -o json > plan.json")
-    assert "recommend reclaim" in story.run("recommend apply --plan plan.json --patch-quotas")
+    story.run(plan)
+    assert story.run(f"{plan} -o json > plan.json").json["gpus_before"] == 33
+    rehearsed = story.run("recommend apply --plan plan.json --patch-quotas")
+    assert (rehearsed.states["a100-3"], rehearsed.states["h100-2"]) == ("notebook", "proposed")
+    assert "recommend reclaim" in rehearsed.stderr
 
 
 def stop_what_is_idle(story):
@@ -193,26 +224,29 @@ def stop_what_is_idle(story):
         opt_in = {"metadata": {"annotations": {"gpu-rightsizer/stop-idle-after": "24h"}}}
         story.api.patch(f"/api/v1/namespaces/{namespace}", opt_in)
     reclaim = "recommend reclaim --report report.json --grace 1s --yes"
-    assert "4 warned" in story.run(reclaim)
+    assert names_in(story.run(reclaim), "announced") == {*IDLE}
     assert story.cards_in_use() == 33
     time.sleep(2)
-    assert "4 stopped" in story.run(reclaim)
+    assert names_in(story.run(reclaim), "done") == {*IDLE}
 
 
 def repartition_and_move(story):
-    shown = story.run("recommend apply --plan plan.json --patch-quotas --settle 0 --yes")
-    assert "Still to move: 5 of" in shown
+    applied = story.run("recommend apply --plan plan.json --patch-quotas --settle 0 --yes")
+    assert names_in(applied, "done") == {*MOVED, *NODES, *QUOTAS_AND_POLICY}
+    assert "Still to move: 5 of" in applied.stderr
     require_closed_quotas(story)
 
 
 def move_what_is_in_git_and_the_next_runs(story):
     story.run("recommend -A -o json > report.json")
-    shown = story.run("recommend patch --report report.json -f values.yaml -i --like embedder --at resources")
+    values = story.run(
+        "recommend patch --report report.json -f values.yaml -i --like embedder --at resources"
+    )
     story.sync_embedder((story.folder / "values.yaml").read_text())
-    shown += story.run("recommend patch --report report.json -f sweep.yaml -i --like sweep")
+    sweep = story.run("recommend patch --report report.json -f sweep.yaml -i --like sweep")
     story.let_sweep_end()
     story.run_next_of_sweep((story.folder / "sweep.yaml").read_text())
-    assert "cannot run today" not in shown
+    assert "cannot run today" not in values.stdout + values.stderr + sweep.stdout + sweep.stderr
 
 
 def require_closed_quotas(story):
@@ -232,8 +266,9 @@ def undo_everything(story, old_sweep):
     """What went through Git goes back through Git, first, so that the slices are empty."""
     story.sync_embedder(HELM_VALUES)
     story.let_sweep_end()
-    story.run("recommend undo --plan --yes")
-    story.run("recommend undo -n notebooks nb-idle-0 nb-idle-1 nb-idle-2 --yes")
-    story.run("recommend undo -n research ray --yes")
+    assert names_in(story.run("recommend undo --plan --yes"), "done") == {*MOVED, *NODES, *QUOTAS_AND_POLICY}
+    notebooks = story.run("recommend undo -n notebooks nb-idle-0 nb-idle-1 nb-idle-2 --yes")
+    ray = story.run("recommend undo -n research ray --yes")
+    assert notebooks.states | ray.states == dict.fromkeys(IDLE, "done")
     # Only now: a run that landed on a repartitioned node's whole card would rightly hold up its undo.
     story.run_next_of_sweep(old_sweep)

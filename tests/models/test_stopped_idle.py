@@ -3,11 +3,11 @@
 from datetime import timedelta
 
 import pytest
-from models.resize.records import StopRecord, write_stop
 
 from collectors.attribution.recorded_changes import reclaimed_at
 from models.followup.status import StoppedIdle, status_of
 from models.report import Observed, Period, Report, Run, Spend
+from models.resize.journal import Journal, StopRecord, write_journal
 from recommender.formats.status import render_status
 from tests.recommender.formats.test_opening import END, START, entry
 
@@ -51,6 +51,7 @@ def test_hours_count_from_the_later_of_the_stop_and_the_last_sample(end, hours):
 def test_a_workload_that_someone_started_again_is_not_stopped():
     document = {"kind": "Deployment", "metadata": {"name": "lab"}, "spec": {"replicas": 0}}
     assert reclaimed_at(document) is None
-    write_stop(document, StopRecord(at=STOPPED, path=("spec", "replicas"), before=2, after=0))
+    stop = StopRecord(at=STOPPED, path=("spec", "replicas"), before=2, after=0)
+    write_journal(document, Journal(stop=stop))
     assert reclaimed_at(document) == STOPPED
     assert reclaimed_at(document | {"spec": {"replicas": 1}}) is None

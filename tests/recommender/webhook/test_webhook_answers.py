@@ -236,7 +236,7 @@ def test_a_report_reads_the_same_however_it_was_saved(tmp_path, saved):
 
 def test_a_damaged_report_is_refused(tmp_path):
     whole = sweep.report(entry()).model_dump_json()
-    others = [whole + whole, "[" * 10**5, whole.replace('"schema_version":1', '"schema_version":2')]
+    others = [whole + whole, "[" * 10**5]
     others += [
         '{"schema_version":1,"recommendations":' + tail for tail in ("[1]}", '[{"findings":1}]}', "[" * 10**5)
     ]
@@ -244,6 +244,13 @@ def test_a_damaged_report_is_refused(tmp_path):
         (tmp_path / "r").write_text(text)
         with pytest.raises(RightsizerError, match="not a report"):
             read_for_admission(tmp_path / "r", KINDS)
+
+
+def test_a_report_in_a_later_format_is_refused_as_newer(tmp_path):
+    later = sweep.report(entry()).model_dump_json().replace('"schema_version":1', '"schema_version":2')
+    (tmp_path / "r").write_text(later)
+    with pytest.raises(RightsizerError, match="newer than this release"):
+        read_for_admission(tmp_path / "r", KINDS)
 
 
 def test_it_follows_a_store_and_skips_a_damaged_report(tmp_path):
