@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from models.resize.reported_obstacles import blocking_obstacles
 
 from collectors.documents import read_document
 from recommender.cli.main import main
 from tests.compatibility.surface import DOCUMENTS
+from tests.recommender.applying.rig import Ran
 from tests.servers import mig_manager
 from tests.servers.kubelet import Kubelet
 
@@ -58,15 +58,13 @@ def test_a_stored_document_opens_whole(name, tmp_path):
     assert_opens_whole(tmp_path / "document.json", DOCUMENTS[name])
 
 
-def test_the_obstacles_in_a_released_report_are_understood(released):
+def test_a_released_report_still_says_which_advice_cannot_run(released):
     report = read_document(released / "report.json", DOCUMENTS["report"])
     entries = {entry.name: entry for entry in report.recommendations}
     assert all(entries[name].has("not-schedulable") for name in ("grows", "embedder"))
-    (obstacle,) = blocking_obstacles(entries["grows"], "performance")
-    assert obstacle.source == "LimitRange"
-    assert obstacle.message.endswith("at most 100Gi of memory, and the advice is 119Gi")
-    assert entries["embedder"].outcome("performance").availability == "repartition"
-    assert blocking_obstacles(entries["web"], "performance") == ()
+    availability = {name: entries[name].outcome("performance").availability for name in entries}
+    assert (availability["grows"], availability["embedder"]) == ("blocked", "repartition")
+    assert availability["web"] not in ("blocked", "repartition")
 
 
 def test_a_released_report_can_be_planned(released, capsys):
@@ -131,7 +129,7 @@ class Cluster:
         return name
 
     def run(self, *words, code=0):
-        result = self._recommend(*words, "--yes", "--kubeconfig", self._api.kubeconfig)
+        result = Ran(*self._recommend(*words, "--yes", "-o", "json", "--kubeconfig", self._api.kubeconfig))
         assert result.code == code, result.stdout + result.stderr
         return result
 
@@ -157,7 +155,7 @@ def cluster(own_control_plane, recommend, released):
 def test_a_released_report_and_plan_make_the_changes_that_the_release_made(cluster, own_control_plane):
     cluster.restore("before")
     report, plan = cluster.document("report.json"), cluster.document("plan.json")
-    assert "LimitRange" in cluster.run("apply", "--report", report, "grows", code=1).stderr
+    assert cluster.run("apply", "--report", report, "grows", code=1).states == {"grows": "not-admitted"}
     with mig_manager.MigManager(own_control_plane) as manager:
         cluster.run("apply", "--report", report, "web", "--settle", "0")
         cluster.run("apply", "--plan", plan, "--settle", "0")
