@@ -23,6 +23,7 @@ def test_it_may_patch_exactly_the_kinds_that_it_stops_and_delete_nothing():
         *(Right("get", kind.group, kind.resource) for kind in kinds),
         *(Right("patch", kind.group, kind.resource) for kind in stoppable),
         Right("get", "", "namespaces"),
+        Right("list", "kueue.x-k8s.io", "workloads"),
         Right("create", "", "events"),
     }
 

@@ -77,6 +77,7 @@ stop:
   - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
   - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [get]}
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 
 # The rest are printed in docs/applying.md, docs/repartitioning.md and docs/engine.md.
