@@ -7,7 +7,8 @@ from functools import cached_property
 
 from models.actions import in_place
 from models.actions.admission import RULE_KINDS, unread_rules, why_edits_are_forbidden
-from models.actions.rollouts import announcement, begin_rollout, was_reverted
+from models.actions.new_pods import begin_rollout
+from models.actions.rollouts import announcement, was_reverted
 from models.actions.room import Succession
 from models.actions.staleness import require_unchanged
 from models.actions.steps import Phase, Step

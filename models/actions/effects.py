@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from models.actions.rollouts import LINGER, RolloutWatch, awaited_of, is_unschedulable
+from models.actions.new_pods import LINGER, awaited_of, is_unschedulable
+from models.actions.rollouts import RolloutWatch
 from models.actions.steps import Announce, Phase, Step, Subject, Write
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, work_of

@@ -1,57 +1,21 @@
-"""Whether the pods of a change of size run as they were meant to, and the next step if they do not."""
+"""Decides the next step of a change of size that is under way: to wait, to finish or to roll back."""
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import cached_property
+from dataclasses import replace
+from datetime import timedelta
 
 from models.actions import in_place
+from models.actions.new_pods import LINGER, RolloutState, begin_rollout, is_unschedulable
 from models.actions.steps import Announce, Evict, Phase, Step, Write
 from models.actions.workloads import WorkloadObject
 from models.kube.disruption import USE_PATCH
 from models.kube.gitops import managed_by
 from models.kube.harm import harm_to_pod
-from models.kube.lifecycle import has_seen_spec
-from models.kube.objects import condition, has_ended, is_ready, is_terminating, labels_of, pod_name, time_at
+from models.kube.objects import is_ready
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, applies, is_applied, revert, summary
-from models.resize.journal import Action, Rollout, UndoStep, Work, template_edits
-from models.values import Json, dig
-
-LINGER = timedelta(seconds=15)
-"""How long a command waits for an effect of which there is no sign, before it says so and ends."""
-
-
-def begin_rollout(
-    workload: WorkloadObject, action: Action, edits: Sequence[Edit], *, in_place: bool, by_plan: bool
-) -> Work:
-    """Notes what the new pods will be compared with."""
-    view, pods = workload.view, [pod for pod in workload.pods if workload.edits_of(pod, edits)]
-    sources = (*workload.containers, *(c for pod in pods for c in view.kinds["Pod"].containers(pod)))
-    edited = {edit.container for edit in edits} if pods and not in_place else set()
-    rollout = Rollout(
-        edits=tuple(edits),
-        in_place=in_place,
-        by_plan=by_plan,
-        replaces=len(pods) if any(edit.area != "field" for edit in edits) else 0,  # it may scale to zero
-        revisions=tuple(sorted(set(filter(None, map(_revision, pods))))),
-        newest_pod=max(map(_created, workload.all_pods), default=""),
-        images={
-            name: tuple(sorted({c.spec["image"] for c in sources if c.name == name and "image" in c.spec}))
-            for name in sorted(edited)
-        },
-    )
-    running = sum(dig(pod, "status", "phase") == "Running" for pod in pods)
-    at_once = 1 if in_place else max(workload.kind.rollout.down_at_once(workload.document, running), 1)
-    return Work(
-        action=action,
-        phase="verifying",
-        since=view.now,
-        deadline=view.now + view.options.patience,
-        pods=min(at_once, running),
-        rollout=rollout,
-    )
+from models.resize.edits import Edit, is_applied, revert, summary
+from models.resize.journal import UndoStep, Work, template_edits
 
 
 def was_reverted(workload: WorkloadObject, edits: Iterable[Edit]) -> bool:
@@ -61,28 +25,7 @@ def was_reverted(workload: WorkloadObject, edits: Iterable[Edit]) -> bool:
     return any(edit.after is not None for edit in back) or (bool(back) and back == replaced)
 
 
-@dataclass(frozen=True)
-class RolloutWatch:
-    workload: WorkloadObject
-    work: Work
-    rollout: Rollout
-
-    @property
-    def goes_back(self) -> bool:
-        """Whether it is a rollback or an undo, which are never rolled back in their turn."""
-        return self.work.phase == "reverting" or self.work.action == "undo"
-
-    @cached_property
-    def pods(self) -> list[Json]:
-        """The live pods that the edits concern. In place, a later pod has the template's sizes instead."""
-        pods = [pod for pod in self.workload.pods if self.workload.edits_of(pod, self.rollout.edits)]
-        skips_later = self.rollout.in_place and not self.goes_back
-        return [pod for pod in pods if not (skips_later and self._started_since(pod))]
-
-    @cached_property
-    def new_pods(self) -> list[Json]:
-        return [pod for pod in self.pods if self._is_new(pod)]
-
+class RolloutWatch(RolloutState):
     def next_step(self) -> Step:
         workload, now = self.workload, self.workload.view.now
         if not self.rollout.in_place and was_reverted(workload, self.rollout.edits):
@@ -91,17 +34,19 @@ class RolloutWatch:
             return self._end(Phase.FAILED, "", why, self._event("Reverted", why.cause))
         if step := self._without_others_edits():
             return step
-        complete, problem = self._is_complete(), self._problem()
-        settled_at = self._last_progress + (timedelta() if self.goes_back else workload.view.options.settle)
+        complete, problem = self.is_complete(), self.problem()
+        settled_at = self.last_progress + (timedelta() if self.goes_back else workload.view.options.settle)
         if not problem and complete and (now >= min(settled_at, self.deadline) or not self.pods):
             return self._success()
+        if not problem and now >= self.deadline and self.stuck_pods():
+            return self._still_stuck()
         if not problem and now >= self.deadline and not self._writes():
             seconds = (self.work.deadline - self.work.since).total_seconds()
-            cause = f"It timed out after {seconds:g} s without progress, waiting for {self._awaited()}."
+            cause = f"It timed out after {seconds:g} s without progress, waiting for {self.awaited()}."
             problem = Refusal(Code.TIMED_OUT, cause)
         if problem:
             return self._failure(problem) if self.goes_back else self._roll_back(problem)
-        return self._waiting("its new pods to stay healthy" if complete else self._awaited())
+        return self._waiting("its new pods to stay healthy" if complete else self.awaited())
 
     def _without_others_edits(self) -> Step | None:
         """Watches only the values that are still ours, where someone has set others in the meantime."""
@@ -116,168 +61,31 @@ class RolloutWatch:
         step = replace(self, rollout=self.rollout.model_copy(update={"edits": ours})).next_step()
         return step.updated(notes=(*step.notes, cause))
 
-    @cached_property
-    def _last_progress(self) -> datetime:
-        """When a new pod last turned ready or unready. A slow rollout so gets new time with each pod."""
-        times = (time_at(condition(pod, "Ready"), "lastTransitionTime") for pod in self.new_pods)
-        return max([self.work.since, *filter(None, times)])
-
-    @property
-    def deadline(self) -> datetime:
-        return self.work.deadline + (self._last_progress - self.work.since)
-
-    def _started_since(self, pod: Json) -> bool:
-        return _created(pod) > self.rollout.newest_pod
-
-    def _has_edits(self, pod: Json, *, exactly: bool) -> bool:
-        """Admission adds tolerations and fills in CPU and memory that were removed, so those prove little."""
-        kind = self.workload.view.kinds["Pod"]
-        return all(
-            not is_applied(kind, pod, edit.reversed()) if edit.after is None else is_applied(kind, pod, edit)
-            for edit in self.workload.edits_of(pod, self.rollout.edits)
-            if applies(kind, pod, edit) and edit.area != "tolerations"
-            if exactly or edit.after is not None or edit.resource == "gpu"
-        )
-
-    def _is_new(self, pod: Json) -> bool:
-        """A webhook may rewrite the sizes, so a pod of a revision that was not there counts too."""
-        known = () if self.rollout.in_place else self.rollout.revisions
-        return self._has_edits(pod, exactly=True) or (bool(known) and _revision(pod) not in known)
-
-    def _has_new_code(self) -> bool:
-        """Tells whether its owner has put another image in the template since the change."""
-        edited = {(edit.role, edit.container) for edit in self.rollout.edits}
-        return any(
-            container.spec["image"] not in self.rollout.images[container.name]
-            for container in self.workload.containers
-            if (container.role, container.name) in edited
-            if container.name in self.rollout.images and "image" in container.spec
-        )
-
-    def _is_complete(self) -> bool:
-        workload, rules = self.workload, self.workload.kind.rollout
-        if self.rollout.in_place:
-            return not self._left_to_resize() and all(map(self._runs_resized, self.pods))
-        if rules.updated:
-            return rules.is_complete(workload.document)
-        if self.pods:
-            return all(self._is_new(pod) and is_ready(pod) for pod in self.pods)
-        # A server that calls itself ready with no pod, for all that time, has gone to sleep.
-        asleep = is_ready(workload.document) and workload.view.now >= self.deadline
-        return asleep or not (self.rollout.replaces and workload.kind.is_running(workload.document))
-
-    def _problem(self) -> Refusal | None:
-        """Finds a sign that the new pods will not do: harm, another size or another image."""
-        workload, edits = self.workload, self.rollout.edits
-        if self.rollout.in_place and self.goes_back:
-            # A container that the new size killed still shows that until its back-off ends.
-            return next(filter(None, map(in_place.infeasible, self.new_pods)), None)
-        for pod in workload.all_pods:
-            if workload.edits_of(pod, edits) and self._is_new(pod) and not is_terminating(pod):
-                since = None if self._started_since(pod) else self.work.since
-                if harm := harm_to_pod(pod, since) or (self.rollout.in_place and in_place.infeasible(pod)):
-                    return harm
-        if self.rollout.in_place:
-            return None
-        rules = workload.kind.rollout
-        all_replaced = rules.updated and self._is_complete() and not rules.partition(workload.document)
-        for pod in self.pods if all_replaced else self.new_pods:
-            if not self._has_edits(pod, exactly=False):
-                cause = f"Pod {pod_name(pod)} does not have the sizes that were set: something rewrites them."
-                return Refusal(Code.WRONG_SIZE, cause, "Look for an operator or a webhook that sets them.")
-            if not (self.goes_back or self._has_new_code()) and (other := self._other_image(pod)):
-                cause = f"Pod {pod_name(pod)} came back with another image, {other}."
-                return Refusal(Code.WRONG_IMAGE, cause, "State its image in its manifest.")
-        if not self.goes_back and self._is_locked_out():
-            return Refusal(Code.NOT_ADMITTED, f"It was left with no pod, waiting for {self._awaited()}.")
-        progress = condition(workload.document, "Progressing")
-        given_up = progress.get("reason") == "ProgressDeadlineExceeded" and has_seen_spec(workload.document)
-        if given_up and (time_at(progress, "lastUpdateTime") or self.work.since) > self.work.since:
-            return Refusal(
-                Code.TIMED_OUT, f"It timed out at its own deadline, waiting for {self._awaited()}."
-            )
-        return None
-
-    def _is_locked_out(self) -> bool:
-        """Tells whether its old pods are gone, and something such as a policy keeps refusing the new ones."""
-        workload, denial = self.workload, condition(self.workload.document, "ReplicaFailure")
-        since = time_at(denial, "lastTransitionTime")
-        lasts = denial.get("status") == "True" and since is not None and workload.view.now >= since + LINGER
-        # A quota refuses a pod that is made while its predecessor terminates, and then relents.
-        may_relent = (
-            workload.spec("strategy", "type") != "Recreate"
-            and workload.view.core("resourcequotas", workload.namespace) != ()
-        )
-        return lasts and not may_relent and all(map(has_ended, workload.all_pods))
-
-    def _other_image(self, pod: Json) -> str | None:
-        for container in self.workload.view.kinds["Pod"].containers(pod):
-            meant, image = self.rollout.images.get(container.name), container.spec.get("image")
-            if meant and image not in meant:
-                return str(image)
-        return None
-
-    def _awaited(self) -> str:
-        if self.rollout.in_place:
-            return awaited_of(self.workload, self.new_pods) or "the kubelet to resize its pods"
-        if stuck := self._stuck_pods():
-            name = stuck[0]["metadata"]["name"]
-            return f"its stuck pod to be replaced (kubectl delete pod -n {self.workload.namespace} {name})"
-        return awaited_of(self.workload, self.new_pods) or "its old pods to be replaced"
-
-    def _left_to_resize(self) -> list[tuple[Json, list[Edit]]]:
-        kind = self.workload.view.kinds["Pod"]
-        return in_place.left_to_resize(kind, self.pods, self.rollout.edits, only_ours=self.goes_back)
-
-    def _runs_resized(self, pod: Json) -> bool:
-        must_be_ready = self.goes_back or in_place.restarts(pod, self.rollout.edits)
-        return in_place.is_granted(pod, self.rollout.edits) and (is_ready(pod) or not must_be_ready)
-
     def _writes(self) -> list[Write]:
         """Returns what the pods need from us now: the next resize in place, or the end of a stuck pod."""
         if not self.rollout.in_place:
-            return [
-                Evict(pod, optional=True)
-                for pod in self._stuck_pods()
-                if self.workload.view.now < self.deadline
-            ]
-        left = self._left_to_resize()
+            return [Evict(pod, optional=True, or_delete=bool(harm_to_pod(pod))) for pod in self.stuck_pods()]
+        left = self.left_to_resize()
         if restarting := [
             (pod, edits) for pod, edits in left if in_place.restarts(pod, edits) and is_ready(pod)
         ]:
             # One container restarts at a time, once the last is back and the disruption budgets allow it.
             pending = [pod for pod, _ in left]
-            waits = not all(self._runs_resized(pod) for pod in self.pods if pod not in pending)
+            waits = not all(self.runs_resized(pod) for pod in self.pods if pod not in pending)
             if self.work.phase != "reverting":
                 objections = self.workload.situation([restarting[0][0]]).objections("restart", 1)
                 waits = waits or any(why.code == Code.DISRUPTION_BUDGET for why in objections)
             left = [each for each in left if each not in restarting] + ([] if waits else restarting[:1])
         return [in_place.resize(self.workload.view.kinds["Pod"], pod, edits) for pod, edits in left]
 
-    def _stuck_pods(self) -> list[Json]:
-        """Finds a StatefulSet's pods that never became ready with what its template no longer has.
-
-        Its controller waits for such a pod for ever, even after the template is put back.
-        """
-        document, rules = self.workload.document, self.workload.kind.rollout
-        if not (self.goes_back and rules.waits_for_broken_pods and has_seen_spec(document)):
-            return []
-        return [
-            pod
-            for pod in self.pods
-            if not is_ready(pod) and _revision(pod) not in (None, dig(document, "status", "updateRevision"))
-            if not _ordinal(pod) < rules.partition(document)
-        ]
-
     def _waiting(self, waits_for: str) -> Step:
         work, writes, poll_until = self.work, self._writes(), self.deadline
         # A pod whose readiness flaps must not keep a command waiting for ever.
         poll_until = min(poll_until, work.since + (work.deadline - work.since) * (len(self.pods) + 2))
         if work.action == "undo" and any(map(is_unschedulable, self.new_pods)):
-            poll_until = min(poll_until, self._last_progress + LINGER)
+            poll_until = min(poll_until, self.last_progress + LINGER)
         if self.rollout.in_place and writes:  # each pod gets the whole time, however late its turn comes
-            renewed = {"deadline": self.workload.view.now + (work.deadline - work.since)}
-            work = work.model_copy(update=renewed | {"since": self.workload.view.now})
+            work = self._renewed()
             writes = [*writes, *self.workload.save(self.workload.journal.updated(work=work))]
         elif not self.goes_back:  # a run that was killed may not have said so
             writes = [*writes, *announcement(self.workload, self.workload.journal.steps)]
@@ -287,8 +95,30 @@ class RolloutWatch:
             writes=writes,
             waits_for=waits_for,
             poll_until=max(poll_until, work.deadline) if work is not self.work else poll_until,
-            more_writes=self.rollout.in_place and bool(self._left_to_resize()),
+            more_writes=self.rollout.in_place and bool(self.left_to_resize()),
         )
+
+    def _renewed(self) -> Work:
+        now = self.workload.view.now
+        return self.work.model_copy(
+            update={"since": now, "deadline": now + (self.work.deadline - self.work.since)}
+        )
+
+    def _still_stuck(self) -> Step:
+        """Fails without closing the journal, so that a later run tries again to replace the pods."""
+        workload, subject = self.workload, self.workload.subject(self.work.action)
+        if workload.view.now >= self.deadline + LINGER:
+            return Step(
+                subject,
+                Phase(self.work.phase),
+                writes=workload.save(workload.journal.updated(work=self._renewed())),
+            )
+        why = Refusal(
+            Code.TIMED_OUT,
+            f"Its old sizes are back in its template, but it timed out waiting for {self.awaited()}.",
+            "A disruption budget, or this account's rights, kept that pod in place.",
+        )
+        return Step(subject, Phase.FAILED, reason=why)
 
     def _event(self, reason: str, message: str) -> Announce:
         return Announce(self.workload.document, reason, message, self.work.since)
@@ -363,32 +193,3 @@ def announcement(workload: WorkloadObject, steps: Sequence[UndoStep]) -> list[Wr
         )
         for step in steps[-1:]
     ]
-
-
-def awaited_of(workload: WorkloadObject, pods: Sequence[Json]) -> str | None:
-    """Says what keeps the first of these pods from being ready, in the cluster's own words if it has any."""
-    if refused := condition(workload.document, "ReplicaFailure").get("message"):
-        return f"its pods to be admitted ({refused.rstrip('.')})"
-    for pod in (pod for pod in pods if not is_ready(pod)):
-        if is_unschedulable(pod):
-            why = str(condition(pod, "PodScheduled").get("message")).partition(" preemption:")[0].rstrip(".")
-            return f"room for pod {pod_name(pod)} ({why})"
-        return f"pod {pod_name(pod)} to be ready"
-    return None
-
-
-def is_unschedulable(pod: Json) -> bool:
-    return condition(pod, "PodScheduled").get("status") == "False"
-
-
-def _created(pod: Json) -> str:
-    return str(pod["metadata"].get("creationTimestamp") or "")
-
-
-def _revision(pod: Json) -> str | None:
-    return labels_of(pod).get("pod-template-hash") or labels_of(pod).get("controller-revision-hash")
-
-
-def _ordinal(pod: Json) -> int:
-    suffix = pod["metadata"]["name"].rpartition("-")[2]
-    return int(suffix) if suffix.isdecimal() else 0

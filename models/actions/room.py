@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from models.actions.effects import under_way
-from models.actions.rollouts import LINGER, RolloutWatch
+from models.actions.new_pods import LINGER, RolloutState
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject
 from models.devices.nvidia import SLICE_LABELS, WHOLE_GPU, single_profile
@@ -79,7 +79,7 @@ def cluster_to_try(view: View, closed: Collection[str] = ()) -> ClusterState | N
             roles = {edit.role for edit in work.rollout.edits}
             pod = _pod_of_template(workload, roles)
             for index in range(
-                work.rollout.replaces - len(RolloutWatch(workload, work, work.rollout).new_pods)
+                work.rollout.replaces - len(RolloutState(workload, work, work.rollout).new_pods)
             ):
                 numbered = pod | {"metadata": pod["metadata"] | {"uid": f"{workload.path}/{index}"}}
                 state.place(numbered, single_profile(dig(pod, "spec", "nodeSelector") or {}))

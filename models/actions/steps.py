@@ -53,6 +53,7 @@ class Delete(NamedTuple):
 class Evict(NamedTuple):
     pod: Json
     optional: bool = False  # an account that may not evict goes on without
+    or_delete: bool = False  # it has crashed, and a budget with no pod to spare refuses even that eviction
 
 
 class Announce(NamedTuple):

@@ -9,16 +9,18 @@ from models.actions import in_place
 from models.actions.admission import why_edits_are_forbidden
 from models.actions.changes import disruption_objections
 from models.actions.effects import advance, started_again
-from models.actions.rollouts import begin_rollout
+from models.actions.new_pods import begin_rollout
 from models.actions.room import Succession
 from models.actions.steps import Announce, Phase, Step, Subject
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, find_workload
 from models.errors import RightsizerError, UsageError
 from models.kube.objects import is_ready, node_of
+from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, applies, diff_lines, is_applied, revert, shown, summary, value_of
 from models.resize.journal import StopRecord, UndoStep, Work, net_edits, template_edits
+from models.wording import moment
 
 OnConflict = Literal["stop", "keep", "overwrite"]
 
@@ -130,6 +132,10 @@ def take_back(
         objections = disruption_objections(workload, succession, in_pods if resizes else ())
         view.refuse(*(why for why in objections if why.code != Code.IGNORED))
     notes = list(_risks(workload, succession, room_checked))
+    if edits and not rolls and workload.pods:
+        notes.append("Only pods that start later are affected.")
+    if stop_at := annotation_time(workload.document, STOP_AT_ANNOTATION):
+        notes.append(f"`reclaim` still stops it after {moment(stop_at)} UTC, unless its GPU works again.")
     after = copy.deepcopy(workload.document)
     revert(workload.kind, after, reverted)
     by_plan = any(step.by_plan for step in steps)

@@ -112,7 +112,7 @@ def _send(client: Writer, write: Write) -> bool:
             return True
         case Evict():
             try:
-                return client.evict(write.pod)
+                return client.evict(write.pod) or (write.or_delete and client.delete_pod(write.pod))
             except ApiError:
                 if not write.optional:
                     raise

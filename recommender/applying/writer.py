@@ -73,8 +73,15 @@ class Writer(KubeClient):
             return False
         return True
 
+    def delete_pod(self, pod: Json) -> bool:
+        """Deletes a pod, unless it has changed since it was read: it may have recovered."""
+        namespace, name, version = (pod["metadata"][key] for key in ("namespace", "name", "resourceVersion"))
+        options = {"preconditions": {"resourceVersion": version}, "dryRun": ["All"] if self.dry_run else []}
+        self._write("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}", options)
+        return True
+
     def delete(self, path: str) -> None:
-        """Deletes an object. Only the ConfigMaps that `apply --plan` made are ever deleted."""
+        """Deletes a ConfigMap that `apply --plan` made."""
         self._write("DELETE", path, None)
 
     def _write(self, method: str, path: str, body: Any) -> Json:

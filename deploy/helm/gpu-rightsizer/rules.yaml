@@ -102,6 +102,7 @@ workloads:
   - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [get, patch]}
   # Only to replace the stuck pod of a StatefulSet that is rolled back:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
   # Only for --in-place; `pods` is for the undo record of a pod that has no owner:
   - {apiGroups: [""], resources: [pods/resize, pods], verbs: [patch]}
 room:

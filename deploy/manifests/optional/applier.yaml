@@ -152,6 +152,12 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - pods
+  verbs:
+  - delete
+- apiGroups:
+  - ''
+  resources:
   - pods/resize
   - pods
   verbs:

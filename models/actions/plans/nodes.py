@@ -11,9 +11,9 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+from models.actions.new_pods import LINGER
 from models.actions.plans.draining import LATER, Drain, drain_of, eviction_of, is_replaced
 from models.actions.plans.operator import Installation
-from models.actions.rollouts import LINGER
 from models.actions.steps import Announce, Evict, Phase, Step, Subject, Write, journalled
 from models.actions.view import View, require_names
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL

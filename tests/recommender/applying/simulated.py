@@ -134,7 +134,7 @@ class SimulatedCluster(ApiClient):
 
     def _evict(self, pod, dry):
         for budget in self._all("PodDisruptionBudget"):
-            if _covers(budget, pod) and is_ready(pod) and not budget["status"].get("disruptionsAllowed"):
+            if _covers(budget, pod) and not budget["status"].get("disruptionsAllowed"):
                 raise Refused(429, "the budget forbids it")
         if not dry:
             self._terminate(pod)

@@ -8,7 +8,7 @@ from models.errors import RightsizerError
 from models.quantities import GIB
 from recommender.applying.writer import Writer
 from tests.recommender.applying.rig import OPT_IN, SLICE, STOPS_FIRST, WHOLE, fails, ok, on_servers, shrunk
-from tests.recommender.applying.simulated import Refused
+from tests.recommender.applying.simulated import Refused, is_ready
 from tests.scenarios import manifests
 from tests.servers import kubelet
 from tests.servers.control_plane import rule
@@ -198,16 +198,47 @@ def test_a_size_that_its_owner_sets_during_the_rollout_stays_and_is_no_failure(r
 def test_a_service_that_a_policy_leaves_with_no_pod_is_rolled_back_long_before_its_deadline(rig):
     rig.node()
     web = rig.service(spec=STOPS_FIRST)
-    rule = {"limits": [{"type": "Container", "min": {"cpu": "1"}}]}
+    limit = {"limits": [{"type": "Container", "min": {"cpu": "1"}}]}
     report = rig.report(web)
     rig.before_write = lambda *_: (
-        rig.api.list("LimitRange", rig.namespace) or rig.custom("LimitRange", "late", rule)
+        rig.api.list("LimitRange", rig.namespace) or rig.custom("LimitRange", "late", limit)
     )
     ok(rig.apply(report, "web", "--yes", "--no-wait"))
     rig.api.wait_for(lambda: "ReplicaFailure" in str(rig.api.get(web)["status"]))
     rig.clock.skip(15)
     fails(rig.apply(report, "web", "--yes"), "not-admitted")
-    assert rig.has_spec_of(web) and rig.steady(web)
+    assert rig.has_spec_of(web) and [is_ready(pod) for pod in rig.pods()] == [True]
+
+
+@pytest.fixture
+def crashed(rig):
+    """A StatefulSet whose disruption budget lets none of its pods be evicted, since all have crashed."""
+    rig.node()
+    web = rig.service(maker=manifests.statefulset, replicas=2)
+    rig.budget(maxUnavailable=1)
+    ok(rig.apply(rig.report(web), "web", "--yes"))
+    rig.doom(kubelet.OOM_KILLED)
+    rig.api.wait_for(
+        lambda: rig.api.get("PodDisruptionBudget", "web", rig.namespace)["status"]["currentHealthy"] == 0
+    )
+    return web
+
+
+@on_servers
+def test_crashed_pods_are_replaced_although_their_budget_is_used_up(rig, crashed):
+    assert ok(rig.undo("web", "--yes")).states == {"web": "done"}
+    assert [is_ready(pod) and not shrunk(pod) for pod in rig.pods()] == [True, True]
+
+
+def test_an_undo_that_cannot_replace_a_crashed_pod_stays_open_for_a_run_that_can(rig, crashed):
+    rules = [rule("get list patch create", "pods pods/eviction events *.apps poddisruptionbudgets.policy")]
+    result = fails(
+        rig.undo("web", "--yes", account=rig.api.service_account(rig.namespace, rules)), "timed-out"
+    )
+    assert "kubectl delete pod" in result.outcomes["web"]["message"] and all(map(shrunk, rig.pods()))
+    rig.clock.skip(3600)
+    assert ok(rig.undo("web", "--yes")).states == {"web": "done"}
+    assert rig.is_as(crashed) and [shrunk(pod) for pod in rig.pods()] == [False, False]
 
 
 def test_the_pods_that_a_partition_leaves_out_are_named(rig):
