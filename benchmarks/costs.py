@@ -12,8 +12,7 @@ from models.devices.nvidia import WHOLE_GPU
 from models.kube.admission import Constraints
 from models.report import GpuNeed, Outcome, Period, Report
 from models.usage.buckets import Window
-from models.usage.snapshot import Snapshot
-from models.usage.workloads import Workload
+from models.usage.workloads import Snapshot, Workload
 from recommender.formats.render import render
 from tests.models.costs.advice import END, OPTIONS, WHOLE, at, entry, mig, node, ran, size
 
