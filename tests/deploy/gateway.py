@@ -42,7 +42,7 @@ class Gateway(LoopbackServer):
         self._upstream.close()
 
     def answer(self, request):
-        passed = ("Authorization", "Accept", "Content-Type")
+        passed = ("Authorization", "Accept", "Content-Type", "User-Agent")
         headers = {name: request.headers[name] for name in passed if name in request.headers}
         response = self._upstream.request(request.method, request.target, request.body, headers=headers)
         if right := _right(request):
