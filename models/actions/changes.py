@@ -30,7 +30,7 @@ from models.sizes import Resource, Size
 from models.values import Json, dig
 from models.wording import counted
 
-FIELD_MANAGER = "gpu-rightsizer"  # the API server takes it from the client's User-Agent
+FIELD_MANAGER = "gpu-rightsizer"  # the name under which the API server lists what we wrote
 _UNREAD = "Nodes, or the pods on them, cannot be read with this account"
 
 

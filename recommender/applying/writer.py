@@ -3,6 +3,7 @@
 from typing import Any
 
 from collectors.kube.client import ApiError, KubeClient
+from models.actions.changes import FIELD_MANAGER
 from models.kube.json_patch import json_patch
 from models.refusals import Code, Refusal
 from models.values import Json
@@ -85,7 +86,7 @@ class Writer(KubeClient):
         self._write("DELETE", path, None)
 
     def _write(self, method: str, path: str, body: Any) -> Json:
-        query = {} if method == "DELETE" else {"fieldValidation": "Strict"}
+        query = {} if method == "DELETE" else {"fieldValidation": "Strict", "fieldManager": FIELD_MANAGER}
         content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
         return self._send(
             method, path, query | ({"dryRun": "All"} if self.dry_run else {}), body, content_type
