@@ -21,7 +21,7 @@ from models.backtest.results import Backtest
 from models.costs.totals import add_totals, totals_of
 from models.plan import Plan
 from models.report import NamespaceSummary, Period, Report
-from recommender.dashboard_process.launch import fill_demo_store
+from recommender.dashboard_process.demo_store import fill_demo_store
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import Dashboard, chromium
 from tests.servers.command import Command

@@ -128,7 +128,7 @@ def _check_flags(flags: Flags, settings: Settings) -> None:
 
 def _store(settings: Settings, cleanup: contextlib.ExitStack) -> Path | None:
     if settings.demo:
-        from recommender.dashboard_process.launch import fill_demo_store
+        from recommender.dashboard_process.demo_store import fill_demo_store
 
         pipeline.collect(settings, now := datetime.now(UTC))  # refuses a namespace that the demo lacks
         store = _temporary_folder(cleanup)

@@ -1,4 +1,4 @@
-"""Runs the dashboard's server as a child process that ends with this one, and fills the demo's store.
+"""Runs the dashboard's server as a child process, and makes sure that it ends when this one does.
 
 A `Launch` tells it what to show. That travels as an argument, so it holds no secrets.
 """
@@ -12,25 +12,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
-from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from collectors.demo.cluster import collect_demo, diagnosis_of, history_of
-from models.backtest.trials import backtest
 from models.errors import RightsizerError
-from models.planning.planner import make_plan
 from models.usage.buckets import HOUR_SECONDS
 from models.values import Value
-from recommender import pipeline
 from recommender.serving.listening import url_of
-from recommender.settings import Settings
-from recommender.store.documents import DocumentStore
-from recommender.store.histories import HistoryStore
 
 # A daily run may be half a day late before anyone needs to know.
 STALE_AFTER_SECONDS = 36 * HOUR_SECONDS
@@ -38,7 +28,6 @@ _LOG = logging.getLogger(__name__)
 _SERVER = Path(__file__).parents[2] / "dashboards" / "server.py"
 _STOP_SECONDS = 5
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_PAST_DAYS = (35, 28, 21, 14, 7)
 
 
 class Login(Value):
@@ -126,28 +115,3 @@ def _answers(address: str, port: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def fill_demo_store(path: Path, now: datetime) -> None:
-    """Fills the store with default settings, so that the dashboard agrees with `recommend --demo`."""
-    settings, documents = Settings(demo=True), DocumentStore(path)
-    for days in _PAST_DAYS:
-        then = now - timedelta(days=days)
-        past = collect_demo((), pipeline.window_of(settings, then), days)
-        documents.save(pipeline.build_report(past, settings, then), then)
-
-    collection = collect_demo((), pipeline.window_of(settings, now))
-    snapshots, options = tuple(collection.snapshots), pipeline.options_of(settings)
-    report = pipeline.build_report(replace(collection, snapshots=snapshots), settings, now)
-    scores = backtest(snapshots, options).model_copy(update={"source": "demo", "generated_at": now})
-    for document in (
-        report,
-        make_plan(report, settings.model, options.catalog),
-        scores,
-        diagnosis_of(snapshots, now),
-    ):
-        documents.save(document, now)
-
-    histories = HistoryStore(path, {"prometheus": "synthetic"})
-    for snapshot in snapshots:
-        histories.history(snapshot.namespace, collection.window, now, partial(history_of, snapshot))

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from models.report import Report
-from recommender.dashboard_process.launch import fill_demo_store
+from recommender.dashboard_process.demo_store import fill_demo_store
 from recommender.store.documents import DocumentStore
 from tests.dashboards.clients import chromium
 from tests.servers.command import Command
