@@ -11,7 +11,6 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from collectors.text_files import DamagedFile, read_text
-from models.costs.prices import PriceList, built_in_prices
 from models.errors import RightsizerError
 from models.quantities import MIB
 from models.report import Report
@@ -103,16 +102,3 @@ def first_problem(error: ValidationError) -> str:
     where = ".".join(str(part) for part in problem["loc"])
     what = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
     return f"{where}: {what.removeprefix('Value error, ')}".lstrip(": ")
-
-
-def load_prices(path: Path | None) -> PriceList:
-    """Loads prices. A file replaces the built-in ones whole, so that two currencies or dates never mix."""
-    if path is None:
-        return built_in_prices()
-    try:
-        return PriceList.model_validate({"source": path.name[:200], **read_toml(path)})
-    except ValidationError as error:
-        raise RightsizerError(
-            f"{path} is not a valid price file: {first_problem(error)}.",
-            "Correct it; docs/costs.md has an example of each kind of billing.",
-        ) from error

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
 
-from collectors.documents import load_prices
 from collectors.failures import NamespaceError, confined_to
+from collectors.price_files import load_prices
 from collectors.sources import Collection
 from models.costs.evaluation import CostEvaluator
 from models.costs.totals import add_totals

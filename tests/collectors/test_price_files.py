@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from collectors.documents import load_prices
+from collectors.price_files import load_prices
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 

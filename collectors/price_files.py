@@ -1,0 +1,22 @@
+"""Opens a user's price file."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from collectors.documents import first_problem, read_toml
+from models.costs.prices import PriceList, built_in_prices
+from models.errors import RightsizerError
+
+
+def load_prices(path: Path | None) -> PriceList:
+    """Loads prices. A file replaces the built-in ones whole, so that two currencies or dates never mix."""
+    if path is None:
+        return built_in_prices()
+    try:
+        return PriceList.model_validate({"source": path.name[:200], **read_toml(path)})
+    except ValidationError as error:
+        raise RightsizerError(
+            f"{path} is not a valid price file: {first_problem(error)}.",
+            "Correct it; docs/costs.md has an example of each kind of billing.",
+        ) from error
