@@ -1,8 +1,6 @@
-"""Opens documents: reports, plans and a store's records in JSON, and settings and prices in TOML."""
+"""Opens every versioned JSON document: reports, plans and a store's records."""
 
 import json
-import re
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,16 +13,13 @@ from models.errors import RightsizerError
 from models.quantities import MIB
 from models.report import Report
 from models.reporting.migrations import with_model_servers
-from models.values import dig
+from models.values import dig, first_problem
 from models.versions import upgraded
 
 MAX_DOCUMENT_MIB = 512
-MAX_TOML_DEPTH = 32
 
 # Parsed, an object or array takes up to 250 bytes. Reports have one for each 40 bytes of text or more.
 _LEAST_BYTES_PER_OBJECT = 10
-_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
-_LONG_DOTTED_KEY = re.compile(rf"\.(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{MAX_TOML_DEPTH}}}")
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -68,37 +63,3 @@ def load_document(
         return shape.model_validate(with_model_servers(content) if shape is Report else content)
     except ValidationError as error:
         raise DamagedFile(first_problem(error)) from error
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """Reads a TOML file. It refuses nesting past MAX_TOML_DEPTH, and integers past TOML's own 64 bits."""
-    text, fix = read_text(path), "Check that it is the right file."
-    try:
-        if _LONG_DOTTED_KEY.search(text):  # tomllib's memory grows with the square of such a key's length
-            raise RecursionError
-        content = tomllib.loads(text)
-        _check_toml_limits(content, MAX_TOML_DEPTH)
-    except tomllib.TOMLDecodeError as error:
-        raise RightsizerError(f"{path} is not valid TOML: {error}.", "Correct that line.") from error
-    except RecursionError as error:
-        raise RightsizerError(f"{path} is nested too deeply: over {MAX_TOML_DEPTH} levels.", fix) from error
-    except ValueError as error:  # int() raises it too, past 4,300 digits
-        raise RightsizerError(f"{path} has an integer that is too large: over 64 bits.", fix) from error
-    return content
-
-
-def _check_toml_limits(value: object, levels_left: int) -> None:
-    if levels_left < 0:
-        raise RecursionError
-    if isinstance(value, int) and value.bit_length() > 64:
-        raise ValueError
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_toml_limits(inner, levels_left - 1)
-
-
-def first_problem(error: ValidationError) -> str:
-    """Says where the first problem is and what it is, without the value, which may be a secret."""
-    problem = error.errors()[0]
-    where = ".".join(str(part) for part in problem["loc"])
-    what = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
-    return f"{where}: {what.removeprefix('Value error, ')}".lstrip(": ")

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from collectors.documents import first_problem, read_toml
+from collectors.text_files import read_toml
 from models.costs.prices import PriceList, built_in_prices
 from models.errors import RightsizerError
+from models.values import first_problem
 
 
 def load_prices(path: Path | None) -> PriceList:

@@ -1,14 +1,21 @@
-"""Reads a text file that fits in memory, within a limit of size, and tells when it has changed."""
+"""Reads a text or TOML file that fits in memory, within limits, and tells when it has changed."""
 
 import json
+import re
 import sys
+import tomllib
 import zlib
 from pathlib import Path
+from typing import Any
 
 from models.errors import RightsizerError
 from models.quantities import MIB
 
 SAVE_AS_UTF8 = 'Save it as UTF-8; Excel calls that "CSV UTF-8".'
+MAX_TOML_DEPTH = 32
+
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_DOTTED_KEY = re.compile(rf"\.(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{MAX_TOML_DEPTH}}}")
 
 
 class DamagedFile(Exception):
@@ -77,3 +84,29 @@ def file_version(path: Path) -> object:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Reads a TOML file. It refuses nesting past MAX_TOML_DEPTH, and integers past TOML's own 64 bits."""
+    text, fix = read_text(path), "Check that it is the right file."
+    try:
+        if _LONG_DOTTED_KEY.search(text):  # tomllib's memory grows with the square of such a key's length
+            raise RecursionError
+        content = tomllib.loads(text)
+        _check_toml_limits(content, MAX_TOML_DEPTH)
+    except tomllib.TOMLDecodeError as error:
+        raise RightsizerError(f"{path} is not valid TOML: {error}.", "Correct that line.") from error
+    except RecursionError as error:
+        raise RightsizerError(f"{path} is nested too deeply: over {MAX_TOML_DEPTH} levels.", fix) from error
+    except ValueError as error:  # int() raises it too, past 4,300 digits
+        raise RightsizerError(f"{path} has an integer that is too large: over 64 bits.", fix) from error
+    return content
+
+
+def _check_toml_limits(value: object, levels_left: int) -> None:
+    if levels_left < 0:
+        raise RecursionError
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_toml_limits(inner, levels_left - 1)

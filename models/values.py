@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError
 
 Json = dict[str, Any]
 """A Kubernetes object, or a part of one, as the API server sends it."""
@@ -57,3 +57,11 @@ def put(document: Json, path: tuple[str | int, ...], value: Any) -> None:
             node[part] = {}
         node = node[part]
     node[path[-1]] = value
+
+
+def first_problem(error: ValidationError) -> str:
+    """Says where the first problem is and what it is, without the value, which may be a secret."""
+    problem = error.errors()[0]
+    where = ".".join(str(part) for part in problem["loc"])
+    what = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return f"{where}: {what.removeprefix('Value error, ')}".lstrip(": ")

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
-from collectors.documents import first_problem, read_toml
-from collectors.text_files import read_text
+from collectors.text_files import read_text, read_toml
 from models.errors import RightsizerError, UsageError
+from models.values import first_problem
 from recommender.settings import Settings
 
 VARIABLE_PREFIX = "GPU_RIGHTSIZER_"

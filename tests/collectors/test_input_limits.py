@@ -5,8 +5,9 @@ import gzip
 import pytest
 from pydantic import ValidationError
 
-from collectors.documents import read_document, read_toml
+from collectors.documents import read_document
 from collectors.kube.connection import KubeAccess, connect
+from collectors.text_files import read_toml
 from models.errors import RightsizerError
 from models.plan import Plan
 from models.report import Report
