@@ -52,7 +52,7 @@ class Restore:
                 f"It is not annotated {APPLY_ANNOTATION}.",
                 f"Run `{workload.undo_command}`.",
             )
-        view.refuse(*(why for why in workload.situation().objections("edit") if why.code == Code.IGNORED))
+        workload.require_not_ignored()
         first = min(self._harmful_step(workload, entry) for entry in self.entries)
         back = [edit.reversed() for edit in template_edits(journal.steps[first:])]
         shortage = next(view.standing(Succession(workload, back).shortages()), None)

@@ -75,7 +75,7 @@ class Resize:
                 if request.named
                 else Refusal(Code.GONE, "It no longer exists.")
             )
-        view.refuse(*(why for why in workload.situation().objections("edit") if why.code == Code.IGNORED))
+        workload.require_not_ignored()
         require_same_object(workload, request)
         options = ResizeOptions(lower_memory_without_start=request.named)
         try:

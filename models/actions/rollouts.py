@@ -14,7 +14,7 @@ from models.kube.gitops import managed_by
 from models.kube.harm import harm_to_pod
 from models.kube.objects import is_ready
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, is_applied, revert, summary
+from models.resize.edits import Edit, is_applied, overwritten, revert, summary
 from models.resize.journal import UndoStep, Work, template_edits
 
 
@@ -50,9 +50,8 @@ class RolloutWatch(RolloutState):
 
     def _without_others_edits(self) -> Step | None:
         """Watches only the values that are still ours, where someone has set others in the meantime."""
-        kind, document, edits = self.workload.kind, self.workload.document, self.rollout.edits
-        theirs = {edit.group for edit in edits if not is_applied(kind, document, edit)}
-        if self.rollout.in_place or not theirs:
+        workload, edits = self.workload, self.rollout.edits
+        if self.rollout.in_place or not (theirs := overwritten(workload.kind, workload.document, edits)):
             return None
         changed = ", ".join(dict.fromkeys(edit.resource for edit in edits if edit.group in theirs))
         cause = f"Someone has set its {changed} in the meantime, and that stays."
@@ -159,7 +158,7 @@ class RolloutWatch(RolloutState):
         workload, journal = self.workload, self.workload.journal
         after = copy.deepcopy(workload.document)
         made = template_edits(journal.steps[-1:])
-        theirs = {edit.group for edit in made if not is_applied(workload.kind, after, edit)}
+        theirs = overwritten(workload.kind, after, made)
         ours = [edit for edit in made if edit.group not in theirs]
         revert(workload.kind, after, ours)
         back = [edit.reversed() for edit in (self.rollout.edits if self.rollout.in_place else ours)]

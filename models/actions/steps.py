@@ -141,6 +141,10 @@ class Step:
         return replace(self, **fields)
 
     @property
+    def code(self) -> Code | None:
+        return self.reason.code if self.reason else None
+
+    @property
     def changes_something(self) -> bool:
         return any(not isinstance(write, Announce | Remember) for write in self.writes)
 

@@ -18,7 +18,7 @@ from models.actions.workloads import WorkloadObject, find_workload
 from models.durations import parse_duration
 from models.findings import FindingCode
 from models.kube.kinds import find_kind
-from models.kube.objects import node_of, time_at, uid_of
+from models.kube.objects import node_of, time_at, timestamp, uid_of
 from models.kube.opt_outs import (
     IGNORE_UNTIL_ANNOTATION,
     STOP_AT_ANNOTATION,
@@ -254,5 +254,5 @@ def _marked(document: Json, stop_at: datetime | None, warned_at: datetime | None
     """Copies the object with this warning on it, or with none."""
     after = copy.deepcopy(document)
     for name, time in ((STOP_AT_ANNOTATION, stop_at), (WARNED_AT_ANNOTATION, warned_at)):
-        put(after, ("metadata", "annotations", name), f"{time:%Y-%m-%dT%H:%M:%SZ}" if time else None)
+        put(after, ("metadata", "annotations", name), timestamp(time) if time else None)
     return after

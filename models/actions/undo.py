@@ -67,7 +67,7 @@ class Undo:
 
     def _move_back(self, workload: WorkloadObject, first: int) -> Step:
         view = workload.view
-        view.refuse(*(why for why in workload.situation().objections("edit") if why.code == Code.IGNORED))
+        workload.require_not_ignored()
         back = [edit.reversed() for edit in template_edits(workload.journal.steps[first:])]
         shortages = Succession(workload, back).shortages()
         held_by = next(shortages if self.patient else view.standing(shortages), None)

@@ -18,6 +18,7 @@ from models.kube.kueue import KUEUE, KUEUE_VERSIONS, has_admitted
 from models.kube.objects import controller_of, is_alive, labels_of, uid_of
 from models.kube.owners import undo_command
 from models.kube.placement import selects
+from models.refusals import Code
 from models.resize.edits import Edit, apply_edits
 from models.resize.journal import Action, Journal, Work, read_journal
 from models.values import Json, dig
@@ -159,6 +160,10 @@ class WorkloadObject:
         lists = {resource[2]: self.view.items(*resource, self.namespace) for resource in AUTOSCALERS}
         found = [scaler for scalers in lists.values() for scaler in scalers or ()]
         return found, [plural for plural, scalers in lists.items() if scalers is None]
+
+    def require_not_ignored(self) -> None:
+        """Raises a Refusal if its owner has opted it out of every change."""
+        self.view.refuse(*(why for why in self.situation().objections("edit") if why.code == Code.IGNORED))
 
     def situation(self, pods: Sequence[Json] | None = None) -> Situation:
         """Gathers what the rule on disruptions needs to know of these pods, or of all that it has."""

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from models.kube.objects import timestamp
 from models.values import Json, Value, dig
 
 
@@ -26,7 +27,7 @@ class Stop(Value):
         return bool(value) if self.value is None else bool(value == self.value)
 
     def value_at(self, now: datetime) -> bool | int | str:
-        return f"{now:%Y-%m-%dT%H:%M:%SZ}" if self.value is None else self.value
+        return timestamp(now) if self.value is None else self.value
 
     def kubectl(self, objects: list[str], now: datetime) -> list[str]:
         """Returns the kubectl arguments that stop the `objects`, which are a resource type and names."""

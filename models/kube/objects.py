@@ -31,6 +31,11 @@ def uid_of(document: Json) -> str:
     return str(document["metadata"]["uid"])
 
 
+def timestamp(time: datetime) -> str:
+    """Spells a time in UTC as the API server does."""
+    return f"{time:%Y-%m-%dT%H:%M:%SZ}"
+
+
 def time_at(document: Json, *path: str) -> datetime | None:
     """Reads a timestamp that the API server has written, if there is one at the path."""
     text = dig(document, *path)

@@ -178,6 +178,11 @@ def is_applied(kind: Kind, document: Json, edit: Edit) -> bool:
     return edit.equivalent(value_of(kind, document, edit), edit.after)
 
 
+def overwritten(kind: Kind, document: Json, edits: Iterable[Edit]) -> set[tuple[str | None, str, str]]:
+    """Returns the groups of these edits in which someone has since set any value."""
+    return {edit.group for edit in edits if not is_applied(kind, document, edit)}
+
+
 def apply_edits(kind: Kind, document: Json, edits: Iterable[Edit]) -> None:
     for edit in edits:
         if applies(kind, document, edit):

@@ -20,7 +20,7 @@ from models.kube.kinds import Kind
 from models.kube.nodes import Node
 from models.plan import WHOLE, QuotaChange, describe_devices
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, is_applied, prune, revert
+from models.resize.edits import Edit, overwritten, prune, revert
 from models.values import Json, Value, dig, put
 from models.versions import upgraded
 from models.wording import moment
@@ -307,7 +307,7 @@ def template_edits(steps: Iterable[UndoStep]) -> list[Edit]:
 
 def still_ours(kind: Kind, document: Json, steps: Sequence[UndoStep]) -> list[UndoStep]:
     """Drops from the steps the values that someone has set since. Theirs is what a later undo returns to."""
-    taken = {edit.group for edit in template_edits(steps) if not is_applied(kind, document, edit)}
+    taken = overwritten(kind, document, template_edits(steps))
     return [
         step.model_copy(
             update={"edits": tuple(edit for edit in step.edits if step.in_place or edit.group not in taken)}

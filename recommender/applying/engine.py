@@ -160,7 +160,7 @@ class Engine:
         step = self.results.get(subject)
         if step is None or (step.clears_the_way and step.phase != Phase.FAILED):
             return False
-        return not step.was_declined or (step.reason is not None and step.reason.code == Code.NOT_OPTED_IN)
+        return not step.was_declined or step.code == Code.NOT_OPTED_IN
 
     def _is_worth_a_look(self, progress: _Progress, moved_at: datetime) -> bool:
         step, decided_at = progress.step, progress.decided_at
@@ -173,7 +173,7 @@ class Engine:
     def _is_still_over_budget(self, progress: _Progress) -> bool:
         """Spares a long queue from being judged afresh on every pass."""
         step = progress.step
-        if step and step.would_take and step.reason and step.reason.code == Code.OVER_BUDGET:
+        if step and step.would_take and step.code == Code.OVER_BUDGET:
             progress.decided_at = self.view.now
             return self.budget.over_budget(step.would_take, self.view) is not None
         return False

@@ -8,7 +8,7 @@ from collectors.kube.client import ApiError
 from models.actions.as_meant import require_as_meant
 from models.actions.steps import Announce, Create, Delete, Evict, Patch, Step, Write
 from models.errors import RightsizerError
-from models.kube.objects import uid_of
+from models.kube.objects import timestamp, uid_of
 from recommender.applying.clock import Clock
 from recommender.applying.lease import Lease
 from recommender.applying.writer import Writer
@@ -74,7 +74,7 @@ class LiveExecutor(Executor):
         if digest in self._announced:
             return
         self._announced.add(digest)
-        namespace, stamp = metadata.get("namespace", "default"), f"{self.clock.now():%Y-%m-%dT%H:%M:%SZ}"
+        namespace, stamp = metadata.get("namespace", "default"), timestamp(self.clock.now())
         involved = {key: metadata[key] for key in ("namespace", "name", "uid") if key in metadata}
         event = {
             "apiVersion": "v1",

@@ -58,7 +58,7 @@ class Outcome(Value):
         return cls(
             **step.subject._asdict(),
             phase=Phase.PROPOSED if proposed else step.phase,
-            code=why.code if why else None,
+            code=step.code,
             message=" ".join(filter(None, (why.cause if why else "", "" if proposed else step.message))),
             fix=why.fix if why else "",
             waits_for=step.waits_for,
@@ -155,7 +155,7 @@ class Printer:
 
     def _word(self, step: Step) -> str:
         """Names what became of the action, as the totals count it."""
-        action, code, would = step.subject.action, step.reason.code if step.reason else None, self._dry_run
+        action, code, would = step.subject.action, step.code, self._dry_run
         if step.phase in _OTHERWISE:
             return _OTHERWISE[step.phase][would]
         if step.phase == Phase.WAITING:
@@ -200,7 +200,7 @@ def _is_proposal(step: Step) -> bool:
 
 def _is_routine(step: Step) -> bool:
     """Tells whether a refusal is so common that it gets no line of its own unless it was asked for."""
-    action, code = step.subject.action, step.reason.code if step.reason else None
+    action, code = step.subject.action, step.code
     if step.phase == Phase.UNCHANGED:
         return action in ("layouts", "quota")
     if action == "layouts" and step.held_by:  # no node can begin, and each says why
@@ -210,9 +210,8 @@ def _is_routine(step: Step) -> bool:
 
 
 def _is_unasked(step: Step) -> bool:
-    return step.reason is not None and step.reason.code == Code.NOT_OPTED_IN
+    return step.code == Code.NOT_OPTED_IN
 
 
 def _is_node_for_later(step: Step) -> bool:
-    limited = step.reason is not None and step.reason.code == Code.OVER_LIMIT
-    return step.subject.kind == "Node" and (limited or step.phase == Phase.WAITING)
+    return step.subject.kind == "Node" and (step.code == Code.OVER_LIMIT or step.phase == Phase.WAITING)

@@ -176,6 +176,14 @@ class NodeChange:
             return self.uncordon(Refusal(Code.NOTHING_TO_DO, "An interrupted change was taken back."))
         return self.advance()
 
+    def make_way(self, why_it_stops_waiting: str) -> Step:
+        """Makes the next step where the node is wanted for another change, so that a wait ends at once."""
+        if self.work.phase == "waiting":
+            step = self.uncordon(Refusal(Code.NOTHING_TO_DO, why_it_stops_waiting))
+        else:
+            step = self.leave_or_finish()
+        return step.updated(clears_the_way=True)
+
     def end_wait(self) -> Step:
         """Gives back a node that has waited in vain, and notes the batch pods that it waited for."""
         try:

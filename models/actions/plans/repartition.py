@@ -46,11 +46,7 @@ class RepartitionNode:
         live, missing = LiveNode.find(view, self.planned.name), self.installation.missing(view)
         change = NodeChange.of(live)
         if change and change.change.goal != goal_of(self.planned):
-            if change.work.phase == "waiting":
-                step = change.uncordon(Refusal(Code.NOTHING_TO_DO, "It waited for another plan."))
-            else:
-                step = change.leave_or_finish()
-            return step.updated(clears_the_way=True)
+            return change.make_way("It waited for another plan.")
         if change and change.work.phase != "waiting":
             return change.advance(self.installation, self.open_quotas(view) or missing)
         try:
@@ -135,11 +131,7 @@ class RestoreNode:
         live = LiveNode.find(view, self.name)
         change, record = NodeChange.of(live), live.journal.layout
         if change and change.work.action != "undo":
-            if change.work.phase == "waiting":
-                step = change.uncordon(Refusal(Code.NOTHING_TO_DO, "It no longer waits."))
-            else:
-                step = change.leave_or_finish()
-            return step.updated(clears_the_way=True)
+            return change.make_way("It no longer waits.")
         if change and change.work.phase != "waiting":
             return change.advance()
         if record is None or (change is None and record.current == record.original):

@@ -104,7 +104,7 @@ class SimulatedCluster(ApiClient):
             return self._evict(old, dry)
         if method == "DELETE":
             return old if dry else self._objects.pop(key)
-        new = _patched(old, body) if method == "PATCH" else copy.deepcopy(body)
+        new = patched(old, body) if method == "PATCH" else copy.deepcopy(body)
         if old and new["metadata"].get("resourceVersion") != old["metadata"]["resourceVersion"]:
             raise Refused(409, f"{path} has changed, or exists")
         return self._store(key, old, new, dry)
@@ -283,12 +283,12 @@ def _is_selected(document, params):
     return True
 
 
-def _patched(document, change):
+def patched(document, change):
     """Applies a JSON Patch or a merge patch to a copy."""
     document = copy.deepcopy(document)
     if isinstance(change, dict):
         for key, value in change.items():
-            document[key] = _patched(document.get(key) or {}, value) if isinstance(value, dict) else value
+            document[key] = patched(document.get(key) or {}, value) if isinstance(value, dict) else value
         return {key: copy.deepcopy(value) for key, value in document.items() if value is not None}
     for operation in change:
         node, key = {"": document}, ""

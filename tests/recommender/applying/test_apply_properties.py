@@ -1,6 +1,5 @@
 """Edits can always be taken back, and the model of the scheduler errs on the side of caution."""
 
-import copy
 import json
 from datetime import UTC, datetime
 
@@ -18,6 +17,7 @@ from models.resize.journal import MAX_STEPS, Journal, UndoStep, read_journal, te
 from models.resize.resizer import FOR_MANIFESTS, ResizeOptions, size_to_set
 from models.sizes import Gpu, Size
 from tests.recommender.applying.rig import KINDS, SLICE, WHOLE, fails
+from tests.recommender.applying.simulated import patched
 from tests.scenarios import manifests
 from tests.servers import nodes
 
@@ -69,17 +69,7 @@ values = st.recursive(st.sampled_from("xy"), lambda v: st.lists(v, max_size=2) |
 
 @given(st.dictionaries(keys, values), st.dictionaries(keys, values))
 def test_a_json_patch_turns_one_document_into_the_other(before, after):
-    patched = copy.deepcopy(before)
-    for operation in json_patch(before, after):
-        node, key = {"": patched}, ""
-        for part in operation["path"].split("/")[1:]:
-            node = node[key]
-            key = int(part) if isinstance(node, list) else part.replace("~1", "/").replace("~0", "~")
-        if operation["op"] == "remove":
-            del node[key]
-        else:
-            node[key] = operation["value"]
-    assert patched == after
+    assert patched(before, list(json_patch(before, after))) == after
 
 
 @given(sizes, st.sampled_from([GIB, 2 * GIB, 3 * GIB]), st.sampled_from([0, GIB]))
