@@ -75,8 +75,9 @@ def test_an_outage_of_the_api_server_is_waited_out(rig, doomed, when):
     recovery = threading.Timer(1.5, relay.up)
 
     def outage():
-        relay.down()
-        recovery.start()
+        if recovery.ident is None:  # only once: a rollback that meets a conflict is written again
+            relay.down()
+            recovery.start()
 
     if when == "during the watch":  # after the change and its Event
         rig.kill_after = lambda writes: len(writes) == 2 and outage()
