@@ -1,6 +1,6 @@
 """Puts times, durations, counts and lists into words, for findings and messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 
@@ -38,3 +38,8 @@ def counted(count: float, noun: str) -> str:
 def listed(items: Sequence[str], most: int = 8) -> str:
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    """Lists the first few of the names, each once."""
+    return listed(list(dict.fromkeys(names)), most)

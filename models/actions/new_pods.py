@@ -158,13 +158,13 @@ class RolloutState:
         """Tells whether its old pods are gone, and something such as a policy keeps refusing the new ones."""
         workload, denial = self.workload, condition(self.workload.document, "ReplicaFailure")
         since = time_at(denial, "lastTransitionTime")
-        lasts = denial.get("status") == "True" and since is not None and workload.view.now >= since + LINGER
+        if denial.get("status") != "True" or since is None or workload.view.now < since + LINGER:
+            return False
+        if not all(map(has_ended, workload.all_pods)):
+            return False
         # A quota refuses a pod that is made while its predecessor terminates, and then relents.
-        may_relent = (
-            workload.spec("strategy", "type") != "Recreate"
-            and workload.view.core("resourcequotas", workload.namespace) != ()
-        )
-        return lasts and not may_relent and all(map(has_ended, workload.all_pods))
+        recreates = workload.spec("strategy", "type") == "Recreate"
+        return recreates or workload.view.core("resourcequotas", workload.namespace) == ()
 
     def _other_image(self, pod: Json) -> str | None:
         for container in self.workload.view.kinds["Pod"].containers(pod):

@@ -1,7 +1,7 @@
 """What a plan has to say besides its layouts: what does not fit and why, and what to watch for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL
 from models.findings import Finding, FindingCode
@@ -16,11 +16,7 @@ from models.planning.problem import SPARE, PodDemand
 from models.planning.quota_changes import is_raise
 from models.report import Report
 from models.values import dig
-from models.wording import counted, listed
-
-
-def some(names: Iterable[str], most: int = 6) -> str:
-    return listed(list(dict.fromkeys(names)), most)
+from models.wording import counted, some
 
 
 def describe_needs(needs: Layout) -> str:

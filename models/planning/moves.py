@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from models.devices.nvidia import CONFIG_LABEL, WHOLE_GPU, mig_resource, node_selector
 from models.plan import WHOLE, Move, NodePlan, Plan
 from models.planning.demand import ClusterDemand, planned_gpu
-from models.planning.findings import some
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import GpuNode
 from models.planning.layouts import Layout
 from models.planning.problem import most_running
 from models.report import Recommendation
 from models.sizes import Gpu
-from models.wording import counted
+from models.wording import counted, some
 
 # A pod that shares devices over time could use any of the others' nodes; naming them all would say nothing.
 _MAX_SHARED_NODES = 8

@@ -15,12 +15,12 @@ from models.kube.objects import has_ended, is_alive, uid_of
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
 from models.plan import WHOLE, IdleWorkload, Plan
-from models.planning.findings import some
 from models.planning.layouts import cards_for, layout_of
 from models.refusals import Code
 from models.resize.advice import WorkloadResize
 from models.resize.edits import find_container
 from models.values import Json, dig
+from models.wording import some
 
 
 class _Move(NamedTuple):

@@ -19,7 +19,6 @@ from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node, bound_pod_of
 from models.kube.pod_resources import read_amount, read_amounts
 from models.plan import Plan, QuotaChange
-from models.planning.findings import some
 from models.planning.quota_changes import (
     amount_in,
     changes_by_object,
@@ -32,6 +31,7 @@ from models.planning.quota_changes import (
 from models.refusals import Code, Refusal
 from models.resize.journal import Journal, QuotaRecord, Work, read_journal
 from models.values import Json, dig
+from models.wording import some
 
 _ENFORCEMENT = "the quota controller to enforce its new limits"
 
