@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from models.devices.catalog import GpuModel
-from models.findings import FindingCode
 from models.followup.amounts import differing, gives_less
+from models.followup.commands import restore_command
 from models.followup.measures import Measures, mean_of
 from models.followup.periods import SizePeriod, periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
 from models.followup.verdicts import judge
-from models.kube.owners import undo_command
 from models.report import Recommendation
 from models.size_changes import ChangeSaving, SizeChange
 from models.sizes import RESOURCES, Size
@@ -215,12 +214,10 @@ def _as_of_now(
         any(gives_less(change.after, now, resource, card) for resource in resources)
         for resources in blames or [RESOURCES]
     )
-    record, command = record_of(records, change.before, change.after), None
-    if record and record.by == "apply" and not raised:
-        command = undo_command(entry.namespace, entry.kind, entry.name)
-    elif regressed and not raised and not entry.has(FindingCode.IGNORED):
-        # The entry's advice is the earlier size, unless it has opted out of advice.
-        command = "recommend patch --report report.json -f MANIFEST"
+    record = record_of(records, change.before, change.after)
+    command = (
+        None if raised else restore_command(entry, change, by_apply=bool(record and record.by == "apply"))
+    )
     by = record.by if record else change.by
     return change.model_copy(
         update={
