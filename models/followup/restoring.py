@@ -3,8 +3,9 @@
 from models.devices.catalog import GpuModel
 from models.findings import Finding, FindingCode
 from models.followup.amounts import differing, gives_less, spelt
+from models.followup.commands import restore_note
 from models.report import Outcome, Recommendation, Step, TermSizes
-from models.size_changes import WAITS_FOR_A_POD, SizeChange
+from models.size_changes import SizeChange
 from models.sizes import RESOURCES, ModelName, Resource, Size
 
 _CLEAR_OF = 1.25  # less than this above a size that failed is the same size
@@ -31,7 +32,7 @@ def _without(entry: Recommendation, change: SizeChange, card: GpuModel | None) -
 
     limited = safe(entry)
     sizes: dict[ModelName, Size] = {"cost": limited.cost, "performance": limited.performance}
-    finding = _finding(change, entry)
+    finding = _finding(change)
     steps = (
         Step(
             resource=name, model=model, text=f"It is {spelt(size, name)} instead, because of {finding.code}."
@@ -85,7 +86,7 @@ def _can_be_set(size: Size, resource: Resource) -> bool:
     return not (resource == "gpu" and size.gpu and size.gpu.is_claim)
 
 
-def _finding(change: SizeChange, entry: Recommendation) -> Finding:
+def _finding(change: SizeChange) -> Finding:
     earlier, failed = (
         ", ".join(spelt(size, name) for name in change.blamed) for size in (change.before, change.after)
     )
@@ -93,11 +94,6 @@ def _finding(change: SizeChange, entry: Recommendation) -> Finding:
     if change.restored:
         message = f"{seen} That has been restored, and is not advised again."
         return Finding(code=FindingCode.REGRESSED_BEFORE, message=message, keeps=change.blamed)
-    remedy = f"To restore it, run `{change.restore_command}`."
-    if entry.has(FindingCode.IGNORED):
-        remedy = "It has opted out of advice, so restore it by hand."
-    elif change.waits:
-        remedy = WAITS_FOR_A_POD
-    elif change.by == "webhook":
-        remedy = f"The webhook now leaves its runs as submitted. {remedy}"
-    return Finding(code=FindingCode.REGRESSED, message=f"{seen} {remedy}", keeps=RESOURCES)
+    command = change.restore_command and f"To restore it, run `{change.restore_command}`."
+    message = " ".join(filter(None, (seen, command, restore_note(change))))
+    return Finding(code=FindingCode.REGRESSED, message=message, keeps=RESOURCES)

@@ -1,8 +1,9 @@
 """A status in words. Every format and the dashboard use them, so that they agree."""
 
 from models.followup.amounts import differing
+from models.followup.commands import restore_note
 from models.followup.status import ChangeStatus, RealSaving, Status
-from models.size_changes import WAITS_FOR_A_POD, SizeChange
+from models.size_changes import SizeChange
 from models.sizes import Resource, Size
 from models.wording import moment
 from recommender.formats import words
@@ -27,7 +28,7 @@ def when(change: ChangeStatus) -> str:
     return f"{moment(change.at)} UTC, {_BY[change.by]}"
 
 
-def moves(change: ChangeStatus) -> list[tuple[str, str]]:
+def moves(change: SizeChange) -> list[tuple[str, str]]:
     """Gives the amount before and after, for each resource that changed."""
     return [
         (_amount(change.before, name), _amount(change.after, name))
@@ -42,11 +43,8 @@ def _amount(size: Size, resource: Resource) -> str:
 
 
 def why(change: SizeChange) -> str:
-    """Gives the reason for its verdict, and says what to do if no command restores it."""
-    if change.needs_restoring and not change.restore_command:
-        remedy = WAITS_FOR_A_POD if change.waits else "It has opted out of advice, so restore it by hand."
-        return f"{change.reason} {remedy}"
-    return change.reason
+    """Gives the reason for its verdict and, while it needs restoring, what no command does for that."""
+    return f"{change.reason} {restore_note(change)}".rstrip() if change.needs_restoring else change.reason
 
 
 def saved(change: ChangeStatus, status: Status) -> str:

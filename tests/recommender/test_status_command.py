@@ -40,7 +40,12 @@ def status(report, tmp_path, capsys, monkeypatch):
 def test_every_format_has_the_saving_and_the_remedy_and_keeps_names_as_text(status, output, shown):
     code, text, _ = status("-o", output)
     assert code == 0
-    for phrase in ("22 GPU-hours" if output != "html" else ">22<", "61.17 USD", "recommend patch", shown):
+    for phrase in (
+        "22 GPU-hours" if output != "html" else ">22<",
+        "61.17 USD",
+        "kubectl -n ml0 patch",
+        shown,
+    ):
         assert phrase in text
     assert "\x1b" not in text
     assert text.index("Its slice was") < text.index("did no harm")
@@ -85,7 +90,7 @@ def test_a_regression_has_a_series_until_it_is_restored(report):
 
 
 @pytest.mark.parametrize("output", ["table", "markdown"])
-def test_a_workload_that_opted_out_gets_no_command_that_would_leave_it_as_it_is(status, output):
+def test_a_workload_that_opted_out_of_advice_still_gets_the_command_that_restores_it(status, output):
     Path("snoozed.json").write_text(report_of(replace(HARMS["oom-kills"], ignored=True)).model_dump_json())
     text = " ".join(status("-o", output, file="snoozed.json")[1].split())
-    assert "restore it by hand" in text and "recommend patch" not in text and "```" not in text
+    assert "kubectl -n ml0 patch deployment/app" in text
