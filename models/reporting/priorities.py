@@ -1,16 +1,18 @@
 """Decides which of a report's entries call for action, and which of them come first."""
 
-import heapq
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 from operator import attrgetter
+from typing import Literal, NamedTuple
 
 from models.costs.totals import accepted_hours, add_known
 from models.findings import FindingCode
-from models.report import Recommendation, Report
+from models.report import Alternative, Recommendation, Report
 from models.reporting.coverage import ENDED_AFTER, was_just_stopped
 from models.sizes import ModelName
 
+_MOST_STEPS = 5
 # The gravest first.
 _RISKS: dict[str, str] = {
     FindingCode.REGRESSED: "Regressed",
@@ -47,27 +49,57 @@ def has_ended(entry: Recommendation, report: Report) -> bool:
     return was_just_stopped(entry) or (gone and last_ran(entry, report) is not None)
 
 
-def gain_of(entry: Recommendation) -> tuple[float, float]:
-    """Returns the GPU-hours and the money that acting on an entry would free, by the performance model.
+def gain_of(entry: Recommendation, model: ModelName = "performance") -> tuple[float, float]:
+    """Returns the GPU-hours and the money that acting on an entry would free.
 
     Nobody is told to stop what waits for work, so only its alternatives count.
     """
     if entry.has(FindingCode.GPU_IDLE) and entry.waits_for_work:
         return max(accepted_hours(entry), 0), 0
-    hours = max(recoverable(entry, "performance") or 0, accepted_hours(entry))
-    return hours, money_recoverable(entry, "performance") or 0
+    hours = max(recoverable(entry, model) or 0, accepted_hours(entry))
+    return hours, money_recoverable(entry, model) or 0
 
 
-def first_steps(report: Report, model: ModelName, most: int) -> list[Recommendation]:
-    """Picks the entries that free the most GPU-hours or, after those, the most money."""
+def better_alternative(entry: Recommendation, model: ModelName) -> Alternative | None:
+    """Returns the alternative that its gain comes from, if it comes from one."""
+    if entry.should_stop or not 0 < accepted_hours(entry) == gain_of(entry, model)[0]:
+        return None
+    return max(entry.alternatives, key=lambda option: option.gpu_hours_saved or 0)
 
-    def gain(entry: Recommendation) -> tuple[float, float]:
-        return recoverable(entry, model) or 0, money_recoverable(entry, model) or 0
 
-    useful = (
-        entry for entry in report.recommendations if gain(entry) > (0, 0) and not has_ended(entry, report)
-    )
-    return heapq.nlargest(most, useful, key=gain)
+class FirstStep(NamedTuple):
+    """One thing to do: a run of `reclaim` or `plan` for all that it serves, or a change to one entry."""
+
+    shared: Literal["reclaim", "plan"] | None
+    entries: list[Recommendation]  # the largest gain first
+
+
+def first_steps(report: Report, model: ModelName) -> list[FirstStep]:
+    """Ranks what to do. `reclaim` is the least work and comes first; then GPU-hours decide, then money."""
+    gains = [(gain_of(entry, model), entry) for entry in report.recommendations]
+    steps: dict[object, FirstStep] = {}
+    totals: dict[object, tuple[float, float]] = defaultdict(lambda: (0, 0))
+    for (hours, money), entry in sorted(gains, key=lambda pair: pair[0], reverse=True):
+        if (hours, money) > (0, 0) and not has_ended(entry, report):
+            shared, option = _shared_command(entry, report, model), better_alternative(entry, model)
+            key = (shared, option and option.type) if shared else entry.key
+            steps.setdefault(key, FirstStep(shared, [])).entries.append(entry)
+            totals[key] = totals[key][0] + hours, totals[key][1] + money
+    ranked = sorted(steps, key=lambda key: (steps[key].shared == "reclaim", totals[key]), reverse=True)
+    return [steps[key] for key in ranked[:_MOST_STEPS]]
+
+
+def _shared_command(
+    entry: Recommendation, report: Report, model: ModelName
+) -> Literal["reclaim", "plan"] | None:
+    if entry.should_stop:
+        return None if report.source == "files" or "stop" in entry.protected_from else "reclaim"
+    if option := better_alternative(entry, model):
+        gpu, nodes = option.gpu, report.nodes
+        is_new = gpu and gpu.profile and nodes and not any(node.gpus.get(gpu.resource) for node in nodes)
+        return "plan" if is_new else None
+    waits = entry.outcome(model).availability == "repartition" and not entry.has(FindingCode.GPU_IDLE)
+    return "plan" if waits else None
 
 
 def growth(report: Report, model: ModelName) -> tuple[int, float]:

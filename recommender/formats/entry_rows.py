@@ -82,6 +82,11 @@ def _advised(entry: Recommendation, size: Size, resource: Resource) -> str:
     return KEPT if any(resource in finding.keeps for finding in entry.findings) else words.NO_CHANGE
 
 
+def changed_gpu(entry: Recommendation) -> bool:
+    """Tells whether its GPU's figures are shares of more than one size of device."""
+    return any(change.before.gpu != change.after.gpu for change in entry.changes)
+
+
 def used_cores(cores: float | None) -> str:
     if cores is None:
         return ""
@@ -163,8 +168,7 @@ def resources_block(entry: Recommendation) -> list[str]:
     if entry.has(FindingCode.CARD_TOO_SMALL) or not (resources := resource_changes({}, size)):
         return []
     notes = (f"# {printable(note)}" for note in _outside_the_block(entry, size))
-    factor = entry.outcome("performance").request_slowdown
-    slower = [f"# On this GPU, {words.slower_requests(factor)}."] if factor else []
+    slower = [f"# On this GPU, {risk}."] if (risk := words.main_risk(entry, "performance")) else []
     return [*slower, *notes, *yaml_text.block({"resources": resources})]
 
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from models.quantities import MIB, describe_bytes
 from models.report import TERM_DAYS, Recommendation, Report
+from models.reporting.priorities import has_ended
 from models.sizes import MODEL_NAMES, ModelName
 from recommender.formats import summaries, words
 from recommender.formats.blocks import Code, Item, Section, Table, to_terminal
 from recommender.formats.entry_rows import (
     LABELS,
+    changed_gpu,
     facts,
     resource_rows,
     resources_block,
@@ -46,9 +48,11 @@ def _sections(report: Report, entry: Recommendation) -> list[Section]:
         )
         for term, each in entry.terms.items()
     ]
-    to_paste = resources_block(entry) if entry.performance != entry.current else []
+    advised = entry.performance != entry.current and not has_ended(entry, report)
+    to_paste = resources_block(entry) if advised else []
+    risks = [Item(risk, model) for model in MODEL_NAMES if (risk := words.main_risk(entry, model))]
     return [
-        Section(f"== {words.full_name(entry)} ({facts(entry)})", [sizes]),
+        Section(f"== {words.full_name(entry)} ({facts(entry)})", [sizes, *risks]),
         measured(entry),
         *steps(entry),
         Section("Findings", [Item(finding.message, finding.code) for finding in entry.findings]),
@@ -98,7 +102,8 @@ def _measured_rows(entry: Recommendation) -> Iterator[tuple[str, str]]:
             for share in (seen.gpu_mean_share, seen.gpu_peak_share, seen.gpu_coverage)
         )
         mib = "" if seen.gpu_memory_peak_mib is None else f"{seen.gpu_memory_peak_mib:,.0f}"
-        labels = ("mean {}", "peak {}", "memory peak {} MiB", "telemetry for {} of the time")
+        of = " of the device held at the time" if changed_gpu(entry) else ""
+        labels = ("mean {}", "peak {}" + of, "memory peak {} MiB", "telemetry for {} of the time")
         yield "GPU", _known(labels, (mean, peak, mib, coverage))
     cpu = (seen.cpu_mean_cores, seen.cpu_peak_cores, reading.cpu_cores if reading else None)
     yield "CPU", _known(("mean {}", "peak {}", _LATEST), map(used_cores, cpu))
@@ -150,7 +155,6 @@ def _outcome_cells(report: Report, entry: Recommendation, model: ModelName) -> d
     return {
         "GPU need": f"{needs} of a card" if needs else "",
         "run time": words.slowdown(outcome.slowdown) if outcome.slowdown and moved else "",
-        "latency": words.slower_requests(outcome.request_slowdown),
         "cost per run": "{:.0%} to {:.0%} of today's".format(*outcome.run_cost) if outcome.run_cost else "",
         "GPU-hours saved": words.hours(outcome.gpu_hours_saved) if moved else "",
         "money saved": words.money(outcome.money_saved, report.prices) if changed else "",

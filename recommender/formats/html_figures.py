@@ -14,6 +14,7 @@ from models.reporting.coverage import was_just_stopped
 from models.reporting.priorities import has_ended, risk_of
 from models.sizes import Gpu, ModelName, Size
 from recommender.formats import summaries, words
+from recommender.formats.entry_rows import changed_gpu
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class UsageGauge:
     mean: float | None
     peak: float | None
     levels: tuple[Level, ...]
+    share_of: str = ""  # the device held now, where it held another earlier
 
     @property
     def top(self) -> float:
@@ -173,8 +175,12 @@ def gauges_of(entry: Recommendation, catalog: Catalog) -> list[UsageGauge]:
     room = _levels(entry, lambda size: _gpu_memory_bytes(size.gpu, card), name)
     room = tuple(replace(level, text=describe_bytes(level.value)) for level in room)
     peak = None if seen.gpu_memory_peak_mib is None else seen.gpu_memory_peak_mib * MIB
+    activity, share_of = (
+        (seen.gpu_mean_share, seen.gpu_peak_share),
+        words.gpu(held) if changed_gpu(entry) else "",
+    )
     return [
-        UsageGauge("gpu", "GPU activity", words.percent, seen.gpu_mean_share, seen.gpu_peak_share, compute),
+        UsageGauge("gpu", "GPU activity", words.percent, *activity, compute, share_of),
         UsageGauge("gpu-memory", "GPU memory", describe_bytes, None, peak, room),
         *host,
     ]

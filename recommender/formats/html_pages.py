@@ -12,7 +12,7 @@ from models.devices.catalog import load_catalog
 from models.report import Report
 from models.reporting import coverage, priorities
 from models.reporting.cards import count_cards
-from recommender.formats import html_figures, status_words, summaries, words
+from recommender.formats import html_figures, remedies, status_words, summaries, words
 from recommender.formats.entry_rows import LABELS
 from recommender.formats.terminal import printable
 
@@ -61,6 +61,7 @@ def environment(*loaders: PackageLoader, **names: object) -> Environment:
         words=words,
         status_words=status_words,
         summaries=summaries,
+        remedies=remedies,
         figures=html_figures,
         coverage=coverage,
         priorities=priorities,

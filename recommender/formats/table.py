@@ -6,7 +6,7 @@ from itertools import groupby, zip_longest
 
 from models.findings import FindingCode
 from models.report import Recommendation, Report
-from models.reporting.priorities import recoverable_gpu_hours
+from models.reporting.priorities import has_ended, recoverable_gpu_hours
 from models.sizes import ModelName
 from recommender.formats import summaries, words
 from recommender.formats.blocks import Block, Code, Item, Section, Table, to_markdown, to_terminal
@@ -19,7 +19,8 @@ from recommender.formats.entry_rows import (
     slower_requests,
     titled_blocks,
 )
-from recommender.formats.opening import explain_command, opening_of
+from recommender.formats.opening import opening_of
+from recommender.formats.remedies import explain_command
 from recommender.formats.terminal import Page
 
 _HEADER = ("", "PEAK USE", "LATEST", "NOW", "COST", "PERFORMANCE", "SAVES")
@@ -61,7 +62,9 @@ def _details(report: Report) -> list[Section]:
     """Gives what follows the opening in Markdown, which has room for every finding and size to paste."""
     entries = report.recommendations
     advice = Table(_MARKDOWN_HEADER, [_markdown_row(entry, report) for entry in entries])
-    to_paste = titled_blocks(entry for entry in entries if entry.performance != entry.current)
+    to_paste = titled_blocks(
+        entry for entry in entries if entry.performance != entry.current and not has_ended(entry, report)
+    )
     defaults = [(each.namespace, *row) for each in report.namespaces for row in summaries.suggestions(each)]
     return [
         Section("Totals", [summaries.spend_line(report), summaries.totals_table(report, "of which ")]),

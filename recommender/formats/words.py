@@ -5,7 +5,7 @@ from collections.abc import Callable
 from models.kube.owners import OfContainer
 from models.quantities import MIB, describe_bytes, format_bytes, format_cores
 from models.report import Period, Prices, Recommendation, Slowdown
-from models.sizes import Gpu, Size
+from models.sizes import Gpu, ModelName, Size
 from models.wording import counted as counted
 from models.wording import length, moment
 from models.wording import slower_requests as slower_requests
@@ -114,6 +114,18 @@ def slowdown(value: Slowdown) -> str:
     """Writes `1.20x (1.05x to 1.40x)`."""
     spread = f" ({value.low:.2f}x to {value.high:.2f}x)" if value.high - value.low >= 0.005 else ""
     return f"{value.expected:.2f}x{spread}"
+
+
+def main_risk(entry: Recommendation, model: ModelName) -> str:
+    """Says how much slower the advised GPU makes the work, to stand beside the advice; or gives ""."""
+    outcome = entry.outcome(model)
+    if outcome.request_slowdown or entry.size(model).gpu == entry.current.gpu:
+        return slower_requests(outcome.request_slowdown)
+    most = round(outcome.slowdown.high, 2) if outcome.slowdown else 1
+    if most <= 1:
+        return ""
+    cells = ", and a cell that fills the GPU much longer" if entry.lifecycle == "interactive" else ""
+    return f"work takes up to {most:g}x as long{cells}"
 
 
 def card_count(cards: float) -> str:

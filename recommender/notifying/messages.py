@@ -5,11 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 
 from models.findings import FindingCode
 from models.kube.kinds import find_kind, load_kinds
-from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
 from models.kube.owners import undo_command
 from models.quantities import GIB
 from models.report import IdleObject, Recommendation, Report
@@ -18,6 +17,7 @@ from models.usage.buckets import HOUR_SECONDS
 from models.wording import length, moment
 from recommender.formats import summaries, words
 from recommender.formats.entry_rows import needs_reading, resource_rows, resources_block
+from recommender.formats.remedies import snooze_command
 from recommender.formats.terminal import printable
 from recommender.store.sent_notices import notice_key, stop_key
 
@@ -26,7 +26,6 @@ _MOST_NOTICES = 10  # so that a message stays well within Slack's and Teams' lim
 _LONGEST_TEXT = 600
 _LEAST_GPU_HOURS = 1.0
 _RISKS_OF_LESS_MEMORY = (FindingCode.NO_START_OBSERVED, FindingCode.SHARED_MEMORY)
-_SNOOZE = timedelta(days=30)
 # A mention, a tag or a link in a chat program: `<!channel>`, `@all`, `[text](url)`, `https://`, `www.`.
 _ACTIVE = {"<": "(", "@": "(at)", "](": "] (", "://": ": //", "www.": "www(.)"}
 _ACTIVE_PATTERN = re.compile("|".join(map(re.escape, _ACTIVE)), re.IGNORECASE)
@@ -61,21 +60,21 @@ class Message:
             [as_text(f"{whom} the namespace {self.namespace}{period}.")],
             *(notice.lines for notice in self.notices),
             [
-                *self._snoozes(f"{IGNORE_UNTIL_ANNOTATION}={today + _SNOOZE} --overwrite"),
+                *self._snoozes(today),
                 as_text(f"For the reasons behind a figure: recommend explain NAME -n {self.namespace}"),
             ],
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
-    def _snoozes(self, annotation: str) -> Iterator[str]:
+    def _snoozes(self, today: date) -> Iterator[str]:
         """Yields how to snooze the workloads of this message without restarting any."""
         kinds = {notice.annotating_restarts for notice in self.notices}
         if None in kinds:
             yield "To snooze a workload, which also cancels a stop:"
-            yield as_text(f"  kubectl -n {self.namespace} annotate KIND NAME {annotation}")
+            yield as_text(f"  {snooze_command(self.namespace, ['KIND', 'NAME'], today)}")
         if restarting := sorted(filter(None, kinds)):
             yield f"Annotating any {' or '.join(restarting)} restarts it, so snooze its namespace instead:"
-            yield as_text(f"  kubectl annotate namespace {self.namespace} {annotation}")
+            yield as_text(f"  {snooze_command(self.namespace, ['namespace', self.namespace], today)}")
 
 
 def as_text(line: str) -> str:
@@ -151,7 +150,9 @@ def _stopped(entry: Recommendation, stopped_at: datetime) -> Notice:
 
 def _regression(entry: Recommendation) -> Notice:
     """Tells of a regression, with the size as lines to paste: the owner has no report to give to `patch`."""
-    texts = ["It got worse after its size was changed.", *_said(entry, FindingCode.REGRESSED)]
+    texts = ["It got worse after its size was changed."]
+    for said in _said(entry, FindingCode.REGRESSED):  # a command gets a line of its own, so it is not cut
+        texts += filter(None, re.split(r" (?=`)|(?<=`)\. ?", said))
     if entry.performance != entry.current and (block := resources_block(entry)):
         texts += ["Or set this in its manifest:", *(f"  {line}" for line in block)]
     return _notice(_key(entry, "regressed", entry.current), entry, texts)

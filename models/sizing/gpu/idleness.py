@@ -64,8 +64,11 @@ def _stop_advice(context: SizingContext) -> str:
     workload = context.workload
     lost = " Unsaved state is lost." if workload.lifecycle != "service" else ""
     if workload.stop_at:
+        due = f"{workload.stop_at:%Y-%m-%d %H:%M} UTC"
+        overdue = workload.stop_at.timestamp() < context.timeline.window.end
+        when = f"was due to stop it at {due} and may on its next run" if overdue else f"stops it after {due}"
         return (
-            f"`recommend reclaim` stops it after {workload.stop_at:%Y-%m-%d %H:%M} UTC, unless it works "
+            f"`recommend reclaim` {when}, unless it works "
             f"again or is annotated {IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD.{lost}"
         )
     command = stop_command(workload, context.timeline, context.options.kinds)

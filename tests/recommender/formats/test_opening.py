@@ -1,5 +1,7 @@
 """The report opens with cards, risks and the first things to do."""
 
+import html
+import re
 import shlex
 from datetime import UTC, datetime, timedelta
 
@@ -12,6 +14,7 @@ from models.kube.owners import Target
 from models.report import Alternative, Outcome, Period, Recommendation, Report, Run, Spend
 from models.reporting.cards import Cards, count_cards
 from models.sizes import Gpu, Share, Size
+from recommender.formats.explanation import explain_all
 from recommender.formats.opening import opening_of
 from recommender.formats.render import render
 
@@ -19,6 +22,7 @@ END = datetime(2026, 12, 1, tzinfo=UTC)
 START = END - timedelta(hours=100)
 CARD = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))
 SLICE = Size(gpu=Gpu(resource="nvidia.com/mig-1g.5gb", count=1, profile="1g.5gb"))
+RECLAIM = "recommend reclaim --report report.json"
 
 
 def entry(name, advised=CARD, pods=1, end=END, codes=(), availability="now", **fields):
@@ -66,9 +70,9 @@ def test_each_thing_to_do_has_the_command_that_fits_it():
     risks, steps = actions(REPORT)
     assert [action.command for action in (*risks, *steps)] == [
         "recommend explain train -n ml0",
+        RECLAIM,
         "recommend apply --report report.json ml0/Deployment/web",
         "recommend patch --report report.json -f MANIFEST",
-        "kubectl scale lab",
         "recommend plan --report report.json",
         "recommend apply --report report.json ml0/Deployment/llm --accept lower-reservation",
     ]
@@ -77,9 +81,9 @@ def test_each_thing_to_do_has_the_command_that_fits_it():
 def test_all_that_one_plan_serves_share_a_step_and_leave_room_for_others():
     small = [entry(f"small-{number}", SLICE, pods=7, availability="repartition") for number in range(6)]
     report = REPORT.model_copy(update={"recommendations": (*small, REPORT.recommendations[2])})
-    _, (plan, stop) = actions(report)
-    assert plan.text.endswith("(600 GPU-hours). The same plan serves 5 more (3,000 GPU-hours).")
-    assert stop.command == "kubectl scale lab"
+    _, (stop, plan) = actions(report)
+    assert plan.text.endswith("The same command serves 5 more (3,000 GPU-hours).")
+    assert stop.command == RECLAIM
 
 
 @pytest.mark.parametrize(("offered", "command"), [(CARD, "plan"), (SLICE, "apply")])
@@ -119,4 +123,37 @@ def test_advice_that_apply_would_refuse_is_to_be_read_first():
 
 def test_a_workload_whose_owner_was_warned_is_left_to_reclaim():
     step = only_step(REPORT.recommendations[2].model_copy(update={"stop_at": END + timedelta(hours=12)}))
-    assert "2026-12-01 12:00 UTC" in step.text and step.command == "recommend explain lab -n ml0"
+    assert "2026-12-01 12:00 UTC" in step.text and step.command == RECLAIM
+
+
+def test_what_reclaim_would_refuse_has_its_own_stop_command():
+    guarded = REPORT.recommendations[2].model_copy(update={"protected_from": {"stop": "gitops"}})
+    assert only_step(guarded).command == "kubectl scale lab"
+
+
+def test_a_shared_step_is_ranked_by_all_that_it_serves():
+    small = [entry(f"small-{number}", SLICE, availability="repartition") for number in range(3)]
+    _, steps = actions(REPORT.model_copy(update={"recommendations": (entry("web", SLICE, pods=2), *small)}))
+    assert [step.command.split()[1] for step in steps] == ["plan", "apply"]
+
+
+def test_html_has_the_terminals_steps_in_the_terminals_order():
+    table = render(REPORT, "html").partition('class="steps"')[2].partition("</table>")[0]
+    commands = [html.unescape(found) for found in re.findall('colspan="3"><code>(.*?)</code>', table)]
+    assert commands == [step.command for step in actions(REPORT)[1]]
+
+
+@pytest.mark.parametrize("output", ["summary", "html"])
+def test_a_stop_whose_time_has_passed_is_overdue(output):
+    late = REPORT.recommendations[2].model_copy(update={"stop_at": END - timedelta(hours=1)})
+    report = REPORT.model_copy(update={"recommendations": (late,), "generated_at": END})
+    text = " ".join(render(report, output).split())
+    assert "stop overdue since 2026-11-30 23:00 UTC" in text and "stops after" not in text
+
+
+@pytest.mark.parametrize(("ended", "offered"), [(END, True), (END - timedelta(hours=9), False)])
+def test_no_size_to_paste_is_offered_for_what_has_ended(ended, offered):
+    subject = entry("web", SLICE, end=ended, target=None)
+    report = REPORT.model_copy(update={"recommendations": (subject,)})
+    texts = render(report, "markdown"), explain_all(report, [subject])
+    assert ["To paste" in text for text in texts] == [offered] * 2
