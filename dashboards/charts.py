@@ -10,11 +10,12 @@ from dashboards.series import Series
 from models.quantities import GIB, MIB
 from models.report import Report
 from models.reporting.coverage import covered_hours
+from models.size_changes import SizeChange
 from models.sizes import ModelName
 from models.usage.buckets import DAY_SECONDS
 from models.values import Json
 from models.wording import length, moment
-from recommender.formats import words
+from recommender.formats import status_words, words
 from recommender.formats.html_figures import GpuHours, UsageGauge
 
 MOST_POINTS = 480  # about one for each pixel
@@ -40,7 +41,7 @@ _TIME = {
 }
 
 
-def usage_chart(gauge: UsageGauge, series: Series) -> Json:
+def usage_chart(gauge: UsageGauge, series: Series, changes: Sequence[SizeChange] = ()) -> Json:
     unit, y = _scale(gauge, series)
     thin, rows = series.thinned(MOST_POINTS), []
     known = ~np.isnan(thin.peak)
@@ -80,10 +81,14 @@ def usage_chart(gauge: UsageGauge, series: Series) -> Json:
         "encoding": {"x": x},
         "layer": [_without_default_tooltip(layer) for layer in use],
     }
-    return _chart([*_levels(gauge, unit, y), marker, drawn], gauge.title, _peak(gauge))
+    return _chart(
+        [*_levels(gauge, unit, y), *_marks(changes, series, x), marker, drawn],
+        gauge.title,
+        _peak(gauge, series),
+    )
 
 
-def daily_chart(gauge: UsageGauge, series: Series) -> Json:
+def daily_chart(gauge: UsageGauge, series: Series, changes: Sequence[SizeChange] = ()) -> Json:
     """Draws a box for each day. The whiskers reach the extremes: a peak is never an outlier here."""
     unit, y = _scale(gauge, series)
     rows = []
@@ -111,7 +116,11 @@ def daily_chart(gauge: UsageGauge, series: Series) -> Json:
         _layer(rows, {"type": "rect", "color": _USED, "fillOpacity": 0.35, "stroke": _USED}, **across, **box),
         _layer(rows, {"type": "rule", "color": _USED, "strokeWidth": 2}, **across, y=y | {"field": "median"}),
     ]
-    return _chart([*_levels(gauge, unit, y), *layers], f"{gauge.title} by day", _peak(gauge))
+    return _chart(
+        [*_levels(gauge, unit, y), *_marks(changes, series, x), *layers],
+        f"{gauge.title} by day",
+        _peak(gauge, series),
+    )
 
 
 def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
@@ -174,6 +183,27 @@ def _levels(gauge: UsageGauge, unit: float, y: Json) -> list[Json]:
     return [lines] if rows else []
 
 
+def _marks(changes: Sequence[SizeChange], series: Series, x: Json) -> list[Json]:
+    """Draws a line at each change of size, and names the last. More labels would overlap."""
+    rows = []
+    for change in changes:
+        if series.start <= (time := change.at.timestamp()) <= series.end:
+            moved = ", ".join(f"{before} → {after}" for before, after in status_words.moves(change))
+            rows.append({"time": time * 1000, "tip": f"{_moment(time)}: {moved}"})
+    rule = {"type": "rule", "color": _FREE, "strokeWidth": 2}
+    label = {
+        "type": "text",
+        "text": "resized",
+        "color": _GREY,
+        "align": "right",
+        "baseline": "bottom",
+        "dy": -2,
+    }
+    tip = {"field": "tip"}
+    marks = [_layer(rows, rule, x=x, tooltip=tip), _layer(rows[-1:], label, x=x, y={"value": 0}, tooltip=tip)]
+    return marks if rows else []
+
+
 def _layer(rows: Sequence[Json], mark: Json, **encoding: object) -> Json:
     return _without_default_tooltip({"data": {"values": rows}, "mark": mark, "encoding": encoding})
 
@@ -194,8 +224,10 @@ def _chart(layers: Sequence[Json], title: str, subtitle: str) -> Json:
     }
 
 
-def _peak(gauge: UsageGauge) -> str:
-    return "" if gauge.peak is None else f"peak {gauge.format(gauge.peak)}"
+def _peak(gauge: UsageGauge, series: Series) -> str:
+    """Names the highest value that is drawn. The report's own peak may be a share of an earlier device."""
+    of = f" of the {gauge.share_of} held now" if gauge.share_of else ""
+    return f"peak {gauge.format(float(np.nanmax(series.peak)))}{of}"
 
 
 def _describe(gauge: UsageGauge, peak: float, mean: float) -> str:

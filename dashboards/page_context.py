@@ -14,13 +14,14 @@ from dashboards.contents import Contents
 from models.backtest.results import Trial
 from models.devices.catalog import Catalog
 from models.followup.status import ChangeStatus
-from models.kube.kinds import Kind
+from models.kube.kinds import Kind, find_kind
 from models.kube.owners import WorkloadKey
 from models.plan import Move
 from models.report import Recommendation, Report
 from models.sizes import ModelName
 from recommender.dashboard_process.launch import Launch
 from recommender.formats.html_pages import environment
+from recommender.formats.remedies import snooze_of
 from recommender.formats.terminal import printable
 
 T = TypeVar("T")
@@ -81,6 +82,11 @@ class PageContext:
 
     def age_seconds(self, moment: datetime) -> float:
         return max((self.now - moment).total_seconds(), 0)
+
+    def snooze_of(self, entry: Recommendation) -> str | None:
+        if self.report.source == "files":  # they name no object
+            return None
+        return snooze_of(entry, find_kind(self.kinds, entry.kind, entry.api_group), self.now.date())
 
     def url(self, model: ModelName | None = None, **changes: str | int | None) -> str:
         """Gives this page's address, with some of its parameters changed."""

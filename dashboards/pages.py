@@ -21,6 +21,7 @@ from recommender.formats.html_figures import advice_label
 from recommender.formats.summaries import data_findings
 
 _ROWS, _CHECKS = 25, 50
+_FILTER_PIXELS = 240
 _WORST_FIRST = ("failed", "warning", "skipped", "ok")
 _FILTERS = {
     "namespace": "Namespace",
@@ -58,12 +59,18 @@ def workloads(context: PageContext) -> None:
             "Search",
             placeholder="Name, kind or owner",
             key="search",
+            width=_FILTER_PIXELS,
             bind="query-params",
             on_change=_to_first_page,
         )
         filters = {column: _choice(label, column, table) for column, label in _FILTERS.items()}
         order = st.selectbox(
-            "Sort by", list(ORDERS), key="sort", bind="query-params", on_change=_to_first_page
+            "Sort by",
+            list(ORDERS),
+            key="sort",
+            width=_FILTER_PIXELS,
+            bind="query-params",
+            on_change=_to_first_page,
         )
         chosen = [report.recommendations[place] for place in select(table, search, filters, order)]
         # A download's address is made from its name and content, and is open to any viewer who knows it.
@@ -88,6 +95,7 @@ def _choice(label: str, key: str, table: pd.DataFrame) -> str | None:
         index=None,
         placeholder="All",
         key=key,
+        width=max(_FILTER_PIXELS, 80 + 9 * len(asked or "")),  # its two buttons, and the whole value
         bind="query-params",
         on_change=_to_first_page,
     )

@@ -10,6 +10,7 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.report import TERM_DAYS, Recommendation
+from models.reporting.priorities import has_ended
 from models.resize.advice import why_not_taken
 from models.usage.buckets import Window
 from recommender.formats import explanation
@@ -43,7 +44,8 @@ def show(context: PageContext) -> None:
     changes = [change for change in status.changes if key_of(change) == entry.key] if status else []
     context.show("workload", "head", entry=entry, siblings=siblings, changes=changes)
     _show_usage(context, entry)
-    context.show("workload", "patches", entry=entry, patches=_patches(context, entry))
+    if not has_ended(entry, context.report):
+        context.show("workload", "patches", entry=entry, patches=_patches(context, entry))
     trial = next((trial for trial in context.contents.trials or () if key_of(trial) == entry.key), None)
     context.show("workload", "terms", entry=entry, term_days=TERM_DAYS, trial=trial, rules=RULE_TITLES)
     context.show("explanation", entry=entry, explanation=explanation)
@@ -61,7 +63,9 @@ def _show_usage(context: PageContext, entry: Recommendation) -> None:
             for column, gauge in zip(st.columns(2, gap="medium") if pair else (), pair, strict=True):
                 with column:
                     if gauge.name in series:
-                        chart = (daily_chart if daily else usage_chart)(gauge, series[gauge.name])
+                        chart = (daily_chart if daily else usage_chart)(
+                            gauge, series[gauge.name], entry.changes
+                        )
                         st.vega_lite_chart(spec=chart, width="stretch")
                     else:
                         context.show("workload", "unmeasured", gauge=gauge)

@@ -88,7 +88,7 @@ def test_the_average_is_over_the_time_that_metrics_cover(span, expected):
 def test_only_what_is_gone_has_ended_and_is_no_first_step(entry, action):
     whole = report(entry, NOW)
     assert advice_label(entry, whole, "cost").action == action
-    assert bool(first_steps(whole, "cost", 5)) == (action != "ended")
+    assert bool(first_steps(whole, "cost")) == (action != "ended")
 
 
 def test_an_ended_workloads_row_says_when_and_advises_nothing():
@@ -122,7 +122,7 @@ def test_an_idle_workload_leaves_every_list_as_soon_as_it_is_stopped(target):
     )
     for whole, listed in ((before, 1), (after, 0)):
         cards = count_cards(whole, "cost", load_catalog())
-        assert (len(idle_entries(whole)), len(first_steps(whole, "cost", 5)), cards.idle) == (listed,) * 3
+        assert (len(idle_entries(whole)), len(first_steps(whole, "cost")), cards.idle) == (listed,) * 3
     assert advice_label(after.recommendations[0], after, "cost").label == "Stopped"
 
 

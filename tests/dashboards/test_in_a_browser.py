@@ -16,10 +16,11 @@ from tests.servers.processes import wait_for
 # It would fetch only from the dashboard itself, if it were ever taken for markup.
 HOSTILE = '<img src="/marked-up"> ![x](/marked-up) **$1 & $2** :red[x] {{ 7 * 7 }}'
 
-# The start of each table that is wider than the room it has.
-CUT_OFF = """[...document.querySelectorAll(".rs table")]
-    .filter((table) => table.scrollWidth > table.parentElement.clientWidth + 1)
-    .map((table) => table.innerText.slice(0, 40))"""
+# The start of each table, patch, slice, figure or filter that is wider than the room it has.
+CUT_OFF = """[...document.querySelectorAll(".rs :is(table, pre, .card span, .tile), .st-key-filters input")]
+    .filter((each) => each.scrollWidth > Math.min(each.clientWidth, each.parentElement.clientWidth) + 1)
+    .map((each) => (each.value ?? each.innerText).slice(0, 40))"""
+FILTERED = "workloads?gpu=H100-80GB-SXM&finding=gpu-memory-preallocated&owner=jonas@example.com"
 
 
 @pytest.fixture(scope="module")
@@ -225,14 +226,15 @@ def test_links_keep_the_place_and_the_focus_however_late_the_page_comes(demo, ta
     assert tab.evaluate("document.activeElement.tagName") == "INPUT"
 
 
-def test_nothing_is_off_a_phones_screen(demo, tab):
-    tab.set_viewport_size({"width": 390, "height": 800})
-    tab.goto(demo.url)
-    titles = ("Overview", "Workloads", "Idle GPUs", "MIG plan", "Changes", "Health")
-    for title, path in zip(titles, PAGES, strict=True):
-        go_to(tab, title)
-        expect(tab.locator(f".st-key-page-{path}")).to_be_focused()  # once it is whole
-        assert (title, tab.evaluate(CUT_OFF)) == (title, [])
+@pytest.mark.parametrize(("media", "width"), [("screen", 1280), ("screen", 375), ("print", 703)])
+def test_nothing_is_cut_off_on_a_laptop_a_phone_or_a4(demo, tab, media, width):
+    tab.emulate_media(media=media)
+    tab.set_viewport_size({"width": width, "height": 800})
+    for address in (*PAGES, FILTERED, *(f"workload?name={name}" for name in ("llm-chat", "ocr", "reranker"))):
+        tab.goto(f"{demo.url}/{address}")
+        expect(tab.locator("[data-drawn]")).to_be_attached()
+        expect(tab.locator(".st-key-filters input")).to_have_count(7 if "workloads" in address else 0)
+        assert (address, tab.evaluate(CUT_OFF)) == (address, [])
 
 
 def test_text_from_a_report_stays_text(command, hostile_report, tab, tmp_path):

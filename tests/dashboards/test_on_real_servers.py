@@ -1,5 +1,6 @@
 """The dashboard over a run on the real Prometheus and API server, and what is copied from it."""
 
+import os
 import shlex
 import subprocess
 
@@ -9,6 +10,8 @@ from models.devices.requests import read_size
 from models.sizes import Size
 from tests.dashboards.clients import InProcess
 from tests.dashboards.test_pages import names
+from tests.recommender.applying.test_reclaim import Team
+from tests.scenarios import manifests
 from tests.scenarios.cluster import Scene
 from tests.scenarios.signals import change, spike
 from tests.scenarios.telemetry import GIB, Gpu
@@ -62,9 +65,14 @@ def dashboard(report, store):
     return InProcess(store=store)
 
 
-def kubectl(scene, *arguments):
-    program = [binaries.binary("kubectl"), "--kubeconfig", scene.api.kubeconfig, "--cache-dir", ""]
-    result = subprocess.run([*program, *arguments], capture_output=True, text=True, timeout=WAIT_TIMEOUT_S)
+def paste(scene, command):
+    """Runs a command in a shell, exactly as it was copied."""
+    kubectl = shlex.join([str(binaries.binary("kubectl")), "--cache-dir", ""])
+    env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(scene.api.kubeconfig)}
+    script = f'kubectl() {{ {kubectl} "$@"; }}; {command}'
+    result = subprocess.run(
+        ["sh", "-c", script], env=env, capture_output=True, text=True, timeout=WAIT_TIMEOUT_S
+    )
     assert result.returncode == 0, result.stderr
 
 
@@ -94,7 +102,7 @@ def test_a_limited_views_patch_equals_the_full_views(dashboard, scene, store):
 )
 def test_a_copied_patch_applies(dashboard, scene, report, name, gpu, product):
     patch = dashboard.visit(f"workload?name={name}").to_copy[0]
-    kubectl(scene, "-n", scene.namespace, "patch", "deployment", name, "--patch", patch)
+    paste(scene, f"kubectl -n {scene.namespace} patch deployment {name} --patch {shlex.quote(patch)}")
     pod = scene.api.get("Deployment", name, scene.namespace)["spec"]["template"]["spec"]
     resources = pod["containers"][0]["resources"]
     size, advised = read_size(resources), Size.model_validate(report[name]["performance"])
@@ -112,10 +120,68 @@ def test_a_copied_command_stops_what_is_idle_and_lost_metrics_are_no_all_clear(
 ):
     page = dashboard.visit("idle")
     assert (names(page)[0], sorted(names(page)[1:])) == ("idle", ["exporter-down", "unscraped"])
-    kubectl(scene, *shlex.split(page.to_copy[0])[1:])
+    paste(scene, page.to_copy[1])
+    assert scene.api.get("Deployment", "idle", scene.namespace)["spec"]["replicas"] == 0
     scene.report(module_recommend, "--store", store)
     page = dashboard.visit("idle")
     assert "no other GPU was found idle" in page.text
     assert sorted(names(page)) == ["exporter-down", "unscraped"]
     overview = dashboard.visit().text
-    assert ("Stop it" in overview, "Saved so far: 0 GPU-hours" in overview) == (False, True)
+    assert ("recommend reclaim" in overview, "Saved so far: 0 GPU-hours" in overview) == (False, True)
+
+
+def test_the_snooze_keeps_reclaim_off_that_one_and_the_stop_stops_that_one(
+    prometheus, control_plane, tmp_path
+):
+    team = Team(prometheus, control_plane, tmp_path)
+    for name in ("kept", "left", "stopped"):
+        team.notebook(name)
+    for name in (runs := ("sweep-x7k2p", "sweep-b4c9d")):  # their one entry has the name of neither
+        team.job(name)
+    team.make_report()
+    assert len(team.reclaim("--yes").states) == 5
+    team.make_due()
+    team.make_report()
+    page = InProcess(report=team.report).visit("idle")
+    snoozes, stops = (dict(zip(names(page), page.to_copy[start::2], strict=True)) for start in (0, 1))
+    for command in (snoozes["kept"], snoozes["sweep"], stops["stopped"]):
+        paste(team.scene, command)
+
+    def stopped():
+        return {name for name in team.objects if "kubeflow-resource-stopped" in team.annotations(name)}
+
+    assert stopped() == {"stopped"}
+    team.reclaim("--yes")
+    assert stopped() == {"stopped", "left"}
+    assert [team.live(name)["spec"]["suspend"] for name in runs] == [False, False]
+
+
+def test_the_restore_command_restores_that_one_container_and_no_other(
+    prometheus, control_plane, recommend, tmp_path
+):
+    scene, small = Scene(prometheus, control_plane, hours=60), "nvidia.com/mig-1g.5gb"
+    cut = scene.ago(hours=12)
+    for name in ("ocr", "other"):
+        earlier = {"limits": {"nvidia.com/gpu": 1}, "gpus": [Gpu(util=30, fb_mib=3000)]}
+        now = {"limits": {small: 1}, "gpus": [Gpu(profile="1g.5gb", util=100, fb_mib=3000)]}
+        scene.replica(name, 0, stop=cut, requests={"cpu": "4"}, **earlier)
+        scene.replica(name, 1, start=cut, requests={"cpu": "2"}, **now)
+        containers = [
+            manifests.container("proxy", requests={"cpu": "1"}),
+            manifests.container("app", requests={"cpu": "2", small: 1}, limits={small: 1}),
+        ]
+        control_plane.create(manifests.deployment(scene.namespace, name, containers=containers))
+    scene.report(recommend, "--store", tmp_path / "store")
+    page = InProcess(store=tmp_path / "store").visit("changes")
+
+    def specs():
+        return {
+            each["metadata"]["name"]: each["spec"]
+            for each in control_plane.list("Deployment", scene.namespace)
+        }
+
+    expected = specs()
+    restored = {"requests": {"cpu": "2"}, "limits": {"nvidia.com/gpu": "1"}}
+    expected["ocr"]["template"]["spec"]["containers"][1]["resources"] = restored
+    paste(scene, dict(zip(names(page), page.to_copy, strict=True))["ocr"])
+    assert specs() == expected

@@ -13,6 +13,7 @@ from dashboards.page_context import workload_url
 from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.followup.status import status_of
+from models.kube.placement import Placement
 from models.plan import Plan
 from models.planning.fitting import Spare
 from models.planning.planner import make_plan
@@ -65,7 +66,7 @@ def test_the_overview_has_the_trend_and_what_was_really_saved(demo, demo_report)
     assert "vega_lite_chart" in page.kinds
     assert "in 6 reports" in page.charts[0]["title"]["subtitle"]
     assert " ".join(status_words.headline(status_of(demo_report))) in page.text
-    assert "At risk: ocr (Regressed)," in page.text
+    assert "At risk: ml0/ocr (Regressed)," in page.text
 
 
 def test_the_changes_page_gives_the_verdicts_the_saving_and_what_to_restore(demo, demo_report):
@@ -157,16 +158,19 @@ def test_idle_gpus_come_with_their_hours_and_the_command_that_stops_them(demo, d
     assert names(page)[:2] == ["data-explore", "workbench"]  # a coming stop first
     assert ("290" in page.text, "Owner: tomas@example.com" in page.text) == (True, True)
     entries = [entry for entry in demo_report.recommendations if entry.stop_command]
-    assert sorted(page.to_copy) == sorted(entry.stop_command for entry in entries)
+    assert sorted(page.to_copy[1::2]) == sorted(entry.stop_command for entry in entries)
+    assert all("gpu-rightsizer/ignore-until=" in command for command in page.to_copy[::2])
+    labels = re.findall(r'<b>([^<]*)</b> <small>[^<]*</small></p>\s*<div class="copy"', page.html)
+    assert labels == ["Keep it", "Stop it now"] * 2
     assert page.text.count("kubeflow-resource-stopped") == 2
     assert "detector" in page.text.partition("Not judged")[2]
 
 
 def test_a_coming_stop_is_on_the_overview_the_idle_page_and_its_own(demo, demo_report):
     when = f"after {moment(demo_report.window.end + timedelta(hours=9))} UTC"
-    assert f"Coming stops: data-explore ({when})" in demo.visit().text
+    assert f"Idle and warned: ml0/data-explore (stops {when})" in demo.visit().text
     for address in ("idle", "workload?name=data-explore"):
-        assert f"Stops {when}" in demo.visit(address).text
+        assert f"Warned: stops {when}" in demo.visit(address).text
 
 
 def test_the_overview_counts_cards_as_the_terminal_does(demo, demo_report):
@@ -286,3 +290,62 @@ def test_a_store_is_followed_from_missing_to_filled_to_damaged(demo_report, tmp_
     partial = demo_report.model_copy(update={"findings": (failure,)})
     DocumentStore(store).save(partial, now + timedelta(hours=2))
     assert re.search("not be read: locked.*none of it counts as freed", dashboard.visit().text)
+
+
+def showing(report, entries, folder):
+    path = folder / "report.json"
+    path.write_text(report.model_copy(update={"recommendations": tuple(entries)}).model_dump_json())
+    return InProcess(report=path)
+
+
+def named(report, name):
+    return next(entry for entry in report.recommendations if entry.name == name)
+
+
+@pytest.mark.parametrize("view", ["", "&view=daily"])
+def test_a_charts_caption_is_the_peak_that_it_draws_and_the_change_is_marked(demo, demo_report, view):
+    chart, (change,) = demo.visit(f"workload?name=ocr{view}").charts[0], named(demo_report, "ocr").changes
+    rows = [row for layer in chart["layer"] for row in layer["data"]["values"]]
+    peak = max(row.get("peak") or 0 for row in rows)
+    assert peak > 100 and chart["title"]["subtitle"] == f"peak {peak:.0f}% of the 1g.5gb held now"
+    marks = {row["time"] for row in rows if row.get("tip", "").endswith("2g.10gb → 1g.5gb")}
+    assert marks == {change.at.timestamp() * 1000}
+
+
+@pytest.mark.parametrize(("address", "figure"), [("", "Recoverable"), ("changes", "Saved so far")])
+def test_twelve_regressions_make_one_banner_and_leave_the_totals_on_top(
+    demo_report, tmp_path, address, figure
+):
+    harmed = (named(demo_report, "ocr").model_copy(update={"namespace": f"team-{n}"}) for n in range(12))
+    above = showing(demo_report, harmed, tmp_path).visit(address).html.partition(figure)[0]
+    assert (above.count('class="banner"'), above.count('class="note') <= 2) == (1, True)
+    assert "kubectl" not in above
+
+
+def test_a_stop_whose_time_has_passed_is_overdue_on_every_page(demo_report, tmp_path):
+    late = named(demo_report, "workbench").model_copy(update={"stop_at": demo_report.window.start})
+    dashboard = showing(demo_report, [late], tmp_path)
+    for address in ("", "idle", "workload?name=workbench"):
+        text = dashboard.visit(address).text
+        assert ("stop overdue since" in text, "stops after" in text) == (True, False), address
+
+
+def test_an_ended_workload_has_no_patch(demo_report, tmp_path):
+    entry, end = named(demo_report, "embedder"), demo_report.window.end - timedelta(days=1)
+    gone = {
+        "target": None,
+        "placement": Placement(replicas=0),
+        "runs": (entry.runs[0].model_copy(update={"end": end}),),
+    }
+    page = showing(demo_report, [entry.model_copy(update=gone)], tmp_path).visit("workload?name=embedder")
+    assert ("Ended" in page.text, "Patch" in page.text, page.to_copy) == (True, False, [])
+
+
+@pytest.mark.parametrize("model", ["cost", "performance"])
+def test_the_terms_are_those_of_the_chosen_model(demo, demo_report, model):
+    size = named(demo_report, "embedder").terms["short"]
+    cells = (spell(getattr(size, model)) for spell in (words.cpu_of, words.memory_of))
+    assert (
+        f"Short 1 day 1g.5gb {' '.join(cells)} Medium"
+        in demo.visit(f"workload?name=embedder&model={model}").text
+    )

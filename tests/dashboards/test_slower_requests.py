@@ -10,6 +10,7 @@ import yaml
 from dashboards.page_context import workload_url
 from models.devices.catalog import load_catalog
 from models.planning.planner import make_plan
+from models.report import Outcome, Slowdown
 from recommender.cli.main import main
 from recommender.formats.explanation import explain_all
 from recommender.formats.plan_text import render_plan
@@ -77,3 +78,27 @@ def test_the_dashboard_says_it(demo_store, embedder):
     dashboard = InProcess(store=demo_store)
     for address in ("", "workloads", "plan", workload_url(embedder, "performance")):
         assert ON_A_SEVENTH in flat(dashboard.visit(address).text), address
+
+
+def test_it_stands_right_beside_the_confidence(demo_store, alone, embedder):
+    assert (
+        f"high confidence {ON_A_SEVENTH}" in InProcess(store=demo_store).visit("workload?name=embedder").text
+    )
+    assert ON_A_SEVENTH in flat(explain_all(alone, [embedder]).partition("Measured")[0])
+
+
+def test_an_alternative_has_it_in_the_owners_message_and_on_its_page(demo_store, demo_report):
+    chat = next(entry for entry in demo_report.recommendations if entry.name == "llm-chat")
+    (message,) = messages_of(demo_report.model_copy(update={"recommendations": (chat,)}), (), ())
+    assert ON_A_HALF in " ".join(message.notices[0].lines)
+    assert ON_A_HALF in InProcess(store=demo_store).visit("workload?name=llm-chat").text.partition("Patch")[0]
+
+
+@pytest.mark.parametrize("lifecycle", ["batch", "interactive"])
+def test_a_job_and_a_notebook_are_told_how_much_longer_their_work_takes(alone, embedder, lifecycle):
+    outcome = Outcome(gpu_hours_saved=9, slowdown=Slowdown(low=1, expected=1.02, high=1.08))
+    entry = embedder.model_copy(update={"lifecycle": lifecycle, "outcomes": {"performance": outcome}})
+    report = alone.model_copy(update={"recommendations": (entry,)})
+    (message,) = messages_of(report, (), ())
+    for text in (render(report, "summary"), render(report, "html"), " ".join(message.notices[0].lines)):
+        assert "work takes up to 1.08x as long" in flat(text)
