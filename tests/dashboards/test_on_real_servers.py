@@ -3,6 +3,8 @@
 import os
 import shlex
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -67,12 +69,10 @@ def dashboard(report, store):
 
 def paste(scene, command):
     """Runs a command in a shell, exactly as it was copied."""
-    kubectl = shlex.join([str(binaries.binary("kubectl")), "--cache-dir", ""])
-    env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(scene.api.kubeconfig)}
-    script = f'kubectl() {{ {kubectl} "$@"; }}; {command}'
-    result = subprocess.run(
-        ["sh", "-c", script], env=env, capture_output=True, text=True, timeout=WAIT_TIMEOUT_S
-    )
+    with tempfile.TemporaryDirectory() as home:  # for kubectl's cache
+        path = f"{Path(binaries.binary('kubectl')).parent}:{os.environ['PATH']}"
+        env = {"PATH": path, "HOME": home, "KUBECONFIG": str(scene.api.kubeconfig)}
+        result = subprocess.run(command, shell=True, env=env, capture_output=True, timeout=WAIT_TIMEOUT_S)
     assert result.returncode == 0, result.stderr
 
 
