@@ -29,7 +29,9 @@ from collectors.prometheus.dcgm import busy_without_pod
 from collectors.prometheus.discovery import namespaces_with_metrics
 from collectors.prometheus.namespace import measure
 from collectors.prometheus.transport import RefusedError
+from collectors.prometheus.waiting import queued_history
 from collectors.sources import Collection
+from models.capacity.reasons import WaitExplainer
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
@@ -37,8 +39,8 @@ from models.kube.admission import Constraints
 from models.kube.kinds import Kind
 from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node
-from models.usage.buckets import Window
-from models.usage.history import History
+from models.usage.buckets import Usage, Window
+from models.usage.history import QUEUES, History
 from models.usage.workloads import Snapshot
 from models.wording import listed
 
@@ -152,8 +154,20 @@ class ClusterReader:
             cluster=self.api.client.server if self.api else None,
             kueue_version=next(iter(kueue), None),
             gpu_quotas=read_gpu_quotas(self.api, set(scope), named) if self.api and nodes else None,
+            queued=self._queued(window) if kueue and nodes and not named else None,
             findings=tuple(findings),
         )
+
+    def _queued(self, window: Window) -> Usage | None:
+        """Returns the cards that waited in Kueue's queues, or None where its metrics show none."""
+        fetch = partial(queued_history, self.prometheus, catalog=self.catalog) if self.prometheus else None
+        try:
+            history = (
+                self.cache.history(QUEUES, window, self.now, fetch) if self.cache else fetch and fetch(window)
+            )
+        except RefusedError:  # a tenant's view of Prometheus
+            return None
+        return next((track.usage for track in history.tracks), None) if history else None
 
     def _snapshots(
         self,
@@ -188,7 +202,7 @@ class ClusterReader:
                 )
                 continue
             measured, outages = measured or has_evidence(snapshot), 0
-            if named or snapshot.workloads:
+            if named or snapshot.workloads or snapshot.waiting:
                 yield snapshot
         _LOG.info("", extra={"progress": (len(namespaces), len(namespaces))})
         if whole and not measured:  # one shard's namespaces may well all be empty
@@ -222,7 +236,11 @@ class ClusterReader:
             view = replace(pending.result(), owner_keys=self.owner_keys)
             if named:
                 self._check_scope(namespace, view.inventory, history, window)
-            snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label)
+            explain = WaitExplainer(nodes, self.catalog).explained
+            snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label, explain)
+            history = replace(
+                history, tracks=tuple(each for each in history.tracks if not each.is_of_waiting)
+            )
             findings = list(blind_spots(snapshot, history, view))
         if not history.tracks and self.prometheus and (named or snapshot.workloads):
             findings.append(

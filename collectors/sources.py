@@ -7,7 +7,7 @@ from typing import Literal
 from models.findings import Finding
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.nodes import Node
-from models.usage.buckets import Window
+from models.usage.buckets import Usage, Window
 from models.usage.workloads import Snapshot
 
 
@@ -22,4 +22,5 @@ class Collection:
     cluster: str | None = None
     kueue_version: str | None = None
     gpu_quotas: GpuQuotas | None = None
+    queued: Usage | None = None  # the WAITING_CARDS of all of Kueue's queues
     findings: tuple[Finding, ...] = ()

@@ -8,7 +8,7 @@ import numpy as np
 
 from dashboards.series import Series
 from models.quantities import GIB, MIB
-from models.report import Report
+from models.report import GpusOverTime, Report
 from models.reporting.coverage import covered_hours
 from models.size_changes import SizeChange
 from models.sizes import ModelName
@@ -146,6 +146,32 @@ def trend_chart(past: Sequence[Report], model: ModelName) -> Json:
         tooltip={"field": "tip"},
     )
     return _chart([layer], "Trend", f"GPUs on average over the time covered, in {len(past)} reports")
+
+
+def demand_chart(series: GpusOverTime) -> Json:
+    """Draws the cards that pods held, used and waited for. An unknown step breaks its line."""
+    rows, start = [], series.start.timestamp()
+    for name in ("held", "used", "waiting"):
+        means = getattr(series, name)
+        for step, mean in enumerate((*means, *means[-1:])):  # the last one twice, to close its step
+            time = start + step * series.step_seconds
+            tip = f"{_moment(time)}: {words.UNKNOWN if mean is None else words.gpus(mean)} {name}"
+            rows.append({"time": time * 1000, "what": name.capitalize(), "gpus": mean, "tip": tip})
+    colours = {"domain": ["Held", "Used", "Waiting"], "range": [_GREY, _USED, _FREE]}
+    layer = _layer(
+        rows,
+        {
+            "type": "line",
+            "interpolate": "step-after",
+            "strokeWidth": 2,
+            "invalid": "break-paths-filter-domains",
+        },
+        x=_TIME,
+        y=_AMOUNT | {"field": "gpus", "axis": _TICKS},
+        color={"field": "what", "type": "nominal", "scale": colours, "legend": _LEGEND},
+        tooltip={"field": "tip"},
+    )
+    return _chart([layer], "Held, used and waiting", "GPUs on average; a slice is its share of a card")
 
 
 def _time_axis(start: float, end: float) -> Json:

@@ -8,10 +8,12 @@ import pandas as pd
 
 from dashboards.selection import workload_table
 from models.backtest.results import Trial
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.followup.status import Status, status_of
 from models.kube.nodes import Node
 from models.plan import Move, Plan
+from models.planning.planner import outlook
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
 from models.reporting.merging import restrict
@@ -47,6 +49,18 @@ class Contents:
     @cached_property
     def workload_tables(self) -> dict[ModelName, pd.DataFrame]:
         return {model: workload_table(self.report, model) for model in MODEL_NAMES} if self.report else {}
+
+    @cached_property
+    def outlook(self) -> Callable[[ModelName, Catalog], Plan | None]:
+        """Gives the plan behind the count of cards, which is made once for each model."""
+        plans: dict[ModelName, Plan | None] = {}
+
+        def planned(model: ModelName, catalog: Catalog) -> Plan | None:
+            if model not in plans:
+                plans[model] = outlook(self.report, model, catalog) if self.report else None
+            return plans[model]
+
+        return planned
 
     @cached_property
     def within(self) -> Callable[[frozenset[str]], "Contents"]:

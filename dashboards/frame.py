@@ -34,6 +34,7 @@ _VIEWS: dict[str, tuple[str, Callable[[PageContext], None], bool]] = {
     "workloads": ("Workloads", pages.workloads, True),
     "workload": ("Workload", workload_page.show, True),
     "idle": ("Idle GPUs", pages.idle, True),
+    "capacity": ("Capacity", pages.capacity, True),
     "changes": ("Changes", pages.changes, True),
     "plan": ("MIG plan", plan_page.show, False),
     "health": ("Health", pages.health, False),

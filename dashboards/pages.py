@@ -1,4 +1,4 @@
-"""What the overview and the lists of workloads, idle GPUs, changes and checks show."""
+"""What the overview and the lists of workloads, idle GPUs, waits, changes and checks show."""
 
 import secrets
 from collections import Counter
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import pandas as pd
 import streamlit as st
 
-from dashboards.charts import trend_chart
+from dashboards.charts import demand_chart, trend_chart
 from dashboards.page_context import PageContext
 from dashboards.selection import ADVICE, ORDERS, select
+from models.capacity.over_time import all_over_time
 from models.costs.totals import totals_of
 from models.findings import FindingCode
 from models.report import Recommendation, Report
-from models.reporting.cards import count_cards
 from models.reporting.priorities import coming_stops, idle_entries
 from models.sizes import ModelName
 from recommender.formats.csv_rows import entry_row, write_csv
@@ -38,7 +38,7 @@ def overview(context: PageContext) -> None:
     if not context.report.recommendations:
         context.show("frame", "no-workloads")
         return
-    context.show("overview", "now", cards=count_cards(context.report, context.model, context.catalog))
+    context.show("overview", "now", outlook=contents.outlook(context.model, context.catalog))
     saved, *trend = st.columns(2 if len(contents.past) > 1 else 1, border=True)
     with saved:
         context.show("overview", "saved")
@@ -139,8 +139,16 @@ def _why_unjudged(entry: Recommendation) -> str | None:
     return "Its GPU metrics stop before the report ends." if entry.observed.gpu_silent else None
 
 
+def capacity(context: PageContext) -> None:
+    """Shows whether to buy cards, the cards held, used and waited for over time, and who waits now."""
+    context.show("capacity", "cards")
+    if series := all_over_time(context.report):
+        st.container(border=True).vega_lite_chart(spec=demand_chart(series), width="stretch")
+    context.show("capacity", "waiting", results=context.paginate(context.report.waiting, _ROWS))
+
+
 def changes(context: PageContext) -> None:
-    """Lists each change of size, what came of it, and the saving that was really made."""
+    """Shows the ledger, and lists each change of size with what came of it."""
     status = context.contents.status
     assert status
     context.show("changes", status=status, results=context.paginate(status.changes, _ROWS))

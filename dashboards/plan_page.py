@@ -42,10 +42,7 @@ def show(context: PageContext) -> None:
             plan.nodes, key=lambda node: (place.get(node.name, len(place)), node.gpus == node.gpus_before)
         )
         results = context.paginate(nodes, NODES)
-        taken = sum(drawing.taken for node in nodes for drawing in drawings(node))
-        context.show(
-            "plan", "cards", plan=plan, results=results, taken=taken, drawings=drawings, slices=slices
-        )
+        context.show("plan", "cards", plan=plan, results=results, drawings=drawings, slices=slices)
     else:
         context.show("plan", "none", demand=demand(contents.report, context.model) if contents.report else [])
     if contents.moves:

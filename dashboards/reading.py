@@ -28,6 +28,8 @@ from recommender.settings import Settings
 from recommender.sources.connections import require_kube
 from recommender.store.documents import DocumentStore
 from recommender.store.latest import Omissions, Result, choose_report, choose_result, names_of
+from recommender.store.layout import LEDGER_FOLDER
+from recommender.store.ledger import with_stored_ledger
 
 _LOG = logging.getLogger(__name__)
 _TREND_POINTS = 90
@@ -60,6 +62,7 @@ class ContentsReader:
             if launch.store:
                 store = DocumentStore(launch.store)
                 stamp += (store.saved(shape)[-1:] for shape in (Report, Plan, Backtest, Diagnosis))
+                stamp.append(file_version(launch.store / LEDGER_FOLDER))
         except RightsizerError as error:
             stamp.append(str(error))
         return stamp
@@ -79,9 +82,12 @@ class ContentsReader:
         if report is None and (errors or (store and store.damaged)) and self._contents:
             report = self._contents.report
         past: tuple[Report, ...] = ()
-        if report and store:
+        if report and store and launch.store:
             with _collecting(errors):
-                own = report.model_copy(update={"recommendations": (), "findings": (), "nodes": None})
+                report = with_stored_ledger(report, launch.store)
+                own = report.model_copy(
+                    update={"recommendations": (), "findings": (), "nodes": None, "waiting": (), "ledger": ()}
+                )
                 # A namespace that could not be read leaves the whole trend, or it would show as a fall.
                 read = namespaces_of(report) - failed_namespaces(report.findings)
                 past = trend_of((*_earlier_totals(store, report), own), read)

@@ -10,6 +10,7 @@ class FindingCode(StrEnum):
     """The codes that this release gives. Scripts depend on them, so none is ever renamed."""
 
     # History
+    WAITING = "waiting"
     TOO_LITTLE_DATA = "too-little-data"
     SNAPSHOT_ONLY = "snapshot-only"
     METRICS_MISSING = "metrics-missing"
@@ -91,6 +92,7 @@ class FindingCode(StrEnum):
     QUOTA_HOLE = "quota-hole"
     QUOTA_TOO_LOW = "quota-too-low"
     QUEUE_STRANDED = "queue-stranded"
+    STILL_WAITING = "still-waiting"
     IDLE_KEPT = "idle-kept"
 
 

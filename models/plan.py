@@ -22,11 +22,16 @@ WAITING_LABEL = "gpu-rightsizer/waiting"
 """On a node that `apply --plan` keeps cordoned until its batch work ends. Plans take it as schedulable."""
 
 
+DRAIN_HOURS = 12
+"""How long `apply --plan` keeps a node cordoned for its batch work, by default: half of a plan's --max-age."""
+
+
 class Card(Value):
     index: int
     profiles: dict[str, int] = Field(default_factory=dict)
     """Instances by profile; empty on an unpartitioned card."""
     in_use: bool = False
+    """A partitioned card is, however empty."""
 
 
 def devices_of(cards: Iterable[Card]) -> Counter[str]:
@@ -49,6 +54,8 @@ class NodePlan(Value):
     changed: bool = False
     waits_for: tuple[str, ...] = ()
     """The workloads that must end or be stopped before it can change."""
+    wait_hours: int = 0
+    """How long its batch work is likely to go on, judged by how long such work has run."""
     labels: dict[str, str] = Field(default_factory=dict)
     """The labels to set; `nvidia.com/mig.config` names a layout in `mig_parted_config`."""
 
@@ -125,6 +132,24 @@ class QueueNeed(Value):
     workload: str = ""
 
 
+class Gain(Value):
+    """The whole cards that a plan frees, by who must act. A negative number is cards taken."""
+
+    installed: int
+    by_engine: int
+    """What `reclaim` and `apply --plan` would free by themselves, of workloads that are named or opted in."""
+    by_git: int
+    """What a commit to the manifests would free besides."""
+    by_owners: int
+    """What takes a person: a notebook's restart, a job's next run, a node that the engine cannot empty."""
+    for_waiting: int
+    """The cards that waiting pods would take at once. `gpus_after` counts them as in use."""
+    idle_kept: int
+    """Held by idle workloads that the plan does not stop."""
+    opted_out: int
+    """Held by workloads that have opted out of advice."""
+
+
 class Plan(Value):
     schema_version: Literal[1] = 1
     generated_at: AwareDatetime | None = None
@@ -138,8 +163,13 @@ class Plan(Value):
     """Those of the report. Null in plans of the first release."""
     gpus_before: int
     gpus_after: int
+    """These two count the physical cards in use by the pods that run now. Without `gain` they are peaks."""
     gpus_held: int | None = None
-    """The cards that running pods held when the report was made. The other two are for the peak."""
+    """The cards in use when the report was made; null on example nodes."""
+    gpus_at_peak: int | None = None
+    """The cards in use after the plan, once all that ran together in the window, and all that waits, runs."""
+    gain: Gain | None = None
+    """Null on example nodes, and where only the window's past has pods with a GPU."""
     nodes: tuple[NodePlan, ...]
     mig_parted_config: str
     moves: tuple[Move, ...] = ()

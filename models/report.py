@@ -11,12 +11,15 @@ from pydantic import AwareDatetime, Field
 
 from models.devices.claims import GpuClaim
 from models.findings import Finding, FindingCode
+from models.kube.disruption import ChangedThrough
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.job_identity import JobIdentity
 from models.kube.nodes import Node
 from models.kube.obstacles import Obstacle
 from models.kube.owners import Lifecycle, OfContainer, Pool, Target
 from models.kube.placement import Placement
+from models.kube.waits import Waiting
+from models.ledger import Account
 from models.size_changes import SizeChange
 from models.sizes import Gpu, ModelName, Resource, Size
 from models.usage.buckets import BUCKET_SECONDS, Reading
@@ -91,6 +94,8 @@ class Observed(Value):
     """The share of running time that has GPU telemetry."""
     gpu_silent: bool = Field(default=False, exclude_if=lambda silent: not silent)
     """It should be running, but its GPU's metrics stop before the window ends. It may be idle unseen."""
+    ended_idle: bool = Field(default=False, exclude_if=lambda idle: not idle)
+    """It no longer runs, and its GPU was idle for its last six hours or more."""
     start_seen: bool = False
     """Whether a container start, with any peak it brings, lies in the window."""
     reading: Reading | None = None
@@ -237,6 +242,8 @@ class Recommendation(OfContainer):
     """Of a pool: those of its runs that are idle or warned, each judged by itself."""
     protected_from: dict[str, str] = Field(default_factory=dict, exclude_if=lambda codes: not codes)
     """Of one with a GPU: the code with which the engine would now refuse to `evict` or to `stop` it."""
+    changed_by: ChangedThrough | None = Field(default=None, exclude_if=lambda who: who is None)
+    """Of one with a GPU that `apply` would not change now: whether that takes its `owner`, or `git`."""
     target: Target | None = None
     api_group: str | None = Field(default=None, exclude_if=lambda group: group is None)
     """Only where another group has a kind of the same name: `batch.volcano.sh` for Volcano's Job."""
@@ -276,6 +283,14 @@ class Recommendation(OfContainer):
         return self.has(FindingCode.GPU_IDLE) and not in_use
 
     @property
+    def was_given_up(self) -> bool:
+        """Whether it was stopped or deleted while its GPU was idle. A sleeping server or a series goes on."""
+        idle = self.has(FindingCode.GPU_IDLE) or self.observed.ended_idle or self.reclaimed_at is not None
+        sleeps = self.waits_for_work and self.target is not None
+        repeats = self.kind == "CronJob" or (self.pool is not None and len(self.pool.members) > 1)
+        return idle and self.placement.replicas == 0 and not (sleeps or repeats)
+
+    @property
     def waits_for_work(self) -> bool:
         """Whether a quiet GPU is likely to be wanted again, so that it should sleep or share a card."""
         return self.model_server or self.observed.sign_of_use in ("callers", "comes-back")
@@ -309,6 +324,33 @@ class Savings(Value):
 class Totals(Value):
     spend: Spend = Field(default_factory=Spend)
     savings: dict[ModelName, Savings] = Field(default_factory=dict)
+    gpu_hours_waiting: float | None = None
+    """The whole-card hours that pods and queued jobs asked for while they waited."""
+
+
+class GpusOverTime(Value):
+    """The mean number of cards in each step of time. A slice is its share of a card, and null is unknown."""
+
+    start: AwareDatetime
+    step_seconds: int = Field(gt=0)
+    held: tuple[float | None, ...] = ()
+    used: tuple[float | None, ...] = ()
+    waiting: tuple[float | None, ...] = ()
+
+
+class Capacity(Value):
+    """Whole physical cards of one model. One that is partitioned or time-shared is in use, however empty."""
+
+    model: str
+    installed: int
+    in_use: int | None
+    """Null, as are the needs, where the pods of all namespaces could not be listed."""
+    needed_now: int | None
+    """Those in use, and enough more for all that waits."""
+    needed_after_advice: int | None
+    """For what runs and waits now, with idle workloads stopped and the `performance` sizes packed."""
+    beyond_quota: int = 0
+    """The part of both needs that is for workloads which their quota would never admit."""
 
 
 class NamespaceSummary(Value):
@@ -322,6 +364,7 @@ class NamespaceSummary(Value):
     """Suggested `defaultRequest` and `default` for containers."""
     notebook_sizes: tuple[Size, ...] = ()
     queries: tuple[str, ...] = ()
+    over_time: GpusOverTime | None = Field(default=None, exclude_if=lambda series: series is None)
 
 
 class Prices(Value):
@@ -350,6 +393,14 @@ class Report(Value):
     """Whether the run asked for every namespace."""
     nodes: tuple[Node, ...] | None = None
     """The nodes that have GPUs; null where nodes could not be read."""
+    waiting: tuple[Waiting, ...] = ()
+    """What waited for a GPU when the report was made, the longest wait first."""
+    queued: GpusOverTime | None = Field(default=None, exclude_if=lambda series: series is None)
+    """As `waiting`, what Kueue's own metrics show for all its queues. Only with `all_namespaces`."""
+    capacity: tuple[Capacity, ...] | None = None
+    """Null where nodes could not be read."""
+    ledger: tuple[Account, ...] = ()
+    """Since the store began; without a store, for the window."""
     kueue_version: str | None = None
     """The version of `kueue.x-k8s.io` that the cluster serves."""
     gpu_quotas: GpuQuotas | None = None
@@ -358,6 +409,12 @@ class Report(Value):
     """The index and the count, on one shard's part of a report."""
     shard_settings: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     """On a part, a digest of the namespaces asked for and the sizing settings. Parts must agree on it."""
+
+    @property
+    def cards_in_use(self) -> int | None:
+        """The physical cards in use in the whole cluster, if its nodes and pods could be read."""
+        counts = [model.in_use for model in self.capacity or ()]
+        return None if not counts or None in counts else sum(filter(None, counts))
 
     def not_covering(self, namespaces: Iterable[str]) -> list[str]:
         """Lists those of the namespaces about which the report says nothing."""

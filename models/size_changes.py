@@ -9,6 +9,7 @@ from models.values import Value
 
 ChangeVerdict = Literal["ok", "too-early", "regressed"]
 ChangedBy = Literal["apply", "webhook", "other"]
+UNSCHEDULABLE = "unschedulable"
 WAITS_FOR_A_POD = "It has been given more again, but no pod runs with that yet; `kubectl describe` says why."
 
 
@@ -17,7 +18,7 @@ class Signal(Value):
 
     name: str
     """`oom-kills`, `restarts`, `failed-pods`, `cpu-throttling`, `gpu-saturation`, `run-hours`,
-    `run-gpu-hours` or `waiting-requests`."""
+    `run-gpu-hours`, `waiting-requests` or `unschedulable`."""
     before: float | None = None
     after: float | None = None
     text: str
@@ -27,6 +28,16 @@ class Signal(Value):
     """The resources whose cut made it worse. Empty if it is not worse, or something else explains it."""
     explained_by: Literal["code", "load"] | None = None
     """What else changed, where that may be why it is worse."""
+
+
+class Baseline(Value):
+    """What a workload held before a change, against which its saving is counted."""
+
+    size: Size
+    pods: int = 1
+    """How many usually ran at once."""
+    run_hours: float | None = None
+    """Of batch work: the mean pod-hours of a finished run."""
 
 
 class ChangeSaving(Value):
@@ -42,6 +53,14 @@ class ChangeSaving(Value):
     gpu_hours: float | None = None
     """Negative where more was held. Null is unknown."""
     money: float | None = None
+
+    def at_rates(self, before: float, after: float) -> float:
+        """Gives the saving in cards or money, from what one pod holds or costs at each size.
+
+        Hours without telemetry save nothing, but any extra cost in them counts.
+        """
+        unmeasured = min(before - after, 0) * self.unmeasured_hours
+        return before * self.baseline_hours - after * self.held_hours + unmeasured
 
 
 class SizeChange(Value):

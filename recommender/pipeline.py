@@ -7,16 +7,18 @@ from functools import partial
 from collectors.failures import NamespaceError, confined_to
 from collectors.price_files import load_prices
 from collectors.sources import Collection
+from models.capacity.over_time import Steps
 from models.costs.evaluation import CostEvaluator
-from models.costs.totals import add_totals
 from models.devices.catalog import load_catalog
 from models.errors import UsageError
 from models.findings import Finding
 from models.followup.changes import follow_up
 from models.kube.kinds import load_kinds
-from models.report import NamespaceSummary, Period, Recommendation, Report, span_of
+from models.kube.waits import Waiting
+from models.report import NamespaceSummary, Period, Recommendation, Report
 from models.reporting.merging import failed_namespaces
 from models.reporting.priorities import biggest_saving_first
+from models.reporting.summing import with_history, with_totals
 from models.runtimes.catalog import load_runtimes
 from models.sizes import ModelName
 from models.sizing.policy import Options, policies_of
@@ -24,7 +26,9 @@ from models.sizing.whole_pod import reconcile_pods
 from models.sizing.workload import size_workload
 from models.usage.buckets import HOUR_SECONDS, Window
 from models.usage.workloads import Snapshot, Workload
+from recommender.bookkeeping import RunLedger
 from recommender.settings import Settings
+from recommender.store.ledger import save_accounts
 from recommender.store.persistence import save_report, settings_digest, shard_end, window_length
 from recommender.store.regressions import Remembered, recall, remember
 
@@ -39,6 +43,7 @@ def run(settings: Settings, now: datetime) -> Report:
         save_report(report, settings, now)
         if report.source == "cluster" and report.policy == "default":
             remember(settings.store, report, now)
+            save_accounts(settings.store, report.ledger)
     return report
 
 
@@ -126,7 +131,9 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
     failures: list[NamespaceError] = []
     evaluator = CostEvaluator(options, prices)
     store = settings.store if collection.source == "cluster" else None
+    ledger, waiting = RunLedger(collection, settings, now, options.catalog, prices), list[Waiting]()
     for snapshot in collection.snapshots:
+        ledger.add(snapshot, None)
         if failed_namespaces(snapshot.findings):  # it gets no summary, which would count as zero
             findings += snapshot.findings
             continue
@@ -136,25 +143,27 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
                 evaluated, summary = evaluator.evaluate(
                     snapshot, size_snapshot(snapshot, options, remembered)
                 )
+                summary = with_history(summary, snapshot, evaluated, options.catalog)
+                ledger.add(snapshot, evaluated)
         except NamespaceError as error:
             failures.append(error)
             findings.append(error.logged_finding())
             continue
         recommendations += evaluated
-        namespaces.append(summary.model_copy(update={"covered": span_of(evaluated)}))
+        namespaces.append(summary)
+        waiting += snapshot.waiting
         findings += (
             finding.model_copy(update={"namespace": snapshot.namespace}) for finding in snapshot.findings
         )
     if failures and not namespaces and not settings.shard:
         raise failures[0]
-    return Report(
+    report = Report(
         generated_at=now.replace(microsecond=0),
         source=collection.source,
         cluster=collection.cluster,
         policy=settings.policy,
         window=Period.model_validate({"start": collection.window.start, "end": collection.window.end}),
         prices=prices.about,
-        totals=add_totals(summary.totals for summary in namespaces),
         findings=tuple(findings),
         recommendations=biggest_saving_first(recommendations),
         namespaces=tuple(namespaces),
@@ -165,4 +174,8 @@ def build_report(collection: Collection, settings: Settings, now: datetime) -> R
         kueue_version=collection.kueue_version,
         gpu_quotas=collection.gpu_quotas,
         shard=settings.shard,
+        waiting=tuple(waiting),
+        queued=collection.queued and Steps(collection.window).of_queues(collection.queued),
+        ledger=ledger.accounts() if collection.source != "files" else (),
     )
+    return with_totals(report, options.catalog)

@@ -1,7 +1,7 @@
 """Puts a namespace's history and its live objects together as the Snapshot that sizing takes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from collectors.attribution.cluster_view import ClusterView
@@ -9,13 +9,16 @@ from collectors.attribution.owners import Autoscalers, Owners
 from collectors.attribution.pods import mark_shared, pod_usage
 from collectors.attribution.pooling import pool_runs
 from collectors.attribution.records import records_of
+from collectors.attribution.waiting import waits_in
 from collectors.attribution.workloads import ContainerHistory, WorkloadParts, workload_of
+from collectors.prometheus import names
 from collectors.prometheus.kube_state import Facts
 from models.findings import Finding, FindingCode
 from models.kube.kinds import Ref, kind_id, split_kind_id
 from models.kube.nodes import Node
 from models.kube.objects import owner_reference
 from models.kube.owners import WorkloadKey
+from models.kube.waits import Waiting
 from models.kube.waking import keda_waker
 from models.usage.buckets import BUCKET_SECONDS, Metric, Window, summed
 from models.usage.history import History, PodRecord, Track
@@ -31,8 +34,13 @@ def assemble(
     view: ClusterView,
     nodes: tuple[Node, ...] | None = None,
     group_by_label: str | None = None,
+    explain: Callable[[Waiting], Waiting] = lambda wait: wait,
 ) -> Snapshot:
     """Lists every workload that ran in the window or could run now, whether or not it has history."""
+    pending = [track for track in history.tracks if track.is_of_waiting]
+    history = replace(history, tracks=tuple(track for track in history.tracks if not track.is_of_waiting))
+    waiting = tuple(map(explain, waits_in(namespace, view, pending)))
+    waits = {(wait.kind, wait.name): wait for wait in waiting}
     by_name = {node.name: node for node in nodes or ()}
     tracks: dict[tuple[str, str], list[Track]] = defaultdict(list)
     for track in history.tracks:
@@ -53,6 +61,7 @@ def assemble(
         replace(
             workload := workload_of(group, view, by_name, window),
             waker=workload.waker or keda_waker(autoscalers.targeting(group.ref)),
+            waiting=_wait_of(group, waits) if workload.current.gpu else None,
             autoscalers=autoscalers.of(group.ref, group.key.container),
             findings=(*workload.findings, *(finding for finding in history.findings if finding.keeps)),
         )
@@ -66,7 +75,22 @@ def assemble(
         constraints=view.inventory.constraints,
         findings=(*history.findings, *view.findings.values()),
         queries=history.queries,
+        waiting=waiting,
+        pending=summed((track.usage for track in pending), Metric.WAITING_CARDS)
+        if pending or _shows_phases(history)
+        else None,
+        sees_objects="Pod" in view.inventory.listed_kinds,
     )
+
+
+def _shows_phases(history: History) -> bool:
+    """Tells whether kube-state-metrics was there to be asked, so that no Pending pod means none."""
+    return any(metric in query for metric in names.PHASE for query in history.queries)
+
+
+def _wait_of(group: WorkloadParts, waits: Mapping[tuple[str, str], Waiting]) -> Waiting | None:
+    own = (waits.get((group.key.kind, name)) for _, name in group.owners)
+    return min(filter(None, own), key=lambda wait: wait.since, default=None)
 
 
 def _records(

@@ -7,7 +7,7 @@ from collectors.attribution.claims import with_claims
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
-from models.kube.disruption import Situation
+from models.kube.disruption import ChangedThrough, Situation
 from models.kube.kinds import ContainerRef, Kind, Ref
 from models.kube.kueue import with_default_queue
 from models.kube.kueue_flavors import before_admission
@@ -104,13 +104,13 @@ class ClusterView:
             return with_default_queue(placement, self.inventory.constraints.local_queues)
         if placement.queue is None or kind.queued_by_pod or kind.is_stopped(document):
             return placement
-        return before_admission(placement, self.inventory.kueue_workloads.get(uid_of(document), ()), role)
+        return before_admission(placement, self.inventory.kueue_workloads_of.get(uid_of(document), ()), role)
 
-    def protected_from(self, owner: Ref, pods: Sequence[Ref]) -> dict[str, str]:
-        """Asks the rule on disruptions what would keep the engine from evicting or stopping the owner now."""
+    def protections(self, owner: Ref, pods: Sequence[Ref]) -> tuple[dict[str, str], ChangedThrough | None]:
+        """Asks the rule on disruptions what would keep the engine from evicting, stopping and resizing it."""
         inventory, kind = self.inventory, self.kinds.get(owner[0])
         if kind is None or owner not in inventory.objects:
-            return {}
+            return {}, "owner"
         blind = not {"horizontalpodautoscalers", "scaledobjects"}.isdisjoint(inventory.unreadable)
         situation = Situation(
             kind,
@@ -122,9 +122,9 @@ class ClusterView:
         )
         unchecked = {"stop": Code.UNCHECKED.value} if inventory.services is None else {}
         try:
-            return unchecked | situation.lasting_objections()
-        except (TypeError, AttributeError):  # a custom resource's schema may let anything through
-            return {}
+            return unchecked | situation.lasting_objections(), situation.changed_through()
+        except (TypeError, AttributeError, ValueError):  # a custom resource's schema may let anything through
+            return {}, "owner"
 
     def called_through(self, owner: Ref, pods: Sequence[Json]) -> str | None:
         """Names one way in which others can call the pods of the owner, if there is any."""

@@ -6,12 +6,13 @@ from datetime import datetime
 from models.devices.requests import read_size
 from models.errors import RightsizerError
 from models.kube.kinds import ContainerRef, Kind
+from models.kube.objects import set_by_another
 from models.resize import submissions
 from models.resize.edits import Edit
-from models.resize.journal import read_journal
+from models.resize.journal import journal_if_sound, read_journal
 from models.size_changes import ChangedBy
-from models.usage.buckets import Usage
-from models.usage.workloads import Change, RecordedChange
+from models.usage.buckets import Metric, Usage, bucket_of
+from models.usage.workloads import Change, PodUsage, RecordedChange, RecordedStop
 from models.values import Json, dig, put
 
 _ROLLOUT_BUCKETS = 8  # old and new may run side by side for two hours; for longer, they are variants
@@ -46,13 +47,29 @@ def rolled_back(document: Json, container: ContainerRef) -> tuple[RecordedChange
     return (tried, failure.cause) if tried and failure else None
 
 
-def reclaimed_at(document: Json | None) -> datetime | None:
-    """Returns when `reclaim` stopped it, if nobody has started it since."""
-    try:
-        stop = read_journal(document).stop if document else None
-    except RightsizerError:
-        return None
-    return stop.at if stop and document and stop.is_in_force(document) else None
+def recorded_stop(document: Json, container: ContainerRef, pods: Sequence[PodUsage]) -> RecordedStop | None:
+    """Returns our stop of the object, if nobody has started it since, or our leave for it to sleep."""
+    journal = journal_if_sound(document)
+    if (stop := journal.stop) and stop.is_in_force(document):
+        # Whoever starts it and stops it again leaves the same value, but pods and the API server remember.
+        ran_again = any(_began_after(pod, stop.at) for pod in pods)
+        if ran_again or set_by_another(document, stop.path):
+            return None
+        replicas = stop.before if stop.path[-1] == "replicas" else container.replicas
+        return RecordedStop(stop.at, min(replicas if isinstance(replicas, int) else 1, stop.pods))
+    for step in journal.steps:
+        for edit in step.edits:
+            lets_sleep = edit.path[-1:] == ("minReplicas",) and edit.after == dig(document, *edit.path) == 0
+            if lets_sleep and edit.role == container.role:
+                return RecordedStop(step.at, edit.before if isinstance(edit.before, int) else 1, sleeps=True)
+    return None
+
+
+def _began_after(pod: PodUsage, time: datetime) -> bool:
+    """Tells whether the pod ran in a bucket after that time, and not in the one before that bucket."""
+    first = bucket_of(time.timestamp())
+    ran = pod.usage.over(Metric.RUNNING_SECONDS, first, max(pod.usage.last_bucket, first)) > 0
+    return bool((ran[1:] & ~ran[:-1]).any())
 
 
 def _newest_first(

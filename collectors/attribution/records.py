@@ -25,7 +25,7 @@ _Specs = Callable[[Ref], dict[str, str] | None]
 
 def history_of(measured: Measurements, view: ClusterView) -> History:
     tracks = tuple(_with_container(track, view) for track in measured.tracks)
-    held = sorted({(track.pod, track.container) for track in tracks})
+    held = sorted({(track.pod, track.container) for track in tracks if not track.is_of_waiting})
     findings = (
         Finding(
             code=FindingCode.PARTIAL_DATA,

@@ -8,14 +8,14 @@ from collectors.attribution.cluster_view import ClusterView, command_of, owner_f
 from collectors.attribution.gaps import gpu_in_runtime_too, milli_bytes, missing_samples, restricted_changes
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
-from collectors.attribution.recorded_changes import changes_of, reclaimed_at, recorded_changes
+from collectors.attribution.recorded_changes import changes_of, recorded_changes, recorded_stop
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.disruption import is_notebook
 from models.kube.fingerprints import Fingerprint, canonical_image
 from models.kube.kinds import ContainerRef, Kind, Ref, split_kind_id
 from models.kube.nodes import Node
-from models.kube.objects import is_finished
+from models.kube.objects import annotations_of, is_finished
 from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time, opt_out_of, owner_of
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
@@ -24,11 +24,12 @@ from models.kube.program_changes import program_of
 from models.kube.programs import Program
 from models.kube.users import last_activity
 from models.kube.waking import knative_waker
+from models.resize.journal import ANNOTATION
 from models.runtimes.parsing import stated_weights
 from models.sizes import FIELDS, Gpu, Size
 from models.usage.buckets import Reading, Window
 from models.usage.history import PodRecord, Track
-from models.usage.workloads import Change, ContainerCommand, Member, PodUsage, Workload
+from models.usage.workloads import Change, ContainerCommand, Member, PodUsage, RecordedStop, Workload
 from models.values import Json, dig
 
 
@@ -108,6 +109,7 @@ def workload_of(
     }
     live_pods = [objects[ref] for ref in live]
     callable_pods = [*live_pods, *([described.pod] if described else [])]
+    protected_from, changed_by = view.protections(owner, live) if current.gpu else ({}, None)
     program = None
     if template and kind and not kind.is_one_run:  # a run has its fingerprint
         program = program_of(template, document if kind.runs_as else None)
@@ -134,13 +136,14 @@ def workload_of(
         ignored=opt_out is not None,
         ignored_by=opt_out or "",
         owner=owner_of(metadata, view.owner_keys),
-        reclaimed_at=None if placement.replicas else reclaimed_at(document),
+        stops=_stops(group, pods, view),
         stop_at=min(filter(None, (member.stop_at for member in members.values())), default=None),
         members=members,
         runs_notebook=interactive or any(map(is_notebook, live_pods)),
         last_activity=last_activity(document),
         called_through=view.called_through(owner, callable_pods) if current.gpu else None,
-        protected_from=view.protected_from(owner, live) if current.gpu else {},
+        protected_from=protected_from,
+        changed_by=changed_by if "Pod" in view.inventory.listed_kinds else None,
         waker=knative_waker(document or {}, key.role, live_pods),
         stated_weights=stated_weights([document, described.pod if described else None]),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
@@ -153,6 +156,18 @@ def workload_of(
             *restricted_changes(template, current.gpu is not None),
         ),
     )
+
+
+def _stops(group: WorkloadParts, pods: Sequence[PodUsage], view: ClusterView) -> dict[str, RecordedStop]:
+    """Finds our stops of the entry's objects, by name. Each run of a pool is stopped by itself."""
+    stops = {}
+    for ref in group.owners:
+        if ANNOTATION in annotations_of(document := view.inventory.objects.get(ref, {})):
+            own = [pod for pod in pods if not group.pool or pod.run == ref[1]]
+            container = view.container(ref, group.key.container, group.key.role)
+            if container and (stop := recorded_stop(document, container, own)):
+                stops[ref[1]] = stop
+    return stops
 
 
 def _as_run(pod: PodUsage, history: ContainerHistory, view: ClusterView) -> PodUsage:

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from collectors.demo import hardware
-from collectors.demo.workloads import DemoWorkload, TypicalUsage, load_workloads, pod_name, pods_of
+from collectors.demo.workloads import DemoWorkload, TypicalUsage, load_workloads, pod_name, pods_of, tables
 from collectors.sources import Collection
+from models.capacity.reasons import WaitExplainer
+from models.devices.catalog import load_catalog
+from models.devices.nvidia import PRODUCT_LABEL, WHOLE_GPU
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.kube.admission import Constraints
@@ -15,11 +18,13 @@ from models.kube.kinds import Kind, load_kinds
 from models.kube.nodes import BoundPod, Node
 from models.kube.owners import Pool, Target
 from models.kube.placement import QUEUE_LABEL, Placement
+from models.kube.waits import Waiting
 from models.quantities import GIB
 from models.reporting.diagnosis import Check, Diagnosis
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Reading, Window
 from models.usage.history import History, Track
-from models.usage.workloads import ContainerCommand, Snapshot, Workload
+from models.usage.workloads import ContainerCommand, RecordedChange, Snapshot, Workload
+from models.values import Json
 
 _TENANT = "team-vision"  # read as its tenant would read it: no nodes, and no GPU metrics
 
@@ -75,7 +80,26 @@ def _snapshot(
     if namespace == _TENANT:
         return Snapshot(namespace, window, workloads, None, Constraints((), (), ()), (_HIDDEN_METRICS,))
     queued = any(QUEUE_LABEL in spec.labels for spec in own)
-    return Snapshot(namespace, window, workloads, nodes, hardware.constraints(namespace, queued))
+    constraints, explainer = hardware.constraints(namespace, queued), WaitExplainer(nodes, load_catalog())
+    waits = (_wait(table, window) for table in tables("waiting") if table["namespace"] == namespace)
+    waiting = tuple(map(explainer.explained, waits))
+    return Snapshot(namespace, window, workloads, nodes, constraints, waiting=waiting, sees_objects=True)
+
+
+def _wait(table: Json, window: Window) -> Waiting:
+    selector = {PRODUCT_LABEL: table["product"]} if "product" in table else {}
+    wait = Waiting(
+        namespace=table["namespace"],
+        kind="Job",
+        name=table["name"],
+        resource=WHOLE_GPU,
+        count=table["cards"],
+        devices_per_pod=table["cards"],
+        since=datetime.fromtimestamp(window.end - table["hours"] * HOUR_SECONDS, UTC),
+        cpu_cores=table["cpu_cores"],
+        placement=Placement(node_selector=selector, queue=table.get("queue")),
+    )
+    return wait.model_copy(update={"held_by": "Kueue"}) if "queue" in table else wait
 
 
 def _workload(spec: DemoWorkload, kind: Kind, window: Window) -> Workload:
@@ -84,7 +108,10 @@ def _workload(spec: DemoWorkload, kind: Kind, window: Window) -> Workload:
     uid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{spec.namespace}/{spec.kind}/{spec.name}"))
     target = Target(api_version=kind.api_version(), uid=uid, resource_version="1", generation=1)
     reading = Reading(cpu_cores=load.cpu_cores, memory_bytes=round(load.memory_gib * GIB))
+    changed_at = end - timedelta(days=spec.replaced_days_ago or 0)
+    record = RecordedChange("apply", changed_at, spec.before_rollout().size, spec.size)
     return Workload(
+        recorded_changes=(record,) if spec.applied and spec.earlier else (),
         key=spec.key,
         current=spec.size,
         pods=pods,

@@ -23,7 +23,7 @@ from models.quantities import GIB
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric, Usage, Window
 from models.usage.workloads import DeviceUsage, PodUsage
-from models.values import Value
+from models.values import Json, Value
 
 BUCKETS_PER_HOUR = HOUR_SECONDS // BUCKET_SECONDS
 BUCKETS_PER_DAY = DAY_SECONDS // BUCKET_SECONDS
@@ -169,6 +169,7 @@ class DemoWorkload(OfContainer):
     started_days_ago: float | None = None
     replaced_days_ago: float | None = None
     earlier: EarlierForm | None = None
+    applied: bool = False
     schedule: Schedule | None = None
     running_seconds: float = 900
     since_days_ago: float = 1e6
@@ -200,10 +201,14 @@ class DemoWorkload(OfContainer):
         return self.model_copy(update={"replaced_days_ago": self.replaced_days_ago - days_ago})
 
 
+def tables(name: str) -> list[Json]:
+    text = resources.files("collectors.demo").joinpath("workloads.toml").read_text("utf-8")
+    return list(tomllib.loads(text)[name])
+
+
 def load_workloads(days_ago: float) -> list[DemoWorkload]:
     """Returns the workloads that existed so many days before the end of the demo's history."""
-    document = tomllib.loads(resources.files("collectors.demo").joinpath("workloads.toml").read_text("utf-8"))
-    own = map(DemoWorkload.model_validate, document["workloads"])
+    own = map(DemoWorkload.model_validate, tables("workloads"))
     return [spec.as_of(days_ago) for spec in own if spec.until_days_ago < days_ago <= spec.since_days_ago]
 
 
@@ -289,4 +294,5 @@ def _pod(spec: DemoWorkload, ordinal: int, lifetime: _Lifetime, window: Window) 
         restarts=crashes + (load.oom_hours_ago is not None),
         waiting_reason="CrashLoopBackOff" if crashes else None,
         exit_code=spec.exit_code,
+        bound=not (lifetime.replaced or spec.schedule),
     )

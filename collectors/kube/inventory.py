@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.groups import Groups
@@ -14,9 +15,11 @@ from models.kube.autoscalers import AUTOSCALERS
 from models.kube.gpu_quotas import GpuQuotas, as_manifests, limits_gpus
 from models.kube.kinds import Kind, Ref, kind_id_of
 from models.kube.kueue import COHORT_VERSIONS, KUEUE, KUEUE_VERSIONS
-from models.kube.nodes import UNFINISHED_PODS, BoundPod, Node, bound_pod_of, read_node
+from models.kube.nodes import UNFINISHED_PODS, BoundPod, Node, Repartitioned, bound_pod_of, read_node
 from models.kube.objects import annotations_of, labels_of, owner_reference
+from models.plan import WHOLE
 from models.quantities import parse_bytes, parse_cores
+from models.resize.journal import journal_if_sound
 from models.usage.buckets import Reading
 from models.values import Json, dig
 
@@ -40,7 +43,16 @@ class Inventory:
     services: tuple[Json, ...] | None = ()  # the same
     readings: dict[tuple[str, str], Reading] = field(default_factory=dict)  # by pod and container
     constraints: Constraints = field(default_factory=Constraints)
-    kueue_workloads: dict[str, list[Json]] = field(default_factory=dict)  # by the uid of their job or pod
+    kueue_workloads: tuple[Json, ...] = ()
+
+    @cached_property
+    def kueue_workloads_of(self) -> Mapping[str, list[Json]]:
+        """Kueue's Workloads, by the uid of their job or pod."""
+        found = defaultdict(list)
+        for workload in self.kueue_workloads:
+            for owner in workload["metadata"].get("ownerReferences") or ():
+                found[owner["uid"]].append(workload)
+        return found
 
 
 def read_cluster_wide(groups: Groups) -> Constraints:
@@ -92,10 +104,10 @@ def read_inventory(
             templates=_by_name(_dra_items(groups, "resourceclaimtemplates", namespace)),
         ),
     )
-    queued = items(KUEUE, KUEUE_VERSIONS, "workloads") if inventory.constraints.local_queues else None
-    for workload in queued or ():
-        for owner in workload["metadata"].get("ownerReferences") or ():
-            inventory.kueue_workloads.setdefault(owner["uid"], []).append(workload)
+    queued = groups.items(KUEUE, KUEUE_VERSIONS, "workloads", namespace)
+    if queued is None and inventory.constraints.local_queues:
+        inventory.unreadable.append("workloads")
+    inventory.kueue_workloads = queued or ()
     return inventory
 
 
@@ -170,7 +182,7 @@ def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | 
     listed = client.try_list("/api/v1/nodes")
     if listed is None:
         return None
-    nodes = [read_node(raw) for raw in listed]
+    nodes = [_with_our_layout(read_node(raw), raw) for raw in listed]
     held: dict[str, list[BoundPod]] = defaultdict(list)
     try:
         for pod in client.list("/api/v1/pods", fieldSelector=UNFINISHED_PODS) if nodes else ():
@@ -180,6 +192,14 @@ def read_nodes(client: KubeClient, named: Container[str]) -> tuple[Node, ...] | 
             raise
         return tuple(nodes)
     return tuple(node.model_copy(update={"occupants": tuple(held[node.name])}) for node in nodes)
+
+
+def _with_our_layout(node: Node, raw: Json) -> Node:
+    record = journal_if_sound(raw).layout
+    if record is None or not record.current.labels_match(node):
+        return node
+    change = Repartitioned(at=record.at, whole_before=record.original.offers.get(WHOLE, 0))
+    return node.model_copy(update={"repartitioned": change})
 
 
 def read_gpu_quotas(

@@ -68,6 +68,9 @@ CACHE_CONFIG: MetricNames = {"vllm:cache_config_info": 1}
 QUEUE: MetricNames = {"vllm:num_requests_waiting": 1}
 
 
+KUEUE_PENDING = "kueue_cluster_queue_resource_pending"
+
+
 def _of_containers(suffix: str) -> MetricNames:
     return {f"kube_pod_container_{suffix}": 1, f"kube_pod_init_container_{suffix}": 1}
 

@@ -16,6 +16,7 @@ from collectors.prometheus.kube_state import Facts, read_facts
 from collectors.prometheus.queries import SeriesByContainer, SeriesKey, joined, merged
 from collectors.prometheus.reader import Reader
 from collectors.prometheus.running import with_running_time
+from collectors.prometheus.waiting import pending_tracks
 from models.devices.catalog import Catalog
 from models.findings import Finding, FindingCode
 from models.sizes import RESOURCES
@@ -68,6 +69,7 @@ def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Cat
     tracks = [
         *_by_image(usage, instances),
         *(Track(pod, name, "", device, held) for (pod, name, device), held in devices.items()),
+        *pending_tracks(reader, facts, catalog),
     ]
     cut = (Track(*track.key, track.usage.within(window).trimmed()) for track in tracks)
     return Measurements(

@@ -17,7 +17,14 @@ from models.devices.nvidia import is_gpu_resource
 from models.kube.autoscalers import scaled_on
 from models.kube.disruption import USE_PATCH, Disruption
 from models.kube.gitops import managed_by
-from models.kube.objects import annotations_of, controller_of, is_terminating, scale_target, uid_of
+from models.kube.objects import (
+    FIELD_MANAGER,
+    annotations_of,
+    controller_of,
+    is_terminating,
+    scale_target,
+    uid_of,
+)
 from models.kube.obstacles import Obstacle, describe
 from models.kube.placement import placement_of
 from models.quantities import parse_quantity
@@ -30,7 +37,6 @@ from models.sizes import Resource, Size
 from models.values import Json, dig
 from models.wording import counted
 
-FIELD_MANAGER = "gpu-rightsizer"  # the name under which the API server lists what we wrote
 _UNREAD = "Nodes, or the pods on them, cannot be read with this account"
 
 

@@ -71,7 +71,8 @@ def suggest_quota(
     surge: Counter[str] = Counter()  # `|=` keeps the higher of each amount
     least: Counter[str] = Counter()
     for owner in owners:
-        asked = [(pod, _requests(pod, defaults, notebooks)) for pod in owner]
+        wanted = (pod for pod in owner if not any(entry.was_given_up for entry in pod.entries))
+        asked = [(pod, _requests(pod, defaults, notebooks)) for pod in wanted]
         least |= Counter(scaled_sum((requests, pod.replicas) for pod, requests in asked))
         for pod, requests in asked:
             running = _running_at_once(pod, window)

@@ -94,17 +94,11 @@ def _rate_at(pod: Pod, charges: Sequence[Charge], index: int, rates: Rates, size
 
 
 def _priced(change: SizeChange, rate_at: Callable[[Size], _Rate]) -> SizeChange:
-    """Prices a change's saving. Hours without telemetry save nothing, but any extra cost counts."""
+    """Gives a change's saving its GPU-hours and its money."""
     if (saving := change.saving) is None:
         return change
     gpu_hours, money = (
-        None
-        if old is None or new is None
-        else rounded(
-            old * saving.baseline_hours
-            - new * saving.held_hours
-            + min(old - new, 0) * saving.unmeasured_hours
-        )
+        None if old is None or new is None else rounded(saving.at_rates(old, new))
         for old, new in zip(rate_at(saving.baseline), rate_at(change.after), strict=True)
     )
     return change.model_copy(

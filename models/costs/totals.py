@@ -45,6 +45,7 @@ def add_totals(totals: Iterable[Totals]) -> Totals:
     parts = list(totals)
     return Totals(
         spend=_add_spend([part.spend for part in parts]),
+        gpu_hours_waiting=add_known(part.gpu_hours_waiting for part in parts),
         savings={
             model: _add_savings([part.savings[model] for part in parts if model in part.savings])
             for model in MODEL_NAMES

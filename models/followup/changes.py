@@ -1,76 +1,23 @@
 """Gives an entry its changes of size, each with its verdict, its saving and the way to take it back."""
 
-import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-import numpy as np
-
 from models.devices.catalog import GpuModel
 from models.followup.amounts import differing, gives_less
 from models.followup.commands import restore_command
-from models.followup.measures import Measures, mean_of
+from models.followup.measures import Measures
 from models.followup.periods import SizePeriod, periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
-from models.followup.verdicts import judge
+from models.followup.savings import baseline_of, saving_of
+from models.followup.verdicts import judge, unschedulable
 from models.report import Recommendation
-from models.size_changes import ChangeSaving, SizeChange
+from models.size_changes import SizeChange
 from models.sizes import RESOURCES, Size
 from models.sizing.policy import Options
-from models.sizing.statistics import percentile, ranked
-from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Usage, Window, bucket_of, summed
+from models.usage.buckets import Window, bucket_of
 from models.usage.workloads import RecordedChange, Workload
-
-_USUAL_REPLICAS = 95  # the percentile, which leaves out a rollout's surge
-
-
-def saving_of(baseline: Measures, after: Measures) -> ChangeSaving | None:
-    hours = _of_runs(baseline, after) if after.is_batch else _of_service(baseline, after)
-    if hours is None:
-        return None
-    held, would_hold, unmeasured = (round(amount, 3) for amount in hours)
-    return ChangeSaving(
-        baseline=baseline.size, held_hours=held, baseline_hours=would_hold, unmeasured_hours=unmeasured
-    )
-
-
-def _of_service(baseline: Measures, after: Measures) -> tuple[float, float, float] | None:
-    """Counts a service's hours held, at the baseline, and unmeasured. Only added replicas are a cost."""
-    running = baseline.timeline.running
-    if not (after.pod_hours and running.any()):
-        return None
-    replicas = math.ceil(percentile(ranked(running[running > 0]), _USUAL_REPLICAS) / BUCKET_SECONDS - 0.05)
-    seen = (
-        Usage(
-            pod.usage.first_bucket,
-            {Metric.RUNNING_SECONDS: pod.usage.get(Metric.RUNNING_SECONDS) * after.has_telemetry(pod)},
-        )
-        for pod in after.timeline.pods
-    )
-    seconds = summed(seen, Metric.RUNNING_SECONDS).get(Metric.RUNNING_SECONDS)
-    held = float(seconds.sum()) / HOUR_SECONDS
-    would_hold = float(np.minimum(seconds, max(replicas, 1) * BUCKET_SECONDS).sum()) / HOUR_SECONDS
-    return held, would_hold, max(after.pod_hours - held, 0)
-
-
-def _of_runs(baseline: Measures, after: Measures) -> tuple[float, float, float] | None:
-    """Counts the same hours for batch work. Only a finished run can save; a failed one is all cost."""
-    usual = mean_of([run.pod_hours for run in baseline.runs if run.finished])
-    ended = [run for run in after.runs if not run.running]
-    if usual is None or not ended:
-        return None
-    done = [run.pod_hours for run in ended if run.finished and run.measured]
-    failed = sum(run.pod_hours for run in ended if not run.finished)
-    would_hold = usual * len(done)
-    # Shorter runs on a size that gives no more are smaller jobs, and would have been short before too.
-    if not after.gives_more_than(baseline):
-        would_hold = min(would_hold, sum(done))
-    return (
-        sum(done) + failed,
-        would_hold,
-        sum(run.pod_hours for run in ended if run.finished and not run.measured),
-    )
 
 
 def follow_up(
@@ -97,9 +44,13 @@ def _changes(
     workload: Workload, periods: Sequence[SizePeriod], window: Window, options: Options
 ) -> Iterator[SizeChange]:
     measures = [Measures(workload, period.size, period.pods, window, options.catalog) for period in periods]
+    baseline = baseline_of(measures[0]) if len(periods) > 1 else None
     for index, period in enumerate(periods[1:], 1):
+        beside = [pod for other in periods if other is not period for pod in other.pods]
         before, after = measures[index - 1 : index + 1]
         verdict, reason, signals = judge(before, after, period.start, options.max_slowdown)
+        if (stuck := unschedulable(after, before.size)) and verdict != "regressed" and period is periods[-1]:
+            verdict, reason, signals = stuck
         following = periods[index + 1] if index + 1 < len(periods) else None
         yield SizeChange(
             at=datetime.fromtimestamp(period.start, UTC),
@@ -109,7 +60,7 @@ def _changes(
             verdict=verdict,
             reason=reason,
             signals=signals,
-            saving=saving_of(measures[0], after),
+            saving=baseline and saving_of(baseline, after, beside, window),
             cards_before=before.cards,
             cards_after=after.cards,
         )
@@ -210,9 +161,12 @@ def _as_of_now(
     """
     regressed = change.verdict == "regressed"
     blames = [signal.blames for signal in change.signals if signal.blames]
-    raised = regressed and all(
-        any(gives_less(change.after, now, resource, card) for resource in resources)
-        for resources in blames or [RESOURCES]
+    raised = regressed and (
+        not differing(now, change.before)
+        or all(
+            any(gives_less(change.after, now, resource, card) for resource in resources)
+            for resources in blames or [RESOURCES]
+        )
     )
     record = record_of(records, change.before, change.after)
     command = (

@@ -28,6 +28,7 @@ class JobRun(NamedTuple):
     finished: bool  # it ended without failing
     running: bool
     measured: bool
+    last_bucket: int
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,9 @@ class Measures:
     def pod_hours(self) -> float:
         return self.timeline.running_seconds / HOUR_SECONDS
 
-    def gives_more_than(self, other: "Measures") -> bool:
+    def gives_more_than(self, other: Size) -> bool:
         """Tells whether it has more GPU or CPU, and so may be faster."""
-        return bool({"gpu", "cpu"}.intersection(cut_resources(self.size, other.size, self.card)))
+        return bool({"gpu", "cpu"}.intersection(cut_resources(self.size, other, self.card)))
 
     def series(self, metric: Metric) -> Array:
         """Returns the worst replica's value in each bucket where there is one."""
@@ -128,6 +129,7 @@ class Measures:
                 finished=pods[0].pod in finished,
                 running=any(pod.pod in lately if pod.ended is None else not pod.ended for pod in pods),
                 measured=np.concatenate([self.has_telemetry(pod) for pod in pods]).mean() >= _MEASURED,
+                last_bucket=max(pod.usage.last_bucket for pod in pods),
             )
             for pods in pods_by_run(pod for pod in timeline.pods if pod.usage.length).values()
             if not any(pod.start_missed or pod.usage.first_bucket <= self.window.first_bucket for pod in pods)

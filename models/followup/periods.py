@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.followup.amounts import differing, identity
 from models.sizes import FIELDS, RESOURCES, Resource, Size
+from models.sizing.job_runs import pods_by_run
 from models.sizing.timeline import bucket_end, pod_within
 from models.usage.buckets import Window, bucket_of
 from models.usage.workloads import PodUsage, RecordedChange, Workload, gpu_then
@@ -30,9 +31,11 @@ def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
     if not workload.recorded_changes and _never_changed(workload):
         return []
     parts = sorted(
-        _sized_parts(workload, window), key=lambda pod: (pod.usage.first_bucket, pod.usage.last_bucket)
+        sized_parts(workload, window), key=lambda pod: (pod.usage.first_bucket, pod.usage.last_bucket)
     )
     groups = [(key, list(pods)) for key, pods in groupby(parts, key=_key_of)]
+    if workload.lifecycle == "batch" and not workload.recorded_changes and _alternates(groups):
+        return []
     if groups and max(Counter(key for key, _ in groups).values()) > _MOST_RETURNS:
         together: dict[object, list[PodUsage]] = {}
         for key, pods in groups:
@@ -57,6 +60,15 @@ def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
     alike = (pod for pod in unsampled if not differing(_held(pod, workload), last.size))
     periods[-1] = replace(last, pods=(*last.pods, *alike))
     return periods[-_MOST_PERIODS:]
+
+
+def _alternates(groups: Sequence[tuple[object, Sequence[PodUsage]]]) -> bool:
+    """Tells whether runs of several sizes take turns, with no sign yet that the last has come to stay."""
+    if len(groups) <= len({key for key, _ in groups}) + 1:
+        return False
+    (size, last), earlier = groups[-1], groups[:-1]
+    turns = [len(pods_by_run(pods)) for key, pods in earlier if key == size]
+    return bool(turns) and len(pods_by_run(last)) <= 2 * max(turns)
 
 
 def record_of(records: Sequence[RecordedChange], before: Size, after: Size) -> RecordedChange | None:
@@ -95,7 +107,7 @@ def _held(pod: PodUsage, workload: Workload) -> Size:
     return size.model_copy(update={"gpu": gpu_then(pod, size.gpu, workload.current.gpu)})
 
 
-def _sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
+def sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
     """Yields each pod with the size that it held. A pod that was resized is cut at each change."""
     any_known = any(pod.size and pod.usage.length for pod in workload.pods)
     for whole in workload.pods:
@@ -121,7 +133,8 @@ def _sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
 def _edges(pod: PodUsage, records: Sequence[RecordedChange]) -> list[int]:
     """Lists where to cut a pod: before its first bucket, before each change in its life, and at its end."""
     first, last = pod.usage.first_bucket, pod.usage.last_bucket
-    inside = {bucket_of(record.at.timestamp()) - 1 for record in records}
+    had = (record for record in records if pod.size is None or differing(pod.size, record.before))
+    inside = {bucket_of(record.at.timestamp()) - 1 for record in had}
     devices = sorted(pod.devices, key=lambda held: held.usage.first_bucket)
     inside.update(
         old.usage.last_bucket

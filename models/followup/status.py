@@ -12,55 +12,95 @@ from pydantic import AwareDatetime, Field
 
 from models.findings import Finding, FindingCode
 from models.kube.owners import OfContainer
-from models.report import Period, Prices, Recommendation, Report, Run
+from models.ledger import Account, LedgerEntry
+from models.report import Period, Prices, Recommendation, Report
 from models.size_changes import SizeChange
 from models.usage.buckets import BUCKET_SECONDS
 from models.values import Value
 
 _BUCKET = timedelta(seconds=BUCKET_SECONDS)
-_HOUR = timedelta(hours=1)
+OF_NODES = "(partitioned cards)"
 
 
 class StoppedIdle(Value):
-    """What `reclaim` saved on workloads that are still stopped, had they gone on holding their GPUs."""
+    """The part of the ledger that is for workloads which are still stopped."""
 
     workloads: int = 0
     cards: int = 0
-    """The physical cards that they left, without those that a neighbour was on and still is."""
     gpu_hours: float = 0
     money: float | None = None
 
 
-def stopped_idle(report: Report, namespaces: Collection[str]) -> StoppedIdle:
-    if (window := report.window) is None:
-        return StoppedIdle()
-    running = [run for entry in report.recommendations for run in entry.runs if run.lasts_until(window.end)]
-    owners, cards, gpu_hours, money = set(), set(), 0.0, []
-    for entry in report.recommendations:
-        if (namespaces and entry.namespace not in namespaces) or not (last := _last_runs(entry, window)):
-            continue
-        since = max(entry.reclaimed_at or window.start, last[0].end)
-        # At the rate of the hours that it ran.
-        share = len(last) * max((window.end - since) / _HOUR, 0) / entry.observed.running_hours
-        gpu_hours += (entry.spend.gpu_hours_held or 0) * share
-        money += [] if entry.spend.money is None else [entry.spend.money * share]
-        owners.add(entry.key[:3])
-        neighbours = (run for run in running if run.start < since - _BUCKET)
-        cards |= _cards(last) - _cards(neighbours)
-    total = round(sum(money), 4) if money else None
-    return StoppedIdle(workloads=len(owners), cards=len(cards), gpu_hours=round(gpu_hours, 4), money=total)
+class LedgerGroup(Value):
+    name: str
+    """A namespace, or a value of the label. The nodes' layouts are a group of their own."""
+    cards_freed: int = 0
+    """Physical cards, now."""
+    gpu_hours: float = 0
+    cost: float | None = None
+    """Of the hours whose card has a price; null if none has."""
 
 
-def _last_runs(entry: Recommendation, window: Period) -> list[Run]:
-    """Lists the runs that `reclaim` ended, the last first; none until the metrics show them gone too."""
-    runs = sorted(entry.runs, key=lambda run: run.end, reverse=True)
-    if not (entry.reclaimed_at and runs and entry.observed.running_hours) or runs[0].lasts_until(window.end):
-        return []
-    return [run for run in runs if run.end >= runs[0].end - _BUCKET]
+class LedgerLine(LedgerEntry):
+    namespace: str | None = None
 
 
-def _cards(runs: Iterable[Run]) -> set[tuple[str | None, str]]:
-    return {(run.node, index) for run in runs for index in run.gpus}
+class Ledger(Value):
+    """What our own stops, resizes and layouts have freed since the store began, whatever the window."""
+
+    since: AwareDatetime | None = None
+    """Null for a report that has no ledger."""
+    cards_freed: int = 0
+    gpu_hours: float = 0
+    cost: float | None = 0
+    unmeasured_hours: float = 0
+    by: str | None = None
+    """The label of the namespaces by which `groups` go; null for by namespace."""
+    groups: tuple[LedgerGroup, ...] = ()
+    entries: tuple[LedgerLine, ...] = ()
+    """The newest first."""
+
+
+def ledger_of(accounts: Sequence[Account], by: str | None = None) -> Ledger:
+    """Adds up the accounts, and groups them by namespace or by one of the namespaces' labels."""
+    grouped: dict[str, list[LedgerLine]] = defaultdict(list)
+    for account in accounts:
+        name = account.namespace and (account.labels.get(by, f"(no {by})") if by else account.namespace)
+        for entry in account.entries:
+            grouped[name or OF_NODES].append(LedgerLine(**dict(entry), namespace=account.namespace))
+    lines = [line for group in grouped.values() for line in group]
+    groups = (_sum_of(name, group) for name, group in grouped.items())
+    total = _sum_of("", lines)
+    return Ledger(
+        since=min((account.since for account in accounts), default=None),
+        cards_freed=total.cards_freed,
+        gpu_hours=total.gpu_hours,
+        cost=total.cost if lines else 0,
+        unmeasured_hours=round(sum(line.unmeasured_hours for line in lines), 2),
+        by=by,
+        groups=tuple(
+            sorted(groups, key=lambda group: (group.name == OF_NODES, -group.gpu_hours, group.name))
+        ),
+        entries=tuple(sorted(lines, key=lambda line: line.at, reverse=True)),
+    )
+
+
+def _sum_of(name: str, lines: Sequence[LedgerEntry]) -> LedgerGroup:
+    costs = [line.cost for line in lines if line.cost is not None]
+    return LedgerGroup(
+        name=name,
+        cards_freed=sum(line.cards_freed for line in lines),
+        gpu_hours=round(sum(line.gpu_hours for line in lines), 4),
+        cost=round(sum(costs), 4) if costs else None,
+    )
+
+
+def _stopped_idle(ledger: Ledger) -> StoppedIdle:
+    stops = [line for line in ledger.entries if line.action == "stop" and line.in_force]
+    total, owners = _sum_of("", stops), {(line.namespace, line.kind, line.name) for line in stops}
+    return StoppedIdle(
+        workloads=len(owners), cards=total.cards_freed, gpu_hours=total.gpu_hours, money=total.cost
+    )
 
 
 class ChangeStatus(OfContainer, SizeChange):
@@ -93,18 +133,25 @@ class Status(Value):
     source: Literal["cluster", "files", "demo"] = "cluster"
     window: Period | None = None
     prices: Prices | None = None
+    scope: tuple[str, ...] | None = None
+    """The namespaces that it covers; null for the whole cluster."""
+    cards_in_use: int | None = None
+    """In the whole cluster, as in the report's `capacity`."""
+    ledger: Ledger = Ledger()
     saving: RealSaving = RealSaving()
+    """Of the changes of size in the window, whoever made them."""
     stopped_idle: StoppedIdle = StoppedIdle()
-    """Apart from `saving`, which is for changes of size."""
     namespaces: dict[str, RealSaving] = Field(default_factory=dict)
     """Each namespace that has a change. Namespaces can share a card, so their cards need not add up."""
+    shows_changes: bool = True
+    """False for a report of the first release, which records none."""
     changes: tuple[ChangeStatus, ...] = ()
     """Those that need restoring first, then the newest."""
     findings: tuple[Finding, ...] = ()
     """The namespaces that could not be read, whose changes are missing here."""
 
 
-def status_of(report: Report, namespaces: Collection[str] = ()) -> Status:
+def status_of(report: Report, namespaces: Collection[str] = (), by: str | None = None) -> Status:
     """Gathers the report's changes and savings in those namespaces, or in all."""
     changed: dict[str, list[Recommendation]] = defaultdict(list)
     for entry in report.recommendations:
@@ -117,13 +164,22 @@ def status_of(report: Report, namespaces: Collection[str] = ()) -> Status:
         for change in entry.changes
     )
     occupied = _occupied_since(report) if entries else {}
+    covered = sorted(namespaces or (summary.namespace for summary in report.namespaces))
+    ledger = ledger_of([each for each in report.ledger if not namespaces or each.namespace in namespaces], by)
+    if report.ledger and ledger.since is None:
+        ledger = ledger.model_copy(update={"since": min(each.since for each in report.ledger)})
     return Status(
+        scope=None if report.all_namespaces and not namespaces else tuple(covered),
+        cards_in_use=None if namespaces else report.cards_in_use,
+        ledger=ledger,
+        shows_changes=all("changes" in entry.model_fields_set for entry in report.recommendations)
+        or bool(report.ledger or entries),
         generated_at=report.generated_at,
         source=report.source,
         window=report.window,
         prices=report.prices,
         saving=_saving(entries, occupied),
-        stopped_idle=stopped_idle(report, namespaces),
+        stopped_idle=_stopped_idle(ledger),
         namespaces={name: _saving(changed[name], occupied) for name in sorted(changed)},
         changes=tuple(
             sorted(changes, key=lambda change: (not change.needs_restoring, -change.at.timestamp()))

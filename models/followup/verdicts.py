@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from models.devices.catalog import cards_held
 from models.followup.amounts import cut_resources, differing
 from models.followup.measures import BUCKET_HOURS, Measures, mean_of
-from models.size_changes import ChangeVerdict, Signal
-from models.sizes import Resource
+from models.kube.harm import UNSCHEDULABLE_SECONDS
+from models.size_changes import UNSCHEDULABLE, ChangeVerdict, Signal
+from models.sizes import Resource, Size
 from models.sizing.cpu import throttled_buckets
 from models.sizing.gpu.load import ACTIVE, SATURATED, card_use
 from models.sizing.statistics import known
@@ -259,6 +260,21 @@ def judge(before: Measures, after: Measures, start: float, max_slowdown: float) 
         if (early := judged(after.until(end), end)).verdict == "ok":
             return early
     return judged(after, last)
+
+
+def unschedulable(after: Measures, before: Size) -> Judgement | None:
+    """Judges a change after which no pod has run, since none finds a node. Batch work queues anyway."""
+    wait = after.workload.waiting
+    if wait is None or after.pod_hours or (after.is_batch and wait.reason != "no-such-device"):
+        return None
+    if (seconds := after.window.end - wait.since.timestamp()) < UNSCHEDULABLE_SECONDS:
+        return None
+    text = f"its new pod has waited {duration(seconds)} for {wait.resource} ({wait.reason})"
+    blames = tuple(differing(before, after.size))
+    signal = Signal(
+        name=UNSCHEDULABLE, after=round(seconds / HOUR_SECONDS, 2), text=text, worse=True, blames=blames
+    )
+    return Judgement("regressed", _sentence([text]), (signal,))
 
 
 def _judgement(comparison: Comparison) -> Judgement:

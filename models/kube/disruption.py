@@ -32,6 +32,8 @@ from models.values import Json, dig
 Disruption = Literal["edit", "restart", "in-place", "evict", "stop"]
 """`edit` reaches only later pods; `restart` replaces those that run, and `in-place` resizes them."""
 
+ChangedThrough = Literal["owner", "git"]
+
 USE_PATCH = "Change its manifest instead: recommend patch --report REPORT -f MANIFEST."
 
 _ANY_PODS: tuple[Disruption, ...] = ("restart", "in-place", "evict", "stop")
@@ -94,6 +96,17 @@ class Situation:
             for disruption in disruptions
         }
         return {disruption: why.code.value for disruption, why in found.items() if why}
+
+    def changed_through(self) -> ChangedThrough | None:
+        """Tells what a new GPU takes where the engine would not give it one: a commit, or its owner."""
+        if managed_by(self.document):
+            return "git"
+        kind, pods = self.kind, len(self.running)
+        disruption: Disruption = "restart" if pods and not kind.runs_as else "edit"
+        objections = self.objections(disruption, kind.rollout.down_at_once(self.document, pods))
+        return (
+            "owner" if kind.live_patch == "never" or any(not why.clears_soon for why in objections) else None
+        )
 
     def _work(self) -> Iterator[_Protection]:
         """Yields the work that a restart would lose. A CronJob's change reaches only later runs."""

@@ -6,11 +6,13 @@ recorded of the same states.
 
 from datetime import datetime
 
-from models.kube.objects import container_statuses, pod_name, time_at
+from models.kube.objects import container_statuses, node_of, pod_name, time_at
 from models.refusals import Code, Refusal
 from models.values import Json, dig
+from models.wording import duration
 
 OOM_REASON = "OOMKilled"
+UNSCHEDULABLE_SECONDS = 3600  # a new pod with no node for this long is not about to get one
 LOOP_REASONS = ("CrashLoopBackOff", "RunContainerError")
 
 
@@ -37,6 +39,14 @@ def harm_to_pod(pod: Json, since: datetime | None = None) -> Refusal | None:
         reason = dig(pod, "status", "reason") or "it exited with an error"
         return Refusal(Code.POD_FAILED, f"Pod {pod_name(pod)} failed ({reason}).")
     return None
+
+
+def never_scheduled(pod: Json, now: datetime) -> Refusal | None:
+    """Tells of a pod that has found no node for too long."""
+    created = time_at(pod, "metadata", "creationTimestamp") or now
+    if node_of(pod) or (seconds := (now - created).total_seconds()) < UNSCHEDULABLE_SECONDS:
+        return None
+    return Refusal(Code.NO_ROOM, f"Pod {pod_name(pod)} has waited {duration(seconds)} for a node.")
 
 
 def _exited(status: Json, since: datetime) -> bool:

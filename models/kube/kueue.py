@@ -41,11 +41,16 @@ class _Request(NamedTuple):
     taken: Mapping[Quota, int]
 
 
+def holds_quota(workload: Json) -> bool:
+    """Tells whether Kueue has admitted the Workload, and it has not finished."""
+    admitted = dig(workload, "status", "admission") is not None
+    return admitted and condition(workload, "Finished").get("status") != "True"
+
+
 def has_admitted(workloads: Iterable[Json], uid: str) -> bool:
     """Tells whether one of Kueue's Workloads holds quota for the object with this uid."""
     return any(
-        dig(workload, "status", "admission") is not None
-        and condition(workload, "Finished").get("status") != "True"
+        holds_quota(workload)
         and any(reference["uid"] == uid for reference in dig(workload, "metadata", "ownerReferences") or ())
         for workload in workloads
     )

@@ -1,9 +1,10 @@
 """A node, what its labels say about its GPUs, and which pods it admits."""
 
+import re
 from collections.abc import Container
 from typing import Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from models.devices import nvidia
 from models.devices.catalog import Catalog, GpuModel
@@ -18,12 +19,15 @@ from models.devices.nvidia import (
 )
 from models.devices.requests import FRACTION_RESOURCE
 from models.devices.resource_slices import DraGpu
+from models.kube.objects import annotations_of
 from models.kube.placement import HOSTNAME, Placement, is_tolerated, selects
 from models.kube.pod_resources import only_gpus, pod_requests
 from models.quantities import parse_bytes, parse_cores
 from models.sizes import Gpu, Share
 from models.values import Json, Value, dig
 
+_FRACTION = re.compile(r"0?\.[0-9]{1,9}")
+_RESERVATION_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
 UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector
 
 
@@ -36,6 +40,18 @@ class BoundPod(Value):
     memory_bytes: int = 0
     gpus: dict[str, int] = Field(default_factory=dict)
     """Counts by resource name."""
+    fraction: float = Field(default=0, exclude_if=lambda share: not share)
+    """What it has of a card under KAI or Run:ai, where it asks for a fraction."""
+    reserves: bool = Field(default=False, exclude_if=lambda reserves: not reserves)
+    """It is that scheduler's own pod, which holds a card on behalf of such fractions."""
+
+
+class Repartitioned(Value):
+    """The layout that `apply --plan` gave a node, while the node still has it."""
+
+    at: AwareDatetime
+    whole_before: int
+    """How many of its cards were not partitioned before the first such change."""
 
 
 class Node(Value):
@@ -53,6 +69,7 @@ class Node(Value):
     """The cards that it publishes in ResourceSlices."""
     unattributed_gpus: tuple[str, ...] = Field(default=(), exclude_if=lambda cards: not cards)
     """The indexes of its cards that were busy in the last hour with no pod named."""
+    repartitioned: Repartitioned | None = Field(default=None, exclude_if=lambda change: change is None)
 
     @property
     def only_dra(self) -> bool:
@@ -175,10 +192,13 @@ def read_node(raw: Json) -> Node:
 def bound_pod_of(pod: Json, named: Container[str] = ()) -> BoundPod:
     """Reads what a pod holds of its node. It keeps its name only if its namespace is in `named`."""
     namespace, requests = dig(pod, "metadata", "namespace"), pod_requests(pod)
+    stated = str(annotations_of(pod).get(FRACTION_RESOURCE))
     return BoundPod(
         namespace=namespace if namespace in named else None,
         pod=dig(pod, "metadata", "name") if namespace in named else None,
         cpu_cores=requests.get("cpu", 0) / 1000,
         memory_bytes=requests.get("memory", 0),
         gpus=only_gpus(requests),
+        fraction=float(stated) if _FRACTION.fullmatch(stated) else 0,
+        reserves=namespace in _RESERVATION_NAMESPACES,
     )

@@ -1,11 +1,15 @@
 """The fields that every Kubernetes object, and every pod, has in the same place."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from models.values import Json, dig
 
 _FAILED = ("Failed", "Error", "Aborted", "Terminated", "ValidationFailed")
 _FINISHED = ("Complete", "Completed", "Succeeded", *_FAILED)
+
+
+FIELD_MANAGER = "gpu-rightsizer"  # the name under which the API server lists what we wrote
 
 
 def labels_of(document: Json) -> dict[str, str]:
@@ -25,6 +29,15 @@ def owner_reference(document: Json) -> Json | None:
     """Returns the controller, or else the first owner. A static pod's Node does not count."""
     owners = (controller_of(document), *(dig(document, "metadata", "ownerReferences") or ()))
     return next((owner for owner in owners if owner and owner["kind"] != "Node"), None)
+
+
+def set_by_another(document: Json, path: Sequence[str]) -> bool:
+    """Tells whether the API server lists us among the object's writers, but another as that of this field."""
+    entries = dig(document, "metadata", "managedFields") or ()
+    field = ("fieldsV1", *(f"f:{key}" for key in path))
+    writers = {entry.get("manager") for entry in entries if dig(entry, *field) is not None}
+    ours = any(entry.get("manager") == FIELD_MANAGER for entry in entries)
+    return ours and bool(writers) and FIELD_MANAGER not in writers
 
 
 def uid_of(document: Json) -> str:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from models.capacity.layouts import WHOLE_CARD, Layout, most_per_card, total
 from models.plan import WHOLE
-from models.planning.layouts import WHOLE_CARD, Layout, most_per_card, total
 from models.planning.packing_state import PackingState
 from models.planning.problem import PINNED, Packing, PackingProblem
 from models.planning.solver import Bin

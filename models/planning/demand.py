@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from models.capacity.layouts import Layout, layout_of, total
 from models.devices.catalog import Catalog
 from models.devices.nvidia import PRODUCT_LABEL, WHOLE_GPU, product_for
 from models.kube.kueue_flavors import in_flavor
@@ -21,7 +22,6 @@ from models.kube.pod_resources import Resources, pod_total
 from models.plan import WHOLE
 from models.planning.hosts import GpuNode
 from models.planning.inventory import PodInventory, PodSet
-from models.planning.layouts import Layout, layout_of, total
 from models.planning.problem import KEPT, PINNED, RESIZED, AntiAffinity, PodDemand, PodSetDemand, peak_pods
 from models.planning.queue_flavors import QueueFlavors
 from models.quantities import GIB
@@ -155,7 +155,7 @@ class ClusterDemand:
         """Leaves out selectors and affinities unless `constrained`, as example nodes have no labels."""
         self.inventory, self.model, self.flavors = inventory, model, flavors
         self._find_model, self._constrained = cache(catalog.find), constrained
-        self._node_filter = NodeFilter(inventory.hosts)
+        self.node_filter = NodeFilter(inventory.hosts)
         self._anti_affinity = (
             find_anti_affinity(inventory.pod_sets + inventory.cpu_only_pod_sets) if constrained else {}
         )
@@ -178,6 +178,15 @@ class ClusterDemand:
 
     def moves(self, owner: int) -> bool:
         return self.advised[owner].needs != self.present[owner].needs
+
+    def whole_cards_staying(self) -> Counter[int]:
+        """Counts, by host, the whole cards of the pods that run there now and would still need them."""
+        inventory = self.inventory
+        staying = Counter({host: held[WHOLE] for host, held in inventory.unmanaged_devices.items()})
+        for pod_set, *shapes in zip(inventory.pod_sets, self.present, self.advised, strict=True):
+            for host in pod_set.hosts_now:
+                staying[host] += min(dict(shape.needs).get(WHOLE, 0) for shape in shapes)
+        return staying
 
     def pods(self, held_back: Collection[int]) -> list[PodDemand]:
         """Lists every pod that needs a node, with the pod sets in `held_back` at their present size."""
@@ -240,7 +249,7 @@ class ClusterDemand:
             hosts = self.capable(card, profiles)
             if self._constrained:
                 profile = None if profiles[0] == WHOLE else profiles[0]
-                admitting = (self._node_filter.admitting(each, profile, moving) for each in placements)
+                admitting = (self.node_filter.admitting(each, profile, moving) for each in placements)
                 hosts &= frozenset[int]().union(*admitting)
             if profiles != (WHOLE,):
                 # A pod spells its slice in one way, so it can use the nodes of one strategy only.

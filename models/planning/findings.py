@@ -3,21 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from models.capacity.layouts import WHOLE_CARD, Layout, fewest_cards, fullest_layouts, layout_of, total
 from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL
 from models.findings import Finding, FindingCode
 from models.kube.placement import REQUIRED, label_keys
-from models.plan import WHOLE, Plan
+from models.kube.waits import Waiting
+from models.plan import WHOLE, Move, Plan
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
-from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
+from models.planning.hosts import BATCH_WORK, LONG_BATCH_WORK, OWNERS, GpuNode
 from models.planning.inventory import OwnerKey
-from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts, layout_of, total
-from models.planning.problem import SPARE, PodDemand
+from models.planning.problem import SPARE, WAITING, PodDemand
 from models.planning.queue_changes import Stranded
 from models.planning.quota_changes import is_raise
 from models.report import Report
 from models.values import dig
-from models.wording import counted, some
+from models.wording import counted, duration, some
 
 
 def describe_needs(needs: Layout) -> str:
@@ -71,7 +72,7 @@ def on_fit(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
         message = f"{pod_set.label} is planned at its present size, not at the advised {wanted}: {why}."
         yield Finding(code=FindingCode.DOES_NOT_FIT, message=message, namespace=pod_set.lead.namespace)
     groups = defaultdict(list)
-    for pod in (pod for pod, host in after.assigned if host is None):
+    for pod in (pod for pod, host in after.assigned if host is None and pod.priority != WAITING):
         groups[pod.owner, pod.needs].append(pod)
     for (number, needs), pods in groups.items():
         why, what = why_unschedulable(demand, pods[0]), describe_needs(needs)
@@ -102,18 +103,50 @@ def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
             "off, and goes on in a later run once it has ended."
         )
         yield Finding(code=FindingCode.NODE_BUSY, message=message)
-    # Later nodes empty into the slices of earlier ones; the first of each model has only today's room.
-    first = {by_name[name].model_name: by_name[name] for name in reversed(plan.order)}
+    for host in (host for host in changed if host.wait == LONG_BATCH_WORK):
+        message = (
+            f"Batch work on {host.node.name} is likely to run for another {duration(host.batch_hours * 3600)}: "
+            f"{some(host.batch_work)}. No better node was found, and its cards are not promised."
+        )
+        yield Finding(code=FindingCode.NODE_BUSY, message=message)
+    for host, stranded in undrainable(hosts, plan.order, plan.moves):
+        message = (
+            f"While {host.node.name} is drained, no other node has room for {describe_needs(stranded)} of "
+            "what runs there. Pick a quiet time, or stop those pods first."
+        )
+        yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
+
+
+def undrainable(
+    hosts: Sequence[GpuNode], order: Sequence[str], moves: Sequence[Move]
+) -> Iterator[tuple[GpuNode, Layout]]:
+    """Yields the first node to change of each model, if some of its devices' pods would have nowhere to run.
+
+    Later nodes empty into the slices of earlier ones. The first has today's room, and what early moves leave.
+    """
+    by_name = {host.node.name: host for host in hosts}
+    first = {by_name[name].model_name: by_name[name] for name in reversed(order)}
     for model, host in first.items():
         others = (other for other in hosts if other.model_name == model and other is not host)
         free = sum((other.free_devices for other in others if not other.node.unschedulable), Counter[str]())
-        if stranded := total(host.cards) - host.free_devices - free:
-            message = (
-                f"While {host.node.name} is drained, no other node has room for "
-                f"{describe_needs(layout_of(stranded))} of what runs there. Pick a quiet time, or stop "
-                "those pods first."
-            )
-            yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
+        for move in moves:
+            if (
+                move.rolls
+                and set(order).isdisjoint(move.nodes)
+                and by_name[move.nodes[0]].model_name == model
+            ):
+                free[move.current.profile or WHOLE] += move.current.count * move.pods
+        if not host.batch_work and (stranded := total(host.cards) - host.free_devices - free):
+            yield host, layout_of(stranded)
+
+
+def on_waiting(still_waiting: Sequence[Waiting]) -> Iterator[Finding]:
+    by_namespace = defaultdict(list)
+    for wait in still_waiting:
+        by_namespace[wait.namespace].append(f"{wait.kind} {wait.name} ({wait.reason})")
+    for namespace, names in by_namespace.items():
+        message = f"The plan finds no room for what waits in {namespace}: {some(names)}. The report has each one's remedy."
+        yield Finding(code=FindingCode.STILL_WAITING, message=message, namespace=namespace)
 
 
 def on_restarts(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
@@ -227,19 +260,23 @@ def on_single(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
     yield Finding(code=FindingCode.SELECTOR_NEEDED, message=message)
 
 
-def _partitioned_but_free(plan: Plan) -> Iterator[Finding]:
-    if idle := [node.name for node in plan.nodes for card in node.gpus if card.profiles and not card.in_use]:
+def _partitioned_but_empty(plan: Plan) -> Iterator[Finding]:
+    empty = []
+    for node in plan.nodes:
+        cut = [layout_of(card.profiles) for card in node.gpus if card.profiles]
+        empty += [node.name] * (len(cut) - len(fewest_cards(cut, node.slices_needed or {})))
+    if empty:
         single = any(node.changed and node.strategy == "single" for node in plan.nodes)
-        message = f"The free cards include {len(idle)} on {some(idle)} that can serve only slices. " + (
+        message = f"The cards in use include {len(empty)} on {some(empty)} whose slices no pod needs. " + (
             "`single` partitions every card of a node; the `mixed` strategy would leave them whole."
             if single
-            else "To have them whole, plan with --spare whole=N."
+            else "They are made whole once a whole card is waited for, or with --spare whole=N."
         )
         yield Finding(code=FindingCode.CUT_BUT_FREE, message=message)
 
 
 def on_limits(demand: ClusterDemand, after: FittedPlan, plan: Plan) -> Iterator[Finding]:
-    yield from _partitioned_but_free(plan)
+    yield from _partitioned_but_empty(plan)
     packing = after.packing
     pod_sets = demand.inventory.pod_sets
     if names := [
@@ -254,12 +291,15 @@ def on_limits(demand: ClusterDemand, after: FittedPlan, plan: Plan) -> Iterator[
     ]:
         message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
         yield Finding(code=FindingCode.GPU_SHARED, message=message)
-    if packing.repartitioned and plan.gpus_after >= plan.gpus_before:
+    serves_waiting = any(
+        pod.priority == WAITING and host in packing.repartitioned for pod, host in after.assigned
+    )
+    if packing.repartitioned and plan.gpus_after >= plan.gpus_before and not serves_waiting:
         message = (
-            "The advised sizes take no fewer cards than the present ones. Unless workloads need to grow, "
-            "or you want the empty slices, leave the nodes as they are."
+            "The plan frees no card of those in use now. Unless workloads need to grow, or you want the "
+            "slices for later runs, leave the nodes as they are."
         )
         yield Finding(code=FindingCode.NOTHING_FREED, message=message)
-    if packing.target is not None and (over := packing.cards - packing.target) > 0:
+    if over := packing.excess:
         message = f"A tighter packing may exist, with up to {counted(over, 'card')} fewer."
         yield Finding(code=FindingCode.NOT_PROVED_BEST, message=message)

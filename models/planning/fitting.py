@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from models.devices.catalog import Catalog
 from models.errors import UsageError
 from models.kube.placement import HOSTNAME, Placement
+from models.kube.waits import Waiting
 from models.plan import WHOLE
 from models.planning.assignment import assign_pods
-from models.planning.demand import ClusterDemand, NodeFilter
+from models.planning.demand import ClusterDemand
 from models.planning.hosts import GpuNode
-from models.planning.problem import SPARE, Packing, PackingProblem, PodDemand
+from models.planning.problem import SPARE, WAITING, Packing, PackingProblem, PodDemand
 from models.planning.solver import Solution, solve
+from models.planning.waiting import WaitingPods, as_demand, waiting_pods
 
 EXACT_NODES = 10
 EXACT_NODES_TIMES_SHAPES = 200
@@ -24,7 +26,6 @@ _SINGLE_TRIES = 6
 
 def pack(hosts: Sequence[GpuNode], pods: Sequence[PodDemand]) -> Packing:
     whole = Packing([None] * len(pods))
-    shortfall = 0
     for members, numbers in _independent_parts(hosts, pods):
         part = _pack(
             PackingProblem({host: hosts[host] for host in members}, [pods[number] for number in numbers])
@@ -33,8 +34,7 @@ def pack(hosts: Sequence[GpuNode], pods: Sequence[PodDemand]) -> Packing:
             whole.hosts[number] = host
         whole.used |= part.used
         whole.repartitioned |= part.repartitioned
-        shortfall += max(part.cards - (part.target or part.cards), 0)
-    whole.target = whole.cards - shortfall
+        whole.excess += part.excess
     return whole
 
 
@@ -70,20 +70,20 @@ def _pack(problem: PackingProblem) -> Packing:
     candidates = [assign_pods(problem, pooled.bins if pooled else ())]
     candidates += [_as_solved(problem, exact)] if exact else []
     best = min(candidates, key=lambda packing: packing.score(problem))
-    best.target = pooled.cards if pooled else None
-    return (best.repartitioned and _without_changes(problem, best)) or best
+    best = (best.repartitioned and _without_changes(problem, best)) or best
+    best.excess = max(best.cards(problem.hosts) - pooled.cards, 0) if pooled else 0
+    return best
 
 
 def _without_changes(problem: PackingProblem, best: Packing) -> Packing | None:
     """Packs onto today's layouts if that is about as good, so a second plan leaves the first alone."""
     frozen = solve(problem, exact=False, frozen=True)
-    enough = best.cards * (1 + WORTHWHILE_GAIN)
+    enough = best.cards(problem.hosts) * (1 + WORTHWHILE_GAIN)
     if frozen is None or frozen.cards > enough:
         return None
     for bins in (frozen.bins, ()):
         kept = assign_pods(problem, bins, frozen=True)
-        if kept.unschedulable(problem) <= best.unschedulable(problem) and kept.cards <= enough:
-            kept.target = best.target
+        if kept.unschedulable(problem) <= best.unschedulable(problem) and kept.cards(problem.hosts) <= enough:
             return kept
     return None
 
@@ -114,10 +114,16 @@ class FittedPlan:
     packing: Packing
     assigned: list[tuple[PodDemand, int | None]]  # each pod with its host
     held_back: dict[int, PodDemand]  # the pod sets that keep their size, each with a pod that did not fit
+    waiting: list[WaitingPods]
 
 
-def fit(demand: ClusterDemand, spares: Sequence[Spare], catalog: Catalog) -> FittedPlan:
-    spare = [pod for request in spares for pod in _spare_pods(demand, request, catalog)]
+def fit(
+    demand: ClusterDemand, waits: Sequence[Waiting], spares: Sequence[Spare], catalog: Catalog
+) -> FittedPlan:
+    waiting = list(waiting_pods(demand, waits))
+    further = as_demand(waiting) + [
+        pod for request in spares for pod in _spare_pods(demand, request, catalog)
+    ]
     wanted = {
         owner: resized.pod
         for owner, shape in enumerate(demand.advised)
@@ -127,14 +133,14 @@ def fit(demand: ClusterDemand, spares: Sequence[Spare], catalog: Catalog) -> Fit
     tries = 0
     while True:
         tries += 1
-        pods = demand.pods(held_back) + spare
+        pods = demand.pods(held_back) + further
         packing = pack(demand.inventory.hosts, pods)
         assigned = list(zip(pods, packing.hosts, strict=True))
-        left = [pod for pod, host in assigned if host is None and pod.priority != SPARE]
+        left = [pod for pod, host in assigned if host is None and pod.priority < WAITING]
         candidates = {owner: pod for owner, pod in wanted.items() if owner not in held_back}
         failed = _to_hold_back(candidates, left, all_sharing_nodes=tries > _SINGLE_TRIES)
         if not failed:
-            return FittedPlan(packing, assigned, held_back)
+            return FittedPlan(packing, assigned, held_back, waiting)
         held_back |= failed
 
 
@@ -163,5 +169,5 @@ def _spare_pods(demand: ClusterDemand, spare: Spare, catalog: Catalog) -> list[P
         )
     anyone = Placement(tolerations=({"operator": "Exists"},))
     hosts = demand.capable(card.id if card else None, [spare.profile])
-    hosts &= NodeFilter(demand.inventory.hosts).admitting(anyone, None, moving=False)
+    hosts &= demand.node_filter.admitting(anyone, None, moving=False)
     return [PodDemand(((spare.profile, 1),), hosts, SPARE)] * spare.count

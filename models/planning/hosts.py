@@ -4,31 +4,29 @@ import fnmatch
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+from models.capacity.cards import NodeCards, cards_of
+from models.capacity.layouts import WHOLE_CARD, Layout, fewest_cards
 from models.devices.catalog import Catalog, GpuModel
 from models.devices.nvidia import (
     CONFIG_LABEL,
-    COUNT_LABEL,
     GKE_ACCELERATOR_LABEL,
     GKE_PARTITION_LABEL,
     PRODUCT_LABEL,
-    SHARED_SUFFIX,
     STATE_LABEL,
-    WHOLE_GPU,
-    product_for,
 )
 from models.errors import UsageError
 from models.kube.nodes import Node
 from models.kube.placement import label_keys
-from models.plan import WAITING_LABEL, WHOLE
-from models.planning.layouts import WHOLE_CARD, Layout, layout_of, split_over_cards
+from models.plan import DRAIN_HOURS, WAITING_LABEL
 from models.report import Report
 
-MAX_CARDS = 128  # on one node; a label that says more is not believed
 UNLIMITED = 1e9
+_MOST_HOURS = 1000  # keeps the factors of the integer program small
 
-NOTHING, BATCH_WORK, OWNERS = range(3)
+NOTHING, BATCH_WORK, LONG_BATCH_WORK, OWNERS = range(4)
 
 Strategy = Literal["single", "mixed"]
 
@@ -40,17 +38,41 @@ class GpuNode:
     model_name: str
     strategy: Strategy
     cards: tuple[Layout, ...]
+    physical: NodeCards
     fixed: str | None = None  # why its layout stays, to follow the node's name
     shared: bool = False  # its devices are shared among pods, or given by DRA: nothing is planned onto it
     cores: float = UNLIMITED  # left for the pods that the plan places
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now
+    has_other_pods: bool = False  # some of them are outside the report
     stateful_pods: int = 0  # those of them that are training runs or notebooks
     batch_work: tuple[str, ...] = ()  # the workloads on it that cannot be evicted, but end by themselves
+    batch_hours: float = 0  # until the last of them is likely to end
     # Those that stay until their owners stop them, each with the code of what protects it.
     lasting_work: dict[str, str] = field(default_factory=dict)
     free_devices: Counter[str] = field(default_factory=Counter)  # the slices and cards that nobody holds
-    shared_cards: int = 0  # in use on a shared node
+    held: Counter[str] = field(default_factory=Counter)  # those that pods hold
+
+    @cached_property
+    def occupied_cards(self) -> int:
+        """The fewest partitioned cards that could hold the slices in use."""
+        return len(fewest_cards([card for card in self.cards if card != WHOLE_CARD], self.held))
+
+    @cached_property
+    def empty_cards(self) -> int:
+        """The other partitioned cards."""
+        return len(self.cards) - self.cards.count(WHOLE_CARD) - self.occupied_cards
+
+    def cards_taken(self, used: Sequence[Layout], unused: Layout | None) -> int:
+        """Counts the cards that a plan tries to keep few. `unused` is None if the layout stays.
+
+        A partitioned card is taken until its node changes. But no node is changed only to make empty cards
+        whole, or to gather pods that the engine may not evict, so neither counts as a gain.
+        """
+        if unused is None:
+            return self.occupied_cards + list(used).count(WHOLE_CARD)
+        kept = self.occupied_cards if self.wait or self.has_other_pods else 0
+        return kept + len(used) if unused == WHOLE_CARD else len(self.cards) - self.empty_cards
 
     @property
     def drain_cost(self) -> int:
@@ -59,13 +81,20 @@ class GpuNode:
 
     @property
     def wait(self) -> int:
-        """What a drain must wait for: NOTHING, BATCH_WORK or OWNERS."""
-        return OWNERS if self.lasting_work else BATCH_WORK if self.batch_work else NOTHING
+        """What a drain must wait for: NOTHING, BATCH_WORK, LONG_BATCH_WORK or OWNERS."""
+        if self.lasting_work or not self.batch_work:
+            return OWNERS if self.lasting_work else NOTHING
+        return LONG_BATCH_WORK if self.batch_hours > DRAIN_HOURS else BATCH_WORK
 
     @property
-    def drain_order(self) -> tuple[int, int]:
+    def wait_cost(self) -> int:
+        """Weighs the wait for its batch work by the hours for which it would stay cordoned."""
+        return 1 + int(min(self.batch_hours, _MOST_HOURS)) if self.batch_work else 0
+
+    @property
+    def drain_order(self) -> tuple[int, int, int]:
         """Sorts the node that is better to repartition first."""
-        return self.wait, self.drain_cost
+        return self.wait, self.wait_cost, self.drain_cost
 
 
 def read_gpu_nodes(
@@ -98,27 +127,18 @@ def _uncordoned(node: Node) -> Node:
 
 
 def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> GpuNode:
-    model = node.model(catalog)
-    product = node.product
-    replicas = _replicas(node)
-    cards, doubt = _cards(node, model, replicas)
-    shared = replicas > 1 or node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in node.gpus)
-    fixed = "shares its cards among pods" if shared else _why_fixed(node, model) or doubt
-    claimed = (
-        sorted(node.dra_gpus[:MAX_CARDS], key=lambda card: card.in_use is False) if node.only_dra else []
-    )
-    if node.dra_gpus:
-        fixed = "hands out its GPUs through DRA"
-        cards = tuple(layout_of(card.slices) or WHOLE_CARD for card in claimed) or cards
+    cards = cards_of(node, catalog)
+    shared = cards.replicas > 1 or cards.is_time_shared
+    fixed = "shares its cards among pods" if shared else _why_fixed(node, cards.model) or cards.doubt
     return GpuNode(
         node=node,
-        model=model,
-        model_name=model.id if model else product_for(product, None) or "unknown",
+        model=cards.model,
+        model_name=cards.model_name,
         strategy=node.strategy if node.strategy in ("single", "mixed") else strategy,
-        cards=cards,
-        fixed=fixed or reason,
+        cards=cards.layouts,
+        physical=cards,
+        fixed="hands out its GPUs through DRA" if node.dra_gpus else fixed or reason,
         shared=shared or node.only_dra,
-        shared_cards=sum(card.in_use is not False for card in claimed),
     )
 
 
@@ -139,37 +159,3 @@ def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
     if labels.get(STATE_LABEL, "success") != "success":
         return "has a MIG change that has failed or is not finished"
     return None
-
-
-def _stated_count(node: Node) -> int:
-    text = node.labels.get(COUNT_LABEL, "")
-    return int(text) if text.isdecimal() and len(text) < 5 else 0
-
-
-def _replicas(node: Node) -> int:
-    if node.share and node.share.fraction:
-        return round(1 / node.share.fraction)
-    # HAMi multiplies what is allocatable and sets no label to say so.
-    return max(node.gpus.get(WHOLE_GPU, 0) // stated, 1) if (stated := _stated_count(node)) else 1
-
-
-def _cards(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[Layout, ...], str | None]:
-    """Returns the node's cards, and a reason to leave them if labels and allocatable disagree."""
-    offered: Counter[str] = Counter()
-    renamed = any(resource.endswith(SHARED_SUFFIX) for resource in node.gpus)
-    for resource, count in node.gpus.items():
-        times = replicas if resource.endswith(SHARED_SUFFIX) or not renamed else 1
-        offered[node.profile_given(resource) or WHOLE] += max(count, 0) // times
-    whole = min(offered.pop(WHOLE, 0), MAX_CARDS)
-    slices = layout_of(offered)
-    stated = 0 if node.single_profile else _stated_count(node)
-    partitioned = min(max(stated - whole, 0), MAX_CARDS)
-    if not slices:
-        doubt = "offers fewer cards than it has" if partitioned or not whole else None
-        return (WHOLE_CARD,) * whole, doubt
-    for count in [partitioned] if partitioned else range(1, MAX_CARDS + 1):
-        if model and (layouts := split_over_cards(model, slices, count)):
-            return (*layouts, *(WHOLE_CARD,) * whole), None
-    count = partitioned or min(-(-offered.total() // 7), MAX_CARDS)
-    dealt = (layout_of({name: (n + card) // count for name, n in slices}) for card in range(count))
-    return (*filter(None, dealt), *(WHOLE_CARD,) * whole), "has slices that the catalogue cannot lay out"

@@ -6,11 +6,14 @@ that only share a bucket, as in a rolling update or one job after another, there
 """
 
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from models.capacity.cards import devices_held
+from models.capacity.layouts import total
 from models.devices.catalog import cards_held
 from models.findings import FindingCode
 from models.kube.disruption import Situation
@@ -20,11 +23,11 @@ from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.placement import QUEUE_LABEL
 from models.plan import WHOLE
 from models.planning.hosts import UNLIMITED, GpuNode
-from models.planning.layouts import total
 from models.quantities import GIB
 from models.refusals import Code
 from models.report import Recommendation, Report, Run
-from models.usage.buckets import BUCKET_SECONDS
+from models.reporting.priorities import is_demand
+from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS
 
 OwnerKey = tuple[str, str, str]
 """Namespace, kind and name."""
@@ -75,6 +78,17 @@ class PodSet:
     """The first and last instant of each run, and its host if it is running now."""
     bound_pods: list[tuple[int, BoundPod]] = field(default_factory=list)
 
+    @property
+    def hosts_now(self) -> list[int]:
+        """The host of each of its pods that runs now."""
+        return [host for _, _, host in self.spans if host is not None]
+
+    @property
+    def counts_its_waiting_pods(self) -> bool:
+        """Whether replicas that wait are planned with it, at its size. Other pods get what they ask for."""
+        lead = self.lead
+        return lead.lifecycle != "batch" and bool(lead.runs and lead.placement.replicas)
+
     @cached_property
     def lead(self) -> Recommendation:
         """The container whose GPU, runs and placement stand for the pod."""
@@ -105,16 +119,26 @@ def take_inventory(
         grouped.setdefault(key, PodSet([])).entries.append(entry)
     pod_sets = [grouped[key] for key in sorted(grouped, key=str)]
     others = _match_bound_pods([pod_set for pod_set in pod_sets if pod_set.lead.current.gpu], hosts)
-    pod_sets = [pod_set for pod_set in pod_sets if pod_set.lead.key[:3] not in stopped]
+    pod_sets = [
+        pod_set
+        for pod_set in pod_sets
+        if pod_set.lead.key[:3] not in stopped and (pod_set.bound_pods or is_demand(pod_set.lead, report))
+    ]
+    waiting = {(wait.namespace, wait.kind, wait.name) for wait in report.waiting if wait.gpu_models}
     timeline = _Timeline(report)
     index = {host.node.name: number for number, host in enumerate(hosts)}
     running: dict[int | None, list[PodSet]] = defaultdict(list)  # a set once for each of its pods
     for pod_set in pod_sets:
-        _add_spans(pod_set, timeline, hosts, index)
+        lead = pod_set.lead
+        names = (lead.name, *(lead.pool.members if lead.pool else ()))
+        waits = any((lead.namespace, lead.kind, name) in waiting for name in names)
+        _add_spans(
+            pod_set, timeline, hosts, index, all_asked_for=pod_set.counts_its_waiting_pods or not waits
+        )
         for _, _, host in pod_set.spans:
             running[host].append(pod_set)
     with_usage = [
-        _with_usage(_with_work(host, running[number], kinds), others[number], running[number])
+        _with_usage(_with_work(host, running[number], kinds, timeline.end), others[number], running[number])
         for number, host in enumerate(hosts)
     ]
     return PodInventory(
@@ -179,7 +203,10 @@ def _owner_by_name(pod: BoundPod, by_owner: Mapping[tuple[str | None, str], list
     return None
 
 
-def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], index: dict[str, int]) -> None:
+def _add_spans(
+    pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], index: dict[str, int], all_asked_for: bool
+) -> None:
+    """Adds a span for each run and, with `all_asked_for`, for each further pod that its owner asks for."""
     lead = pod_set.lead
     asked = lead.placement.replicas
     seen = {bound_pod.pod: number for number, bound_pod in pod_set.bound_pods}
@@ -205,33 +232,47 @@ def _add_spans(pod_set: PodSet, timeline: _Timeline, hosts: Sequence[GpuNode], i
     # With no history at all, assume that it always runs, unless it may have begun after the window.
     since = timeline.now if lead.runs or timeline.ends_in_the_past else 1
     pod_set.spans += [(since, timeline.now, current_host) for current_host in seen.values()]
-    if lead.lifecycle != "batch" or not lead.runs:
+    if all_asked_for and (lead.lifecycle != "batch" or not lead.runs):
         missing = min(int(not lead.runs) if asked is None else asked, MAX_PODS) - live
         pod_set.spans += [(since, timeline.now, None)] * missing
 
 
-def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kind]) -> GpuNode:
+def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kind], now: float) -> GpuNode:
     """Returns the host with the workloads that `apply --plan` would not evict from it."""
-    batch, lasting = dict[str, str](), dict[str, str]()
+    batch, lasting = dict[str, float](), dict[str, str]()
     for pod_set in running:
         lead = pod_set.lead
         # A notebook counts even with no GPU, since a change of layout can reboot the node.
         matters = lead.current.gpu or lead.lifecycle == "interactive"
         if matters and (code := protections_of(lead, kinds).get("evict")):
-            (batch if code == Code.BATCH_WORK else lasting)[pod_set.label] = code
+            if code != Code.BATCH_WORK:
+                lasting[pod_set.label] = code
+            elif pod_set.label not in batch:
+                batch[pod_set.label] = _hours_left(lead.runs, host.node.name, now)
     return (
-        replace(host, batch_work=tuple(sorted(batch)), lasting_work=dict(sorted(lasting.items())))
+        replace(
+            host,
+            batch_work=tuple(sorted(batch)),
+            batch_hours=max(batch.values(), default=0),
+            lasting_work=dict(sorted(lasting.items())),
+        )
         if batch or lasting
         else host
     )
 
 
+def _hours_left(runs: Sequence[Run], node: str, now: float) -> float:
+    """Guesses how long the runs on a node go on: to the usual length of earlier ones, or else as long again."""
+    live = [run.end.timestamp() > now - BUCKET_SECONDS for run in runs]
+    lengths = [(run.end - run.start).total_seconds() / HOUR_SECONDS for run in runs]
+    usual = statistics.median([hours for hours, on in zip(lengths, live, strict=True) if not on] or [0])
+    ages = (hours for hours, on, run in zip(lengths, live, runs, strict=True) if on and run.node == node)
+    return max((usual - age if age <= usual else age for age in ages), default=0)
+
+
 def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) -> tuple[GpuNode, Counter[str]]:
     """Returns the host with the CPU and memory that other pods leave, and the devices that they hold."""
-    held: Counter[str] = Counter()
-    for bound_pod in others:
-        for resource, count in bound_pod.gpus.items():
-            held[host.node.profile_given(resource) or WHOLE] += count
+    held = devices_held(host.node, others)
     running = [pod_set for pod_set in running if pod_set.lead.current.gpu]
     gpus = [gpu for pod_set in running if (gpu := pod_set.lead.current.gpu)]
     fixed = host.fixed
@@ -245,10 +286,6 @@ def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) ->
         fixed = fixed or "has a GPU that is busy with no pod named"
     cores = UNLIMITED if node.cpu_cores is None else node.cpu_cores
     memory = UNLIMITED if node.memory_bytes is None else node.memory_bytes / GIB
-    # The device plugin deals the replicas of shared cards out in turn, so each holder takes a new card.
-    holders = sum(gpu.count for gpu in gpus) + sum(sum(pod.gpus.values()) for pod in others)
-    if node.only_dra:  # its claims say which cards are in use
-        holders = host.shared_cards
     offers = Counter[str]() if host.shared else total(host.cards)
     taken = total(((gpu.profile or WHOLE, gpu.count),) for gpu in gpus if not gpu.share)
     with_usage = replace(
@@ -257,8 +294,9 @@ def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) ->
         cores=max(cores - sum(bound_pod.cpu_cores for bound_pod in others), 0),
         memory_gib=max(memory - sum(bound_pod.memory_bytes for bound_pod in others) / GIB, 0),
         pods=len(running) + sum(bool(bound_pod.gpus) for bound_pod in others),
+        has_other_pods=any(bound_pod.gpus for bound_pod in others),
         stateful_pods=sum(pod_set.lead.lifecycle != "service" for pod_set in running),
         free_devices=offers - held - taken,
-        shared_cards=min(holders, len(host.cards)) if host.shared else 0,
+        held=taken + held if node.occupants is None else devices_held(node),
     )
     return with_usage, held & offers

@@ -1,15 +1,15 @@
 """The containers whose GPU request changes with a plan, and the order in which to carry it out by hand."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from models.capacity.layouts import Layout, total
 from models.devices.nvidia import CONFIG_LABEL, WHOLE_GPU, mig_resource, node_selector
-from models.plan import WHOLE, Move, NodePlan, Plan
+from models.plan import WHOLE, Move, Plan
 from models.planning.demand import ClusterDemand, planned_gpu
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import GpuNode
-from models.planning.layouts import Layout
 from models.planning.problem import most_running
 from models.report import Recommendation
 from models.sizes import Gpu
@@ -19,17 +19,17 @@ from models.wording import counted, some
 _MAX_SHARED_NODES = 8
 
 
-def list_moves(demand: ClusterDemand, after: FittedPlan, nodes: Sequence[NodePlan]) -> list[Move]:
+def list_moves(demand: ClusterDemand, after: FittedPlan, layouts: Sequence[Sequence[Layout]]) -> list[Move]:
     hosts, now = demand.inventory.hosts, demand.inventory.now
     own, shared = defaultdict(set), defaultdict(set)
-    for pod, host in after.assigned:
-        if host is not None:
-            own[pod.owner].add(host)
-            shared[pod.sharing_key].add(host)
+    for pod, number in after.assigned:
+        if number is not None:
+            own[pod.owner].add(number)
+            shared[pod.sharing_key].add(number)
     models = defaultdict(set)  # by profile, the models that will offer it
-    for node in nodes:
-        for profile in {profile for card in node.gpus for profile in card.profiles}:
-            models[profile].add(node.gpu_model)
+    for host, cards in zip(hosts, layouts, strict=True):
+        for profile in total(cards).keys() - {WHOLE}:
+            models[profile].add(host.model_name)
     owners = (n for n in range(len(demand.advised)) if demand.moves(n) and n not in after.held_back)
     demands = [
         (owner, needed)
@@ -90,7 +90,7 @@ def _move(
     )
 
 
-def list_steps(plan: Plan, hosts: Sequence[GpuNode], after: FittedPlan) -> Iterator[str]:
+def list_steps(plan: Plan, hosts: Sequence[GpuNode]) -> Iterator[str]:
     if plan.stranded_queues:
         yield f"Do not begin: this would strand jobs of {some(plan.stranded_queues)}. See the first finding."
     if plan.idle:
@@ -99,11 +99,6 @@ def list_steps(plan: Plan, hosts: Sequence[GpuNode], after: FittedPlan) -> Itera
     if plan.quota_changes:
         yield f"Change the quota of {some(change.title for change in plan.quota_changes)} (--only quotas)."
     yield from _repartition_and_resize(plan, hosts)
-    if displaced := _displaced(hosts, after):
-        yield (
-            f"To gather them on fewer cards, restart {counted(displaced.total(), 'pod')} of unchanged size "
-            f"on {some(displaced)}, with that node cordoned."
-        )
 
 
 def _repartition_and_resize(plan: Plan, hosts: Sequence[GpuNode]) -> Iterator[str]:
@@ -138,20 +133,6 @@ def _repartition_and_resize(plan: Plan, hosts: Sequence[GpuNode]) -> Iterator[st
         )
         if ready[number]:
             yield f"Resize {_names(ready[number])}."
-
-
-def _displaced(hosts: Sequence[GpuNode], after: FittedPlan) -> Counter[str]:
-    """Counts, for each unchanged node, the pods on slices for which the plan has no room there."""
-    balance: Counter[tuple[int, Layout]] = Counter()
-    for pod, host in after.assigned:
-        if host is not None and pod.needs[0][0] != WHOLE:
-            balance[host, pod.needs] -= 1
-            if pod.current_host is not None and pod.current_host not in after.packing.repartitioned:
-                balance[pod.current_host, pod.needs] += 1
-    displaced: Counter[str] = Counter()
-    for (host, _), count in sorted((+balance).items()):
-        displaced[hosts[host].node.name] += count
-    return displaced
 
 
 def _names(moves: Sequence[Move]) -> str:

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from models.capacity.layouts import WHOLE_CARD, Layout, fewest_cards, most_per_card, total
 from models.kube.node_index import Counts, Mask
 from models.plan import WHOLE
-from models.planning.layouts import WHOLE_CARD, Layout, fewest_cards, most_per_card, total
 from models.planning.problem import PINNED, Geometries, Packing, PackingProblem, PodDemand
 
 _ROUNDING = 1e-9
@@ -208,15 +208,17 @@ class PackingState:
     def packing(self) -> Packing:
         """Returns the result, without the cards that ended up empty and the changes that gained nothing."""
         result = Packing(self.host_of)
-        for host, pods in self.pods_on.items():
-            needs, present = total(self.pods[n].needs for n in pods), self.problem.hosts[host].cards
-            result.used[host] = fewest_cards(self._used_cards[host], needs)
-            if host in self.geometries:
-                unchanged = fewest_cards(present, needs)
-                if needs <= total(present) and len(unchanged) <= len(result.used[host]):
-                    result.used[host] = unchanged
+        for number in sorted({*self.pods_on, *self.geometries}):
+            host, needs = self.problem.hosts[number], total(self.pods[n].needs for n in self.pods_on[number])
+            result.used[number] = used = fewest_cards(self._used_cards[number], needs)
+            if number in self.geometries:
+                unchanged, unused = fewest_cards(host.cards, needs), self.geometries[number][0]
+                if needs <= total(host.cards) and host.cards_taken(unchanged, None) <= host.cards_taken(
+                    used, unused
+                ):
+                    result.used[number] = unchanged
                 else:
-                    result.repartitioned[host] = self.geometries[host][0]
+                    result.repartitioned[number] = unused
         return result
 
 

@@ -3,10 +3,13 @@
 A report without nodes is planned on example nodes, so that a tenant or a file still gets a count of cards.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
+from models.capacity.cards import cards_in_use
+from models.capacity.layouts import WHOLE_CARD, Layout, total
 from models.devices.catalog import Catalog
 from models.devices.nvidia import CONFIG_LABEL, PRODUCT_LABEL, WHOLE_GPU, profile_of
 from models.findings import Finding, FindingCode
@@ -17,11 +20,11 @@ from models.plan import WHOLE, Card, IdleWorkload, NodePlan, Plan, QuotaChange
 from models.planning import findings
 from models.planning.accepted import AcceptedChanges
 from models.planning.assignment import assign_pods
+from models.planning.counting import count_cards
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan, Spare, fit, pack
 from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
 from models.planning.inventory import OwnerKey, PodInventory, idle_owners, take_inventory
-from models.planning.layouts import WHOLE_CARD, Layout, cards_for, total
 from models.planning.manifests import (
     config_file,
     describe_cards,
@@ -76,11 +79,29 @@ def make_plan(
     stopped = frozenset(owner for owner, refusal in idle.items() if refusal is None)
     if gone := stopped | asleep:
         demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, gone), model, catalog, flavors, real)
-    before, after, hosts = _present_packing(today, real), fit(demand, spares, catalog), demand.inventory.hosts
+    after, hosts = fit(demand, report.waiting if real else (), spares, catalog), demand.inventory.hosts
+    layouts = [_layouts(host, n, after.packing) for n, host in enumerate(hosts)]
+    order = [
+        hosts[n].node.name
+        for n in sorted(after.packing.repartitioned, key=lambda n: (hosts[n].drain_order, n))
+    ]
+    moves = list_moves(demand, after, layouts)
+    stuck = {host.model_name for host, _ in findings.undrainable(hosts, order, moves)}
+    count = count_cards(today, gone, layouts, moves, after, stuck)
+    cards_before = [_cards(host.cards, in_use) for host, in_use in zip(hosts, count.before, strict=True)]
+    cards_after, at_peak = list(map(_cards, layouts, count.after)), _at_peak(hosts, after.packing)
+    # Where no pod holds a GPU or waits for one, there is only the window's peak to count.
+    is_live = real and (bool(report.waiting) or any(host.held for host in hosts))
+    if not is_live:
+        peak_before = _at_peak(hosts, _present_packing(today, real))
+        if not (is_live := real and _in_use(peak_before) == sum(count.before)):
+            cards_before, cards_after = peak_before, at_peak
     needed = _slices_needed(after)
-    nodes = [_node_plan(host, n, before, after.packing, needed[n]) for n, host in enumerate(hosts)]
-    changed = [nodes[n] for n in sorted(after.packing.repartitioned, key=lambda n: (hosts[n].drain_order, n))]
-    moves = list_moves(demand, after, nodes)
+    nodes = [
+        _node_plan(host, cards_before[n], cards_after[n], n in after.packing.repartitioned, needed[n])
+        for n, host in enumerate(hosts)
+    ]
+    changed = [node for node in nodes if node.changed]
     plan = Plan(
         generated_at=report.generated_at,
         source=report.source,
@@ -89,13 +110,15 @@ def make_plan(
         policy=report.policy,
         model=model,
         namespaces=tuple(summary.namespace for summary in report.namespaces),
-        gpus_before=sum(card.in_use for node in nodes for card in node.gpus_before),
-        gpus_after=sum(card.in_use for node in nodes for card in node.gpus),
-        gpus_held=_cards_held(today.inventory.hosts) if real else None,
+        gpus_before=_in_use(cards_before),
+        gpus_after=_in_use(cards_after),
+        gpus_held=sum(count.before) if real else None,
+        gpus_at_peak=max(_in_use(at_peak), _in_use(cards_after)),
+        gain=count.gain if is_live else None,
         nodes=tuple(nodes),
         mig_parted_config=config_file(describe_cards(node.gpus, node.strategy) for node in changed),
         moves=tuple(moves),
-        order=tuple(node.name for node in changed),
+        order=tuple(order),
         accepted=tuple(accept),
         slices_today=_slices_today(today),
         idle=_idle_workloads(today.inventory, stopped),
@@ -105,10 +128,11 @@ def make_plan(
     changes, stranded = quota_changes(quotas, plan, [host.node for host in hosts])
     titles = sorted({" ".join(queue) for each in stranded for queue in each.queues})
     plan = _with_manifests(plan, hosts, quotas, changes).model_copy(update={"stranded_queues": tuple(titles)})
-    steps = tuple(list_steps(plan, hosts, after))
+    steps = tuple(list_steps(plan, hosts))
     found = (
         *findings.on_stranded(stranded),
         *_findings(plan, report, demand, after, real),
+        *findings.on_waiting(count.still_waiting),
         *findings.on_idle(idle),
     )
     plan = accepted.added_to(plan.model_copy(update={"steps": steps, "findings": found}), asleep)
@@ -120,13 +144,6 @@ def _present_packing(demand: ClusterDemand, real: bool) -> Packing:
     hosts, pods = demand.inventory.hosts, demand.pods(held_back=range(len(demand.present)))
     return (
         assign_pods(PackingProblem(dict(enumerate(hosts)), pods), frozen=True) if real else pack(hosts, pods)
-    )
-
-
-def _cards_held(hosts: Sequence[GpuNode]) -> int:
-    return sum(
-        host.shared_cards if host.shared else cards_for(total(host.cards) - host.free_devices, host.cards)
-        for host in hosts
     )
 
 
@@ -146,7 +163,7 @@ def _idle_workloads(inventory: PodInventory, stopped: Iterable[OwnerKey]) -> tup
     nodes: dict[OwnerKey, set[str]] = {owner: set() for owner in sorted(stopped)}
     for pod_set in inventory.pod_sets:
         if (owner := pod_set.lead.key[:3]) in nodes:
-            nodes[owner].update(inventory.hosts[n].node.name for _, _, n in pod_set.spans if n is not None)
+            nodes[owner].update(inventory.hosts[n].node.name for n in pod_set.hosts_now)
     return tuple(
         IdleWorkload(namespace=namespace, kind=kind, name=name, nodes=tuple(sorted(names)))
         for (namespace, kind, name), names in nodes.items()
@@ -159,6 +176,12 @@ def _queue_namespaces(report: Report, flavors: QueueFlavors) -> tuple[str, ...]:
         finding.namespace for finding in report.findings if finding.code == FindingCode.NAMESPACE_FAILED
     }
     return tuple(sorted({namespace for namespace, _ in flavors.queues if namespace not in failed}))
+
+
+def outlook(report: Report, model: ModelName, catalog: Catalog) -> Plan | None:
+    """Makes the plan whose count opens a report: that of `plan --accept stop-idle`. None without any GPU."""
+    has_gpus = report.nodes or any(entry.current.gpu for entry in report.recommendations)
+    return make_plan(report, model, catalog, accept=["stop-idle"]) if has_gpus else None
 
 
 def _with_manifests(
@@ -196,37 +219,53 @@ def _slices_needed(after: FittedPlan) -> defaultdict[int | None, Counter[str]]:
     return needed
 
 
-def _node_plan(host: GpuNode, number: int, before: Packing, after: Packing, needed: Counter[str]) -> NodePlan:
-    cards, changed = _cards_of(host, number, after), number in after.repartitioned
+def _node_plan(
+    host: GpuNode, before: tuple[Card, ...], after: tuple[Card, ...], changed: bool, needed: Counter[str]
+) -> NodePlan:
     return NodePlan(
         name=host.node.name,
         gpu_model=host.model_name,
         strategy=host.strategy if changed else host.node.strategy,
-        gpus=cards,
-        gpus_before=_cards_of(host, number, before),
+        gpus=after,
+        gpus_before=before,
         slices_needed=dict(sorted(needed.items())),
         changed=changed,
         waits_for=(*host.lasting_work, *host.batch_work) if changed else (),
-        labels={CONFIG_LABEL: describe_cards(cards, host.strategy)[0]} if changed else {},
+        wait_hours=math.ceil(host.batch_hours) if changed else 0,
+        labels={CONFIG_LABEL: describe_cards(after, host.strategy)[0]} if changed else {},
     )
 
 
-def _cards_of(host: GpuNode, number: int, packing: Packing) -> tuple[Card, ...]:
-    used, layouts = list(host.cards[: host.shared_cards]) or packing.used.get(number, []), host.cards
-    if number in packing.repartitioned:
-        planned = used + [packing.repartitioned[number]] * (len(layouts) - len(used))
-        layouts = tuple(sorted(planned, key=lambda layout: (layout == WHOLE_CARD, layout)))
-    return _cards(layouts, tuple(used))
+def _layouts(host: GpuNode, number: int, packing: Packing) -> tuple[Layout, ...]:
+    if number not in packing.repartitioned:
+        return host.cards
+    used = packing.used.get(number, [])
+    planned = used + [packing.repartitioned[number]] * (len(host.cards) - len(used))
+    return tuple(sorted(planned, key=lambda layout: (layout == WHOLE_CARD, layout)))
+
+
+def _at_peak(hosts: Sequence[GpuNode], packing: Packing) -> list[tuple[Card, ...]]:
+    """Gives each node's cards while all the pods of a packing run."""
+    found = []
+    for n, host in enumerate(hosts):
+        cards = host.physical._replace(layouts=_layouts(host, n, packing))
+        held = host.held if host.shared else total(packing.used.get(n, ()))
+        found.append(_cards(cards.layouts, cards_in_use(cards, held)))
+    return found
 
 
 @lru_cache(maxsize=256)
-def _cards(layouts: tuple[Layout, ...], used: tuple[Layout, ...]) -> tuple[Card, ...]:
-    left, cards = Counter(used), []
-    for index, layout in enumerate(layouts):
-        profiles = {} if layout == WHOLE_CARD else dict(layout)
-        cards.append(Card(index=index, profiles=profiles, in_use=left[layout] > 0))
-        left[layout] -= 1
-    return tuple(cards)
+def _cards(layouts: tuple[Layout, ...], in_use: int) -> tuple[Card, ...]:
+    """Marks that many cards as in use: the partitioned ones, and then the first whole ones."""
+    taken = sorted(range(len(layouts)), key=lambda index: layouts[index] == WHOLE_CARD)[:in_use]
+    return tuple(
+        Card(index=index, profiles={} if layout == WHOLE_CARD else dict(layout), in_use=index in taken)
+        for index, layout in enumerate(layouts)
+    )
+
+
+def _in_use(nodes: Iterable[Sequence[Card]]) -> int:
+    return sum(card.in_use for cards in nodes for card in cards)
 
 
 def _with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spares: int) -> Report:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from models.capacity.layouts import WHOLE_CARD, Layout, fullest_layouts
 from models.kube.placement import HOSTNAME
 from models.plan import WHOLE
-from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
-from models.planning.layouts import WHOLE_CARD, Layout, fullest_layouts
+from models.planning.hosts import LONG_BATCH_WORK, OWNERS, GpuNode
 
 # Who gives way when not everything fits: the higher number.
-PINNED, KEPT, RESIZED, SPARE = range(4)
+PINNED, KEPT, RESIZED, WAITING, SPARE = range(5)
 AntiAffinity = frozenset[tuple[str, int]]
 """Topology keys, each with a pod set that must not share a value of it."""
 
@@ -155,7 +155,7 @@ class PackingProblem:
             return ((WHOLE_CARD, *fullest_layouts(host.model, self.profiles)),)
         ways = (
             (WHOLE_CARD,) if profile == WHOLE else fullest_layouts(host.model, [profile])
-            for profile in self.profiles
+            for profile in sorted({WHOLE, *self.profiles})
         )
         return tuple(filter(None, ways))
 
@@ -165,11 +165,12 @@ class Packing:
     hosts: list[int | None]  # for each pod; None if it is unschedulable
     used: dict[int, list[Layout]] = field(default_factory=dict)  # by host, the cards in use
     repartitioned: dict[int, Layout] = field(default_factory=dict)  # by host, the layout of its unused cards
-    target: int | None = None  # the cards that the solver hoped for, if this is not a proved optimum
+    excess: int = 0  # the cards beyond what the solver hoped for, if this is not a proved optimum
 
-    @property
-    def cards(self) -> int:
-        return sum(map(len, self.used.values()))
+    def cards(self, hosts: Mapping[int, GpuNode]) -> int:
+        return sum(
+            host.cards_taken(self.used.get(n, ()), self.repartitioned.get(n)) for n, host in hosts.items()
+        )
 
     def unschedulable(self, problem: PackingProblem) -> tuple[int, ...]:
         """Counts the pods of each priority that have no node."""
@@ -179,6 +180,12 @@ class Packing:
     def score(self, problem: PackingProblem) -> tuple[int, ...]:
         """Returns the solver's objectives, in their order. Lower is better."""
         drain_cost = sum(problem.hosts[host].drain_cost for host in self.repartitioned)
-        waits = [problem.hosts[host].wait for host in self.repartitioned]
-        nodes = waits.count(OWNERS), waits.count(BATCH_WORK), len(waits)
-        return *self.unschedulable(problem), self.cards, *nodes, drain_cost
+        changed = [problem.hosts[host] for host in self.repartitioned]
+        waits = [host.wait for host in changed]
+        nodes = (
+            waits.count(OWNERS),
+            waits.count(LONG_BATCH_WORK),
+            sum(host.wait_cost for host in changed),
+            len(waits),
+        )
+        return *self.unschedulable(problem), self.cards(problem.hosts), *nodes, drain_cost

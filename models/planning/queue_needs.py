@@ -16,7 +16,7 @@ from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
 from models.planning.inventory import OwnerKey, PodSet
 from models.planning.offers import resource_of
-from models.planning.problem import KEPT, SPARE, PodDemand, PodSetDemand, most_running, peak_pods
+from models.planning.problem import KEPT, WAITING, PodDemand, PodSetDemand, most_running, peak_pods
 from models.sizes import Gpu
 
 
@@ -127,7 +127,7 @@ def _outside_queues(
 ) -> Iterator[QueueNeed]:
     taken: Counter[tuple[tuple[str, ...], str]] = Counter()
     for pod, host in after.assigned if hosts_of else ():
-        if pod.priority != SPARE and (pod.owner is None or demand.queue_of(pod.owner) is None):
+        if pod.priority < WAITING and (pod.owner is None or demand.queue_of(pod.owner) is None):
             flavors = tuple(name for name, hosts in hosts_of.items() if host in hosts)
             taken.update({(flavors, resource_of(name)): count for name, count in pod.needs if name != WHOLE})
     for (flavors, resource), count in sorted(taken.items()):

@@ -24,9 +24,11 @@ Constraints:
 
 Objectives, each minimised without making an earlier one worse:
     1. Unschedulable pods, one priority at a time.
-    2. Cards in use.
-    3. Repartitioned nodes that wait for an owner to stop a workload; then those that wait for batch work.
-    4. Repartitioned nodes; then their drain cost plus the displaced pods.
+    2. Cards taken, as `GpuNode.cards_taken` counts them.
+    3. Repartitioned nodes that wait for an owner; then those whose batch work will outlast a drain; then the
+       hours that nodes wait for batch work.
+    4. Repartitioned nodes; then their drain cost plus the displaced pods, doubled where work is protected.
+       Of two nodes that are otherwise alike, one with empty partitioned cards is changed.
 """
 
 from collections import Counter, defaultdict
@@ -34,9 +36,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from models.planning.hosts import BATCH_WORK, OWNERS
+from models.capacity.layouts import Layout, fewest_cards, layout_of, most_per_card, total
+from models.planning.hosts import LONG_BATCH_WORK, OWNERS
 from models.planning.integer_program import IntegerProgram, Terms, minus
-from models.planning.layouts import Layout, fewest_cards, layout_of, most_per_card, total
 from models.planning.problem import KEPT, Geometries, PackingProblem
 
 # Real pods never fill pooled CPU and memory to the brim.
@@ -56,10 +58,7 @@ class Bin:
 class Solution:
     bins: list[Bin]
     proved: bool
-
-    @property
-    def cards(self) -> int:
-        return sum(bin_.cards.total() for bin_ in self.bins)
+    cards: int
 
 
 class _PodGroup:
@@ -131,7 +130,15 @@ class _Formulation:
 
     def _node_group_key(self, number: int) -> object:
         host = self._hosts[number]
-        return host.cards, layout_of(self._held[number]), host.wait, host.drain_cost.bit_length()
+        return (
+            host.cards,
+            host.occupied_cards,
+            host.has_other_pods and host.occupied_cards,
+            layout_of(self._held[number]),
+            host.wait,
+            host.wait_cost.bit_length(),
+            host.drain_cost.bit_length(),
+        )
 
     def _add_pool(self, pool: list[int]) -> None:
         """Adds the pool's bins with their variables, and constraint 1."""
@@ -206,7 +213,8 @@ class _Formulation:
         if any(count for _, count in now):
             displaced = self._program.variable(len(group.members))
             self._program.at_most([*now, (bin_.pods[group], -1), (displaced, -1)])
-            self._displaced.append((displaced, 1))
+            protected = all(self._hosts[hosts[0]].wait for hosts in bin_.nodes.values())
+            self._displaced.append((displaced, 2 if protected else 1))
 
     def _keep_devices_on_one_node(self, bin_: _BinVariables) -> None:
         """Adds constraint 7: a pod of four cards cannot take one from each of four nodes."""
@@ -252,26 +260,51 @@ class _Formulation:
 
     def solve(self) -> Solution | None:
         """Solves with every pod scheduled, the usual case, and only if that fails with objective 1."""
-        cards: Terms = [(variable, 1) for bin_ in self._bins for variable in bin_.cards.values()]
+        cards: Terms = [term for bin_ in self._bins for term in self._cards_taken(bin_)]
         # More than all drain costs and displaced pods together, so that fewer nodes always wins.
-        node_cost = sum(host.drain_cost for host in self._hosts.values()) + len(self._pods) + 1
+        node_cost = sum(host.drain_cost + 1 for host in self._hosts.values()) + 2 * len(self._pods) + 1
         changed = [group for bin_ in self._bins if bin_.geometries for group in bin_.nodes.items()]
         disruption: Terms = self._displaced + [
-            (nodes, node_cost + fmean(self._hosts[host].drain_cost for host in hosts))
+            (
+                nodes,
+                node_cost
+                + fmean(
+                    self._hosts[host].drain_cost + 0.5 * (not self._hosts[host].empty_cards) for host in hosts
+                ),
+            )
             for nodes, hosts in changed
         ]
-        wait_cost = {BATCH_WORK: 1, OWNERS: len(self._hosts) + 1}
-        waiting: Terms = [
-            (nodes, wait_cost[wait]) for nodes, hosts in changed if (wait := self._hosts[hosts[0]].wait)
+        stuck_cost = {LONG_BATCH_WORK: 1, OWNERS: len(self._hosts) + 1}
+        examples = [(nodes, self._hosts[hosts[0]]) for nodes, hosts in changed]
+        stuck: Terms = [(nodes, stuck_cost[host.wait]) for nodes, host in examples if host.wait in stuck_cost]
+        waiting: Terms = [(nodes, host.wait_cost) for nodes, host in examples if host.wait_cost]
+        objectives = [
+            (cards, 0.0),
+            (stuck, 0.0),
+            (waiting, 0.0),
+            (disruption, 0 if self._exact else _POOLED_GAP),
         ]
-        objectives = [(cards, 0.0), (waiting, 0.0), (disruption, 0 if self._exact else _POOLED_GAP)]
         values = self._program.minimise(objectives, zero=self._unschedulable.values())
         if values is None and not self._frozen:
             by_priority: dict[int, Terms] = defaultdict(list)
             for group, unschedulable in self._unschedulable.items():
                 by_priority[group.example.priority].append((unschedulable, 1))
             values = self._program.minimise([(by_priority[n], 0.0) for n in sorted(by_priority)] + objectives)
-        return None if values is None else Solution(self._read_bins(values), self._program.proved)
+        if values is None:
+            return None
+        taken = round(sum(values[variable] * factor for variable, factor in cards))
+        return Solution(self._read_bins(values), self._program.proved, taken)
+
+    def _cards_taken(self, bin_: _BinVariables) -> Terms:
+        """States objective 2 for one bin: what its nodes take as they are, and what each card in use adds."""
+        unused = bin_.geometries[0] if bin_.geometries else None
+        hosts = {nodes: self._hosts[group[0]] for nodes, group in bin_.nodes.items()}
+        terms: Terms = [(nodes, host.cards_taken((), unused)) for nodes, host in hosts.items()]
+        host = next(iter(hosts.values()))
+        base = host.cards_taken((), unused)
+        return terms + [
+            (cards, host.cards_taken([layout], unused) - base) for layout, cards in bin_.cards.items()
+        ]
 
     def _read_bins(self, values: list[int]) -> list[Bin]:
         """Turns counts back into particular nodes and pods."""

@@ -5,12 +5,16 @@ from collections.abc import Container, Iterable, Sequence
 from operator import attrgetter
 
 from models.costs.totals import add_totals
+from models.devices.catalog import Catalog, load_catalog
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import merge_quotas
 from models.kube.nodes import BoundPod, Node
+from models.kube.waits import PodInTheWay, Waiting
+from models.ledger import Account
 from models.report import Period, Report
 from models.reporting.priorities import biggest_saving_first
+from models.reporting.summing import with_totals
 
 # What the parts must agree on, and the fix where they do not.
 _SHARED = {
@@ -27,7 +31,7 @@ _SAME_SETTINGS = "the same N, namespaces (-A or -n), window and sizing settings"
 _PUBLIC_CODES = (FindingCode.SYNTHETIC_DATA,)
 
 
-def merge_reports(reports: Iterable[Report]) -> Report:
+def merge_reports(reports: Iterable[Report], catalog: Catalog | None = None) -> Report:
     """Joins the parts, in any order, into the report of one run over all their namespaces."""
     parts = sorted(reports, key=lambda part: (part.shard or (0, 0), sorted(_namespaces(part))))
     _check_agreement(parts)
@@ -41,7 +45,8 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     summaries = sorted((summary for part in parts for summary in part.namespaces), key=_NAMESPACE)
     merged = {
         "generated_at": max((part.generated_at for part in parts if part.generated_at), default=None),
-        "totals": add_totals(summary.totals for summary in summaries),
+        "waiting": tuple(wait for part in parts for wait in part.waiting),
+        "ledger": _ledger(parts),
         "findings": _findings(parts),
         "recommendations": biggest_saving_first(entry for part in parts for entry in part.recommendations),
         "namespaces": tuple(summaries),
@@ -49,7 +54,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
         "gpu_quotas": merge_quotas([part.gpu_quotas for part in parts if part.gpu_quotas]),
         "kueue_version": next((part.kueue_version for part in parts if part.kueue_version), None),
     }
-    return parts[0].model_copy(update=merged | _WHOLE)
+    return with_totals(parts[0].model_copy(update=merged | _WHOLE), catalog or load_catalog())
 
 
 def restrict(report: Report, namespaces: Container[str]) -> Report:
@@ -75,7 +80,24 @@ def restrict(report: Report, namespaces: Container[str]) -> Report:
         recommendations=tuple(entry for entry in report.recommendations if entry.namespace in namespaces),
         namespaces=summaries,
         kueue_version=report.kueue_version,
+        waiting=tuple(
+            _for_tenant(wait, namespaces) for wait in report.waiting if wait.namespace in namespaces
+        ),
+        ledger=tuple(each for each in report.ledger if each.namespace and each.namespace in namespaces),
     )
+
+
+def _for_tenant(wait: Waiting, namespaces: Container[str]) -> Waiting:
+    pods = (pod if pod.namespace in namespaces else PodInTheWay(node=pod.node) for pod in wait.in_the_way)
+    return wait.model_copy(update={"in_the_way": tuple(pods)})
+
+
+def _ledger(parts: Sequence[Report]) -> tuple[Account, ...]:
+    """Joins the accounts. Every shard has that of the nodes, and the latest stands."""
+    accounts = sorted(
+        (each for part in parts for each in part.ledger), key=lambda each: (each.namespace or "", each.until)
+    )
+    return tuple({each.namespace: each for each in accounts}.values())
 
 
 def failed_namespaces(findings: Iterable[Finding]) -> frozenset[str]:

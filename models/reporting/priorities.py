@@ -49,6 +49,12 @@ def has_ended(entry: Recommendation, report: Report) -> bool:
     return was_just_stopped(entry) or (gone and last_ran(entry, report) is not None)
 
 
+def is_demand(entry: Recommendation, report: Report) -> bool:
+    """Tells whether it will want a GPU again. What was stopped or deleted while idle, or for good, will not."""
+    deleted = entry.placement.replicas == 0 and entry.target is None and entry.lifecycle != "batch"
+    return not (entry.was_given_up or (deleted and last_ran(entry, report)))
+
+
 def gain_of(entry: Recommendation, model: ModelName = "performance") -> tuple[float, float]:
     """Returns the GPU-hours and the money that acting on an entry would free.
 

@@ -31,7 +31,10 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         init=workload.init,
         target=workload.target,
         owner=workload.owner,
-        reclaimed_at=workload.reclaimed_at,
+        reclaimed_at=None
+        if workload.placement.replicas
+        else max((stop.at for stop in workload.stops.values() if not stop.sleeps), default=None),
+        changed_by=workload.changed_by,
         stop_at=workload.stop_at,
         protected_from=dict(workload.protected_from),
         api_group=workload.api_group,

@@ -15,7 +15,7 @@ from models.sizing.policy import Policy
 from models.sizing.statistics import block_peaks, highest, percentile, ranked, total
 from models.sizing.timeline import Timeline
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Metric, Usage
-from models.wording import counted, duration, resource_name
+from models.wording import counted, duration, moment, resource_name
 
 ENOUGH_SECONDS = HOUR_SECONDS
 WELL_COVERED = 0.9
@@ -45,6 +45,18 @@ def least_measured_seconds(context: SizingContext) -> float:
     return context.options.min_history_seconds / 2
 
 
+def note_waiting(context: SizingContext) -> None:
+    """Says for what it waits, and why. That keeps every size of a workload that has yet to run."""
+    if wait := context.workload.waiting:
+        seen = f"It has waited for {wait.count} x {wait.resource} since {moment(wait.since)} UTC ({wait.reason})."
+        kept = RESOURCES if _has_only_waited(context) else ()
+        context.add_finding(FindingCode.WAITING, f"{seen} {wait.message} {wait.remedy}", *kept)
+
+
+def _has_only_waited(context: SizingContext) -> bool:
+    return context.workload.waiting is not None and not any(pod.usage.length for pod in context.workload.pods)
+
+
 def has_enough(context: SizingContext) -> bool:
     """Tells whether it ran for long enough to be sized. If not, adds a finding that keeps everything."""
     timeline = context.timeline
@@ -57,7 +69,8 @@ def has_enough(context: SizingContext) -> bool:
         )
         return False
     if round(timeline.running_seconds) < context.options.min_history_seconds:
-        context.add_finding(FindingCode.TOO_LITTLE_DATA, _shortfall(context, timeline), *RESOURCES)
+        if not _has_only_waited(context):
+            context.add_finding(FindingCode.TOO_LITTLE_DATA, _shortfall(context, timeline), *RESOURCES)
         return False
     if round(timeline.running_seconds) < ENOUGH_SECONDS:
         context.add_finding(

@@ -30,6 +30,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
     context = SizingContext(
         workload, snapshot, options, policies, timeline, runtimes, list(workload.findings)
     )
+    evidence.note_waiting(context)
     sizes = _decide(context)
     _explain_kept(context)
     offer_scale_to_zero(context)
@@ -62,6 +63,9 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
                     else context.unused_hours,
                     "sign_of_use": context.sign_of_use,
                     "works_on_cpu": context.sign_of_use == "cpu",
+                    "ended_idle": bool(
+                        timeline.devices and not timeline.running_pods and idle_seconds(timeline)
+                    ),
                     "gpu_silent": is_gpu_silent(workload, timeline),
                 }
             ),

@@ -47,7 +47,10 @@ class Metric(StrEnum):
     GPU_DECODER_PEAK = "gpu_decoder_peak_share"  # NVDEC; the same
     GPU_MEMORY_PEAK = "gpu_memory_peak_mib"  # framebuffer in use
     POWER_MEAN = "power_mean_watts"  # whole cards only, and only where activity is pinned at 0 or 1
-    # Of either.
+    # Of a namespace or of Kueue's queues, in a track with no pod.
+    WAITING_CARDS = "waiting_cards"  # the mean of what Pending pods or queued jobs asked for
+
+    # Of either a container or a device.
     DROPPED_SAMPLES = "dropped_samples"  # impossible values left out of the other metrics
 
 

@@ -14,6 +14,9 @@ from models.usage.buckets import Usage
 from models.usage.workloads import Device
 from models.values import Value
 
+QUEUES = "/queues"
+"""Stands in for a namespace in the history of Kueue's ClusterQueues."""
+
 
 @dataclass(frozen=True)
 class Track:
@@ -24,6 +27,11 @@ class Track:
     image: str  # empty where unknown, and on a device; a StatefulSet's pod can have several in turn
     device: Device | None
     usage: Usage
+
+    @property
+    def is_of_waiting(self) -> bool:
+        """Whether it has what waited, and no usage. Its `container` then names a pod that waited long."""
+        return not self.pod
 
     @property
     def key(self) -> tuple[str, str, str, Device | None]:

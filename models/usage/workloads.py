@@ -9,12 +9,14 @@ from models.devices.claims import GpuClaim
 from models.devices.nvidia import GKE_ACCELERATOR_LABEL
 from models.findings import Finding
 from models.kube.admission import Constraints
+from models.kube.disruption import ChangedThrough
 from models.kube.fingerprints import Fingerprint
 from models.kube.nodes import Node
 from models.kube.opt_outs import IGNORE_ANNOTATION
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey
 from models.kube.placement import Placement
 from models.kube.pod_resources import Amounts, Resources
+from models.kube.waits import Waiting
 from models.kube.waking import Waker
 from models.size_changes import ChangedBy
 from models.sizes import Gpu, Resource, Size
@@ -72,6 +74,7 @@ class PodUsage:
     start_missed: bool = False  # it was, or may have been, running before its first sample
     ended: bool | None = None  # None where the API server does not say
     fingerprint: Fingerprint | None = None  # of a one-off run
+    bound: bool = False  # the API server shows it on a node now, where it holds its requests
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,15 @@ class RecordedChange:
     at: datetime
     before: Size
     after: Size
+
+
+@dataclass(frozen=True)
+class RecordedStop:
+    """A stop by `reclaim` or, where it `sleeps`, a scaling to zero that `apply` allowed."""
+
+    at: datetime
+    pods: int  # of this container's role
+    sleeps: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,7 +135,9 @@ class Workload:
     ignored: bool = False
     stated_weights: str | None = None  # the size of its model's weights, as its owner annotated it
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
-    reclaimed_at: datetime | None = None  # when `reclaim` stopped it, while it stays stopped
+    stops: Mapping[str, RecordedStop] = field(default_factory=dict)  # by member, while they are in force
+    waiting: Waiting | None = None  # of its pods, or of one of its runs
+    changed_by: ChangedThrough | None = None
     stop_at: datetime | None = None  # when `reclaim` has warned that it will stop the owner
     members: Mapping[str, Member] = field(default_factory=dict)  # by name
     runs_notebook: bool = False  # whatever its kind, as Jupyter in a Deployment does
@@ -162,6 +176,9 @@ class Snapshot:
     constraints: Constraints = field(default_factory=Constraints)
     findings: tuple[Finding, ...] = ()
     queries: tuple[str, ...] = ()  # the PromQL behind the usage
+    waiting: tuple[Waiting, ...] = ()
+    pending: Usage | None = None  # the WAITING_CARDS of its Pending pods; None without kube-state-metrics
+    sees_objects: bool = False  # the API server listed its pods, so what is missing is gone
 
     @cached_property
     def nodes_by_name(self) -> dict[str, Node]:

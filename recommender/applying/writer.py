@@ -3,8 +3,8 @@
 from typing import Any
 
 from collectors.kube.client import ApiError, KubeClient
-from models.actions.changes import FIELD_MANAGER
 from models.kube.json_patch import json_patch
+from models.kube.objects import FIELD_MANAGER
 from models.refusals import Code, Refusal
 from models.values import Json
 

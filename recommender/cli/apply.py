@@ -14,7 +14,7 @@ from models.actions.scale_to_zero import with_scalers
 from models.actions.steps import Task
 from models.errors import RightsizerError, UsageError
 from models.kube.kinds import load_kinds
-from models.plan import Plan
+from models.plan import DRAIN_HOURS, Plan
 from models.report import Report
 from models.resize import advice
 from models.resize.advice import WorkloadResize, choose
@@ -30,7 +30,6 @@ USAGE = "%(prog)s (--report R | --plan P [--report R]) [NAME ...] [--yes] [optio
 
 _LOG = logging.getLogger(__name__)
 _MAX_CHANGES = 10
-_DRAIN_DEADLINE_SECONDS = 12 * 3600.0  # half of --max-age, so that the plan is still good when it is up
 
 
 class Flags(ActingFlags):
@@ -96,7 +95,7 @@ def _apply_plan(
 ) -> None:
     """Applies the plan's nodes and the chosen `moves`, and says how far `every` one of its moves has got."""
     require_same_cluster(run.view, plan, moves, run.client.server)
-    deadline = _DRAIN_DEADLINE_SECONDS if flags.drain_deadline is None else flags.drain_deadline
+    deadline = DRAIN_HOURS * 3600 if flags.drain_deadline is None else flags.drain_deadline
     try:
         stages = applying_plan(
             run.view,

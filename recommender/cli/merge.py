@@ -4,6 +4,7 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError, UsageError
 from models.reporting.merging import merge_reports
 from recommender.cli.flags import CommandFlags, positional
@@ -34,7 +35,7 @@ def run(flags: Flags, settings: Settings) -> int:
             f"{settings.store} holds no shard's part; parts are kept for two days.",
             "Run each shard with --shard I/N and this --store.",
         )
-    report = merge_reports(parts)
+    report = merge_reports(parts, load_catalog(settings.gpus))
     save_result(report, settings, datetime.now(UTC), report.generated_at)
-    sys.stdout.write(render(report, settings.output))
+    sys.stdout.write(render(report, settings.output, catalog=load_catalog(settings.gpus)))
     return 0

@@ -1,13 +1,9 @@
 """`recommend plan`: MIG layouts for the nodes, and the whole cards that they free."""
 
-import contextlib
-import ctypes
 import gc
 import logging
-import os
 import re
 import sys
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -22,7 +18,7 @@ from models.planning.planner import make_plan
 from recommender.cli.flags import CommandFlags, flag
 from recommender.cli.saved_reports import load_report
 from recommender.formats import plan_text
-from recommender.formats.render import render_value
+from recommender.formats.render import render_value, solver_silenced
 from recommender.settings import Settings
 from recommender.store.lean_reports import read_lean_report
 from recommender.store.persistence import save_result
@@ -61,7 +57,7 @@ def _plan(flags: Flags, settings: Settings) -> int:
     for note in AcceptedChanges(report, settings.accept).notes:
         _log.warning("%s", note)
     catalog = load_catalog(settings.gpus)
-    with _stdout_closed():
+    with solver_silenced():
         plan = make_plan(
             report,
             settings.model,
@@ -94,19 +90,3 @@ def _spare(text: str) -> Spare:
             "Give a profile and a count below 10000, such as 1g.5gb=4, whole=2 or A100-40GB:2g.10gb=1.",
         )
     return Spare(profile=match[2].lower(), count=int(match[3]), gpu_model=match[1])
-
-
-@contextlib.contextmanager
-def _stdout_closed() -> Iterator[None]:
-    """Discards what the solver prints straight from C++, whatever it is told, as it would break JSON."""
-    sys.stdout.flush()
-    saved, sink = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(sink, 1)
-    try:
-        yield
-    finally:
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
-        os.close(sink)

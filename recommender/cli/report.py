@@ -11,12 +11,13 @@ OUTPUTS = ("table", "json", "yaml", "csv", "markdown", "html", "summary")
 
 
 def run(_: CommandFlags, settings: Settings) -> int:
+    from models.devices.catalog import load_catalog
     from models.findings import FindingCode
     from recommender import pipeline
     from recommender.formats.render import render
 
     report = pipeline.run(settings, datetime.now(UTC))
-    sys.stdout.write(render(report, settings.output, sys.stdout.encoding))
+    sys.stdout.write(render(report, settings.output, sys.stdout.encoding, load_catalog(settings.gpus)))
     if settings.output == "table" and (settings.target_gpu or settings.min_history):
         from recommender.formats.entry_rows import titled_blocks
 

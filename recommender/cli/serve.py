@@ -5,6 +5,7 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from recommender import pipeline
 from recommender.cli import report as report_command
@@ -43,7 +44,7 @@ def run(flags: Flags, settings: Settings) -> int:
     schedule = parse_schedule(flags.schedule, flags.time_zone)
     schedule.next_after(datetime.now(UTC))  # refuses 30 February
     access, namespaces = _access(flags), _scope(settings)
-    runner = Runner([*REPORT_COMMAND, *_report_flags(flags)], flags.deadline)
+    runner = Runner([*REPORT_COMMAND, *_report_flags(flags)], flags.deadline, load_catalog(settings.gpus))
     routes = report_routes(access, lambda: runner.state)
     with HttpServer(routes, flags.address, flags.port, flags.tls()) as server:
         try:

@@ -27,6 +27,7 @@ _URGENT = (
     FindingCode.CPU_STARVED,
     FindingCode.CRASH_LOOPING,
     FindingCode.TOO_LITTLE_DATA,
+    FindingCode.WAITING,
     FindingCode.NO_SAVING_PER_RUN,
 )
 _SHORT_AVAILABILITY = {

@@ -8,11 +8,11 @@ from importlib import resources
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from models.devices.catalog import load_catalog
+from models.devices.catalog import Catalog
+from models.plan import Plan
 from models.report import Report
 from models.reporting import coverage, priorities
-from models.reporting.cards import count_cards
-from recommender.formats import html_figures, remedies, status_words, summaries, words
+from recommender.formats import cards, html_figures, remedies, status_words, summaries, words
 from recommender.formats.entry_rows import LABELS
 from recommender.formats.terminal import printable
 
@@ -21,8 +21,7 @@ MOST_DETAILED = 200
 STYLESHEET = Markup(resources.files(__package__).joinpath("html_templates/parts.css").read_text("utf-8"))
 
 
-def render_html(report: Report) -> str:
-    catalog = load_catalog()
+def render_html(report: Report, plan: Plan | None, catalog: Catalog) -> str:
     entries = priorities.most_recoverable_first(report.recommendations, "performance")
     addresses = {entry.key: f"#entry-{number}" for number, entry in enumerate(entries[:MOST_DETAILED], 1)}
     return render_file(
@@ -31,7 +30,7 @@ def render_html(report: Report) -> str:
         entries=entries,
         model="performance",
         catalog=catalog,
-        cards=count_cards(report, "performance", catalog),
+        outlook=plan,
         address_of=lambda entry, _: addresses.get(entry.key),
         most_detailed=MOST_DETAILED,
     )
@@ -59,6 +58,7 @@ def environment(*loaders: PackageLoader, **names: object) -> Environment:
     )
     templates.globals.update(
         words=words,
+        cards=cards,
         status_words=status_words,
         summaries=summaries,
         remedies=remedies,

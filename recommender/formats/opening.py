@@ -1,49 +1,34 @@
-"""How a report opens: cards held and cards that can be freed, what is at risk, and what to do first."""
+"""How a report opens: the cards in use and to be freed, who waits, what is at risk, and what to do first."""
 
-from models.devices.catalog import load_catalog
+from models.plan import Plan
 from models.report import Recommendation, Report
-from models.reporting.cards import Cards, count_cards
 from models.reporting.priorities import FirstStep, at_risk, first_steps, gain_of, risk_of
 from models.sizes import ModelName
-from recommender.formats import status_words, words
+from recommender.formats import cards, status_words, words
 from recommender.formats.blocks import Item, Prose, Section, Strong
 from recommender.formats.remedies import RECLAIM_NOTE, REPORT_FILE, command_for, explain_command, what_to_do
 
 _MODEL: ModelName = "performance"
-_MOST_RISKS = 3
+_MOST_RISKS, _MOST_WAITS = 3, 8
 
 
-def opening_of(report: Report) -> list[Section]:
+def opening_of(report: Report, plan: Plan | None) -> list[Section]:
+    """Builds the opening. `plan` is the report's outlook, from which its count of cards comes."""
     risky = at_risk(report)
     risks = [_risk(entry, report) for entry in risky[:_MOST_RISKS]]
     steps = [_step(step, report) for step in first_steps(report, _MODEL)]
     more = f" (the first {_MOST_RISKS} of {len(risky)})" if len(risky) > _MOST_RISKS else ""
-    cards = count_cards(report, _MODEL, load_catalog())
+    capacity = cards.capacity_table(report.capacity or ())
     uses_file = any(REPORT_FILE in (item.command or "") for item in steps)
     how = f"To make {REPORT_FILE}, add `-o json > {REPORT_FILE}`. `apply` and `reclaim` need --yes to act."
     return [
-        Section("", [Strong(_cards_line(cards))] if cards.held else []),
+        Section("", [Strong(cards.count_line(plan)), cards.hours_line(report)] if plan else []),
+        Section("", [capacity, cards.whether_to_buy(report)]),
+        cards.waiting_section(report, _MOST_WAITS),
         Section(f"At risk{more}", risks),
         Section("Do this first", steps),
         Section("", [Prose(how)] if uses_file else []),
     ]
-
-
-def _cards_line(cards: Cards) -> str:
-    ways = {
-        "by stopping what is idle": cards.idle,
-        "by resizing": cards.resizing,
-        "by alternatives": cards.alternatives,
-    }
-    parts = ", ".join(f"{words.card_count(count)} {way}" for way, count in ways.items() if abs(count) >= 0.05)
-    line = f"Cards held: {words.card_count(cards.held)}."
-    if cards.can_be_freed >= 0.05:
-        line += f" Can be freed: {words.card_count(cards.can_be_freed)} ({parts})."
-    else:
-        line += " This advice frees none."
-    if cards.uncounted:
-        line += f" Not counted: {words.counted(cards.uncounted, 'container')} with an unknown share."
-    return line
 
 
 def _risk(entry: Recommendation, report: Report) -> Item:

@@ -10,6 +10,7 @@ from models.plan import Card, IdleWorkload, Move, NodePlan, Plan, describe_devic
 from models.wording import listed
 from recommender.formats import words
 from recommender.formats.blocks import Block, Code, Item, Section, to_terminal
+from recommender.formats.cards import count_line
 from recommender.formats.terminal import Page, printable
 from recommender.formats.yaml_text import to_yaml
 
@@ -43,13 +44,11 @@ def render_plan(plan: Plan, catalog: Catalog) -> str:
 
 
 def headline(plan: Plan) -> str:
-    freed = plan.gpus_before - plan.gpus_after
-    gain = f"{freed:,} freed" if freed >= 0 else f"{-freed:,} more"
     changed = sum(node.changed for node in plan.nodes)
     nodes = f"{words.counted(changed, 'node')} to change" if changed else "No node changes"
-    cards = f"{plan.gpus_before:,} before, {plan.gpus_after:,} after ({gain})"
-    held = "" if plan.gpus_held in (None, plan.gpus_before) else f" Running pods hold {plan.gpus_held:,}."
-    return f"Cards in use at the peak: {cards}, {plan.model} model.{held} {nodes}."
+    peak = f", or {plan.gpus_at_peak:,} at the peak" if (plan.gpus_at_peak or 0) > plan.gpus_after else ""
+    after = f" After the whole plan: {plan.gpus_after:,} in use{peak}." if plan.gain else ""
+    return f"{count_line(plan)}{after} {nodes}, by the {plan.model} model."
 
 
 def plan_file(plan: Plan, name: str) -> str:

@@ -1,8 +1,10 @@
 """A status for the terminal, as Markdown, and as one HTML file."""
 
-from models.followup.status import ChangeStatus, Status
+from models.followup.status import ChangeStatus, LedgerGroup, Status
+from models.kube.objects import timestamp
 from recommender.formats import status_words, words
-from recommender.formats.blocks import Item, Section, Strong, Table, to_markdown, to_terminal
+from recommender.formats.blocks import Block, Item, Section, Strong, Table, to_markdown, to_terminal
+from recommender.formats.csv_rows import write_csv
 from recommender.formats.render import render_value
 from recommender.formats.terminal import Page
 
@@ -14,11 +16,21 @@ def render_status(status: Status, output: str, encoding: str | None = None) -> s
         from recommender.formats.html_pages import render_file
 
         return render_file("status.jinja", status=status)
-    headline = map(Strong, status_words.headline(status))
+    if output == "csv":
+        prices, since = status.prices, status.ledger.since
+        about = {
+            "currency": prices.currency if prices else None,
+            "since": timestamp(since) if since else None,
+        }
+        return write_csv(
+            [*LedgerGroup.model_fields, *about], (dict(group) | about for group in status.ledger.groups)
+        )
     caveats = (Item(line, marker="") for line in status_words.caveats(status))
+    ledger: list[Block] = [status_words.ledger_table(status), status_words.ledger_note(status)]
     top = [
-        Section("", [*status_words.scope(status), *headline, *caveats]),
-        Section("", [status_words.namespace_table(status)]),
+        Section("", [*status_words.scope(status), Strong(status_words.ledger_line(status))]),
+        Section("", ledger if status.ledger.groups else []),
+        Section("", [*map(Strong, status_words.in_the_window(status)), *caveats]),
     ]
     method = Section(
         "", [f"{status_words.METHOD} {status_words.price_note(status)}"] if status.changes else []

@@ -2,19 +2,21 @@
 
 from models.followup.amounts import differing
 from models.followup.commands import restore_note
-from models.followup.status import ChangeStatus, RealSaving, Status
+from models.followup.status import ChangeStatus, Status
 from models.size_changes import SizeChange
 from models.sizes import Resource, Size
-from models.wording import moment
+from models.wording import listed, moment
 from recommender.formats import words
 from recommender.formats.blocks import Table
 
-TITLE = "What came of each change of size"
+TITLE = "What was freed, and what came of each change of size"
 NO_CHANGES = "The report shows no change of size in this window."
+CANNOT_SHOW_CHANGES = "This report does not record changes of size. Make a new one."
+NO_LEDGER = "This report has no ledger, which is kept only for a cluster."
 SYNTHETIC = "Synthetic data: this is the built-in demo cluster, and nothing here was measured."
 METHOD = (
     "Savings are against each workload's first size in the window, net of what grew, of added replicas, "
-    "of longer runs and of reruns. A slice counts as its share of a card in GPU-hours; cards are physical."
+    "of longer runs and of reruns. A slice counts as its share of a card in GPU-hours."
 )
 TONES = {"regressed": "bad", "regressed, restored": "warn", "too-early": "plain", "ok": "good"}
 _BY = {"apply": "by apply", "webhook": "by the webhook", "other": "by Git or a person"}
@@ -63,30 +65,50 @@ def tally(status: Status) -> str:
     return f"{words.counted(len(verdicts), 'change')}: {', '.join(counts)}." if verdicts else NO_CHANGES
 
 
-def cards(saving: RealSaving) -> str:
-    return f"{saving.cards_before} before, {saving.cards_after} now"
-
-
 def _hours_and_money(hours: float | None, money: float | None, status: Status) -> str:
     text = f"{words.hours(hours)} GPU-hours"
     return text if money is None else f"{text} and {words.money(money, status.prices)}"
 
 
-def stops(status: Status) -> list[str]:
-    stopped = status.stopped_idle
-    count, freed = words.counted(stopped.workloads, "idle workload"), words.counted(stopped.cards, "card")
-    saving = _hours_and_money(stopped.gpu_hours, stopped.money, status)
-    line = f"Stopped by reclaim, and counted apart: {count}, which freed {freed}, {saving}."
-    return [line] if stopped.workloads else []
+def ledger_line(status: Status) -> str:
+    """Says what our own changes have freed since the store began."""
+    ledger = status.ledger
+    if ledger.since is None:
+        return NO_LEDGER
+    in_use = "" if status.cards_in_use is None else f" Cards in use: {status.cards_in_use:,}."
+    saved = _hours_and_money(ledger.gpu_hours, ledger.cost, status)
+    return f"Cards freed: {ledger.cards_freed:,}.{in_use} Saved so far: {saved}, since {moment(ledger.since)} UTC."
 
 
-def headline(status: Status) -> list[str]:
-    saving, lines = status.saving, []
-    if status.changes:
-        if saving.cards_before or saving.cards_after:
-            lines.append(f"Cards in use by the resized workloads: {cards(saving)}.")
-        lines.append(f"Saved so far: {_hours_and_money(saving.gpu_hours, saving.money, status)}.")
-    return [*lines, tally(status), *stops(status)]
+def ledger_table(status: Status) -> Table:
+    rows = [
+        (
+            group.name,
+            str(group.cards_freed),
+            words.hours(group.gpu_hours),
+            words.money(group.cost, status.prices),
+        )
+        for group in status.ledger.groups
+    ]
+    return Table((status.ledger.by or "Namespace", "Cards freed", "GPU-hours", "Money"), rows, numeric=True)
+
+
+def ledger_note(status: Status) -> str:
+    """Says what the ledger counts, and what it had to leave out."""
+    hours = status.ledger.unmeasured_hours
+    unseen = f" Nothing is counted for {words.hours(hours)} hours without telemetry." if hours >= 0.5 else ""
+    return f"The ledger counts the stops, resizes and layouts that this program made.{unseen}"
+
+
+def in_the_window(status: Status) -> list[str]:
+    """Sums up the changes of size that the report's window shows, whoever made them."""
+    if not status.shows_changes:
+        return [CANNOT_SHOW_CHANGES]
+    saved = _hours_and_money(status.saving.gpu_hours, status.saving.money, status)
+    return [
+        tally(status),
+        *([f"In this window they saved {saved}, whoever made them."] if status.changes else []),
+    ]
 
 
 def caveats(status: Status) -> list[str]:
@@ -96,8 +118,8 @@ def caveats(status: Status) -> list[str]:
         lines.append(
             f"{words.hours(saving.gpu_hours_regressed)} of the GPU-hours came from changes that regressed."
         )
-    if saving.cards_after_restoring > saving.cards_after:
-        lines.append(f"Once what regressed is restored, {saving.cards_after_restoring} cards will be in use.")
+    if (cards := saving.cards_after_restoring - saving.cards_after) > 0:
+        lines.append(f"Restoring what regressed will take {words.counted(cards, 'card')}.")
     if saving.unmeasured_hours >= 0.5:
         lines.append(f"{words.hours(saving.unmeasured_hours)} pod-hours have no telemetry, and save nothing.")
     if saving.uncounted_changes:
@@ -108,19 +130,12 @@ def caveats(status: Status) -> list[str]:
 
 
 def scope(status: Status) -> list[str]:
-    lines = [SYNTHETIC] if status.source == "demo" else []
-    return [*lines, words.period(status.window)] if status.window else lines
+    """Says which namespaces and which time the changes are for."""
+    where = "All namespaces" if status.scope is None else f"Only {listed(status.scope)}"
+    period = f", {words.period(status.window)}" if status.window else ""
+    return [*([SYNTHETIC] if status.source == "demo" else []), f"{where}{period}."]
 
 
 def price_note(status: Status) -> str:
-    prices = status.prices
-    return f"Prices: {prices.source}, {prices.date}." if prices and status.saving.money is not None else ""
-
-
-def namespace_table(status: Status) -> Table:
-    """Gives the saving in each namespace. The table has no rows unless there are several."""
-    rows = [
-        (name, cards(saving), words.hours(saving.gpu_hours), words.money(saving.money, status.prices))
-        for name, saving in status.namespaces.items()
-    ]
-    return Table(("Namespace", "Cards", "GPU-hours saved", "Money saved"), rows if len(rows) > 1 else [])
+    prices, priced = status.prices, status.saving.money is not None or status.ledger.cost
+    return f"Prices: {prices.source}, {prices.date}." if prices and priced else ""

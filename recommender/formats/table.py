@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from itertools import groupby, zip_longest
 
 from models.findings import FindingCode
+from models.plan import Plan
 from models.report import Recommendation, Report
 from models.reporting.priorities import has_ended, recoverable_gpu_hours
 from models.sizes import ModelName
@@ -32,9 +33,13 @@ _DEFAULTS = "Defaults to suit the performance sizes"
 _LEGEND = "Sizes are request/limit; two savings are cost / performance."
 
 
-def render_table(report: Report, output: str, encoding: str) -> str:
+def render_table(report: Report, plan: Plan | None, output: str, encoding: str) -> str:
     """Renders a `table`, `markdown`, or a `summary` of only the opening and the report's own findings."""
-    title, heading, opening = summaries.title(report), summaries.heading_lines(report), opening_of(report)
+    title, heading, opening = (
+        summaries.title(report),
+        summaries.heading_lines(report),
+        opening_of(report, plan),
+    )
     findings = Section("", summaries.finding_items(summaries.data_findings(report), "! "))
     if output == "markdown":
         return to_markdown(

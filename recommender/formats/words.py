@@ -128,11 +128,6 @@ def main_risk(entry: Recommendation, model: ModelName) -> str:
     return f"work takes up to {most:g}x as long{cells}"
 
 
-def card_count(cards: float) -> str:
-    """Writes `26` or `25.9`."""
-    return f"{cards:,.1f}".removesuffix(".0")
-
-
 def gpus(amount: float) -> str:
     """Writes an average number of GPUs: `1 GPU`, `2.5 GPUs`."""
     number = hours(amount)

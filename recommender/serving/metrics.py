@@ -1,5 +1,6 @@
 """The text of /metrics. What was not measured, or is not set, has no series: it is never zero."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -7,8 +8,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from models.devices.catalog import Catalog, load_catalog
 from models.followup.status import status_of
 from models.kube.owners import OfContainer
+from models.planning.planner import outlook
 from models.report import Recommendation, Report
 from models.reporting.merging import failed_namespaces
 from models.sizes import MODEL_NAMES
@@ -18,6 +21,11 @@ _PREFIX = "gpu_rightsizer_"
 _ENTRY_LABELS = ("namespace", "kind", "name", "role", "container", "model")
 _AMOUNTS = ("cpu_request_cores", "cpu_limit_cores", "memory_request_bytes", "memory_limit_bytes")
 
+_LEDGER = {
+    "cards_freed": "Physical cards that our own changes keep free now.",
+    "gpu_hours": "Whole-card hours that our own changes have saved since the store began.",
+    "cost": "The price of those hours.",
+}
 _Row = tuple[tuple[str, ...], float | None]
 
 
@@ -59,15 +67,33 @@ def withheld_metric() -> bytes:
     return _render(_gauge("names_withheld", about, (), [((), 1)]))
 
 
-def report_metrics(report: Report) -> bytes:
+def report_metrics(report: Report, catalog: Catalog | None = None) -> bytes:
     failed = [((name,), 1) for name in sorted(failed_namespaces(report.findings))]
     return nameless_metrics(report) + _render(
         _gauge(
             "namespace_failed", "It could not be read, so it has no other series.", ("namespace",), failed
         ),
+        *_cards(report, catalog or load_catalog()),
         *_hours(report),
         *_changes(report),
         *_sizes(report.recommendations),
+    )
+
+
+def _cards(report: Report, catalog: Catalog) -> Iterator[Metric]:
+    """Yields the counts of physical cards, and the devices that are waited for."""
+    for count in ("installed", "in_use", "needed_now", "needed_after_advice"):
+        rows = [((each.model,), getattr(each, count)) for each in report.capacity or ()]
+        yield _gauge(f"cards_{count}", f"Physical cards {count.replace('_', ' ')}.", ("gpu_model",), rows)
+    plan = outlook(report, "performance", catalog) if report.nodes else None
+    gain = dict(plan.gain) if plan and plan.gain else {}
+    rows = [((who,), gain.get(f"by_{who}")) for who in ("engine", "git", "owners")]
+    yield _gauge("cards_to_free", "Physical cards that a plan would free, by who must act.", ("by",), rows)
+    waiting: Counter[tuple[str, ...]] = Counter()
+    for wait in report.waiting:
+        waiting[wait.namespace, wait.resource, wait.reason] += wait.count
+    yield _gauge(
+        "waiting_gpus", "Devices that are waited for.", ("namespace", "resource", "reason"), waiting.items()
     )
 
 
@@ -76,6 +102,8 @@ def _hours(report: Report) -> Iterator[Metric]:
     for what in ("held", "used", "idle"):
         rows = [((name,), getattr(total.spend, f"gpu_hours_{what}")) for name, total in totals.items()]
         yield _gauge(f"{what}_gpu_hours", f"Whole-card hours {what} in the window.", ("namespace",), rows)
+    waited = [((name,), total.gpu_hours_waiting) for name, total in totals.items()]
+    yield _gauge("waiting_gpu_hours", "Whole-card hours waited for in the window.", ("namespace",), waited)
     recoverable = [
         ((name, model), savings.gpu_hours + (total.spend.gpu_hours_idle or 0))
         for name, total in totals.items()
@@ -91,6 +119,9 @@ def _changes(report: Report) -> Iterator[Metric]:
     regressed = {_labels(change): 1 for change in status.changes if change.needs_restoring}
     about = "A change of its size did harm, and has not been restored."
     yield _gauge("regressed", about, _ENTRY_LABELS[:-1], regressed.items())
+    for name, about in _LEDGER.items():
+        groups = [((group.name,), getattr(group, name)) for group in status.ledger.groups]
+        yield _gauge(f"ledger_{name}", about, ("namespace",), groups)
     saved = [((name,), saving.gpu_hours) for name, saving in status.namespaces.items()]
     yield _gauge(
         "saved_gpu_hours", "Whole-card hours that changes in the window saved.", ("namespace",), saved

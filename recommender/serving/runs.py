@@ -19,6 +19,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 from pydantic import ValidationError
 
+from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.report import Report
 from recommender.serving.http import HttpServer
@@ -45,9 +46,11 @@ class State:
 class Runner:
     """Runs `command`, which prints a report as JSON and its messages to our stderr."""
 
-    def __init__(self, command: Sequence[str], deadline_seconds: float) -> None:
+    def __init__(
+        self, command: Sequence[str], deadline_seconds: float, catalog: Catalog | None = None
+    ) -> None:
         self.state = State(RunCounts())
-        self._command = command
+        self._command, self._catalog = command, catalog
         self._deadline_seconds = deadline_seconds
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
@@ -57,13 +60,13 @@ class Runner:
         """Shows a stored report until a run succeeds."""
         made_at = report.generated_at.timestamp() if report.generated_at else None
         document = report.model_dump_json().encode()
-        self.state = State(RunCounts(last_success=made_at), document, *_metrics_of(report))
+        self.state = State(RunCounts(last_success=made_at), document, *self._metrics_of(report))
 
     def run(self) -> None:
         started = time.monotonic()
         try:
             document = self._make_report()
-            metrics = _metrics_of(Report.model_validate_json(document))
+            metrics = self._metrics_of(Report.model_validate_json(document))
         except (RightsizerError, ValidationError, OSError) as error:
             if self._stopping:
                 return
@@ -96,6 +99,9 @@ class Runner:
         if child:
             _end(child)
 
+    def _metrics_of(self, report: Report) -> tuple[bytes, bytes]:
+        return report_metrics(report, self._catalog), nameless_metrics(report)
+
     def _make_report(self) -> bytes:
         with self._lock:
             if self._stopping:
@@ -116,10 +122,6 @@ class Runner:
         if child.returncode:
             raise RightsizerError("The cause is above.")
         return document
-
-
-def _metrics_of(report: Report) -> tuple[bytes, bytes]:
-    return report_metrics(report), nameless_metrics(report)
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

@@ -15,6 +15,11 @@ from recommender.settings import Settings
 from recommender.sources.connections import named_namespaces, open_sources
 
 
+def is_in_shard(namespace: str, settings: Settings) -> bool:
+    index, count = settings.shard or (0, 1)
+    return zlib.crc32(namespace.encode()) % count == index
+
+
 def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collection:
     prometheus, kube = open_sources(settings)
     if window.start >= now.timestamp():
@@ -38,8 +43,7 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
     )
     stored = store.namespaces(window) if store and not named else ()
     scope = sorted(named or list_namespaces(prometheus, api, window).union(stored))
-    index, count = settings.shard or (0, 1)
-    in_shard = [name for name in scope if zlib.crc32(name.encode()) % count == index]
+    in_shard = [name for name in scope if is_in_shard(name, settings)]
     warning = None if named else namespace_list_warning(prometheus)
     collection = cluster.collect(scope, in_shard, window, named=bool(named))
     return replace(collection, findings=(warning, *collection.findings)) if warning else collection

@@ -12,9 +12,9 @@ from models.actions.workloads import WorkloadObject, list_workloads
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from models.followup.changes import LiveState, brought_up_to_date
-from models.kube.harm import harm_to_pod
+from models.kube.harm import harm_to_pod, never_scheduled
 from models.kube.kinds import ContainerRef, find_kind, load_kinds
-from models.kube.objects import is_ready, uid_of
+from models.kube.objects import is_ready, node_of, uid_of
 from models.kube.pod_resources import container_resources
 from models.report import Recommendation, Report
 from models.resize.edits import find_container
@@ -71,6 +71,8 @@ def _updated(view: View, entry: Recommendation, made_at: datetime | None) -> Rec
         harm = (
             next(filter(None, (harm_to_pod(pod, records[-1].at) for pod in pods)), None) if records else None
         )
+        if records and pods and kind.lifecycle != "batch" and not any(map(node_of, pods)):
+            harm = never_scheduled(pods[0], view.now)
         waits = (
             kind.lifecycle != "batch" and kind.is_running(workload.document) and not any(map(is_ready, pods))
         )

@@ -133,5 +133,13 @@ def _totals_of(report: Report) -> Report:
     )
     failures = tuple(finding for finding in report.findings if finding.code == FindingCode.NAMESPACE_FAILED)
     return report.model_copy(
-        update={"recommendations": (), "findings": failures, "nodes": None, "namespaces": namespaces}
+        update={
+            "recommendations": (),
+            "findings": failures,
+            "nodes": None,
+            "namespaces": namespaces,
+            "waiting": (),
+            "queued": None,
+            "ledger": (),
+        }
     )

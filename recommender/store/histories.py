@@ -14,7 +14,7 @@ import numpy as np
 from collectors.text_files import DamagedFile
 from models.errors import RightsizerError
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window, bucket_of
-from models.usage.history import History, PodRecord, Track
+from models.usage.history import QUEUES, History, PodRecord, Track
 from recommender.store.day_files import NamespaceHistory, read_day
 from recommender.store.day_split import split_into_days
 from recommender.store.days import (
@@ -82,7 +82,7 @@ class HistoryStore:
     def namespaces(self, window: Window) -> list[str]:
         """Returns the namespaces with stored usage in the window, sorted."""
         found = (_namespace_in(folder, window) for folder in namespace_folders(self._folder.root))
-        return sorted(name for name in found if name is not None)
+        return sorted(name for name in found if name is not None and name != QUEUES)
 
     def history(
         self, namespace: str, window: Window, now: datetime, fetch: Callable[[Window], History] | None
@@ -217,7 +217,7 @@ def last_final_bucket(tracks: Iterable[Track], now: float) -> int:
     gpus: dict[str, int] = {}
     for track in tracks:
         filled = np.flatnonzero(~np.isnan(list(track.usage.series.values())).all(axis=0))
-        if len(filled):
+        if len(filled) and not track.is_of_waiting:
             newest = gpus if track.device else containers
             newest[track.pod] = max(newest.get(track.pod, 0), track.usage.first_bucket + int(filled[-1]))
     # Where GPU metrics are the ones ahead, the containers' decide.

@@ -9,6 +9,7 @@ from pathlib import Path
 from recommender.store.folders import names_in
 
 HISTORY_FOLDER = "history"
+LEDGER_FOLDER = "ledger"
 SHARDS_FOLDER = "shards"
 MERGED_NAME = "merged"
 DOCUMENT_FOLDERS = {"Report": "reports", "Plan": "plans", "Backtest": "backtests", "Diagnosis": "diagnoses"}

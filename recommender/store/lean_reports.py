@@ -37,7 +37,15 @@ def read_submitted_entries(path: Path, kinds: Mapping[str, Kind]) -> Report:
             values = {name: getattr(entry, name) for name in names}
             same = {name: shared.setdefault(repr(value), value) for name, value in values.items()}
             entries.append(entry.model_copy(update=same))
-    return report.model_copy(update={"recommendations": tuple(entries), "nodes": None, "namespaces": ()})
+    return report.model_copy(
+        update={
+            "recommendations": tuple(entries),
+            "nodes": None,
+            "namespaces": (),
+            "waiting": (),
+            "ledger": (),
+        }
+    )
 
 
 def _read(path: Path, trim: Callable[[Json], None]) -> Report:
@@ -52,9 +60,10 @@ def _read(path: Path, trim: Callable[[Json], None]) -> Report:
 
 
 def _trim_for_planning(entry: Json) -> None:
-    _keep_findings(entry, FindingCode.IGNORED)  # an ignored workload keeps its node from being drained
+    _keep_findings(entry, FindingCode.IGNORED, FindingCode.GPU_IDLE, FindingCode.CHANGE_RESTRICTED)
     _keep_of_outcomes(entry, "request_slowdown")
-    entry["observed"] = {"start_seen": dig(entry, "observed", "start_seen") is True}
+    seen = ("start_seen", "ended_idle", "sign_of_use", "works_on_cpu")
+    entry["observed"] = {name: value for name in seen if (value := dig(entry, "observed", name))}
 
 
 def _trim_for_admission(entry: Json) -> None:

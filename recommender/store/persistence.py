@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from collectors.text_files import DamagedFile
+from models.devices.catalog import load_catalog
 from models.errors import UsageError
 from models.report import TERM_DAYS, Report
 from models.reporting.merging import merge_reports
@@ -139,7 +140,7 @@ def save_report(report: Report, settings: Settings, now: datetime) -> None:
         return
     runs, key, end = ShardRuns(settings.store), _shard_run_key(settings), report.window.end
     if parts := runs.save_part(key, end, report.shard, report):
-        merged = merge_reports(parts)
+        merged = merge_reports(parts, load_catalog(settings.gpus))
         save_result(merged, settings, max(now, merged.generated_at or now), merged.generated_at)
         runs.mark_merged(key, end)
         log.info("This was the last of %d shards: their merged report is in %s.", len(parts), settings.store)

@@ -11,7 +11,7 @@ from collectors.documents import load_document
 from collectors.text_files import DamagedFile, decode_text
 from models.kube.owners import WorkloadKey
 from models.report import Recommendation, Report
-from models.size_changes import SizeChange
+from models.size_changes import UNSCHEDULABLE, SizeChange
 from models.values import Value
 from recommender.store import layout
 from recommender.store.folders import Folder, ReadOnlyStore, read_file
@@ -55,7 +55,9 @@ def remember(store: Path, report: Report, now: datetime) -> None:
             _Regression(workload=entry.key, change=change)
             for entry in own
             for change in entry.changes
+            # A size that found no node may do well once there is room for it.
             if change.verdict == "regressed"
+            and UNSCHEDULABLE not in (signal.name for signal in change.signals)
         ]
         if not (found or path.exists()):
             continue

@@ -6,17 +6,15 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from dashboards.plan_page import drawings, slices
-from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.kube.owners import Target
 from models.kube.placement import Placement
 from models.plan import Card, NodePlan
 from models.report import NamespaceSummary, Observed, Outcome, Period, Recommendation, Report, Run, Spend
-from models.reporting.cards import count_cards
 from models.reporting.priorities import first_steps, idle_entries
 from models.sizes import Gpu, Size
 from recommender.formats.html_figures import advice_label
-from recommender.formats.html_pages import render_html
+from recommender.formats.render import render
 
 NOW, DAY = datetime(2026, 12, 1, tzinfo=UTC), timedelta(days=1)
 WHOLE = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))
@@ -67,7 +65,7 @@ GONE = changed(runs=ENDED, target=None, placement=Placement(replicas=0))
 def test_the_average_is_over_the_time_that_metrics_cover(span, expected):
     whole = report(changed(spend=Spend(gpu_hours_held=24)), NOW)
     summaries = (NamespaceSummary(namespace="ml0", covered=span),)
-    page = render_html(whole.model_copy(update={"namespaces": summaries}))
+    page = render(whole.model_copy(update={"namespaces": summaries}), "html")
     assert (expected in page, "Its metrics cover" in page) == (True, span is not None)
 
 
@@ -92,7 +90,7 @@ def test_only_what_is_gone_has_ended_and_is_no_first_step(entry, action):
 
 
 def test_an_ended_workloads_row_says_when_and_advises_nothing():
-    row = render_html(report(GONE, NOW)).partition('<table class="rows">')[2].partition("</table>")[0]
+    row = render(report(GONE, NOW), "html").partition('<table class="rows">')[2].partition("</table>")[0]
     assert ("Ended" in row, "last ran 2026-11-30 12:00 UTC" in row) == (True, True)
     assert ("confidence" in row, "1g.5gb" in row) == (False, False)
 
@@ -121,8 +119,7 @@ def test_an_idle_workload_leaves_every_list_as_soon_as_it_is_stopped(target):
         report(entry, NOW) for entry in (idle, changed(idle, placement=Placement(replicas=0), target=target))
     )
     for whole, listed in ((before, 1), (after, 0)):
-        cards = count_cards(whole, "cost", load_catalog())
-        assert (len(idle_entries(whole)), len(first_steps(whole, "cost")), cards.idle) == (listed,) * 3
+        assert (len(idle_entries(whole)), len(first_steps(whole, "cost"))) == (listed,) * 2
     assert advice_label(after.recommendations[0], after, "cost").label == "Stopped"
 
 
@@ -131,7 +128,7 @@ def test_the_first_steps_less_what_grows_add_up_to_the_total():
         changed(name=name, outcomes={"performance": Outcome(gpu_hours_saved=hours)})
         for name, hours in (("shrinks", 41), ("grows", -12))
     )
-    page = render_html(report(None, NOW).model_copy(update={"recommendations": entries}))
+    page = render(report(None, NOW).model_copy(update={"recommendations": entries}), "html")
     steps = page.partition('class="steps"')[2].partition("</table>")[0]
     assert (re.findall("<b>(.*?)</b> GPU-hours", steps), "<strong>29</strong>" in page) == (
         ["41", "-12"],

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from models.findings import Finding
-from recommender.formats.html_pages import render_html
+from recommender.formats.render import render
 from tests.dashboards.clients import PAGES, Dashboard, open_tab
 from tests.servers.processes import wait_for
 
@@ -255,7 +255,7 @@ def test_text_from_a_report_stays_text(command, hostile_report, tab, tmp_path):
 
 def test_the_html_report_is_one_file_that_draws_its_charts(demo_report, tab, tmp_path):
     path = tmp_path / "report.html"
-    path.write_text(render_html(demo_report))
+    path.write_text(render(demo_report, "html"))
     tab.goto(path.as_uri())
     assert tab.locator(".breakdown rect.free").first.bounding_box()["width"] > 20
     for media, width in (("screen", 375), ("print", 703)):  # A4, less the margins

@@ -175,9 +175,9 @@ def test_a_coming_stop_is_on_the_overview_the_idle_page_and_its_own(demo, demo_r
 
 def test_the_overview_counts_cards_as_the_terminal_does(demo, demo_report):
     held, freed = re.search(
-        r"Cards held: (\S+)\. Can be freed: (\S+)", render(demo_report, "summary")
+        r"Cards in use: (\d+) of \d+\. This program can free (\d+)", render(demo_report, "summary")
     ).groups()
-    assert f"Cards that can be freed {freed} of {held} held" in demo.visit().text
+    assert f"Cards that can be freed {freed} of {held} in use" in demo.visit().text
 
 
 def test_an_alternative_has_its_hours_and_its_own_patch(demo):
@@ -219,8 +219,7 @@ def test_a_plans_counts_agree_without_real_nodes_and_with_spares(demo_store, tmp
     path.write_text(plan.model_dump_json())
     added = plan.gpus_after - plan.gpus_before
     dashboard = InProcess(report=stored, plan=path)
-    overview, page = dashboard.visit().text, dashboard.visit("plan")
-    assert f"Cards a MIG plan adds {added} to {plan.gpus_before}" in overview
+    page = dashboard.visit("plan")
     assert (added > 0, f"Added {added} whole" in page.text) == (True, True)
     marked = page.html.count(">repartition</span>")
     assert (marked > 0, f"{words.counted(marked, 'example node')} to repartition" in page.text) == (

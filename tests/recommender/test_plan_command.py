@@ -68,8 +68,8 @@ def test_a_spare_that_cannot_be_read_is_wrong_usage(recommend, saved):
 
 def test_what_a_library_prints_from_c_never_reaches_stdout():
     script = (
-        "import ctypes\nfrom recommender.cli.plan import _stdout_closed\n"
-        "with _stdout_closed():\n    ctypes.CDLL(None).printf(b'noise')\nprint('data')"
+        "import ctypes\nfrom recommender.formats.render import solver_silenced\n"
+        "with solver_silenced():\n    ctypes.CDLL(None).printf(b'noise')\nprint('data')"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "data\n"
 

@@ -1,6 +1,5 @@
 """How many of a plan's cards are really free, and what has still to move. A new layout alone frees none."""
 
-from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,18 +8,20 @@ from models.actions.resize import Resize, is_wanted, read_workload
 from models.actions.steps import Subject
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, find_workload
+from models.capacity.cards import cards_in_use, cards_of, devices_held, whole_cards
+from models.capacity.layouts import WHOLE_CARD, layout_of
 from models.errors import RightsizerError
 from models.kube.kinds import find_kind
+from models.kube.nodes import bound_pod_of
 from models.kube.objects import has_ended, is_alive, uid_of
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
 from models.plan import WHOLE, IdleWorkload, Plan
-from models.planning.layouts import cards_for, layout_of
 from models.refusals import Code
 from models.resize.advice import WorkloadResize
 from models.resize.edits import find_container
 from models.values import Json, dig
-from models.wording import some
+from models.wording import counted, some
 
 
 class _Move(NamedTuple):
@@ -35,26 +36,17 @@ def progress_lines(
     """Yields the lines that end a run. `proposed` is what a dry run would begin, or else None."""
     coming = [request for request in requests if proposed and Resize(request).subject in proposed]
     moves = [_status(view, request, request in coming) for request in requests]
-    if view.cluster and (planned := plan.gpus_before - plan.gpus_after) > 0:
-        going = [move for move in moves if move.request in coming]
-        demand = _held(view.cluster, plan, {uid_of(pod) for move in going for pod in move.pods})
-        for move in going:
-            for gpu in filter(None, (advice.wanted.gpu for advice in move.request.containers)):
-                demand[gpu.profile or WHOLE] += gpu.count * len(move.pods)
-        cards = (
-            card for node in plan.nodes for card in (*node.gpus, *(node.gpus_before if node.changed else ()))
+    if view.cluster:
+        in_use = _cards_in_use(
+            view, view.cluster, plan, [move for move in moves if move.request in coming], proposed
         )
-        in_use = cards_for(+demand, [layout_of(card.profiles) for card in cards if card.profiles])
+        planned = plan.gpus_before - plan.gpus_after
         held = plan.gpus_before if plan.gpus_held is None else plan.gpus_held
-        freed = min(max(held - in_use, 0), planned)
-        peak = "" if held == plan.gpus_before else f" at the peak, and pods held {held} when it was made"
         verb = "freed" if proposed is None else "that --yes would free, if each step can be made"
         tense = "would be" if proposed is not None else "is" if in_use == 1 else "are"
-        yield (
-            f"Cards {verb}: {freed} of the plan's {planned}. {in_use} {tense} in use; "
-            f"the plan goes from {plan.gpus_before} to {plan.gpus_after}{peak}."
-        )
-        if "moves" not in plan.model_fields_set and freed < planned:
+        freed = f"Cards {verb}: {held - in_use} of the plan's {planned}. " if planned > 0 else ""
+        yield f"{freed}{counted(in_use, 'card')} {tense} in use; the plan goes from {plan.gpus_before} to {plan.gpus_after}."
+        if "moves" not in plan.model_fields_set and in_use > plan.gpus_after:
             yield "The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`."
     if running := [f"{idle.namespace}/{idle.name}" for idle in plan.idle if _still_runs(view, idle)]:
         yield f"Still to stop: {some(running)}."
@@ -130,16 +122,25 @@ def _has_moved(workload: WorkloadObject, request: WorkloadResize) -> bool:
     return True
 
 
-def _held(cluster: ClusterState, plan: Plan, without: Container[str]) -> Counter[str]:
-    """Counts the devices, by profile, that pods hold on the plan's nodes."""
-    held: Counter[str] = Counter()
-    for node in plan.nodes:
-        here: Counter[str] = Counter()
-        for pod in cluster.pods_on(node.name):
-            for resource, count in (
-                gpus_of(pod).items() if is_alive(pod) and uid_of(pod) not in without else ()
-            ):
-                here[cluster.nodes[node.name].profile_given(resource) or WHOLE] += count
-        here[WHOLE] = min(here[WHOLE], len(node.gpus))  # time-slicing hands out one card many times
-        held += here
-    return held
+def _cards_in_use(
+    view: View, cluster: ClusterState, plan: Plan, going: Sequence[_Move], proposed: Container[Subject] | None
+) -> int:
+    """Counts the cards in use on the plan's nodes, as if a dry run's moves and layouts had been made."""
+    leaving, in_use = {uid_of(pod) for move in going for pod in move.pods}, 0
+    for move in going:
+        in_use += len(move.pods) * sum(whole_cards(advice.wanted.gpu) for advice in move.request.containers)
+    for planned in plan.nodes:
+        if (node := cluster.nodes.get(planned.name)) is None:
+            continue
+        if not node.gpus:  # DRA hands out its cards, and no plan changes those
+            in_use += sum(card.in_use for card in planned.gpus_before)
+            continue
+        pods = (pod for pod in cluster.pods_on(node.name) if is_alive(pod) and uid_of(pod) not in leaving)
+        cards, held = cards_of(node, view.catalog), devices_held(node, map(bound_pod_of, pods))
+        if proposed and Subject("repartition", None, "Node", node.name) in proposed:
+            cards = cards._replace(
+                layouts=tuple(layout_of(card.profiles) or WHOLE_CARD for card in planned.gpus)
+            )
+            in_use += held.pop(WHOLE, 0)  # evicted, they take as many cards elsewhere
+        in_use += cards_in_use(cards, held)
+    return in_use

@@ -12,7 +12,7 @@ from models.actions.steps import Announce, Phase, Step, Subject, Task
 from models.actions.undo import OnConflict, keeps_theirs
 from models.actions.view import View
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL, WHOLE_GPU
-from models.kube.objects import uid_of
+from models.kube.objects import time_at, uid_of
 from models.plan import WHOLE, NodePlan, devices_of
 from models.refusals import Code, Refusal
 from models.resize.journal import Journal, NodeLayout, journal_if_sound
@@ -90,6 +90,10 @@ class RepartitionNode:
             raise Refusal(running.code, running.cause, fix)
         if not self.drain_deadline:
             raise running
+        began = min(time_at(pod, "status", "startTime") or view.now for pod in drain.batch)
+        if min(view.now - began, timedelta(hours=self.planned.wait_hours)) > self.drain_deadline:
+            fix = "It is unlikely to end within --drain-deadline, so the node stays in service."
+            raise Refusal(running.code, running.cause, fix)
         step = live.begin_wait("repartition", goal, self.drain_deadline, waits_for)
         said = Announce(live.document, "WaitingForBatchWork", step.message, view.now)
         return step.updated(writes=[*step.writes, said], held_by=held_by, starts="node")

@@ -86,8 +86,10 @@ def report(nodes, *entries, **fields):
     for each in entries:
         for run in each.runs:
             if run.end == at(HOURS) and each.current.gpu:
-                gpus = {each.current.gpu.resource: each.current.gpu.count}
-                residents[run.node].append(BoundPod(namespace=each.namespace, pod=run.pod, gpus=gpus))
+                gpu = each.current.gpu
+                holds = {"gpus": {gpu.resource: gpu.count}}
+                holds = {"fraction": gpu.share.fraction} if gpu.resource == "gpu-fraction" else holds
+                residents[run.node].append(BoundPod(namespace=each.namespace, pod=run.pod, **holds))
     nodes = nodes and [
         each
         if each.occupants is None

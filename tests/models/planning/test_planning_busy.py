@@ -13,8 +13,8 @@ from tests.models.planning.fleets import CATALOG, HOURS, at, entry, job, node, p
 WHOLE = {"nvidia.com/gpu": 1}
 
 
-def running(name, on, kind="Job", advised=None, codes=(), **fields):
-    made = entry(name, advised, [(0, HOURS, where) for where in on], replicas=len(on))
+def running(name, on, kind="Job", advised=None, codes=(), age=HOURS, **fields):
+    made = entry(name, advised, [(HOURS - age, HOURS, where) for where in on], replicas=len(on))
     lifecycle = {"Job": "batch", "Workflow": "batch", "Notebook": "interactive"}.get(kind, "service")
     findings = tuple(Finding(code=code, message="") for code in codes)
     return made.model_copy(update={"kind": kind, "lifecycle": lifecycle, "findings": findings, **fields})
@@ -43,7 +43,7 @@ def test_two_nodes_that_can_be_emptied_are_taken_before_one_that_cannot(either_s
     ("kind", "codes"), [("Notebook", ()), ("RayCluster", ()), ("Deployment", ["ignored"])]
 )
 def test_work_that_ends_is_waited_for_rather_than_work_that_stays(either_solver, kind, codes):
-    work = running("stays", ["a"], kind, codes=codes), running("ends", ["b"] * 3)
+    work = running("stays", ["a"], kind, codes=codes), running("ends", ["b"] * 3, age=2)
     plan = plan_of([node("a"), node("b")], *work, service("web", "1g.5gb", ["a"] * 3))
     assert plan.order == ("b",) and plan.nodes[1].waits_for == ("ml0/ends",)
     assert "Batch work runs on b: ml0/ends" in said(plan, "node-busy")
@@ -109,8 +109,8 @@ def test_the_node_of_idle_notebooks_takes_the_slices_once_they_are_stopped():
 
 def test_finished_jobs_count_at_the_peak_but_are_not_held():
     plan = plan_of([node("a")], job("nightly", None, (0, 10), (0, 10)), service("web", None, ["a"]))
-    assert (plan.gpus_before, plan.gpus_held) == (3, 1)
-    assert "Running pods hold 1." in render_plan(plan, CATALOG)
+    assert (plan.gpus_before, plan.gpus_after, plan.gpus_at_peak) == (1, 1, 3)
+    assert "1 in use, or 3 at the peak." in render_plan(plan, CATALOG)
 
 
 def later(entries, pods):

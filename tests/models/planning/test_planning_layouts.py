@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.planning.layouts import fullest_layouts, layout_of, split_over_cards, total
+from models.capacity.layouts import fullest_layouts, layout_of, split_over_cards, total
 from tests.models.planning.fleets import CATALOG, legal_layouts
 
 MIG_MODELS = [model for model in CATALOG.models if model.profiles]

@@ -39,15 +39,20 @@ def cards_for(profiles):
 
 @cache
 def host_cost(present, strategy, profiles):
-    """Cards and whether the node changes, or None if it cannot hold these."""
+    """The cards that it takes besides those partitioned today, and whether it changes. None if it cannot."""
     options = []
-    for count in range(len(present) + 1):
-        for cards in itertools.combinations(present, count):
-            if Counter(profiles) <= sum((Counter(dict(card) or ["whole"]) for card in cards), Counter()):
-                options.append((count, 0))
+    if Counter(profiles) <= sum((Counter(dict(card) or ["whole"]) for card in present), Counter()):
+        options.append((profiles.count("whole"), 0))
     if cards_for(profiles) <= len(present) and (strategy == "mixed" or len(set(profiles)) == 1):
-        options.append((cards_for(profiles), 1))
+        cuts_all = strategy == "single" and profiles[0] != "whole"
+        options.append((present.count(()) if cuts_all else cards_for(profiles), 1))
     return min(options, default=None)
+
+
+def cards_taken(plan):
+    """The same of a plan."""
+    stay_cut = [n for n in plan.nodes if not n.changed or (n.strategy == "single" and n.gpus[0].profiles)]
+    return plan.gpus_at_peak - sum(bool(card.profiles) for n in stay_cut for card in n.gpus_before)
 
 
 def small_case(seed):
@@ -119,9 +124,9 @@ def test_small_plans_equal_the_optimum_found_by_trying_everything(seeds):
         if best:
             feasible += 1
             disturbed = sum(host["pods"] for host in hosts if host["name"] in plan.order)
-            assert (plan.gpus_after, len(plan.order), disturbed) == best, seed
+            assert (cards_taken(plan), len(plan.order), disturbed) == best, seed
             second = make_plan(carried_out(before, plan), "cost", CATALOG)
-            assert (second.order, second.moves, second.gpus_after) == ((), (), plan.gpus_after), seed
+            assert (second.order, second.moves, second.gpus_at_peak) == ((), (), plan.gpus_at_peak), seed
     assert feasible >= 8
 
 
@@ -133,8 +138,8 @@ def test_pooled_plans_never_claim_what_trying_everything_cannot_do(monkeypatch):
         best, plan = brute_force(hosts, pods, strategy), make_plan(before, "cost", CATALOG)
         check_config(plan)
         if not any(each.code == "does-not-fit" for each in plan.findings):
-            assert best and plan.gpus_after >= best[0], seed
-            optimal += plan.gpus_after == best[0]
+            assert best and cards_taken(plan) >= best[0], seed
+            optimal += cards_taken(plan) == best[0]
     assert optimal >= 8
 
 

@@ -63,7 +63,7 @@ def test_a_rolling_update_does_not_double_the_demand(old_ends, new_starts):
 def test_a_service_gets_the_most_that_it_ran_with_or_asks_for_now():
     scaled = entry("web", None, [(0, HOURS, "a"), (50, 60, "a"), (50, 60, "a")], replicas=1)
     pending = entry("api", None, [(0, HOURS, "a")], replicas=5)
-    assert [plan_of([node("a")], each).gpus_after for each in (scaled, pending)] == [3, 5]
+    assert [plan_of([node("a")], each).gpus_at_peak for each in (scaled, pending)] == [3, 5]
 
 
 def test_small_jobs_use_the_cards_of_a_large_one_that_runs_at_another_time():
@@ -86,7 +86,7 @@ def test_a_slice_held_outside_the_report_survives_on_its_node():
 
 def test_slices_that_exist_are_used_before_a_node_is_touched():
     plan = plan_of([node("a"), node("b", mig=[SEVEN, {}])], service("web", "1g.5gb", ["a"] * 5))
-    assert cards(plan) == (5, 1) and plan.order == () and plan.moves[0].nodes == ("b",)
+    assert cards(plan) == (6, 1) and plan.order == () and plan.moves[0].nodes == ("b",)
     assert plan.steps == ("Resize ml0/web: what they need is on offer already.",)
 
 
@@ -114,7 +114,7 @@ def test_under_single_each_node_takes_one_profile_and_pods_select_it():
     plan = plan_of(
         nodes, small, service("mid", "3g.20gb", ["b", "b"], single=True), service("big", None, ["c"])
     )
-    assert cards(plan) == (5, 3)
+    assert cards(plan) == (5, 5)  # both cards of a sliced node are taken
     assert sorted(map(str, layouts(plan).values())) == sorted(
         map(str, ([SEVEN] * 2, [{"3g.20gb": 2}] * 2, [{}] * 2))
     )
@@ -142,7 +142,7 @@ def test_gke_partitions_are_filled_but_never_changed():
         service("x", "1g.5gb", ["whole"] * 3, single=True),
         service("y", "3g.20gb", ["whole"], single=True),
     )
-    assert cards(plan) == (4, 2) and plan.order == ()
+    assert cards(plan) == (6, 3) and plan.order == ()
     assert [move.node_selector for move in plan.moves] == [
         {"cloud.google.com/gke-gpu-partition-size": "1g.5gb"}
     ]
@@ -250,7 +250,7 @@ def test_what_does_not_fit_is_named_with_the_reason(options, why):
 def test_spares_are_added_and_give_way_to_workloads():
     web = service("web", "1g.5gb", ["a"] * 6)
     plan = plan_of([node("a")], web, spares=[Spare("1g.5gb", 2), Spare("whole", 1, "A100-40GB")])
-    assert plan.gpus_after == 3
+    assert (plan.gpus_after, plan.gpus_at_peak) == (2, 3)
     plan = plan_of([node("a")], web, spares=[Spare("whole", 8)])
     assert len(plan.moves) == 1 and "1 spare place" in said(plan, "does-not-fit")
 

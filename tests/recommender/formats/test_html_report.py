@@ -12,7 +12,8 @@ from models.sizes import Gpu, Size
 from recommender import pipeline
 from recommender.formats import words
 from recommender.formats.html_figures import GpuHours, by_namespace
-from recommender.formats.html_pages import MOST_DETAILED, render_html
+from recommender.formats.html_pages import MOST_DETAILED
+from recommender.formats.render import render
 from recommender.settings import Settings
 
 GPU = Size(gpu=Gpu(resource="nvidia.com/gpu", count=1))
@@ -22,7 +23,7 @@ class Parsed(HTMLParser):
     def __init__(self, report):
         super().__init__()
         self.tags, self.attributes, self.text = [], set(), ""
-        self.feed(render_html(report))
+        self.feed(render(report, "html"))
         self.text = " ".join(self.text.split())
 
     def handle_starttag(self, tag, attributes):
@@ -59,7 +60,7 @@ def test_the_demo_has_every_entry_its_charts_and_nothing_to_run_or_fetch():
     assert "svg" in page.tags
     assert not {"script", "link", "img", "iframe"} & set(page.tags)
     assert "src" not in page.attributes
-    text = render_html(report)
+    text = render(report, "html")
     assert set(re.findall('href="([^"]*)"', text)) == {
         f"#{name}" for name in re.findall(' id="([^"]*)"', text)
     }
@@ -79,7 +80,7 @@ def test_no_text_changes_the_pages_structure(text):
 
 
 def test_the_file_is_ascii_and_still_spells_any_name():
-    assert render_html(naming("größe")).isascii()
+    assert render(naming("größe"), "html").isascii()
     assert "größe" in Parsed(naming("größe")).text
 
 

@@ -7,12 +7,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from models.devices.catalog import load_catalog
 from models.findings import Finding
 from models.kube.nodes import Node
 from models.kube.owners import Target
 from models.report import Alternative, Outcome, Period, Recommendation, Report, Run, Spend
-from models.reporting.cards import Cards, count_cards
 from models.sizes import Gpu, Share, Size
 from recommender.formats.explanation import explain_all
 from recommender.formats.opening import opening_of
@@ -57,13 +55,8 @@ REPORT = Report(
 
 def actions(report):
     """Returns what is at risk, and what to do first."""
-    _, risks, steps, _ = opening_of(report)
+    *_, risks, steps, _ = opening_of(report, None)
     return risks.blocks, steps.blocks
-
-
-def test_cards_are_counted_from_the_pods_that_still_run():
-    cards = count_cards(REPORT, "performance", load_catalog())
-    assert cards == Cards(held=11, idle=1, resizing=pytest.approx(48 / 7), alternatives=0.5, uncounted=1)
 
 
 def test_each_thing_to_do_has_the_command_that_fits_it():
@@ -99,10 +92,12 @@ def test_an_alternative_needs_a_plan_while_no_node_offers_its_slice(offered, com
 
 def test_the_summary_is_the_block_that_the_table_and_the_markdown_open_with():
     summary = render(REPORT, "summary")
-    assert "Cards held: 11. Can be freed: 8.4" in summary and "PEAK USE" not in summary
+    assert (
+        "Cards in use at the peak: 13, and 5 after a plan (8 freed)." in summary and "PEAK USE" not in summary
+    )
     assert render(REPORT, "table").startswith(summary)
     markdown = render(REPORT, "markdown")
-    assert markdown.index("Cards held: 11") < markdown.index("## Do this first") < markdown.index("## Advice")
+    assert markdown.index("Cards in use") < markdown.index("## Do this first") < markdown.index("## Advice")
 
 
 def test_a_name_stays_one_argument():

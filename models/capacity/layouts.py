@@ -84,13 +84,6 @@ def fewest_cards(cards: Sequence[Layout], needs: Mapping[str, int]) -> list[Layo
     return kept
 
 
-def cards_for(devices: Counter[str], cards: Iterable[Layout]) -> int:
-    """Counts the fewest cards that could hold these devices. Kubernetes does not say which do."""
-    sliced = [layout for layout in cards if layout != WHOLE_CARD]
-    not_offered = (+devices).keys() - total(sliced).keys() - {WHOLE}
-    return devices[WHOLE] + len(fewest_cards(sliced, devices)) + len(not_offered)
-
-
 @lru_cache(maxsize=1024)
 def split_over_cards(model: GpuModel, slices: Layout, cards: int) -> tuple[Layout, ...] | None:
     """Splits a node's total of slices into a legal layout for each of exactly `cards` cards."""
@@ -145,3 +138,28 @@ class _Search:
         compute = sum(counts[profile.name] * profile.compute_slices for profile in self._profiles)
         memory = sum(counts[profile.name] * profile.memory_slices for profile in self._profiles)
         return max(compute / self._model.compute_slices, memory / self._model.memory_slices)
+
+
+def cards_to_cut(model: GpuModel | None, devices: Counter[str]) -> int:
+    """Counts the cards for these devices, if each card in turn gets the layout that takes most of the rest.
+
+    A slice that the catalogue lacks counts as a card.
+    """
+    sizes = (
+        {profile.name: profile.compute_slices + profile.memory_slices for profile in model.profiles}
+        if model
+        else {}
+    )
+    left = Counter({name: count for name, count in (+devices).items() if name in sizes})
+    cards = (+devices).total() - left.total()
+    layouts = [Counter(dict(layout)) for layout in fullest_layouts(model, left)] if model else []
+    while left:
+        # Squares put large slices first, which are the hardest to place.
+        taken = max(
+            (layout & left for layout in layouts),
+            key=lambda cut: sum(sizes[name] ** 2 * n for name, n in cut.items()),
+        )
+        times = min(left[name] // count for name, count in taken.items())
+        left -= Counter({name: count * times for name, count in taken.items()})
+        cards += times
+    return cards

@@ -1,0 +1,111 @@
+"""A node's physical cards, and the one rule for how many of them are in use.
+
+Every count of cards that the product shows comes from `cards_in_use`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from models.capacity.layouts import WHOLE_CARD, Layout, layout_of, split_over_cards
+from models.devices.catalog import Catalog, GpuModel
+from models.devices.nvidia import COUNT_LABEL, SHARED_SUFFIX, WHOLE_GPU, product_for
+from models.kube.nodes import BoundPod, Node
+from models.plan import WHOLE
+from models.sizes import Gpu
+
+MAX_CARDS = 128  # on one node; a label that says more is not believed
+
+
+class NodeCards(NamedTuple):
+    node: Node
+    model: GpuModel | None
+    layouts: tuple[Layout, ...]
+    """One for each card. Nodes publish only totals of slices, so which card has which is inferred."""
+    replicas: int  # how many pods each device is offered to
+    doubt: str | None  # set where the node's labels and what it offers disagree; it follows the node's name
+
+    @property
+    def model_name(self) -> str:
+        return self.model.id if self.model else product_for(self.node.product, None) or "unknown"
+
+    @property
+    def is_time_shared(self) -> bool:
+        """Whether the device plugin offers its cards only in shares, by time-slicing or MPS."""
+        return self.node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in self.node.gpus)
+
+
+def cards_of(node: Node, catalog: Catalog) -> NodeCards:
+    model, replicas = node.model(catalog), _replicas(node)
+    if node.only_dra:
+        claimed = sorted(node.dra_gpus[:MAX_CARDS], key=lambda card: card.in_use is False)
+        return NodeCards(
+            node, model, tuple(layout_of(card.slices) or WHOLE_CARD for card in claimed), 1, None
+        )
+    layouts, doubt = _layouts(node, model, replicas)
+    return NodeCards(node, model, layouts, replicas, doubt)
+
+
+def devices_held(node: Node, pods: Iterable[BoundPod] | None = None) -> Counter[str]:
+    """Counts, by profile, the devices that these pods hold on the node, or else that all of its pods do."""
+    held: Counter[str] = Counter()
+    unreserved = 0.0  # fractions take cards even where the pods that reserve those are not seen
+    for pod in (node.occupants or ()) if pods is None else pods:
+        unreserved += pod.fraction - pod.reserves * sum(pod.gpus.values())
+        for resource, count in pod.gpus.items():
+            held[node.profile_given(resource) or WHOLE] += count
+    return held + Counter({WHOLE: max(math.ceil(round(unreserved, 6)), 0)})
+
+
+def cards_in_use(cards: NodeCards, held: Mapping[str, int]) -> int:
+    """Counts the cards that nobody else could have whole, while pods hold these devices.
+
+    A card that is partitioned or time-shared is taken, however empty. So is one that is busy with no pod.
+    """
+    node, layouts = cards.node, cards.layouts
+    if node.only_dra:
+        return sum(bool(card.slices) or card.in_use is not False for card in node.dra_gpus[:MAX_CARDS])
+    if cards.is_time_shared:
+        return len(layouts)
+    whole = layouts.count(WHOLE_CARD)
+    return len(layouts) - whole + min(held.get(WHOLE, 0) + len(node.unattributed_gpus), whole)
+
+
+def whole_cards(gpu: Gpu | None) -> int:
+    """Counts the cards that come free when a pod gives up this GPU. A slice or a share frees none."""
+    return gpu.count if gpu and gpu.is_exclusive and not gpu.profile else 0
+
+
+def _stated_count(node: Node) -> int:
+    text = node.labels.get(COUNT_LABEL, "")
+    return int(text) if text.isdecimal() and len(text) < 5 else 0
+
+
+def _replicas(node: Node) -> int:
+    if node.share and node.share.fraction:
+        return round(1 / node.share.fraction)
+    # HAMi multiplies what is allocatable and sets no label to say so.
+    return max(node.gpus.get(WHOLE_GPU, 0) // stated, 1) if (stated := _stated_count(node)) else 1
+
+
+def _layouts(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[Layout, ...], str | None]:
+    """Returns the node's cards, and a reason to leave them if labels and allocatable disagree."""
+    offered: Counter[str] = Counter()
+    renamed = any(resource.endswith(SHARED_SUFFIX) for resource in node.gpus)
+    for resource, count in node.gpus.items():
+        times = replicas if resource.endswith(SHARED_SUFFIX) or not renamed else 1
+        offered[node.profile_given(resource) or WHOLE] += max(count, 0) // times
+    whole = min(offered.pop(WHOLE, 0), MAX_CARDS)
+    slices = layout_of(offered)
+    stated = 0 if node.single_profile else _stated_count(node)
+    partitioned = min(max(stated - whole, 0), MAX_CARDS)
+    if not slices:
+        doubt = "offers fewer cards than it has" if partitioned or not whole else None
+        return (WHOLE_CARD,) * whole, doubt
+    for count in [partitioned] if partitioned else range(1, MAX_CARDS + 1):
+        if model and (layouts := split_over_cards(model, slices, count)):
+            return (*layouts, *(WHOLE_CARD,) * whole), None
+    count = partitioned or min(-(-offered.total() // 7), MAX_CARDS)
+    dealt = (layout_of({name: (n + card) // count for name, n in slices}) for card in range(count))
+    return (*filter(None, dealt), *(WHOLE_CARD,) * whole), "has slices that the catalogue cannot lay out"

@@ -1,0 +1,93 @@
+"""For each model of card: how many are installed and in use, and how many are needed now and after the advice."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from models.capacity.cards import NodeCards, cards_in_use, cards_of, devices_held
+from models.capacity.layouts import cards_to_cut, total
+from models.devices.catalog import Catalog
+from models.kube.waits import Waiting
+from models.plan import WHOLE
+from models.report import Capacity, Recommendation, Report
+
+
+def capacity_of(report: Report, catalog: Catalog) -> tuple[Capacity, ...] | None:
+    """Counts the cards of each model. What waits goes to whichever model that could serve it has most room."""
+    if report.nodes is None:
+        return None
+    by_model: dict[str, list[NodeCards]] = defaultdict(list)
+    for node in report.nodes:
+        by_model[(cards := cards_of(node, catalog)).model_name].append(cards)
+    models = {name: _Model(nodes) for name, nodes in sorted(by_model.items())}
+    entries: dict[tuple[str | None, str | None], list[Recommendation]] = defaultdict(list)
+    for entry in report.recommendations:
+        for pod in {run.pod for run in entry.runs} if entry.current.gpu and not entry.init else ():
+            entries[entry.namespace, pod].append(entry)
+    for model in models.values():
+        model.take_advice(entries)
+    for wait in sorted(report.waiting, key=lambda wait: len(wait.gpu_models)):
+        if able := [models[name] for name in wait.gpu_models if name in models]:
+            max(able, key=lambda model: model.room).add(wait)
+    return tuple(model.capacity(name) for name, model in models.items())
+
+
+class _Model:
+    """The nodes of one model of card, with the devices that are wanted of them, by profile."""
+
+    def __init__(self, nodes: Sequence[NodeCards]) -> None:
+        self._nodes = nodes
+        self._installed = sum(len(cards.layouts) for cards in nodes)
+        self._in_use = sum(cards_in_use(cards, devices_held(cards.node)) for cards in nodes)
+        self._advised, self._waiting, self._beyond_quota = Counter[str](), Counter[str](), Counter[str]()
+        self.room = float(self._installed - self._in_use)
+
+    def take_advice(self, entries: dict[tuple[str | None, str | None], list[Recommendation]]) -> None:
+        for cards in self._nodes:
+            held = devices_held(cards.node)
+            if cards.replicas > 1 or cards.is_time_shared or cards.node.only_dra:  # no plan changes these
+                self._advised[WHOLE] += cards_in_use(cards, held)
+                continue
+            self._advised.update(held)
+            self._advised[WHOLE] += len(cards.node.unattributed_gpus)
+            for pod in cards.node.occupants or ():
+                for entry in entries.get((pod.namespace, pod.pod), ()):
+                    if (now := entry.current.gpu) and pod.gpus.get(now.resource, 0) >= now.count:
+                        self._advised.update(dict(_changes(entry)))
+
+    def add(self, wait: Waiting) -> None:
+        amount = wait.count if wait.profile else math.ceil(wait.cards or 0)
+        self._waiting[wait.profile or WHOLE] += amount
+        self._beyond_quota[wait.profile or WHOLE] += amount if wait.beyond_quota else 0
+        self.room -= wait.cards or 0
+
+    def capacity(self, name: str) -> Capacity:
+        if any(cards.node.occupants is None for cards in self._nodes):
+            return Capacity(
+                model=name, installed=self._installed, in_use=None, needed_now=None, needed_after_advice=None
+            )
+        free = total(layout for cards in self._nodes for layout in cards.layouts)
+        for cards in self._nodes:
+            free -= devices_held(cards.node)
+        del free[WHOLE]  # these are not counted as in use
+        model = self._nodes[0].model
+        return Capacity(
+            model=name,
+            installed=self._installed,
+            in_use=self._in_use,
+            needed_now=self._in_use + cards_to_cut(model, self._waiting - free),
+            needed_after_advice=cards_to_cut(model, self._advised + self._waiting),
+            beyond_quota=self._beyond_quota[WHOLE],
+        )
+
+
+def _changes(entry: Recommendation) -> Iterator[tuple[str, int]]:
+    """Yields how the advice changes the devices of one running pod, by profile."""
+    now, advised = entry.current.gpu, entry.performance.gpu
+    if now is None or now.share:
+        return
+    change = Counter({now.profile or WHOLE: -now.count})
+    if not entry.should_stop:
+        kept = now if advised is None or advised.share else advised
+        change[kept.profile or WHOLE] += kept.count
+    yield from change.items()

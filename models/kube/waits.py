@@ -1,0 +1,55 @@
+"""A workload that waits for a GPU. It is a part of the report, which is a stored format."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from models.kube.placement import Placement
+from models.values import Value
+
+WaitReason = Literal["quota", "no-free-device", "fragmented", "cpu-or-memory", "no-such-device", "other"]
+
+
+class PodInTheWay(Value):
+    """A pod that holds what a waiting one needs. It has no name outside the reader's namespaces."""
+
+    node: str
+    namespace: str | None = None
+    pod: str | None = None
+
+
+class Waiting(Value):
+    """The pods of one top owner that wait for one GPU resource, whether or not they exist yet."""
+
+    namespace: str
+    kind: str
+    name: str
+    resource: str
+    count: int = Field(ge=1)
+    """The devices that all of those pods ask for."""
+    since: AwareDatetime
+    reason: WaitReason = "other"
+    message: str = ""
+    """What was seen. It names nothing of another namespace."""
+    remedy: str = ""
+    in_the_way: tuple[PodInTheWay, ...] = ()
+    """With `fragmented` and `cpu-or-memory`: the fewest pods whose leaving would make room for one pod."""
+    held_by: Literal["scheduler", "Kueue", "ResourceQuota"] = "scheduler"
+    """Pods exist only where it is the scheduler."""
+    beyond_quota: bool = False
+    """Its quota or queue would not admit it even if nobody else used any, so no free card can help."""
+    devices_per_pod: int = Field(default=1, ge=1)
+    """Of its largest pod, as are `cpu_cores` and `memory_bytes`."""
+    cpu_cores: float = 0
+    memory_bytes: int = 0
+    placement: Placement = Field(default_factory=Placement)
+    profile: str | None = None
+    """The MIG slice that it would get; null for a whole card or a share of one."""
+    cards: float | None = None
+    """What `count` comes to in whole cards; null where that is not known."""
+    gpu_models: tuple[str, ...] = ()
+    """The installed models of card that could serve it, now or with another layout."""
+
+    @property
+    def pods(self) -> int:
+        return -(-self.count // self.devices_per_pod)

@@ -1,0 +1,160 @@
+"""The cards in use before and after a plan, and who must act for each of those that come free.
+
+Nothing here is a peak: both counts are of the pods that run now, so the API server can confirm them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from models.capacity.cards import NodeCards, cards_in_use
+from models.capacity.layouts import WHOLE_CARD, Layout
+from models.findings import FindingCode
+from models.kube.waits import Waiting
+from models.plan import WHOLE, Gain, Move
+from models.planning.demand import ClusterDemand
+from models.planning.fitting import FittedPlan
+from models.planning.hosts import LONG_BATCH_WORK, GpuNode
+from models.planning.inventory import OwnerKey, PodSet
+from models.planning.problem import PodDemand
+from models.planning.waiting import WaitingPods
+from models.report import Recommendation
+
+_Who = Literal["engine", "git", "owner"]
+_LACK_A_DEVICE = ("no-free-device", "fragmented", "no-such-device")
+
+
+class _Release(NamedTuple):
+    """Whole cards that a running pod gives up. It is negative for one that takes more."""
+
+    who: _Who
+    host: int
+    cards: int
+
+
+class Count(NamedTuple):
+    before: list[int]  # by host
+    after: list[int]
+    gain: Gain
+    still_waiting: list[Waiting]
+
+
+def count_cards(
+    today: ClusterDemand,
+    gone: Collection[OwnerKey],
+    layouts: Sequence[tuple[Layout, ...]],
+    moves: Sequence[Move],
+    fitted: FittedPlan,
+    undrainable: Collection[str],
+) -> Count:
+    """Counts each node's cards in use. `gone` are the workloads that the plan stops or lets sleep."""
+    hosts, changed = today.inventory.hosts, fitted.packing.repartitioned.keys()
+    stuck = {n for n in changed if hosts[n].wait >= LONG_BATCH_WORK or hosts[n].model_name in undrainable}
+    releases = list(_releases(today, gone, moves, {hosts[n].node.name for n in stuck}))
+
+    def state(nodes: Collection[int], *who: _Who) -> "_State":
+        cards = [
+            host.physical._replace(layouts=layouts[n]) if n in nodes else host.physical
+            for n, host in enumerate(hosts)
+        ]
+        return _State(hosts, cards, (release for release in releases if release.who in who))
+
+    before, after = state(()).in_use(), state(changed, "engine", "git", "owner")
+    by_engine = sum(state(changed - stuck, "engine").in_use())
+    with_git = sum(state(changed - stuck, "engine", "git").in_use())
+    by_all = sum(after.in_use())
+    placed = Counter(pod for pod, host in fitted.assigned if host is not None)
+    left = [
+        each.wait
+        for each in fitted.waiting
+        if each.wait.reason in _LACK_A_DEVICE and not after.admit(each, placed)
+    ]
+    gain = Gain(
+        installed=sum(len(host.cards) for host in hosts),
+        by_engine=sum(before) - by_engine,
+        by_git=by_engine - with_git,
+        by_owners=with_git - by_all,
+        for_waiting=sum(after.in_use()) - by_all,
+        idle_kept=_held_by(
+            today, lambda pod_set: pod_set.lead.should_stop and pod_set.lead.key[:3] not in gone
+        ),
+        opted_out=_held_by(today, lambda pod_set: pod_set.lead.has(FindingCode.IGNORED)),
+    )
+    return Count(before, after.in_use(), gain, left)
+
+
+class _State:
+    """The nodes' cards, and the whole ones that pods hold, once some steps of a plan are taken."""
+
+    def __init__(
+        self, hosts: Sequence[GpuNode], cards: Sequence[NodeCards], releases: Iterable[_Release]
+    ) -> None:
+        self._cards, self._whole = cards, [host.held[WHOLE] for host in hosts]
+        self._full: set[frozenset[int]] = set()  # sets of hosts that are known to have no card left
+        for release in releases:
+            self._whole[release.host] -= release.cards
+        homeless: Counter[str] = Counter()  # pods whose node has no whole card left for them, by model
+        own = [n for n, host in enumerate(hosts) if not host.shared]
+        for n in own:
+            homeless[hosts[n].model_name] += max(self._whole[n] - cards[n].layouts.count(WHOLE_CARD), 0)
+        for n in own if +homeless else ():
+            arriving = min(self._free(n), homeless[hosts[n].model_name])
+            homeless[hosts[n].model_name] -= arriving
+            self._whole[n] += arriving
+
+    def in_use(self) -> list[int]:
+        return [self._in_use(n) for n in range(len(self._cards))]
+
+    def admit(self, waiting: WaitingPods, placed: Counter[PodDemand]) -> bool:
+        """Gives the pods whole cards as far as they are free, and tells whether all of them get a device."""
+        pod, pods = waiting.pod, waiting.wait.pods
+        if waiting.wait.profile:  # a slice takes no further card, and the packing says whether there is one
+            placed[pod] -= pods
+            return waiting.is_planned or placed[pod] >= 0
+        for n in sorted(pod.hosts) if pod.hosts not in self._full else ():
+            fitting = min(self._free(n) // pod.size, pods)
+            self._whole[n] += fitting * pod.size
+            if not (pods := pods - fitting):
+                return True
+        if pod.size == 1:
+            self._full.add(pod.hosts)
+        return False
+
+    def _in_use(self, n: int) -> int:
+        return cards_in_use(self._cards[n], {WHOLE: max(self._whole[n], 0)})
+
+    def _free(self, n: int) -> int:
+        return len(self._cards[n].layouts) - self._in_use(n)
+
+
+def _releases(
+    today: ClusterDemand, gone: Collection[OwnerKey], moves: Sequence[Move], stuck: Collection[str]
+) -> Iterator[_Release]:
+    moved = {move.key[:4]: move for move in moves}
+    for owner, pod_set in enumerate(today.inventory.pod_sets):
+        lead = pod_set.lead
+        who: _Who
+        cards = dict(today.present[owner].needs).get(WHOLE, 0)
+        if lead.key[:3] in gone:
+            who = "engine" if lead.should_stop else lead.changed_by or "engine"
+        elif move := moved.get(lead.key[:4]):
+            cards -= dict(today.advised[owner].needs).get(WHOLE, 0)
+            who = "owner" if move.nodes and all(name in stuck for name in move.nodes) else _who_moves(lead)
+        else:
+            continue
+        yield from (_Release(who, host, cards) for host in pod_set.hosts_now)
+
+
+def _who_moves(entry: Recommendation) -> _Who:
+    """Says who must act for the entry to get its new GPU. `apply` leaves doubtful advice to the owner."""
+    restarts_work = entry.lifecycle != "service" and entry.kind != "CronJob"
+    doubtful = entry.confidence == "low" or entry.has(FindingCode.CHANGE_RESTRICTED)
+    return "owner" if restarts_work or doubtful else entry.changed_by or "engine"
+
+
+def _held_by(today: ClusterDemand, chosen: Callable[[PodSet], bool]) -> int:
+    return sum(
+        dict(shape.needs).get(WHOLE, 0) * len(pod_set.hosts_now)
+        for pod_set, shape in zip(today.inventory.pod_sets, today.present, strict=True)
+        if chosen(pod_set)
+    )
