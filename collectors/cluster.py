@@ -11,7 +11,7 @@ from typing import Protocol
 
 from collectors.attribution.assembly import assemble
 from collectors.attribution.cluster_view import ClusterView
-from collectors.attribution.gaps import blind_spots, has_evidence
+from collectors.attribution.gaps import blind_spots, has_evidence, shows_waiting
 from collectors.attribution.records import history_of
 from collectors.failures import NamespaceError, confined_to
 from collectors.kube.client import ApiError
@@ -242,7 +242,12 @@ class ClusterReader:
                 history, tracks=tuple(each for each in history.tracks if not each.is_of_waiting)
             )
             findings = list(blind_spots(snapshot, history, view))
-        if not history.tracks and self.prometheus and (named or snapshot.workloads):
+        if (
+            not history.tracks
+            and self.prometheus
+            and (named or snapshot.workloads)
+            and not shows_waiting(snapshot)
+        ):
             findings.append(
                 Finding(code=FindingCode.PARTIAL_DATA, message=str(self._no_metrics([namespace])))
             )

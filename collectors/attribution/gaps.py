@@ -52,9 +52,15 @@ def blind_spots(snapshot: Snapshot, history: History, view: ClusterView) -> Iter
         )
 
 
+def shows_waiting(snapshot: Snapshot) -> bool:
+    """Says whether metrics or a queue show work that waits, which explains a namespace with no usage."""
+    queued = any(wait.held_by != "scheduler" for wait in snapshot.waiting)
+    return queued or bool(snapshot.pending and snapshot.pending.length)
+
+
 def has_evidence(snapshot: Snapshot) -> bool:
     """Says whether anything at all was measured. A pod's mere presence is no measurement."""
-    return any(
+    return shows_waiting(snapshot) or any(
         workload.reading
         or any(pod.devices or pod.usage.series.keys() - {Metric.RUNNING_SECONDS} for pod in workload.pods)
         for workload in snapshot.workloads

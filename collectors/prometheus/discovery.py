@@ -98,12 +98,16 @@ class SeriesIndex:
     def _list(self, metric_names: list[str]) -> None:
         selectors = []
         for name in in_both_cases(metric_names):
-            # A pod has a series for each of five phases; only one matters.
-            phase = [matcher("phase", "=", "Running")] if name in names.PHASE else []
+            # A pod has a series for each of five phases; only two matter.
+            phases = (
+                [[matcher("phase", "=", phase)] for phase in ("Running", "Pending")]
+                if name in names.PHASE
+                else [[]]
+            )
             for label in NAMESPACE_LABELS:
                 if label != "pod_namespace" or name.lower().startswith("dcgm_"):
                     scope = matcher(label, "=", self._namespace)
-                    selectors.append(self._prometheus.selector(name, scope, *phase))
+                    selectors += (self._prometheus.selector(name, scope, *phase) for phase in phases)
         list_series(self._prometheus, selectors, self._window, self._namespace, self._add)
         self._settle(metric_names)
 

@@ -102,7 +102,7 @@ _METRICS = {name.lower(): name for name in sorted(_KNOWN_METRICS)}
 _KEYS = {key.lower(): key for key in ("modelName", "GPU_I_ID", "GPU_I_PROFILE")}
 _WORD_LABELS = ("phase", "reason", "restart_policy", "owner_kind", "created_by_kind")
 _WORDS = (
-    *("Running", "Always", "Completed", "OOMKilled", "Error", "ContainerCannotRun", "StartError"),
+    *("Running", "Pending", "Always", "Completed", "OOMKilled", "Error", "ContainerCannotRun", "StartError"),
     *("CrashLoopBackOff", "RunContainerError", "ImagePullBackOff", "ErrImagePull", "ContainerCreating"),
     *("CreateContainerError", "CreateContainerConfigError", "PodInitializing"),
     *("ReplicaSet", "Node", "ConfigMap"),

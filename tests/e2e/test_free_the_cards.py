@@ -201,10 +201,11 @@ def test_the_commands_of_the_guide_free_8_of_33_cards_and_undo_puts_them_back(st
     assert story.cards_in_use() == 28
     assert repartition_and_move(story) == {*CHANGED}
     assert story.cards_in_use() == 27
+    require_the_same_count(story, freed=6)
     move_what_is_in_git(story, REPORT)
     assert story.cards_in_use() == 25
     shown = story.run("recommend apply --plan plan.json --yes").stderr
-    assert "Cards freed: 9 of" in shown and "Still to move: 3 of" in shown  # these have no JSON field
+    assert "Cards freed: 8 of" in shown and "Still to move: 3 of" in shown  # these have no JSON field
     assert story.work() == work
     require_closed_quotas(story)
 
@@ -237,7 +238,8 @@ def look_and_plan(story):
     story.run(REPORT)
     story.run("recommend -A -o summary")
     story.run(PLAN)
-    assert story.run(f"{PLAN} -o json > plan.json").json["gpus_before"] == 33
+    plan = story.run(f"{PLAN} -o json > plan.json").json
+    assert [plan["gpus_before"], *(plan["gain"][f"by_{who}"] for who in ("engine", "git"))] == [33, 6, 2]
     rehearsed = story.run("recommend apply --plan plan.json --patch-quotas")
     assert rehearsed.states["a100-3"] == "notebook"
     assert "recommend reclaim" in rehearsed.stderr
@@ -280,6 +282,13 @@ def move_the_next_runs(story):
     story.let_sweep_end()
     story.run_next_of_sweep((story.folder / "sweep.yaml").read_text())
     assert "cannot run today" not in said.stdout + said.stderr
+
+
+def require_the_same_count(story, freed):
+    """The ledger has the stops, the moves, the sleeping server and the cards that were partitioned."""
+    story.run("recommend -A --store history -o json > report.json")
+    status = story.run("recommend status --store history -o json").json
+    assert (status["cards_in_use"], status["ledger"]["cards_freed"]) == (33 - freed, freed)
 
 
 def require_closed_quotas(story):

@@ -17,7 +17,10 @@ NOW = datetime(2026, 12, 1, tzinfo=UTC)
 
 @functools.cache
 def demo(*namespaces):
-    return pipeline.run(Settings(demo=True, term="short", namespaces=namespaces), NOW)
+    report = pipeline.run(Settings(demo=True, term="short", namespaces=namespaces), NOW)
+    # Real shards know the names of each other's pods, and these parts do not.
+    waiting = tuple(wait.model_copy(update={"in_the_way": ()}) for wait in report.waiting)
+    return report.model_copy(update={"waiting": waiting})
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +100,8 @@ def test_a_tenant_sees_exactly_what_a_run_on_their_namespace_gives_less_the_node
     general = Finding(code="unattributed-gpu", message="Busy: gpu-7, next to a pod of team-secret.")
     whole = demo(*names).model_copy(update={"findings": (*demo(*names).findings, general)})
     for name in names:
-        assert restrict(whole, {name}) == demo(name).model_copy(update={"nodes": None, "gpu_quotas": None})
+        own = {"nodes": None, "gpu_quotas": None, "capacity": None, "ledger": demo(name).ledger[1:]}
+        assert restrict(whole, {name}) == demo(name).model_copy(update=own)
 
 
 def test_someone_with_no_namespace_sees_nothing(names):
