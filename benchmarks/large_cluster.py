@@ -22,7 +22,7 @@ from models.report import NamespaceSummary
 from models.reporting.summing import with_totals
 from models.size_changes import Baseline
 from recommender.store.documents import DocumentStore
-from recommender.store.ledger import save_accounts
+from recommender.store.ledger import save_ledger
 from tests.models.planning import fleets
 from tests.servers.command import SCRIPT, Command
 
@@ -64,7 +64,7 @@ def write_cluster(folder, nodes, entries):
     report = with_totals(report.model_copy(update=parts), fleets.CATALOG)
     (folder / "report.json").write_text(report.model_dump_json(indent=2))
     DocumentStore(folder / "store").save(report, end)
-    save_accounts(folder / "store", accounts)
+    save_ledger(folder / "store", report)
     print(f"{nodes} nodes, {len(report.recommendations)} entries, of which {len(waits)} wait")
 
 

@@ -44,6 +44,11 @@ class LedgerEntry(Value):
     pods_digest: str = ""
     """Of the pods that held its GPUs then. The same pods have held the same GPUs ever since."""
 
+    @property
+    def key(self) -> tuple[str, str, str, str | None, str]:
+        """Is the same for entries that did the same thing to the same container or node."""
+        return self.action, self.kind, self.name, self.role, self.container
+
 
 class Account(Value):
     """The entries of one namespace or, with no namespace, those of the nodes."""

@@ -23,7 +23,7 @@ WAITING_LABEL = "gpu-rightsizer/waiting"
 
 
 DRAIN_HOURS = 12
-"""How long `apply --plan` keeps a node cordoned for its batch work, by default: half of a plan's --max-age."""
+"""How long a node stays cordoned for its batch work by default, which is half of a plan's --max-age."""
 
 
 class Card(Value):

@@ -1,4 +1,4 @@
-"""Keeps the ledger through one run: what the store had, with each namespace and the nodes brought up to date."""
+"""Carries the ledger through one run: from the store, to each namespace, and then to the nodes."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -37,7 +37,7 @@ class RunLedger:
         self._accounts[snapshot.namespace] = account
 
     def accounts(self) -> tuple[Account, ...]:
-        """Returns that of the nodes, then those with entries. Under -A, a namespace that is gone keeps its own."""
+        """Returns those with entries, the nodes' first. Under -A, deleted namespaces count too."""
         nodes, settings = self._collection.nodes, self._settings
         for name in self._stored.keys() - self._accounts.keys() if settings.all_namespaces else ():
             if name and is_in_shard(name, settings):
@@ -47,8 +47,9 @@ class RunLedger:
         if nodes is not None and all(node.occupants is not None for node in nodes):
             of_nodes = self._keeper.of_nodes(of_nodes, nodes)
         own = (self._accounts[name] for name in sorted(filter(None, self._accounts)))
-        return of_nodes, *(account for account in own if account.entries)
+        return tuple(account for account in (of_nodes, *own) if account.entries)
 
     def _account(self, namespace: str | None) -> Account:
         start = datetime.fromtimestamp(self._collection.window.start, UTC)
-        return self._stored.get(namespace) or Account(namespace=namespace, since=start, until=start)
+        since = min(start, self._stored[None].since) if None in self._stored else start
+        return self._stored.get(namespace) or Account(namespace=namespace, since=since, until=start)

@@ -28,7 +28,7 @@ from models.usage.buckets import HOUR_SECONDS, Window
 from models.usage.workloads import Snapshot, Workload
 from recommender.bookkeeping import RunLedger
 from recommender.settings import Settings
-from recommender.store.ledger import save_accounts
+from recommender.store.ledger import save_ledger
 from recommender.store.persistence import save_report, settings_digest, shard_end, window_length
 from recommender.store.regressions import Remembered, recall, remember
 
@@ -43,7 +43,7 @@ def run(settings: Settings, now: datetime) -> Report:
         save_report(report, settings, now)
         if report.source == "cluster" and report.policy == "default":
             remember(settings.store, report, now)
-            save_accounts(settings.store, report.ledger)
+            save_ledger(settings.store, report)
     return report
 
 

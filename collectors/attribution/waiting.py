@@ -1,4 +1,4 @@
-"""Finds who in a namespace waits for a GPU: unscheduled pods, Kueue's Workloads, and pods that a quota forbids."""
+"""Finds who waits for a GPU: unscheduled pods, Kueue's Workloads, and pods that a quota forbids."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -108,11 +108,11 @@ class _Finder:
                     since or time_at(document, "status", "startTime") or _created(document),
                     held_by="ResourceQuota",
                     beyond_quota=charge > limit.hard,
-                    message=f"ResourceQuota {limit.quota} allows {hard} of {limit.key}, of which {used} is used.",
+                    message=f"ResourceQuota {limit.quota} has {used} of {hard} {limit.key} in use.",
                 )
 
     def _missing_pods(self) -> Iterator[tuple[Ref, ContainerRef, int]]:
-        """Yields each object that makes GPU pods itself, with a template and how many of its pods it lacks."""
+        """Yields each object that makes GPU pods itself, with a template and how many it lacks."""
         pods, parents = Counter[Ref](), set[Ref]()
         for ref, document in self._objects.items():
             for parent in self._owners.chain(ref)[1:2]:

@@ -96,7 +96,7 @@ class SeriesIndex:
         self._list([name for name in chain(*names.ALL) if name not in self._unlisted])
 
     def _list(self, metric_names: list[str]) -> None:
-        selectors = []
+        selectors: list[str] = []
         for name in in_both_cases(metric_names):
             # A pod has a series for each of five phases; only two matter.
             phases = (

@@ -1,4 +1,4 @@
-"""For each model of card: how many are installed and in use, and how many are needed now and after the advice."""
+"""How many cards of each model are installed, in use, needed now, and needed after the advice."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from models.report import Capacity, Recommendation, Report
 
 
 def capacity_of(report: Report, catalog: Catalog) -> tuple[Capacity, ...] | None:
-    """Counts the cards of each model. What waits goes to whichever model that could serve it has most room."""
+    """Counts the cards of each model. Of those that could serve a wait, the roomiest gets it."""
     if report.nodes is None:
         return None
     by_model: dict[str, list[NodeCards]] = defaultdict(list)

@@ -183,7 +183,10 @@ def _beside_free_devices(wait: Waiting, rooms: Sequence[_Room]) -> _Cause:
     node, amounts = room.node, (room.lacks_cores, room.lacks_bytes)
     spelt = f"{room.lacks_cores:g} cores", f"{describe_bytes(room.lacks_bytes)} of memory"
     lacks = " and ".join(text for text, amount in zip(spelt, amounts, strict=True) if amount)
-    message = f"{counted(len(rooms), 'node')} with its GPUs free cannot take it. The nearest, {node.name}, lacks {lacks}."
+    message = (
+        f"{counted(len(rooms), 'node')} with its GPUs free cannot take it. The nearest, "
+        f"{node.name}, lacks {lacks}."
+    )
     if wait.cpu_cores > (node.cpu_cores or wait.cpu_cores) or wait.memory_bytes > (
         node.memory_bytes or wait.memory_bytes
     ):

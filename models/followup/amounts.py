@@ -4,7 +4,7 @@ import math
 
 from models.devices.catalog import GpuModel, cards_held
 from models.quantities import describe_bytes, format_cores
-from models.sizes import RESOURCES, Resource, Size
+from models.sizes import RESOURCES, Gpu, Resource, Size
 
 
 def identity(size: Size, resource: Resource) -> object:
@@ -14,6 +14,10 @@ def identity(size: Size, resource: Resource) -> object:
     if resource == "cpu":
         return tuple(cores and round(cores, 3) for cores in (size.reserved_cores, size.cpu_limit_cores))
     return size.reserved_bytes, size.memory_limit_bytes
+
+
+def same_gpu(one: Gpu | None, other: Gpu | None) -> bool:
+    return one == other or identity(Size(gpu=one), "gpu") == identity(Size(gpu=other), "gpu")
 
 
 def differing(one: Size, other: Size) -> list[Resource]:

@@ -166,14 +166,16 @@ def status_of(report: Report, namespaces: Collection[str] = (), by: str | None =
     occupied = _occupied_since(report) if entries else {}
     covered = sorted(namespaces or (summary.namespace for summary in report.namespaces))
     ledger = ledger_of([each for each in report.ledger if not namespaces or each.namespace in namespaces], by)
-    if report.ledger and ledger.since is None:
-        ledger = ledger.model_copy(update={"since": min(each.since for each in report.ledger)})
+    keeps_ledger = "ledger" in report.model_fields_set and report.source != "files"
+    if keeps_ledger and report.window and ledger.since is None:
+        since = min((each.since for each in report.ledger), default=report.window.start)
+        ledger = ledger.model_copy(update={"since": since})
     return Status(
         scope=None if report.all_namespaces and not namespaces else tuple(covered),
         cards_in_use=None if namespaces else report.cards_in_use,
         ledger=ledger,
         shows_changes=all("changes" in entry.model_fields_set for entry in report.recommendations)
-        or bool(report.ledger or entries),
+        or bool(keeps_ledger or entries),
         generated_at=report.generated_at,
         source=report.source,
         window=report.window,

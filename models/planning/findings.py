@@ -105,7 +105,8 @@ def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
         yield Finding(code=FindingCode.NODE_BUSY, message=message)
     for host in (host for host in changed if host.wait == LONG_BATCH_WORK):
         message = (
-            f"Batch work on {host.node.name} is likely to run for another {duration(host.batch_hours * 3600)}: "
+            f"Batch work on {host.node.name} is likely to run for another "
+            f"{duration(host.batch_hours * 3600)}: "
             f"{some(host.batch_work)}. No better node was found, and its cards are not promised."
         )
         yield Finding(code=FindingCode.NODE_BUSY, message=message)
@@ -145,7 +146,10 @@ def on_waiting(still_waiting: Sequence[Waiting]) -> Iterator[Finding]:
     for wait in still_waiting:
         by_namespace[wait.namespace].append(f"{wait.kind} {wait.name} ({wait.reason})")
     for namespace, names in by_namespace.items():
-        message = f"The plan finds no room for what waits in {namespace}: {some(names)}. The report has each one's remedy."
+        message = (
+            f"The plan finds no room for what waits in {namespace}: {some(names)}. The report has "
+            "each one's remedy."
+        )
         yield Finding(code=FindingCode.STILL_WAITING, message=message, namespace=namespace)
 
 

@@ -262,7 +262,7 @@ def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kin
 
 
 def _hours_left(runs: Sequence[Run], node: str, now: float) -> float:
-    """Guesses how long the runs on a node go on: to the usual length of earlier ones, or else as long again."""
+    """Guesses how long a node's runs go on: to the usual length of earlier ones, or as long again."""
     live = [run.end.timestamp() > now - BUCKET_SECONDS for run in runs]
     lengths = [(run.end - run.start).total_seconds() / HOUR_SECONDS for run in runs]
     usual = statistics.median([hours for hours, on in zip(lengths, live, strict=True) if not on] or [0])

@@ -23,7 +23,7 @@ class WaitingPods(NamedTuple):
 
 
 def waiting_pods(demand: ClusterDemand, waits: Sequence[Waiting]) -> Iterator[WaitingPods]:
-    """Yields each wait that a card could end, with the nodes on which no pod would have to make way for it."""
+    """Yields each wait that a card could end, with the nodes where no pod would have to make way."""
     hosts, staying = demand.inventory.hosts, demand.whole_cards_staying()
     services = {
         pod_set.lead.key[:3]: demand.moves(owner)
@@ -53,7 +53,7 @@ def waiting_pods(demand: ClusterDemand, waits: Sequence[Waiting]) -> Iterator[Wa
 
 
 def as_demand(waiting: Sequence[WaitingPods]) -> list[PodDemand]:
-    """Lists the pods to make room for, the longest wait first. More than could ever run would only be slow."""
+    """Lists the pods to make room for, the longest wait first, and no more than could ever run."""
     pods, taken = [], Counter[object]()
     for wait, pod, is_planned in waiting:
         room = (

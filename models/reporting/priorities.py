@@ -50,7 +50,7 @@ def has_ended(entry: Recommendation, report: Report) -> bool:
 
 
 def is_demand(entry: Recommendation, report: Report) -> bool:
-    """Tells whether it will want a GPU again. What was stopped or deleted while idle, or for good, will not."""
+    """Tells whether it will want a GPU again. A deleted service will not, nor what was given up idle."""
     deleted = entry.placement.replicas == 0 and entry.target is None and entry.lifecycle != "batch"
     return not (entry.was_given_up or (deleted and last_ran(entry, report)))
 

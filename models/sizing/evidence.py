@@ -48,7 +48,10 @@ def least_measured_seconds(context: SizingContext) -> float:
 def note_waiting(context: SizingContext) -> None:
     """Says for what it waits, and why. That keeps every size of a workload that has yet to run."""
     if wait := context.workload.waiting:
-        seen = f"It has waited for {wait.count} x {wait.resource} since {moment(wait.since)} UTC ({wait.reason})."
+        seen = (
+            f"It has waited for {wait.count} x {wait.resource} since {moment(wait.since)} UTC "
+            f"({wait.reason})."
+        )
         kept = RESOURCES if _has_only_waited(context) else ()
         context.add_finding(FindingCode.WAITING, f"{seen} {wait.message} {wait.remedy}", *kept)
 

@@ -1,4 +1,4 @@
-"""The count of cards, who waits for one and what to buy, as blocks that every format and the dashboard share."""
+"""The count of cards, who waits for one and what to buy, as blocks that every format shares."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -22,7 +22,10 @@ def count_line(plan: Plan) -> str:
     if (gain := plan.gain) is None:
         freed = plan.gpus_before - plan.gpus_after
         now = "" if plan.gpus_held is None else f"Cards in use: {plan.gpus_held:,}. "
-        return f"{now}Cards in use at the peak: {plan.gpus_before:,}, and {plan.gpus_after:,} after a plan ({_freed(freed)})."
+        return (
+            f"{now}Cards in use at the peak: {plan.gpus_before:,}, and {plan.gpus_after:,} after a "
+            f"plan ({_freed(freed)})."
+        )
     promise = (
         f"This program {'can free' if gain.by_engine >= 0 else 'would take another'} {abs(gain.by_engine):,}."
     )
@@ -37,7 +40,7 @@ def beyond_the_promise(plan: Plan) -> list[str]:
         return []
     figures = {
         "With a commit in Git": gain.by_git,
-        "With their owners' help": gain.by_owners,
+        "With a person's help": gain.by_owners,
     }
     apart = {
         "Going to what waits": gain.for_waiting,
@@ -117,7 +120,10 @@ def whether_to_buy(report: Report) -> str:
     ]:
         return f"To run all that waits{whose} at once, even after the advice, buy {listed(lacking)}."
     if tight := [each.model for each in models if short(each.needed_now, each)]:
-        return f"Do not buy: {listed(tight)} is short today, but the advice frees enough for all that waits{whose}."
+        return (
+            f"Do not buy: {listed(tight)} is short today, but the advice frees enough for all that "
+            f"waits{whose}."
+        )
     unserved = [
         wait.name for wait in report.waiting if wait.reason == "no-such-device" and not wait.gpu_models
     ]

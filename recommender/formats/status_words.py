@@ -12,7 +12,7 @@ from recommender.formats.blocks import Table
 TITLE = "What was freed, and what came of each change of size"
 NO_CHANGES = "The report shows no change of size in this window."
 CANNOT_SHOW_CHANGES = "This report does not record changes of size. Make a new one."
-NO_LEDGER = "This report has no ledger, which is kept only for a cluster."
+NO_LEDGER = "This report has no ledger. Make a new one of the cluster, with --store."
 SYNTHETIC = "Synthetic data: this is the built-in demo cluster, and nothing here was measured."
 METHOD = (
     "Savings are against each workload's first size in the window, net of what grew, of added replicas, "
@@ -77,7 +77,10 @@ def ledger_line(status: Status) -> str:
         return NO_LEDGER
     in_use = "" if status.cards_in_use is None else f" Cards in use: {status.cards_in_use:,}."
     saved = _hours_and_money(ledger.gpu_hours, ledger.cost, status)
-    return f"Cards freed: {ledger.cards_freed:,}.{in_use} Saved so far: {saved}, since {moment(ledger.since)} UTC."
+    return (
+        f"Cards freed: {ledger.cards_freed:,}.{in_use} Saved so far: {saved}, since "
+        f"{moment(ledger.since)} UTC."
+    )
 
 
 def ledger_table(status: Status) -> Table:

@@ -1,7 +1,6 @@
 """The ledger's files: one for each namespace that has entries, and one for the nodes. They never expire."""
 
 import logging
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -34,9 +33,14 @@ def with_stored_ledger(report: Report, store: Path) -> Report:
     return report.model_copy(update={"ledger": tuple(accounts.values())}) if accounts else report
 
 
-def save_accounts(store: Path, accounts: Iterable[Account]) -> None:
-    """Stores each account, unless another run has meanwhile stored a later one."""
-    folder = Folder(store)
+def save_ledger(store: Path, report: Report) -> None:
+    """Stores the report's accounts, unless another run has meanwhile stored later ones.
+
+    The first run also writes an empty account of the nodes, which dates the ledger.
+    """
+    folder, accounts = Folder(store), list(report.ledger)
+    if report.window and not _path(store, None).exists():
+        accounts.insert(0, Account(namespace=None, since=report.window.start, until=report.window.start))
     try:
         with folder.locked(store / layout.LEDGER_FOLDER):
             for account in accounts:

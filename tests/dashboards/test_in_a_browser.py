@@ -129,13 +129,14 @@ def test_an_operator_walks_from_the_overview_to_a_patch_copies_it_and_goes_back(
 
     for title, text in (
         ("Idle GPUs", "What to do"),
-        ("MIG plan", "At the peak, after the plan"),
+        ("Capacity", "Waiting for a GPU"),
+        ("MIG plan", "After the whole plan"),
         ("Health", "Fix:"),
     ):
         go_to(tab, title)
         expect(tab.get_by_text(text).first).to_be_visible()
     tab.go_back()
-    expect(tab.get_by_text("At the peak, after the plan")).to_be_visible()
+    expect(tab.get_by_text("After the whole plan")).to_be_visible()
     assert query_of(tab) == {"model": "cost"}
     assert [url for url in tab.fetched if not url.startswith(demo.url)] == []
     assert tab.fetched.count(f"{demo.url}/") == 1

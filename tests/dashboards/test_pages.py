@@ -12,7 +12,7 @@ from collectors.documents import read_document
 from dashboards.page_context import workload_url
 from models.devices.catalog import load_catalog
 from models.findings import Finding
-from models.followup.status import status_of
+from models.followup.status import Status, status_of
 from models.kube.placement import Placement
 from models.plan import Plan
 from models.planning.fitting import Spare
@@ -65,7 +65,7 @@ def test_the_overview_has_the_trend_and_what_was_really_saved(demo, demo_report)
     page = demo.visit()
     assert "vega_lite_chart" in page.kinds
     assert "in 6 reports" in page.charts[0]["title"]["subtitle"]
-    assert " ".join(status_words.headline(status_of(demo_report))) in page.text
+    assert status_words.ledger_line(status_of(demo_report)) in page.text
     assert "At risk: ml0/ocr (Regressed)," in page.text
 
 
@@ -73,7 +73,7 @@ def test_the_changes_page_gives_the_verdicts_the_saving_and_what_to_restore(demo
     page, status = demo.visit("changes"), status_of(demo_report)
     assert names(page) == ["ocr", "label-ui", "keyword-spotter"]
     assert re.findall('class="pill [a-z]*">([^<]*)', page.html) == ["regressed", "too-early", "ok"]
-    assert "Saved so far 432 GPU-hours" in page.text
+    assert "Saved so far 411 GPU-hours" in page.text and "they saved 432 GPU-hours" in page.text
     assert page.to_copy == [status.changes[0].restore_command]
 
 
@@ -173,6 +173,32 @@ def test_a_coming_stop_is_on_the_overview_the_idle_page_and_its_own(demo, demo_r
         assert f"Warned: stops {when}" in demo.visit(address).text
 
 
+def test_the_changes_page_has_every_figure_that_status_gives_for_the_same_store(demo, demo_store, recommend):
+    status, text = (
+        Status(**recommend("status", "--store", demo_store, "-o", "json").json),
+        demo.visit("changes").text,
+    )
+    ledger = status.ledger
+    assert (
+        f"Cards freed {ledger.cards_freed} now Whole physical cards; {status.cards_in_use} are in use" in text
+    )
+    lines = [
+        status_words.scope(status)[-1],
+        *status_words.in_the_window(status),
+        *map(status_words.why, status.changes),
+    ]
+    lines += map(" ".join, status_words.ledger_table(status).rows)
+    assert ledger.groups and [line for line in lines if line not in text] == []
+
+
+def test_the_capacity_page_draws_held_used_and_waiting_and_gives_each_reason(demo, demo_report):
+    page = demo.visit("capacity")
+    assert re.findall('class="pill warn">([^<]*)', page.html) == ["cpu-or-memory", "fragmented", "quota"]
+    latest = {row["what"]: row["gpus"] for row in page.charts[0]["layer"][0]["data"]["values"]}
+    assert latest["Waiting"] == sum(wait.count for wait in demo_report.waiting) == 7
+    assert 0 < latest["Used"] < latest["Held"] <= demo_report.cards_in_use
+
+
 def test_the_overview_counts_cards_as_the_terminal_does(demo, demo_report):
     held, freed = re.search(
         r"Cards in use: (\d+) of \d+\. This program can free (\d+)", render(demo_report, "summary")
@@ -233,8 +259,8 @@ def test_the_plan_draws_every_card_before_and_after(demo, demo_store):
     assert len(re.findall('<div class="card[ "]', page.html)) == 2 * sum(
         len(node.gpus) for node in plan.nodes
     )
-    assert f"Freed {plan.gpus_before - plan.gpus_after} whole cards" in page.text
-    assert f"At the peak, with today's sizes {plan.gpus_before} cards" in page.text
+    assert f"Freed {plan.gain.by_engine} whole cards" in page.text
+    assert f"In use now {plan.gpus_before} cards" in page.text
     assert 0 < page.html.count(' spare" style') < page.html.count('<span class="g')
 
 

@@ -157,7 +157,7 @@ def test_plan_counts_the_node_and_leaves_it_alone(report, module_recommend):
     plan = module_recommend("plan", "--report", "report.json", "-o", "json").json
     (planned,) = plan["nodes"]
     assert (planned["name"], planned["changed"], len(planned["gpus"])) == ("dra-0", False, 7)
-    assert (plan["gpus_before"], plan["gpus_after"], plan["moves"]) == (5, 5, [])
+    assert (plan["gpus_before"], plan["gpus_after"], plan["moves"]) == (6, 6, [])  # one is cut and empty
     assert codes(plan) == {"node-left-alone", "cut-but-free"} and "DRA" in message(plan, "node-left-alone")
 
 

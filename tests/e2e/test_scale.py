@@ -124,7 +124,7 @@ def test_a_run_loads_no_library_that_it_does_not_use(prometheus, recommend):
     program = (
         "import sys; from recommender.cli.main import main; main(); print(*sys.modules, file=sys.stderr)"
     )
-    arguments = map(str, varied(prometheus, hours=10).arguments())
+    arguments = map(str, (*varied(prometheus, hours=10).arguments(), "-o", "json"))
     env = {name: str(value) for name, value in recommend.env.items()}
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments],

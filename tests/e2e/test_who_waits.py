@@ -227,7 +227,7 @@ def test_waiting_hours_come_from_kube_state_metrics_and_from_kueue_and_outlive_p
 
 
 def test_capacity_counts_what_waits_and_the_empty_slices(campus):
-    # Seven pods hold a card and four cards are cut. Nine are waited for where a node could serve, and two idle.
+    # Seven pods hold a card and four cards are cut. Nine are waited for, and two are idle.
     (a100,) = campus.report()["capacity"]
     expected = {"installed": 15, "in_use": 11, "needed_now": 20, "needed_after_advice": 14, "beyond_quota": 1}
     assert a100 == {"model": "A100-40GB", **expected}

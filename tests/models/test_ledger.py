@@ -21,7 +21,7 @@ from models.usage.workloads import Member, RecordedChange, RecordedStop, Snapsho
 from recommender.formats.status import render_status
 from recommender.pipeline import build_report
 from recommender.settings import Settings
-from recommender.store.ledger import read_accounts, save_accounts
+from recommender.store.ledger import read_accounts, save_ledger
 from tests.models.planning.fleets import node
 from tests.models.sizing.builders import DAY, END, HOUR, workload
 from tests.models.test_changes_of_size import A100_HOUR, LARGE, SLICED, ran
@@ -40,7 +40,7 @@ def report_on(*workloads, store=None, ended=0, length=15 * DAY, nodes=None, sees
     collection = Collection(source="cluster", window=window, snapshots=[snapshot], nodes=nodes)
     report = build_report(collection, Settings(store=store, all_namespaces=True), ago(ended))
     if store:
-        save_accounts(store, report.ledger)
+        save_ledger(store, report)
     return report
 
 

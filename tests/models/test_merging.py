@@ -100,7 +100,7 @@ def test_a_tenant_sees_exactly_what_a_run_on_their_namespace_gives_less_the_node
     general = Finding(code="unattributed-gpu", message="Busy: gpu-7, next to a pod of team-secret.")
     whole = demo(*names).model_copy(update={"findings": (*demo(*names).findings, general)})
     for name in names:
-        own = {"nodes": None, "gpu_quotas": None, "capacity": None, "ledger": demo(name).ledger[1:]}
+        own = {"nodes": None, "gpu_quotas": None, "capacity": None}
         assert restrict(whole, {name}) == demo(name).model_copy(update=own)
 
 

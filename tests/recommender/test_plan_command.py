@@ -42,10 +42,10 @@ def test_the_command_prints_a_plan_and_keeps_it(recommend, saved, tmp_path):
     assert [result.json[key] for key in ("schema_version", "gpus_before", "gpus_after", "order")] == [
         1,
         14,
-        3,
+        2,
         ["a"],
     ]
-    assert result.json["moves"][0]["start_seen"] and "11 freed" in result.stderr
+    assert result.json["moves"][0]["start_seen"] and "2 in use, or 3 at the peak" in result.stderr
     assert DocumentStore(tmp_path / "store").latest(Plan) == Plan.model_validate(result.json)
 
 
@@ -81,7 +81,7 @@ def test_the_picture_shows_each_card_within_100_columns_and_keeps_names_as_text(
     assert (
         "GPU 0       [           3g.20gb           | 1g.5gb  | 1g.5gb  | 1g.5gb  | 1g.5gb  ]  in use" in text
     )
-    assert "GPU 1-7" in text and "5 before, 1 after (4 freed)" in text and "40gb-mig-3g-20gb" in text
+    assert "GPU 1-7" in text and "Cards in use: 5 of 8." in text and "40gb-mig-3g-20gb" in text
     assert max(map(len, text.splitlines())) <= 100 and "\x1b" not in text
 
 
@@ -143,7 +143,7 @@ def test_the_real_scheduler_places_every_resized_pod(
     entries = [each.model_copy(update={"namespace": namespace}) for each in entries]
     before = report([node(name, **each) for name, each in options.items()], *entries)
     plan = make_plan(before, "performance", CATALOG)
-    assert len(plan.moves) == 4 and plan.gpus_after < plan.gpus_before == 16
+    assert len(plan.moves) == 4 and (plan.gpus_before, plan.gpus_after < 16) == (16, strategy == "mixed")
     nodes = [api.create(cut_by_the_file(plan, name, each)) for name, each in options.items()]
     moves = {move.name: move for move in plan.moves}
     entries.sort(key=lambda each: ["kept", *moves].index(each.name))

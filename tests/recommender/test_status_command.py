@@ -41,7 +41,7 @@ def test_every_format_has_the_saving_and_the_remedy_and_keeps_names_as_text(stat
     code, text, _ = status("-o", output)
     assert code == 0
     for phrase in (
-        "22 GPU-hours" if output != "html" else ">22<",
+        "22 GPU-hours",
         "61.17 USD",
         "kubectl -n ml0 patch",
         shown,

@@ -45,7 +45,10 @@ def progress_lines(
         verb = "freed" if proposed is None else "that --yes would free, if each step can be made"
         tense = "would be" if proposed is not None else "is" if in_use == 1 else "are"
         freed = f"Cards {verb}: {held - in_use} of the plan's {planned}. " if planned > 0 else ""
-        yield f"{freed}{counted(in_use, 'card')} {tense} in use; the plan goes from {plan.gpus_before} to {plan.gpus_after}."
+        yield (
+            f"{freed}{counted(in_use, 'card')} {tense} in use; the plan goes from "
+            f"{plan.gpus_before} to {plan.gpus_after}."
+        )
         if "moves" not in plan.model_fields_set and in_use > plan.gpus_after:
             yield "The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`."
     if running := [f"{idle.namespace}/{idle.name}" for idle in plan.idle if _still_runs(view, idle)]:

@@ -365,14 +365,14 @@ def test_the_cards_that_are_really_freed_and_the_moves_that_are_left(site):
     plan = rig.save(plan.model_copy(update={"nodes": (*plan.nodes, kept)}))
     for flags in ((), ("--yes",)):
         text = ok(site.apply(plan, *flags)).stderr
-        assert ": 0 of the plan's 1. 2 " in text
+        assert ": -1 of the plan's 1. 3 " in text
         assert "Still to move: 2 of 2" in text
         assert "/helm: Helm manages it" in text
         assert "/quiet: Name it or opt it in" in text
     both = ("helm", "quiet", "--allow-gitops")
-    assert ": 1 of the plan's 1. 1 would be in use" in ok(site.apply(plan, *both)).stderr
+    assert ": 1 of the plan's 1. 1 card would be in use" in ok(site.apply(plan, *both)).stderr
     text = ok(site.apply(plan, *both, "--yes")).stderr
-    assert "Cards freed: 1 of the plan's 1. 1 is in use" in text
+    assert "Cards freed: 1 of the plan's 1. 1 card is in use" in text
     assert "Still to move" not in text
 
 

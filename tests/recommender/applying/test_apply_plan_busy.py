@@ -125,7 +125,7 @@ def test_finished_jobs_hold_no_cards(site):
     plan = Plan.model_validate_json(site.plan(["a"]).read_text())
     counts = {"moves": tuple(finished), "gpus_before": 9, "gpus_after": 2, "gpus_held": 1}
     text = ok(site.apply(site.rig.save(plan.model_copy(update=counts)))).stderr
-    assert ": 0 of the plan's 7. 1 would be in use" in text
+    assert ": 0 of the plan's 7. 1 card would be in use" in text
 
 
 @pytest.fixture

@@ -193,7 +193,7 @@ def test_a_plan_counts_exactly_the_stops_that_reclaim_makes(rig, options, other,
         rig.custom(other[0], "web", other[1])
         rig.api.play()
     view = read_view(Groups(acting.require_kube(None)), rig.namespace, KINDS, Constraints())
-    protected_from = view.protected_from((web["kind"], "web"), [("Pod", pod["metadata"]["name"])])
+    protected_from, _ = view.protections((web["kind"], "web"), [("Pod", pod["metadata"]["name"])])
     report = rig.report(
         rig.idle(web).model_copy(update={"protected_from": protected_from}), nodes=[read_node(node)]
     )
