@@ -350,7 +350,7 @@ class Capacity(Value):
     needed_after_advice: int | None
     """For what runs and waits now, with idle workloads stopped and the `performance` sizes packed."""
     beyond_quota: int = 0
-    """The part of both needs that is for workloads which their quota would never admit."""
+    """The part of both needs that is for workloads which a quota would hold back however many cards came."""
 
 
 class NamespaceSummary(Value):

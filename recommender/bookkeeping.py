@@ -30,8 +30,8 @@ class RunLedger:
     def add(self, snapshot: Snapshot, entries: Sequence[Recommendation] | None) -> None:
         """Advances a namespace's account. Where its objects or `entries` are unknown, it stays as it was."""
         account = self._account(snapshot.namespace)
-        if entries is not None and snapshot.sees_objects:
-            account = self._keeper.of_namespace(account, snapshot.workloads, entries)
+        if entries is not None and "Pod" in snapshot.listed_kinds:
+            account = self._keeper.of_namespace(account, snapshot.workloads, entries, snapshot.listed_kinds)
         if (labels := snapshot.constraints.namespace_labels) is not None:
             account = account.model_copy(update={"labels": labels})
         self._accounts[snapshot.namespace] = account
@@ -51,5 +51,5 @@ class RunLedger:
 
     def _account(self, namespace: str | None) -> Account:
         start = datetime.fromtimestamp(self._collection.window.start, UTC)
-        since = min(start, self._stored[None].since) if None in self._stored else start
+        since = self._stored[None].since if None in self._stored else self._keeper.end
         return self._stored.get(namespace) or Account(namespace=namespace, since=since, until=start)

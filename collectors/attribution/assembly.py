@@ -79,7 +79,7 @@ def assemble(
         pending=summed((track.usage for track in pending), Metric.WAITING_CARDS)
         if pending or _shows_phases(history)
         else None,
-        sees_objects="Pod" in view.inventory.listed_kinds,
+        listed_kinds=frozenset(split_kind_id(kind)[0] for kind in view.inventory.listed_kinds),
     )
 
 

@@ -11,7 +11,14 @@ from collectors.attribution.claims import claim_as_seen
 from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU
 from models.kube.harm import OOM_REASON
 from models.kube.nodes import Node
-from models.kube.objects import container_status, is_alive, is_finished, last_termination, node_of, time_at
+from models.kube.objects import (
+    container_status,
+    has_ended,
+    is_finished,
+    last_termination,
+    node_of,
+    time_at,
+)
 from models.sizes import Size
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window, bucket_of, merge, summed
 from models.usage.history import PodRecord, Track
@@ -67,7 +74,7 @@ def pod_usage(
         waiting_since=_waiting_since(document, status),
         exit_code=last_termination(status).get("exitCode", record.exit_code),
         failed=record.failed,
-        bound=bool(document and node_of(document) and is_alive(document)),
+        bound=bool(document and node_of(document) and not has_ended(document)),
         start_missed=_start_missed(usage, record, status, metrics_begin),
     )
 

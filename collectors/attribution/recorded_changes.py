@@ -56,7 +56,9 @@ def recorded_stop(document: Json, container: ContainerRef, pods: Sequence[PodUsa
         if ran_again or set_by_another(document, stop.path):
             return None
         replicas = stop.before if stop.path[-1] == "replicas" else container.replicas
-        return RecordedStop(stop.at, min(replicas if isinstance(replicas, int) else 1, stop.pods))
+        return RecordedStop(
+            stop.at, min(replicas if isinstance(replicas, int) else 1, stop.pods), gpu_model=stop.gpu_model
+        )
     for step in journal.steps:
         for edit in step.edits:
             lets_sleep = edit.path[-1:] == ("minReplicas",) and edit.after == dig(document, *edit.path) == 0

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.owners import Owners
 from models.kube.kinds import ContainerRef, Ref, kind_id_of, split_kind_id
-from models.kube.kueue import holds_quota
+from models.kube.kueue import Queues, holds_quota
 from models.kube.objects import condition, is_alive, node_of, owner_reference, time_at
 from models.kube.placement import placement_of
-from models.kube.pod_resources import gpus_of, pod_requests, pod_resources, spell
+from models.kube.pod_resources import gpus_of, pod_requests, pod_resources, scaled_sum, spell
 from models.kube.quotas import hard_limits
 from models.kube.waits import Waiting
 from models.usage.buckets import BUCKET_SECONDS
@@ -23,14 +23,16 @@ _LONGEST_QUOTE = 300
 
 
 def waits_in(namespace: str, view: ClusterView, pending: Iterable[Track]) -> list[Waiting]:
-    """Lists one wait for each top owner and resource, still without the reason that the nodes give."""
+    """Lists one wait for each top owner, resource and holder, still without the reason that nodes give."""
     finder = _Finder(namespace, view, pending)
     queued = list(finder.queued())
+    others = [*finder.unscheduled(), *finder.forbidden()]
     in_a_queue = {(wait.kind, wait.name) for wait in queued}
-    others = (*finder.unscheduled(), *finder.forbidden())
+    gated = {(wait.kind, wait.name) for wait in others if wait.has_pods} & in_a_queue
+    queued = [wait.model_copy(update={"has_pods": (wait.kind, wait.name) in gated}) for wait in queued]
     groups = defaultdict(list)
     for wait in (*queued, *(wait for wait in others if (wait.kind, wait.name) not in in_a_queue)):
-        groups[wait.kind, wait.name, wait.resource].append(wait)
+        groups[wait.kind, wait.name, wait.resource, wait.held_by].append(wait)
     return [_joined(groups[key]) for key in sorted(groups)]
 
 
@@ -56,9 +58,12 @@ class _Finder:
             said = _quoted("The scheduler", scheduled)
             gpus = (gpu for container in self._view.containers(ref) if (gpu := container.size().gpu))
             asked = gpus_of(pod) or {gpu.resource: gpu.count for gpu in gpus}
-            yield from self._waits(self._top(ref), pod, asked, 1, min(filter(None, times)), message=said)
+            yield from self._waits(
+                self._top(ref), pod, asked, 1, min(filter(None, times)), message=said, has_pods=True
+            )
 
     def queued(self) -> Iterator[Waiting]:
+        queues = Queues(self._view.inventory.constraints)
         for workload in self._view.inventory.kueue_workloads:
             ended = condition(workload, "Finished").get("status") == "True"
             if holds_quota(workload) or ended or dig(workload, "spec", "active") is False:
@@ -69,18 +74,21 @@ class _Finder:
                 top = self._top((kind_id_of(self._view.kinds, owner), owner["name"]))
             requeued, queue = condition(workload, "Requeued"), dig(workload, "spec", "queueName")
             since = time_at(requeued, "lastTransitionTime") if requeued.get("status") == "True" else None
-            never = reserved.get("reason") in _QUEUE_MUST_CHANGE
             for pods in dig(workload, "spec", "podSets") or ():
-                template = pods.get("template") or {}
+                template, count = pods.get("template") or {}, pods.get("count", 1)
+                placement = placement_of(template).model_copy(update={"queue": queue})
+                found = queues.admit(placement, {}, scaled_sum([(gpus_of(template), count)]))
+                blocked = any(obstacle.availability == "blocked" for obstacle in found.obstacles)
                 yield from self._waits(
                     top,
                     template,
                     gpus_of(template),
-                    pods.get("count", 1),
+                    count,
                     since or _created(workload),
                     queue,
                     held_by="Kueue",
-                    beyond_quota=never,
+                    beyond_quota=blocked or reserved.get("reason") in _QUEUE_MUST_CHANGE,
+                    flavors=tuple(each for each in found.placements if each is not placement),
                     message=_quoted("Kueue", reserved),
                 )
 
@@ -125,15 +133,12 @@ class _Finder:
             if ref[0] == "Pod" or ref in parents or not kind or kind.runs_as or not kind.is_running(document):
                 continue
             roles = {each.role: each for each in self._view.containers(ref) if gpus_of(each.pod)}
-            wanted = sum(1 if each.replicas is None else each.replicas for each in roles.values())
-            done, completions = (
-                dig(document, "status", "succeeded") or 0,
-                dig(document, "spec", "completions"),
-            )
-            if ref[0] == "Job":  # without `completions`, one success ends it
-                wanted = min(wanted, completions - done) if completions else 0 if done else wanted
-            if wanted > pods[ref]:
-                yield ref, next(iter(roles.values())), wanted - pods[ref]
+            running = pods[ref]  # they are taken to be those of the first roles
+            for template in roles.values():
+                wanted = _pods_wanted(ref, document, template)
+                if wanted > running:
+                    yield ref, template, wanted - running
+                running = max(running - wanted, 0)
 
     def _top(self, ref: Ref) -> Ref:
         return self._owners.chain(ref, self._view.labels(ref))[-1]
@@ -162,6 +167,14 @@ class _Finder:
                 memory_bytes=requests.get("memory", 0),
                 placement=placement.model_copy(update={"queue": queue or placement.queue}),
             ).model_copy(update=details)
+
+
+def _pods_wanted(ref: Ref, document: Json, template: ContainerRef) -> int:
+    wanted = 1 if template.replicas is None else template.replicas
+    if ref[0] != "Job":
+        return wanted
+    done, completions = dig(document, "status", "succeeded") or 0, dig(document, "spec", "completions")
+    return min(wanted, completions - done) if completions else 0 if done else wanted
 
 
 def _created(document: Json) -> datetime:

@@ -83,7 +83,9 @@ def _snapshot(
     constraints, explainer = hardware.constraints(namespace, queued), WaitExplainer(nodes, load_catalog())
     waits = (_wait(table, window) for table in tables("waiting") if table["namespace"] == namespace)
     waiting = tuple(map(explainer.explained, waits))
-    return Snapshot(namespace, window, workloads, nodes, constraints, waiting=waiting, sees_objects=True)
+    return Snapshot(
+        namespace, window, workloads, nodes, constraints, waiting=waiting, listed_kinds=frozenset(kinds)
+    )
 
 
 def _wait(table: Json, window: Window) -> Waiting:

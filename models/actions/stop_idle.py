@@ -247,7 +247,14 @@ class StopIdle:
         view, how, after = workload.view, workload.kind.stop, _marked(workload.document, None, None)
         assert how is not None  # the rule on disruptions refuses a kind that has no stop
         running, value = sum(bool(node_of(pod)) for pod in workload.pods), how.value_at(view.now)
-        stop = StopRecord(at=view.now, path=how.path, before=dig(after, *how.path), after=value, pods=running)
+        stop = StopRecord(
+            at=view.now,
+            path=how.path,
+            before=dig(after, *how.path),
+            after=value,
+            pods=running,
+            gpu_model=next(filter(None, (entry.gpu_model for entry in self.candidate.entries)), None),
+        )
         put(after, how.path, value)
         deadline = view.now + view.options.patience
         work = Work(action="stop-idle", phase="verifying", since=view.now, deadline=deadline, pods=running)

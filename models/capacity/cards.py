@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from models.capacity.layouts import WHOLE_CARD, Layout, layout_of, split_over_cards
 from models.devices.catalog import Catalog, GpuModel
-from models.devices.nvidia import COUNT_LABEL, SHARED_SUFFIX, WHOLE_GPU, product_for
+from models.devices.nvidia import (
+    COUNT_LABEL,
+    GKE_ACCELERATOR_LABEL,
+    GKE_PARTITION_LABEL,
+    PRODUCT_LABEL,
+    SHARED_SUFFIX,
+    STATE_LABEL,
+    WHOLE_GPU,
+    product_for,
+)
 from models.kube.nodes import BoundPod, Node
 from models.plan import WHOLE
 from models.sizes import Gpu
@@ -29,6 +38,11 @@ class NodeCards(NamedTuple):
     @property
     def model_name(self) -> str:
         return self.model.id if self.model else product_for(self.node.product, None) or "unknown"
+
+    @property
+    def why_fixed(self) -> str | None:
+        """Says why it cannot be given another layout, in words that follow the node's name."""
+        return _why_fixed(self.node, self.model) or self.doubt
 
     @property
     def is_time_shared(self) -> bool:
@@ -109,3 +123,22 @@ def _layouts(node: Node, model: GpuModel | None, replicas: int) -> tuple[tuple[L
     count = partitioned or min(-(-offered.total() // 7), MAX_CARDS)
     dealt = (layout_of({name: (n + card) // count for name, n in slices}) for card in range(count))
     return (*filter(None, dealt), *(WHOLE_CARD,) * whole), "has slices that the catalogue cannot lay out"
+
+
+def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
+    labels = node.labels
+    if model is None:
+        return "has a card that is not in the catalogue"
+    if model.unlisted_mig and not model.profiles and node.mig_capable:
+        return "has cards whose MIG slices the catalogue lacks (add them under [[gpus]] in the settings)"
+    if not model.profiles or not node.mig_capable:
+        return "has cards without MIG"
+    if GKE_PARTITION_LABEL in labels or (GKE_ACCELERATOR_LABEL in labels and PRODUCT_LABEL not in labels):
+        return "is on GKE, where a node pool's partition size is fixed when the pool is made"
+    if node.strategy == "none":
+        return "has the MIG strategy `none`"
+    if node.unschedulable:
+        return "is cordoned"
+    if labels.get(STATE_LABEL, "success") != "success":
+        return "has a MIG change that has failed or is not finished"
+    return None

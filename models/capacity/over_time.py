@@ -78,9 +78,7 @@ def over_time(snapshot: Snapshot, entries: Sequence[Recommendation], catalog: Ca
             held[place] += cards
             used[place] += np.nan_to_num(cards * busy)
             measured[place] += cards * ~np.isnan(busy)
-    pods, others = (
-        [wait for wait in snapshot.waiting if (wait.held_by == "scheduler") == side] for side in (True, False)
-    )
+    pods, others = ([wait for wait in snapshot.waiting if wait.has_pods == side] for side in (True, False))
     waiting = None
     if snapshot.pending is not None or snapshot.waiting:
         pending = np.nan_to_num(steps.row(snapshot.pending or Usage(), Metric.WAITING_CARDS))

@@ -3,6 +3,7 @@
 The reason is worked out from the nodes and their pods. The scheduler's own message is only ever quoted.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -63,10 +64,8 @@ class WaitExplainer:
 
     def explained(self, wait: Waiting) -> Waiting:
         """Adds the reason, its remedy, and the cards that could serve it."""
-        placement = wait.placement.model_copy(update={"labels": {}})
-        shape = repr(
-            (wait.resource, wait.count, wait.devices_per_pod, wait.cpu_cores, wait.memory_bytes, placement)
-        )
+        asks = wait.resource, wait.count, wait.devices_per_pod, wait.cpu_cores, wait.memory_bytes
+        shape = repr((asks, [each.model_copy(update={"labels": {}}) for each in wait.placements]))
         if shape not in self._known:
             self._known[shape] = self._cause(wait)._asdict() | self._demand(wait)
         found = self._known[shape]
@@ -74,9 +73,12 @@ class WaitExplainer:
             queue = (
                 f"Kueue has not admitted it from {wait.placement.queue}." if wait.held_by == "Kueue" else ""
             )
-            then = "" if found["reason"] == "other" else f"More quota is not enough. {found['message']}"
+            then, remedy = "", _OF_QUOTA[wait.held_by, wait.beyond_quota]
+            if found["reason"] != "other":
+                then = f"The nodes have no room for it either. {found['message']}"
+                remedy = f"{remedy} For the nodes: {found['remedy']}"
             message = " ".join(filter(None, (queue, wait.message, then)))
-            found = found | _Cause("quota", message, _OF_QUOTA[wait.held_by, wait.beyond_quota])._asdict()
+            found = found | _Cause("quota", message, remedy)._asdict()
         elif found["reason"] == "other":
             found = found | {"message": f"{found['message']} {wait.message}".strip()}
         return wait.model_copy(update=found)
@@ -103,15 +105,21 @@ class WaitExplainer:
         if not is_gpu_resource(wait.resource):
             return _Cause("other", "Room for a fraction or a claim is not worked out here.", _DESCRIBE)
         size, what = wait.devices_per_pod, f"{wait.devices_per_pod} x {wait.resource}"
-        tolerant = wait.placement.model_copy(update={"tolerations": ({"operator": "Exists"},)})
-        selected = [node for node in self._nodes if node.gpus.get(wait.resource) and node.admits(tolerant)]
+        tolerant = [
+            each.model_copy(update={"tolerations": ({"operator": "Exists"},)}) for each in wait.placements
+        ]
+        selected = [
+            node for node in self._nodes if node.gpus.get(wait.resource) and any(map(node.admits, tolerant))
+        ]
         if not any(node.gpus[wait.resource] >= size for node in selected):
             remedy = "Correct its request or its node selector, or add such a node."
             if any(_could_serve(cards, wait) for cards in self._cards):
                 remedy = f"Another MIG layout could offer that: see {_PLAN}."
             return _Cause("no-such-device", f"No node that it selects offers {what}.", remedy)
         rooms = [
-            _room(node, wait) for node in selected if not node.unschedulable and node.admits(wait.placement)
+            _room(node, wait)
+            for node in selected
+            if not node.unschedulable and any(map(node.admits, wait.placements))
         ]
         large = [room for room in rooms if room.node.gpus[wait.resource] >= size]
         if not large:
@@ -148,7 +156,7 @@ def cards_for_device(resource: str, catalog: Catalog, profile: str | None = None
 def _could_serve(cards: NodeCards, wait: Waiting) -> bool:
     """Tells whether the node, were it empty, would take one of the pods, now or with another layout."""
     node, model, profile = cards.node, cards.model, profile_of(wait.resource)
-    if not node.admits(wait.placement):
+    if not any(map(node.admits, wait.placements)) or _outgrows(wait, node):
         return False
     most = node.gpus.get(wait.resource, 0)
     if wait.resource == WHOLE_GPU:
@@ -156,6 +164,13 @@ def _could_serve(cards: NodeCards, wait: Waiting) -> bool:
     elif model and node.mig_capable and (known := model.profile(profile)):
         most = max(most, len(cards.layouts) * len(known.starts))
     return most >= wait.devices_per_pod
+
+
+def _outgrows(wait: Waiting, node: Node) -> bool:
+    """Tells whether one pod asks for more CPU or memory than the whole node has."""
+    return wait.cpu_cores > (node.cpu_cores or math.inf) or wait.memory_bytes > (
+        node.memory_bytes or math.inf
+    )
 
 
 def _room(node: Node, wait: Waiting) -> _Room:
@@ -187,9 +202,7 @@ def _beside_free_devices(wait: Waiting, rooms: Sequence[_Room]) -> _Cause:
         f"{counted(len(rooms), 'node')} with its GPUs free cannot take it. The nearest, "
         f"{node.name}, lacks {lacks}."
     )
-    if wait.cpu_cores > (node.cpu_cores or wait.cpu_cores) or wait.memory_bytes > (
-        node.memory_bytes or wait.memory_bytes
-    ):
+    if _outgrows(wait, node):
         return _Cause(
             "cpu-or-memory", message, "It asks for more than that whole node has. Lower its requests."
         )

@@ -17,7 +17,7 @@ from models.size_changes import SizeChange
 from models.sizes import RESOURCES, Size
 from models.sizing.policy import Options
 from models.usage.buckets import Window, bucket_of
-from models.usage.workloads import RecordedChange, Workload
+from models.usage.workloads import PodUsage, RecordedChange, Workload
 
 
 def follow_up(
@@ -51,6 +51,11 @@ def _changes(
         verdict, reason, signals = judge(before, after, period.start, options.max_slowdown)
         if (stuck := unschedulable(after, before.size)) and verdict != "regressed" and period is periods[-1]:
             verdict, reason, signals = stuck
+        if verdict == "ok" and period is periods[-1] and _old_pods_remain(workload, period, beside):
+            verdict, reason = (
+                "too-early",
+                "Its rollout has not finished: a pod with an earlier size is still there.",
+            )
         following = periods[index + 1] if index + 1 < len(periods) else None
         yield SizeChange(
             at=datetime.fromtimestamp(period.start, UTC),
@@ -64,6 +69,13 @@ def _changes(
             cards_before=before.cards,
             cards_after=after.cards,
         )
+
+
+def _old_pods_remain(workload: Workload, last: SizePeriod, earlier: Sequence[PodUsage]) -> bool:
+    """Tells whether a service's pod of an earlier size is still on its node."""
+    return workload.lifecycle != "batch" and bool(
+        {pod.pod for pod in earlier if pod.bound} - {pod.pod for pod in last.pods}
+    )
 
 
 def _with_remembered(

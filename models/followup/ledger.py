@@ -3,7 +3,7 @@
 An entry counts against what was held before it, so it needs no window that reaches back to the change.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -29,13 +29,18 @@ class Bookkeeper:
     catalog: Catalog
     hourly: Mapping[str, float]
 
+    @property
+    def end(self) -> datetime:
+        return min(_time(self.window.end), self.now)
+
     def of_namespace(
         self,
         account: Account,
         workloads: Sequence[Workload] = (),
         advice: Sequence[Recommendation] = (),
+        listed_kinds: Container[str] | None = None,
     ) -> Account:
-        """Advances a namespace's account. The API server must have shown its objects."""
+        """Advances a namespace's entries of the kinds that the API server has listed, or else all."""
         pairs = [pair for pair in zip(workloads, advice, strict=True) if pair[0].current.gpu]
         named = {
             (workload.key.kind, name, workload.key.role, workload.key.container): workload
@@ -48,10 +53,12 @@ class Bookkeeper:
                 open_resize(entries, workload, entry, self.window, self.catalog)
                 entries += new_stops(entries, workload, entry)
 
-        def look(entry: LedgerEntry) -> Saving:
+        def look(entry: LedgerEntry) -> Saving | None:
+            if listed_kinds is not None and entry.kind not in listed_kinds:
+                return None
             workload = named.get(entry.key[1:])
             return (
-                of_stop(entry, workload, account.until, self.catalog)
+                of_stop(entry, workload, account.until, self.window, self.catalog)
                 if entry.action == "stop"
                 else of_resize(entry, workload, self.window, self.catalog)
             )
@@ -74,14 +81,16 @@ class Bookkeeper:
         )
 
     def _advanced(
-        self, account: Account, entries: Sequence[LedgerEntry], look: Callable[[LedgerEntry], Saving]
+        self, account: Account, entries: Sequence[LedgerEntry], look: Callable[[LedgerEntry], Saving | None]
     ) -> Account:
-        end = min(_time(self.window.end), self.now)
-        if end < account.until:  # a report on the past has nothing to add
+        if self.end < account.until:  # a report on the past has nothing to add
             return account
-        counted = tuple(self._counted(entry, look(entry)) if entry.in_force else entry for entry in entries)
+        counted = tuple(
+            self._counted(entry, seen) if entry.in_force and (seen := look(entry)) else entry
+            for entry in entries
+        )
         since = min([account.since, *(entry.at for entry in counted)])
-        return account.model_copy(update={"since": since, "until": end, "entries": counted})
+        return account.model_copy(update={"since": since, "until": self.end, "entries": counted})
 
     def _counted(self, entry: LedgerEntry, seen: Saving) -> LedgerEntry:
         """Adds the time since the entry was settled. Between two windows, only what surely lasted counts."""
@@ -93,13 +102,15 @@ class Bookkeeper:
             seen.cards_each_hour,
             seen.cards_each_hour if entry.cards_each_hour is None else entry.cards_each_hour,
         )
-        safe = (min(window.end, self.now.timestamp()) - _LATE_SECONDS) // BUCKET_SECONDS * BUCKET_SECONDS
+        safe = (self.end.timestamp() - _LATE_SECONDS) // BUCKET_SECONDS * BUCKET_SECONDS
         cut = max(first, safe if seen.in_force else window.end)
 
         def added(
             totals: tuple[float, float | None, float], hours: float, unmeasured: float
         ) -> tuple[float, float | None, float]:
-            cost = totals[1] if price is None else round((totals[1] or 0) + hours * price, 4)
+            cost = totals[1]
+            if price is not None:  # hours that had no price get the first that is known
+                cost = round((totals[0] * price if cost is None else cost) + hours * price, 4)
             return round(totals[0] + hours, 4), cost, round(totals[2] + unmeasured, 4)
 
         settled = added(entry.settled, *((gap * min(rates), 0) if lasted else (0, gap)))

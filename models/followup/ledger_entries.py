@@ -65,7 +65,7 @@ def new_stops(
             action="stop",
             **_names(workload) | {"name": name},
             at=stop.at,
-            gpu_model=advice.gpu_model,
+            gpu_model=advice.gpu_model or stop.gpu_model,
             baseline=Baseline(size=size, pods=stop.pods),
         )
         for name, stop in workload.stops.items()

@@ -21,6 +21,8 @@ from models.sizes import Gpu
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric, Window
 from models.usage.workloads import PodUsage, Workload
 
+_DELETED = "deleted"
+
 
 class Saving(NamedTuple):
     """What one report shows of an entry."""
@@ -32,15 +34,18 @@ class Saving(NamedTuple):
     pods_digest: str = ""
 
 
-def of_stop(entry: LedgerEntry, workload: Workload | None, last_seen: datetime, catalog: Catalog) -> Saving:
-    """Looks at a stop. A stopped workload that its owner then deletes has stayed freed."""
+def of_stop(
+    entry: LedgerEntry, workload: Workload | None, last_seen: datetime, window: Window, catalog: Catalog
+) -> Saving:
+    """Looks at a stop. A workload that its owner then deletes has stayed freed, unless it ran unseen."""
     assert entry.baseline
     own = [pod for pod in workload.pods if not workload.pool or pod.run == entry.name] if workload else []
     stop, at = workload.stops.get(entry.name) if workload else None, entry.at.timestamp()
     runs = [run for pod in own for run in _runs_of(pod)]
     again = min((start for start, _ in runs if start > at and not (stop and stop.sleeps)), default=np.inf)
     deleted = again == np.inf and not (workload and entry.name in workload.members)
-    in_force = deleted or (stop is not None and stop.at == entry.at)
+    watched = entry.pods_digest == _DELETED or window.start <= last_seen.timestamp()
+    in_force = (deleted and watched) or (stop is not None and stop.at == entry.at)
     holding = any(pod.bound for pod in own)
     gone = max([at, *(end for start, end in runs if start < again)])
     until = again if in_force or again < np.inf else last_seen.timestamp()
@@ -51,7 +56,13 @@ def of_stop(entry: LedgerEntry, workload: Workload | None, last_seen: datetime, 
         seconds = 0 if in_force and holding else max(min(span.end, until) - max(span.start, gone), 0)
         return share * seconds / HOUR_SECONDS, 0
 
-    return Saving(in_force, pods * whole_cards(entry.baseline.size.gpu), share if pods else 0, saved_in)
+    return Saving(
+        in_force,
+        pods * whole_cards(entry.baseline.size.gpu),
+        share if pods else 0,
+        saved_in,
+        _DELETED if deleted else "",
+    )
 
 
 def of_resize(entry: LedgerEntry, workload: Workload | None, window: Window, catalog: Catalog) -> Saving:

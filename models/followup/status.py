@@ -54,6 +54,8 @@ class Ledger(Value):
     gpu_hours: float = 0
     cost: float | None = 0
     unmeasured_hours: float = 0
+    unpriced_gpu_hours: float = 0
+    """The part of `gpu_hours` that is not in `cost`."""
     by: str | None = None
     """The label of the namespaces by which `groups` go; null for by namespace."""
     groups: tuple[LedgerGroup, ...] = ()
@@ -72,11 +74,11 @@ def ledger_of(accounts: Sequence[Account], by: str | None = None) -> Ledger:
     groups = (_sum_of(name, group) for name, group in grouped.items())
     total = _sum_of("", lines)
     return Ledger(
-        since=min((account.since for account in accounts), default=None),
         cards_freed=total.cards_freed,
         gpu_hours=total.gpu_hours,
         cost=total.cost if lines else 0,
         unmeasured_hours=round(sum(line.unmeasured_hours for line in lines), 2),
+        unpriced_gpu_hours=round(sum(line.gpu_hours for line in lines if line.cost is None), 2),
         by=by,
         groups=tuple(
             sorted(groups, key=lambda group: (group.name == OF_NODES, -group.gpu_hours, group.name))
@@ -167,7 +169,7 @@ def status_of(report: Report, namespaces: Collection[str] = (), by: str | None =
     covered = sorted(namespaces or (summary.namespace for summary in report.namespaces))
     ledger = ledger_of([each for each in report.ledger if not namespaces or each.namespace in namespaces], by)
     keeps_ledger = "ledger" in report.model_fields_set and report.source != "files"
-    if keeps_ledger and report.window and ledger.since is None:
+    if keeps_ledger and report.window:
         since = min((each.since for each in report.ledger), default=report.window.start)
         ledger = ledger.model_copy(update={"since": since})
     return Status(

@@ -35,7 +35,8 @@ class Waiting(Value):
     in_the_way: tuple[PodInTheWay, ...] = ()
     """With `fragmented` and `cpu-or-memory`: the fewest pods whose leaving would make room for one pod."""
     held_by: Literal["scheduler", "Kueue", "ResourceQuota"] = "scheduler"
-    """Pods exist only where it is the scheduler."""
+    has_pods: bool = False
+    """Its pods exist and are Pending. A queue or a quota usually keeps them from being created."""
     beyond_quota: bool = False
     """Its quota or queue would not admit it even if nobody else used any, so no free card can help."""
     devices_per_pod: int = Field(default=1, ge=1)
@@ -43,12 +44,23 @@ class Waiting(Value):
     cpu_cores: float = 0
     memory_bytes: int = 0
     placement: Placement = Field(default_factory=Placement)
+    flavors: tuple[Placement, ...] = ()
+    """Under Kueue, the placement in each flavor that its queue could give it."""
     profile: str | None = None
     """The MIG slice that it would get; null for a whole card or a share of one."""
     cards: float | None = None
     """What `count` comes to in whole cards; null where that is not known."""
     gpu_models: tuple[str, ...] = ()
     """The installed models of card that could serve it, now or with another layout."""
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self.flavors or (self.placement,)
+
+    @property
+    def needs_only_a_card(self) -> bool:
+        """Whether more cards could let it run. A queue's quota follows the cards; a namespace's does not."""
+        return not self.beyond_quota and self.held_by != "ResourceQuota"
 
     @property
     def pods(self) -> int:

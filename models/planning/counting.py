@@ -76,7 +76,7 @@ def count_cards(
         by_owners=with_git - by_all,
         for_waiting=sum(after.in_use()) - by_all,
         idle_kept=_held_by(
-            today, lambda pod_set: pod_set.lead.should_stop and pod_set.lead.key[:3] not in gone
+            today, lambda pod_set: pod_set.lead.has(FindingCode.GPU_IDLE) and pod_set.lead.key[:3] not in gone
         ),
         opted_out=_held_by(today, lambda pod_set: pod_set.lead.has(FindingCode.IGNORED)),
     )

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from models.capacity.layouts import WHOLE_CARD, Layout, fewest_cards, fullest_layouts, layout_of, total
-from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL
+from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL, WHOLE_GPU
 from models.findings import Finding, FindingCode
 from models.kube.placement import REQUIRED, label_keys
 from models.kube.waits import Waiting
-from models.plan import WHOLE, Move, Plan
+from models.plan import DRAIN_HOURS, WHOLE, Plan, devices_of
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
-from models.planning.hosts import BATCH_WORK, LONG_BATCH_WORK, OWNERS, GpuNode
+from models.planning.hosts import BATCH_WORK, OWNERS, GpuNode
 from models.planning.inventory import OwnerKey
 from models.planning.problem import SPARE, WAITING, PodDemand
 from models.planning.queue_changes import Stranded
@@ -86,7 +86,9 @@ def on_fit(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
         yield Finding(code=FindingCode.DOES_NOT_FIT, message=message, namespace=namespace)
 
 
-def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
+def on_draining(
+    hosts: Sequence[GpuNode], plan: Plan, stranded_on: Sequence[tuple[GpuNode, Layout]]
+) -> Iterator[Finding]:
     by_name = {host.node.name: host for host in hosts}
     changed = [by_name[name] for name in plan.order]
     if blocked := [host for host in changed if host.wait == OWNERS]:
@@ -103,14 +105,20 @@ def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
             "off, and goes on in a later run once it has ended."
         )
         yield Finding(code=FindingCode.NODE_BUSY, message=message)
-    for host in (host for host in changed if host.wait == LONG_BATCH_WORK):
+    if coveted := [host.node.name for host in changed if host.is_waited_for]:
+        message = (
+            f"Waiting pods would take the cards that the stops free on {some(coveted)}, and the node could "
+            "then not be emptied. Cordon it before the stops, and uncordon it after `apply --plan`."
+        )
+        yield Finding(code=FindingCode.NODE_BUSY, message=message)
+    for host in (host for host in changed if host.batch_hours > DRAIN_HOURS and not host.lasting_work):
         message = (
             f"Batch work on {host.node.name} is likely to run for another "
             f"{duration(host.batch_hours * 3600)}: "
             f"{some(host.batch_work)}. No better node was found, and its cards are not promised."
         )
         yield Finding(code=FindingCode.NODE_BUSY, message=message)
-    for host, stranded in undrainable(hosts, plan.order, plan.moves):
+    for host, stranded in stranded_on:
         message = (
             f"While {host.node.name} is drained, no other node has room for {describe_needs(stranded)} of "
             "what runs there. Pick a quiet time, or stop those pods first."
@@ -118,36 +126,26 @@ def on_draining(hosts: Sequence[GpuNode], plan: Plan) -> Iterator[Finding]:
         yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
 
 
-def undrainable(
-    hosts: Sequence[GpuNode], order: Sequence[str], moves: Sequence[Move]
-) -> Iterator[tuple[GpuNode, Layout]]:
-    """Yields the first node to change of each model, if some of its devices' pods would have nowhere to run.
-
-    Later nodes empty into the slices of earlier ones. The first has today's room, and what early moves leave.
-    """
-    by_name = {host.node.name: host for host in hosts}
-    first = {by_name[name].model_name: by_name[name] for name in reversed(order)}
-    for model, host in first.items():
-        others = (other for other in hosts if other.model_name == model and other is not host)
-        free = sum((other.free_devices for other in others if not other.node.unschedulable), Counter[str]())
-        for move in moves:
-            if (
-                move.rolls
-                and set(order).isdisjoint(move.nodes)
-                and by_name[move.nodes[0]].model_name == model
-            ):
-                free[move.current.profile or WHOLE] += move.current.count * move.pods
-        if not host.batch_work and (stranded := total(host.cards) - host.free_devices - free):
-            yield host, layout_of(stranded)
-
-
-def on_waiting(still_waiting: Sequence[Waiting]) -> Iterator[Finding]:
+def on_waiting(
+    still_waiting: Sequence[Waiting], demand: ClusterDemand, after: FittedPlan, plan: Plan
+) -> Iterator[Finding]:
+    made_whole = sum(
+        devices_of(n.gpus)[WHOLE] - devices_of(n.gpus_before)[WHOLE] for n in plan.nodes if n.changed
+    )
+    queued = (each.wait for each in after.waiting if each.wait.held_by == "Kueue" and not each.wait.profile)
+    queues = (demand.flavors.queues.get((wait.namespace, wait.placement.queue)) for wait in queued)
+    if made_whole > 0 and (names := some(queue.name for queue in queues if queue)):
+        message = (
+            f"The plan makes {counted(made_whole, 'card')} whole, but Kueue admits by quota, and which queue "
+            f"gets them is for you to say. Raise the nominalQuota of {WHOLE_GPU} in ClusterQueue {names}."
+        )
+        yield Finding(code=FindingCode.STILL_WAITING, message=message)
     by_namespace = defaultdict(list)
     for wait in still_waiting:
         by_namespace[wait.namespace].append(f"{wait.kind} {wait.name} ({wait.reason})")
-    for namespace, names in by_namespace.items():
+    for namespace, waits in by_namespace.items():
         message = (
-            f"The plan finds no room for what waits in {namespace}: {some(names)}. The report has "
+            f"The plan finds no room for what waits in {namespace}: {some(waits)}. The report has "
             "each one's remedy."
         )
         yield Finding(code=FindingCode.STILL_WAITING, message=message, namespace=namespace)

@@ -12,10 +12,6 @@ from models.capacity.layouts import WHOLE_CARD, Layout, fewest_cards
 from models.devices.catalog import Catalog, GpuModel
 from models.devices.nvidia import (
     CONFIG_LABEL,
-    GKE_ACCELERATOR_LABEL,
-    GKE_PARTITION_LABEL,
-    PRODUCT_LABEL,
-    STATE_LABEL,
 )
 from models.errors import UsageError
 from models.kube.nodes import Node
@@ -47,6 +43,7 @@ class GpuNode:
     has_other_pods: bool = False  # some of them are outside the report
     stateful_pods: int = 0  # those of them that are training runs or notebooks
     batch_work: tuple[str, ...] = ()  # the workloads on it that cannot be evicted, but end by themselves
+    is_waited_for: bool = False  # waiting pods would take the cards that the plan's stops free on it
     batch_hours: float = 0  # until the last of them is likely to end
     # Those that stay until their owners stop them, each with the code of what protects it.
     lasting_work: dict[str, str] = field(default_factory=dict)
@@ -82,9 +79,11 @@ class GpuNode:
     @property
     def wait(self) -> int:
         """What a drain must wait for: NOTHING, BATCH_WORK, LONG_BATCH_WORK or OWNERS."""
-        if self.lasting_work or not self.batch_work:
-            return OWNERS if self.lasting_work else NOTHING
-        return LONG_BATCH_WORK if self.batch_hours > DRAIN_HOURS else BATCH_WORK
+        if self.lasting_work:
+            return OWNERS
+        if self.is_waited_for or self.batch_hours > DRAIN_HOURS:
+            return LONG_BATCH_WORK
+        return BATCH_WORK if self.batch_work else NOTHING
 
     @property
     def wait_cost(self) -> int:
@@ -129,7 +128,7 @@ def _uncordoned(node: Node) -> Node:
 def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> GpuNode:
     cards = cards_of(node, catalog)
     shared = cards.replicas > 1 or cards.is_time_shared
-    fixed = "shares its cards among pods" if shared else _why_fixed(node, cards.model) or cards.doubt
+    fixed = "shares its cards among pods" if shared else cards.why_fixed
     return GpuNode(
         node=node,
         model=cards.model,
@@ -140,22 +139,3 @@ def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) 
         fixed="hands out its GPUs through DRA" if node.dra_gpus else fixed or reason,
         shared=shared or node.only_dra,
     )
-
-
-def _why_fixed(node: Node, model: GpuModel | None) -> str | None:
-    labels = node.labels
-    if model is None:
-        return "has a card that is not in the catalogue"
-    if model.unlisted_mig and not model.profiles and node.mig_capable:
-        return "has cards whose MIG slices the catalogue lacks (add them under [[gpus]] in the settings)"
-    if not model.profiles or not node.mig_capable:
-        return "has cards without MIG"
-    if GKE_PARTITION_LABEL in labels or (GKE_ACCELERATOR_LABEL in labels and PRODUCT_LABEL not in labels):
-        return "is on GKE, where a node pool's partition size is fixed when the pool is made"
-    if node.strategy == "none":
-        return "has the MIG strategy `none`"
-    if node.unschedulable:
-        return "is cordoned"
-    if labels.get(STATE_LABEL, "success") != "success":
-        return "has a MIG change that has failed or is not finished"
-    return None

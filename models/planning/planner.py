@@ -22,6 +22,7 @@ from models.planning.accepted import AcceptedChanges
 from models.planning.assignment import assign_pods
 from models.planning.counting import count_cards
 from models.planning.demand import ClusterDemand
+from models.planning.draining import undrainable
 from models.planning.fitting import FittedPlan, Spare, fit, pack
 from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
 from models.planning.inventory import OwnerKey, PodInventory, idle_owners, take_inventory
@@ -38,6 +39,7 @@ from models.planning.problem import SPARE, Packing, PackingProblem, most_running
 from models.planning.queue_flavors import QueueFlavors
 from models.planning.queue_needs import queue_needs
 from models.planning.quota_changes import changed_manifests, quota_changes
+from models.planning.waiting import marked_as_waited_for
 from models.report import Recommendation, Report
 from models.sizes import ModelName
 
@@ -77,16 +79,21 @@ def make_plan(
     today = demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds), model, catalog, flavors, real)
     idle = idle_owners(report, kinds) if "stop-idle" in accept else {}
     stopped = frozenset(owner for owner, refusal in idle.items() if refusal is None)
+    waits = [
+        wait for wait in report.waiting if real and (wait.namespace, wait.kind, wait.name) not in stopped
+    ]
     if gone := stopped | asleep:
+        gpu_nodes = marked_as_waited_for(gpu_nodes, today, stopped, waits)
         demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, gone), model, catalog, flavors, real)
-    after, hosts = fit(demand, report.waiting if real else (), spares, catalog), demand.inventory.hosts
+    after, hosts = fit(demand, waits, spares, catalog), demand.inventory.hosts
     layouts = [_layouts(host, n, after.packing) for n, host in enumerate(hosts)]
     order = [
         hosts[n].node.name
         for n in sorted(after.packing.repartitioned, key=lambda n: (hosts[n].drain_order, n))
     ]
     moves = list_moves(demand, after, layouts)
-    stuck = {host.model_name for host, _ in findings.undrainable(hosts, order, moves)}
+    stranded_on = undrainable(demand, order, moves, after.waiting) if real else []
+    stuck = {host.model_name for host, _ in stranded_on}
     count = count_cards(today, gone, layouts, moves, after, stuck)
     cards_before = [_cards(host.cards, in_use) for host, in_use in zip(hosts, count.before, strict=True)]
     cards_after, at_peak = list(map(_cards, layouts, count.after)), _at_peak(hosts, after.packing)
@@ -131,8 +138,9 @@ def make_plan(
     steps = tuple(list_steps(plan, hosts))
     found = (
         *findings.on_stranded(stranded),
+        *findings.on_draining(hosts, plan, stranded_on),
         *_findings(plan, report, demand, after, real),
-        *findings.on_waiting(count.still_waiting),
+        *findings.on_waiting(count.still_waiting, demand, after, plan),
         *findings.on_idle(idle),
     )
     plan = accepted.added_to(plan.model_copy(update={"steps": steps, "findings": found}), asleep)
@@ -204,7 +212,6 @@ def _findings(
     yield from findings.on_fit(demand, after)
     yield from findings.on_single(demand, after)
     if real:
-        yield from findings.on_draining(demand.inventory.hosts, plan)
         yield from findings.on_restarts(demand, after)
         yield from findings.on_quotas(plan, report)
         yield from findings.on_nodes(demand.inventory.hosts, plan)

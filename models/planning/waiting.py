@@ -1,15 +1,16 @@
 """The workloads that wait for a GPU, as demand in a plan."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from models.devices.nvidia import WHOLE_GPU
-from models.kube.kueue_flavors import in_flavor
 from models.kube.waits import Waiting
 from models.plan import WHOLE
-from models.planning.demand import ClusterDemand
-from models.planning.inventory import MAX_PODS
+from models.planning.demand import ClusterDemand, placement_key
+from models.planning.hosts import GpuNode
+from models.planning.inventory import MAX_PODS, OwnerKey
 from models.planning.problem import WAITING, PodDemand
 from models.quantities import GIB
 
@@ -33,10 +34,9 @@ def waiting_pods(demand: ClusterDemand, waits: Sequence[Waiting]) -> Iterator[Wa
     allowed: dict[object, frozenset[int]] = {}
     for wait in waits:
         owner, profile = (wait.namespace, wait.kind, wait.name), wait.profile or WHOLE
-        if wait.beyond_quota or not wait.gpu_models or services.get(owner):
+        if not wait.needs_only_a_card or not wait.gpu_models or services.get(owner):
             continue
-        placement = wait.placement.model_copy(update={"labels": {}})
-        key = (wait.namespace, wait.resource, profile, wait.devices_per_pod, repr(placement))
+        key = (wait.resource, profile, wait.devices_per_pod, *map(placement_key, wait.placements))
         if key not in allowed:
             cards = wait.devices_per_pod if profile == WHOLE else 1
             allowed[key] = frozenset(
@@ -64,11 +64,25 @@ def as_demand(waiting: Sequence[WaitingPods]) -> list[PodDemand]:
     return pods
 
 
+def marked_as_waited_for(
+    hosts: Sequence[GpuNode], today: ClusterDemand, stopped: Container[OwnerKey], waits: Sequence[Waiting]
+) -> list[GpuNode]:
+    """Marks the nodes on which a stop frees a whole card that the scheduler would give to a waiting pod."""
+    lacking = [wait for wait in waits if wait.reason in ("no-free-device", "fragmented") and not wait.profile]
+    freed: Counter[int] = Counter()
+    for pod_set, shape in zip(today.inventory.pod_sets, today.present, strict=True):
+        for n in pod_set.hosts_now if lacking and pod_set.lead.key[:3] in stopped else ():
+            freed[n] += dict(shape.needs).get(WHOLE, 0)
+    shapes = {(wait.devices_per_pod, placement_key(wait.placement)): wait for wait in lacking}.values()
+    taken = {
+        n
+        for wait in shapes
+        for n in _admitting(today, wait) & (+freed).keys()
+        if freed[n] + today.inventory.hosts[n].free_devices[WHOLE] >= wait.devices_per_pod
+    }
+    return [replace(host, is_waited_for=True) if n in taken else host for n, host in enumerate(hosts)]
+
+
 def _admitting(demand: ClusterDemand, wait: Waiting) -> frozenset[int]:
-    placements, flavors = [wait.placement], demand.flavors
-    if wait.held_by == "Kueue" and (queue := flavors.queues.get((wait.namespace, wait.placement.queue))):
-        usable = flavors.usable(queue, wait.placement, wait.resource, wait.devices_per_pod)
-        placements = [in_flavor(wait.placement, flavors.specs[name]) for name in usable] or placements
-    return frozenset[int]().union(
-        *(demand.node_filter.admitting(each, wait.profile, False) for each in placements)
-    )
+    admitting = (demand.node_filter.admitting(each, wait.profile, False) for each in wait.placements)
+    return frozenset[int]().union(*admitting)

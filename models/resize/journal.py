@@ -58,6 +58,8 @@ class StopRecord(Value):
     after: bool | int | str
     pods: int = 0
     """How many ran."""
+    gpu_model: str | None = None
+    """Their card, by which the ledger prices the stop once the metrics have forgotten them."""
 
     def is_in_force(self, document: Json) -> bool:
         """Tells whether the object is still stopped by this stop, and has not been started since."""

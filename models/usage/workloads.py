@@ -102,6 +102,7 @@ class RecordedStop:
     at: datetime
     pods: int  # of this container's role
     sleeps: bool = False
+    gpu_model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,7 @@ class Snapshot:
     queries: tuple[str, ...] = ()  # the PromQL behind the usage
     waiting: tuple[Waiting, ...] = ()
     pending: Usage | None = None  # the WAITING_CARDS of its Pending pods; None without kube-state-metrics
-    sees_objects: bool = False  # the API server listed its pods, so what is missing is gone
+    listed_kinds: frozenset[str] = frozenset()  # the API server listed these, so what is missing is gone
 
     @cached_property
     def nodes_by_name(self) -> dict[str, Node]:

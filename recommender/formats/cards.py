@@ -124,8 +124,10 @@ def whether_to_buy(report: Report) -> str:
             f"Do not buy: {listed(tight)} is short today, but the advice frees enough for all that "
             f"waits{whose}."
         )
-    unserved = [
-        wait.name for wait in report.waiting if wait.reason == "no-such-device" and not wait.gpu_models
-    ]
-    but = f", but no node could ever run {some(unserved, 3)}" if unserved else ""
-    return f"Do not buy: there are cards enough for what runs and waits{whose}{but}."
+    enough = f"Do not buy: there are cards enough for what runs and waits{whose}"
+    held_up = [wait for wait in report.waiting if wait.reason != "other" and wait.needs_only_a_card]
+    if unserved := some((wait.name for wait in held_up if not wait.gpu_models), 3):
+        return f"{enough}, but no node could ever run {unserved}."
+    if kept_off := some((wait.name for wait in held_up if wait.reason != "quota"), 3):
+        return f"{enough}, but those that are free are out of the reach of {kept_off}."
+    return f"{enough}."

@@ -98,9 +98,13 @@ def ledger_table(status: Status) -> Table:
 
 def ledger_note(status: Status) -> str:
     """Says what the ledger counts, and what it had to leave out."""
-    hours = status.ledger.unmeasured_hours
+    hours, unpriced = status.ledger.unmeasured_hours, ""
+    if status.ledger.unpriced_gpu_hours:
+        unpriced = (
+            f" The money leaves out {words.hours(status.ledger.unpriced_gpu_hours)} GPU-hours with no price."
+        )
     unseen = f" Nothing is counted for {words.hours(hours)} hours without telemetry." if hours >= 0.5 else ""
-    return f"The ledger counts the stops, resizes and layouts that this program made.{unseen}"
+    return f"The ledger counts the stops, resizes and layouts that this program made.{unseen}{unpriced}"
 
 
 def in_the_window(status: Status) -> list[str]:

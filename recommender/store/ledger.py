@@ -40,7 +40,14 @@ def save_ledger(store: Path, report: Report) -> None:
     """
     folder, accounts = Folder(store), list(report.ledger)
     if report.window and not _path(store, None).exists():
-        accounts.insert(0, Account(namespace=None, since=report.window.start, until=report.window.start))
+        accounts.insert(
+            0,
+            Account(
+                namespace=None,
+                since=min(report.window.end, report.generated_at or report.window.end),
+                until=report.window.start,
+            ),
+        )
     try:
         with folder.locked(store / layout.LEDGER_FOLDER):
             for account in accounts:

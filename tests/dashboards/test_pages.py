@@ -179,9 +179,7 @@ def test_the_changes_page_has_every_figure_that_status_gives_for_the_same_store(
         demo.visit("changes").text,
     )
     ledger = status.ledger
-    assert (
-        f"Cards freed {ledger.cards_freed} now Whole physical cards; {status.cards_in_use} are in use" in text
-    )
+    assert f"Cards freed {ledger.cards_freed} now Whole physical cards. In use: {status.cards_in_use}" in text
     lines = [
         status_words.scope(status)[-1],
         *status_words.in_the_window(status),

@@ -192,7 +192,7 @@ def counts_shown(campus):
         "metrics": (r'gpu_rightsizer_cards_in_use\{gpu_model="A100-40GB"\} (\d+)', metrics),
         "overview": (r"of (\d+) in use", dashboard.visit().text),
         "plan page": (r"In use now (\d+)", dashboard.visit("plan").text),
-        "changes page": (r"(\d+) are in use", dashboard.visit("changes").text),
+        "changes page": (r"In use: (\d+)", dashboard.visit("changes").text),
     }
     shown = {where: int(re.search(pattern, text)[1]) for where, (pattern, text) in texts.items()}
     return shown | {"capacity": report["capacity"][0]["in_use"], "gpus_before": plan["gpus_before"]}

@@ -32,11 +32,11 @@ def ago(buckets):
     return datetime.fromtimestamp(END - buckets * BUCKET_SECONDS, UTC)
 
 
-def report_on(*workloads, store=None, ended=0, length=15 * DAY, nodes=None, sees_objects=True):
+def report_on(*workloads, store=None, ended=0, length=15 * DAY, nodes=None, kinds=("Pod", "Deployment")):
     """A run whose window ended that many buckets ago. With a store it keeps its ledger there."""
     window = Window(ago(ended + length).timestamp(), ago(ended).timestamp())
     labels = Constraints(namespace_labels={"team": "vision"})
-    snapshot = Snapshot("ml0", window, workloads, constraints=labels, sees_objects=sees_objects)
+    snapshot = Snapshot("ml0", window, workloads, constraints=labels, listed_kinds=frozenset(kinds))
     collection = Collection(source="cluster", window=window, snapshots=[snapshot], nodes=nodes)
     report = build_report(collection, Settings(store=store, all_namespaces=True), ago(ended))
     if store:
@@ -102,7 +102,11 @@ def test_the_total_does_not_depend_on_when_or_how_often_reports_ran(tmp_path_fac
 def test_a_stuck_rollout_is_a_cost_in_the_ledger_and_in_the_window():
     stuck = resized(36 * HOUR, old_stays=True)
     assert freed(stuck) == (0, -36 / 7)
-    assert status_of(report_on(stuck)).saving.gpu_hours == pytest.approx(-36 / 7, abs=0.01)
+    status = status_of(report_on(stuck))
+    assert (status.saving.gpu_hours, status.changes[0].verdict) == (
+        pytest.approx(-36 / 7, abs=0.01),
+        "too-early",
+    )
 
 
 def test_hours_without_telemetry_save_nothing():
@@ -121,10 +125,30 @@ def test_what_was_started_again_keeps_its_hours_and_frees_no_card(tmp_path):
     assert freed(again, store=tmp_path) == freed(again, store=tmp_path) == (0, 36)
 
 
-def test_what_is_deleted_after_our_stop_stays_freed_but_a_run_without_the_api_server_adds_nothing(tmp_path):
+def test_what_is_deleted_after_our_stop_stays_freed_but_a_run_that_cannot_list_it_adds_nothing(tmp_path):
     report_on(stopped(3 * DAY), store=tmp_path, ended=2 * DAY)
-    assert freed(store=tmp_path, ended=DAY, sees_objects=False) == (1, 24)
+    for kinds in ((), ("Pod",)):
+        assert freed(store=tmp_path, ended=DAY, kinds=kinds) == (1, 24)
     assert freed(store=tmp_path) == (1, 72)
+
+
+def test_what_is_deleted_between_two_windows_may_have_run_and_stops_counting(tmp_path):
+    report_on(stopped(9 * DAY), store=tmp_path, ended=8 * DAY)
+    assert freed(store=tmp_path, length=DAY) == (0, 23)
+
+
+def test_a_stop_frees_nothing_while_its_pod_stays_on_the_node():
+    assert freed(replace(stopped(DAY), pods=(ran(LARGE, 3 * DAY, busy=0, bound=True),))) == (0, 0)
+
+
+@pytest.mark.parametrize(("model", "cost", "unpriced"), [("A100-40GB", 24 * A100_HOUR, 0), (None, None, 24)])
+def test_a_stop_whose_pods_are_forgotten_is_priced_by_its_record_or_said_to_have_no_price(
+    model, cost, unpriced
+):
+    forgotten = replace(stopped(DAY), pods=(), stops={"lab": RecordedStop(ago(DAY), pods=1, gpu_model=model)})
+    status = status_of(report_on(forgotten))
+    assert (status.ledger.cost, status.ledger.unpriced_gpu_hours) == (pytest.approx(cost), unpriced)
+    assert ("no price" in render_status(status, "markdown")) == bool(unpriced)
 
 
 def test_the_cards_that_a_layout_partitions_are_taken_and_their_empty_slices_are_a_cost():

@@ -13,7 +13,7 @@ from models.capacity.layouts import WHOLE_CARD, layout_of
 from models.errors import RightsizerError
 from models.kube.kinds import find_kind
 from models.kube.nodes import bound_pod_of
-from models.kube.objects import has_ended, is_alive, uid_of
+from models.kube.objects import has_ended, uid_of
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
 from models.plan import WHOLE, IdleWorkload, Plan
@@ -42,12 +42,16 @@ def progress_lines(
         )
         planned = plan.gpus_before - plan.gpus_after
         held = plan.gpus_before if plan.gpus_held is None else plan.gpus_held
+        taken = plan.gain.for_waiting if plan.gain else 0  # which of those they have taken is not known
+        waiting = f", of which {taken} go to what waits" if taken else ""
         verb = "freed" if proposed is None else "that --yes would free, if each step can be made"
         tense = "would be" if proposed is not None else "is" if in_use == 1 else "are"
-        freed = f"Cards {verb}: {held - in_use} of the plan's {planned}. " if planned > 0 else ""
+        freed = (
+            f"Cards {verb}: {held - in_use} of the plan's {planned}. " if planned > 0 and not taken else ""
+        )
         yield (
             f"{freed}{counted(in_use, 'card')} {tense} in use; the plan goes from "
-            f"{plan.gpus_before} to {plan.gpus_after}."
+            f"{plan.gpus_before} to {plan.gpus_after}{waiting}."
         )
         if "moves" not in plan.model_fields_set and in_use > plan.gpus_after:
             yield "The plan has no `moves`. Move the workloads with `recommend apply --report` or `patch`."
@@ -138,7 +142,7 @@ def _cards_in_use(
         if not node.gpus:  # DRA hands out its cards, and no plan changes those
             in_use += sum(card.in_use for card in planned.gpus_before)
             continue
-        pods = (pod for pod in cluster.pods_on(node.name) if is_alive(pod) and uid_of(pod) not in leaving)
+        pods = (pod for pod in cluster.pods_on(node.name) if uid_of(pod) not in leaving)
         cards, held = cards_of(node, view.catalog), devices_held(node, map(bound_pod_of, pods))
         if proposed and Subject("repartition", None, "Node", node.name) in proposed:
             cards = cards._replace(

@@ -6,6 +6,8 @@ import pytest
 
 from models.capacity.needs import capacity_of
 from models.capacity.reasons import WaitExplainer
+from models.kube.gpu_quotas import GpuQuotas
+from models.kube.placement import Placement
 from models.kube.waits import Waiting
 from models.planning.planner import make_plan
 from models.report import Observed
@@ -24,7 +26,9 @@ from tests.models.planning.fleets import (
     service,
 )
 from tests.models.planning.test_planning_busy import either_solver, running  # noqa: F401
+from tests.scenarios import queues
 
+HOST = "kubernetes.io/hostname"
 SEVEN = {"1g.5gb": 7}
 pytestmark = pytest.mark.usefixtures("either_solver")
 
@@ -40,6 +44,10 @@ def wait(name="job", cards=1, pods=1, resource="nvidia.com/gpu", **fields):
         since=at(0),
         **fields,
     )
+
+
+def on(name, waiting):
+    return waiting.model_copy(update={"placement": Placement(node_selector={HOST: name})})
 
 
 def with_waits(made, *waits):
@@ -147,6 +155,14 @@ def test_the_promise_leaves_out_git_owners_and_what_opted_out():
         (None, (wait(pods=2),), (6, 6), "buy 2 x A100-40GB."),
         (None, (wait(pods=2, held_by="Kueue", beyond_quota=True),), (6, 6), "Do not buy"),
         (None, (wait(pods=8, resource="nvidia.com/mig-1g.5gb"),), (6, 6), "buy 2 x A100-40GB."),
+        (None, (wait(pods=2, held_by="ResourceQuota"),), (6, 6), "Do not buy"),
+        (
+            None,
+            (wait(pods=6, resource="nvidia.com/mig-3g.20gb", held_by="ResourceQuota"),),
+            (7, 7),
+            "Do not buy",
+        ),
+        (None, (wait(pods=5, cpu_cores=640),), (4, 4), "no node could ever run job"),
         (None, (wait(cards=8),), (4, 4), "no node could ever run job"),
     ],
 )
@@ -155,6 +171,70 @@ def test_one_sentence_says_whether_to_buy(advised, waits, needed, verdict):
     (a100,) = made.capacity
     assert (a100.in_use, a100.needed_now, a100.needed_after_advice) == (4, *needed)
     assert verdict in whether_to_buy(made)
+
+
+FULL = report(
+    [node("a", gpus=2), node("t4", "T4", labels={"pool": "t4"})], service("web", "1g.5gb", ["a"] * 2)
+)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "waits", "needed", "verdict"),
+    [
+        (
+            [],
+            [wait(pods=3, held_by="Kueue", flavors=(Placement(node_selector={HOST: "a"}),))],
+            4,
+            "buy 2 x A100",
+        ),
+        ([node("b", "H100-80GB", gpus=3)], [wait(pods=11)], 1, "Do not buy"),
+        (
+            [node("b", "H100-80GB", gpus=1, time_slices=4)],
+            [on("b", wait(str(n))) for n in range(4)],
+            1,
+            "buy 1 x H100",
+        ),
+    ],
+    ids=["by its flavor", "over two models", "shares"],
+)
+def test_waits_go_to_the_models_that_could_serve_them(nodes, waits, needed, verdict):
+    made = with_waits(FULL.model_copy(update={"nodes": (*FULL.nodes, *nodes)}), *waits)
+    assert made.capacity[0].needed_after_advice == needed and verdict in whether_to_buy(made)
+
+
+def test_slices_free_nothing_where_no_node_can_be_partitioned():
+    made = report([node("a", gpus=4, strategy="none")], service("web", "1g.5gb", ["a"] * 4))
+    assert "buy 2 x A100-40GB" in whether_to_buy(with_waits(made, wait(cards=2)))
+
+
+@pytest.mark.parametrize(
+    ("spare", "promised"),
+    [({}, 3), ({"taints": [{"key": "theirs", "effect": "NoSchedule"}]}, 0), ({"cpu": "500m"}, 0)],
+    ids=["usable", "tainted", "no CPU"],
+)
+def test_only_room_that_the_pods_could_use_lets_a_node_be_drained(spare, promised):
+    nodes = [node("a", gpus=2), node("b", gpus=2), node("spare", gpus=2, **spare)]
+    plan = plan_of(nodes, service("web", "1g.5gb", ["a", "a", "b", "b"]), leave=["spare"])
+    assert (plan.gain.by_engine, bool(said(plan, "no-room-to-drain"))) == (promised, not promised)
+
+
+def test_a_node_whose_stopped_cards_would_go_to_waiting_pods_is_not_promised():
+    idle = running("idle", ["a"] * 2, "Notebook", codes=["gpu-idle"])
+    made = report([node("a", gpus=2), node("b", gpus=4)], idle, service("web", "1g.5gb", ["b"] * 4))
+    plan = make_plan(with_waits(made, wait()), "performance", CATALOG, accept=["stop-idle"], leave=["b"])
+    assert (plan.gain.by_engine, plan.gain.by_owners) == (2, 3)
+    assert "Cordon it before the stops" in said(plan, "node-busy")
+
+
+def test_a_queue_that_waits_for_the_cards_that_are_made_whole_is_named():
+    quotas = GpuQuotas(
+        cluster_queues=[queues.holder("ClusterQueue", "batch", {"default": {"nvidia.com/gpu": 2}})],
+        local_queues=[queues.local_queue("ml0", "batch")],
+        resource_flavors=[queues.flavor("default", {})],
+    )
+    made = report([node("cut", gpus=4, mig=SEVEN)], gpu_quotas=quotas)
+    plan = planned(made, wait(held_by="Kueue", placement=Placement(queue="batch")))
+    assert "in ClusterQueue batch" in said(plan, "still-waiting")
 
 
 @pytest.mark.parametrize("seed", range(6))
