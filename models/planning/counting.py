@@ -90,20 +90,22 @@ class _State:
         self, hosts: Sequence[GpuNode], cards: Sequence[NodeCards], releases: Iterable[_Release]
     ) -> None:
         self._cards, self._whole = cards, [host.held[WHOLE] for host in hosts]
-        self._full: set[frozenset[int]] = set()  # sets of hosts that are known to have no card left
         for release in releases:
             self._whole[release.host] -= release.cards
         homeless: Counter[str] = Counter()  # pods whose node has no whole card left for them, by model
         own = [n for n, host in enumerate(hosts) if not host.shared]
         for n in own:
             homeless[hosts[n].model_name] += max(self._whole[n] - cards[n].layouts.count(WHOLE_CARD), 0)
-        for n in own if +homeless else ():
-            arriving = min(self._free(n), homeless[hosts[n].model_name])
+        free = (len(each.layouts) - used for each, used in zip(cards, self.in_use(), strict=True))
+        self._free = {n: count for n, count in enumerate(free) if count}  # by host, for those that have any
+        for n in own:
+            arriving = min(self._free.get(n, 0), homeless[hosts[n].model_name])
             homeless[hosts[n].model_name] -= arriving
-            self._whole[n] += arriving
+            self._take(n, arriving)
 
     def in_use(self) -> list[int]:
-        return [self._in_use(n) for n in range(len(self._cards))]
+        held = ({WHOLE: max(whole, 0)} for whole in self._whole)
+        return list(map(cards_in_use, self._cards, held))
 
     def admit(self, waiting: WaitingPods, placed: Counter[PodDemand]) -> bool:
         """Gives the pods whole cards as far as they are free, and tells whether all of them get a device."""
@@ -111,20 +113,17 @@ class _State:
         if waiting.wait.profile:  # a slice takes no further card, and the packing says whether there is one
             placed[pod] -= pods
             return waiting.is_planned or placed[pod] >= 0
-        for n in sorted(pod.hosts) if pod.hosts not in self._full else ():
-            fitting = min(self._free(n) // pod.size, pods)
-            self._whole[n] += fitting * pod.size
+        for n in sorted(self._free.keys() & pod.hosts):
+            fitting = min(self._free[n] // pod.size, pods)
+            self._take(n, fitting * pod.size)
             if not (pods := pods - fitting):
                 return True
-        if pod.size == 1:
-            self._full.add(pod.hosts)
         return False
 
-    def _in_use(self, n: int) -> int:
-        return cards_in_use(self._cards[n], {WHOLE: max(self._whole[n], 0)})
-
-    def _free(self, n: int) -> int:
-        return len(self._cards[n].layouts) - self._in_use(n)
+    def _take(self, n: int, cards: int) -> None:
+        self._whole[n] += cards
+        if left := self._free.pop(n, 0) - cards:
+            self._free[n] = left
 
 
 def _releases(

@@ -15,14 +15,11 @@ from functools import cached_property
 from models.capacity.cards import devices_held
 from models.capacity.layouts import total
 from models.devices.catalog import cards_held
-from models.findings import FindingCode
-from models.kube.disruption import Situation
-from models.kube.kinds import Kind, find_kind
+from models.kube.kinds import Kind
 from models.kube.nodes import BoundPod
-from models.kube.opt_outs import IGNORE_ANNOTATION
-from models.kube.placement import QUEUE_LABEL
 from models.plan import WHOLE
 from models.planning.hosts import UNLIMITED, GpuNode
+from models.planning.protections import Protections
 from models.quantities import GIB
 from models.refusals import Code
 from models.report import Recommendation, Report, Run
@@ -35,24 +32,6 @@ MAX_PODS = 20_000  # that one owner is believed to ask for
 _MAX_BUCKETS = 1100 * 96  # the longest window
 
 
-def protections_of(entry: Recommendation, kinds: Mapping[str, Kind]) -> Mapping[str, str]:
-    """Returns the code that rules out an `evict` or a `stop` of a running entry.
-
-    A report that read the live object has the answers. Otherwise the same rule judges what the entry shows.
-    """
-    if entry.protected_from:
-        return entry.protected_from
-    kind = find_kind(kinds, entry.kind, entry.api_group) or Kind(kind="Unknown")
-    metadata = {
-        "name": entry.name,
-        "labels": {QUEUE_LABEL: entry.placement.queue} if entry.placement.queue else {},
-        "annotations": {IGNORE_ANNOTATION: "true"} if entry.has(FindingCode.IGNORED) else {},
-    }
-    if kind.lifecycle != entry.lifecycle:
-        kind = kind.model_copy(update={"lifecycle": entry.lifecycle})
-    return Situation(kind, {"metadata": metadata}, [{"metadata": {}}]).lasting_objections()
-
-
 def idle_owners(report: Report, kinds: Mapping[str, Kind]) -> dict[OwnerKey, str | None]:
     """Lists the workloads whose every GPU is idle, each with the code for which `reclaim` would not stop it.
 
@@ -62,8 +41,9 @@ def idle_owners(report: Report, kinds: Mapping[str, Kind]) -> dict[OwnerKey, str
     for entry in report.recommendations:
         if entry.current.gpu:
             entries[entry.key[:3]].append(entry)
+    protections = Protections(kinds)
     return {
-        owner: next(filter(None, (protections_of(entry, kinds).get("stop") for entry in own)), None)
+        owner: next(filter(None, (protections.of(entry).get("stop") for entry in own)), None)
         for owner, own in entries.items()
         if all(entry.should_stop and entry.pool is None for entry in own)
     }
@@ -137,9 +117,10 @@ def take_inventory(
         )
         for _, _, host in pod_set.spans:
             running[host].append(pod_set)
+    protections = Protections(kinds)
     with_usage = [
-        _with_usage(_with_work(host, running[number], kinds, timeline.end), others[number], running[number])
-        for number, host in enumerate(hosts)
+        _with_usage(_with_work(host, running[n], protections, timeline.end), others[n], running[n])
+        for n, host in enumerate(hosts)
     ]
     return PodInventory(
         hosts=tuple(host for host, _ in with_usage),
@@ -237,14 +218,14 @@ def _add_spans(
         pod_set.spans += [(since, timeline.now, None)] * missing
 
 
-def _with_work(host: GpuNode, running: Iterable[PodSet], kinds: Mapping[str, Kind], now: float) -> GpuNode:
+def _with_work(host: GpuNode, running: Iterable[PodSet], protections: Protections, now: float) -> GpuNode:
     """Returns the host with the workloads that `apply --plan` would not evict from it."""
     batch, lasting = dict[str, float](), dict[str, str]()
     for pod_set in running:
         lead = pod_set.lead
         # A notebook counts even with no GPU, since a change of layout can reboot the node.
         matters = lead.current.gpu or lead.lifecycle == "interactive"
-        if matters and (code := protections_of(lead, kinds).get("evict")):
+        if matters and (code := protections.of(lead).get("evict")):
             if code != Code.BATCH_WORK:
                 lasting[pod_set.label] = code
             elif pod_set.label not in batch:

@@ -219,7 +219,7 @@ class _Formulation:
     def _keep_devices_on_one_node(self, bin_: _BinVariables) -> None:
         """Adds constraint 7: a pod of four cards cannot take one from each of four nodes."""
         large = {pods: group.example.needs for group, pods in bin_.pods.items() if group.example.size > 1}
-        for profile, size in {need for needs in large.values() for need in needs if need[1] > 1}:
+        for profile, size in sorted({need for needs in large.values() for need in needs if need[1] > 1}):
             terms: Terms = [(pods, dict(needs).get(profile, 0) // size) for pods, needs in large.items()]
             for nodes, hosts in bin_.nodes.items():
                 cards, way = self._hosts[hosts[0]].cards, bin_.geometries

@@ -15,6 +15,7 @@ from models.kube.kinds import load_kinds
 from models.planning.accepted import AcceptedChanges
 from models.planning.fitting import Spare
 from models.planning.planner import make_plan
+from models.resize.advice import ACCEPTABLE
 from recommender.cli.flags import CommandFlags, flag
 from recommender.cli.saved_reports import load_report
 from recommender.formats import plan_text
@@ -53,7 +54,8 @@ def run(flags: Flags, settings: Settings) -> int:
 
 def _plan(flags: Flags, settings: Settings) -> int:
     spares = [_spare(text) for text in flags.spare]
-    report = load_report(flags.report) if settings.accept else read_lean_report(flags.report)
+    needs_alternatives = any(name in ACCEPTABLE for name in settings.accept)
+    report = load_report(flags.report) if needs_alternatives else read_lean_report(flags.report)
     for note in AcceptedChanges(report, settings.accept).notes:
         _log.warning("%s", note)
     catalog = load_catalog(settings.gpus)

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from collectors.documents import read_document
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.kinds import load_kinds
+from models.planning.planner import make_plan
 from models.report import Report
 from models.reporting.migrations import with_model_servers
 from models.versions import NewerFormat
@@ -78,6 +80,14 @@ def test_a_lean_report_has_the_sizes_and_runs_without_the_explanations(saved):
     whole, lean = (read.recommendations for read in (read_document(saved, Report), read_lean_report(saved)))
     assert [(e.key, e.performance, e.runs) for e in lean] == [(e.key, e.performance, e.runs) for e in whole]
     assert any(entry.steps for entry in whole) and not any(entry.steps for entry in lean)
+
+
+def test_a_lean_report_gives_the_plan_of_the_whole_one(saved):
+    whole, lean = (
+        make_plan(read, "performance", load_catalog(), accept=["stop-idle"])
+        for read in (read_document(saved, Report), read_lean_report(saved))
+    )
+    assert lean == whole and whole.idle and whole.moves
 
 
 def test_a_child_process_reads_the_same_as_the_webhook_itself(saved, monkeypatch, tmp_path):
