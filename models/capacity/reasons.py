@@ -24,10 +24,9 @@ _PACK = (
 )
 # By what holds it, and whether it is beyond that quota altogether.
 _OF_QUOTA = {
-    (
-        "Kueue",
-        False,
-    ): "Free cards that its ClusterQueue holds, or raise that quota; a card freed elsewhere admits nobody.",
+    ("Kueue", False): (
+        "Free cards that its ClusterQueue holds, or raise that quota; a card freed elsewhere admits nobody."
+    ),
     ("Kueue", True): "Its queue or its request must change; freeing cards will not help.",
     ("ResourceQuota", False): "Release some in its namespace, or raise that quota.",
     ("ResourceQuota", True): "Raise that quota; releasing others will not help.",
@@ -199,7 +198,7 @@ def _beside_free_devices(wait: Waiting, rooms: Sequence[_Room]) -> _Cause:
     spelt = f"{room.lacks_cores:g} cores", f"{describe_bytes(room.lacks_bytes)} of memory"
     lacks = " and ".join(text for text, amount in zip(spelt, amounts, strict=True) if amount)
     message = (
-        f"{counted(len(rooms), 'node')} with its GPUs free cannot take it. The nearest, "
+        f"{counted(len(rooms), 'node')} with enough free GPUs cannot take it. The nearest, "
         f"{node.name}, lacks {lacks}."
     )
     if _outgrows(wait, node):

@@ -14,7 +14,7 @@ from models.kube.waits import Waiting
 from models.plan import WHOLE, Gain, Move
 from models.planning.demand import ClusterDemand
 from models.planning.fitting import FittedPlan
-from models.planning.hosts import LONG_BATCH_WORK, GpuNode
+from models.planning.hosts import GpuNode
 from models.planning.inventory import OwnerKey, PodSet
 from models.planning.problem import PodDemand
 from models.planning.waiting import WaitingPods
@@ -45,11 +45,14 @@ def count_cards(
     layouts: Sequence[tuple[Layout, ...]],
     moves: Sequence[Move],
     fitted: FittedPlan,
-    undrainable: Collection[str],
+    stuck: Collection[int],
 ) -> Count:
-    """Counts each node's cards in use. `gone` are the workloads that the plan stops or lets sleep."""
+    """Counts each node's cards in use.
+
+    `gone` are the workloads that the plan stops or lets sleep, and `stuck` the hosts that it changes but the
+    engine could not empty.
+    """
     hosts, changed = today.inventory.hosts, fitted.packing.repartitioned.keys()
-    stuck = {n for n in changed if hosts[n].wait >= LONG_BATCH_WORK or hosts[n].model_name in undrainable}
     releases = list(_releases(today, gone, moves, {hosts[n].node.name for n in stuck}))
 
     def state(nodes: Collection[int], *who: _Who) -> "_State":

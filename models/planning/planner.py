@@ -24,7 +24,7 @@ from models.planning.counting import count_cards
 from models.planning.demand import ClusterDemand
 from models.planning.draining import undrainable
 from models.planning.fitting import FittedPlan, Spare, fit, pack
-from models.planning.hosts import GpuNode, Strategy, read_gpu_nodes
+from models.planning.hosts import LONG_BATCH_WORK, GpuNode, Strategy, read_gpu_nodes
 from models.planning.inventory import OwnerKey, PodInventory, idle_owners, take_inventory
 from models.planning.manifests import (
     config_file,
@@ -93,7 +93,12 @@ def make_plan(
     ]
     moves = list_moves(demand, after, layouts)
     stranded_on = undrainable(demand, order, moves, after.waiting) if real else []
-    stuck = {host.model_name for host, _ in stranded_on}
+    without_room = {host.model_name for host, _ in stranded_on}
+    stuck = {
+        n
+        for n in after.packing.repartitioned
+        if hosts[n].wait >= LONG_BATCH_WORK or hosts[n].model_name in without_room
+    }
     count = count_cards(today, gone, layouts, moves, after, stuck)
     cards_before = [_cards(host.cards, in_use) for host, in_use in zip(hosts, count.before, strict=True)]
     cards_after, at_peak = list(map(_cards, layouts, count.after)), _at_peak(hosts, after.packing)

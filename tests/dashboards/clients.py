@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from recommender.dashboard_process.launch import Launch
 from tests.servers.processes import START_TIMEOUT_S, WAIT_TIMEOUT_S, direct_session, free_port, wait_for
 
-PAGES = ("", "workloads", "idle", "plan", "changes", "health")
+PAGES = ("", "workloads", "idle", "capacity", "plan", "changes", "health")
 _QUIET_BROWSER = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),

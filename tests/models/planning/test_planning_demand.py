@@ -218,6 +218,13 @@ def test_only_room_that_the_pods_could_use_lets_a_node_be_drained(spare, promise
     assert (plan.gain.by_engine, bool(said(plan, "no-room-to-drain"))) == (promised, not promised)
 
 
+def test_a_node_that_the_stops_empty_is_promised():
+    idle = running("idle", ["a"] * 2, "Notebook", codes=["gpu-idle"])
+    nodes, web = [node("a", gpus=2), node("b", gpus=4)], service("web", "1g.5gb", ["b"] * 4)
+    plan = plan_of(nodes, idle, web, accept=["stop-idle"], leave=["b"])
+    assert (plan.gain.by_engine, plan.gain.by_owners) == (5, 0)
+
+
 def test_a_node_whose_stopped_cards_would_go_to_waiting_pods_is_not_promised():
     idle = running("idle", ["a"] * 2, "Notebook", codes=["gpu-idle"])
     made = report([node("a", gpus=2), node("b", gpus=4)], idle, service("web", "1g.5gb", ["b"] * 4))
