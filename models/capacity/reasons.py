@@ -14,7 +14,6 @@ from models.devices.nvidia import WHOLE_GPU, is_gpu_resource, profile_of
 from models.kube.nodes import BoundPod, Node
 from models.kube.waits import PodInTheWay, Waiting, WaitReason
 from models.quantities import describe_bytes
-from models.wording import counted
 
 _PLAN = "`recommend plan --accept stop-idle`"
 _PACK = (
@@ -197,10 +196,7 @@ def _beside_free_devices(wait: Waiting, rooms: Sequence[_Room]) -> _Cause:
     node, amounts = room.node, (room.lacks_cores, room.lacks_bytes)
     spelt = f"{room.lacks_cores:g} cores", f"{describe_bytes(room.lacks_bytes)} of memory"
     lacks = " and ".join(text for text, amount in zip(spelt, amounts, strict=True) if amount)
-    message = (
-        f"{counted(len(rooms), 'node')} with enough free GPUs cannot take it. The nearest, "
-        f"{node.name}, lacks {lacks}."
-    )
+    message = f"Of the nodes with enough free GPUs, the roomiest lacks {lacks}."
     if _outgrows(wait, node):
         return _Cause(
             "cpu-or-memory", message, "It asks for more than that whole node has. Lower its requests."

@@ -13,7 +13,8 @@ WaitReason = Literal["quota", "no-free-device", "fragmented", "cpu-or-memory", "
 class PodInTheWay(Value):
     """A pod that holds what a waiting one needs. It has no name outside the reader's namespaces."""
 
-    node: str
+    node: str | None = None
+    """Null for a tenant."""
     namespace: str | None = None
     pod: str | None = None
 
@@ -30,7 +31,7 @@ class Waiting(Value):
     since: AwareDatetime
     reason: WaitReason = "other"
     message: str = ""
-    """What was seen. It names nothing of another namespace."""
+    """What was seen. It names no node, and nothing of another namespace."""
     remedy: str = ""
     in_the_way: tuple[PodInTheWay, ...] = ()
     """With `fragmented` and `cpu-or-memory`: the fewest pods whose leaving would make room for one pod."""

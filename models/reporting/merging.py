@@ -88,7 +88,10 @@ def restrict(report: Report, namespaces: Container[str]) -> Report:
 
 
 def _for_tenant(wait: Waiting, namespaces: Container[str]) -> Waiting:
-    pods = (pod if pod.namespace in namespaces else PodInTheWay(node=pod.node) for pod in wait.in_the_way)
+    pods = (
+        PodInTheWay(namespace=pod.namespace, pod=pod.pod) if pod.namespace in namespaces else PodInTheWay()
+        for pod in wait.in_the_way
+    )
     return wait.model_copy(update={"in_the_way": tuple(pods)})
 
 

@@ -85,7 +85,8 @@ def why(wait: Waiting) -> str:
     names = [f"{pod.namespace}/{pod.pod}" for pod in wait.in_the_way if pod.pod]
     if unnamed := len(wait.in_the_way) - len(names):
         names.append(f"{counted(unnamed, 'pod')} of other namespaces")
-    return f"{wait.message} In the way on {wait.in_the_way[0].node}: {listed(names)}."
+    where = f" on {node}" if (node := wait.in_the_way[0].node) else ""
+    return f"{wait.message} In the way{where}: {listed(names)}."
 
 
 def hours_line(report: Report) -> str:

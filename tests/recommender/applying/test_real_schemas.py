@@ -195,7 +195,7 @@ def test_a_stop_is_stored_whole_and_undone(crds, server, namespace, name, versio
     manifest = least_object(kind, kind.templates[0], version, schema_of(crds, kind, version))
     live = Live(server, namespace, kind, manifest)
     assert not list(live.workload().situation().objections("stop"))
-    candidate = SimpleNamespace(namespace=namespace, kind=kind.kind, name="w")
+    candidate = SimpleNamespace(namespace=namespace, kind=kind.kind, name="w", entries=())
     stopped = live.take(StopIdle(candidate, timedelta(), None, None)._stop)
     assert kind.is_stopped(stopped) and read_journal(stopped).stop.is_in_force(stopped)
     assert not kind.is_stopped(live.undo())
