@@ -179,7 +179,7 @@ class ClusterReader:
         whole: bool,
     ) -> Iterator[Snapshot]:
         failures: list[NamespaceError] = []
-        measured, outages = False, 0
+        measured, outages, waits = False, 0, WaitExplainer(nodes, self.catalog)
         for done, namespace in enumerate(namespaces):
             progress = {"progress": (done, len(namespaces))}
             _LOG.info("Reading %s (%d of %d)", namespace, done + 1, len(namespaces), extra=progress)
@@ -188,7 +188,7 @@ class ClusterReader:
                     raise NamespaceError(
                         namespace, "A server had stopped answering.", "Rerun when it is back."
                     )
-                snapshot = self._snapshot(namespace, window, nodes, cluster_wide, named)
+                snapshot = self._snapshot(namespace, window, nodes, cluster_wide, waits, named)
             except NamespaceError as error:
                 if whole and len(namespaces) == 1:
                     raise
@@ -214,6 +214,7 @@ class ClusterReader:
         window: Window,
         nodes: tuple[Node, ...] | None,
         cluster_wide: Constraints,
+        waits: WaitExplainer,
         named: bool,
     ) -> Snapshot:
         """Reads one namespace. A failure of the store is the whole run's; any other is a NamespaceError."""
@@ -236,11 +237,8 @@ class ClusterReader:
             view = replace(pending.result(), owner_keys=self.owner_keys)
             if named:
                 self._check_scope(namespace, view.inventory, history, window)
-            explain = WaitExplainer(nodes, self.catalog).explained
-            snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label, explain)
-            history = replace(
-                history, tracks=tuple(each for each in history.tracks if not each.is_of_waiting)
-            )
+            snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label, waits.explained)
+            history = history.without_waiting()
             findings = list(blind_spots(snapshot, history, view))
         if (
             not history.tracks

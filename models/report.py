@@ -283,6 +283,11 @@ class Recommendation(OfContainer):
         return self.has(FindingCode.GPU_IDLE) and not in_use
 
     @property
+    def is_doubtful(self) -> bool:
+        """Whether `apply` leaves its advice to the owner, for low confidence or for its operator's rules."""
+        return self.confidence == "low" or self.has(FindingCode.CHANGE_RESTRICTED)
+
+    @property
     def was_given_up(self) -> bool:
         """Whether it was stopped or deleted while its GPU was idle. A sleeping server or a series goes on."""
         idle = self.has(FindingCode.GPU_IDLE) or self.observed.ended_idle or self.reclaimed_at is not None

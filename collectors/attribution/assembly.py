@@ -38,7 +38,7 @@ def assemble(
 ) -> Snapshot:
     """Lists every workload that ran in the window or could run now, whether or not it has history."""
     pending = [track for track in history.tracks if track.is_of_waiting]
-    history = replace(history, tracks=tuple(track for track in history.tracks if not track.is_of_waiting))
+    history = history.without_waiting()
     waiting = tuple(map(explain, waits_in(namespace, view, pending)))
     waits = {(wait.kind, wait.name): wait for wait in waiting}
     by_name = {node.name: node for node in nodes or ()}

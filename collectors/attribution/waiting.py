@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from collectors.attribution.cluster_view import ClusterView
 from collectors.attribution.owners import Owners
 from models.kube.kinds import ContainerRef, Ref, kind_id_of, split_kind_id
-from models.kube.kueue import Queues, holds_quota
+from models.kube.kueue import Queues, has_finished, holds_quota
 from models.kube.objects import condition, is_alive, node_of, owner_reference, time_at
 from models.kube.placement import placement_of
 from models.kube.pod_resources import gpus_of, pod_requests, pod_resources, scaled_sum, spell
@@ -65,8 +65,7 @@ class _Finder:
     def queued(self) -> Iterator[Waiting]:
         queues = Queues(self._view.inventory.constraints)
         for workload in self._view.inventory.kueue_workloads:
-            ended = condition(workload, "Finished").get("status") == "True"
-            if holds_quota(workload) or ended or dig(workload, "spec", "active") is False:
+            if holds_quota(workload) or has_finished(workload) or dig(workload, "spec", "active") is False:
                 continue
             owner, reserved = owner_reference(workload), condition(workload, "QuotaReserved")
             top = ("Workload", workload["metadata"]["name"])

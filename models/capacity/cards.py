@@ -49,6 +49,11 @@ class NodeCards(NamedTuple):
         """Whether the device plugin offers its cards only in shares, by time-slicing or MPS."""
         return self.node.share is not None or any(key.endswith(SHARED_SUFFIX) for key in self.node.gpus)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether several pods may get one of its devices, in that way or under HAMi."""
+        return self.replicas > 1 or self.is_time_shared
+
 
 def cards_of(node: Node, catalog: Catalog) -> NodeCards:
     model, replicas = node.model(catalog), _replicas(node)

@@ -57,7 +57,7 @@ class _Model:
     def take_advice(self, entries: dict[tuple[str | None, str | None], list[Recommendation]]) -> None:
         for cards in self._nodes:
             held = devices_held(cards.node)
-            if cards.replicas > 1 or cards.is_time_shared or cards.node.only_dra:  # no plan changes these
+            if cards.is_shared or cards.node.only_dra:  # no plan changes these
                 self._advised[WHOLE] += cards_in_use(cards, held)
                 continue
             self._advised.update(held)
@@ -88,13 +88,14 @@ class _Model:
             for wanted in (self._waiting, self._admissible)
         )
         needed = partial(cards_to_cut, self._nodes[0].model)
+        after_advice = needed(self._advised + waiting)
         return Capacity(
             model=name,
             installed=self._installed,
             in_use=self._in_use,
             needed_now=self._in_use + needed(waiting - free),
-            needed_after_advice=needed(self._advised + waiting),
-            beyond_quota=needed(self._advised + waiting) - needed(self._advised + admissible),
+            needed_after_advice=after_advice,
+            beyond_quota=after_advice - needed(self._advised + admissible),
         )
 
 

@@ -22,6 +22,7 @@ class Steps:
         self._window, self._buckets = window, (window.first_bucket, window.last_bucket)
         self._ends = np.arange(window.first_bucket, window.last_bucket + 1) * float(BUCKET_SECONDS)
         self._size = max(math.ceil(len(self._ends) / _MOST_STEPS), 1)
+        self._starts = np.arange(0, len(self._ends), self._size)
         self.shares = self.since(window.start)
         """How much of each bucket lies in the window."""
 
@@ -41,11 +42,11 @@ class Steps:
 
     def series(self, **rows: Array | None) -> GpusOverTime:
         """Averages each row over the steps. A step is unknown where all of its buckets are."""
-        starts = np.arange(0, len(self._ends), self._size)
 
         def means(row: Array) -> tuple[float | None, ...]:
             sums, known = (
-                np.add.reduceat(part, starts) for part in (np.nan_to_num(row), self.shares * ~np.isnan(row))
+                np.add.reduceat(part, self._starts)
+                for part in (np.nan_to_num(row), self.shares * ~np.isnan(row))
             )
             return tuple(
                 round(total / share, 3) if share else None
@@ -63,7 +64,7 @@ class Steps:
 
     def hours(self, means: Sequence[float | None]) -> float:
         """Adds up the card-hours behind such averages."""
-        lengths = np.add.reduceat(self.shares, np.arange(0, len(self._ends), self._size)).tolist()
+        lengths = np.add.reduceat(self.shares, self._starts).tolist()
         buckets = sum((mean or 0) * length for mean, length in zip(means, lengths, strict=False))
         return round(buckets * BUCKET_SECONDS / HOUR_SECONDS, 2)
 

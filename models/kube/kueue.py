@@ -41,10 +41,15 @@ class _Request(NamedTuple):
     taken: Mapping[Quota, int]
 
 
+def has_finished(workload: Json) -> bool:
+    """Tells whether Kueue has marked the Workload as finished."""
+    return condition(workload, "Finished").get("status") == "True"
+
+
 def holds_quota(workload: Json) -> bool:
     """Tells whether Kueue has admitted the Workload, and it has not finished."""
     admitted = dig(workload, "status", "admission") is not None
-    return admitted and condition(workload, "Finished").get("status") != "True"
+    return admitted and not has_finished(workload)
 
 
 def has_admitted(workloads: Iterable[Json], uid: str) -> bool:

@@ -55,6 +55,11 @@ class Waiting(Value):
     """The installed models of card that could serve it, now or with another layout."""
 
     @property
+    def owner(self) -> tuple[str, str, str]:
+        """Its namespace, kind and name."""
+        return self.namespace, self.kind, self.name
+
+    @property
     def placements(self) -> tuple[Placement, ...]:
         return self.flavors or (self.placement,)
 

@@ -72,18 +72,19 @@ def count_cards(
         for each in fitted.waiting
         if each.wait.reason in _LACK_A_DEVICE and not after.admit(each, placed)
     ]
+    with_waiting = after.in_use()
     gain = Gain(
         installed=sum(len(host.cards) for host in hosts),
         by_engine=sum(before) - by_engine,
         by_git=by_engine - with_git,
         by_owners=with_git - by_all,
-        for_waiting=sum(after.in_use()) - by_all,
+        for_waiting=sum(with_waiting) - by_all,
         idle_kept=_held_by(
             today, lambda pod_set: pod_set.lead.has(FindingCode.GPU_IDLE) and pod_set.lead.key[:3] not in gone
         ),
         opted_out=_held_by(today, lambda pod_set: pod_set.lead.has(FindingCode.IGNORED)),
     )
-    return Count(before, after.in_use(), gain, left)
+    return Count(before, with_waiting, gain, left)
 
 
 class _State:
@@ -136,11 +137,11 @@ def _releases(
     for owner, pod_set in enumerate(today.inventory.pod_sets):
         lead = pod_set.lead
         who: _Who
-        cards = dict(today.present[owner].needs).get(WHOLE, 0)
+        cards = today.present[owner].whole_cards
         if lead.key[:3] in gone:
             who = "engine" if lead.should_stop else lead.changed_by or "engine"
         elif move := moved.get(lead.key[:4]):
-            cards -= dict(today.advised[owner].needs).get(WHOLE, 0)
+            cards -= today.advised[owner].whole_cards
             who = "owner" if move.nodes and all(name in stuck for name in move.nodes) else _who_moves(lead)
         else:
             continue
@@ -148,15 +149,14 @@ def _releases(
 
 
 def _who_moves(entry: Recommendation) -> _Who:
-    """Says who must act for the entry to get its new GPU. `apply` leaves doubtful advice to the owner."""
+    """Says who must act for the entry to get its new GPU."""
     restarts_work = entry.lifecycle != "service" and entry.kind != "CronJob"
-    doubtful = entry.confidence == "low" or entry.has(FindingCode.CHANGE_RESTRICTED)
-    return "owner" if restarts_work or doubtful else entry.changed_by or "engine"
+    return "owner" if restarts_work or entry.is_doubtful else entry.changed_by or "engine"
 
 
 def _held_by(today: ClusterDemand, chosen: Callable[[PodSet], bool]) -> int:
     return sum(
-        dict(shape.needs).get(WHOLE, 0) * len(pod_set.hosts_now)
+        shape.whole_cards * len(pod_set.hosts_now)
         for pod_set, shape in zip(today.inventory.pod_sets, today.present, strict=True)
         if chosen(pod_set)
     )

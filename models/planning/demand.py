@@ -122,6 +122,10 @@ class PodShape(NamedTuple):
     cores: float
     memory_gib: float
 
+    @property
+    def whole_cards(self) -> int:
+        return dict(self.needs).get(WHOLE, 0)
+
 
 def shape_of(entries: Sequence[Recommendation], model: ModelName | None) -> PodShape:
     """Returns what a pod of these containers requests: as the model advises or, with none, today."""
@@ -185,7 +189,7 @@ class ClusterDemand:
         staying = Counter({host: held[WHOLE] for host, held in inventory.unmanaged_devices.items()})
         for pod_set, *shapes in zip(inventory.pod_sets, self.present, self.advised, strict=True):
             for host in pod_set.hosts_now:
-                staying[host] += min(dict(shape.needs).get(WHOLE, 0) for shape in shapes)
+                staying[host] += min(shape.whole_cards for shape in shapes)
         return staying
 
     def pods(self, held_back: Collection[int]) -> list[PodDemand]:

@@ -127,8 +127,7 @@ def _uncordoned(node: Node) -> Node:
 
 def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) -> GpuNode:
     cards = cards_of(node, catalog)
-    shared = cards.replicas > 1 or cards.is_time_shared
-    fixed = "shares its cards among pods" if shared else cards.why_fixed
+    fixed = "shares its cards among pods" if cards.is_shared else cards.why_fixed
     return GpuNode(
         node=node,
         model=cards.model,
@@ -137,5 +136,5 @@ def _host(node: Node, catalog: Catalog, strategy: Strategy, reason: str | None) 
         cards=cards.layouts,
         physical=cards,
         fixed="hands out its GPUs through DRA" if node.dra_gpus else fixed or reason,
-        shared=shared or node.only_dra,
+        shared=cards.is_shared or node.only_dra,
     )

@@ -104,7 +104,7 @@ def take_inventory(
         for pod_set in pod_sets
         if pod_set.lead.key[:3] not in stopped and (pod_set.bound_pods or is_demand(pod_set.lead, report))
     ]
-    waiting = {(wait.namespace, wait.kind, wait.name) for wait in report.waiting}
+    waiting = {wait.owner for wait in report.waiting}
     timeline = _Timeline(report)
     index = {host.node.name: number for number, host in enumerate(hosts)}
     running: dict[int | None, list[PodSet]] = defaultdict(list)  # a set once for each of its pods

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from models.kube.kueue import has_finished
 from models.kube.kueue_quotas import Holder
-from models.kube.objects import condition, controller_of
+from models.kube.objects import controller_of
 from models.kube.placement import placement_of
 from models.kube.pod_resources import gpus_of
 from models.plan import Plan, QueueNeed
@@ -21,7 +22,7 @@ def live_needs(workloads: Iterable[Json], flavors: QueueFlavors, plan: Plan) -> 
         namespace, holding = workload["metadata"]["namespace"], dig(workload, "status", "admission")
         queue = flavors.queues.get((namespace, dig(workload, "spec", "queueName")))
         queue = Holder("ClusterQueue", holding["clusterQueue"]) if holding else queue
-        if queue is None or condition(workload, "Finished").get("status") == "True":
+        if queue is None or has_finished(workload):
             continue
         key = f"{namespace}/{workload['metadata']['name']}"
         owner = controller_of(workload)

@@ -79,9 +79,7 @@ def make_plan(
     today = demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds), model, catalog, flavors, real)
     idle = idle_owners(report, kinds) if "stop-idle" in accept else {}
     stopped = frozenset(owner for owner, refusal in idle.items() if refusal is None)
-    waits = [
-        wait for wait in report.waiting if real and (wait.namespace, wait.kind, wait.name) not in stopped
-    ]
+    waits = [wait for wait in report.waiting if real and wait.owner not in stopped]
     if gone := stopped | asleep:
         gpu_nodes = marked_as_waited_for(gpu_nodes, today, stopped, waits)
         demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, gone), model, catalog, flavors, real)

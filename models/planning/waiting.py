@@ -33,7 +33,7 @@ def waiting_pods(demand: ClusterDemand, waits: Sequence[Waiting]) -> Iterator[Wa
     }
     allowed: dict[object, frozenset[int]] = {}
     for wait in waits:
-        owner, profile = (wait.namespace, wait.kind, wait.name), wait.profile or WHOLE
+        owner, profile = wait.owner, wait.profile or WHOLE
         if not wait.needs_only_a_card or not wait.gpu_models or services.get(owner):
             continue
         key = (wait.resource, profile, wait.devices_per_pod, *map(placement_key, wait.placements))
@@ -72,7 +72,7 @@ def marked_as_waited_for(
     freed: Counter[int] = Counter()
     for pod_set, shape in zip(today.inventory.pod_sets, today.present, strict=True):
         for n in pod_set.hosts_now if lacking and pod_set.lead.key[:3] in stopped else ():
-            freed[n] += dict(shape.needs).get(WHOLE, 0)
+            freed[n] += shape.whole_cards
     shapes = {(wait.devices_per_pod, placement_key(wait.placement)): wait for wait in lacking}.values()
     taken = {
         n

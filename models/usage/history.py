@@ -3,7 +3,7 @@
 Nothing here is pooled or sized, so history stored with one set of options serves any other.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import Field
 
@@ -80,3 +80,7 @@ class History:
     findings: tuple[Finding, ...] = ()
     queries: tuple[str, ...] = ()
     complete: bool = True  # False if the server warned that its answer may be partial
+
+    def without_waiting(self) -> "History":
+        """Returns it with only the tracks of usage."""
+        return replace(self, tracks=tuple(track for track in self.tracks if not track.is_of_waiting))

@@ -74,6 +74,6 @@ def command_for(step: FirstStep, report: Report, model: ModelName) -> str:
     if report.source == "files" or entry.target is None or entry.lifecycle != "service" or entry.claim:
         like = f" --like={shlex.quote(entry.name)}" if report.source == "files" else ""
         return f"recommend patch {source} -f MANIFEST{like}{choices}"
-    if entry.confidence == "low" or entry.has(FindingCode.CHANGE_RESTRICTED):
+    if entry.is_doubtful:
         return explain
     return f"recommend apply {source} {shlex.quote(f'{entry.namespace}/{entry.kind}/{entry.name}')}{choices}"
