@@ -15,6 +15,7 @@ class Code(StrEnum):
     NOTHING_TO_DO = "nothing-to-do"
     GONE = "gone"
     NOT_RUNNING = "not-running"
+    NO_GAIN = "no-gain"
     # Its pods are protected.
     IGNORED = "ignored"
     DO_NOT_DISRUPT = "do-not-disrupt"
@@ -44,6 +45,7 @@ class Code(StrEnum):
     TELEMETRY_GAP = "telemetry-gap"
     BAD_ANNOTATION = "bad-annotation"
     OLD_WARNING = "old-warning"
+    UNDELIVERED = "undelivered"
     # The new pods could not run.
     NOT_OFFERED = "not-offered"
     NO_ROOM = "no-room"
@@ -54,6 +56,8 @@ class Code(StrEnum):
     UNDER_WAY = "under-way"
     OVER_BUDGET = "over-budget"
     OVER_LIMIT = "over-limit"
+    OUTSIDE_WINDOW = "outside-window"
+    RESTING = "resting"
     BACKING_OFF = "backing-off"
     CONFLICT = "conflict"
     # It was tried, and did not hold.

@@ -8,10 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
+from models.automation import Automation, listed
 from models.devices.catalog import GpuModel
 from models.durations import parse_duration
+from models.kube.hubs import JupyterHub
 from models.kube.kinds import Kind
 from models.runtimes.catalog import Runtime
+from models.usage.latency import LatencyLimit
 
 
 def _seconds(text: object) -> object:
@@ -43,15 +46,11 @@ def _shard(text: object) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _comma_separated(value: object) -> object:
-    listed = _listed(value)
-    if not isinstance(listed, list | tuple):
+    items = listed(value)
+    if not isinstance(items, list | tuple):
         return value
-    return list(dict.fromkeys(name.strip() for item in listed for name in str(item).split(",")))
+    return list(dict.fromkeys(name.strip() for item in items for name in str(item).split(",")))
 
 
 def _comma_joined(value: object) -> object:
@@ -89,7 +88,7 @@ class Metavar:
 Duration = Annotated[float, BeforeValidator(parse_duration), Metavar("DURATION")]
 Acceptable = Literal["lower-reservation", "fewer-gpus", "scale-to-zero", "stop-idle"]
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Token = Annotated[SecretStr, AfterValidator(_token)]
 
 
@@ -125,7 +124,7 @@ class Settings(BaseModel):
     )
 
     demo: bool = _setting("source", "use a built-in synthetic cluster", False)
-    files: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = _setting(
+    files: Annotated[tuple[Path, ...], BeforeValidator(listed)] = _setting(
         "source", "read usage from a file; repeat for more", (), flags=["--from"], metavar="FILE"
     )
     columns: str | None = _setting("source", "the fields of an nvidia-smi log that has no header")
@@ -251,3 +250,6 @@ class Settings(BaseModel):
     kinds: tuple[Kind, ...] = ()
     runtimes: tuple[Runtime, ...] = ()
     notify_routes: tuple[NotifyRoute, ...] = ()
+    automation: Automation = Field(default_factory=Automation)
+    jupyterhubs: tuple[JupyterHub, ...] = ()
+    latency_limits: tuple[LatencyLimit, ...] = ()

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from models.actions.effects import under_way
-from models.actions.steps import Phase, Start, Step
+from models.actions.steps import Start, Step
 from models.actions.view import View
+from models.automation import MAX_PODS
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.resize.journal import Work, journal_if_sound
 from models.wording import counted
 
-MAX_PODS = 5
 _FLAGS: dict[Start, str] = {"change": "--max-changes", "warning": "--max-changes", "node": "--max-nodes"}
 
 

@@ -11,7 +11,7 @@ from models.actions.new_pods import begin_rollout
 from models.actions.rollouts import announcement, was_reverted
 from models.actions.room import Succession
 from models.actions.staleness import require_unchanged
-from models.actions.steps import Phase, Step
+from models.actions.steps import Step
 from models.actions.workloads import WorkloadObject
 from models.devices.nvidia import is_gpu_resource
 from models.kube.autoscalers import scaled_on
@@ -27,6 +27,7 @@ from models.kube.objects import (
 )
 from models.kube.obstacles import Obstacle, describe
 from models.kube.placement import placement_of
+from models.outcomes import Phase
 from models.quantities import parse_quantity
 from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize, WorkloadResize

@@ -7,12 +7,13 @@ from datetime import datetime
 
 from models.actions.new_pods import LINGER, awaited_of, is_unschedulable
 from models.actions.rollouts import RolloutWatch
-from models.actions.steps import Announce, Phase, Step, Subject, Write
+from models.actions.steps import Announce, Step, Subject, Write
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, work_of
 from models.errors import RightsizerError
 from models.kube.harm import harm_to_pod
 from models.kube.objects import has_ended, is_ready, is_terminating, pod_name, time_at
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.resize.edits import prune
 from models.resize.journal import StopRecord, Work

@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from models.actions.steps import Phase, Step, Subject, Task
+from models.actions.steps import Step, Subject, Task
 from models.actions.view import View
 from models.errors import RightsizerError
+from models.outcomes import Phase
 from models.refusals import Code
 
 # The action that a plan takes first, to lift each of these.

@@ -11,9 +11,10 @@ from models.actions.workloads import WorkloadObject
 from models.kube.harm import harm_to_pod
 from models.kube.lifecycle import has_seen_spec
 from models.kube.objects import condition, has_ended, is_ready, is_terminating, labels_of, pod_name, time_at
+from models.outcomes import Action
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, applies, is_applied
-from models.resize.journal import Action, Rollout, Work
+from models.resize.journal import Rollout, Work
 from models.values import Json, dig
 
 LINGER = timedelta(seconds=15)

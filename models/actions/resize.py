@@ -8,11 +8,12 @@ from models.actions import in_place
 from models.actions.changes import Change
 from models.actions.effects import advance
 from models.actions.staleness import changed, reported_version, require_same_object
-from models.actions.steps import Phase, Step, Subject
+from models.actions.steps import Step, Subject
 from models.actions.view import View, require_names
 from models.actions.workloads import WorkloadObject
 from models.kube.disruption import USE_PATCH
 from models.kube.opt_outs import APPLY_ANNOTATION, is_opted_in
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize, WorkloadResize
 from models.resize.edits import Edit, find_container

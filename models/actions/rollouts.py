@@ -7,12 +7,13 @@ from datetime import timedelta
 
 from models.actions import in_place
 from models.actions.new_pods import LINGER, RolloutState, begin_rollout, is_unschedulable
-from models.actions.steps import Announce, Evict, Phase, Step, Write
+from models.actions.steps import Announce, Evict, Step, Write
 from models.actions.workloads import WorkloadObject
 from models.kube.disruption import USE_PATCH
 from models.kube.gitops import managed_by
 from models.kube.harm import harm_to_pod
 from models.kube.objects import is_ready
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, is_applied, overwritten, revert, summary
 from models.resize.journal import UndoStep, Work, template_edits

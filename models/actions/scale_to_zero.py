@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from models.actions.changes import earlier_revert, overridable
 from models.actions.resize import Resize, is_wanted, not_opted_in, read_workload
 from models.actions.staleness import changed
-from models.actions.steps import Announce, Phase, Step, Subject
+from models.actions.steps import Announce, Step, Subject
 from models.actions.view import View
 from models.actions.workloads import SCALED_OBJECT, WorkloadObject, find_workload, list_workloads
 from models.kube.objects import scale_target
 from models.kube.waking import keda_waker
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.report import ScaleToZero
 from models.resize.accepted_edits import scaling_edits

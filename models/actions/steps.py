@@ -4,29 +4,14 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
 from models.actions.view import View
 from models.kube.kinds import Kind
+from models.outcomes import Action, Phase
 from models.refusals import Code, Refusal
-from models.resize.journal import Action, Journal, Work, write_journal
+from models.resize.journal import Journal, Work, write_journal
 from models.values import Json
-
-
-class Phase(StrEnum):
-    PROPOSED = "proposed"  # a dry run would begin it
-    ANNOUNCED = "announced"  # its owner has just been warned
-    WAITING = "waiting"  # for a grace period or for batch work, from run to run
-    DRAINING = "draining"
-    VERIFYING = "verifying"  # written, and its effect is not seen yet
-    DONE = "done"
-    REVERTING = "reverting"
-    REVERTED = "reverted"
-    CANCELLED = "cancelled"  # a warning or a cordon was taken back
-    FAILED = "failed"
-    REFUSED = "refused"
-    UNCHANGED = "unchanged"
 
 
 @dataclass(frozen=True)
@@ -106,6 +91,8 @@ class Step:
     """Why it was not taken, or did not hold."""
     diff: Sequence[str] = ()
     notes: Sequence[str] = ()
+    patch: Sequence[Json] = ()
+    """For what Git manages: the change that its manifest needs."""
     checks: Sequence[Write] = ()
     """Writes of later steps, which are only dry-run now so that a change does not fail half-way."""
     held_by: Refusal | None = None
@@ -154,7 +141,7 @@ class Step:
 
     @property
     def is_under_way(self) -> bool:
-        return self.phase in (Phase.DRAINING, Phase.VERIFYING, Phase.REVERTING)
+        return self.phase.is_under_way
 
 
 class Task(Protocol):

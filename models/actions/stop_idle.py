@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from models.actions.effects import advance, stop_announcement
-from models.actions.steps import Announce, Phase, Step, Subject, Write
+from models.actions.steps import Announce, Step, Subject, Write
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, find_workload
 from models.durations import parse_duration
@@ -27,6 +27,7 @@ from models.kube.opt_outs import (
     annotation_time,
 )
 from models.kube.users import last_activity, ways_to_call
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.report import IdleObject, Recommendation, Report, SignOfUse
 from models.resize.journal import StopRecord, Work

@@ -11,12 +11,13 @@ from models.actions.changes import disruption_objections
 from models.actions.effects import advance, started_again
 from models.actions.new_pods import begin_rollout
 from models.actions.room import Succession
-from models.actions.steps import Announce, Phase, Step, Subject
+from models.actions.steps import Announce, Step, Subject
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, find_workload
 from models.errors import RightsizerError, UsageError
 from models.kube.objects import is_ready, node_of
 from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, applies, diff_lines, is_applied, revert, shown, summary, value_of
 from models.resize.journal import StopRecord, UndoStep, Work, net_edits, template_edits

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
+from models.automation import Automation
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
@@ -44,6 +45,8 @@ class Options:
     patience: timedelta = timedelta(minutes=10)
     """How long a rollout, an eviction or a MIG manager may go without progress."""
     settle: timedelta = timedelta(seconds=10)
+    policy: Automation = field(default_factory=Automation)
+    """Under `reconcile`, the operator's. Otherwise one that opts nothing in."""
 
 
 @dataclass(frozen=True)

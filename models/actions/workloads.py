@@ -18,9 +18,10 @@ from models.kube.kueue import KUEUE, KUEUE_VERSIONS, has_admitted
 from models.kube.objects import controller_of, is_alive, labels_of, uid_of
 from models.kube.owners import undo_command
 from models.kube.placement import selects
+from models.outcomes import Action
 from models.refusals import Code
 from models.resize.edits import Edit, apply_edits
-from models.resize.journal import Action, Journal, Work, read_journal
+from models.resize.journal import Journal, Work, read_journal
 from models.values import Json, dig
 
 SCALED_OBJECT = Kind(kind="ScaledObject", group="keda.sh", versions=("v1alpha1",), live_patch="new-pods")

@@ -18,6 +18,7 @@ from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
 from models.kube.nodes import Node
+from models.outcomes import Action
 from models.plan import WHOLE, QuotaChange, describe_devices
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, overwritten, prune, revert
@@ -33,8 +34,6 @@ MAX_STEPS = 8
 _PATH = ("metadata", "annotations", ANNOTATION)
 # A nightly run tries again on the second night, and then after 3, 6, 12, 24 and 30 days. These are chosen.
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = timedelta(hours=36), timedelta(days=30)
-
-Action = Literal["resize", "stop-idle", "repartition", "quota", "layouts", "undo"]
 
 
 class UndoStep(Value):

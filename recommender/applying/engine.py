@@ -13,15 +13,17 @@ from collectors.kube.client import ApiError
 from models.actions.budget import Budget
 from models.actions.foresight import Foresight
 from models.actions.plans.nodes import STAYS_CORDONED
-from models.actions.steps import Phase, Remember, Start, Step, Subject, Task
+from models.actions.steps import Remember, Start, Step, Subject, Task
 from models.actions.view import View
 from models.errors import RightsizerError
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from recommender.applying.clock import Clock
 from recommender.applying.executor import Executor
 from recommender.applying.writer import ATTEMPTS, Conflict, Denied
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
+_MOST_STEPS_AT_ONCE = 8  # more than any action has, so that one which keeps writing cannot hold up the rest
 
 
 @dataclass
@@ -73,6 +75,16 @@ class Engine:
             if due and not moved:
                 self.clock.sleep(pause)
                 pause = min(pause * 1.3, _LONGEST_PAUSE_SECONDS)
+
+    def advance(self, tasks: Iterable[Task]) -> None:
+        """Takes each task as far as it can go at once, and waits for nothing."""
+        tasks = [task for task in tasks if not self._has_dealt_with(task.subject)]
+        self._foresight = Foresight(tasks, self.view, self.results)
+        due = list(map(_Progress, tasks))
+        for _ in range(_MOST_STEPS_AT_ONCE):
+            if not (due and self._one_pass(due)):
+                return
+            due = [each for each in due if each.is_open]
 
     def _one_pass(self, due: Sequence[_Progress]) -> bool:
         """Takes at most one step of each task, those under way first, and tells if anything changed."""

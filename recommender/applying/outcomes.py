@@ -3,15 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Literal
 
-from pydantic import AwareDatetime
-
-from models.actions.steps import Phase, Step, Subject
+from models.actions.steps import Step, Subject
 from models.errors import RightsizerError
+from models.outcomes import Action, Outcome, Outcomes, Phase
 from models.refusals import Code
-from models.resize.journal import Action
-from models.values import Value
 from recommender.formats.terminal import printable
 
 _LOG = logging.getLogger(__name__)
@@ -35,45 +31,20 @@ _OTHERWISE: dict[Phase, tuple[str, str]] = {
 }
 
 
-class Outcome(Value):
-    """Where one action stands at the end of a run. Add fields with defaults; never rename or redefine one."""
-
-    action: Action
-    namespace: str | None
-    kind: str
-    name: str
-    phase: Phase
-    code: Code | None = None
-    """Why it was not taken, or did not hold."""
-    message: str = ""
-    fix: str = ""
-    waits_for: str | None = None
-    retry_at: AwareDatetime | None = None
-    diff: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, step: Step, dry_run: bool) -> "Outcome":
-        why, proposed = step.reason, dry_run and _is_proposal(step)
-        return cls(
-            **step.subject._asdict(),
-            phase=Phase.PROPOSED if proposed else step.phase,
-            code=step.code,
-            message=" ".join(filter(None, (why.cause if why else "", "" if proposed else step.message))),
-            fix=why.fix if why else "",
-            waits_for=step.waits_for,
-            retry_at=why.retry_at if why else None,
-            diff=tuple(line.strip() for line in step.diff),
-            notes=tuple(step.notes),
-        )
-
-
-class Outcomes(Value):
-    schema_version: Literal[1] = 1
-    dry_run: bool
-    outcomes: tuple[Outcome, ...]
-    summary: tuple[str, ...] = ()
-    """Of a plan: in words, the cards that are freed and what has still to move."""
+def outcome_of(step: Step, dry_run: bool) -> Outcome:
+    why, proposed = step.reason, dry_run and _is_proposal(step)
+    return Outcome(
+        **step.subject._asdict(),
+        phase=Phase.PROPOSED if proposed else step.phase,
+        code=step.code,
+        message=" ".join(filter(None, (why.cause if why else "", "" if proposed else step.message))),
+        fix=why.fix if why else "",
+        waits_for=step.waits_for,
+        retry_at=why.retry_at if why else None,
+        diff=tuple(line.strip() for line in step.diff),
+        notes=tuple(step.notes),
+        patch=tuple(step.patch),
+    )
 
 
 class Printer:
@@ -111,7 +82,7 @@ class Printer:
         if self._dry_run and any(map(_is_proposal, steps)):
             self._say("Add --yes to go ahead.")
         if self._as_json:
-            outcomes = tuple(Outcome.of(step, self._dry_run) for step in steps)
+            outcomes = tuple(outcome_of(step, self._dry_run) for step in steps)
             print(
                 Outcomes(dry_run=self._dry_run, outcomes=outcomes, summary=tuple(last_lines)).model_dump_json(
                     indent=2

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from collectors.kube.groups import LiveReader
-from models.actions.budget import MAX_PODS, Budget
+from models.actions.budget import Budget
 from models.actions.effects import SeeThrough, open_work
 from models.actions.plans.stages import Stages
 from models.actions.steps import Start, Task
 from models.actions.view import OVERRIDES, Options, View, require_names
 from models.actions.workloads import survey
+from models.automation import MAX_PODS
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from models.kube.kinds import load_kinds
 from models.kube.nodes import Node
-from models.resize.journal import Action
+from models.outcomes import Action
 from recommender.applying.clock import Clock
 from recommender.applying.engine import Engine
 from recommender.applying.executor import Executor, LiveExecutor

@@ -31,6 +31,7 @@ COMMANDS = {
     "explain": "how each number for one workload came about",
     "doctor": "check access and telemetry; each failure comes with its fix",
     "backtest": "size on earlier history and score on later history",
+    "reconcile": "one pass of all that the [automation] policy enables; with --yes, it acts",
     "plan": "MIG layouts for the nodes, and the whole cards that they free",
     "patch": "a manifest with the new sizes",
     "apply": "a diff and a dry run; with --yes, the change",

@@ -1,4 +1,4 @@
-"""The reports, plans, back-tests and diagnoses in a store. Only `save` writes."""
+"""The reports, plans, back-tests, diagnoses and passes in a store. Only `save` and `remove` write."""
 
 import gzip
 import logging
@@ -49,6 +49,10 @@ class DocumentStore:
         if isinstance(document, Report):
             self._folder.write(_totals_path(path), pack(_totals_of(document)))
         return Saved(path, now, source)
+
+    def remove(self, saved: Saved) -> None:
+        saved.path.unlink(missing_ok=True)
+        _totals_path(saved.path).unlink(missing_ok=True)
 
     def saved(self, shape: type[BaseModel], source: str | None = None) -> list[Saved]:
         """Lists the documents of one type, oldest first, from the names of the files alone."""

@@ -12,7 +12,13 @@ HISTORY_FOLDER = "history"
 LEDGER_FOLDER = "ledger"
 SHARDS_FOLDER = "shards"
 MERGED_NAME = "merged"
-DOCUMENT_FOLDERS = {"Report": "reports", "Plan": "plans", "Backtest": "backtests", "Diagnosis": "diagnoses"}
+DOCUMENT_FOLDERS = {
+    "Report": "reports",
+    "Plan": "plans",
+    "Backtest": "backtests",
+    "Diagnosis": "diagnoses",
+    "Pass": "passes",
+}
 
 DOCUMENT_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-(cluster|files|demo)-[0-9a-f]{12}(\.totals)?\.json\.gz")
 SHARD_RUN_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-[0-9a-f]{12}")

@@ -14,14 +14,15 @@ from typing import Any
 from models.actions.new_pods import LINGER
 from models.actions.plans.draining import LATER, REBOOT, Drain, drain_of, eviction_of, is_replaced
 from models.actions.plans.operator import Installation
-from models.actions.steps import Announce, Evict, Phase, Step, Subject, Write, journalled
+from models.actions.steps import Announce, Evict, Step, Subject, Write, journalled
 from models.actions.view import View, require_names
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL
 from models.kube.nodes import Node, read_node
 from models.kube.objects import condition, controller_of, pod_name, time_at, uid_of
+from models.outcomes import Action, Phase
 from models.plan import WAITING_LABEL
 from models.refusals import Code, Refusal
-from models.resize.journal import Action, Journal, LayoutRecord, NodeLayout, Repartition, Work, read_journal
+from models.resize.journal import Journal, LayoutRecord, NodeLayout, Repartition, Work, read_journal
 from models.values import Json, put
 from models.wording import moment
 

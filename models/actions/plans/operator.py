@@ -17,7 +17,7 @@ import yaml
 
 from models.actions.plans import managers
 from models.actions.plans.layouts import Layouts, has_layout, parse_layouts, pci_ids_of
-from models.actions.steps import Announce, Create, Delete, Phase, Step, Subject, Write, journalled
+from models.actions.steps import Announce, Create, Delete, Step, Subject, Write, journalled
 from models.actions.view import View, require_names
 from models.devices.nvidia import (
     CLUSTER_POLICIES_PATH,
@@ -28,6 +28,7 @@ from models.devices.nvidia import (
 from models.errors import RightsizerError
 from models.kube.gitops import managed_by
 from models.kube.nodes import Node
+from models.outcomes import Phase
 from models.refusals import Code, Refusal
 from models.resize.edits import prune
 from models.resize.journal import UNPARTITIONED, PolicyRecord, read_journal

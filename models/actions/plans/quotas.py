@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from models.actions.plans.draining import require_cluster
-from models.actions.steps import Announce, Patch, Phase, Step, Subject, journalled
+from models.actions.steps import Announce, Patch, Step, Subject, journalled
 from models.actions.undo import OnConflict, keeps_theirs
 from models.actions.view import View
 from models.kube.gitops import managed_by
@@ -20,6 +20,7 @@ from models.kube.kueue import COHORT_VERSIONS, KUEUE, KUEUE_VERSIONS
 from models.kube.kueue_quotas import cohort_of
 from models.kube.nodes import Node, bound_pod_of
 from models.kube.pod_resources import read_amounts
+from models.outcomes import Phase
 from models.plan import Plan, QuotaChange
 from models.planning.offers import offered, offers_of_plan
 from models.planning.queue_changes import Stranded

@@ -8,11 +8,12 @@ from models.actions.effects import under_way
 from models.actions.plans.draining import Drain, drain_of
 from models.actions.plans.nodes import LiveNode, NodeChange, batch_work_running, describe_batch
 from models.actions.plans.operator import Installation
-from models.actions.steps import Announce, Phase, Step, Subject, Task
+from models.actions.steps import Announce, Step, Subject, Task
 from models.actions.undo import OnConflict, keeps_theirs
 from models.actions.view import View
 from models.devices.nvidia import CONFIG_LABEL, STATE_LABEL, WHOLE_GPU
 from models.kube.objects import time_at, uid_of
+from models.outcomes import Phase
 from models.plan import WHOLE, NodePlan, devices_of
 from models.refusals import Code, Refusal
 from models.resize.journal import Journal, NodeLayout, journal_if_sound

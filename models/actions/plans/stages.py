@@ -20,7 +20,7 @@ from models.actions.plans.repartition import (
 )
 from models.actions.resize import Resize, is_wanted, read_workload
 from models.actions.scale_to_zero import with_scalers
-from models.actions.steps import Phase, Step, Task
+from models.actions.steps import Step, Task
 from models.actions.undo import OnConflict, Undo
 from models.actions.view import View
 from models.actions.workloads import SCALED_OBJECT, WorkloadObject, list_workloads
@@ -30,6 +30,7 @@ from models.followup.amounts import spelt
 from models.kube.objects import uid_of
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
+from models.outcomes import Phase
 from models.plan import WHOLE, Card, NodePlan, Plan, devices_of
 from models.refusals import Code, Refusal
 from models.resize.journal import Journal, NodeLayout, journal_if_sound, read_journal

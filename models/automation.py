@@ -1,0 +1,85 @@
+"""The operator's one policy: what `reconcile` may do, where, when, and how much at once."""
+
+from datetime import timedelta
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from models.durations import parse_duration
+
+MAX_PODS = 5
+
+Disruptive = Literal["stop-idle", "resize", "repartition"]
+Automated = Literal["publish", Disruptive]
+
+
+def _duration(text: object) -> timedelta:
+    if isinstance(text, timedelta):
+        return text
+    return timedelta(seconds=0 if text in (0, "0", "0s") else parse_duration(text))
+
+
+def listed(value: object) -> object:
+    """Takes one text for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+Duration = Annotated[timedelta, BeforeValidator(_duration)]
+Count = Annotated[int, Field(ge=1, strict=True)]
+_OneOrMore = BeforeValidator(listed)
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class MaintenanceWindow(_Table):
+    """A time in which these actions may begin. An action that no window names may begin at any time."""
+
+    schedule: str
+    """When it opens, as in a CronJob."""
+    duration: Duration | None = None
+    """Without one, it is open for the one pass that comes next."""
+    actions: Annotated[tuple[Disruptive, ...], _OneOrMore] = ("stop-idle", "resize", "repartition")
+
+
+class Automation(_Table):
+    """The table `[automation]` of the settings. docs/automation.md explains each key."""
+
+    actions: Annotated[tuple[Automated, ...], _OneOrMore] = ()
+    dry_run: Annotated[tuple[Literal[Automated, "notify"], ...], _OneOrMore] = ()
+    """These are only shown, even with --yes."""
+    namespaces: Annotated[tuple[str, ...], _OneOrMore] = ()
+    """Patterns of the namespaces that need no annotation to opt in."""
+    accept: Annotated[
+        tuple[Literal["lower-reservation", "fewer-gpus", "scale-to-zero"], ...], _OneOrMore
+    ] = ()
+
+    stop_idle_after: Annotated[Duration, Field(gt=timedelta())] = timedelta(hours=24)
+    grace: Duration = timedelta(hours=12)
+    max_snooze: Duration = timedelta(days=30)
+    warn_by_event: bool = False
+    """Stop a workload although no message has reached its owner."""
+    stop_gitops: bool = False
+    """Stop what Argo CD, Flux or Helm would start again."""
+
+    restart_annotated: bool = False
+    """Give a service that is annotated for `apply` all of its advice, even where that frees no card."""
+    undo_regressed: bool = True
+
+    leave_nodes: Annotated[tuple[str, ...], _OneOrMore] = ()
+    """Patterns of the nodes that keep their layout."""
+    operator_namespace: str | None = None
+
+    max_pods: Count = MAX_PODS
+    max_nodes: Count = 1
+    """These two are at once, in the whole cluster."""
+    max_changes: Count = 10
+    """The warnings, the stops and the changes of size that one pass may begin, each counted apart."""
+    windows: tuple[MaintenanceWindow, ...] = ()
+    time_zone: str = "UTC"
+
+    def covers(self, namespace: str) -> bool:
+        """Tells whether the policy opts the namespace in."""
+        return any(fnmatchcase(namespace, pattern) for pattern in self.namespaces)
