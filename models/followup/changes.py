@@ -1,6 +1,6 @@
 """Gives an entry its changes of size, each with its verdict, its saving and the way to take it back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from models.followup.periods import SizePeriod, periods_of, record_of
 from models.followup.restoring import without_regressed_sizes
 from models.followup.savings import baseline_of, saving_of
 from models.followup.verdicts import judge, unschedulable
+from models.kube.kinds import Kind
 from models.report import Recommendation
 from models.size_changes import SizeChange
 from models.sizes import RESOURCES, Size
@@ -36,7 +37,10 @@ def follow_up(
     card = options.catalog.find(entry.gpu_model)
     now = found[-1].after if found else workload.current
     waits = _waits_for_a_pod(workload, periods[-1] if periods else None)
-    changes = [_as_of_now(change, now, waits, entry, workload.recorded_changes, card) for change in changes]
+    changes = [
+        _as_of_now(change, now, waits, entry, workload.recorded_changes, options.kinds, card)
+        for change in changes
+    ]
     return without_regressed_sizes(entry.model_copy(update={"changes": tuple(changes)}), card)
 
 
@@ -114,7 +118,11 @@ class LiveState(NamedTuple):
 
 
 def brought_up_to_date(
-    entry: Recommendation, live: LiveState, made_at: datetime | None, card: GpuModel | None
+    entry: Recommendation,
+    live: LiveState,
+    made_at: datetime | None,
+    kinds: Mapping[str, Kind],
+    card: GpuModel | None,
 ) -> Recommendation:
     """Adds what a report could not know: records that it did not read, and what has happened since."""
     records = live.records
@@ -134,7 +142,7 @@ def brought_up_to_date(
     now = (changes[-1].before if live.undone else changes[-1].after) if changes else entry.current
     if changes and live.harm and changes[-1].verdict == "too-early":
         changes[-1] = changes[-1].model_copy(update={"verdict": "regressed", "reason": live.harm})
-    changes = [_as_of_now(change, now, live.waits, entry, records, card) for change in changes]
+    changes = [_as_of_now(change, now, live.waits, entry, records, kinds, card) for change in changes]
     if live.rolled_back:
         tried, cause = live.rolled_back
         if not any(record_of([tried], change.before, change.after) for change in changes):
@@ -165,6 +173,7 @@ def _as_of_now(
     waits: bool,
     entry: Recommendation,
     records: Sequence[RecordedChange],
+    kinds: Mapping[str, Kind],
     card: GpuModel | None,
 ) -> SizeChange:
     """Adds who made it, whether it has been restored and, while it has not, how to.
@@ -182,7 +191,9 @@ def _as_of_now(
     )
     record = record_of(records, change.before, change.after)
     command = (
-        None if raised else restore_command(entry, change, by_apply=bool(record and record.by == "apply"))
+        None
+        if raised
+        else restore_command(entry, change, kinds, card, by_apply=bool(record and record.by == "apply"))
     )
     by = record.by if record else change.by
     return change.model_copy(

@@ -2,11 +2,12 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 
 from models.devices import nvidia
-from models.devices.catalog import load_catalog
+from models.devices.catalog import GpuModel
 from models.followup.amounts import differing, gives_less, spelt
-from models.kube.kinds import Kind, find_kind, load_kinds
+from models.kube.kinds import Kind, find_kind
 from models.kube.owners import undo_command
 from models.kube.placement import QUEUE_LABEL
 from models.quantities import format_bytes, format_cores
@@ -16,13 +17,20 @@ from models.sizes import Gpu, Resource
 from models.values import Json
 
 
-def restore_command(entry: Recommendation, change: SizeChange, *, by_apply: bool) -> str | None:
+def restore_command(
+    entry: Recommendation,
+    change: SizeChange,
+    kinds: Mapping[str, Kind],
+    card: GpuModel | None,
+    *,
+    by_apply: bool,
+) -> str | None:
     """Returns the command for a change that is still in force, if there is one. It needs no file."""
     if by_apply:
         return undo_command(entry.namespace, entry.kind, entry.name)
-    if change.verdict != "regressed" or not (kind := _patchable_kind(entry)):
+    if change.verdict != "regressed" or not (kind := _patchable_kind(entry, kinds)):
         return None
-    if not (patch := _earlier_pod_spec(entry, change)):
+    if not (patch := _earlier_pod_spec(entry, change, card)):
         return None
     for key in ("spec", *reversed(kind.templates[0].path.split("."))):
         patch = {key: patch}
@@ -47,12 +55,12 @@ def _to_restore(change: SizeChange) -> list[Resource]:
     return list(change.blamed) or differing(change.before, change.after)
 
 
-def _patchable_kind(entry: Recommendation) -> Kind | None:
+def _patchable_kind(entry: Recommendation, kinds: Mapping[str, Kind]) -> Kind | None:
     """Returns its kind if a patch of the live object can address the container by name.
 
     A custom resource cannot: there, a patch replaces the whole list of containers.
     """
-    kind = find_kind(load_kinds(), entry.kind, entry.api_group)
+    kind = find_kind(kinds, entry.kind, entry.api_group)
     if not kind or kind.group not in ("apps", "batch") or kind.live_patch == "never" or entry.pool:
         return None
     reachable = entry.target.in_template if entry.target else entry.placement.replicas != 0
@@ -60,9 +68,9 @@ def _patchable_kind(entry: Recommendation) -> Kind | None:
     return kind if reachable and not refused else None
 
 
-def _earlier_pod_spec(entry: Recommendation, change: SizeChange) -> Json | None:
+def _earlier_pod_spec(entry: Recommendation, change: SizeChange, card: GpuModel | None) -> Json | None:
     """Writes the earlier values of what was blamed, with null for a key to remove."""
-    before, now, card = change.before, entry.current, load_catalog().find(entry.gpu_model)
+    before, now = change.before, entry.current
     spec: Json = {}
     requests: Json = {}
     limits: Json = {}

@@ -77,7 +77,7 @@ def _updated(view: View, entry: Recommendation, made_at: datetime | None) -> Rec
             kind.lifecycle != "batch" and kind.is_running(workload.document) and not any(map(is_ready, pods))
         )
         live = LiveState(records, failed, harm.cause if harm else None, waits, undone)
-    return brought_up_to_date(entry, live, made_at, view.catalog.find(entry.gpu_model))
+    return brought_up_to_date(entry, live, made_at, view.kinds, view.catalog.find(entry.gpu_model))
 
 
 def _was_undone(entry: Recommendation, workload: WorkloadObject, container: ContainerRef) -> bool:

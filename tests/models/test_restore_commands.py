@@ -9,8 +9,10 @@ from datetime import date
 
 import pytest
 
+from models.devices.catalog import load_catalog
 from models.followup.commands import restore_command
 from models.followup.status import status_of
+from models.kube.kinds import load_kinds
 from models.kube.owners import Target
 from models.kube.placement import Placement
 from models.sizes import Gpu, Share
@@ -30,9 +32,8 @@ SHARED = LARGE.model_copy(
 def command_for(harm, after=None, **fields):
     entry = entry_of(HARMS[harm])
     change = entry.changes[0].model_copy(update={"after": after or entry.current})
-    return restore_command(
-        entry.model_copy(update={"current": change.after} | fields), change, by_apply=False
-    )
+    entry = entry.model_copy(update={"current": change.after} | fields)
+    return restore_command(entry, change, load_kinds(), load_catalog().find(entry.gpu_model), by_apply=False)
 
 
 def pod_spec(command):
