@@ -41,6 +41,7 @@ from models.kube.kueue import KUEUE, KUEUE_VERSIONS
 from models.kube.nodes import Node
 from models.usage.buckets import Usage, Window
 from models.usage.history import QUEUES, History
+from models.usage.latency import LatencyLimit
 from models.usage.workloads import Snapshot
 from models.wording import listed
 
@@ -128,6 +129,7 @@ class ClusterReader:
     catalog: Catalog
     group_by_label: str | None = None
     owner_keys: Sequence[str] = ()
+    latency_limits: Sequence[LatencyLimit] = ()
 
     def collect(
         self, scope: Sequence[str], in_shard: Sequence[str], window: Window, named: bool
@@ -225,9 +227,8 @@ class ClusterReader:
             def fetch(part: Window) -> History:
                 assert self.prometheus
                 with confined():
-                    return history_of(
-                        measure(self.prometheus, namespace, part, self.catalog), pending.result()
-                    )
+                    measured = measure(self.prometheus, namespace, part, self.catalog, self.latency_limits)
+                    return history_of(measured, pending.result())
 
             if self.cache:
                 history = self.cache.history(namespace, window, self.now, fetch if self.prometheus else None)

@@ -71,6 +71,7 @@ def options_of(settings: Settings) -> Options:
         runtimes=load_runtimes(settings.runtimes),
         policy=settings.policy,
         max_slowdown=settings.max_slowdown,
+        latency_limits=settings.latency_limits,
         sharing=settings.sharing,
         mig_strategy=settings.mig_strategy,
         tuning=tuning,

@@ -16,7 +16,7 @@ from models.kube.fingerprints import Fingerprint, canonical_image
 from models.kube.kinds import ContainerRef, Kind, Ref, split_kind_id
 from models.kube.nodes import Node
 from models.kube.objects import annotations_of, is_finished
-from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_time, opt_out_of, owner_of
+from models.kube.opt_outs import STOP_AT_ANNOTATION, annotation_text, annotation_time, opt_out_of, owner_of
 from models.kube.owners import Lifecycle, Pool, Target, WorkloadKey, spec_digest
 from models.kube.placement import Placement, placement_of
 from models.kube.pod_resources import pod_budget, read_amounts
@@ -29,6 +29,7 @@ from models.runtimes.parsing import stated_weights
 from models.sizes import FIELDS, Gpu, Size
 from models.usage.buckets import Reading, Window
 from models.usage.history import PodRecord, Track
+from models.usage.latency import MAX_LATENCY_ANNOTATION
 from models.usage.workloads import Change, ContainerCommand, Member, PodUsage, RecordedStop, Workload
 from models.values import Json, dig
 
@@ -146,6 +147,9 @@ def workload_of(
         changed_by=changed_by if "Pod" in view.inventory.listed_kinds else None,
         waker=knative_waker(document or {}, key.role, live_pods),
         stated_weights=stated_weights([document, described.pod if described else None]),
+        stated_latency=next(
+            filter(None, (annotation_text(each, MAX_LATENCY_ANNOTATION) for each in metadata)), None
+        ),
         changes=() if group.pool else _changes(histories),  # a pool's runs differ, and any may come again
         recorded_changes=recorded_changes(kind, document, template),
         reading=_busiest(list(filter(None, readings))),

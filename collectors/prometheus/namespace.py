@@ -1,7 +1,7 @@
 """All that Prometheus knows of one namespace in a window."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -22,6 +22,7 @@ from models.findings import Finding, FindingCode
 from models.sizes import RESOURCES
 from models.usage.buckets import Metric, Usage, Window
 from models.usage.history import Track
+from models.usage.latency import LatencyLimit
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,13 @@ class Measurements:
     findings: tuple[Finding, ...] = ()
 
 
-def measure(prometheus: Prometheus, namespace: str, window: Window, catalog: Catalog) -> Measurements:
+def measure(
+    prometheus: Prometheus,
+    namespace: str,
+    window: Window,
+    catalog: Catalog,
+    latency_limits: Sequence[LatencyLimit] = (),
+) -> Measurements:
     """Reads a namespace. No finished bucket depends on the window, so stored and fresh history agree."""
     prometheus.take_warnings()
     reader = Reader(prometheus, namespace, window)

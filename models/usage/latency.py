@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict
 
+MAX_LATENCY_ANNOTATION = "gpu-rightsizer/max-latency"
+
 
 class LatencyLimit(BaseModel):
     """One table of `[[latency_limits]]` in the settings."""

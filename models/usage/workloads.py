@@ -135,6 +135,7 @@ class Workload:
     owner: str | None = None  # the person to tell
     ignored: bool = False
     stated_weights: str | None = None  # the size of its model's weights, as its owner annotated it
+    stated_latency: str | None = None  # its limit on latency, as annotated on it or else on its namespace
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
     stops: Mapping[str, RecordedStop] = field(default_factory=dict)  # by member, while they are in force
     waiting: Waiting | None = None  # of its pods, or of one of its runs

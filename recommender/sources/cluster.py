@@ -39,7 +39,15 @@ def collect_cluster(settings: Settings, window: Window, now: datetime) -> Collec
 
     kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
     cluster = ClusterReader(
-        prometheus, api, store, now, kinds, catalog, settings.group_by_label, settings.owner_keys
+        prometheus,
+        api,
+        store,
+        now,
+        kinds,
+        catalog,
+        settings.group_by_label,
+        settings.owner_keys,
+        settings.latency_limits,
     )
     stored = store.namespaces(window) if store and not named else ()
     scope = sorted(named or list_namespaces(prometheus, api, window).union(stored))
