@@ -111,36 +111,67 @@ rbac:
   existingClusterRole: ""  # Such as view: bound in place of the chart's own reading role.
   extraRules: []  # For kinds that `config` adds.
 
-# Of the Lease that keeps the runs of applier, reclaim and mig apart. If empty: kube-system, or without
-# rbac.clusterWide the release's own. For any but kube-system, give --lease-namespace to commands run by hand.
-leaseNamespace: ""
-
-# An account that may change workloads.
-applier:
-  enabled: false
-  schedule: ""  # Also a CronJob, for workloads annotated gpu-rightsizer/apply: "true".
-  confirm: false  # Until it is true, that CronJob only shows the diff and does a dry run.
-  model: performance
-  undoRegressed: true  # First undo its own changes that did harm.
-
-# A CronJob, with its own account, that stops idle workloads under gpu-rightsizer/stop-idle-after.
-reclaim:
-  enabled: false
-  confirm: false  # Until it is true, it only says what it would do.
-  schedule: "20 * * * *"
-  grace: 12h  # From the warning to the earliest stop.
-  warnByEvent: false  # Also stop a workload whose owner got no message, only an Event and an annotation.
-  maxChanges: 10  # New warnings in one run, and as many stops.
-  allowGitops: false  # Also stop what Argo CD, Flux or Helm would start again.
+# A CronJob of `recommend reconcile`, whose account has only the rights of these actions. See docs/automation.md.
+automation:
+  actions: []  # Of publish, stop-idle, resize and repartition.
+  namespaces: []  # Patterns, such as "*", of those that need no annotation to opt in.
+  confirm: false  # Until it is true, a pass only shows what it would do.
+  schedule: "*/10 * * * *"
+  # For stop-idle: [{namespace: jhub, url: "https://hub.example.org", tokenSecret: {name: hub, key: token}}]
+  jupyterhubs: []
   extraRules: []  # get and patch, for kinds that `config` adds.
+  # These need the Prometheus operator and, without `serve`, kube-state-metrics. serve.alerts turns them on too.
+  alerts:
+    enabled: false
+    labels: {}
+    staleAfterHours: 2  # Keep it above the time between two passes.
+  # The policy's other keys, with their defaults:
+  # model: performance
+  # dryRun: []  # Actions that are only shown, even with confirm.
+  # accept: []
+  # stopIdleAfter: 24h
+  # grace: 12h
+  # maxSnooze: 30d
+  # warnByEvent: false
+  # stopGitops: false
+  # restartAnnotated: false
+  # undoRegressed: true
+  # leaveNodes: []
+  # maxPods: 5
+  # maxNodes: 1
+  # maxChanges: 10
+  # windows: []  # Such as [{schedule: "0 2 * * 6", duration: 4h, actions: [repartition]}], in timeZone.
 
-# Tells the owners after each run of the report's CronJob.
+# Tells the owners in each pass. With no action on, passes run for this alone, on the report's schedule.
 notify:
   enabled: false
   secret: ""  # Its keys become variables: GPU_RIGHTSIZER_NOTIFY_URL, and any that routes name.
   emailDomains: []
   repeatAfter: 7d
   confirm: false  # Until it is true, the messages go only to the pod's log.
+
+# Of the Lease that keeps passes and commands apart. If empty: kube-system, or without rbac.clusterWide
+# the release's own. For any but kube-system, give --lease-namespace to commands run by hand.
+leaseNamespace: ""
+
+# An account that may change workloads.
+applier:
+  enabled: false
+  schedule: ""  # At these times, a pass also resizes the workloads annotated gpu-rightsizer/apply: "true".
+  confirm: false  # Until it is true, that is a dry run.
+  model: performance
+  undoRegressed: true  # Undo its own changes that did harm.
+
+# Has the passes stop idle workloads, but only those under gpu-rightsizer/stop-idle-after.
+reclaim:
+  enabled: false
+  confirm: false  # Until it is true, it only says what it would do.
+  schedule: "20 * * * *"  # When warnings and stops may begin.
+  grace: 12h  # From the warning to the earliest stop.
+  warnByEvent: false  # Also stop a workload whose owner got no message, only an Event and an annotation.
+  maxChanges: 10  # New warnings in one pass, and as many stops.
+  allowGitops: false  # Also stop what Argo CD, Flux or Helm would start again.
+  extraRules: []  # get and patch, for kinds that `config` adds.
 
 # Warns of, or resizes, jobs and notebooks as they are submitted. See docs/webhook.md.
 webhook:
@@ -165,7 +196,7 @@ webhook:
 # An account that may change the MIG layout of nodes. Nothing runs under it by itself.
 mig:
   enabled: false
-  operatorNamespace: gpu-operator
+  operatorNamespace: gpu-operator  # Also for the action repartition.
 
 openshift:
   enabled: false  # Leaves the UID and fsGroup to OpenShift. Helm detects it when it can see the cluster.
