@@ -93,16 +93,16 @@ class ApiClient:
         return f"{collection}/{name}" if name else collection
 
     def install_crds(self, kueue="v1beta2"):
-        """Installs every kind in `kinds.CUSTOM_KINDS`, with Kueue's in the version given."""
+        """Installs every kind in `kinds.CUSTOM_KINDS` and our own, with Kueue's in the version given."""
         wanted = {
             kind: f"kueue.x-k8s.io/{kueue}" if version.startswith("kueue.") else version
             for kind, version in kinds.CUSTOM_KINDS.items()
         }
-        self._install(wanted | kinds.NAMESAKES)
+        self._install(wanted | kinds.NAMESAKES | kinds.OWN_KINDS)
 
     def install_crd(self, kind, api_version=None):
         """Installs one custom kind: a known one, or any other given its `api_version`."""
-        self._install({kind: api_version or kinds.CUSTOM_KINDS[kind]})
+        self._install({kind: api_version or kinds.API_VERSIONS[kind]})
 
     def _install(self, wanted):
         for kind, api_version in wanted.items():

@@ -1,8 +1,15 @@
 """The kinds that tests name, and schemaless CRDs for the custom ones.
 
 The API server stores and serves these objects for real, but no operator acts on them:
-a test creates the pods that the operator would.
+a test creates the pods that the operator would. Our own kind has the chart's CRD.
 """
+
+from pathlib import Path
+
+import yaml
+
+OWN_CRD = Path(__file__).resolve().parents[2] / "deploy/helm/gpu-rightsizer/crds/sizerecommendations.yaml"
+OWN_KINDS = {"SizeRecommendation": "gpu-rightsizer.io/v1alpha1"}
 
 _BUILT_IN = {
     "v1": "ConfigMap Event LimitRange Namespace Node PersistentVolumeClaim Pod ResourceQuota Secret Service "
@@ -44,13 +51,17 @@ _CLUSTER_SCOPED = {
 }
 
 CUSTOM_KINDS = {kind: version for version, kinds in _CUSTOM.items() for kind in kinds.split()}
-API_VERSIONS = {
-    kind: version for version, kinds in _BUILT_IN.items() for kind in kinds.split()
-} | CUSTOM_KINDS
+API_VERSIONS = (
+    {kind: version for version, kinds in _BUILT_IN.items() for kind in kinds.split()}
+    | CUSTOM_KINDS
+    | OWN_KINDS
+)
 
 
 def crd(kind, api_version):
     """A CRD that accepts any content, with a status subresource as the real ones have."""
+    if kind in OWN_KINDS:
+        return yaml.safe_load(OWN_CRD.read_text())
     group, version = api_version.split("/")
     plural = kind.lower()[:-1] + "ies" if kind.endswith("cy") else kind.lower() + "s"
     metadata = {"name": f"{plural}.{group}"}
