@@ -77,6 +77,8 @@ class Automation(_Table):
     """These two are at once, in the whole cluster."""
     max_changes: Count = 10
     """The warnings, the stops and the changes of size that one pass may begin, each counted apart."""
+    wait_timeout: Annotated[Duration, Field(gt=timedelta())] = timedelta(minutes=10)
+    """How long a rollout, an eviction or a MIG manager may go without progress."""
     windows: tuple[MaintenanceWindow, ...] = ()
     time_zone: str = "UTC"
 

@@ -80,8 +80,10 @@ class Pass(Outcomes):
     """What kept a part of the pass from running, such as a Prometheus that was down."""
     report: str | None = None
     """The name of its report's file in the store."""
+    last_acted_at: AwareDatetime | None = None
+    """The start of the latest pass that had --yes and a report, which may be this one."""
     last_changed: dict[str, AwareDatetime] = Field(default_factory=dict)
-    """When a pass last changed each node or size, by `kind/namespace/name`. It goes from pass to pass."""
+    """When a pass last changed each node or size, by `Kind namespace/name`. It goes from pass to pass."""
 
     @property
     def events(self) -> list[Outcome]:

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from models.actions.changes import Change
 from models.actions.effects import advance
-from models.actions.resize import template_change
+from models.actions.resize import may_be_resized, template_change
 from models.actions.room import Succession
 from models.actions.steps import Step, Subject
 from models.actions.undo import find_changed, take_back
@@ -16,7 +16,7 @@ from models.actions.workloads import WorkloadObject
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.followup.amounts import gives_less, spelt
 from models.kube.objects import uid_of
-from models.kube.opt_outs import APPLY_ANNOTATION, is_opted_in
+from models.kube.opt_outs import APPLY_ANNOTATION
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import WorkloadRef, WorkloadResize, from_entry
@@ -46,7 +46,7 @@ class Restore:
         mended = not all(map(self._was_judged, journal.steps[-1:]))
         if (work := journal.work) and (mended or work.action == "undo" or work.phase == "reverting"):
             return advance(workload, work)
-        if not is_opted_in(workload.document):
+        if not may_be_resized(workload):
             raise Refusal(
                 Code.NOT_OPTED_IN,
                 f"It is not annotated {APPLY_ANNOTATION}.",

@@ -137,7 +137,12 @@ def read_workload(view: View, request: WorkloadResize) -> WorkloadObject | None:
 
 
 def is_wanted(request: WorkloadResize, workload: WorkloadObject | None) -> bool:
-    return request.named or (workload is not None and is_opted_in(workload.document))
+    return request.named or (workload is not None and may_be_resized(workload))
+
+
+def may_be_resized(workload: WorkloadObject) -> bool:
+    """Tells whether its own annotation, or the policy, has opted it in."""
+    return is_opted_in(workload.document) or workload.view.options.policy.covers(workload.namespace)
 
 
 def template_change(

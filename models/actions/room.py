@@ -77,22 +77,35 @@ def cluster_to_try(view: View, closed: Collection[str] = ()) -> ClusterState | N
     for workload, work in under_way(view):
         if work.rollout and not work.rollout.in_place:
             roles = {edit.role for edit in work.rollout.edits}
-            pod = _pod_of_template(workload, roles)
-            for index in range(
-                work.rollout.replaces - len(RolloutState(workload, work, work.rollout).new_pods)
-            ):
-                numbered = pod | {"metadata": pod["metadata"] | {"uid": f"{workload.path}/{index}"}}
-                state.place(numbered, single_profile(dig(pod, "spec", "nodeSelector") or {}))
+            coming = work.rollout.replaces - len(RolloutState(workload, work, work.rollout).new_pods)
+            for index in range(coming):
+                _place_from_template(state, workload, roles, index)
     return state
 
 
-def _pod_of_template(workload: WorkloadObject, roles: Collection[str | None]) -> Json:
+def has_room_to_start(workload: WorkloadObject) -> bool:
+    """Tells whether a node has room for a pod of each role that asks for a GPU, or the nodes are unread."""
+    state = cluster_to_try(workload.view)
+    roles = {container.role for container in workload.containers if container.size().gpu}
+    return state is None or all(
+        _place_from_template(state, workload, [role], index) for index, role in enumerate(roles)
+    )
+
+
+def _place_from_template(
+    state: ClusterState, workload: WorkloadObject, roles: Collection[str | None], index: int
+) -> bool:
     containers = [each for each in workload.containers if each.role in roles and each.start_order is None]
     template = containers[0].pod if containers else {}
-    return {
-        "metadata": {"namespace": workload.namespace, "labels": dig(template, "metadata", "labels")},
-        "spec": (template.get("spec") or {}) | {"containers": [container.spec for container in containers]},
+    spec = (template.get("spec") or {}) | {"containers": [container.spec for container in containers]}
+    metadata = {
+        "namespace": workload.namespace,
+        "uid": f"{workload.path}/{index}",
+        "labels": dig(template, "metadata", "labels"),
     }
+    return bool(
+        state.place({"metadata": metadata, "spec": spec}, single_profile(dig(spec, "nodeSelector") or {}))
+    )
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class View:
         """Yields the refusals that no flag has overridden, each with any flag that would."""
         for refusal in refusals:
             if refusal and refusal.code not in self.options.allowed:
-                flag = OVERRIDES.get(refusal.code)
+                flag = None if self.options.policy.actions else OVERRIDES.get(refusal.code)
                 fix = f"{refusal.fix} To go on regardless, add {flag}.".strip() if flag else refusal.fix
                 yield replace(refusal, fix=fix)
 

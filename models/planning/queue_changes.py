@@ -16,10 +16,12 @@ from models.kube.gpu_quotas import GpuQuotas
 from models.kube.kueue_flavors import node_labels, why_flavor_refuses
 from models.kube.kueue_quotas import Holder, Quota, flavor_names
 from models.kube.placement import Placement
+from models.kube.pod_resources import read_amount
 from models.plan import Move, Plan, QueueNeed, QuotaChange
 from models.planning.live_needs import live_needs
 from models.planning.offers import NodeOffer, Offers, offered
 from models.planning.queue_flavors import QueueFlavors
+from models.resize.journal import journal_if_sound
 from models.values import Json
 from models.wording import some
 
@@ -52,6 +54,7 @@ def fit_queues(quotas: GpuQuotas, plan: Plan, offers: Offers, workloads: Iterabl
     fitter = _Fitter(quotas, plan, offers, workloads)
     for resource in sorted({*offers.new_resources, *(need.resource for need in fitter.moved)} - {WHOLE_GPU}):
         fitter.hand_out(resource, is_new=resource in offers.new_resources)
+    fitter.give_back_whole_cards()
     shrinking = {name for pool in fitter.pools for name in pool.before - pool.after}
     stranded = [each for resource in sorted(shrinking) for each in fitter.take_back(resource)]
     return QueueFit(fitter.changes(), [*stranded, *fitter.without_quota()])
@@ -133,6 +136,27 @@ class _Fitter:
             for quota in sorted(self._tree.entries, key=lambda quota: quota.holder)
             if self._tree.nominal(quota) != self._present.get(quota)
         ]
+
+    def give_back_whole_cards(self) -> None:
+        """Raises the quotas that earlier plans lowered, as far as the nodes have whole cards again."""
+        tree, first = self._tree, dict[Quota, int]()
+        for holder, document in tree.documents.items():
+            record = journal_if_sound(document).quota
+            for change in reversed(record.changes) if record else ():
+                if change.resource == WHOLE_GPU and change.flavor:
+                    quota = Quota(holder, change.flavor, WHOLE_GPU)
+                    first[quota] = read_amount(WHOLE_GPU, str(change.before)) or 0
+
+        def spare(pool: _Pool) -> int:
+            quotas = (
+                each for each in tree.entries if each.resource == WHOLE_GPU and each.flavor in pool.flavors
+            )
+            return min(pool.before[WHOLE_GPU], pool.after[WHOLE_GPU]) - sum(map(tree.nominal, quotas))
+
+        for quota in sorted(first.keys() & tree.entries.keys()):
+            room = min((spare(pool) for pool in self.pools if quota.flavor in pool.flavors), default=0)
+            if (more := min(first[quota] - tree.nominal(quota), room)) > 0:
+                tree.suppose(quota, tree.nominal(quota) + more)
 
     def take_back(self, resource: str) -> Iterator[Stranded]:
         """Lowers quotas to the devices that are left. Those that were overcommitted already stay so."""

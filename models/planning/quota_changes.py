@@ -6,7 +6,7 @@ number of slices. A ClusterQueue is the reverse: it never admits a resource that
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from models.devices.nvidia import WHOLE_GPU, is_gpu_resource
 from models.kube.gpu_quotas import GpuQuotas
@@ -21,14 +21,22 @@ from models.values import Json, dig, put
 
 
 def quota_changes(
-    quotas: GpuQuotas, plan: Plan, nodes: Sequence[Node], workloads: Iterable[Json] = ()
+    quotas: GpuQuotas,
+    plan: Plan,
+    nodes: Sequence[Node],
+    workloads: Iterable[Json] = (),
+    made_earlier: Collection[str] = (),
 ) -> QueueFit:
-    """Lists the changes that the plan still needs, in what could be read. The `workloads` are Kueue's."""
+    """Lists the changes that the plan still needs, in what could be read. The `workloads` are Kueue's.
+
+    `made_earlier` are the slices of earlier plans, which a quota that is newer than they are does not limit.
+    """
     offers = offers_of_plan(plan, nodes)
     held: Counter[tuple[str | None, str]] = Counter()
     for pod in (pod for node in nodes for pod in node.occupants or ()):
         held.update({(pod.namespace, resource): count for resource, count in pod.gpus.items()})
-    holes = _close_holes(quotas.resource_quotas or (), offers, plan, held)
+    unlimited = offers._replace(new_resources=sorted({*offers.new_resources, *made_earlier}))
+    holes = _close_holes(quotas.resource_quotas or (), unlimited, plan, held)
     raised = _raise_limits(quotas.resource_quotas or (), plan)
     limits = sorted((*holes, *raised), key=lambda change: (change.namespace, change.name))
     queues = fit_queues(quotas, plan, offers, workloads)

@@ -1,8 +1,15 @@
 """`recommend reconcile`: one pass of every action that the policy enables."""
 
+import sys
+
+from models.actions.view import require_names
+from models.errors import RightsizerError, UsageError
+from models.outcomes import Phase
+from models.wording import some
 from recommender.cli import acting
 from recommender.cli import report as report_command
 from recommender.cli.flags import CommandFlags, flag
+from recommender.formats.pass_text import render_pass
 from recommender.settings import Settings
 
 GROUPS = (*report_command.GROUPS, "model", "notify")
@@ -20,5 +27,37 @@ class Flags(CommandFlags):
 def run(flags: Flags, settings: Settings) -> int:
     from recommender.reconciling.one_pass import run_pass
 
-    print(run_pass(settings, acting.CLOCK, flags.lease_namespace, yes=flags.yes).model_dump_json(indent=2))
+    _check_usage(flags, settings)
+    record = run_pass(settings, acting.CLOCK, flags.lease_namespace, yes=flags.yes)
+    sys.stdout.write(
+        record.model_dump_json(indent=2) + "\n" if settings.output == "json" else render_pass(record)
+    )
+    failed = (each for each in record.outcomes if each.phase == Phase.FAILED)
+    wrong = dict.fromkeys(each.key for each in (*record.stuck, *failed))
+    names = some([" ".join(filter(None, key)) for key in wrong])
+    if problems := [*record.errors, *([f"Failed or stuck: {names}."] if wrong else [])]:
+        raise RightsizerError("\n".join(problems), "The rest of the pass went on.")
     return 0
+
+
+def _check_usage(flags: Flags, settings: Settings) -> None:
+    require_names(flags.lease_namespace)
+    if (
+        settings.demo
+        or settings.files
+        or settings.shard
+        or settings.prometheus_only
+        or settings.policy != "default"
+    ):
+        raise UsageError(
+            "reconcile acts on one whole, live cluster, by its own rules.",
+            "Leave out --demo, --from, --shard, --prometheus-only and --policy.",
+        )
+    if "repartition" in settings.automation.actions and not settings.all_namespaces:
+        raise UsageError(
+            "A node's layout concerns every namespace.", "Give -A, or take repartition out of the actions."
+        )
+    if flags.yes and not settings.store and set(settings.automation.actions) - {"publish"}:
+        raise UsageError(
+            "A pass must know what earlier ones changed, and whom they told.", "Add --store DIR."
+        )

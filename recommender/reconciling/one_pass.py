@@ -1,70 +1,153 @@
-"""One pass: report, advance what is under way, start what the budget allows, and tell the owners."""
+"""One pass: advance what is under way, report, start what the budget allows, and tell the owners.
+
+A part that fails is noted, and the parts that do not need it go on. So a Prometheus that is down keeps no
+node cordoned, and no failed change from being rolled back.
+"""
 
 import os
-from datetime import timedelta
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
 
-from collectors.kube.groups import LiveReader
-from models.actions.budget import Budget
 from models.actions.effects import SeeThrough, open_work
-from models.actions.view import Options, View
+from models.actions.plans.stages import tidy_tasks
+from models.actions.unattended.sizes import UNDONE_FOR
+from models.actions.unattended.tasks import FinishNode, nodes_under_way
 from models.actions.workloads import survey
-from models.devices.catalog import load_catalog
-from models.kube.kinds import load_kinds
-from models.outcomes import Pass
-from models.refusals import Code
+from models.automation import Automated
+from models.errors import RightsizerError
+from models.followup.status import status_of
+from models.outcomes import Outcome, Pass, Phase
+from models.report import Report
+from models.reporting.merging import failed_namespaces
+from models.usage.buckets import HOUR_SECONDS
 from recommender import pipeline
 from recommender.applying.clock import Clock
-from recommender.applying.engine import Engine
-from recommender.applying.executor import Executor, LiveExecutor
-from recommender.applying.lease import Lease
-from recommender.applying.outcomes import outcome_of
-from recommender.applying.writer import Writer
+from recommender.applying.trust import require_trusted
+from recommender.formats.status_words import ledger_line
 from recommender.notifying.delivery import deliver
 from recommender.notifying.routes import Routes
+from recommender.reconciling.actor import Actor
 from recommender.reconciling.publishing import publish_tasks
+from recommender.reconciling.sizes_and_nodes import SizesAndNodes, resizing_action
 from recommender.reconciling.stops import stop_tasks, with_stops
+from recommender.reconciling.windows import closed_actions
 from recommender.settings import Settings
-from recommender.sources.connections import require_kube
-from recommender.store.passes import save_pass
+from recommender.sources.connections import named_namespaces
+from recommender.store.passes import last_pass, report_of, save_pass
+
+_MAX_AGE_SECONDS = 24 * HOUR_SECONDS  # as for `apply`; only an old --end can come to that
 
 
 def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: bool) -> Pass:
-    now, policy = clock.now(), settings.automation
-    report = pipeline.run(settings, now)
-    client = Writer(require_kube(settings), dry_run=not yes)
-    checker, lease = Writer(client, dry_run=True), Lease(client, lease_namespace, clock)
-    executor = LiveExecutor(checker, client, lease, clock) if yes else Executor(checker)
-    options = Options(frozenset([Code.GITOPS] if policy.stop_gitops else []), policy=policy)
-    view = View(
-        LiveReader(client),
-        load_kinds(settings.kinds),
-        load_catalog(settings.gpus),
-        now,
-        options,
-        report.nodes,
+    began, policy, store = clock.now(), settings.automation, settings.store
+    last = (store and last_pass(store)) or Pass(dry_run=True, outcomes=(), started_at=began)
+    routes, errors = Routes(settings, os.environ), list[str]()
+    actor = Actor(
+        settings, clock, lease_namespace, closed_actions(policy, began, last.last_acted_at), yes=yes
     )
-    engine = Engine(
-        view.at(now, tracked=survey(view, [each.namespace for each in report.namespaces])),
-        executor,
-        clock,
-        Budget(policy.max_pods),
+    namespaces, report = named_namespaces(settings, actor.client), None
+
+    with _noting(errors), actor.holding_the_lease():
+        _go_on(actor, namespaces)
+    with _noting(errors):
+        report = _report(settings, clock.now(), errors)
+    with _noting(errors), actor.holding_the_lease():
+        if report:
+            report = _begin(actor, report, settings, last.last_changed, errors)
+        if "repartition" in policy.actions:  # last of all, so that a wait which has just ended is not lost
+            actor.advance("repartition", tidy_tasks(actor.view))
+    if report and routes and store and yes and "notify" not in policy.dry_run:
+        with _noting(errors):
+            deliver(report, routes, settings, clock.now(), send=True)
+
+    outcomes = _with_since(actor.outcomes, last.outcomes, began)
+    record = Pass(
+        dry_run=not yes,
+        outcomes=outcomes,
+        summary=(ledger_line(status_of(report)),) if report else (),
+        started_at=began,
+        actions=policy.actions,
+        errors=tuple(dict.fromkeys(errors)),
+        report=report_of(store, report) if store and report else None,
+        last_acted_at=began if yes and report else last.last_acted_at,
+        last_changed=_last_changed(actor, last.last_changed, began),
     )
-    if yes:
-        lease.acquire(timedelta())
-    engine.advance([SeeThrough(each.subject(work.action), each) for each, work in open_work(engine.view)])
-    if "stop-idle" in policy.actions:
-        engine.advance(stop_tasks(report, settings, client, clock))
-        report = with_stops(report, engine.results.values()) if yes else report
-    if "publish" in policy.actions:
-        so_far = [outcome_of(step, not yes) for step in engine.results.values()]
-        engine.advance(publish_tasks(engine.view, report, settings.model, so_far))
-    lease.release()
-    if yes and settings.store and (routes := Routes(settings, os.environ)):
-        deliver(report, routes, settings, clock.now(), send=True)
-    outcomes = (
-        outcome_of(step, not yes).model_copy(update={"since": now}) for step in engine.results.values()
-    )
-    record = Pass(dry_run=not yes, outcomes=tuple(outcomes), started_at=now, actions=policy.actions)
-    if settings.store:
-        save_pass(settings.store, record)
+    if store:
+        save_pass(store, record)
     return record
+
+
+@contextmanager
+def _noting(errors: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except RightsizerError as error:
+        if error.exit_status != 1:  # wrong usage is for a person to see at once
+            raise
+        errors.append(f"{error.cause} {error.fix}".strip())
+
+
+def _report(settings: Settings, now: datetime, errors: list[str]) -> Report:
+    report = pipeline.run(settings, now)
+    require_trusted(report, now, _MAX_AGE_SECONDS)
+    if pipeline.exit_status(report.findings, settings):
+        errors.append(f"Could not read {', '.join(sorted(failed_namespaces(report.findings)))}.")
+    return report
+
+
+def _go_on(actor: Actor, namespaces: Sequence[str]) -> None:
+    """Takes on what earlier runs began. That comes before the report, which then shows its effect."""
+    stops: Automated | None = "stop-idle" if "stop-idle" in actor.policy.actions else None
+    if not ((resizes := resizing_action(actor)) or stops):
+        return
+    actor.look_again(tracked=survey(actor.view, namespaces))
+    for workload, work in list(open_work(actor.view)):
+        if (action := resizes if work.rollout else stops) and (
+            not namespaces or workload.namespace in namespaces
+        ):
+            actor.advance(action, [SeeThrough(workload.subject(work.action), workload)], at_once=True)
+    if "repartition" in actor.policy.actions:
+        busy = (name for name, work in nodes_under_way(actor.view).items() if work.phase != "waiting")
+        actor.advance("repartition", map(FinishNode, busy), at_once=True)
+
+
+def _begin(
+    actor: Actor, report: Report, settings: Settings, last_changed: Mapping[str, datetime], errors: list[str]
+) -> Report:
+    """Starts what the report calls for, and returns it with the warnings and stops that were made."""
+    actor.look_again(reported_nodes=report.nodes)
+    if "stop-idle" in actor.policy.actions:
+        with _noting(errors):
+            actor.advance("stop-idle", stop_tasks(report, settings, actor.client, actor.clock))
+        report = with_stops(report, actor.steps_taken)
+    if action := resizing_action(actor):
+        with _noting(errors):
+            SizesAndNodes(actor, action, report, settings.model, last_changed).run()
+    if "publish" in actor.policy.actions:
+        with _noting(errors):
+            actor.advance(
+                "publish", publish_tasks(actor.view, report, settings.model, actor.outcomes), at_once=True
+            )
+    return report
+
+
+def _with_since(
+    outcomes: Sequence[Outcome], earlier: Sequence[Outcome], now: datetime
+) -> tuple[Outcome, ...]:
+    def state(each: Outcome) -> object:
+        return each.key, each.phase, each.code, each.waits_for if each.phase.is_under_way else None
+
+    since = {state(each): each.since for each in earlier}
+    return tuple(each.model_copy(update={"since": since.get(state(each)) or now}) for each in outcomes)
+
+
+def _last_changed(actor: Actor, earlier: Mapping[str, datetime], now: datetime) -> dict[str, datetime]:
+    changed = (
+        step.subject.title
+        for step in actor.steps_taken
+        if step.subject.action in ("resize", "repartition")
+        and not step.was_declined
+        and step.phase != Phase.FAILED
+    )
+    return {title: at for title, at in earlier.items() if now - at < UNDONE_FOR} | dict.fromkeys(changed, now)

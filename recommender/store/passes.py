@@ -33,3 +33,10 @@ def save_pass(store: Path, record: Pass) -> None:
             for report in documents.saved(Report):
                 if report.path.name == earlier.report:
                     documents.remove(report)
+
+
+def report_of(store: Path, report: Report) -> str | None:
+    """Names the file in which a run has just stored this report."""
+    saved = reversed(DocumentStore(store).saved(Report, "cluster"))
+    made_at = report.generated_at
+    return next((each.path.name for each in saved if each.saved_at.replace(microsecond=0) == made_at), None)

@@ -14,11 +14,12 @@ from models.actions.plans.draining import require_cluster
 from models.actions.steps import Announce, Patch, Step, Subject, journalled
 from models.actions.undo import OnConflict, keeps_theirs
 from models.actions.view import View
+from models.devices.nvidia import profile_of
 from models.kube.gitops import managed_by
 from models.kube.gpu_quotas import GpuQuotas, limits_gpus
 from models.kube.kueue import COHORT_VERSIONS, KUEUE, KUEUE_VERSIONS
 from models.kube.kueue_quotas import cohort_of
-from models.kube.nodes import Node, bound_pod_of
+from models.kube.nodes import Node, bound_pod_of, read_node
 from models.kube.pod_resources import read_amounts
 from models.outcomes import Phase
 from models.plan import Plan, QuotaChange
@@ -98,7 +99,9 @@ class PlanQuotas:
                 *(quotas.cohorts or ()),
             )
             workloads = _workloads(view) if quotas.cluster_queues else None
-            changes, stranded = quota_changes(quotas, self.plan, nodes, workloads or ())
+            changes, stranded = quota_changes(
+                quotas, self.plan, nodes, workloads or (), self._made_earlier(view)
+            )
             wanted = (each for each in changes if self.patch or not is_raise(each))
             pairs = changes_by_object(documents, wanted)
             return _Needed({Subject.of("quota", pair[0]): pair for pair in pairs}, stranded)
@@ -158,13 +161,26 @@ class PlanQuotas:
                     Code.OPEN_QUOTAS, cause, "See why the quota controller is behind.", clears_soon=True
                 )
 
+    def _made_earlier(self, view: View) -> set[str]:
+        """Names the slices that earlier plans have added to the nodes, where quotas are ours to change."""
+        records = ((node, journal_if_sound(node).layout) for node in view.core("nodes") or () if self.patch)
+        return {
+            resource
+            for node, record in records
+            if record
+            for resource, count in read_node(node).gpus.items()
+            if count and (profile := profile_of(resource)) and profile not in record.original.offers
+        }
+
     def _read(self, view: View) -> tuple[dict[str, tuple[Json, ...] | None], Sequence[Node]]:
         """Reads the quotas and queues, unless the plan bears on none, and the nodes with their pods."""
 
         def read() -> tuple[dict[str, tuple[Json, ...] | None], Sequence[Node]]:
             nodes = _with_pods(view)
             offers = offers_of_plan(self.plan, nodes)
-            if offers.before == offers.after and not (self.patch and self.plan.moves):
+            if offers.before == offers.after and not (
+                self.patch and (self.plan.moves or self._made_earlier(view))
+            ):
                 return {}, nodes
             others = {
                 plural: view.items(KUEUE, KUEUE_VERSIONS, plural)

@@ -104,6 +104,16 @@ def tidy_tasks(view: View, but: Sequence[str] = ()) -> list[Task]:
     return [TidyNode(node["metadata"]["name"]) for node in nodes if journal_if_sound(node).work]
 
 
+def installation_for(view: View, plan: Plan, operator_namespace: str | None) -> Installation:
+    operator = find_operator(view, operator_namespace)
+    planned = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
+    return Installation.of(operator, operator.layouts(view), planned, _layouts_in_use(view))
+
+
+def _layouts_in_use(view: View) -> set[str]:
+    return {node.labels[CONFIG_LABEL] for node in view.nodes or () if CONFIG_LABEL in node.labels}
+
+
 def applying_plan(
     view: View,
     plan: Plan,
@@ -137,11 +147,8 @@ def applying_plan(
     last: list[Task] = [task for move in moves for task in with_scalers(move)]
     if not changed:
         return Stages([first, last])
-    operator = find_operator(view, operator_namespace)
-    in_use = {node.labels[CONFIG_LABEL] for node in view.nodes or () if CONFIG_LABEL in node.labels}
-    planned = parse_layouts(plan.mig_parted_config, "The plan's mig_parted_config")
-    installation = Installation.of(operator, operator.layouts(view), planned, in_use)
-    if undefined := sorted(in_use - installation.layouts.keys()):
+    installation = installation_for(view, plan, operator_namespace)
+    if undefined := sorted(_layouts_in_use(view) - installation.layouts.keys()):
         stages.warnings.append(
             f"Nodes are labelled with layouts that no ConfigMap defines: {', '.join(undefined)}."
         )
@@ -228,7 +235,9 @@ def undoing_plan(
     changed.sort(key=lambda name: record.at if (record := journals[name].layout) else view.now, reverse=True)
     nodes = [name for name in changed if plan is None or any(node.name == name for node in plan.nodes)]
     moved = [
-        each for each in _moved(view, stages) if plan is None or each.subject("undo")[1:] in _objects_of(plan)
+        each
+        for each in moved_by_plans(view, stages)
+        if plan is None or each.subject("undo")[1:] in _objects_of(plan)
     ]
 
     def going_back(patient: bool) -> list[Task]:
@@ -267,7 +276,7 @@ def _objects_of(plan: Plan) -> set[tuple[str, str, str]]:
     return {(namespace, what.kind, what.name) for namespace, what in named if what}
 
 
-def _moved(view: View, stages: Stages) -> Iterator[WorkloadObject]:
+def moved_by_plans(view: View, stages: Stages) -> Iterator[WorkloadObject]:
     """Finds the workloads that a plan has moved, or whose move is being taken back."""
     for kind in (kind for kind in (*view.kinds.values(), SCALED_OBJECT) if kind.live_patch != "never"):
         if (workloads := list_workloads(view, kind)) is None:

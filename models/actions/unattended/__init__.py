@@ -1,0 +1,1 @@
+"""Chooses the sizes and the nodes that `reconcile` changes, where no person has named any."""

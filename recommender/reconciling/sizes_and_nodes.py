@@ -1,0 +1,180 @@
+"""The changes of size and of layout in one pass: mend first, then move, and then take a node."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+
+from models.actions.plans.draining import require_cluster
+from models.actions.plans.quotas import PlanQuotas, RestoreQuota, quota_objects
+from models.actions.plans.repartition import goal_of
+from models.actions.plans.stages import applying_plan
+from models.actions.regressions import restore_tasks
+from models.actions.resize import Resize, may_be_resized
+from models.actions.room import has_room_to_start
+from models.actions.scale_to_zero import with_scalers
+from models.actions.steps import Step, Subject, Task
+from models.actions.unattended.layouts import DRAIN_DEADLINE, NodeChoice, Planner
+from models.actions.unattended.sizes import choose_sizes
+from models.actions.unattended.tasks import FinishNode, moved_and_not_running, nodes_under_way
+from models.actions.undo import Undo
+from models.automation import Disruptive
+from models.plan import Plan
+from models.refusals import Code, Refusal
+from models.report import Report
+from models.resize.advice import WorkloadRef, from_plan
+from models.resize.journal import journal_if_sound
+from models.sizes import ModelName
+from recommender.formats.render import solver_silenced
+from recommender.reconciling.actor import Actor
+
+_NO_PLAN = Plan(gpus_before=0, gpus_after=0, nodes=(), mig_parted_config="")
+
+
+def resizing_action(actor: Actor) -> Disruptive | None:
+    """Names the action under which sizes change. `repartition` alone still moves what fits its slices."""
+    enabled: Iterable[Disruptive] = ("resize", "repartition")
+    actions = [action for action in enabled if action in actor.policy.actions]
+    return next(filter(actor.acts_on, actions), next(iter(actions), None))
+
+
+class SizesAndNodes:
+    def __init__(
+        self,
+        actor: Actor,
+        action: Disruptive,
+        report: Report,
+        model: ModelName,
+        last_changed: Mapping[str, datetime],
+    ) -> None:
+        self._actor, self._action, self._report, self._last_changed = actor, action, report, last_changed
+        view = actor.view
+        self._choices = choose_sizes(view, report, model, last_changed)
+        self._resting = [each for each in moved_and_not_running(view) if may_be_resized(each)]
+        can_move_back = {WorkloadRef(each.namespace, each.kind.kind, each.name) for each in self._resting}
+        self._planner = Planner(view, report, model, can_move_back)
+        self._can_plan = report.cards_in_use is not None
+        self._repartitions = "repartition" in actor.policy.actions
+
+    def run(self) -> None:
+        actor, choices = self._actor, self._choices
+        if actor.policy.undo_regressed:
+            actor.advance(self._action, restore_tasks(self._report, ()), at_once=True)
+        homeless = [Undo(each, "keep", by_plan=True) for each in self._resting if not has_room_to_start(each)]
+        actor.advance(self._action, homeless, at_once=True)
+        with solver_silenced():
+            new_layouts = self._change_nodes() if self._repartitions else None
+            plan = new_layouts or self._moves_to_spare_slices()
+        if self._repartitions and not new_layouts:
+            self._keep_quotas(plan)
+        closed = {node.name for node in plan.nodes if node.changed}
+        if self._can_plan:
+            moves = (
+                [Resize(each, closed_nodes=lambda _: closed) for each in from_plan(plan, self._report)]
+                if plan.moves
+                else []
+            )
+        else:  # the live checks alone then say what has room
+            moves = [Resize(each) for each in (choices.running | choices.stopped).values()]
+        moving = {move.request.workload for move in moves}
+        acts_on_rest = "resize" in actor.policy.actions
+        rest = [
+            Resize(each) for ref, each in choices.in_any_case.items() if acts_on_rest and ref not in moving
+        ]
+        self._resize(moves, rest)
+        actor.decline([*choices.left.values(), *self._not_moved()])
+
+    def _resize(self, moves: Sequence[Resize], rest: Sequence[Resize]) -> None:
+        def tasks(resizes: Sequence[Resize]) -> list[Task]:
+            return [task for resize in resizes for task in with_scalers(resize)]
+
+        if self._action == "resize":
+            self._actor.advance("resize", tasks([*rest, *moves]))
+        else:
+            self._actor.advance("repartition", tasks(moves))
+            self._actor.advance("resize", tasks(rest))
+
+    @cached_property
+    def _with_todays_layouts(self) -> Plan:
+        return self._planner.plan(self._choices.running)
+
+    def _moves_to_spare_slices(self) -> Plan:
+        """Plans for today's layouts. What is stopped gets only the slices that nothing running is to take."""
+        running, stopped = self._choices.running, self._choices.stopped
+        if self._can_plan and running and self._with_todays_layouts.moves:
+            return self._with_todays_layouts
+        return self._planner.plan(stopped) if self._can_plan and stopped else _NO_PLAN
+
+    def _change_nodes(self) -> Plan | None:
+        """Begins the nodes of a plan with a lasting gain, or goes on with those that wait."""
+        actor, under_way = self._actor, nodes_under_way(self._actor.view)
+        require_cluster(actor.view)
+        if any(
+            work.phase != "waiting" or _title(name) not in self._last_changed
+            for name, work in under_way.items()
+        ):
+            return None
+        choice, plan = NodeChoice(self._planner, self._choices.running, self._last_changed), None
+        if self._can_plan and choice.is_worth_a_look:
+            plan = choice.better_than(self._with_todays_layouts, under_way or self._planner.nodes)
+        goals = {node.name: goal_of(node) for node in plan.nodes if node.changed} if plan else {}
+        if unwanted := [
+            name for name, work in under_way.items() if not work.node or work.node.goal != goals.get(name)
+        ]:
+            why = Refusal(Code.NO_GAIN, "The layout that it waited for is no longer the one to have.")
+            actor.advance("repartition", [FinishNode(name, choice.left.get(name, why)) for name in unwanted])
+            return None
+        if plan and (closed := actor.closed.get("repartition")):
+            plan, choice.left = None, choice.left | dict.fromkeys(goals, closed)
+        if plan:
+            stages = applying_plan(
+                actor.view,
+                plan,
+                [],
+                patch_quotas=True,
+                drain_deadline=DRAIN_DEADLINE,
+                operator_namespace=actor.policy.operator_namespace,
+            )
+            # Two drains at once could each count on the same free card.
+            nodes = actor.policy.max_nodes if sum(choice.evicting[name] for name in goals) < 2 else 1
+            for tasks in stages.tasks:
+                actor.advance("repartition", tasks, nodes=nodes)
+        else:
+            actor.decline(Step.refusing(_subject(name), why) for name, why in choice.left.items())
+        return plan
+
+    def _keep_quotas(self, plan: Plan) -> None:
+        """Closes the holes of new quotas while any node has our slices, and afterwards puts all back."""
+        view = self._actor.view
+        journals = [journal_if_sound(node) for node in view.core("nodes") or ()]
+        tasks: list[Task] = []
+        if any(journal.layout for journal in journals):
+            tasks += PlanQuotas(plan, patch=True).tasks(view, lambda _: None)
+            if any(
+                journal.work for journal in journals
+            ):  # the queues were fitted to what that node will offer
+                tasks = [task for task in tasks if task.subject.kind == "ResourceQuota"]
+        elif "repartition" not in self._actor.closed:
+            documents = (each for listed in quota_objects(view).values() for each in listed or ())
+            tasks += (RestoreQuota(each, "keep") for each in documents if journal_if_sound(each).quota)
+        self._actor.advance("repartition", tasks)
+
+    def _not_moved(self) -> Iterable[Step]:
+        why = Refusal(
+            Code.NOT_OFFERED,
+            "No free slice fits it, and no node could be given one for a lasting gain."
+            if self._repartitions
+            else "No free slice fits it.",
+            "" if self._repartitions else "Add repartition to the policy's actions, or see `recommend plan`.",
+        )
+        return (
+            Step.refusing(Subject("resize", *ref), why)
+            for ref in self._choices.running | self._choices.stopped
+        )
+
+
+def _subject(node: str) -> Subject:
+    return Subject("repartition", None, "Node", node)
+
+
+def _title(node: str) -> str:
+    return _subject(node).title
