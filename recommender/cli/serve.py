@@ -1,4 +1,4 @@
-"""`recommend serve`: the report on a schedule, with metrics."""
+"""`recommend serve`: the report or `reconcile` on a schedule, with metrics."""
 
 import logging
 import os
@@ -6,15 +6,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from models.devices.catalog import load_catalog
-from models.errors import RightsizerError
+from models.errors import RightsizerError, UsageError
 from recommender import pipeline
-from recommender.cli import report as report_command
+from recommender.cli import reconcile
 from recommender.cli.flags import flag
 from recommender.cli.listening_flags import ListeningFlags
 from recommender.configuration import declared
 from recommender.serving.access import HOW_TO_OPEN, TOKEN_VARIABLE, ReportAccess
 from recommender.serving.http import HttpServer
 from recommender.serving.listening import is_loopback
+from recommender.serving.passes import LastPass
 from recommender.serving.routes import report_routes
 from recommender.serving.runs import REPORT_COMMAND, Runner, serve
 from recommender.serving.schedules import parse_schedule
@@ -23,14 +24,15 @@ from recommender.sources.connections import named_namespaces, open_sources
 from recommender.store.documents import DocumentStore
 from recommender.store.latest import report_like_a_run
 
-GROUPS = report_command.GROUPS
+GROUPS = reconcile.GROUPS
 OUTPUTS = ()
-USAGE = "%(prog)s --schedule CRON [options]"
+USAGE = "%(prog)s --schedule CRON [--reconcile --store DIR [--yes]] [options]"
 _LOG = logging.getLogger(__name__)
 
 
-class Flags(ListeningFlags):
+class Flags(ListeningFlags, reconcile.Flags):
     schedule: str = flag("as in a CronJob; the first run is at start", ..., metavar="CRON")
+    reconcile: bool = flag("make each run a pass of `recommend reconcile`; needs --store", False)
     time_zone: str = flag("of the schedule (default: UTC)", "UTC", metavar="ZONE")
     deadline: Duration = flag("stop a run that takes longer (default: 2h)", "2h")
     port: int = flag("default: 8080", 8080, metavar="PORT")
@@ -44,8 +46,10 @@ def run(flags: Flags, settings: Settings) -> int:
     schedule = parse_schedule(flags.schedule, flags.time_zone)
     schedule.next_after(datetime.now(UTC))  # refuses 30 February
     access, namespaces = _access(flags), _scope(settings)
-    runner = Runner([*REPORT_COMMAND, *_report_flags(flags)], flags.deadline, load_catalog(settings.gpus))
-    routes = report_routes(access, lambda: runner.state)
+    command = [*REPORT_COMMAND, *_pass_words(flags, settings), *_report_flags(flags)]
+    passes_in = settings.store if flags.reconcile else None
+    runner = Runner(command, flags.deadline, load_catalog(settings.gpus), passes_in)
+    routes = report_routes(access, lambda: runner.state, LastPass(settings.store, namespaces))
     with HttpServer(routes, flags.address, flags.port, flags.tls()) as server:
         try:
             if settings.store and (
@@ -78,6 +82,19 @@ def _access(flags: Flags) -> ReportAccess:
     if tokens and not tls:
         _LOG.warning("No token is taken from another machine. Give --tls-cert-file and --tls-key-file.")
     return access
+
+
+def _pass_words(flags: Flags, settings: Settings) -> list[str]:
+    """Returns the words that make a run a pass, or none without --reconcile."""
+    if flags.reconcile:
+        if not settings.store:
+            raise UsageError("A pass leaves its report in the store.", "Add --store DIR.")
+        return ["reconcile", f"--lease-namespace={flags.lease_namespace}", *(["--yes"] if flags.yes else [])]
+    for name in ("yes", "lease_namespace", "model", "notify_email_domains", "notify_repeat_after"):
+        if flags.given(name):
+            option = declared(name, Flags if name in Flags.model_fields else Settings)["flags"][-1]
+            raise UsageError(f"{option} is for --reconcile.", "Add that, or leave this out.")
+    return []
 
 
 def _report_flags(flags: Flags) -> list[str]:

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from models.devices.catalog import Catalog, load_catalog
 from models.followup.status import status_of
 from models.kube.owners import OfContainer
+from models.outcomes import Outcome, Pass
 from models.planning.planner import outlook
 from models.report import Recommendation, Report
 from models.reporting.merging import failed_namespaces
@@ -19,6 +20,7 @@ from models.sizes import MODEL_NAMES
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "gpu_rightsizer_"
 _ENTRY_LABELS = ("namespace", "kind", "name", "role", "container", "model")
+_STANDING_LABELS = ("action", "phase", "code")
 _AMOUNTS = ("cpu_request_cores", "cpu_limit_cores", "memory_request_bytes", "memory_limit_bytes")
 
 _LEDGER = {
@@ -60,6 +62,40 @@ def nameless_metrics(report: Report) -> bytes:
         _gauge("report_info", "The source demo is synthetic data.", ("source", "policy"), about),
         _gauge("window_seconds", "The length of the window that GPU-hours cover.", (), [((), window)]),
     )
+
+
+def nameless_pass_metrics(last: Pass) -> bytes:
+    """Returns the part of `pass_metrics` that names no namespace, workload or node."""
+    facts = {
+        "timestamp_seconds": ("When the last pass of reconcile began.", last.started_at.timestamp()),
+        "dry_run": ("1 if it only showed what it would do.", last.dry_run),
+        "errors": ("How many of its parts failed.", len(last.errors)),
+        "stuck": ("How many of its actions need a person.", len(last.stuck)),
+    }
+    counts = Counter(map(_standing, last.outcomes))
+    return _render(
+        *(_gauge(f"last_pass_{name}", about, (), [((), fact)]) for name, (about, fact) in facts.items()),
+        _gauge("last_pass_outcomes", "How many actions it left so.", _STANDING_LABELS, counts.items()),
+    )
+
+
+def pass_metrics(last: Pass) -> bytes:
+    stuck = {
+        (each.namespace or "", each.kind, each.name, *_standing(each)): each.since.timestamp()
+        for each in last.stuck
+        if each.since
+    }
+    about, labels = (
+        "Since when this action has not gone on.",
+        ("namespace", "kind", "name", *_STANDING_LABELS),
+    )
+    return nameless_pass_metrics(last) + _render(
+        _gauge("stuck_since_timestamp_seconds", about, labels, stuck.items())
+    )
+
+
+def _standing(outcome: Outcome) -> tuple[str, ...]:
+    return outcome.action, outcome.phase.value, outcome.code.value if outcome.code else ""
 
 
 def withheld_metric() -> bytes:

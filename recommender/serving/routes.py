@@ -1,4 +1,4 @@
-"""/healthz, /metrics and /report, which only read what the last run left."""
+"""/healthz, /metrics and /report, which only read what the last run and the last pass left."""
 
 from collections.abc import Callable
 from http import HTTPStatus
@@ -7,23 +7,35 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from models.outcomes import Pass
 from recommender.serving.access import ReportAccess
 from recommender.serving.http import large_reply, text_reply
-from recommender.serving.metrics import CONTENT_TYPE, run_metrics, withheld_metric
+from recommender.serving.metrics import (
+    CONTENT_TYPE,
+    nameless_pass_metrics,
+    pass_metrics,
+    run_metrics,
+    withheld_metric,
+)
 from recommender.serving.runs import State
 
 
-def report_routes(access: ReportAccess, state: Callable[[], State]) -> list[Route]:
+def report_routes(
+    access: ReportAccess, state: Callable[[], State], last_pass: Callable[[], Pass | None]
+) -> list[Route]:
     async def healthz(_: Request) -> Response:
         return text_reply("ok")  # alive, even if runs fail: a restart would not mend Prometheus
 
     def metrics(request: Request) -> Response:  # these two run in a thread, as they read a token's file
-        now = state()
-        if not (refusal := access.metrics_refusal(request)):
-            return large_reply(CONTENT_TYPE, run_metrics(now.runs), now.report_metrics)
-        if "Authorization" in request.headers:
+        refusal = access.metrics_refusal(request)
+        if refusal and "Authorization" in request.headers:
             return refusal  # so that a scraper with the wrong token shows as down
-        return large_reply(CONTENT_TYPE, run_metrics(now.runs), now.nameless_metrics, withheld_metric())
+        now, last = state(), last_pass()
+        if refusal:
+            parts = [now.nameless_metrics, withheld_metric(), nameless_pass_metrics(last) if last else b""]
+        else:
+            parts = [now.report_metrics, pass_metrics(last) if last else b""]
+        return large_reply(CONTENT_TYPE, run_metrics(now.runs), *parts)
 
     def report(request: Request) -> Response:
         if refusal := access.report_refusal(request):

@@ -1,4 +1,4 @@
-"""Makes a report on a schedule, each in a child process, and remembers the last good one.
+"""Makes a report or a pass on a schedule, each in a child process, and remembers the last good report.
 
 A child has new clients and freshly read credentials, gives its memory back, can be stopped at once,
 and cannot take the server down with it. The store is written by rename, so stopping one loses nothing.
@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from apscheduler.events import EVENT_JOB_MAX_INSTANCES
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -21,10 +22,12 @@ from pydantic import ValidationError
 
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
+from models.outcomes import Pass, Phase
 from models.report import Report
 from recommender.serving.http import HttpServer
 from recommender.serving.metrics import RunCounts, nameless_metrics, report_metrics
 from recommender.serving.schedules import Schedule
+from recommender.store.documents import DocumentStore
 
 _CALL_MAIN = "from recommender.cli.main import main; raise SystemExit(main())"
 # -P keeps a `models` package in the working folder from shadowing ours.
@@ -44,13 +47,20 @@ class State:
 
 
 class Runner:
-    """Runs `command`, which prints a report as JSON and its messages to our stderr."""
+    """Runs `command`, which prints a report as JSON and its messages to our stderr.
+
+    With `passes_in`, it prints a pass instead, and leaves its report in that store.
+    """
 
     def __init__(
-        self, command: Sequence[str], deadline_seconds: float, catalog: Catalog | None = None
+        self,
+        command: Sequence[str],
+        deadline_seconds: float,
+        catalog: Catalog | None = None,
+        passes_in: Path | None = None,
     ) -> None:
         self.state = State(RunCounts())
-        self._command, self._catalog = command, catalog
+        self._command, self._catalog, self._passes_in = command, catalog, passes_in
         self._deadline_seconds = deadline_seconds
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
@@ -65,7 +75,11 @@ class Runner:
     def run(self) -> None:
         started = time.monotonic()
         try:
-            document = self._make_report()
+            document, has_failed = self._run_child()
+            if self._passes_in and document:
+                document = _report_of(Pass.model_validate_json(document), self._passes_in)
+            elif has_failed:
+                raise RightsizerError("The cause is above.")
             metrics = self._metrics_of(Report.model_validate_json(document))
         except (RightsizerError, ValidationError, OSError) as error:
             if self._stopping:
@@ -78,8 +92,10 @@ class Runner:
         seconds = time.monotonic() - started
         with self._lock:
             before = self.state.runs
-            after = replace(before, succeeded=before.succeeded + 1, last_success=time.time(), seconds=seconds)
-            self.state = State(after, document, *metrics)
+            after = replace(
+                before, succeeded=before.succeeded + (not has_failed), failed=before.failed + has_failed
+            )
+            self.state = State(replace(after, last_success=time.time(), seconds=seconds), document, *metrics)
         _LOG.info("The run took %.1f s.", seconds)
 
     def note_skipped(self) -> None:
@@ -102,7 +118,8 @@ class Runner:
     def _metrics_of(self, report: Report) -> tuple[bytes, bytes]:
         return report_metrics(report, self._catalog), nameless_metrics(report)
 
-    def _make_report(self) -> bytes:
+    def _run_child(self) -> tuple[bytes, bool]:
+        """Returns what it printed, and whether it failed."""
         with self._lock:
             if self._stopping:
                 raise RightsizerError("The server is stopping.")
@@ -119,9 +136,22 @@ class Runner:
                 ) from None
         if child.returncode < 0:
             raise RightsizerError(f"It was killed by signal {-child.returncode}.", "Check the memory limit.")
-        if child.returncode:
-            raise RightsizerError("The cause is above.")
-        return document
+        return document, bool(child.returncode)
+
+
+def _report_of(record: Pass, store: Path) -> bytes:
+    """Logs what the pass did or would do, since its own output went to us, and returns its report."""
+    proposed = (each for each in record.outcomes if each.phase == Phase.PROPOSED and each.action != "publish")
+    for each in (*record.events, *record.stuck, *proposed):
+        where = "/".join(filter(None, (each.namespace, each.name)))
+        _LOG.info("%s of %s %s: %s. %s", each.action, each.kind, where, each.phase, each.message)
+    for error in record.errors:
+        _LOG.error("%s", error)
+    documents = DocumentStore(store)
+    for saved in documents.saved(Report):
+        if saved.path.name == record.report and (report := documents.load(saved, Report)):
+            return report.model_dump_json().encode()
+    raise RightsizerError("The pass left no report in the store.")
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

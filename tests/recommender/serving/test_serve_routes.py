@@ -15,9 +15,11 @@ from tests.servers.processes import direct_session
 
 
 @contextlib.contextmanager
-def serving(access, report=b'{"recommendations": []}'):
+def serving(access, report=b'{"recommendations": []}', last_pass=lambda: None):
     with (
-        running(report_routes(access, lambda: State(RunCounts(), report, b"tenant 1\n"))) as server,
+        running(
+            report_routes(access, lambda: State(RunCounts(), report, b"tenant 1\n"), last_pass)
+        ) as server,
         direct_session() as session,
     ):
         yield lambda path, **headers: session.get(server.url + path, headers=headers, timeout=60)
