@@ -24,7 +24,7 @@ def test_only_what_reads_prometheus_gets_the_cloud_identity():
     assert sorted(logs_in) == [False, True, True, True]
     assert [pod["metadata"]["labels"].get("azure.workload.identity/use") == "true" for pod in pods] == logs_in
     assert [accounts[pod["spec"]["serviceAccountName"]] == IDENTITY for pod in pods] == logs_in
-    assert list(accounts.values()).count(IDENTITY) == 2
+    assert list(accounts.values()).count(IDENTITY) == 3  # the applier's own too, for runs by hand
 
 
 def test_aws_takes_a_region_and_no_token_of_openshifts():

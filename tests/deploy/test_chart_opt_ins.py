@@ -68,12 +68,12 @@ def test_the_applier_changes_nothing_until_confirmed_and_only_in_scope(release, 
     before = resources_of(api, team)
     api.create(nodes.gpu_node("sliced", gpus=1, mig={"1g.5gb": 7}))
     release.install(**values, applier=applier)
-    assert f"{team}-web" in release.run_job("-applier")
+    assert f"{team}-web" in release.run_job("-reconcile")
     assert resources_of(api, team) == before
 
     release.install(**values, applier=applier | {"confirm": True})
     with Kubelet(api, team):
-        release.run_job("-applier")
+        release.run_job("-reconcile")
         assert resources_of(api, team)["limits"]["nvidia.com/mig-1g.5gb"] == "1"
         assert release.gateway.refused == set()
         assert release.run_as("", "undo", "-n", team, f"{team}-web", "--yes").process.returncode == 1
@@ -107,7 +107,7 @@ def test_a_namespace_only_applier_changes_its_workload_under_a_lease_of_its_own(
     release.install(prometheus={"url": telemetry_url}, applier=applier, **narrow)
     assert rights_of(release.account("-applier"), "kube-system") == set()
     with Kubelet(api, team):
-        release.run_job("-applier")
+        release.run_job("-reconcile")
         assert resources_of(api, team) != before
         assert api.find(f"/apis/coordination.k8s.io/v1/namespaces/{release.namespace}/leases/{NAME}")
         # By hand it asks for the Lease in kube-system, is refused, and goes on without.

@@ -1,4 +1,4 @@
-"""The chart's reclaim CronJob, under its own account."""
+"""The values `reclaim`, which have the passes stop what is annotated."""
 
 import time
 
@@ -23,7 +23,7 @@ def test_it_may_patch_exactly_the_kinds_that_it_stops_and_delete_nothing():
         *(Right("get", kind.group, kind.resource) for kind in kinds),
         *(Right("patch", kind.group, kind.resource) for kind in stoppable),
         Right("get", "", "namespaces"),
-        Right("list", "kueue.x-k8s.io", "workloads"),
+        *(Right(verb, "kueue.x-k8s.io", "workloads") for verb in ("get", "list", "patch")),
         Right("create", "", "events"),
     }
 
@@ -43,17 +43,17 @@ def test_the_cronjob_warns_once_confirmed_and_stops_only_where_an_event_is_enoug
         return [each for each in (notebook, web) if STOP_AT_ANNOTATION in annotations_of(api.get(each))]
 
     release.install(**values, reclaim={"enabled": True})
-    release.run_job("-reclaim")
+    release.run_job("-reconcile")
     assert marked() == []
     confirmed = {"enabled": True, "confirm": True, "grace": "1s"}
     release.install(**values, reclaim=confirmed)
     for _ in range(2):  # the second finds the stops due, and no message delivered
-        release.run_job("-reclaim")
+        release.run_job("-reconcile")
         assert marked() == [notebook, web] and api.get(web)["spec"]["replicas"] == 1
     release.install(**values, reclaim=confirmed | {"warnByEvent": True})
     # It only ends pods. One that ran would have no telemetry, and that gap would cancel the stop.
     with Kubelet(api, scene.namespace, fate=lambda pod: None):
-        release.run_job("-reclaim")
+        release.run_job("-reconcile")
     assert api.get(web)["spec"]["replicas"] == 0 and api.list("Pod", scene.namespace) == []
     assert [read_journal(api.get(each)).work for each in (notebook, web)] == [None, None]
     assert "kubeflow-resource-stopped" in api.get(notebook)["metadata"]["annotations"]

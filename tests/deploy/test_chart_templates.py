@@ -75,15 +75,12 @@ def test_the_rights_for_changes_are_those_in_the_docs(name, title):
         ({"leaseNamespace": "007"}, "007"),
     ],
 )
-def test_each_cronjob_that_acts_is_told_where_it_may_hold_the_lease(values, namespace):
-    applier = {"enabled": True, "schedule": "@daily", "undoRegressed": True}
-    objects = render(applier=applier, reclaim={"enabled": True}, **values)
-    roles = [each for each in objects if each.get("rules") == RULES["lease"]]
-    assert [(role["kind"], role["metadata"]["namespace"]) for role in roles] == [("Role", namespace)] * 2
-    pods = [template_of(pick(objects, "CronJob", suffix))["spec"] for suffix in ("-applier", "-reclaim")]
-    commands = [each["args"] for pod in pods for each in (*pod["initContainers"], *pod["containers"])]
-    told = [args[0] for args in commands if f"--lease-namespace={namespace}" in args]
-    assert told == ["undo", "apply", "reclaim"]
+def test_the_passes_are_told_where_they_may_hold_the_lease(values, namespace):
+    objects = render(automation={"actions": ["resize", "stop-idle"]}, **values)
+    (role,) = (each for each in objects if each.get("rules") == RULES["lease"])
+    assert (role["kind"], role["metadata"]["namespace"]) == ("Role", namespace)
+    (container,) = template_of(pick(objects, "CronJob", "-reconcile"))["spec"]["containers"]
+    assert f"--lease-namespace={namespace}" in container["args"]
 
 
 def test_the_applier_cannot_change_nodes_and_mig_is_its_own_opt_in():
@@ -240,12 +237,21 @@ def test_a_retention_as_long_as_the_window_is_accepted_in_any_unit():
     assert "1w168h" in str(render(store={"retention": "1w168h"}, window="14d"))
 
 
-def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
+@pytest.mark.parametrize(
+    ("cases", "values"),
+    [
+        ("alerts.yaml", {"serve": SERVE}),
+        ("alerts_of_passes.yaml", {"serve": SERVE, "reclaim": {"enabled": True}}),
+        ("alerts_without_serve.yaml", {"automation": {"actions": ["resize"], "alerts": {"enabled": True}}}),
+    ],
+)
+def test_each_alert_fires_when_it_should_and_not_before(tmp_path, cases, values):
     promtool = shutil.which("promtool") or pytest.skip("promtool is not installed")
-    rules = pick(render(serve=SERVE), "PrometheusRule", "-serve")["spec"]
-    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
-    shutil.copy(DEPLOY.parent / "tests" / "deploy" / "alerts.yaml", tmp_path)
-    for arguments in (("check", "rules", "rules.yaml"), ("test", "rules", "alerts.yaml")):
+    rules = [each["spec"] for each in render(**values) if each["kind"] == "PrometheusRule"]
+    groups = [group for each in rules for group in each["groups"]]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": groups}))
+    shutil.copy(DEPLOY.parent / "tests" / "deploy" / cases, tmp_path)
+    for arguments in (("check", "rules", "rules.yaml"), ("test", "rules", cases)):
         done = subprocess.run(
             [promtool, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=120
         )

@@ -62,7 +62,11 @@ review:
 reviewLocally:
   - {apiGroups: [authorization.k8s.io], resources: [localsubjectaccessreviews], verbs: [create]}
 
-# reclaim, beside `read`: it marks and stops what can be started again, and only warns the rest.
+# The action publish, beside `read`.
+publish:
+  - {apiGroups: [gpu-rightsizer.io], resources: [sizerecommendations], verbs: [get, list, create, patch, delete]}
+
+# The action stop-idle, beside `read`: it marks and stops what can be started again, and only warns the rest.
 stop:
   - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, patch]}
@@ -77,8 +81,11 @@ stop:
   - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
   - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [get]}
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+# The same, only in a JupyterHub's namespace: a server is a bare pod, which carries its own warning.
+hub:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
 
 # The rest are printed in docs/applying.md, docs/repartitioning.md and docs/engine.md.
 workloads:

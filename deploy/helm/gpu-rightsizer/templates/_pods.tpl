@@ -3,7 +3,7 @@
 {{- $ := index . 0 -}}
 {{- $name := include "rightsizer.name" $ -}}
 {{- $own := include "rightsizer.selector" (list $ (index . 1)) | fromYaml -}}
-{{- if and (eq ($.Values.prometheus.auth | default "") "azure") (has (index . 2) (list "" "-reclaim" "-applier")) -}}
+{{- if and (eq ($.Values.prometheus.auth | default "") "azure") (has (index . 2) (list "" "-reconcile")) -}}
 {{- /* AKS gives a pod its workload identity only under this label. */ -}}
 {{- $_ := set $own "azure.workload.identity/use" "true" -}}
 {{- end -}}

@@ -52,7 +52,7 @@
 {{- define "rightsizer.reportEnv" -}}
 {{- $env := list -}}
 {{- $settings := dict "WINDOW" .Values.window "RETENTION" .Values.store.retention -}}
-{{- if .Values.config -}}{{- $_ := set $settings "CONFIG" "/etc/gpu-rightsizer/settings.toml" -}}{{- end -}}
+{{- if include "rightsizer.settings" . -}}{{- $_ := set $settings "CONFIG" "/etc/gpu-rightsizer/settings.toml" -}}{{- end -}}
 {{- if .Values.prices -}}{{- $_ := set $settings "PRICES" "/etc/gpu-rightsizer/prices.toml" -}}{{- end -}}
 {{- range $name, $value := $settings -}}
 {{- if $value -}}{{- $env = append $env (dict "name" (print "GPU_RIGHTSIZER_" $name) "value" $value) -}}{{- end -}}
@@ -74,7 +74,7 @@ env:
 {{- end -}}
 {{- end -}}
 
-{{/* Only the pod of `serve` sets .serving, and so gets the secrets that guard its port. */}}
+{{/* Only the pod of `serve` sets .serving, and so gets the secrets that guard its port. Only a pass sets .hubs. */}}
 {{- define "rightsizer.reportFiles" -}}
 {{- with .Values.prometheus -}}
 {{- if .tokenSecret.name }}
@@ -99,7 +99,12 @@ env:
 {{- end }}
 {{- end }}
 {{- end }}
-{{- if or .Values.config .Values.prices }}
+{{- range .hubs }}
+- secret:
+    name: {{ toJson .tokenSecret.name }}
+    items: [{key: {{ .tokenSecret.key | default "token" | toJson }}, path: hub-token-{{ .namespace }}}]
+{{- end }}
+{{- if or (include "rightsizer.settings" .) .Values.prices }}
 - configMap: {name: {{ include "rightsizer.name" . }}-settings}
 {{- end }}
 {{- end -}}
@@ -128,14 +133,4 @@ volumeMounts:
   {{- if include "rightsizer.reportFiles" . | trim }}
   - {name: files, mountPath: /etc/gpu-rightsizer, readOnly: true}
   {{- end }}
-{{- end -}}
-
-{{/* An init container that leaves a fresh report for the next one. The shell only redirects. */}}
-{{- define "rightsizer.freshReport" -}}
-- name: report
-  command: [sh, -c, 'exec recommend "$@" > /tmp/report.json', sh]
-  args:
-    - --output=json
-    {{- include "rightsizer.reportArgs" . | trim | nindent 4 }}
-  {{- include "rightsizer.reportContainer" . | nindent 2 }}
 {{- end -}}

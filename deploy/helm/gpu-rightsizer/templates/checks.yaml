@@ -12,10 +12,7 @@
 {{- if and (include "rightsizer.sendsOwnToken" .) (not (hasPrefix "https://" $prometheus.url)) -}}
 {{- fail "The pod's own token is sent only over TLS. Give prometheus.url as https://..." -}}
 {{- end -}}
-{{- if and .Values.notify.enabled .Values.serve.enabled -}}
-{{- fail "notify.enabled sends after each run of the CronJob, which serve.enabled replaces. Set only one." -}}
-{{- end -}}
-{{- if and .Values.notify.enabled .Values.notify.confirm (not .Values.notify.secret) -}}
+{{- if and (.Values.notify).enabled (.Values.notify).confirm (not (.Values.notify).secret) -}}
 {{- fail "notify.confirm needs notify.secret, a Secret that holds the URL to send to." -}}
 {{- end -}}
 {{- if .Values.store.retention -}}
@@ -47,8 +44,37 @@
 {{- if and (or .Values.applier.schedule .Values.applier.confirm) (not .Values.applier.enabled) -}}
 {{- fail "applier.schedule and applier.confirm need the applier's rights. Set applier.enabled=true." -}}
 {{- end -}}
-{{- if and .Values.reclaim.confirm (not .Values.reclaim.enabled) -}}
-{{- fail "reclaim.confirm needs its CronJob. Set reclaim.enabled=true." -}}
+{{- if and (.Values.reclaim).confirm (not (.Values.reclaim).enabled) -}}
+{{- fail "reclaim.confirm needs reclaim's rights. Set reclaim.enabled=true." -}}
+{{- end -}}
+{{- $own := .Values.automation | default dict -}}
+{{- $automation := include "rightsizer.automation" . | fromJson -}}
+{{- if regexMatch `(?m)^[ \t]*\[{0,2}[ \t]*["']?(automation|jupyterhubs)["']?[ \t]*[].=]` .Values.config -}}
+{{- fail "config holds [automation] or [[jupyterhubs]], but the chart grants rights and mounts tokens by its own values. Move those tables to the value automation, as in docs/deploy.md." -}}
+{{- end -}}
+{{- if and $automation.runs (regexMatch `"(--config[="]|GPU_RIGHTSIZER_CONFIG")` (list .Values.extraArgs .Values.extraEnv | toJson)) -}}
+{{- fail "extraArgs or extraEnv names another settings file, which would replace the policy of the passes. Give its text with --set-file config=FILE." -}}
+{{- end -}}
+{{- range $older := list (list "reclaim.enabled" "stop-idle" (.Values.reclaim).enabled) (list "applier.schedule" "resize" .Values.applier.schedule) -}}
+{{- $action := index $older 1 -}}
+{{- if and (last $older) (has $action ($own.actions | default list)) -}}
+{{- fail (printf "%s and automation.actions both turn on %s, each with its own confirm. Keep only one." (first $older) $action) -}}
+{{- else if and (last $older) $own.namespaces -}}
+{{- fail (printf "%s acts only on what is annotated, and automation.namespaces would widen that. Add %s to automation.actions in its place." (first $older) $action) -}}
+{{- end -}}
+{{- end -}}
+{{- if and ($own.alerts).enabled (not $automation.policy.actions) -}}
+{{- fail "automation.alerts watches the passes, but no action is on. Set automation.actions." -}}
+{{- end -}}
+{{- $scope := include "rightsizer.namespaces" . | fromJsonArray -}}
+{{- $seen := list -}}
+{{- range $automation.hubs -}}
+{{- if and $scope (not (has .namespace $scope)) -}}
+{{- fail (printf "The hub in %s is outside the release's namespaces. Add it to namespaces, or remove it from automation.jupyterhubs." .namespace) -}}
+{{- else if has .namespace $seen -}}
+{{- fail (printf "automation.jupyterhubs names %s twice. Give one hub for each namespace." .namespace) -}}
+{{- end -}}
+{{- $seen = append $seen .namespace -}}
 {{- end -}}
 {{- if and .Values.dashboard.enabled .Values.dashboard.loginProxy.enabled -}}
 {{- if not (or .Values.dashboard.loginProxy.secret .Values.dashboard.loginProxy.args) -}}
@@ -60,6 +86,8 @@
 {{- if not .Values.rbac.clusterWide -}}
 {{- if .Values.mig.enabled -}}
 {{- fail "MIG layouts are set on nodes. Set rbac.clusterWide=true, or mig.enabled=false." -}}
+{{- else if has "repartition" $automation.policy.actions -}}
+{{- fail "MIG layouts are set on nodes. Set rbac.clusterWide=true, or take repartition out of automation.actions." -}}
 {{- else if eq .Values.openshift.monitoring "cluster" -}}
 {{- fail "Port 9091 needs a cluster-wide role. Set openshift.monitoring=tenancy and use port 9092." -}}
 {{- end -}}

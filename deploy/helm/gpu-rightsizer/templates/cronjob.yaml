@@ -16,7 +16,7 @@ spec:
         {{- include "rightsizer.pod" (list . "report" "") | nindent 8 }}
           restartPolicy: Never
           {{- include "rightsizer.reportVolumes" . | nindent 10 }}
-          {{ ternary "initContainers" "containers" .Values.notify.enabled }}:
+          containers:
             - name: report
               command: [recommend]
               args:
@@ -25,24 +25,4 @@ spec:
                 - --shard=$(JOB_COMPLETION_INDEX)/{{ $shards }}
                 {{- end }}
               {{- include "rightsizer.reportContainer" . | nindent 14 }}
-          {{- if .Values.notify.enabled }}
-          containers:
-            - name: notify
-              command: [recommend]
-              args:
-                - notify
-                - --store=/store
-                - --repeat-after={{ .Values.notify.repeatAfter }}
-                {{- range .Values.notify.emailDomains }}
-                {{- include "rightsizer.literal" (list (print "--email-domain=" .)) | nindent 16 }}
-                {{- end }}
-                {{- if .Values.notify.confirm }}
-                - --yes
-                {{- end }}
-              {{- with .Values.notify.secret }}
-              envFrom:
-                - secretRef: {name: {{ toJson . }}}
-              {{- end }}
-              {{- include "rightsizer.reportContainer" . | nindent 14 }}
-          {{- end }}
 {{- end }}
