@@ -86,8 +86,12 @@ class Writer(KubeClient):
         return True
 
     def delete(self, path: str) -> None:
-        """Deletes a ConfigMap that `apply --plan` made."""
-        self._write("DELETE", path, None)
+        """Deletes an object that we made, unless it has gone already, as with its owner."""
+        try:
+            self._write("DELETE", path, None)
+        except ApiError as error:
+            if error.status != 404:
+                raise
 
     def _write(self, method: str, path: str, body: Any) -> Json:
         query = {} if method == "DELETE" else {"fieldValidation": "Strict", "fieldManager": FIELD_MANAGER}
