@@ -12,10 +12,12 @@ from models.devices.catalog import Catalog
 from models.errors import RightsizerError
 from models.followup.status import Status, status_of
 from models.kube.nodes import Node
+from models.outcomes import Pass
 from models.plan import Move, Plan
 from models.planning.planner import outlook
 from models.report import Report
 from models.reporting.diagnosis import Diagnosis
+from models.reporting.for_tenants import node_names, pass_for_tenant
 from models.reporting.merging import restrict
 from models.sizes import MODEL_NAMES, ModelName
 from recommender.store.latest import Omissions, names_of
@@ -29,6 +31,7 @@ class Contents:
     omissions: Omissions = field(default_factory=Omissions)
     past: tuple[Report, ...] = ()  # totals only, oldest first, the report's own last
     status: Status | None = None
+    passes: tuple[Pass, ...] = ()  # the newest first
     patch_nodes: tuple[Node, ...] | None = None  # never drawn: they give a patch its selector and toleration
     plan: Plan | None = None  # its cards and totals tell of every namespace
     plan_omissions: Omissions = field(default_factory=Omissions)
@@ -73,12 +76,14 @@ class Contents:
             generated_at=self.diagnosis.generated_at,
             checks=tuple(check for check in self.diagnosis.checks if check.namespace in names),
         )
+        nodes = node_names(self.report, (each for record in self.passes for each in record.outcomes))
         return Contents(
             report=self.report and restrict(self.report, names),
             omissions=self.omissions.within(names),
             past=trend_of(self.past, names),
             # From the whole report: a card that was left to another namespace's pods is not freed.
             status=status_of(self.report, names) if self.report and names else None,
+            passes=tuple(pass_for_tenant(record, names, nodes) for record in self.passes),
             patch_nodes=self.patch_nodes,
             plan_omissions=self.plan_omissions.within(names),
             moves=self.moves and tuple(move for move in self.moves if move.namespace in names),

@@ -9,6 +9,7 @@ import streamlit as st
 
 from dashboards.charts import demand_chart, trend_chart
 from dashboards.page_context import PageContext
+from dashboards.passes import events, standing
 from dashboards.selection import ADVICE, ORDERS, select
 from models.capacity.over_time import all_over_time
 from models.costs.totals import totals_of
@@ -20,7 +21,7 @@ from recommender.formats.csv_rows import entry_row, write_csv
 from recommender.formats.html_figures import advice_label
 from recommender.formats.summaries import data_findings
 
-_ROWS, _CHECKS = 25, 50
+_ROWS, _CHECKS, _OUTCOMES = 25, 50, 10
 _FILTER_PIXELS = 240
 _WORST_FIRST = ("failed", "warning", "skipped", "ok")
 _FILTERS = {
@@ -148,10 +149,17 @@ def capacity(context: PageContext) -> None:
 
 
 def changes(context: PageContext) -> None:
-    """Shows the ledger, and lists each change of size with what came of it."""
-    status = context.contents.status
+    """Shows the ledger, what the automation does, and each change of size with what came of it."""
+    status, passes = context.contents.status, context.contents.passes
     assert status
-    context.show("changes", status=status, results=context.paginate(status.changes, _ROWS))
+    context.show(
+        "changes",
+        status=status,
+        results=context.paginate(status.changes, _ROWS),
+        last=passes[0] if passes else None,
+        standing=context.paginate(standing(passes[0]) if passes else (), _OUTCOMES, "actions"),
+        events=context.paginate(events(passes), _OUTCOMES, "events"),
+    )
 
 
 def health(context: PageContext) -> None:

@@ -12,11 +12,13 @@ from collectors.documents import read_document
 from collectors.text_files import file_version
 from dashboards.access import AccessReviewer, identify
 from dashboards.contents import Contents, namespaces_of, trend_of
+from dashboards.passes import recent_passes
 from models.backtest.results import Backtest
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from models.followup.status import status_of
 from models.kube.kinds import load_kinds
+from models.outcomes import Pass
 from models.plan import Plan
 from models.report import Report
 from models.reporting.coverage import ENDED_AFTER, covered
@@ -61,7 +63,7 @@ class ContentsReader:
         try:
             if launch.store:
                 store = DocumentStore(launch.store)
-                stamp += (store.saved(shape)[-1:] for shape in (Report, Plan, Backtest, Diagnosis))
+                stamp += (store.saved(shape)[-1:] for shape in (Report, Plan, Backtest, Diagnosis, Pass))
                 stamp.append(file_version(launch.store / LEDGER_FOLDER))
         except RightsizerError as error:
             stamp.append(str(error))
@@ -104,12 +106,16 @@ class ContentsReader:
 
         (plan, plan_omissions), (backtest, _) = chosen(Plan, source), chosen(Backtest, source)
         diagnosis, check_omissions = chosen(Diagnosis, None)
+        passes: tuple[Pass, ...] = ()
+        with _collecting(errors):
+            passes = recent_passes(store) if store else ()
         damaged = store.damaged.values() if store else ()
         return Contents(
             report=report,
             omissions=omissions,
             past=past,
             status=status_of(report) if report else None,
+            passes=passes,
             patch_nodes=report.nodes if report else None,
             plan=plan,
             plan_omissions=plan_omissions,
