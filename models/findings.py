@@ -38,6 +38,7 @@ class FindingCode(StrEnum):
     NOT_RUNNING = "not-running"
     AUTOSCALED = "autoscaled"
     MILLI_BYTES = "milli-bytes"
+    LATENCY_UNCHECKED = "latency-unchecked"
     IGNORED = "ignored"
 
     # GPU

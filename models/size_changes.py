@@ -18,7 +18,7 @@ class Signal(Value):
 
     name: str
     """`oom-kills`, `restarts`, `failed-pods`, `cpu-throttling`, `gpu-saturation`, `run-hours`,
-    `run-gpu-hours`, `waiting-requests` or `unschedulable`."""
+    `run-gpu-hours`, `waiting-requests`, `latency` or `unschedulable`."""
     before: float | None = None
     after: float | None = None
     text: str

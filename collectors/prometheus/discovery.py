@@ -39,6 +39,9 @@ class LabelStyle(NamedTuple):
     container: str
 
 
+_PUSHED = LabelStyle("k8s_namespace_name", "k8s_pod_name", "")  # Knative's, over OTLP
+
+
 @dataclass(frozen=True)
 class MetricSource:
     """One metric under one style of labels."""
@@ -69,8 +72,14 @@ class MetricSource:
 
 @lru_cache(maxsize=1024)  # series of one metric have the same keys
 def _style_of_keys(keys: tuple[str, ...]) -> LabelStyle:
+    if "kn_revision_name" in keys and _PUSHED.namespace in keys and _PUSHED.pod in keys:
+        return _PUSHED
     choices = (NAMESPACE_LABELS, POD_LABELS, CONTAINER_LABELS)
     return LabelStyle(*(next((label for label in labels if label in keys), "") for labels in choices))
+
+
+def namespace_of(labels: Labels) -> str | None:
+    return labels.get(_style_of_keys(tuple(labels)).namespace)
 
 
 def pod_and_container(labels: Labels) -> tuple[str, str]:
@@ -104,7 +113,8 @@ class SeriesIndex:
                 if name in names.PHASE
                 else [[]]
             )
-            for label in NAMESPACE_LABELS:
+            pushed = [_PUSHED.namespace] if name == names.KNATIVE_INVOCATIONS else []
+            for label in (*NAMESPACE_LABELS, *pushed):
                 if label != "pod_namespace" or name.lower().startswith("dcgm_"):
                     scope = matcher(label, "=", self._namespace)
                     selectors += (self._prometheus.selector(name, scope, *phase) for phase in phases)

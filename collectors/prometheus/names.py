@@ -67,6 +67,17 @@ KV_CACHE: MetricNames = {"vllm:kv_cache_usage_perc": 1, "vllm:gpu_cache_usage_pe
 CACHE_CONFIG: MetricNames = {"vllm:cache_config_info": 1}
 QUEUE: MetricNames = {"vllm:num_requests_waiting": 1}
 
+# Only a server's count of requests is listed, with the unit of the times that go with it. Ours is seconds.
+# Knative's short-lived kn_queueproxy_app_duration_seconds is left out: it rounds down to whole seconds.
+KNATIVE_INVOCATIONS = "kn_serving_invocation_duration_seconds_count"
+REQUESTS_SERVED: MetricNames = {
+    "vllm:e2e_request_latency_seconds_count": 1,
+    "nv_inference_request_success": 1e6,
+    "revision_request_latencies_count": 1e3,
+    KNATIVE_INVOCATIONS: 1,
+}
+REQUEST_TIME = {"nv_inference_request_success": "nv_inference_request_duration_us"}
+"""The total time of the requests, where their count is no part of a histogram."""
 
 KUEUE_PENDING = "kueue_cluster_queue_resource_pending"
 
@@ -90,7 +101,7 @@ KUBE_STATE = (
     *(PHASE, REQUESTS, LIMITS, RESTARTS, LAST_REASON, END_REASON, WAITING_REASON, EXIT_CODE, CONTAINER_INFO),
     (POD_INFO, POD_OWNER, POD_LABELS, REPLICA_SET_OWNER, JOB_OWNER, JOB_LABELS),
 )
-ALL = (*DCGM, *CADVISOR, KV_CACHE, CACHE_CONFIG, QUEUE, *KUBE_STATE)
+ALL = (*DCGM, *CADVISOR, KV_CACHE, CACHE_CONFIG, QUEUE, REQUESTS_SERVED, *KUBE_STATE)
 SELDOM_READ = (MEMORY_ACTIVE, ENCODER, POWER, RSS, PERIODS)
 """Read only where other metrics call for them, and listed only then."""
 

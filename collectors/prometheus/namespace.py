@@ -13,6 +13,7 @@ from collectors.prometheus.containers import read_containers, read_failures
 from collectors.prometheus.dcgm import read_devices
 from collectors.prometheus.discovery import mixed_clusters_problem
 from collectors.prometheus.kube_state import Facts, read_facts
+from collectors.prometheus.latency import read_latency
 from collectors.prometheus.queries import SeriesByContainer, SeriesKey, joined, merged
 from collectors.prometheus.reader import Reader
 from collectors.prometheus.running import with_running_time
@@ -73,10 +74,13 @@ def measure(
     usage = joined(
         with_running_time(reader, replace(measured, usage=usage), long_running), read_failures(reader)
     )
+    pending_cards = pending_tracks(reader, facts, catalog)
+    latency, broken = read_latency(reader, latency_limits)  # last, since a slow query shortens all later ones
+    served = {key: latency[key.pod] for key in usage if key.pod in latency and holders.serves(key)}
     tracks = [
-        *_by_image(usage, instances),
+        *_by_image(joined(usage, served), instances),
         *(Track(pod, name, "", device, held) for (pod, name, device), held in devices.items()),
-        *pending_tracks(reader, facts, catalog),
+        *pending_cards,
     ]
     cut = (Track(*track.key, track.usage.within(window).trimmed()) for track in tracks)
     return Measurements(
@@ -84,7 +88,7 @@ def measure(
         facts=facts,
         queries=tuple(sorted(reader.queries)),
         warnings=tuple(prometheus.take_warnings()),
-        findings=tuple(_findings(reader)),
+        findings=(*_findings(reader), *broken),
     )
 
 
@@ -112,12 +116,20 @@ class _GpuHolders:
         known = self._containers.get(pod, [])
         if container in known:
             return container
-        holders = [
-            name for name in known if (size := self._facts.containers[SeriesKey(pod, name)].size) and size.gpu
-        ]
-        if holders:
+        if holders := self._asking(pod):
             return holders[0]
         return container or self.seen.get(pod) or (known[0] if len(known) == 1 else "")
+
+    def serves(self, key: SeriesKey) -> bool:
+        """Tells whether its pod's latency is the container's: it has a GPU, or no other has one."""
+        holders = [*self._asking(key.pod), *filter(None, [self.seen.get(key.pod)])]
+        return key.container in holders or not holders
+
+    def _asking(self, pod: str) -> list[str]:
+        sizes = {
+            name: self._facts.containers[SeriesKey(pod, name)].size for name in self._containers.get(pod, [])
+        }
+        return [name for name, size in sizes.items() if size and size.gpu]
 
 
 def _by_image(usage: SeriesByContainer, instances: SeriesByContainer) -> Iterator[Track]:

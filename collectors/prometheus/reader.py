@@ -8,8 +8,8 @@ from itertools import chain, compress
 import numpy as np
 
 from collectors.prometheus.client import Prometheus, RangeQuery, SeriesValues
-from collectors.prometheus.discovery import NAMESPACE_LABELS, MetricSource, SeriesIndex
-from collectors.prometheus.names import PHASE, Labels, MetricNames, canonical
+from collectors.prometheus.discovery import MetricSource, SeriesIndex, namespace_of
+from collectors.prometheus.names import PHASE, WORKING_SET, Labels, MetricNames, canonical
 from collectors.prometheus.promql import duration, matcher, one_of
 from collectors.prometheus.queries import (
     Buckets,
@@ -79,6 +79,14 @@ class Reader:
                     parts[position].append((key, usage))
         return [_only_wanted(merged(found), query) for found, query in zip(parts, queries, strict=True)]
 
+    def evaluate(self, expression: str) -> list[SeriesValues]:
+        """Returns an expression's value at the end of each bucket. It may give a series for each pod."""
+        self.queries.add(expression)
+        pods = len({key.pod for key in self.keys(WORKING_SET)})
+        spans = self._spans([None], BUCKET_SECONDS)
+        requests = [RangeQuery(expression, start, end, pods) for start, end, _ in spans]
+        return list(chain(*self.prometheus.query_ranges(requests, self.namespace)))
+
     def latest(self, names: MetricNames, labels: tuple[str, ...] = ()) -> dict[SeriesKey, float]:
         """Returns the values at the window's end, which costs the server next to nothing."""
         values: dict[SeriesKey, float] = {}
@@ -141,10 +149,7 @@ class Reader:
         return self._known_keys[name]
 
     def _is_ours(self, labels: Labels, key: SeriesKey) -> bool:
-        for label in NAMESPACE_LABELS:
-            if labels.get(label):
-                return bool(key.pod) and labels[label] == self.namespace
-        return bool(key.pod)
+        return bool(key.pod) and namespace_of(labels) in (self.namespace, None)
 
     def _range_queries(self, query: MetricQuery, source: MetricSource) -> Iterator[RangeQuery]:
         """Narrows a query to the pods and the stretches of time that are wanted."""

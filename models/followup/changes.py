@@ -52,7 +52,7 @@ def _changes(
     for index, period in enumerate(periods[1:], 1):
         beside = [pod for other in periods if other is not period for pod in other.pods]
         before, after = measures[index - 1 : index + 1]
-        verdict, reason, signals = judge(before, after, period.start, options.max_slowdown)
+        verdict, reason, signals = judge(before, after, period.start, options)
         if (stuck := unschedulable(after, before.size)) and verdict != "regressed" and period is periods[-1]:
             verdict, reason, signals = stuck
         if verdict == "ok" and period is periods[-1] and _old_pods_remain(workload, period, beside):

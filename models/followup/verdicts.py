@@ -16,6 +16,8 @@ from models.size_changes import UNSCHEDULABLE, ChangeVerdict, Signal
 from models.sizes import Resource, Size
 from models.sizing.cpu import throttled_buckets
 from models.sizing.gpu.load import ACTIVE, SATURATED, card_use
+from models.sizing.latency import Limit, limit_of, slowest_hour, spelt_latency
+from models.sizing.policy import Options
 from models.sizing.statistics import known
 from models.sizing.timeline import bucket_end
 from models.usage.buckets import DAY_SECONDS, HOUR_SECONDS, Metric
@@ -45,13 +47,14 @@ class Comparison:
     cut: tuple[Resource, ...]
     code_changed: bool
     slower: float = SLOWER
+    limit: Limit | None = None
 
     def signals(self) -> tuple[Signal, ...]:
         runs = list(self._runs()) if self.after.is_batch else []
         # A full slice is what batch work is for, as long as its runs take no longer.
         on_time = bool(runs) and self.has_runs and not self.may_be_slower
         found = (*self._failures(), self._saturation(on_time), self._throttling(), *runs, self._waiting())
-        return tuple(filter(None, found))
+        return tuple(filter(None, (*found, self._latency())))
 
     @property
     def has_runs(self) -> bool:
@@ -143,6 +146,33 @@ class Comparison:
         return self._share_signal(
             "waiting-requests", old, new, "requests waited", ("gpu", "cpu"), explained_by
         )
+
+    def _latency(self) -> Signal | None:
+        """Compares latency with the stated limit. As with any limit that is hit, no new code excuses it."""
+        if not (limit := self.limit):
+            return None
+        old, new = (limit.figures(side.timeline.pods) for side in (self.before, self.after))
+        before, after = slowest_hour(old), slowest_hour(new)
+        if after is None:
+            return None
+        text = f"requests took {spelt_latency(after)} in their slowest hour, "
+        text += f"against {spelt_latency(before)} before" if before else "with no figure from before"
+        worse = after > limit.seconds
+        text += f", {'over' if worse else 'within'} its limit of {spelt_latency(limit.seconds)}"
+        if worse and before and before > limit.seconds:
+            # At least a day is counted, so that a change made at the daily peak does not look worse.
+            usual = np.mean(old > limit.seconds) * max(len(new) * BUCKET_HOURS, 24)
+            hours = np.sum(new > limit.seconds) * BUCKET_HOURS
+            worse = bool(after >= before * SLOWER or hours >= usual * _MORE_OFTEN)
+            text += f" for {_hours(hours)} in all, where {_hours(usual)} was usual"
+        return self._signal("latency", (before, after), text, worse, ("gpu", "cpu"))
+
+    @property
+    def lost_latency(self) -> bool:
+        """Whether latency that has a limit was measured before the change, and has not been since."""
+        sides = (self.before, self.after)
+        old, new = (self.limit and slowest_hour(self.limit.figures(side.timeline.pods)) for side in sides)
+        return bool(old and not new)
 
     def _share_signal(
         self,
@@ -244,13 +274,14 @@ class Judgement(NamedTuple):
     signals: tuple[Signal, ...]
 
 
-def judge(before: Measures, after: Measures, start: float, max_slowdown: float) -> Judgement:
+def judge(before: Measures, after: Measures, start: float, options: Options) -> Judgement:
     """Judges the change made at `start`. A size that did well until the code changed is not blamed after."""
     cut = cut_resources(before.size, after.size, after.card or before.card)
     edits = [bucket_end(change.last_old_bucket) for change in after.workload.changes]
     last = bucket_end(after.timeline.container.last_bucket) if after.pod_hours else after.window.end
     edits = [edit for edit in edits if start - _ROLLOUT_SECONDS <= edit < last]
-    comparison = Comparison(before, after, cut, False, max(SLOWER, 1 + max_slowdown))
+    slower, limit = max(SLOWER, 1 + options.max_slowdown), limit_of(after.workload, options)
+    comparison = Comparison(before, after, cut, False, slower, limit)
 
     def judged(measures: Measures, end: float) -> Judgement:
         code_changed = any(edit < end for edit in edits) or _runs_other_code(before.pods, measures.pods)
@@ -318,6 +349,8 @@ def _what_is_lacking(comparison: Comparison) -> str | None:
             return f"Its {resource_name(resource)} has {seen} since; {_ENOUGH_HOURS} h are needed."
     if "gpu" in comparison.cut and comparison.went_quiet:
         return "Its GPU has had no work since, so the new size is untested."
+    if {"gpu", "cpu"} & set(comparison.cut) and comparison.lost_latency:
+        return "Too few requests have been measured since to check its limit on latency."
     return None
 
 

@@ -5,9 +5,11 @@ buckets read on different days, from a server or a file, line up. A gap is NaN, 
 """
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +39,7 @@ class Metric(StrEnum):
     KV_CACHE_PEAK = "kv_cache_peak_share"  # vLLM
     KV_CACHE_TOKENS = "kv_cache_size_tokens"  # vLLM: how many the whole cache holds
     QUEUE_PEAK = "queue_peak_requests"  # vLLM
+    LATENCY = "latency_seconds"  # of its pod's requests: percentile 95, or the mean if that is higher
     # Of a GPU or a MIG slice. Shares are 0 to 1 of that device, so of the slice on a slice.
     GPU_MEAN = "gpu_mean_share"  # GPU_UTIL on a whole card, else GR_ENGINE_ACTIVE, else SM_ACTIVE
     GPU_PEAK = "gpu_peak_share"
@@ -52,6 +55,19 @@ class Metric(StrEnum):
 
     # Of either a container or a device.
     DROPPED_SAMPLES = "dropped_samples"  # impossible values left out of the other metrics
+
+
+_BY_NAME = {metric.value: metric for metric in Metric}
+
+
+def latency_by(query: str) -> Metric:
+    """Names what an operator's query measures, so that the figures of two queries are never mixed."""
+    return cast("Metric", f"{Metric.LATENCY}:{zlib.crc32(query.encode()):08x}")
+
+
+def stored_metric(name: str) -> Metric | None:
+    """Returns the metric of a stored column, or None for one that a later release added."""
+    return cast("Metric", name) if name.startswith(f"{Metric.LATENCY}:") else _BY_NAME.get(name)
 
 
 def bucket_of(epoch_seconds: float) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Container, Sequence
 import numpy as np
 import orjson
 
-from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
+from models.findings import FindingCode
+from models.usage.buckets import BUCKET_SECONDS, Array, Usage, Window, stored_metric
 from models.usage.history import History, Track
 from models.usage.workloads import Device
 from recommender.store.days import (
@@ -23,7 +24,6 @@ from recommender.store.days import (
     stored_records,
 )
 
-_METRICS = {metric.value: metric for metric in Metric}
 _DEVICE_FIELDS = [field.name for field in dataclasses.fields(Device)]
 
 
@@ -32,6 +32,8 @@ def split_into_days(
 ) -> dict[int, Day]:
     """Returns a Day for each that the fetched window touches, with data or without."""
     records = stored_records(history.records, window.end, now)
+    # Each run finds a broken query anew, and one that was corrected must leave no finding.
+    findings = [finding for finding in history.findings if finding.code != FindingCode.LATENCY_UNCHECKED]
     days = {}
     for number, series in _rows_by_day(history.tracks, window).items():
         buckets, inside = Day(number).buckets, Day(number).inside(window)
@@ -45,7 +47,7 @@ def split_into_days(
             keys=list(series),
             values=np.array(list(series.values())).reshape(-1, BUCKETS_PER_DAY),
             records=records,
-            findings={finding.model_dump_json(): inside for finding in history.findings},
+            findings={finding.model_dump_json(): inside for finding in findings},
             queries=history.queries,
             source=source,
         )
@@ -111,8 +113,7 @@ def _trimmed(metrics: Sequence[str], block: Array, first_bucket: int, window: Wi
     if not len(filled):
         return None
     rows = zip(metrics, block[:, filled[0] : filled[-1] + 1], np.asarray(known.any(axis=1)), strict=True)
-    # A later release may have stored metrics that this one does not know.
-    series = {_METRICS[metric]: row for metric, row, seen in rows if seen and metric in _METRICS}
+    series = {metric: row for name, row, seen in rows if seen and (metric := stored_metric(name))}
     return Usage(first_bucket + skipped + int(filled[0]), series) if series else None
 
 

@@ -10,16 +10,19 @@ from datetime import date
 import pytest
 
 from models.devices.catalog import load_catalog
+from models.followup.changes import follow_up
 from models.followup.commands import restore_command
 from models.followup.status import status_of
 from models.kube.kinds import load_kinds
 from models.kube.owners import Target
 from models.kube.placement import Placement
 from models.sizes import Gpu, Share
+from models.sizing.policy import Options
+from models.usage.buckets import DAY_SECONDS, Window
 from recommender.formats.render import render
 from recommender.formats.status import render_status
 from recommender.notifying.messages import messages_of
-from tests.models.sizing.builders import message
+from tests.models.sizing.builders import END, message, size
 from tests.models.test_changes_of_size import HARMS, LARGE, entry_of, report_of
 
 PRODUCT, A100 = "nvidia.com/gpu.product", "NVIDIA-A100-SXM4-40GB"
@@ -69,6 +72,16 @@ def test_a_slice_that_the_node_decides_is_restored_with_its_selector():
 )
 def test_there_is_none_where_a_patch_would_fail_or_do_half(fields):
     assert command_for("gpu-saturation", **fields) is None
+
+
+def test_it_knows_the_kinds_of_the_settings():
+    subject, window = HARMS["oom-kills"], Window(END - 15 * DAY_SECONDS, END)
+    fixed = load_kinds()["Deployment"].model_copy(update={"live_patch": "never"})
+    commands = [
+        follow_up(size(subject), subject, window, Options(kinds=load_kinds(own))).changes[0].restore_command
+        for own in ((), (fixed,))
+    ]
+    assert [command is None for command in commands] == [False, True]
 
 
 def test_without_one_the_finding_and_the_status_say_what_to_set():

@@ -15,6 +15,7 @@ from models.sizing.gpu import fractions, idleness, ranks, slices, telemetry, vll
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
 from models.sizing.gpu.slices import as_on_nodes, choose_on, find_unsized, slices_that_do
 from models.sizing.growth import find_growth
+from models.sizing.latency import find_miswritten_limit, note_latency
 from models.sizing.runtime_settings import find_gpu_counted_by_name
 from models.sizing.statistics import highest, known, percentile, ranked
 from models.sizing.timeline import Timeline, card_of
@@ -22,7 +23,12 @@ from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
 from models.wording import duration
 
 # With these a GPU may still grow; any other finding that keeps it leaves it exactly as it is.
-_MAY_GROW = (FindingCode.OOM_KILLED, FindingCode.SLICE_PLATEAU, FindingCode.MEMORY_GROWING)
+_MAY_GROW = (
+    FindingCode.OOM_KILLED,
+    FindingCode.SLICE_PLATEAU,
+    FindingCode.MEMORY_GROWING,
+    FindingCode.LATENCY_UNCHECKED,
+)
 _SERVING_SECONDS = 4 * HOUR_SECONDS  # of buckets with a burst, where no mean reaches 1%
 _RESERVING = 0.7  # of the device; the least that either takes by default is JAX's 75%
 _DEFAULT_SHARES = ((0.73, 0.78), (0.85, 1.0))  # JAX; the model servers and TensorFlow
@@ -32,6 +38,7 @@ _BUSY = 0.7  # a training job at this activity fills its card for good reason
 
 def size_gpu(context: SizingContext, enough: bool) -> dict[ModelName, Gpu | None]:
     """Sizes each model's GPU request, which is the present one unless there is reason to change it."""
+    find_miswritten_limit(context)
     held = context.workload.current.gpu
     advised = _advise(context, held, enough) if held else None
     if held and not advised:
@@ -65,6 +72,7 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
         find_growth(context, "gpu", needs["cost"].memory_mib * MIB)
         if not held.profile and not held.share:
             find_gpu_counted_by_name(context)
+    note_latency(context)
     reasons = _reasons_to_keep(context)
     if reasons or not card or not load:
         context.add_step("gpu", f"It stays as it is, because of {', '.join(reasons)}.")

@@ -17,7 +17,9 @@ from models.sizes import ModelName
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import GpuLoad
 from models.sizing.gpu.sleeping import is_model_server
+from models.sizing.latency import would_break
 from models.sizing.statistics import average, percentile, ranked
+from models.sizing.timeline import card_of
 from models.usage.buckets import Array
 
 _ROOM = 0.5  # on a GPU that is busier than this, a request waits longer than it runs
@@ -60,14 +62,26 @@ class Part(NamedTuple):
 def too_slow(context: SizingContext, model: ModelName, load: GpuLoad, part: Part, paid: float) -> str | None:
     """Says why a part of a card is too slow. `paid` is its share of the card's price.
 
-    It is compared with the whole card, so that no workload steps down a little with each report.
+    It is compared with the whole card, so that no workload steps down a little with each report. A limit on
+    latency holds for both models.
     """
+    if (factor := request_slowdown(context, _held_part(context), part)) and (
+        broken := would_break(context, factor)
+    ):
+        return broken
     is_batch, allowed = context.workload.lifecycle == "batch", context.options.max_slowdown
     if is_batch and (expected := 1 + average(_likely_added(load, part))) * paid >= 1:
         return f"a run would take {expected:.1f} times as long, and so cost no less"
     if model == "cost" or (slower := _longest_time(context, load, part) - 1) <= allowed + 1e-9:
         return None
     return f"work could take {slower:.0%} longer, and {allowed:.0%} is allowed"
+
+
+def _held_part(context: SizingContext) -> Part:
+    """Returns today's slice. A fraction counts as the whole card, which it has while its neighbours rest."""
+    held = context.workload.current.gpu
+    card = card_of(context.timeline, context.options.catalog)[1] if held and held.profile else None
+    return Part.of_slice(card, card.profile(held.profile)) if card and held else Part()
 
 
 def outcome_of(context: SizingContext, load: GpuLoad, need: GpuNeed, now: Part, then: Part) -> Outcome:
