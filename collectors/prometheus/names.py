@@ -68,7 +68,7 @@ CACHE_CONFIG: MetricNames = {"vllm:cache_config_info": 1}
 QUEUE: MetricNames = {"vllm:num_requests_waiting": 1}
 
 # Only a server's count of requests is listed, with the unit of the times that go with it. Ours is seconds.
-# Knative's short-lived kn_queueproxy_app_duration_seconds is left out: it rounds down to whole seconds.
+# Knative's kn_queueproxy_app_duration_seconds, gone in 1.21, is left out: it rounds down to whole seconds.
 KNATIVE_INVOCATIONS = "kn_serving_invocation_duration_seconds_count"
 REQUESTS_SERVED: MetricNames = {
     "vllm:e2e_request_latency_seconds_count": 1,

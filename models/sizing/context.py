@@ -1,5 +1,6 @@
 """What the sizing rules read about one workload over one window, and where they record what they decide."""
 
+import math
 from dataclasses import dataclass, field
 
 from models.findings import Finding, FindingCode
@@ -25,6 +26,8 @@ class SizingContext:
     alternatives: list[Alternative] = field(default_factory=list)
     outcomes: dict[ModelName, Outcome] = field(default_factory=dict)
     restarted: dict[str, Timeline] = field(default_factory=dict)  # by aspect, where its history starts anew
+    latency_limit: float = math.inf  # in seconds, as is the next
+    latency_on: dict[str | None, float] = field(default_factory=dict)  # by profile; None is the whole card
     idle_hours: float | None = None
     unused_hours: float | None = None  # these two are set with `idle_hours`
     sign_of_use: SignOfUse | None = None

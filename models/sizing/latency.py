@@ -1,12 +1,15 @@
 """A service's limit on latency, and how slow its requests were for long enough to count."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from models.devices.catalog import GpuModel, MigProfile
 from models.durations import parse_latency
 from models.findings import FindingCode
 from models.sizing.context import SizingContext
@@ -64,23 +67,58 @@ def spelt_latency(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{round(seconds, 2):g} s"
 
 
-def _on_its_gpu(context: SizingContext, limit: Limit) -> float | None:
-    """Returns the slowest hour of the pods that had today's kind of GPU."""
-    profile = context.workload.current.gpu.profile if context.workload.current.gpu else None
-    pods = context.history("gpu").pods
-    return slowest_hour(
-        limit.figures(pod for pod in pods if any(held.device.profile == profile for held in pod.devices))
+def measure_latency(context: SizingContext) -> None:
+    """Records the slowest hour on each profile that it has had, and says how much room its limit leaves."""
+    held, limit = context.workload.current.gpu, limit_of(context.workload, context.options)
+    if not (held and limit):
+        return
+    parts = defaultdict(list)
+    for pod in context.history("gpu").pods:
+        for gpu in pod.devices:  # a pod that keeps its name may have had several
+            usage = pod.usage.between(gpu.usage.first_bucket, gpu.usage.last_bucket)
+            parts[gpu.device.profile].append(replace(pod, usage=usage))
+    levels = {name: level for name, pods in parts.items() if (level := slowest_hour(limit.figures(pods)))}
+    context.latency_limit, context.latency_on = limit.seconds, levels
+    stated = f"Its limit on latency is {spelt_latency(limit.seconds)}"
+    if now := levels.get(held.profile):
+        context.add_step(
+            "gpu",
+            f"{stated}, and requests took {spelt_latency(now)} in their slowest hour. No GPU is advised "
+            f"on which they could take over {max(limit.seconds / now, 1):.1f} times as long.",
+        )
+        return
+    source = "the query in [[latency_limits]]"
+    if limit.metric == Metric.LATENCY:
+        source = "the scrape of vLLM, Triton or Knative, or give a query in [[latency_limits]]"
+    context.add_finding(
+        FindingCode.LATENCY_UNCHECKED,
+        f"{stated}, but under an hour of requests has been measured on this GPU, so the advice is not "
+        f"checked against it. If it has had requests, check {source}.",
     )
 
 
 def would_break(context: SizingContext, slowdown: float) -> str | None:
     """Says how requests that take so many times as long would break the stated limit, if they would."""
-    limit = limit_of(context.workload, context.options)
-    if limit and (now := _on_its_gpu(context, limit)) and now * slowdown > limit.seconds:
+    held, limit = context.workload.current.gpu, context.latency_limit
+    if held and (now := context.latency_on.get(held.profile)) and now * slowdown > limit:
         return (
             f"requests could take {slowdown:g} x {spelt_latency(now)} = {spelt_latency(now * slowdown)}, "
-            f"and its limit is {spelt_latency(limit.seconds)}"
+            f"and its limit is {spelt_latency(limit)}"
         )
+    return None
+
+
+def did_break(context: SizingContext, card: GpuModel, profile: MigProfile) -> str | None:
+    """Says that a slice of this size or more has broken the limit, where a larger GPU has held it."""
+    limit = context.latency_limit
+    shares = {name: card.sm_share(card.profile(name)) for name in context.latency_on}
+    holding = max((shares[name] for name, level in context.latency_on.items() if level <= limit), default=0)
+    for name, level in context.latency_on.items():
+        if level > limit and card.sm_share(profile) <= shares[name] < holding:
+            return (
+                f"requests took {spelt_latency(level)} on {name}, "
+                f"and a larger GPU held its limit of {spelt_latency(limit)}"
+            )
     return None
 
 
@@ -92,25 +130,3 @@ def find_miswritten_limit(context: SizingContext) -> None:
         except ValueError as error:
             message = f'Its annotation {MAX_LATENCY_ANNOTATION}: "{text[:40]}" cannot be read: {error}.'
             context.add_finding(FindingCode.LATENCY_UNCHECKED, message, "gpu", "cpu")
-
-
-def note_latency(context: SizingContext) -> None:
-    """Says how much room its limit leaves, or that the limit cannot be checked."""
-    if context.sizes_only or not (limit := limit_of(context.workload, context.options)):
-        return
-    stated = f"Its limit on latency is {spelt_latency(limit.seconds)}"
-    if now := _on_its_gpu(context, limit):
-        context.add_step(
-            "gpu",
-            f"{stated}, and requests took {spelt_latency(now)} in their slowest hour. No GPU is advised "
-            f"on which they could take over {max(limit.seconds / now, 1):.1f} times as long.",
-        )
-    else:
-        source = "the query in [[latency_limits]]"
-        if limit.metric == Metric.LATENCY:
-            source = "the scrape of vLLM, Triton or Knative, or give a query in [[latency_limits]]"
-        context.add_finding(
-            FindingCode.LATENCY_UNCHECKED,
-            f"{stated}, but under an hour of requests has been measured on this GPU, so the advice is not "
-            f"checked against it. If it has had requests, check {source}.",
-        )

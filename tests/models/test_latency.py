@@ -9,7 +9,18 @@ from models.followup.changes import follow_up
 from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Window
 from models.usage.latency import LatencyLimit
-from tests.models.sizing.builders import DAY, END, HOUR, codes, gpu_is_kept, message, profiles, size, workload
+from tests.models.sizing.builders import (
+    DAY,
+    END,
+    HOUR,
+    codes,
+    gpu_is_kept,
+    message,
+    mig,
+    profiles,
+    size,
+    workload,
+)
 from tests.models.test_changes_of_size import (
     LARGE,
     LESS_MEMORY,
@@ -121,6 +132,17 @@ def test_a_slice_is_compared_with_the_one_that_it_has():
     half = LARGE.model_copy(update={"gpu": SLICED.gpu.model_copy(update={"profile": "3g.20gb"})})
     assert profiles(judged(serving(0.2, half))) == ("2g.10gb", "2g.10gb")
     assert profiles(judged(serving(0.9, half))) == ("3g.20gb", "3g.20gb")
+
+
+def test_a_slice_that_mended_too_little_is_advised_to_grow():
+    def history(on_the_card):
+        next_up = LARGE.model_copy(update={"gpu": mig("2g.10gb")})
+        periods = ((LARGE, 2 * DAY, on_the_card), (SLICED, DAY, 0.9), (next_up, 0, 0.6))
+        pods = (ran(held, DAY, ended, busy=0.02, series={"latency": took}) for held, ended, took in periods)
+        return size(workload(*pods, current=next_up, stated_latency="500ms"))
+
+    assert profiles(history(0.05)) == ("3g.20gb", "3g.20gb")
+    assert profiles(history(0.6)) == ("2g.10gb", "2g.10gb")  # no GPU is known to hold its limit
 
 
 def test_a_fraction_holds_the_limit_too():

@@ -15,7 +15,7 @@ from models.sizing.gpu import fractions, idleness, ranks, slices, telemetry, vll
 from models.sizing.gpu.load import ACTIVE, LOW_BURST, GpuLoad, card_use, load_of
 from models.sizing.gpu.slices import as_on_nodes, choose_on, find_unsized, slices_that_do
 from models.sizing.growth import find_growth
-from models.sizing.latency import find_miswritten_limit, note_latency
+from models.sizing.latency import find_miswritten_limit, measure_latency
 from models.sizing.runtime_settings import find_gpu_counted_by_name
 from models.sizing.statistics import highest, known, percentile, ranked
 from models.sizing.timeline import Timeline, card_of
@@ -64,6 +64,8 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
         )
     load = _measure_load(context, card) if card and not context.has(FindingCode.GPU_METRICS_MISSING) else None
     needs = load.needs(context.policies) if load else {}
+    if load:
+        measure_latency(context)
     find_reservation(context, card and as_on_nodes(context, card), held, load)
     if card:
         telemetry.find_mixed_cards(context, card)
@@ -72,7 +74,6 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
         find_growth(context, "gpu", needs["cost"].memory_mib * MIB)
         if not held.profile and not held.share:
             find_gpu_counted_by_name(context)
-    note_latency(context)
     reasons = _reasons_to_keep(context)
     if reasons or not card or not load:
         context.add_step("gpu", f"It stays as it is, because of {', '.join(reasons)}.")

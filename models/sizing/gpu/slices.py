@@ -12,6 +12,7 @@ from models.sizes import Gpu, ModelName
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import SATURATED, GpuLoad, bandwidth_in_use
 from models.sizing.gpu.slowdown import Part, outcome_of, request_slowdown, too_slow
+from models.sizing.latency import did_break
 from models.sizing.statistics import highest
 from models.sizing.timeline import card_of
 from models.usage.buckets import Metric
@@ -81,6 +82,8 @@ def _objection(
     need: GpuNeed,
 ) -> str | None:
     """Says why a model does not take a profile, or returns None if it does."""
+    if reason := did_break(context, card, profile):
+        return reason
     if profile is now:
         return _outgrown(context, model, card, profile, load, need)
     if reason := shortfall(card, profile, need):
