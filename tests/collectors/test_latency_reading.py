@@ -56,6 +56,12 @@ def test_each_server_gives_seconds_to_the_container_with_the_gpu(prometheus, ser
     assert holders(read(scene)) == {("web", "app")}
 
 
+@pytest.mark.parametrize("server", ["vllm", "triton"])
+def test_victoria_metrics_gives_the_same(prometheus, victoria_metrics, server):
+    expected, found = (latency(served(store, server, 0.62)) for store in (prometheus, victoria_metrics))
+    assert found == pytest.approx(expected)
+
+
 def test_with_no_gpu_it_goes_to_each_container(prometheus):
     assert holders(read(served(prometheus, "knative", 0.62, gpus=0))) == {
         ("web", "app"),

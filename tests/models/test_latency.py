@@ -9,6 +9,7 @@ from models.followup.changes import follow_up
 from models.sizing.policy import Options
 from models.usage.buckets import DAY_SECONDS, Window
 from models.usage.latency import LatencyLimit
+from models.usage.workloads import ContainerCommand
 from tests.models.sizing.builders import (
     DAY,
     END,
@@ -143,6 +144,17 @@ def test_a_slice_that_mended_too_little_is_advised_to_grow():
 
     assert profiles(history(0.05)) == ("3g.20gb", "3g.20gb")
     assert profiles(history(0.6)) == ("2g.10gb", "2g.10gb")  # no GPU is known to hold its limit
+
+
+def test_vllms_lower_reservation_holds_the_limit_too():
+    def offered(stated):
+        series = {"kv_cache_peak": 0.02, "kv_cache_tokens": 250_000, "latency": 2}
+        program = ContainerCommand(arguments=("vllm", "serve", "chat-1b", "--max-model-len=2048"))
+        server = ran(LARGE, 3 * DAY, busy=0.02, mib=36900, series=series)
+        return size(workload(server, current=LARGE, program=program, stated_latency=stated)).alternatives[0]
+
+    assert offered(None).request_slowdown > 2.25 >= offered("4.5s").request_slowdown
+    assert offered("3s").gpu is None
 
 
 def test_a_fraction_holds_the_limit_too():
