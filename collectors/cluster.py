@@ -4,13 +4,13 @@ import difflib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import Protocol
 
 from collectors.attribution.assembly import assemble
-from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.cluster_view import ClusterView, StopFacts
 from collectors.attribution.gaps import blind_spots, has_evidence, shows_waiting
 from collectors.attribution.records import history_of
 from collectors.failures import NamespaceError, confined_to
@@ -129,6 +129,7 @@ class ClusterReader:
     catalog: Catalog
     group_by_label: str | None = None
     owner_keys: Sequence[str] = ()
+    stop_facts: Callable[[str], StopFacts] = field(default=lambda _: StopFacts(), kw_only=True)
     latency_limits: Sequence[LatencyLimit] = ()
 
     def collect(
@@ -235,12 +236,17 @@ class ClusterReader:
             else:
                 history = fetch(window) if self.prometheus else History()
         with confined():
-            view = replace(pending.result(), owner_keys=self.owner_keys)
+            view = replace(
+                pending.result(), owner_keys=self.owner_keys, stop_facts=self.stop_facts(namespace)
+            )
             if named:
                 self._check_scope(namespace, view.inventory, history, window)
             snapshot = assemble(namespace, window, history, view, nodes, self.group_by_label, waits.explained)
             history = history.without_waiting()
             findings = list(blind_spots(snapshot, history, view))
+        if why := view.stop_facts.hub and view.stop_facts.hub.unavailable:
+            message = f"{why.cause} So its users' activity was not checked. {why.fix}"
+            findings.append(Finding(code=FindingCode.NOT_CHECKED, message=message))
         if (
             not history.tracks
             and self.prometheus

@@ -31,6 +31,8 @@ class Code(StrEnum):
     # The change could not be made, or would not last.
     CANNOT_RESIZE = "cannot-resize"
     CANNOT_STOP = "cannot-stop"
+    HUB_UNAVAILABLE = "hub-unavailable"
+    UNKNOWN_TO_HUB = "unknown-to-hub"
     CANNOT_REPARTITION = "cannot-repartition"
     CHILD = "child"
     GITOPS = "gitops"

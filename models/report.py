@@ -117,6 +117,14 @@ class IdleObject(Value):
     stop_at: AwareDatetime | None = None
 
 
+class StoppedObject(Value):
+    """One object behind an entry that we stopped, and that has not been started since."""
+
+    name: str
+    owner: str | None = None
+    at: AwareDatetime
+
+
 class GpuNeed(Value):
     """What a GPU must offer, headroom included. Shares are of one whole card of the present model."""
 
@@ -240,6 +248,8 @@ class Recommendation(OfContainer):
     """When `reclaim` has warned that it will stop the workload."""
     idle_runs: tuple[IdleObject, ...] = Field(default=(), exclude_if=lambda runs: not runs)
     """Of a pool: those of its runs that are idle or warned, each judged by itself."""
+    stopped_runs: tuple[StoppedObject, ...] = Field(default=(), exclude_if=lambda runs: not runs)
+    """Of a pool: those of its runs that we stopped."""
     protected_from: dict[str, str] = Field(default_factory=dict, exclude_if=lambda codes: not codes)
     """Of one with a GPU: the code with which the engine would now refuse to `evict` or to `stop` it."""
     changed_by: ChangedThrough | None = Field(default=None, exclude_if=lambda who: who is None)
@@ -299,6 +309,17 @@ class Recommendation(OfContainer):
     def waits_for_work(self) -> bool:
         """Whether a quiet GPU is likely to be wanted again, so that it should sleep or share a card."""
         return self.model_server or self.observed.sign_of_use in ("callers", "comes-back")
+
+    @property
+    def is_hub_server(self) -> bool:
+        """Whether it is a JupyterHub's pod, whose user has the hub's pages and no command line."""
+        return self.kind == "Pod" and self.lifecycle == "interactive"
+
+    @property
+    def stopped_objects(self) -> tuple[StoppedObject, ...]:
+        if self.pool or self.reclaimed_at is None:
+            return self.stopped_runs
+        return (StoppedObject(name=self.name, owner=self.owner, at=self.reclaimed_at),)
 
     @property
     def idle_objects(self) -> tuple[IdleObject, ...]:

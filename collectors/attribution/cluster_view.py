@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 
 from collectors.attribution.claims import with_claims
 from collectors.kube.inventory import Inventory
 from collectors.prometheus.kube_state import label_name
 from models.findings import Finding, FindingCode
 from models.kube.disruption import ChangedThrough, Situation
+from models.kube.hubs import HubServer, HubServers, ServerStop
 from models.kube.kinds import ContainerRef, Kind, Ref
 from models.kube.kueue import with_default_queue
 from models.kube.kueue_flavors import before_admission
-from models.kube.objects import is_finished, labels_of, uid_of
+from models.kube.objects import is_finished, labels_of
 from models.kube.placement import Placement
 from models.kube.users import ways_to_call
 from models.quantities import parse_bytes
@@ -68,6 +70,16 @@ def metric_labels(document: Json) -> dict[str, str]:
     return {label_name(key): value for key, value in labels_of(document).items()}
 
 
+@dataclass(frozen=True)
+class StopFacts:
+    """What bears on the stops in a namespace, and is not among its objects."""
+
+    today: date | None = None
+    max_snooze: timedelta | None = None
+    hub: HubServers | None = None
+    server_stops: Mapping[str, ServerStop] = field(default_factory=dict)  # by pod
+
+
 @dataclass
 class ClusterView:
     """Answers questions on a namespace's live objects. With no API server, every answer is "unknown"."""
@@ -75,6 +87,7 @@ class ClusterView:
     kinds: Mapping[str, Kind]
     inventory: Inventory = field(default_factory=Inventory)
     owner_keys: Sequence[str] = ()  # the annotations and labels that name a person; empty for the usual ones
+    stop_facts: StopFacts = field(default_factory=StopFacts)
     findings: dict[Ref, Finding] = field(default_factory=dict)
     _containers: dict[Ref, list[ContainerRef]] = field(default_factory=dict)
 
@@ -97,6 +110,21 @@ class ClusterView:
         """Says whether the object exists and has not finished."""
         return ref in self.inventory.objects and not is_finished(self.inventory.objects[ref])
 
+    def kueue_workloads(self, ref: Ref) -> Sequence[Json]:
+        return self.inventory.kueue_workloads_of.get(
+            dig(self.inventory.objects.get(ref), "metadata", "uid"), ()
+        )
+
+    def hub_server(self, ref: Ref) -> HubServer | None:
+        """Returns the server that a hub runs in this bare pod."""
+        hub = self.stop_facts.hub
+        return hub.server_in(ref[1]) if hub and ref[0] == "Pod" else None
+
+    def server_stop(self, ref: Ref) -> ServerStop | None:
+        """Returns our stop of the hub's server that ran in this pod, if the pod is known to be gone."""
+        gone = ref[0] == "Pod" and "Pod" in self.inventory.listed_kinds and ref not in self.inventory.objects
+        return self.stop_facts.server_stops.get(ref[1]) if gone else None
+
     def before_kueue(self, placement: Placement, source: Ref, role: str | None) -> Placement:
         """Returns the placement that was read from `source` as Kueue will be given it the next time."""
         kind, document = self.kinds[source[0]], self.inventory.objects[source]
@@ -104,7 +132,7 @@ class ClusterView:
             return with_default_queue(placement, self.inventory.constraints.local_queues)
         if placement.queue is None or kind.queued_by_pod or kind.is_stopped(document):
             return placement
-        return before_admission(placement, self.inventory.kueue_workloads_of.get(uid_of(document), ()), role)
+        return before_admission(placement, self.kueue_workloads(source), role)
 
     def protections(self, owner: Ref, pods: Sequence[Ref]) -> tuple[dict[str, str], ChangedThrough | None]:
         """Asks the rule on disruptions what would keep the engine from evicting, stopping and resizing it."""
@@ -119,6 +147,10 @@ class ClusterView:
             namespace={"metadata": {"annotations": inventory.annotations}},
             autoscalers=None if blind else inventory.autoscalers,
             budgets=inventory.disruption_budgets,
+            kueue_workloads=self.kueue_workloads(owner),
+            today=self.stop_facts.today,
+            max_snooze=self.stop_facts.max_snooze,
+            hub=self.stop_facts.hub,
         )
         unchecked = {"stop": Code.UNCHECKED.value} if inventory.services is None else {}
         try:

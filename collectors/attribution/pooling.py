@@ -43,6 +43,8 @@ def pool_runs(
     unlabelled: dict[str, dict[str, str | None]] = defaultdict(dict)  # by kind: each name, and its task
     for ref, labels in runs.items():
         kind_name, name = ref
+        if view.hub_server(ref) or view.server_stop(ref):  # each is warned, stopped and counted by itself
+            continue
         kind = view.kinds.get(kind_name)
         one_off = kind is None or kind_name == "Pod" or kind.is_one_run
         if one_off and (

@@ -47,13 +47,15 @@ def rolled_back(document: Json, container: ContainerRef) -> tuple[RecordedChange
     return (tried, failure.cause) if tried and failure else None
 
 
-def recorded_stop(document: Json, container: ContainerRef, pods: Sequence[PodUsage]) -> RecordedStop | None:
+def recorded_stop(
+    document: Json, container: ContainerRef, pods: Sequence[PodUsage], kueue_workloads: Sequence[Json] = ()
+) -> RecordedStop | None:
     """Returns our stop of the object, if nobody has started it since, or our leave for it to sleep."""
     journal = journal_if_sound(document)
-    if (stop := journal.stop) and stop.is_in_force(document):
+    if (stop := journal.stop) and stop.is_in_force(document, kueue_workloads):
         # Whoever starts it and stops it again leaves the same value, but pods and the API server remember.
-        ran_again = any(_began_after(pod, stop.at) for pod in pods)
-        if ran_again or set_by_another(document, stop.path):
+        ran_again = any(began_after(pod, stop.at) for pod in pods)
+        if ran_again or (not stop.by_kueue and set_by_another(document, stop.path)):
             return None
         replicas = stop.before if stop.path[-1] == "replicas" else container.replicas
         return RecordedStop(
@@ -67,7 +69,7 @@ def recorded_stop(document: Json, container: ContainerRef, pods: Sequence[PodUsa
     return None
 
 
-def _began_after(pod: PodUsage, time: datetime) -> bool:
+def began_after(pod: PodUsage, time: datetime) -> bool:
     """Tells whether the pod ran in a bucket after that time, and not in the one before that bucket."""
     first = bucket_of(time.timestamp())
     ran = pod.usage.over(Metric.RUNNING_SECONDS, first, max(pod.usage.last_bucket, first)) > 0

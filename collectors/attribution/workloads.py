@@ -8,7 +8,7 @@ from collectors.attribution.cluster_view import ClusterView, command_of, owner_f
 from collectors.attribution.gaps import gpu_in_runtime_too, milli_bytes, missing_samples, restricted_changes
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
-from collectors.attribution.recorded_changes import changes_of, recorded_changes, recorded_stop
+from collectors.attribution.recorded_changes import began_after, changes_of, recorded_changes, recorded_stop
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.disruption import is_notebook
@@ -96,7 +96,8 @@ def workload_of(
         *map(objects.get, reversed(live)),
         {"metadata": {"annotations": view.inventory.annotations}},
     ]
-    opt_out = opt_out_of(metadata)
+    facts, server, server_stop = view.stop_facts, view.hub_server(owner), view.server_stop(owner)
+    opt_out = opt_out_of(metadata, facts.today)
     members = {
         ref[1]: Member(
             owner_of(
@@ -136,12 +137,14 @@ def workload_of(
         claim=claim_of(claimed, current.gpu, nodes.get(pods[-1].node or "") if pods else None),
         ignored=opt_out is not None,
         ignored_by=opt_out or "",
-        owner=owner_of(metadata, view.owner_keys),
+        max_snooze=facts.max_snooze,
+        snoozed_too_long=opt_out is not None and not opt_out_of(metadata, facts.today, facts.max_snooze),
+        owner=server_stop.owner if server_stop else owner_of(metadata, view.owner_keys),
         stops=_stops(group, pods, view),
         stop_at=min(filter(None, (member.stop_at for member in members.values())), default=None),
         members=members,
         runs_notebook=interactive or any(map(is_notebook, live_pods)),
-        last_activity=last_activity(document),
+        last_activity=server.last_activity if server else last_activity(document),
         called_through=view.called_through(owner, callable_pods) if current.gpu else None,
         protected_from=protected_from,
         changed_by=changed_by if "Pod" in view.inventory.listed_kinds else None,
@@ -166,10 +169,12 @@ def _stops(group: WorkloadParts, pods: Sequence[PodUsage], view: ClusterView) ->
     """Finds our stops of the entry's objects, by name. Each run of a pool is stopped by itself."""
     stops = {}
     for ref in group.owners:
-        if ANNOTATION in annotations_of(document := view.inventory.objects.get(ref, {})):
+        if (by_hub := view.server_stop(ref)) and not any(began_after(pod, by_hub.at) for pod in pods):
+            stops[ref[1]] = RecordedStop(by_hub.at, 1, gpu_model=by_hub.gpu_model)
+        elif ANNOTATION in annotations_of(document := view.inventory.objects.get(ref, {})):
             own = [pod for pod in pods if not group.pool or pod.run == ref[1]]
             container = view.container(ref, group.key.container, group.key.role)
-            if container and (stop := recorded_stop(document, container, own)):
+            if container and (stop := recorded_stop(document, container, own, view.kueue_workloads(ref))):
                 stops[ref[1]] = stop
     return stops
 
@@ -188,6 +193,8 @@ def _as_run(pod: PodUsage, history: ContainerHistory, view: ClusterView) -> PodU
 
 
 def _lifecycle(group: WorkloadParts, view: ClusterView) -> Lifecycle:
+    if view.hub_server(group.ref) or view.server_stop(group.ref):
+        return "interactive"
     labels = {key: value for history in group.histories for key, value in history.record.labels.items()}
     tool = started_by(min(group.owners), labels, view)
     if tool and tool.lifecycle == "interactive":

@@ -1,23 +1,19 @@
 """Takes a workload's change under way one step on: it is done only when its effect is seen."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 
 from models.actions.new_pods import LINGER, awaited_of, is_unschedulable
 from models.actions.rollouts import RolloutWatch
-from models.actions.steps import Announce, Step, Subject, Write
+from models.actions.steps import Step, Subject
+from models.actions.stopping import verify_stop
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, work_of
 from models.errors import RightsizerError
 from models.kube.harm import harm_to_pod
-from models.kube.objects import has_ended, is_ready, is_terminating, pod_name, time_at
+from models.kube.objects import is_ready
 from models.outcomes import Phase
-from models.refusals import Code, Refusal
-from models.resize.edits import prune
-from models.resize.journal import StopRecord, Work
-from models.values import Json, put
+from models.resize.journal import Work
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class SeeThrough:
 def advance(workload: WorkloadObject, work: Work) -> Step:
     if work.rollout:
         return RolloutWatch(workload, work, work.rollout).next_step()
-    return _verify_stop(workload, work) if work.action == "stop-idle" else _verify_start(workload, work)
+    return verify_stop(workload, work) if work.action == "stop-idle" else _verify_start(workload, work)
 
 
 def open_work(view: View) -> Iterator[tuple[WorkloadObject, Work]]:
@@ -61,53 +57,6 @@ def under_way(view: View) -> list[tuple[WorkloadObject, Work]]:
         return bool(watched) or (step.is_under_way and view.now < work.deadline)
 
     return view.once(under_way, lambda: [each for each in open_work(view) if disrupts(*each)])
-
-
-def started_again(workload: WorkloadObject, stop: StopRecord) -> Json:
-    """Returns the object with the value that it had before the stop."""
-    if workload.kind.stop is None or stop.path != workload.kind.stop.path:
-        cause = f"Its record names a field that does not stop a {workload.kind.kind}."
-        raise Refusal(Code.BAD_ANNOTATION, cause, "Start it by hand.")
-    after = copy.deepcopy(workload.document)
-    put(after, stop.path, stop.before)
-    prune(after, stop.path[:-1], len(stop.path) - 2)
-    return after
-
-
-def stop_announcement(workload: WorkloadObject, at: datetime) -> Announce:
-    message = f"Its GPU stayed idle after the warning. To start it again: {workload.undo_command}"
-    return Announce(workload.document, "StoppedIdle", message, at)
-
-
-def _verify_stop(workload: WorkloadObject, work: Work) -> Step:
-    subject = workload.subject("stop-idle")
-    journal = workload.journal.updated(work=None)
-    now = workload.view.now
-    if journal.stop is None or not journal.stop.is_in_force(workload.document):
-        why = Refusal(Code.REVERTED_BY_OTHERS, "Someone has started it again.")
-        return Step(subject, Phase.CANCELLED, writes=workload.save(journal), reason=why)
-    said = stop_announcement(workload, journal.stop.at)
-    if not (left := [pod for pod in workload.all_pods if not has_ended(pod)]):
-        writes: list[Write] = [said, *workload.save(journal.without_failure("stop-idle"))]
-        return Step(subject, Phase.DONE, f"Stopped: {said.message}", writes)
-    if now >= work.deadline and not any(map(is_terminating, left)):
-        why = Refusal(
-            Code.TIMED_OUT,
-            f"Pod {pod_name(left[0])} went on running after {'.'.join(journal.stop.path)} was set.",
-            "See whether its operator is running, and what it says of the object.",
-        )
-        after = started_again(workload, journal.stop)
-        journal = journal.updated(stop=None).with_failure("stop-idle", why, now)
-        writes = [
-            *workload.save(journal, after, insist=True),
-            Announce(after, "RolledBack", why.cause, work.since),
-        ]
-        why.retry_at = journal.failures["stop-idle"].retry_at
-        return Step(subject, Phase.REVERTED, "The stop was taken back.", writes, why)
-    grace_ends = filter(None, (time_at(pod, "metadata", "deletionTimestamp") for pod in left))
-    poll_until = min(max([work.since, *grace_ends]) + LINGER, work.deadline)
-    waits_for = f"pod {pod_name(left[0])} to go"
-    return Step(subject, Phase.VERIFYING, writes=[said], waits_for=waits_for, poll_until=poll_until)
 
 
 def _verify_start(workload: WorkloadObject, work: Work) -> Step:

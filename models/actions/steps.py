@@ -1,7 +1,7 @@
 """What a decision comes to: the next step for one object, with the writes that make it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol
@@ -24,6 +24,7 @@ class Patch:
     kind: Kind | None = None  # of a workload, whose containers must come back as they are meant
     subresource: str = ""
     insist: bool = False  # send it even if a dry run shows that something would alter it
+    optional: bool = False  # an account that may not make it goes on without
 
 
 class Create(NamedTuple):
@@ -50,6 +51,12 @@ class Announce(NamedTuple):
     at: datetime
 
 
+class Call(NamedTuple):
+    """A change outside the API server, at a hub or in the store. It has no dry run, so that leaves it out."""
+
+    make: Callable[[], None]
+
+
 class Remember(NamedTuple):
     """Tells this run of a workload's change under way, which not every kind can store."""
 
@@ -58,7 +65,7 @@ class Remember(NamedTuple):
     work: Work | None
 
 
-Write = Patch | Create | Delete | Evict | Announce | Remember
+Write = Patch | Create | Delete | Evict | Announce | Call | Remember
 Start = Literal["change", "warning", "node"]
 
 

@@ -8,10 +8,12 @@ from typing import Literal
 from models.actions import in_place
 from models.actions.admission import why_edits_are_forbidden
 from models.actions.changes import disruption_objections
-from models.actions.effects import advance, started_again
+from models.actions.effects import advance
 from models.actions.new_pods import begin_rollout
+from models.actions.requeue import requeue
 from models.actions.room import Succession
 from models.actions.steps import Announce, Step, Subject
+from models.actions.stopping import started_again
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, find_workload
 from models.errors import RightsizerError, UsageError
@@ -62,6 +64,8 @@ class Undo:
         if self.by_plan:
             first = next((n for n, step in enumerate(journal.steps) if step.by_plan), len(journal.steps))
             return self._move_back(workload, first)
+        if workload.marked_workload or ((stop := workload.stop_in_force) and stop.by_kueue):
+            return requeue(workload, may_be_owner=True)
         if journal.stop:
             return self._start(workload, journal.stop)
         return take_back(workload, 0, self.on_conflict)
@@ -78,7 +82,7 @@ class Undo:
 
     def _start(self, workload: WorkloadObject, stop: StopRecord) -> Step:
         view, journal = workload.view, workload.journal.updated(stop=None, work=None, failures={})
-        stopped = stop.is_in_force(workload.document)
+        stopped = workload.stop_in_force is not None
         kept = [step for step in journal.steps if step.at < stop.at or not stopped]
         notes = (
             ["Its sizes stay as `apply` set them. To put those back too, run undo once more."] if kept else []

@@ -13,15 +13,18 @@ from models.actions.view import View, require_names
 from models.errors import RightsizerError
 from models.kube.autoscalers import AUTOSCALERS
 from models.kube.disruption import Situation
+from models.kube.hubs import HubServers
 from models.kube.kinds import ContainerRef, Kind, kind_id_of
-from models.kube.kueue import KUEUE, KUEUE_VERSIONS, has_admitted
+from models.kube.kueue import KUEUE, KUEUE_VERSIONS, workloads_of
+from models.kube.kueue_stops import is_suspendable, marked_among
 from models.kube.objects import controller_of, is_alive, labels_of, uid_of
+from models.kube.opt_outs import max_snooze_in
 from models.kube.owners import undo_command
 from models.kube.placement import selects
 from models.outcomes import Action
 from models.refusals import Code
 from models.resize.edits import Edit, apply_edits
-from models.resize.journal import Journal, Work, read_journal
+from models.resize.journal import Journal, StopRecord, Work, read_journal
 from models.values import Json, dig
 
 SCALED_OBJECT = Kind(kind="ScaledObject", group="keda.sh", versions=("v1alpha1",), live_patch="new-pods")
@@ -172,12 +175,32 @@ class WorkloadObject:
         """Raises a Refusal if its owner has opted it out of every change."""
         self.view.refuse(*(why for why in self.situation().objections("edit") if why.code == Code.IGNORED))
 
-    def situation(self, pods: Sequence[Json] | None = None) -> Situation:
+    @cached_property
+    def kueue_workloads(self) -> list[Json] | None:
+        """Its own, or None if this account may not list them."""
+        listed = self.view.items(KUEUE, KUEUE_VERSIONS, "workloads", self.namespace)
+        return None if listed is None else workloads_of(listed, uid_of(self.document))
+
+    @property
+    def marked_workload(self) -> Json | None:
+        """The Workload of Kueue that we deactivated, for as long as it has our label."""
+        return marked_among(self.kueue_workloads or ()) if is_suspendable(self.kind) else None
+
+    @property
+    def stop_in_force(self) -> StopRecord | None:
+        """Our stop of it, unless it has been started since."""
+        stop = self.journal.stop
+        queued = self.kueue_workloads if stop and stop.by_kueue else None
+        return stop if stop and stop.is_in_force(self.document, queued or ()) else None
+
+    @property
+    def max_snooze(self) -> timedelta | None:
+        return max_snooze_in(self.view.options.policy, self.namespace)
+
+    def situation(self, pods: Sequence[Json] | None = None, hub: HubServers | None = None) -> Situation:
         """Gathers what the rule on disruptions needs to know of these pods, or of all that it has."""
         view, (autoscalers, unread) = self.view, self.autoscalers
         pods = self.pods if pods is None else pods
-        # Kueue's own objects matter only for a job that is admitted and has no pod yet.
-        queued = None if pods else view.items(KUEUE, KUEUE_VERSIONS, "workloads", self.namespace)
         return Situation(
             self.kind,
             self.document,
@@ -185,8 +208,10 @@ class WorkloadObject:
             namespace=self.namespace_object,
             autoscalers=None if set(unread) - {"verticalpodautoscalers"} else autoscalers,
             budgets=view.items("policy", ("v1",), "poddisruptionbudgets", self.namespace),
-            admitted_by_kueue=has_admitted(queued or (), uid_of(self.document)),
+            kueue_workloads=self.kueue_workloads if is_suspendable(self.kind) or not pods else (),
             today=view.now.date(),
+            max_snooze=self.max_snooze,
+            hub=hub,
         )
 
 

@@ -44,7 +44,8 @@ class Bookkeeper:
         pairs = [pair for pair in zip(workloads, advice, strict=True) if pair[0].current.gpu]
         named = {
             (workload.key.kind, name, workload.key.role, workload.key.container): workload
-            for workload, _ in pairs
+            for workload in workloads
+            if workload.current.gpu or workload.key.kind == "Pod"  # a hub's server may come back without one
             for name in (workload.key.name, *(workload.pool.members if workload.pool else ()))
         }
         entries = list(account.entries)

@@ -6,12 +6,15 @@ by, so that a plan promises only what the engine would do.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from typing import Literal
 
 from models.kube.gitops import managed_by
 from models.kube.harm import harm_in_state
+from models.kube.hubs import HubServers
 from models.kube.kinds import Kind, kind_id_of
+from models.kube.kueue import holds_quota
+from models.kube.kueue_stops import is_active, is_suspendable
 from models.kube.lifecycle import has_seen_spec
 from models.kube.nodes import Node
 from models.kube.objects import (
@@ -63,8 +66,22 @@ class Situation:
     namespace: Json | None = None
     autoscalers: Sequence[Json] | None = ()
     budgets: Sequence[Json] | None = ()
-    admitted_by_kueue: bool = False
+    kueue_workloads: Sequence[Json] | None = ()
+    """Its own."""
     today: date | None = None
+    max_snooze: timedelta | None = None
+    hub: HubServers | None = None
+    """Of the JupyterHub that the settings name for its namespace."""
+
+    @property
+    def to_deactivate(self) -> Json | None:
+        """The one Workload through which Kueue would stop it."""
+        admitted = [each for each in self.kueue_workloads or () if holds_quota(each)]
+        return (
+            admitted[0]
+            if is_suspendable(self.kind) and len(admitted) == 1 and is_active(admitted[0])
+            else None
+        )
 
     @property
     def running(self) -> list[Json]:
@@ -115,7 +132,7 @@ class Situation:
         if running and any(QUEUE_LABEL in labels_of(each) for each in (self.document, *running)):
             queued = True  # Kueue lets pods run only once it has admitted them
         else:
-            queued = self.admitted_by_kueue
+            queued = not self.pods and any(map(holds_quota, self.kueue_workloads or ()))
         if (kind.lifecycle == "interactive" and active) or any(map(is_notebook, running)):
             cause = "It is a running notebook; a restart would lose its kernels."
             yield _BUT_A_STOP, Refusal(Code.NOTEBOOK, cause, "Stop it first.")
@@ -136,9 +153,12 @@ class Situation:
     def _wishes(self) -> Iterator[_Protection]:
         """Yields the annotations by which its owner asks for it to be left alone."""
         running = self.running
-        if opt_out := opt_out_of([self.document, *self.templates, *running, self.namespace], self.today):
-            cause = f"It is under the annotation {opt_out}."
-            yield ("edit", *_ANY_PODS), Refusal(Code.IGNORED, cause, "Remove the annotation first.")
+        documents = [self.document, *self.templates, *running, self.namespace]
+        caps: dict[Sequence[Disruption], timedelta | None] = {_BUT_A_STOP: None, ("stop",): self.max_snooze}
+        for forbidden, cap in caps.items():
+            if opt_out := opt_out_of(documents, self.today, cap):
+                cause = f"It is under the annotation {opt_out}."
+                yield forbidden, Refusal(Code.IGNORED, cause, "Remove the annotation first.")
         for annotations in map(annotations_of, (self.document, *self.templates, *running) if running else ()):
             for mark, lifted in _MARKS.items():
                 if mark in annotations and str(annotations[mark]).lower() != lifted:
@@ -170,14 +190,24 @@ class Situation:
         def no_stop(code: Code, cause: str) -> _Protection:
             return ("stop",), Refusal(code, cause)
 
+        if self.hub and self.kind.kind == "Pod":
+            if why := self.hub.objection(document["metadata"]["name"]):
+                yield ("stop",), why
+            return
         if stop is None or stop.final:
             cause = (
                 f"Its kind, {self.kind.kind}, cannot be stopped and started again, and nothing is deleted."
             )
             yield no_stop(Code.CANNOT_STOP, cause)
             return
-        if QUEUE_LABEL in labels_of(document) and stop.path[-1] == "suspend":
-            yield no_stop(Code.QUEUED, "Kueue manages it, and would resume it.")
+        queued = is_suspendable(self.kind) and (QUEUE_LABEL in labels_of(document) or self.kueue_workloads)
+        if queued and not self.to_deactivate:
+            seen = (
+                "this account cannot list Workloads"
+                if self.kueue_workloads is None
+                else "it has no one admitted Workload"
+            )
+            yield no_stop(Code.QUEUED, f"Kueue manages it and would resume it, and {seen} to deactivate.")
         if dig(document, "spec", "persistentVolumeClaimRetentionPolicy", "whenScaled") == "Delete":
             yield no_stop(Code.LOSES_WORK, "Scaling it down would delete its volumes.")
         if stop.path[-1] == "replicas" and self.autoscalers is None:

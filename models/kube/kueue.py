@@ -52,13 +52,13 @@ def holds_quota(workload: Json) -> bool:
     return admitted and not has_finished(workload)
 
 
-def has_admitted(workloads: Iterable[Json], uid: str) -> bool:
-    """Tells whether one of Kueue's Workloads holds quota for the object with this uid."""
-    return any(
-        holds_quota(workload)
-        and any(reference["uid"] == uid for reference in dig(workload, "metadata", "ownerReferences") or ())
+def workloads_of(workloads: Iterable[Json], uid: str) -> list[Json]:
+    """Picks the Workloads of the object with this uid."""
+    return [
+        workload
         for workload in workloads
-    )
+        if any(reference["uid"] == uid for reference in dig(workload, "metadata", "ownerReferences") or ())
+    ]
 
 
 def with_default_queue(placement: Placement, local_queues: Iterable[Json] | None) -> Placement:

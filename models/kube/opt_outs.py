@@ -1,9 +1,11 @@
 """The annotations by which owners name themselves, opt out of advice, or opt in to automatic changes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 
+from models.automation import Automation
 from models.values import Json, dig
+from models.wording import counted
 
 IGNORE_ANNOTATION = "gpu-rightsizer/ignore"
 IGNORE_UNTIL_ANNOTATION = "gpu-rightsizer/ignore-until"
@@ -20,14 +22,27 @@ OWNER_KEYS = (
 _LONGEST = 254  # as long as an e-mail address can be
 
 
-def opt_out_of(documents: Iterable[Json | None], today: date | None = None) -> str | None:
+def opt_out_of(
+    documents: Iterable[Json | None], today: date | None = None, max_snooze: timedelta | None = None
+) -> str | None:
     """Quotes the annotation that opts out, if a workload, its templates, pods or namespace has one.
 
     A snooze includes its last day, in UTC. One that is miswritten holds until it is corrected: its owner
-    meant to be left alone, and we cannot tell for how long.
+    meant to be left alone, and we cannot tell for how long. One that ends over `max_snooze` ahead does not.
     """
     today = today or datetime.now(UTC).date()
-    return next((found for document in documents for found in _opt_outs(document, today)), None)
+    return next((found for document in documents for found in _opt_outs(document, today, max_snooze)), None)
+
+
+def max_snooze_in(policy: Automation, namespace: str) -> timedelta | None:
+    """Returns how far ahead a snooze may end and still hold off a stop, or None where any may."""
+    return policy.max_snooze if policy.covers(namespace) and "stop-idle" in policy.actions else None
+
+
+def snooze_words(max_snooze: timedelta | None) -> str:
+    """Spells the annotation that holds off a stop."""
+    cap = "" if max_snooze is None else f", at most {counted(max_snooze.days, 'day')} ahead"
+    return f"{IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD{cap}"
 
 
 def is_opted_in(document: Json) -> bool:
@@ -49,7 +64,7 @@ def annotation_time(document: Json | None, annotation: str) -> datetime | None:
         return None
 
 
-def _opt_outs(document: Json | None, today: date) -> Iterator[str]:
+def _opt_outs(document: Json | None, today: date, max_snooze: timedelta | None) -> Iterator[str]:
     ignore = annotation_text(document, IGNORE_ANNOTATION)
     if ignore.lower() == "true":
         yield f'{IGNORE_ANNOTATION}: "true"'
@@ -59,7 +74,7 @@ def _opt_outs(document: Json | None, today: date) -> Iterator[str]:
         spelt = f'{IGNORE_UNTIL_ANNOTATION}: "{text[:40]}"'
         if (until := annotation_time(document, IGNORE_UNTIL_ANNOTATION)) is None:
             yield f"{spelt} (a mistake: give a date as YYYY-MM-DD)"
-        elif today <= until.date():
+        elif today <= until.date() and (max_snooze is None or until.date() - today <= max_snooze):
             yield spelt
 
 

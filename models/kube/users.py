@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from models.kube.kinds import Kind
-from models.kube.objects import controller_of, labels_of
+from models.kube.objects import controller_of, labels_of, owner_reference
 from models.kube.opt_outs import annotation_time
 from models.values import Json, dig
 
@@ -23,7 +23,7 @@ def ways_to_call(kind: Kind, document: Json, pods: Sequence[Json], services: Seq
     for service in services:
         selector = dig(service, "spec", "selector")
         selects = selector and any(selector.items() <= labels_of(pod).items() for pod in pods)
-        if selects and not _comes_with(kind, service, is_own=dig(controller_of(service), "uid") in own):
+        if selects and not _comes_with(kind, service, is_own=dig(owner_reference(service), "uid") in own):
             yield f"the Service {service['metadata']['name']}"
     for pod in pods:
         containers = dig(pod, "spec", "containers") or ()

@@ -17,6 +17,7 @@ from pydantic import AwareDatetime, Field
 from models.devices.nvidia import CONFIG_LABEL, SHARED_SUFFIX
 from models.errors import RightsizerError
 from models.kube.kinds import Kind
+from models.kube.kueue_stops import is_active, marked_among
 from models.kube.nodes import Node
 from models.outcomes import Action
 from models.plan import WHOLE, QuotaChange, describe_devices
@@ -59,9 +60,13 @@ class StopRecord(Value):
     """How many ran."""
     gpu_model: str | None = None
     """Their card, by which the ledger prices the stop once the metrics have forgotten them."""
+    by_kueue: bool = False
+    """We deactivated its Workload, and it is Kueue that sets the value."""
 
-    def is_in_force(self, document: Json) -> bool:
+    def is_in_force(self, document: Json, kueue_workloads: Sequence[Json] = ()) -> bool:
         """Tells whether the object is still stopped by this stop, and has not been started since."""
+        if self.by_kueue and kueue_workloads:
+            return (marked := marked_among(kueue_workloads)) is not None and not is_active(marked)
         return bool(dig(document, *self.path) == self.after)
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from models.report import Observed, Recommendation, Run
+from models.report import Observed, Recommendation, Run, StoppedObject
 from models.sizing.failures import waiting_seconds
 from models.sizing.job_runs import finished_runs, identity_of
 from models.sizing.policy import Options
@@ -34,6 +34,11 @@ def describe(workload: Workload, timeline: Timeline, snapshot: Snapshot, options
         reclaimed_at=None
         if workload.placement.replicas
         else max((stop.at for stop in workload.stops.values() if not stop.sleeps), default=None),
+        stopped_runs=tuple(
+            StoppedObject(name=name, owner=workload.members[name].owner, at=stop.at)
+            for name, stop in workload.stops.items()
+            if workload.pool and name in workload.members
+        ),
         changed_by=workload.changed_by,
         stop_at=workload.stop_at,
         protected_from=dict(workload.protected_from),

@@ -112,6 +112,8 @@ def _decide(context: SizingContext) -> TermSizes:
     if workload.ignored:
         message = f"Its owner opted out with the annotation {workload.ignored_by}. Remove that to get advice."
         context.add_finding(FindingCode.IGNORED, message, *RESOURCES)
+        if workload.snoozed_too_long and workload.current.gpu:
+            _find_only_idleness(context)
         return TermSizes(cost=workload.current, performance=workload.current)
     changes.restart_histories(context)
     failures.find_crash_loop(context)
@@ -144,6 +146,15 @@ def _decide(context: SizingContext) -> TermSizes:
             "pinned CPUs, set the CPU limit and request to the same whole number instead.",
         )
     return TermSizes(cost=cost, performance=performance)
+
+
+def _find_only_idleness(context: SizingContext) -> None:
+    """Judges an ignored workload by every rule, and keeps nothing but what those say of an idle GPU."""
+    trial = replace(context.for_sizes_in(context.timeline), workload=replace(context.workload, ignored=False))
+    _decide(trial)
+    context.findings += (finding for finding in trial.findings if finding.code == FindingCode.GPU_IDLE)
+    context.idle_hours, context.unused_hours = trial.idle_hours, trial.unused_hours
+    context.sign_of_use = trial.sign_of_use
 
 
 def _note_autoscalers(context: SizingContext) -> None:

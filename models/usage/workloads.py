@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 
 from models.devices.claims import GpuClaim
@@ -137,6 +137,8 @@ class Workload:
     stated_weights: str | None = None  # the size of its model's weights, as its owner annotated it
     stated_latency: str | None = None  # its limit on latency, as annotated on it or else on its namespace
     ignored_by: str = IGNORE_ANNOTATION  # which annotation, and any mistake in it
+    max_snooze: timedelta | None = None  # where the policy caps snoozes
+    snoozed_too_long: bool = False  # it is ignored, but only by a snooze that holds off no stop
     stops: Mapping[str, RecordedStop] = field(default_factory=dict)  # by member, while they are in force
     waiting: Waiting | None = None  # of its pods, or of one of its runs
     changed_by: ChangedThrough | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from collectors.kube.client import ApiError
 from models.actions.as_meant import require_as_meant
-from models.actions.steps import Announce, Create, Delete, Evict, Patch, Step, Write
+from models.actions.steps import Announce, Call, Create, Delete, Evict, Patch, Step, Write
 from models.errors import RightsizerError
 from models.kube.objects import timestamp, uid_of
 from recommender.applying.clock import Clock
@@ -99,7 +99,12 @@ def _send(client: Writer, write: Write) -> bool:
     """Sends one write, compares the answer with what was meant, and returns whether it changed anything."""
     match write:
         case Patch() if write.before != write.after:
-            reply = client.patch(write.path, write.before, write.after, write.subresource)
+            try:
+                reply = client.patch(write.path, write.before, write.after, write.subresource)
+            except ApiError as error:
+                if write.optional and error.status == 403:
+                    return False
+                raise
             if not write.insist:
                 require_as_meant(write, reply)
             return True
@@ -109,6 +114,9 @@ def _send(client: Writer, write: Write) -> bool:
             return created is not None
         case Delete():
             client.delete(write.path)
+            return True
+        case Call() if not client.dry_run:
+            write.make()
             return True
         case Evict():
             try:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from collectors.attribution.assembly import assemble
-from collectors.attribution.cluster_view import ClusterView
+from collectors.attribution.cluster_view import ClusterView, StopFacts
 from collectors.attribution.records import history_of
 from collectors.cluster import read_view
 from collectors.kube.client import KubeClient
@@ -17,9 +17,10 @@ from collectors.kube.groups import Groups
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.dcgm import reporting_gpus
 from collectors.prometheus.namespace import measure
-from models.actions.stop_idle import Candidate
+from models.actions.idle_candidates import Candidate
 from models.errors import RightsizerError
 from models.kube.admission import Constraints
+from models.kube.opt_outs import max_snooze_in
 from models.refusals import Code, Refusal
 from models.sizing.gpu.signs_of_use import IDLE_SECONDS
 from models.sizing.timeline import activity, timeline_of
@@ -96,6 +97,9 @@ class FreshCheck:
             return last
         prometheus = self._prometheus
         view = read_view(Groups(self._client), namespace, options.kinds, Constraints())
+        view.stop_facts = StopFacts(
+            self._clock.now().date(), max_snooze_in(self._settings.automation, namespace)
+        )
         window = Window(int(start), int(now))
         history = history_of(measure(prometheus, namespace, window, options.catalog), view)
         self._last = _Reading(

@@ -1,22 +1,20 @@
 """`recommend reclaim`: warns the owners of idle GPUs, and on a later run stops the workloads."""
 
 import logging
-from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 from collectors.documents import read_document
-from models.actions.steps import Start, Task
-from models.actions.stop_idle import Candidate, StopIdle, candidates_of
+from models.actions.steps import Start
+from models.automation import Automation
 from models.errors import UsageError
 from models.report import Report
-from recommender.applying.fresh_check import FreshCheck
 from recommender.applying.trust import require_trusted
 from recommender.cli import acting
 from recommender.cli.acting import ActingFlags, engine_run, override
 from recommender.cli.flags import Count, Seconds, flag
+from recommender.reconciling.stops import stop_tasks
 from recommender.settings import Settings
-from recommender.store.sent_notices import SentNotices, stop_key
 
 GROUPS = ("scope", "prometheus", "kubernetes", "store")
 OUTPUTS = acting.OUTPUTS
@@ -40,25 +38,24 @@ class Flags(ActingFlags):
 def run(flags: Flags, settings: Settings) -> int:
     report = read_document(flags.report, Report)
     require_trusted(report, acting.CLOCK.now(), flags.max_age)
-    delivered_at, grace = _deliveries(settings, flags), timedelta(seconds=flags.grace)
+    _check_delivery(settings, flags)
+    policy = Automation(grace=timedelta(seconds=flags.grace), warn_by_event=flags.warn_by_event)
     namespaces = settings.namespaces or [entry.namespace for entry in report.recommendations]
     limits: dict[Start, int | None] = {"change": flags.max_changes, "warning": flags.max_changes}
     with engine_run(flags, settings, limits, outage_seconds=_OUTAGE_SECONDS) as run:
         run.find_changes_under_way(namespaces)
-        fresh = FreshCheck(run.client, settings.model_copy(update={"store": None}), acting.CLOCK)
-        candidates = candidates_of(report, settings.namespaces)
-        tasks: list[Task] = [StopIdle(each, grace, fresh.objection, delivered_at) for each in candidates]
+        tasks = stop_tasks(
+            report, settings.model_copy(update={"automation": policy}), run.client, acting.CLOCK
+        )
         run.engine.settle([*run.left_open("stop-idle", namespaces, tasks), *tasks])
     return 0
 
 
-def _deliveries(settings: Settings, flags: Flags) -> Callable[[Candidate, datetime], datetime | None] | None:
-    """Returns a look-up of when `notify` delivered a warning, or None if the Event is to be enough."""
+def _check_delivery(settings: Settings, flags: Flags) -> None:
+    """Says at once if no delivery of a warning could ever be seen."""
     if flags.warn_by_event and flags.require_delivery:
         raise UsageError("--warn-by-event and --require-delivery contradict each other.", "Leave one out.")
-    if flags.warn_by_event:
-        return None
-    if settings.store is None:
+    if settings.store is None and not flags.warn_by_event:
         cause, fix = (
             "Only the store knows which warnings were delivered.",
             "Add the --store that `notify` uses.",
@@ -68,5 +65,3 @@ def _deliveries(settings: Settings, flags: Flags) -> Callable[[Candidate, dateti
         _LOG.warning(
             "Nothing will be stopped. %s %s To stop without a message, add --warn-by-event.", cause, fix
         )
-    delivered = SentNotices(settings.store).delivered() if settings.store else {}
-    return lambda each, stop_at: delivered.get(stop_key(each.namespace, each.kind, each.name, stop_at))

@@ -30,10 +30,10 @@ def deliver(report: Report, routes: Routes, settings: Settings, now: datetime, *
     sent = SentNotices(settings.store) if settings.store else None
     repeat_after, failed = timedelta(seconds=settings.notify_repeat_after), 0
     failing_for: dict[str, float] = defaultdict(float)
-    with sent.sending(repeat_after) if sent and send else contextlib.nullcontext():
+    with sent.sending(repeat_after, now) if sent and send else contextlib.nullcontext():
         delivered = sent.delivered() if sent else {}
         recent = {key for key, at in delivered.items() if now - at < repeat_after}
-        messages = messages_of(report, settings.namespaces, recent, delivered)
+        messages = messages_of(report, settings.namespaces, recent, delivered, settings)
         for message in messages:
             destination = routes.destination(message.namespace, message.owner)
             body = message.body(report, now.date())
@@ -49,7 +49,7 @@ def deliver(report: Report, routes: Routes, settings: Settings, now: datetime, *
             else:
                 started = time.monotonic()
                 if destination.send(message.title, body, SEND_SECONDS):
-                    sent.record(notice.key for notice in message.notices)
+                    sent.record((notice.key for notice in message.notices), now)
                     _LOG.info("%s: sent to %s.", whom, destination.name)
                     failing_for[destination.route] = 0
                 else:

@@ -1,12 +1,14 @@
 """Brings a saved report's changes up to date with the journals and the pods of the live objects."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from urllib.parse import quote
 
 from collectors.attribution.recorded_changes import recorded_changes, rolled_back
 from collectors.kube.groups import LiveReader
+from models.actions.steps import Step
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, list_workloads
 from models.devices.catalog import load_catalog
@@ -42,6 +44,18 @@ def with_live_changes(report: Report, settings: Settings) -> Report:
     except RightsizerError as error:
         _LOG.warning("%s So this is as of the report, without what was applied or undone since.", error.cause)
         return report
+    return report.model_copy(update={"recommendations": entries})
+
+
+def with_resizes(report: Report, view: View, steps: Iterable[Step]) -> Report:
+    """Gives the report the sizes that these steps have changed since, so that no message advises them."""
+    changed = {
+        step.subject[1:] for step in steps if step.subject.action == "resize" and not step.was_declined
+    }
+    entries = tuple(
+        _updated(view, entry, report.generated_at) if entry.key[:3] in changed else entry
+        for entry in report.recommendations
+    )
     return report.model_copy(update={"recommendations": entries})
 
 

@@ -7,7 +7,7 @@ The end of a run folds those receipts, and any that a killed run left, into `sen
 import contextlib
 import secrets
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -46,13 +46,13 @@ class SentNotices:
         self._folder, self._path = Folder(store), store / "notices" / "sent.json"
 
     @contextlib.contextmanager
-    def sending(self, repeat_after: timedelta) -> Iterator[None]:
+    def sending(self, repeat_after: timedelta, now: datetime) -> Iterator[None]:
         """Holds a lock from reading to recording, so that two runs do not send the same message."""
         update_manifest(self._folder, lambda manifest: manifest)
         with self._folder.locked(self._path.parent):
             yield
             if receipts := self._receipts():
-                oldest = datetime.now(UTC) - max(_KEPT_FOR, repeat_after)
+                oldest = now - max(_KEPT_FOR, repeat_after)
                 self._write(self._path, {key: at for key, at in self.delivered().items() if at > oldest})
                 for path in receipts:
                     with contextlib.suppress(OSError):  # one that stays is only read again
@@ -66,9 +66,9 @@ class SentNotices:
                 latest[key] = max(at, latest.get(key, at))
         return latest
 
-    def record(self, keys: Iterable[str]) -> None:
+    def record(self, keys: Iterable[str], now: datetime) -> None:
         receipt = self._path.with_name(f"{_RECEIPT_PREFIX}{secrets.token_hex(8)}.json")
-        self._write(receipt, dict.fromkeys(keys, datetime.now(UTC)))
+        self._write(receipt, dict.fromkeys(keys, now))
 
     def _receipts(self) -> list[Path]:
         folder = self._path.parent

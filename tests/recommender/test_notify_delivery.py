@@ -196,8 +196,8 @@ def test_the_bytes_written_grow_in_step_with_the_deliveries(tmp_path, monkeypatc
     monkeypatch.setattr(Folder, "write", counted)
     for name, count in (("few", 5), ("many", 50)):
         sent = SentNotices(tmp_path / name)
-        with sent.sending(timedelta(days=7)):
+        with sent.sending(timedelta(days=7), now := datetime.now(UTC)):
             for number in range(count):
-                sent.record([f"{number:024}"])
+                sent.record([f"{number:024}"], now)
         assert len(sent.delivered()) == count
     assert written["many"] <= 10 * written["few"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
-from models.kube.opt_outs import IGNORE_UNTIL_ANNOTATION
+from models.kube.opt_outs import snooze_words
 from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE, LOW_BURST
@@ -69,7 +69,7 @@ def _stop_advice(context: SizingContext) -> str:
         when = f"was due to stop it at {due} and may on its next run" if overdue else f"stops it after {due}"
         return (
             f"`recommend reclaim` {when}, unless it works "
-            f"again or is annotated {IGNORE_UNTIL_ANNOTATION}: YYYY-MM-DD.{lost}"
+            f"again or is annotated {snooze_words(workload.max_snooze)}.{lost}"
         )
     command = stop_command(workload, context.timeline, context.options.kinds)
     return (

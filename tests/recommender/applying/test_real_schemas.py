@@ -6,8 +6,7 @@ No operator runs. The objects are the least that each schema takes, and every re
 import copy
 import gzip
 import json
-from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
+from datetime import UTC, datetime
 
 import pytest
 
@@ -16,7 +15,7 @@ from collectors.kube.groups import LiveReader
 from models.actions.as_meant import require_as_meant
 from models.actions.changes import Change
 from models.actions.steps import Patch
-from models.actions.stop_idle import StopIdle
+from models.actions.stopping import begin_stop
 from models.actions.undo import Undo
 from models.actions.view import View
 from models.actions.workloads import SCALED_OBJECT, WorkloadObject
@@ -195,8 +194,7 @@ def test_a_stop_is_stored_whole_and_undone(crds, server, namespace, name, versio
     manifest = least_object(kind, kind.templates[0], version, schema_of(crds, kind, version))
     live = Live(server, namespace, kind, manifest)
     assert not list(live.workload().situation().objections("stop"))
-    candidate = SimpleNamespace(namespace=namespace, kind=kind.kind, name="w", entries=())
-    stopped = live.take(StopIdle(candidate, timedelta(), None, None)._stop)
+    stopped = live.take(lambda workload: begin_stop(workload, None))
     assert kind.is_stopped(stopped) and read_journal(stopped).stop.is_in_force(stopped)
     assert not kind.is_stopped(live.undo())
 
