@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from models.actions.steps import Create, Delete, Patch, Step, Subject, Task
 from models.actions.view import View
-from models.kube.objects import is_terminating
+from models.kube.objects import is_terminating, labels_of
 from models.outcomes import Outcome, Phase
 from models.refusals import Code, Refusal
 from models.report import Report
@@ -124,6 +124,6 @@ def _takes_objects(view: View, namespace: str) -> bool:
 def _rewritten(stored: Json, wanted: Json) -> Json:
     """Replaces the content and the owner, and keeps the labels and annotations that others have added."""
     old, new = stored["metadata"], wanted["metadata"]
-    marks = {key: old.get(key, {}) | new[key] for key in ("labels", "annotations")}
+    labels = {"labels": labels_of(stored) | new["labels"]}
     kept = {key: value for key, value in old.items() if key != "ownerReferences"}
-    return stored | {"metadata": kept | new | marks, "spec": wanted["spec"]}
+    return stored | {"metadata": kept | new | labels, "spec": wanted["spec"]}

@@ -16,7 +16,7 @@ from typing import Any
 from models.costs.totals import add_known
 from models.devices.catalog import Catalog, cards_held
 from models.findings import FindingCode
-from models.kube.objects import FIELD_MANAGER, annotations_of, labels_of, time_at, timestamp
+from models.kube.objects import FIELD_MANAGER, labels_of, time_at, timestamp
 from models.kube.owners import spec_digest
 from models.outcomes import Outcome, Phase
 from models.quantities import parse_quantity
@@ -31,7 +31,7 @@ from recommender.formats.html_figures import advice_label
 API_VERSION, KIND = "gpu-rightsizer.io/v1alpha1", "SizeRecommendation"
 
 _MANAGED_BY = "app.kubernetes.io/managed-by"
-_DIGEST = "gpu-rightsizer/spec-digest"
+_DIGEST = "gpu-rightsizer/spec-digest"  # a label, since another could leave no room for an annotation
 _LONGEST_NAME = 253
 _VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _MOST_LEFT = 20  # a pool may have thousands of runs
@@ -78,7 +78,7 @@ def is_ours(document: Json) -> bool:
 def is_current(stored: Json, wanted: Json, now: datetime) -> bool:
     """Tells whether the stored object is as we wrote it, and has since only drifted from what is wanted."""
     owners = (each["metadata"].get("ownerReferences") for each in (stored, wanted))
-    untouched = is_ours(stored) and annotations_of(stored).get(_DIGEST) == spec_digest(stored)
+    untouched = is_ours(stored) and labels_of(stored).get(_DIGEST) == spec_digest(stored)
     if not untouched or next(owners) != next(owners) or not _is_near(stored.get("spec"), wanted["spec"]):
         return False
     with suppress(ValueError, TypeError):  # the server takes forms of a time that Python does not
@@ -143,8 +143,7 @@ def _document(name: str, entry: Recommendation, spec: Json) -> Json:
     metadata: Json = {
         "name": name,
         "namespace": entry.namespace,
-        "labels": {_MANAGED_BY: FIELD_MANAGER},
-        "annotations": {_DIGEST: spec_digest({"spec": spec})},
+        "labels": {_MANAGED_BY: FIELD_MANAGER, _DIGEST: spec_digest({"spec": spec})},
     }
     if (target := entry.target) and target.uid:
         owner = {"apiVersion": target.api_version, "kind": entry.kind, "name": entry.name, "uid": target.uid}

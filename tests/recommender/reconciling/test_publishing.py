@@ -236,7 +236,7 @@ def test_a_namespace_that_has_gone_gets_none(control_plane, web):
         {"spec": None},
         {"spec": {"summary": {"advised": "8 GPUs"}}},
         {"spec": {"asOf": "9999-12-31T23:59:59Z", "stops": [{"at": "2020-01-01T00:00:00Z"}]}},
-        {"metadata": {"labels": None, "annotations": None}},
+        {"metadata": {"labels": None, "annotations": {"full": "x" * (2**18 - 4)}}},
     ],
 )
 def test_an_edit_is_put_right_once(control_plane, web, stored, edit):
@@ -246,7 +246,10 @@ def test_an_edit_is_put_right_once(control_plane, web, stored, edit):
     control_plane.patch(before, {"metadata": {"labels": {"team": "a"}}})
     assert phases(publish(control_plane, report(web()))) == {"deployment-web": "done"}
     after = stored()["deployment-web"]
-    assert (after["spec"], after["metadata"]["labels"]) == (before["spec"], OURS | {"team": "a"})
+    assert (after["spec"], after["metadata"]["labels"]) == (
+        before["spec"],
+        before["metadata"]["labels"] | {"team": "a"},
+    )
     assert publish(control_plane, report(web())) == []
 
 
