@@ -34,12 +34,13 @@ SLOW_FIXTURES = {
     *("recommend", "module_recommend", "installed"),  # a process for each call, or a new environment
     *("demo_store", "browser"),  # the dashboard's server
     "shared_data",
+    "world",
 }
 # It also leaves out these files, whose tests start interpreters of their own.
 SLOW_FILES = {"test_output_streams.py", "test_store_durability.py"}
 QUICK_EXAMPLES = 20  # for each property test; the full run tries as many as the test asks for
 # A test that uses one of these waits for rollouts, pages or installs, and so takes several seconds.
-LONG_FIXTURES = {"own_control_plane", "plane", "browser", "installed"}
+LONG_FIXTURES = {"own_control_plane", "plane", "browser", "installed", "world"}
 
 
 def pytest_addoption(parser):
@@ -139,6 +140,15 @@ def start_proxy():
     """`start_proxy(prometheus.url, bearer="secret")` gives a Proxy that runs until the test ends."""
     with contextlib.ExitStack() as stack:
         yield lambda upstream, **options: stack.enter_context(Proxy(upstream, **options))
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    """An empty cluster on servers of its own, with a simulated clock."""
+    from tests.scenarios.living_cluster import LivingCluster
+
+    with LivingCluster(tmp_path, monkeypatch) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ _TAKEN: dict[Action, tuple[str, str]] = {
     "repartition": ("repartitioned", "would be repartitioned"),
     "quota": ("with quota changed", "would have quota changed"),
     "layouts": ("with layouts added", "would have layouts added"),
+    "publish": ("published", "would be published"),
     "undo": ("undone", "would be undone"),
 }
 _OTHERWISE: dict[Phase, tuple[str, str]] = {
@@ -33,11 +34,12 @@ _OTHERWISE: dict[Phase, tuple[str, str]] = {
 
 def outcome_of(step: Step, dry_run: bool) -> Outcome:
     why, proposed = step.reason, dry_run and _is_proposal(step)
+    said = f"{word_for(step, True).capitalize()}." if proposed else step.message
     return Outcome(
         **step.subject._asdict(),
         phase=Phase.PROPOSED if proposed else step.phase,
         code=step.code,
-        message=" ".join(filter(None, (why.cause if why else "", "" if proposed else step.message))),
+        message=" ".join(filter(None, (why.cause if why else "", said))),
         fix=why.fix if why else "",
         waits_for=step.waits_for,
         retry_at=why.retry_at if why else None,
@@ -125,25 +127,7 @@ class Printer:
             self._show(step, f"It waits for {step.waits_for}.", later if step.subject.kind == "Node" else "")
 
     def _word(self, step: Step) -> str:
-        """Names what became of the action, as the totals count it."""
-        action, code, would = step.subject.action, step.code, self._dry_run
-        if step.phase in _OTHERWISE:
-            return _OTHERWISE[step.phase][would]
-        if step.phase == Phase.WAITING:
-            batch = "would wait for batch work" if would and _is_proposal(step) else "waiting for batch work"
-            return batch if action == "repartition" else "waiting"
-        if step.phase != Phase.REFUSED:
-            taken, proposed = _TAKEN[action]
-            if would and _is_proposal(step):
-                return proposed
-            return f"{taken} (effect not yet seen)" if step.is_under_way else taken
-        if code == Code.NOT_OPTED_IN:
-            return "not opted in" if action != "resize" else "neither named nor opted in"
-        if code == Code.OVER_LIMIT:
-            return "left for the next run"
-        if action == "stop-idle":
-            return ("would only be warned" if would else "only warned") if step.writes else "left alone"
-        return "refused"
+        return word_for(step, self._dry_run)
 
     def _show(self, step: Step, *lines: str) -> None:
         """Prints the step's diff, its notes and these lines under its title, less what was said before."""
@@ -162,6 +146,28 @@ class Printer:
             _LOG.info("%s", line)
         else:
             print(printable(line), flush=True)
+
+
+def word_for(step: Step, would: bool) -> str:
+    """Names what became of the action, as the totals count it."""
+    action, code = step.subject.action, step.code
+    if step.phase in _OTHERWISE:
+        return _OTHERWISE[step.phase][would]
+    if step.phase == Phase.WAITING:
+        batch = "would wait for batch work" if would and _is_proposal(step) else "waiting for batch work"
+        return batch if action == "repartition" else "waiting"
+    if step.phase != Phase.REFUSED:
+        taken, proposed = _TAKEN[action]
+        if would and _is_proposal(step):
+            return proposed
+        return f"{taken} (effect not yet seen)" if step.is_under_way else taken
+    if code == Code.NOT_OPTED_IN:
+        return "not opted in" if action != "resize" else "neither named nor opted in"
+    if code == Code.OVER_LIMIT:
+        return "left for the next run"
+    if action == "stop-idle":
+        return ("would only be warned" if would else "only warned") if step.writes else "left alone"
+    return "refused"
 
 
 def _is_proposal(step: Step) -> bool:

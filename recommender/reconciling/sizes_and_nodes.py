@@ -1,6 +1,6 @@
 """The changes of size and of layout in one pass: mend first, then move, and then take a node."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 
@@ -66,22 +66,20 @@ class SizesAndNodes:
             plan = new_layouts or self._moves_to_spare_slices()
         if self._repartitions and not new_layouts:
             self._keep_quotas(plan)
-        closed = {node.name for node in plan.nodes if node.changed}
-        if self._can_plan:
-            moves = (
-                [Resize(each, closed_nodes=lambda _: closed) for each in from_plan(plan, self._report)]
-                if plan.moves
-                else []
-            )
-        else:  # the live checks alone then say what has room
-            moves = [Resize(each) for each in (choices.running | choices.stopped).values()]
+        moves = self._moves(plan)
         moving = {move.request.workload for move in moves}
-        acts_on_rest = "resize" in actor.policy.actions
-        rest = [
-            Resize(each) for ref, each in choices.in_any_case.items() if acts_on_rest and ref not in moving
-        ]
-        self._resize(moves, rest)
-        actor.decline([*choices.left.values(), *self._not_moved()])
+        rest = [Resize(each) for ref, each in choices.in_any_case.items() if ref not in moving]
+        self._resize(moves, rest if "resize" in actor.policy.actions else ())
+        actor.decline([*choices.left.values(), *self._not_moved(plan)])
+
+    def _moves(self, plan: Plan) -> list[Resize]:
+        """Picks the moves to slices that exist. Without nodes to plan on, the engine's checks alone decide."""
+        if not self._can_plan:
+            return [Resize(each) for each in (self._choices.running | self._choices.stopped).values()]
+        closed = {node.name for node in plan.nodes if node.changed}
+        early = {move.key[:3] for move in plan.moves if not closed.issuperset(move.nodes)}
+        requests = (each for each in from_plan(plan, self._report) if each.workload in early)
+        return [Resize(each, closed_nodes=lambda _: closed) for each in requests]
 
     def _resize(self, moves: Sequence[Resize], rest: Sequence[Resize]) -> None:
         def tasks(resizes: Sequence[Resize]) -> list[Task]:
@@ -158,18 +156,19 @@ class SizesAndNodes:
             tasks += (RestoreQuota(each, "keep") for each in documents if journal_if_sound(each).quota)
         self._actor.advance("repartition", tasks)
 
-    def _not_moved(self) -> Iterable[Step]:
-        why = Refusal(
-            Code.NOT_OFFERED,
-            "No free slice fits it, and no node could be given one for a lasting gain."
-            if self._repartitions
-            else "No free slice fits it.",
-            "" if self._repartitions else "Add repartition to the policy's actions, or see `recommend plan`.",
-        )
-        return (
-            Step.refusing(Subject("resize", *ref), why)
-            for ref in self._choices.running | self._choices.stopped
-        )
+    def _not_moved(self, plan: Plan) -> Iterator[Step]:
+        planned, is_coming = {move.key[:3] for move in plan.moves}, nodes_under_way(self._actor.view)
+        for ref in self._choices.running | self._choices.stopped:
+            if ref in planned or is_coming:
+                why = Refusal(Code.UNDER_WAY, "It has no slice yet, and a node is getting a new layout.")
+            elif self._repartitions:
+                why = Refusal(
+                    Code.NOT_OFFERED, "No free slice fits it, and no node can get one for a lasting gain."
+                )
+            else:
+                fix = "An admin can add repartition to the policy's actions."
+                why = Refusal(Code.NOT_OFFERED, "No free slice fits it.", fix)
+            yield Step.refusing(Subject("resize", *ref), why)
 
 
 def _subject(node: str) -> Subject:

@@ -153,6 +153,8 @@ class NodeChoice:
 
     def _objection(self, node: NodePlan, plan: Plan, evictions: Evictions) -> Refusal | None:
         view = self.planner.view
+        if node.wait_hours > DRAIN_HOURS:
+            return Refusal(Code.BATCH_WORK, f"Its batch work is unlikely to end within {DRAIN_HOURS} hours.")
         installation = installation_for(view, plan, view.options.policy.operator_namespace)
         try:
             RepartitionNode(node, installation, lambda _: None, DRAIN_DEADLINE).first_step(view)

@@ -100,6 +100,9 @@ class _Advice:
             raise Refusal(
                 Code.UNDER_WAY, "Its last change regressed, and nothing else changes before that is mended."
             )
+        if lead.kind == "Pod":
+            cause = "It is a bare pod, so its size is set by whatever made it, such as a hub's profile."
+            raise Refusal(Code.CANNOT_RESIZE, cause)
         if runs and lead.lifecycle == "interactive":
             raise Refusal(Code.NOTEBOOK, "It is a running notebook, which gets its size while it is stopped.")
         if lead.lifecycle == "batch" and lead.kind != "CronJob":
@@ -181,7 +184,7 @@ class _Advice:
         if not edits:
             return Step.unchanged(Resize(self.request).subject, "There is nothing left to set.", notes=notes)
         why = Refusal(Code.GITOPS, f"{managed_by(workload.document)} manages it, so it is left.", USE_PATCH)
-        patch = json_patch(workload.document, workload.edited(edits))
+        patch = list(json_patch(workload.document, workload.edited(edits)))
         return Step.refusing(
             Resize(self.request).subject, why, diff=diff_lines(edits), notes=notes, patch=patch
         )

@@ -1,0 +1,141 @@
+"""Which nodes a pass repartitions, on real servers with a simulated clock."""
+
+import pytest
+
+from tests.scenarios.living_cluster import BUSY, LIGHT, NIGHTLY, WHOLE, outcomes_of
+from tests.servers import mig_manager
+
+POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
+
+
+def run_until(world, is_reached, policy=POLICY, most=12, **gap):
+    for _ in range(most):
+        result = world.reconcile(policy)
+        if is_reached():
+            return result
+        world.skip(**gap or {"hours": 4})
+    raise AssertionError(outcomes_of(result))
+
+
+def with_notebook_and_three_services(world):
+    """A node that can never be drained."""
+    world.node("gpu-0")
+    world.notebook("bench", BUSY)
+    for name in "abc":
+        world.service(name, LIGHT)
+
+
+def test_no_node_is_taken_whose_pods_must_stay_and_each_says_why(world):
+    with_notebook_and_three_services(world)
+    world.node("gpu-1")
+    world.service("nightly", NIGHTLY)
+    world.node("gpu-2")
+    world.service("not-ours", LIGHT, namespace="research")
+    world.node("gpu-3")
+    world.service(
+        "in-git", LIGHT, annotations={"argocd.argoproj.io/tracking-id": "x:apps/Deployment:serving/in-git"}
+    )
+    world.node("gpu-4")
+    world.job("training", BUSY)
+    world.node("kept-0")
+    world.open()
+    result = world.reconcile(POLICY + 'leave_nodes = ["kept-*"]\n')
+    assert outcomes_of(result, action="repartition") == {
+        "gpu-0": "not-opted-in",
+        "gpu-1": "in-use",
+        "gpu-2": "not-opted-in",
+        "gpu-3": "gitops",
+        "gpu-4": "batch-work",
+        "kept-0": "ignored",
+    }
+    assert not world.writes
+
+
+def test_no_card_is_cut_for_one_service_since_that_frees_none(world):
+    world.node("gpu-0")
+    world.service("alone", LIGHT)
+    world.node("gpu-1")
+    world.open()
+    assert outcomes_of(world.reconcile(POLICY)) == {"alone": "not-offered"} and not world.writes
+
+
+def test_a_node_waits_for_its_batch_work_and_is_given_back_at_the_deadline_even_with_no_report(world):
+    with_notebook_and_three_services(world)
+    world.node("gpu-1")
+    world.job("overruns", BUSY, hours=100)
+    world.open()
+    run_until(world, world.cordoned, minutes=10)
+    world.skip(hours=4)
+    assert outcomes_of(world.reconcile(POLICY), action="repartition") == {"gpu-1": "waiting"}
+    world.skip(hours=9)
+    assert world.reconcile(POLICY, "--prometheus-url", f"{world.prometheus.url}/nothing-here").code == 1
+    assert not world.cordoned()
+    world.skip(hours=1)
+    world.reconcile(POLICY)
+    assert not world.cordoned() and not world.manager.made and world.pods_of("overruns")
+
+
+def test_a_node_that_is_no_longer_wanted_stops_waiting(world):
+    with_notebook_and_three_services(world)
+    world.node("gpu-1")
+    world.job("short", BUSY, hours=6)
+    world.open()
+    run_until(world, world.cordoned, minutes=10)
+    for name in "abc":
+        world.delete(name)
+    world.skip(hours=2)
+    assert outcomes_of(world.reconcile(POLICY), "cancelled") == {"gpu-1": "no-gain"} and not world.cordoned()
+
+
+@pytest.mark.parametrize("strategy", ["mixed", "single"])
+def test_slices_of_services_that_were_scaled_to_zero_make_way_and_the_node_then_rests(world, strategy):
+    world.node("gpu-0", strategy=strategy)
+    world.notebook("bench", BUSY)
+    world.service("a", LIGHT, replicas=3)
+    world.node("gpu-1", strategy=strategy)
+    world.notebook("other-bench", BUSY)
+    world.service("b", LIGHT, replicas=3)
+    world.node("gpu-2", strategy=strategy)
+    world.open()
+
+    def nodes_of(*names):
+        return {pod["spec"]["nodeName"] for pod in world.pods_of(*names)}
+
+    def scale(replicas):
+        for name in "ab":
+            world.api.patch(world.owners[name], {"spec": {"replicas": replicas}})
+        world.skip(minutes=10)
+
+    run_until(world, lambda: nodes_of("a", "b") == {"gpu-2"} and not world.writes, minutes=10)
+    scale(0)
+    world.reconcile(POLICY)
+    assert len(world.manager.made) == 1  # nobody wants whole cards yet
+    world.job(
+        "large",
+        BUSY,
+        cards=4,
+        hours=1,
+        pod_spec={"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB"}},
+    )
+    world.skip(minutes=10)
+    run_until(world, lambda: world.pods_of("large"), minutes=10)
+    scale(3)
+    assert world.held()["a"] == world.held()["b"] == {WHOLE: 3} and nodes_of("a", "b") == {"gpu-0", "gpu-1"}
+    for _ in range(3):
+        world.skip(hours=4)
+        world.reconcile(POLICY)
+    assert len(world.manager.made) == 2 and not world.manager.harms
+
+
+def test_a_node_whose_new_layout_fails_is_restored_and_backs_off(world):
+    with_notebook_and_three_services(world)
+    world.node("gpu-1")
+    world.open()
+    world.manager.fate = lambda _, layout: (
+        mig_manager.WORKS if layout == "all-disabled" else mig_manager.FAILS
+    )
+    run_until(world, world.cordoned)
+    last = run_until(world, lambda: not world.cordoned())
+    assert outcomes_of(last, "reverted") == {"gpu-1": "mig-manager-failed"}
+    world.skip(hours=4)
+    assert outcomes_of(world.reconcile(POLICY))["gpu-1"] == "backing-off" and world.cards_in_use() == 4
