@@ -163,6 +163,8 @@ class Engine:
         self.on_step(step)
         if earlier and not earlier.was_declined:
             step = step.updated(diff=step.diff or earlier.diff, notes=step.notes or earlier.notes)
+        if earlier and step.phase == earlier.phase == Phase.REVERTING:
+            step = step.updated(reason=step.reason or earlier.reason)
         self.results[step.subject] = step
         if task.required:
             self.required.add(task.subject)

@@ -73,7 +73,7 @@ class SizesAndNodes:
         actor.decline([*choices.left.values(), *self._not_moved(plan)])
 
     def _moves(self, plan: Plan) -> list[Resize]:
-        """Picks the moves to slices that exist. Without nodes to plan on, the engine's checks alone decide."""
+        """Picks the moves to slices that exist. With no nodes to plan on, the engine alone decides."""
         if not self._can_plan:
             return [Resize(each) for each in (self._choices.running | self._choices.stopped).values()]
         closed = {node.name for node in plan.nodes if node.changed}

@@ -1,4 +1,4 @@
-"""The story of docs/automation.md: with one policy and only `reconcile` acting, 40% of the cards come free."""
+"""The story of docs/automation.md: with only `reconcile` acting, 40% of the cards come free."""
 
 import itertools
 import re
@@ -110,7 +110,7 @@ class Story:
         world, began = self.world, self.world.hours
         while True:
             result = world.reconcile(POLICY)
-            print(f"{world.hours:5.1f} h, {world.cards_in_use()} cards:", outcomes_of(result))
+            print(f"# {world.cards_in_use()} cards in use")
             assert result.code == 0, result.stderr
             assert self._work_now() == self._work and not world.manager.harms
             assert len(world.cordoned()) <= 1

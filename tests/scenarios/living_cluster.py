@@ -10,7 +10,7 @@
 
 The product and the kubelet read the simulated clock, which runs ahead of the servers' own. Between passes the
 real controllers and scheduler act, and stand-ins play the kubelet, NVIDIA's MIG manager, Kueue and Kubeflow's
-notebook controller. Each pod then leaves in Prometheus what its workload's `Use` says, on the GPU that it got.
+notebook controller. Each pod leaves in Prometheus what its workload's `Use` says, on the GPU that it got.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ QUEUE = {"kueue.x-k8s.io/queue-name": "main"}
 STOPPED = "kubeflow-resource-stopped"
 STEP, HOUR, DAY = 300, 3600, 86400
 HISTORY_SECONDS = 4 * DAY
+_SHOWN = ("action", "name", "phase", "code", "message", "waits_for")
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,16 @@ class LivingCluster:
         self._writes_left = None
         self.settle()
         self.passes.append(result)
+        print(self._log_of(result))
         return result
+
+    def _log_of(self, result):
+        """What pytest shows of each pass when a test fails."""
+        found = result.json["outcomes"] if result.stdout.startswith("{") else ()
+        lines = (
+            " ".join(str(each[key] or "") for key in _SHOWN) for each in found if each["action"] != "publish"
+        )
+        return "\n  ".join((f"{self.hours:.1f} h: exit {result.code}. {result.stderr}", *lines))
 
     def run(self, *words):
         out, err = io.StringIO(), io.StringIO()
