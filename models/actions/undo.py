@@ -236,5 +236,8 @@ def find_changed(view: View, namespace: str, text: str) -> WorkloadObject:
         raise RightsizerError(f"More than one workload called {name} has been changed.", f"Name {options}.")
     if not found:
         cause = f"There is no workload called {text} in the namespace {namespace}."
-        raise RightsizerError(cause, f"Check the name, and -n.{unread}")
+        tools = view.kinds["Pod"].bare_pods
+        on_hub = any(tool.lifecycle == "interactive" and tool.name.fullmatch(name) for tool in tools)
+        hint = " A JupyterHub's server is started again with Start, on its hub." if on_hub else ""
+        raise RightsizerError(cause, f"Check the name, and -n.{unread}{hint}")
     return (changed or found)[0]

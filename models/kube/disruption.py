@@ -14,7 +14,7 @@ from models.kube.harm import harm_in_state
 from models.kube.hubs import HubServers
 from models.kube.kinds import Kind, kind_id_of
 from models.kube.kueue import holds_quota
-from models.kube.kueue_stops import is_active, is_suspendable
+from models.kube.kueue_stops import is_active, is_suspendable, marked_among
 from models.kube.lifecycle import has_seen_spec
 from models.kube.nodes import Node
 from models.kube.objects import (
@@ -144,6 +144,9 @@ class Situation:
             # Where each pod is queued by itself, a rollout is judged by what the queue would admit.
             guarded: Sequence[Disruption] = ("in-place", "evict") if kind.queued_by_pod else _BUT_A_STOP
             yield guarded, Refusal(Code.QUEUED, cause, USE_PATCH)
+        elif marked_among(self.kueue_workloads or ()):
+            cause = "It was stopped through its Workload, which Kueue may make anew after a change."
+            yield _RESIZES, Refusal(Code.QUEUED, cause, USE_PATCH)
         if running and dig(self.document, "spec", "upgradeStrategy", "type") == "Recreate":
             cause = "Its upgrade strategy would stop all its pods, and the jobs that run on them."
             yield _RESIZES, Refusal(Code.LOSES_WORK, cause, USE_PATCH)

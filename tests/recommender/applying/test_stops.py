@@ -1,8 +1,12 @@
 """A stop, and its undo, are done when the pods are seen to go and to come back."""
 
+from dataclasses import replace
+
 import pytest
 
+from models.automation import Automation
 from models.refusals import Code, Refusal
+from recommender.cli import acting
 from tests.recommender.applying.rig import WHOLE, fails, ok, shrunk
 from tests.scenarios import manifests
 from tests.servers import kubelet
@@ -157,3 +161,23 @@ def test_autoscalers_or_services_that_cannot_be_listed_rule_out_a_stop(rig, web,
     account = rig.api.service_account(rig.namespace, rules)
     assert ok(rig.reclaim(due(rig, web), "--yes", *flags, account=account)).states == {"web": state}
     assert len(rig.pods()) == (state == "unchecked")
+
+
+@pytest.mark.parametrize(
+    ("own", "hours", "code"),
+    [
+        (None, 23, "in-use"),
+        (None, 25, None),
+        ("8h", 9, None),
+        ("30d", 25, None),
+        ("soon", 25, None),
+        ("soon", 23, "in-use"),
+    ],
+)
+def test_under_the_policy_an_annotation_can_only_shorten_the_limit(rig, monkeypatch, own, hours, code):
+    options = acting.ActingFlags.options
+    policy = Automation(actions=["stop-idle"], namespaces=["test-*"])
+    monkeypatch.setattr(acting.ActingFlags, "options", lambda flags: replace(options(flags), policy=policy))
+    rig.node()
+    web = rig.service(gpu=WHOLE, annotations=own and {"gpu-rightsizer/stop-idle-after": own})
+    assert ok(rig.reclaim(rig.report(rig.idle(web, hours)), "--yes")).states == {"web": code or "announced"}
