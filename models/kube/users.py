@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from models.kube.kinds import Kind
-from models.kube.objects import controller_of, labels_of, owner_reference
+from models.kube.objects import controller_of, labels_of
 from models.kube.opt_outs import annotation_time
 from models.values import Json, dig
 
@@ -23,7 +23,12 @@ def ways_to_call(kind: Kind, document: Json, pods: Sequence[Json], services: Seq
     for service in services:
         selector = dig(service, "spec", "selector")
         selects = selector and any(selector.items() <= labels_of(pod).items() for pod in pods)
-        if selects and not _comes_with(kind, service, is_own=dig(owner_reference(service), "uid") in own):
+        # KubeSpawner names a server's pod as the owner of its Service, but not as the controller.
+        owners = (
+            dig(service, "metadata", "ownerReferences") if kind.kind == "Pod" else [controller_of(service)]
+        )
+        is_own = any(dig(owner, "uid") in own for owner in owners or ())
+        if selects and not _comes_with(kind, service, is_own=is_own):
             yield f"the Service {service['metadata']['name']}"
     for pod in pods:
         containers = dig(pod, "spec", "containers") or ()

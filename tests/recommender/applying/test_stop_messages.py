@@ -106,3 +106,13 @@ def test_activity_in_the_last_moment_cancels_the_stop(rig, pod, monkeypatch):
     hub.activity.append(rig.clock.now())
     assert ok(hub.reclaim()).states == {"jupyter-ada": "in-use"}
     assert not hub.requests and STOP_AT not in annotations(rig, pod)
+
+
+def test_the_service_that_a_hub_makes_for_a_server_shows_no_callers(rig, pod, monkeypatch):
+    rig.api.patch(pod, {"metadata": {"labels": {"server": "ada"}}})
+    service = manifests.custom(
+        "Service", rig.namespace, "ada", {"selector": {"server": "ada"}}, api_version="v1", owner=pod
+    )
+    service["metadata"]["ownerReferences"][0]["controller"] = False
+    rig.api.create(service)
+    assert Hub(rig, pod, monkeypatch).reclaim().states == {"jupyter-ada": "verifying"}
