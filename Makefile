@@ -4,7 +4,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 # The resolver has an environment of its own, so `make lock` works while .venv cannot be installed.
 UV := .venv/uv/bin/uv
-BENCH ?= cluster stored files planning large_cluster dashboard webhook notify
+BENCH ?= cluster stored files planning large_cluster dashboard webhook notify reconcile
 IMAGE ?= gpu-rightsizer:0.1.0
 # One more than a small machine has cores, because a test often waits for a rollout, a retry or a page.
 WORKERS ?= 3

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, scaled, show, whole
+from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, scaled, show, show_targets, whole
 from benchmarks.short_jobs import short_jobs
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise
@@ -117,9 +117,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         arguments = Path(folder), end, options.repeats, options.scale
         targets = [row for name in options.only for row in parts[name](*arguments)]
-    print(f"\n{'':<48}{'Measured':>9}{'At most':>9}")
-    for label, measured, most in targets:
-        print(f"{label:<48}{round(measured, 2):>9g}{most:>9g}  {'met' if measured <= most else 'MISSED'}")
+    show_targets(targets)
 
 
 if __name__ == "__main__":

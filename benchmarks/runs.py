@@ -38,19 +38,25 @@ def whole(signal):
     return lambda times: signal(times).round()
 
 
-def run_command(prometheus, folder, namespace, days, end, *flags):
-    """The cost of one report, in which every entry must have its GPU's memory."""
+def measure(prometheus, folder, days, end, *arguments):
+    """The cost of one command, which must succeed, and the JSON that it prints."""
     ending = datetime.datetime.fromtimestamp(end, datetime.UTC).isoformat()
-    command = [SCRIPT, "-n", namespace, "--window", f"{days}d", "--end", ending, "-q", "-o", "json"]
-    command += ["--prometheus-url", prometheus.url, "--timeout", "600", *flags]  # as patient as the floor
-    report, before, started = folder / "report.json", _counters(prometheus), time.perf_counter()
-    with report.open("wb") as output:
+    command = [SCRIPT, *arguments, "--window", f"{days}d", "--end", ending, "-q", "-o", "json"]
+    command += ["--prometheus-url", prometheus.url, "--timeout", "600"]  # as patient as the floor
+    printed, before, started = folder / "output.json", _counters(prometheus), time.perf_counter()
+    with printed.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, cwd=folder, env={"HOME": str(folder)})
         _, status, usage = os.wait4(process.pid, 0)
     cost = _cost(prometheus, before, started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == 0
-    entries = orjson.loads(report.read_bytes())["recommendations"]
+    return cost, orjson.loads(printed.read_bytes())
+
+
+def run_command(prometheus, folder, namespace, days, end, *flags):
+    """The cost of one report, in which every entry must have its GPU's memory."""
+    cost, report = measure(prometheus, folder, days, end, "-n", namespace, *flags)
+    entries = report["recommendations"]
     assert entries
     assert all(entry["observed"]["gpu_memory_peak_mib"] for entry in entries)
     return cost
@@ -75,6 +81,13 @@ def show(label, costs):
         flush=True,
     )
     return cost
+
+
+def show_targets(targets):
+    """Prints each label with what was measured, and the most that it may be."""
+    print(f"\n{'':<48}{'Measured':>9}{'At most':>9}")
+    for label, measured, most in targets:
+        print(f"{label:<48}{round(measured, 2):>9g}{most:>9g}  {'met' if measured <= most else 'MISSED'}")
 
 
 def _fetch_all(url, forms):
