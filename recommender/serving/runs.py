@@ -22,8 +22,9 @@ from pydantic import ValidationError
 
 from models.devices.catalog import Catalog
 from models.errors import RightsizerError
-from models.outcomes import Pass, Phase
+from models.outcomes import Pass
 from models.report import Report
+from recommender.formats.pass_text import render_pass
 from recommender.serving.http import HttpServer
 from recommender.serving.metrics import RunCounts, nameless_metrics, report_metrics
 from recommender.serving.schedules import Schedule
@@ -141,12 +142,8 @@ class Runner:
 
 def _report_of(record: Pass, store: Path) -> bytes:
     """Logs what the pass did or would do, since its own output went to us, and returns its report."""
-    proposed = (each for each in record.outcomes if each.phase == Phase.PROPOSED and each.action != "publish")
-    for each in (*record.events, *record.stuck, *proposed):
-        where = "/".join(filter(None, (each.namespace, each.name)))
-        _LOG.info("%s of %s %s: %s. %s", each.action, each.kind, where, each.phase, each.message)
-    for error in record.errors:
-        _LOG.error("%s", error)
+    for line in filter(None, render_pass(record).splitlines()):
+        _LOG.info("%s", line)
     documents = DocumentStore(store)
     for saved in documents.saved(Report):
         if saved.path.name == record.report and (report := documents.load(saved, Report)):

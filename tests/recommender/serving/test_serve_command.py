@@ -6,9 +6,12 @@ import signal
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from models.kube.opt_outs import STOP_AT_ANNOTATION
 from recommender.settings import Settings
 from recommender.store.documents import DocumentStore
 from recommender.store.latest import report_like_a_run
+from tests.scenarios.cluster import Scene
+from tests.scenarios.telemetry import Gpu
 from tests.servers.certificates import Authority
 from tests.servers.processes import direct_session, free_port, wait_for
 from tests.servers.proxies import HANG
@@ -91,6 +94,23 @@ def test_it_runs_at_start_and_its_metrics_agree_with_its_report(serve, recommend
     assert "on http://127.0.0.1:" in server.stop(signal.SIGINT)
 
 
+def test_with_reconcile_each_run_is_a_pass_which_acts_only_with_yes(
+    serve, control_plane, start_prometheus, tmp_path
+):
+    scene = Scene(start_prometheus(), control_plane, hours=9)
+    web = scene.deployment("web", annotations={"gpu-rightsizer/stop-idle-after": "6h"}, gpus=[Gpu(util=0)])
+    (config := tmp_path / "settings.toml").write_text('[automation]\nactions = ["stop-idle"]')
+    flags = (RARELY, "--reconcile", *scene.arguments(), "--config", config, "--store", tmp_path / "store")
+    for more, phase in (([], "proposed"), (["--yes", "--lease-namespace", scene.namespace], "announced")):
+        server = serve(*flags, *more)
+        server.wait_for_run("success")
+        assert [entry["name"] for entry in server.get("/report").json()["recommendations"]] == ["web"]
+        assert server.metric("last_pass_outcomes", action="stop-idle", phase=phase) == 1
+        assert server.metric("last_pass_dry_run") == (not more)
+        assert (STOP_AT_ANNOTATION in control_plane.get(web)["metadata"]["annotations"]) == bool(more)
+        assert f"{scene.namespace}/web: {phase}" in server.stop()
+
+
 def test_it_outlives_failed_runs_and_keeps_the_last_good_report(serve, usage):
     aside = usage.rename(usage.with_suffix(".aside"))
     server = serve("--schedule=@every 1s", "--from", usage)
@@ -141,6 +161,7 @@ def test_which_stored_report_stands_in_for_a_run(recommend, usage, tmp_path):
     ("flags", "named"),
     [
         (["-A"], "nothing to read"),
+        (["--store=store", "-A", "--reconcile", "--shard=0/2"], "one whole, live cluster"),
         (["--store=store"], "No namespace is given"),
         (["--store=store", "-n", "No_Name"], "not a namespace name"),
     ],

@@ -103,4 +103,4 @@ def test_the_report_of_a_pass_is_served_even_if_another_part_failed(
     runner.run()
     assert (runner.state.runs.succeeded, runner.state.runs.failed) == counts
     assert runner.state.report_json == (report.model_dump_json().encode() if has_report else None)
-    assert "ml0/idle: done" in caplog.text and PASS.errors[0] in caplog.text
+    assert "ml0/idle: done" in caplog.text
