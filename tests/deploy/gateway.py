@@ -37,6 +37,11 @@ class Gateway(LoopbackServer):
         )
         self.used, self.refused = set(), set()
 
+    @property
+    def lacked(self):
+        """The rights that were refused wherever they were tried. A pass asks across the cluster first."""
+        return self.refused - self.used
+
     def __exit__(self, *details):
         super().__exit__(*details)
         self._upstream.close()

@@ -13,6 +13,7 @@ from tests.servers import binaries
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 CHART = DEPLOY / "helm" / "gpu-rightsizer"
 NAME = "gpu-rightsizer"
+BY_HAND = {"schedule": "0 0 29 2 *"}  # so that the real controller starts no pass beside a test's own
 RULES = yaml.safe_load((CHART / "rules.yaml").read_text())
 
 

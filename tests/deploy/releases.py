@@ -48,6 +48,8 @@ class Release:
     def install(self, installer=None, **values):
         kubeconfig = (installer or self.api).kubeconfig
         where = (f"--kubeconfig={kubeconfig}", f"--namespace={self.namespace}")
+        if installer:  # a tenant, who may make no CRD
+            where += ("--skip-crds",)
         notes, warnings = helm("upgrade", "--install", NAME, CHART, *where, values=values)
         assert "PodSecurity" not in warnings
         return notes
@@ -147,7 +149,9 @@ class Release:
             elif "emptyDir" in volume:
                 folder = self._writable(f"{name}-{mount['name']}")
             else:
-                folder = self._files(f"{name}-{mount['name']}", self._projected(volume["projected"]))
+                own, files = f"{name}-{mount['name']}", self._projected(volume["projected"])
+                paths = f'"{mount["mountPath"]}/', f'"{self._folder / own}/'  # as the settings name them
+                folder = self._files(own, {path: text.replace(*paths) for path, text in files.items()})
             mounts[mount["mountPath"]] = folder
         return mounts
 

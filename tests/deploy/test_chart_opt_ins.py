@@ -9,7 +9,7 @@ from models.reporting.diagnosis import Diagnosis
 from recommender.store.documents import DocumentStore
 from tests.deploy.conftest import TEAMS
 from tests.deploy.gateway import rights_in
-from tests.deploy.helm import NAME, RULES, template_of
+from tests.deploy.helm import BY_HAND, NAME, RULES, template_of
 from tests.deploy.releases import rights_of
 from tests.servers import nodes
 from tests.servers.api_client import ApiError
@@ -64,24 +64,24 @@ def test_only_the_mig_account_can_apply_a_plan_and_undo_it(release, telemetry_ur
 def test_the_applier_changes_nothing_until_confirmed_and_only_in_scope(release, telemetry_url):
     api, (team, other) = release.api, TEAMS
     values = {"prometheus": {"url": telemetry_url}, "namespaces": [team]}
-    applier = {"enabled": True, "schedule": "0 0 29 2 *"}
+    applier = {"enabled": True, "schedule": "* * * * *"}
     before = resources_of(api, team)
     api.create(nodes.gpu_node("sliced", gpus=1, mig={"1g.5gb": 7}))
-    release.install(**values, applier=applier)
+    release.install(**values, automation=BY_HAND, applier=applier)
     assert f"{team}-web" in release.run_job("-reconcile")
     assert resources_of(api, team) == before
 
-    release.install(**values, applier=applier | {"confirm": True})
+    release.install(**values, automation=BY_HAND, applier=applier | {"confirm": True})
     with Kubelet(api, team):
         release.run_job("-reconcile")
         assert resources_of(api, team)["limits"]["nvidia.com/mig-1g.5gb"] == "1"
-        assert release.gateway.refused == set()
+        assert release.gateway.lacked == set()
         assert release.run_as("", "undo", "-n", team, f"{team}-web", "--yes").process.returncode == 1
         undone = release.run_as("-applier", "undo", "-n", team, f"{team}-web", "--yes", "--no-wait")
     assert undone.process.returncode == 0, undone.log
     assert resources_of(api, team) == before
     elsewhere = RULES["readCluster"] + RULES["room"] + RULES["budget"]
-    assert rights_of(release.account("-applier"), other) == rights_in(elsewhere)
+    assert rights_of(release.account("-reconcile"), other) == rights_in(elsewhere)
 
 
 def test_the_applier_may_hold_its_own_lease_and_no_other(release, telemetry_url):
@@ -102,9 +102,9 @@ def test_a_namespace_only_applier_changes_its_workload_under_a_lease_of_its_own(
     api, team = release.api, TEAMS[1]
     before = resources_of(api, team)
     api.create(nodes.gpu_node("sliced-too", gpus=1, mig={"1g.5gb": 7}))
-    applier = {"enabled": True, "schedule": "0 0 29 2 *", "confirm": True}
+    applier = {"enabled": True, "schedule": "* * * * *", "confirm": True}
     narrow = {"rbac": {"clusterWide": False}, "namespaces": [team]}
-    release.install(prometheus={"url": telemetry_url}, applier=applier, **narrow)
+    release.install(prometheus={"url": telemetry_url}, automation=BY_HAND, applier=applier, **narrow)
     assert rights_of(release.account("-applier"), "kube-system") == set()
     with Kubelet(api, team):
         release.run_job("-reconcile")

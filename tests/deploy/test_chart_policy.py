@@ -202,6 +202,15 @@ def test_only_the_passes_get_a_hubs_token_and_they_share_the_store_with_serve():
     assert (served["serviceAccountName"], served["affinity"]) == (NAME, made.pod["affinity"])
 
 
+def test_a_hub_may_have_a_private_ca_and_another_address_for_its_users():
+    given = HUB | {"publicUrl": "https://public.invalid", "caConfigMap": {"name": "trust"}}
+    made = passes(automation={"actions": ["stop-idle"], "jupyterhubs": [given]})
+    (hub,) = made.settings.jupyterhubs
+    assert None not in dict(hub).values() and hub.public_url == given["publicUrl"]
+    ca = {"name": "trust", "items": [{"key": "ca.crt", "path": hub.ca_file.name}]}
+    assert {"configMap": ca} in made.pod["volumes"][-1]["projected"]["sources"]
+
+
 @pytest.mark.parametrize("release", ["19f67eb", "bc62479"])
 def test_an_upgrade_that_reuses_old_values_needs_none_of_the_new_defaults(tmp_path, release):
     chart = shutil.copytree(CHART, tmp_path / "chart")
@@ -240,6 +249,7 @@ def test_an_upgrade_that_reuses_old_values_needs_none_of_the_new_defaults(tmp_pa
             "take repartition out",
         ),
         ({"automation": {"jupyterhubs": [HUB | {"tokenSecret": {}}]}}, "tokenSecret"),
+        ({"automation": {"actions": ["repartition"]}, "namespaces": ["ml0"]}, "take repartition out"),
         ({"automation": {"jupyterhubs": [HUB, HUB]}, "reclaim": RECLAIM}, "twice"),
         ({"automation": {"jupyterhubs": [HUB]}, "reclaim": RECLAIM, "namespaces": ["ml0"]}, "outside"),
     ],

@@ -7,7 +7,7 @@ from models.kube.objects import annotations_of
 from models.kube.opt_outs import STOP_AT_ANNOTATION
 from models.resize.journal import read_journal
 from tests.deploy.gateway import Right, rights_in
-from tests.deploy.helm import RULES
+from tests.deploy.helm import BY_HAND, RULES
 from tests.scenarios import manifests
 from tests.scenarios.cluster import ONE_GPU, Scene
 from tests.scenarios.telemetry import Gpu
@@ -37,7 +37,11 @@ def test_the_cronjob_warns_once_confirmed_and_stops_only_where_an_event_is_enoug
     scene.pod("nb-0", owners=[("StatefulSet", "nb")], labels={"notebook-name": "nb"}, gpus=[Gpu(util=0)])
     web = scene.deployment("web", annotations=opted_in, gpus=[Gpu(util=0)])
     scene.write()
-    values = {"prometheus": {"url": scene.prometheus.url}, "namespaces": [scene.namespace]}
+    values = {
+        "prometheus": {"url": scene.prometheus.url},
+        "namespaces": [scene.namespace],
+        "automation": BY_HAND,
+    }
 
     def marked():
         return [each for each in (notebook, web) if STOP_AT_ANNOTATION in annotations_of(api.get(each))]
@@ -45,7 +49,7 @@ def test_the_cronjob_warns_once_confirmed_and_stops_only_where_an_event_is_enoug
     release.install(**values, reclaim={"enabled": True})
     release.run_job("-reconcile")
     assert marked() == []
-    confirmed = {"enabled": True, "confirm": True, "grace": "1s"}
+    confirmed = {"enabled": True, "confirm": True, "grace": "1s", "schedule": "@every 1s"}
     release.install(**values, reclaim=confirmed)
     for _ in range(2):  # the second finds the stops due, and no message delivered
         release.run_job("-reconcile")

@@ -118,6 +118,7 @@ automation:
   confirm: false  # Until it is true, a pass only shows what it would do.
   schedule: "*/10 * * * *"
   # For stop-idle: [{namespace: jhub, url: "https://hub.example.org", tokenSecret: {name: hub, key: token}}]
+  # Each may also have publicUrl, the address that its users know, and caConfigMap: {name: ..., key: ca.crt}.
   jupyterhubs: []
   extraRules: []  # get and patch, for kinds that `config` adds.
   # These need the Prometheus operator and, without `serve`, kube-state-metrics. serve.alerts turns them on too.
@@ -140,6 +141,7 @@ automation:
   # maxPods: 5
   # maxNodes: 1
   # maxChanges: 10
+  # waitTimeout: 10m
   # windows: []  # Such as [{schedule: "0 2 * * 6", duration: 4h, actions: [repartition]}], in timeZone.
 
 # Tells the owners in each pass. With no action on, passes run for this alone, on the report's schedule.

@@ -86,6 +86,12 @@ It holds the defaults too, since `helm upgrade --reuse-values` from an older rel
 namespace = {{ toJson .namespace }}
 url = {{ toJson .url }}
 token_file = "/etc/gpu-rightsizer/hub-token-{{ .namespace }}"
+{{- if (.caConfigMap).name }}
+ca_file = "/etc/gpu-rightsizer/hub-ca-{{ .namespace }}"
+{{- end }}
+{{- with .publicUrl }}
+public_url = {{ toJson . }}
+{{- end }}
 {{- end }}
 {{ end -}}
 {{- end -}}

@@ -103,6 +103,11 @@ env:
 - secret:
     name: {{ toJson .tokenSecret.name }}
     items: [{key: {{ .tokenSecret.key | default "token" | toJson }}, path: hub-token-{{ .namespace }}}]
+{{- if (.caConfigMap).name }}
+- configMap:
+    name: {{ toJson .caConfigMap.name }}
+    items: [{key: {{ .caConfigMap.key | default "ca.crt" | toJson }}, path: hub-ca-{{ .namespace }}}]
+{{- end }}
 {{- end }}
 {{- if or (include "rightsizer.settings" .) .Values.prices }}
 - configMap: {name: {{ include "rightsizer.name" . }}-settings}

@@ -67,6 +67,9 @@
 {{- fail "automation.alerts watches the passes, but no action is on. Set automation.actions." -}}
 {{- end -}}
 {{- $scope := include "rightsizer.namespaces" . | fromJsonArray -}}
+{{- if and $scope (has "repartition" $automation.policy.actions) -}}
+{{- fail "A node's layout concerns every namespace. Leave namespaces empty and rbac.clusterWide true, or take repartition out of automation.actions. automation.namespaces says whose workloads may move." -}}
+{{- end -}}
 {{- $seen := list -}}
 {{- range $automation.hubs -}}
 {{- if and $scope (not (has .namespace $scope)) -}}
@@ -86,8 +89,6 @@
 {{- if not .Values.rbac.clusterWide -}}
 {{- if .Values.mig.enabled -}}
 {{- fail "MIG layouts are set on nodes. Set rbac.clusterWide=true, or mig.enabled=false." -}}
-{{- else if has "repartition" $automation.policy.actions -}}
-{{- fail "MIG layouts are set on nodes. Set rbac.clusterWide=true, or take repartition out of automation.actions." -}}
 {{- else if eq .Values.openshift.monitoring "cluster" -}}
 {{- fail "Port 9091 needs a cluster-wide role. Set openshift.monitoring=tenancy and use port 9092." -}}
 {{- end -}}
