@@ -33,10 +33,11 @@ from models.refusals import Code, Refusal
 from models.wording import length, moment
 
 _OLDEST_WARNING = timedelta(days=90)
-_DELIVER = (
-    "Set a route to its owner, and have `reconcile`, or `notify` on a new report, send with the same "
-    "--store; or do without, by --warn-by-event or the policy's warn_by_event."
+_UNDELIVERED = (
+    "its warning, which has not been delivered (`reconcile` sends it, as does `notify` from a new report "
+    "with the same --store)"
 )
+_DELIVER = "Set a route to its owner; or do without, by --warn-by-event or the policy's warn_by_event."
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class StopIdle:
             why = Refusal(
                 Code.UNDELIVERED, "Its stop is due, but no message has reached its owner.", _DELIVER
             )
-            waits_for = f"its warning, which has not been delivered. {_DELIVER.removesuffix('.')}"
+            waits_for = _UNDELIVERED
         elif now < heard + self.grace:
             waits_for = f"{moment(heard + self.grace)} UTC, since its warning was delivered late"
         else:
