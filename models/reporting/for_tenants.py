@@ -27,10 +27,10 @@ def without_nodes(text: str, nodes: Container[str]) -> str:
 def outcome_for_tenant(outcome: Outcome, nodes: Container[str]) -> Outcome:
     """Copies the outcome field by field, so that a new field stays hidden until it is added here.
 
-    An error quotes a server or a webhook, which may name anything, so only its code is kept.
+    An error quotes a server, a webhook or an address, which may name anything, so only its code is kept.
     """
     denied = outcome.phase == Phase.FAILED and outcome.code == Code.NOT_ADMITTED
-    quotes = denied or outcome.code in (Code.FORBIDDEN, Code.ERROR)
+    quotes = denied or outcome.code in (Code.FORBIDDEN, Code.ERROR, Code.HUB_UNAVAILABLE)
     return Outcome(
         action=outcome.action,
         namespace=outcome.namespace,

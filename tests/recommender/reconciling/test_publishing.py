@@ -189,6 +189,7 @@ def test_it_says_why_it_was_left_with_gits_patch_and_names_no_stranger(control_p
             action="stop-idle",
             phase="failed",
         ),
+        outcome(namespace, "hub-unavailable", "http://hub.tools.svc is down.", action="undo"),
         outcome(None, "notebook", action="repartition", kind="Node", name="cpu-1"),
         outcome("another", "ignored", "Another namespace's web."),
     ]
@@ -199,8 +200,11 @@ def test_it_says_why_it_was_left_with_gits_patch_and_names_no_stranger(control_p
         outcomes,
     )
     left = stored()["deployment-web"]["spec"]["left"]
-    assert [each["code"] for each in left] == ["gitops", "forbidden", "no-room"]
-    assert (left[0]["message"], json.loads(left[0]["patch"])) == ("Argo CD manages it.", list(patch))
+    assert [each["code"] for each in left] == ["gitops", "forbidden", "no-room", "hub-unavailable"]
+    get = ("get", "sizerec", "-n", namespace, "deployment-web", "-o")
+    printed = kubectl(control_plane, *get, "jsonpath={.spec.left[*].patch}").stdout
+    assert (left[0]["message"], json.loads(printed)) == ("Argo CD manages it.", list(patch))
+    assert kubectl(control_plane, *get, "wide").stdout.split()[-2:] == ["high", "gitops"]
     assert not re.search("gpu-7|cpu-1|tools|[aA]nother", json.dumps(stored()))
 
 
