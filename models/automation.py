@@ -75,7 +75,7 @@ class Automation(_Table):
     max_pods: Count = MAX_PODS
     max_nodes: Count = 1
     """These two are at once, in the whole cluster."""
-    max_changes: Count = 10
+    max_changes: Count = 25
     """The warnings, the stops and the changes of size that one pass may begin, each counted apart."""
     wait_timeout: Annotated[Duration, Field(gt=timedelta())] = timedelta(minutes=10)
     """How long a rollout, an eviction or a MIG manager may go without progress."""

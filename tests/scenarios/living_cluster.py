@@ -159,7 +159,7 @@ class LivingCluster:
         self.uses[name] = use
         self._active |= {user} if at_the_keyboard else set()
         manifest = manifests.pod("jhub", name, container="notebook", **_sizes(1))
-        self.owners[name] = self.hub.start(user, manifest, active_at=self.now() - timedelta(days=2.5))
+        self.owners[name] = self.hub.start(user, manifest, active_at=self.now() - timedelta(days=0 if at_the_keyboard else 2.5))
         self.settle()
 
     def delete(self, name):
@@ -186,7 +186,7 @@ class LivingCluster:
         """Runs one pass, and lets the cluster answer. With `killed_after`, it dies after that many writes."""
         (self.folder / "policy.toml").write_text(policy + (self.hub.settings if self.hub else ""))
         servers = ["--kubeconfig", self.api.kubeconfig, "--prometheus-url", self.prometheus.url]
-        words = ["reconcile", "-A", "--store", "store", "--config", "policy.toml", *servers, "-o", "json"]
+        words = ["reconcile", "-A", "--store", "store", "--config", "policy.toml", *servers, "-qo", "json"]
         self._writes_left, self.writes = killed_after, []
         result = self.run(*words, *(["--yes"] if yes else []), *arguments)
         self._writes_left = None

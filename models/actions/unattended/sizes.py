@@ -145,15 +145,20 @@ class _Advice:
         )
 
     def _worth_a_restart(self) -> WorkloadResize | None:
-        """Returns what lets it sleep, and the CPU and memory that a failing container lacks, if any."""
+        """Returns what lets it sleep or ends harm to it, if anything does. Nothing in that shrinks."""
+        return self._if_any(map(self._what_it_lacks, self.request.containers, self.entries))
 
-        def needed(advice: ContainerResize, entry: Recommendation) -> ContainerResize:
-            size = advice.current
-            for resource in cut_resources(advice.wanted, size, None) if risk_of(entry) else ():
-                size = size if resource == "gpu" else size.with_part(resource, advice.wanted)
-            return replace(advice, wanted=size, flag=None, obstacles=(), notes=())
-
-        return self._if_any(map(needed, self.request.containers, self.entries))
+    def _what_it_lacks(self, advice: ContainerResize, entry: Recommendation) -> ContainerResize:
+        """Raises what a failing container lacks, and a slice of ours that it has outgrown."""
+        size, card = advice.current, self.view.catalog.find(entry.gpu_model)
+        # Once a day at most, or a leak would take a node's memory within hours.
+        may_grow = not (self.last_changed and self.view.now < self.last_changed + timedelta(days=1))
+        for resource in cut_resources(advice.wanted, size, card):
+            if self._live.journal.steps if resource == "gpu" else risk_of(entry) and may_grow:
+                size = size.with_part(resource, advice.wanted)
+        # A failure lowers the confidence in how much is enough, and leaves no doubt that more is needed.
+        confidence = advice.confidence if advice.scale_to_zero else "medium"
+        return replace(advice, wanted=size, confidence=confidence, flag=None, obstacles=(), notes=())
 
     def _if_any(self, containers: Iterable[ContainerResize]) -> WorkloadResize | None:
         request = replace(self.request, containers=tuple(containers))

@@ -103,22 +103,23 @@ def test_a_workbench_gets_its_size_while_it_is_stopped_and_keeps_it_only_while_a
     world.node("gpu-0", mig=[{"1g.5gb": 1}, {}, {}, {}])
     world.notebook("bench", LIGHT)
     world.open()
+    rules = 'max_slowdown = "60%"\n' + policy()
 
     def set_stopped(value):
         world.api.patch(world.owners["bench"], {"metadata": {"annotations": {STOPPED: value}}})
         world.skip(hours=2)
 
-    assert outcomes_of(world.reconcile(policy())) == {"bench": "notebook"}
+    assert outcomes_of(world.reconcile(rules)) == {"bench": "notebook"}
     set_stopped("2026-01-01T00:00:00Z")
-    assert outcomes_of(world.reconcile(policy())) == {"bench": "done"}
+    assert outcomes_of(world.reconcile(rules)) == {"bench": "done"}
     set_stopped(None)
-    world.reconcile(policy())
+    world.reconcile(rules)
     assert world.held() == {"bench": {SLICE: 1}}
 
     set_stopped("2026-01-01T00:00:00Z")
     world.service("squatter", LIGHT, limits={SLICE: 1})
     world.skip(minutes=10)
-    assert outcomes_of(world.reconcile(policy()), action="undo") == {"bench": "done"}
+    assert outcomes_of(world.reconcile(rules), action="undo") == {"bench": "done"}
     set_stopped(None)
     assert world.held()["bench"] == {WHOLE: 1}
 
