@@ -79,7 +79,7 @@ def cluster_to_try(view: View, closed: Collection[str] = ()) -> ClusterState | N
             roles = {edit.role for edit in work.rollout.edits}
             coming = work.rollout.replaces - len(RolloutState(workload, work, work.rollout).new_pods)
             for index in range(coming):
-                _place_from_template(state, workload, roles, index)
+                _place(state, _pod_of_template(workload, roles, index))
     return state
 
 
@@ -88,24 +88,22 @@ def has_room_to_start(workload: WorkloadObject) -> bool:
     state = cluster_to_try(workload.view)
     roles = {container.role for container in workload.containers if container.size().gpu}
     return state is None or all(
-        _place_from_template(state, workload, [role], index) for index, role in enumerate(roles)
+        _place(state, _pod_of_template(workload, [role], index)) for index, role in enumerate(roles)
     )
 
 
-def _place_from_template(
-    state: ClusterState, workload: WorkloadObject, roles: Collection[str | None], index: int
-) -> bool:
+def _place(state: ClusterState, pod: Json) -> bool:
+    return state.place(pod, single_profile(dig(pod, "spec", "nodeSelector") or {}))
+
+
+def _pod_of_template(workload: WorkloadObject, roles: Collection[str | None], index: int) -> Json:
     containers = [each for each in workload.containers if each.role in roles and each.start_order is None]
     template = containers[0].pod if containers else {}
-    spec = (template.get("spec") or {}) | {"containers": [container.spec for container in containers]}
-    metadata = {
-        "namespace": workload.namespace,
-        "uid": f"{workload.path}/{index}",
-        "labels": dig(template, "metadata", "labels"),
+    labels = dig(template, "metadata", "labels")
+    return {
+        "metadata": {"namespace": workload.namespace, "uid": f"{workload.path}/{index}", "labels": labels},
+        "spec": (template.get("spec") or {}) | {"containers": [container.spec for container in containers]},
     }
-    return bool(
-        state.place({"metadata": metadata, "spec": spec}, single_profile(dig(spec, "nodeSelector") or {}))
-    )
 
 
 @dataclass(frozen=True)
@@ -210,8 +208,11 @@ class Succession:
             fix = "Free some of the quota, or ask an admin to raise it."
             return Refusal(Code.NOT_ADMITTED, cause, self._or_stop_first(fix))
         # The quota's use does not show yet what another change there is about to take.
-        others = (other for other, _ in under_way(view) if other.path != workload.path)
-        if limits and self.grows and any(other.namespace == workload.namespace for other in others):
+        coming = _pods_to_come(workload) if limits and self.grows else []
+        tighter = [
+            replace(each, used=each.used + sum(each.charge(pod) or 0 for pod in coming)) for each in limits
+        ]
+        if exceeded_by_rollout(tighter, pods, surges=any_surges, all_at_once=at_once):
             return Refusal(
                 Code.UNDER_WAY, "Another change under way may need the same quota.", "Run it again."
             )
@@ -286,6 +287,16 @@ class Succession:
         if not (self.surges and all(pace.is_adjustable for pace in self._paces)):
             return fix
         return f"{fix} {'Or let' if fix else 'Let'} it stop a pod first (maxUnavailable: 1).".strip()
+
+
+def _pods_to_come(workload: WorkloadObject) -> list[Resources]:
+    """Lists all the new pods of the other changes under way in its namespace, even those that exist."""
+    return [
+        pod_resources(_pod_of_template(other, {edit.role for edit in work.rollout.edits}, index))
+        for other, work in under_way(workload.view)
+        if other.namespace == workload.namespace and other.path != workload.path and work.rollout
+        for index in range(work.rollout.replaces)
+    ]
 
 
 def _total(pods: Iterable[Json]) -> Resources:

@@ -22,6 +22,8 @@ def describe_cards(cards: Sequence[Card], strategy: str | None) -> tuple[str, st
 
     The manager acts only when a node's label changes, so the name is a digest of the text.
     """
+    if not any(card.profiles for card in cards):  # the operator has this one already
+        return "all-disabled", _ALL_DISABLED
     indexes = defaultdict(list)
     for card in cards:
         indexes[json.dumps(card.profiles, sort_keys=True)].append(card.index)

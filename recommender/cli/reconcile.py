@@ -8,7 +8,7 @@ from models.outcomes import Phase
 from models.wording import some
 from recommender.cli import acting
 from recommender.cli import report as report_command
-from recommender.cli.flags import CommandFlags, flag
+from recommender.cli.flags import CommandFlags, accepted_changes, flag
 from recommender.formats.pass_text import render_pass
 from recommender.settings import Settings
 
@@ -27,7 +27,11 @@ class Flags(CommandFlags):
 def run(flags: Flags, settings: Settings) -> int:
     from recommender.reconciling.one_pass import run_pass
 
-    _check_usage(flags, settings)
+    check_usage(flags, settings)
+    policy = settings.automation
+    if policy.restart_annotated and not (policy.accept or policy.namespaces):  # it then stands in for `apply`
+        policy = policy.model_copy(update={"accept": accepted_changes(flags, settings)})
+        settings = settings.model_copy(update={"automation": policy})
     record = run_pass(settings, acting.CLOCK, flags.lease_namespace, yes=flags.yes)
     sys.stdout.write(
         record.model_dump_json(indent=2) + "\n" if settings.output == "json" else render_pass(record)
@@ -40,7 +44,7 @@ def run(flags: Flags, settings: Settings) -> int:
     return 0
 
 
-def _check_usage(flags: Flags, settings: Settings) -> None:
+def check_usage(flags: Flags, settings: Settings) -> None:
     require_names(flags.lease_namespace)
     if (
         settings.demo
@@ -57,7 +61,8 @@ def _check_usage(flags: Flags, settings: Settings) -> None:
         raise UsageError(
             "A node's layout concerns every namespace.", "Give -A, or take repartition out of the actions."
         )
-    if flags.yes and not settings.store and set(settings.automation.actions) - {"publish"}:
+    tells = settings.notify_url or settings.notify_routes
+    if flags.yes and not settings.store and (tells or set(settings.automation.actions) - {"publish"}):
         raise UsageError(
             "A pass must know what earlier ones changed, and whom they told.", "Add --store DIR."
         )

@@ -89,7 +89,7 @@ def _pass_words(flags: Flags, settings: Settings) -> list[str]:
     if flags.reconcile:
         if not settings.store:
             raise UsageError("A pass leaves its report in the store.", "Add --store DIR.")
-        reconcile._check_usage(flags, settings)
+        reconcile.check_usage(flags, settings)
         return ["reconcile", f"--lease-namespace={flags.lease_namespace}", *(["--yes"] if flags.yes else [])]
     for name in ("yes", "lease_namespace", "model", "notify_email_domains", "notify_repeat_after"):
         if flags.given(name):

@@ -25,8 +25,8 @@ def explain_command(entry: Recommendation, report: Report) -> str:
     return f"recommend explain {'NAME' if entry.name.startswith('-') else shlex.quote(entry.name)} {source}"
 
 
-def snooze_command(namespace: str, objects: Sequence[str], today: date) -> str:
-    annotation = f"{IGNORE_UNTIL_ANNOTATION}={today + SNOOZE}"
+def snooze_command(namespace: str, objects: Sequence[str], today: date, length: timedelta = SNOOZE) -> str:
+    annotation = f"{IGNORE_UNTIL_ANNOTATION}={today + length}"
     return shlex.join(["kubectl", "-n", namespace, "annotate", *objects, annotation, "--overwrite"])
 
 

@@ -56,15 +56,13 @@ class Message:
         if not (kinds := {notice.annotating_restarts for notice in self.notices if not notice.on_hub}):
             return
         cap = self.max_snooze
-        start = (
-            today if cap is None or cap >= SNOOZE else today + timedelta(cap.days) - SNOOZE
-        )  # so that it ends within the cap
+        days = SNOOZE if cap is None else min(SNOOZE, timedelta(cap.days))
         if None in kinds:
             yield "To snooze a workload, which also cancels a stop:"
-            yield as_text(f"  {snooze_command(self.namespace, ['KIND', 'NAME'], start)}")
+            yield as_text(f"  {snooze_command(self.namespace, ['KIND', 'NAME'], today, days)}")
         if restarting := sorted(filter(None, kinds)):
             yield f"Annotating any {' or '.join(restarting)} restarts it, so snooze its namespace instead:"
-            yield as_text(f"  {snooze_command(self.namespace, ['namespace', self.namespace], start)}")
+            yield as_text(f"  {snooze_command(self.namespace, ['namespace', self.namespace], today, days)}")
         if cap is not None:
             yield f"A date more than {words.counted(cap.days, 'day')} ahead does not hold off a stop."
         yield as_text(f"For the reasons behind a figure: recommend explain NAME -n {self.namespace}")

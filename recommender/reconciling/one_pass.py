@@ -5,8 +5,9 @@ node cordoned, and no failed change from being rolled back.
 """
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from datetime import datetime
 
 from models.actions.effects import SeeThrough, open_work
@@ -25,8 +26,6 @@ from recommender import pipeline
 from recommender.applying.clock import Clock
 from recommender.applying.trust import require_trusted
 from recommender.formats.status_words import ledger_line
-from recommender.notifying.delivery import deliver
-from recommender.notifying.routes import Routes
 from recommender.reconciling.actor import Actor
 from recommender.reconciling.publishing import publish_tasks
 from recommender.reconciling.sizes_and_nodes import SizesAndNodes, resizing_action
@@ -34,6 +33,7 @@ from recommender.reconciling.stops import stop_tasks, with_stops
 from recommender.reconciling.windows import closed_actions
 from recommender.settings import Settings
 from recommender.sources.connections import named_namespaces
+from recommender.sources.live_changes import with_resizes
 from recommender.store.passes import last_pass, report_of, save_pass
 
 _MAX_AGE_SECONDS = 24 * HOUR_SECONDS  # as for `apply`; only an old --end can come to that
@@ -42,7 +42,11 @@ _MAX_AGE_SECONDS = 24 * HOUR_SECONDS  # as for `apply`; only an old --end can co
 def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: bool) -> Pass:
     began, policy, store = clock.now(), settings.automation, settings.store
     last = (store and last_pass(store)) or Pass(dry_run=True, outcomes=(), started_at=began)
-    routes, errors = Routes(settings, os.environ), list[str]()
+    routes, errors = None, list[str]()
+    if settings.notify_url or settings.notify_routes:  # a bad URL is found before anything changes
+        from recommender.notifying.routes import Routes
+
+        routes = Routes(settings, os.environ)
     actor = Actor(
         settings, clock, lease_namespace, closed_actions(policy, began, last.last_acted_at), yes=yes
     )
@@ -57,9 +61,11 @@ def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: boo
             report = _begin(actor, report, settings, last.last_changed, errors)
         if "repartition" in policy.actions:  # last of all, so that a wait which has just ended is not lost
             actor.advance("repartition", tidy_tasks(actor.view))
-    if report and routes and store and yes and "notify" not in policy.dry_run:
-        with _noting(errors):
-            deliver(report, routes, settings, clock.now(), send=True)
+    if report and routes:
+        from recommender.notifying.delivery import deliver
+
+        with _noting(errors), redirect_stdout(sys.stderr):  # what is not sent is printed
+            deliver(report, routes, settings, clock.now(), send=yes and "notify" not in policy.dry_run)
 
     outcomes = _with_since(actor.outcomes, last.outcomes, began)
     record = Pass(
@@ -124,6 +130,7 @@ def _begin(
     if action := resizing_action(actor):
         with _noting(errors):
             SizesAndNodes(actor, action, report, settings.model, last_changed).run()
+        report = with_resizes(report, actor.view, actor.steps_taken)
     if "publish" in actor.policy.actions:
         with _noting(errors):
             actor.advance(

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cached_property
 
 from models.actions.plans.draining import require_cluster
-from models.actions.plans.quotas import PlanQuotas, RestoreQuota, quota_objects
+from models.actions.plans.quotas import PlanQuotas, RestoreQuota, has_our_layouts, quota_objects
 from models.actions.plans.repartition import goal_of
 from models.actions.plans.stages import applying_plan
 from models.actions.regressions import restore_tasks
@@ -143,13 +143,10 @@ class SizesAndNodes:
     def _keep_quotas(self, plan: Plan) -> None:
         """Closes the holes of new quotas while any node has our slices, and afterwards puts all back."""
         view = self._actor.view
-        journals = [journal_if_sound(node) for node in view.core("nodes") or ()]
         tasks: list[Task] = []
-        if any(journal.layout for journal in journals):
+        if has_our_layouts(view):
             tasks += PlanQuotas(plan, patch=True).tasks(view, lambda _: None)
-            if any(
-                journal.work for journal in journals
-            ):  # the queues were fitted to what that node will offer
+            if nodes_under_way(view):  # the queues were fitted to what that node will offer
                 tasks = [task for task in tasks if task.subject.kind == "ResourceQuota"]
         elif "repartition" not in self._actor.closed:
             documents = (each for listed in quota_objects(view).values() for each in listed or ())

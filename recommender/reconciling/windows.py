@@ -6,7 +6,7 @@ from models.automation import Automation, Disruptive
 from models.errors import UsageError
 from models.refusals import Code, Refusal
 from models.wording import moment
-from recommender.serving.schedules import parse_schedule
+from recommender.serving.schedules import Interval, parse_schedule
 
 _BEFORE_THE_FIRST_PASS = timedelta(hours=1)
 
@@ -18,7 +18,10 @@ def closed_actions(
     for window in policy.windows:
         since = now - window.duration if window.duration else last_pass or now - _BEFORE_THE_FIRST_PASS
         try:
-            at = parse_schedule(window.schedule, policy.time_zone).next_after(since)
+            schedule = parse_schedule(window.schedule, policy.time_zone)
+            if isinstance(schedule, Interval):  # counted from the epoch, since a pass comes more often
+                since -= timedelta(seconds=since.timestamp() % schedule.seconds)
+            at = schedule.next_after(since)
         except UsageError as error:
             cause = f"Bad maintenance window {window.schedule[:80]!r} in {policy.time_zone[:80]!r}."
             fix = (

@@ -162,13 +162,16 @@ def test_one_policy_frees_40_percent_of_the_cards_and_gives_them_back_when_whole
         world.job(f"sweep-{number}", BUSY, queued=True, hours=3)
     world.settle()
     assert "large" not in world.held()
-    story.until(lambda _: "large" in world.held(), most_hours=12)
+
+    def have_run(_):
+        ended = sum(job["status"].get("succeeded", 0) for job in world.api.list("Job"))
+        return ended == 17 and "large" in world.held()
+
+    story.until(have_run, most_hours=16)
     story.until_quiet(most_hours=12)
+    assert not any(outcomes_of(result, "cancelled") for result in world.passes if result.stdout[0] == "{")
     assert world.partitioned_cards() == 0 and len(world.manager.made) == 2
     assert not world.waiting() and not world.cordoned()
-    assert all(
-        job["status"].get("succeeded") for job in world.api.list("Job") if "sweep" in job["metadata"]["name"]
-    )
     (group,) = world.api.get("ClusterQueue", "batch")["spec"]["resourceGroups"]
     assert group["flavors"][0]["resources"][2:] == [{"name": WHOLE, "nominalQuota": "40"}]
     assert story.cards_freed() == 11

@@ -45,6 +45,7 @@ QUEUE = {"kueue.x-k8s.io/queue-name": "main"}
 STOPPED = "kubeflow-resource-stopped"
 STEP, HOUR, DAY = 300, 3600, 86400
 HISTORY_SECONDS = 4 * DAY
+_KINDS = ("Notebook", "ResourceFlavor", "ClusterQueue", "LocalQueue", "Workload", "SizeRecommendation")
 _SHOWN = ("action", "name", "phase", "code", "message", "waits_for")
 
 
@@ -79,7 +80,8 @@ class LivingCluster:
     def __enter__(self):
         enter = self._stack.enter_context
         self.api, self.prometheus, self.chat = enter(ControlPlane()), enter(Prometheus()), enter(Receiver())
-        self.api.install_crds()
+        for kind in _KINDS:
+            self.api.install_crd(kind)
         mig_manager.install_operator(self.api)
         self.kubelet, self.kueue = Kubelet(self.api, fate=self._fate, now=self.now), Kueue(self.api)
         self.manager = mig_manager.MigManager(self.api, every_seconds=DAY)
@@ -159,7 +161,9 @@ class LivingCluster:
         self.uses[name] = use
         self._active |= {user} if at_the_keyboard else set()
         manifest = manifests.pod("jhub", name, container="notebook", **_sizes(1))
-        self.owners[name] = self.hub.start(user, manifest, active_at=self.now() - timedelta(days=0 if at_the_keyboard else 2.5))
+        self.owners[name] = self.hub.start(
+            user, manifest, active_at=self.now() - timedelta(days=0 if at_the_keyboard else 2.5)
+        )
         self.settle()
 
     def delete(self, name):

@@ -140,7 +140,7 @@ automation:
   # leaveNodes: []
   # maxPods: 5
   # maxNodes: 1
-  # maxChanges: 10
+  # maxChanges: 25
   # waitTimeout: 10m
   # windows: []  # Such as [{schedule: "0 2 * * 6", duration: 4h, actions: [repartition]}], in timeZone.
 

@@ -52,6 +52,15 @@ def quota_objects(view: View) -> dict[str, tuple[Json, ...] | None]:
     }
 
 
+def has_our_layouts(view: View) -> bool:
+    """Tells whether a plan has left any node with other devices than it had, or is changing one."""
+    journals = map(journal_if_sound, view.core("nodes") or ())
+    return any(
+        each.work or (each.layout and each.layout.current.offers != each.layout.original.offers)
+        for each in journals
+    )
+
+
 def _workloads(view: View) -> tuple[Json, ...] | None:
     return view.items(KUEUE, KUEUE_VERSIONS, "workloads")
 
@@ -179,7 +188,7 @@ class PlanQuotas:
             nodes = _with_pods(view)
             offers = offers_of_plan(self.plan, nodes)
             if offers.before == offers.after and not (
-                self.patch and (self.plan.moves or self._made_earlier(view))
+                self.patch and (self.plan.moves or has_our_layouts(view))
             ):
                 return {}, nodes
             others = {

@@ -70,9 +70,7 @@ def _why_its_work_stays(entries: Sequence[Recommendation]) -> Refusal | None:
     for entry in entries:
         mean, peak = entry.observed.gpu_mean_share, entry.observed.gpu_peak_share
         if code := entry.protected_from.get("evict"):
-            return Refusal(
-                Code(code), "Its work would be lost, or its owner has protected it."
-            )
+            return Refusal(Code(code), "Its work would be lost, or its owner has protected it.")
         if entry.changed_by == "git":
             return Refusal(Code.GITOPS, "Git manages it, so it is left as it is.")
         if mean is None or peak is None:

@@ -17,9 +17,12 @@ from models.actions.plans.stages import installation_for
 from models.actions.steps import Subject
 from models.actions.unattended.evictions import Evictions
 from models.actions.view import View
+from models.capacity.cards import cards_of
+from models.capacity.layouts import WHOLE_CARD
 from models.kube.nodes import Node
 from models.kube.waits import Waiting
 from models.plan import DRAIN_HOURS, WHOLE, NodePlan, Plan, devices_of
+from models.planning.fitting import Spare
 from models.planning.planner import make_plan
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
@@ -52,7 +55,28 @@ class Planner:
 
     @cached_property
     def waits_for_cards(self) -> list[Waiting]:
-        return [wait for wait in self.report.waiting if wait.needs_only_a_card and not wait.profile]
+        """The waits that more whole cards could help."""
+        return [
+            wait
+            for wait in self.report.waiting
+            if wait.needs_only_a_card and wait.gpu_models and not wait.profile
+            if wait.reason in ("no-free-device", "fragmented", "no-such-device", "quota")
+        ]
+
+    @cached_property
+    def _wanted_whole(self) -> list[Spare]:
+        """Asks for every card that no slice needs, of the models that are waited for and partly cut."""
+        catalog, waited_for = (
+            self.view.catalog,
+            {name for wait in self.waits_for_cards for name in wait.gpu_models},
+        )
+        cards = [cards_of(node, catalog) for node in self.nodes.values()]
+        cut = {each.model_name for each in cards if each.model and set(each.layouts) - {WHOLE_CARD}}
+        return [
+            Spare(WHOLE, model.installed, model.model)
+            for model in self.report.capacity or ()
+            if model.model in waited_for & cut
+        ]
 
     def plan(self, moving: Collection[WorkloadRef], may_change: Collection[str] = ()) -> Plan:
         entries = tuple(
@@ -64,6 +88,7 @@ class Planner:
             self.report.model_copy(update={"recommendations": entries}),
             self.model,
             self.view.catalog,
+            spares=self._wanted_whole,
             leave=[name for name in self.nodes if name not in may_change] if may_change else ["*"],
             accept=[each for each in self.view.options.policy.accept if each != "scale-to-zero"],
             kinds=self.view.kinds,

@@ -1,5 +1,5 @@
 {{- /* Lets whoever has `view`, `edit` or `admin` in a namespace read its SizeRecommendations. */ -}}
-{{- if and (has "publish" .Values.automation.actions) .Values.rbac.create .Values.rbac.clusterWide }}
+{{- if and (has "publish" (.Values.automation | default dict).actions) .Values.rbac.create .Values.rbac.clusterWide }}
 {{- $metadata := include "rightsizer.metadata" (list . "tenant-view") | fromYaml }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
