@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from collectors.kube.groups import LiveReader
 from models.actions.budget import Budget
@@ -54,6 +55,7 @@ class Actor:
         kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
         self.view = View(LiveReader(client), kinds, catalog, clock.now(), options)
         self.steps: dict[Subject, Step] = {}
+        self.went_on: set[Subject] = set()  # those that are still under way, and took a step in this pass
         self._only_shown: set[Subject] = set()
 
     def acts_on(self, action: Automated) -> bool:
@@ -94,12 +96,17 @@ class Actor:
             self._executors[is_live],
             self.clock,
             budget,
-            lambda step: (self._only_shown.discard if is_live else self._only_shown.add)(step.subject),
+            partial(self._note, is_live=is_live),
             self.steps,
         )
         if tasks := list(tasks):
             engine.advance(tasks)
             self.view = replace(engine.view, options=options)
+
+    def _note(self, step: Step, is_live: bool) -> None:
+        (self._only_shown.discard if is_live else self._only_shown.add)(step.subject)
+        if is_live and step.is_under_way and step.changes_something:
+            self.went_on.add(step.subject)
 
     def decline(self, steps: Iterable[Step]) -> None:
         """Notes why these were not begun, unless the pass has more to say of them."""

@@ -67,7 +67,9 @@ def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: boo
         with _noting(errors), redirect_stdout(sys.stderr):  # what is not sent is printed
             deliver(report, routes, settings, clock.now(), send=yes and "notify" not in policy.dry_run)
 
-    outcomes = _with_since(actor.outcomes, last.outcomes, began)
+    outcomes = _with_since(
+        actor.outcomes, [each for each in last.outcomes if each.key not in actor.went_on], began
+    )
     record = Pass(
         dry_run=not yes,
         outcomes=outcomes,
@@ -143,7 +145,7 @@ def _with_since(
     outcomes: Sequence[Outcome], earlier: Sequence[Outcome], now: datetime
 ) -> tuple[Outcome, ...]:
     def state(each: Outcome) -> object:
-        return each.key, each.phase, each.code, each.waits_for if each.phase.is_under_way else None
+        return each.key, each.phase, each.code
 
     since = {state(each): each.since for each in earlier}
     return tuple(each.model_copy(update={"since": since.get(state(each)) or now}) for each in outcomes)

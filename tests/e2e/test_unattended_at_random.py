@@ -5,6 +5,7 @@ RANDOM_CLUSTERS=20 tries that many seeds.
 
 import os
 import random
+import re
 from collections import defaultdict
 
 import pytest
@@ -42,7 +43,7 @@ MAKERS = {
     "in-git": lambda world, name: world.service(
         name, LIGHT, annotations={ARGO_CD: f"x:apps/Deployment:serving/{name}"}
     ),
-    "outsider": lambda world, name: world.service(name, LIGHT, namespace="jhub"),
+    "outsider": lambda world, name: world.service(name, LIGHT, namespace="default"),
     "idle": lambda world, name: world.notebook(name, IDLE),
     "hung": lambda world, name: world.job(name, IDLE, queued=True),
     "small": lambda world, name: world.service(name, LIGHT),
@@ -115,7 +116,8 @@ class RandomStory:
         if result.code != -9:
             self._require_no_overdue_cordon()
         for name in world.owners.keys() - self.told_at.keys():
-            if any(f"{name}\n  Its GPU has been idle" in post["message"] for _, post in world.chat.posts):
+            warning = re.compile(rf"/{name} \S+\n.*\n  It will be stopped")
+            if any(warning.search(post["message"]) for _, post in world.chat.posts):
                 self.told_at[name] = world.hours
         return result
 
