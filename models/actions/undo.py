@@ -135,8 +135,9 @@ def take_back(
     resizes, succession = [] if rolls else resizes, Succession(workload, edits)
     if resizes or (edits and (workload.kind.live_patch != "new-pods" or workload.spec("upgradeStrategy"))):
         objections = disruption_objections(workload, succession, in_pods if resizes else ())
-        # A notebook that cannot start, since its operator could not pass the change on, loses no kernels.
-        cannot_start = workload.kind.unmet(workload.document, "update") and not workload.pods
+        # A notebook loses no kernels if its pod has no node, or its operator could not pass the change on.
+        has_no_node = workload.pods and not any(map(node_of, workload.pods))
+        cannot_start = has_no_node or (workload.kind.unmet(workload.document, "update") and not workload.pods)
         lifted = (Code.IGNORED, Code.NOTEBOOK) if cannot_start else (Code.IGNORED,)
         view.refuse(*(why for why in objections if why.code not in lifted))
     notes = list(_risks(workload, succession, room_checked))

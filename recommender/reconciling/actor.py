@@ -48,7 +48,7 @@ class Actor:
         self.policy = policy = settings.automation
         self.client = client = Writer(require_kube(settings), dry_run=not yes)
         client.get("/version")  # a wrong address or token is said once, not for each workload
-        self.clock, self.closed, self._yes = clock, closed, yes
+        self.clock, self.closed, self.yes = clock, closed, yes
         self._lease, checker = Lease(client, lease_namespace, clock), Writer(client, dry_run=True)
         self._executors = {False: Executor(checker), True: LiveExecutor(checker, client, self._lease, clock)}
         options = Options(patience=policy.wait_timeout, policy=policy)
@@ -59,7 +59,7 @@ class Actor:
         self._only_shown: set[Subject] = set()
 
     def acts_on(self, action: Automated) -> bool:
-        return self._yes and action in self.policy.actions and action not in self.policy.dry_run
+        return self.yes and action in self.policy.actions and action not in self.policy.dry_run
 
     @contextmanager
     def holding_the_lease(self) -> Iterator[None]:
@@ -77,16 +77,23 @@ class Actor:
         self.view = self.view.at(self.clock.now(), **known)
 
     def advance(
-        self, action: Automated, tasks: Iterable[Task], *, at_once: bool = False, nodes: int = 0
+        self, action: Automated | None, tasks: Iterable[Task], *, at_once: bool = False, nodes: int = 0
     ) -> None:
-        """Takes the tasks as far as they go now. No window or limit of a pass holds those due `at_once`."""
-        policy, is_live, options = self.policy, self.acts_on(action), self.view.options
+        """Takes the tasks as far as they go now. No window or limit of a pass holds those due `at_once`.
+
+        With no action, they only give back what earlier passes took, which needs nothing but --yes.
+        """
+        policy, is_live, options = (
+            self.policy,
+            self.acts_on(action) if action else self.yes,
+            self.view.options,
+        )
         limits: dict[Start, int | None] = {
             "change": policy.max_changes,
             "warning": policy.max_changes,
             "node": nodes,
         }
-        closed = None if at_once or action == "publish" else self.closed.get(action)
+        closed = None if at_once or action is None or action == "publish" else self.closed.get(action)
         budget = Budget(
             policy.max_pods, policy.max_nodes, {} if at_once else limits, closed, is_of_policy=True
         )

@@ -19,6 +19,7 @@ from models.automation import Automated
 from models.errors import RightsizerError
 from models.followup.status import status_of
 from models.outcomes import Outcome, Pass, Phase
+from models.refusals import Code, Refusal
 from models.report import Report
 from models.reporting.merging import failed_namespaces
 from models.usage.buckets import HOUR_SECONDS
@@ -53,13 +54,14 @@ def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: boo
     namespaces, report = named_namespaces(settings, actor.client), None
 
     with _noting(errors), actor.holding_the_lease():
-        _go_on(actor, namespaces)
+        _go_on_with_workloads(actor, namespaces)
+        _go_on_with_nodes(actor, last.last_changed)
     with _noting(errors):
         report = _report(settings, clock.now(), errors)
     with _noting(errors), actor.holding_the_lease():
         if report:
             report = _begin(actor, report, settings, last.last_changed, errors)
-        if "repartition" in policy.actions:  # last of all, so that a wait which has just ended is not lost
+        if "repartition" in policy.actions:  # last, so that a wait which has just ended is not lost
             actor.advance("repartition", tidy_tasks(actor.view))
     if report and routes:
         from recommender.notifying.delivery import deliver
@@ -67,6 +69,7 @@ def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: boo
         with _noting(errors), redirect_stdout(sys.stderr):  # what is not sent is printed
             deliver(report, routes, settings, clock.now(), send=yes and "notify" not in policy.dry_run)
 
+    last = (store and last_pass(store)) or last  # another pass may have ended meanwhile
     outcomes = _with_since(
         actor.outcomes, [each for each in last.outcomes if each.key not in actor.went_on], began
     )
@@ -104,7 +107,7 @@ def _report(settings: Settings, now: datetime, errors: list[str]) -> Report:
     return report
 
 
-def _go_on(actor: Actor, namespaces: Sequence[str]) -> None:
+def _go_on_with_workloads(actor: Actor, namespaces: Sequence[str]) -> None:
     """Takes on what earlier runs began. That comes before the report, which then shows its effect."""
     stops: Automated | None = "stop-idle" if "stop-idle" in actor.policy.actions else None
     if not ((resizes := resizing_action(actor)) or stops):
@@ -115,9 +118,17 @@ def _go_on(actor: Actor, namespaces: Sequence[str]) -> None:
             not namespaces or workload.namespace in namespaces
         ):
             actor.advance(action, [SeeThrough(workload.subject(work.action), workload)], at_once=True)
-    if "repartition" in actor.policy.actions:
+
+
+def _go_on_with_nodes(actor: Actor, last_changed: Mapping[str, datetime]) -> None:
+    """Takes on each node that is past its wait or, if the policy has since changed, gives ours back."""
+    if actor.acts_on("repartition") or ("repartition" in actor.policy.actions and not actor.yes):
         busy = (name for name, work in nodes_under_way(actor.view).items() if work.phase != "waiting")
         actor.advance("repartition", map(FinishNode, busy), at_once=True)
+    elif last_changed:
+        why = Refusal(Code.NOT_OPTED_IN, "The policy no longer repartitions nodes.")
+        tasks = (FinishNode(name, why) for name in nodes_under_way(actor.view))
+        actor.advance(None, (task for task in tasks if task.subject.title in last_changed))
 
 
 def _begin(

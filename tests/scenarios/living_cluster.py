@@ -277,7 +277,8 @@ class LivingCluster:
         for notebook in self.api.list("Notebook"):
             name, spec = notebook["metadata"]["name"], notebook["spec"]["template"]["spec"]
             stopped, pod = STOPPED in notebook["metadata"].get("annotations", {}), pods.get(f"{name}-0")
-            if stopped and pod:
+            is_outdated = pod and devices_of(pod) != devices_of({"spec": spec})
+            if pod and (stopped or is_outdated):
                 self.api.delete(pod, gracePeriodSeconds=0)
             elif not (stopped or pod):
                 labels = {"notebook-name": name}

@@ -9,21 +9,32 @@ from dataclasses import dataclass
 
 from models.actions.admission import why_pod_is_forbidden
 from models.actions.plans.managers import may_reboot
-from models.actions.room import cluster_to_try, room_may_come, volumes_of
+from models.actions.room import Succession, cluster_to_try, room_may_come, volumes_of
+from models.actions.steps import Evict, Patch, Write
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, owners_of
 from models.devices.nvidia import OPERATOR_APP_PREFIX, REBOOT_VARIABLE, VISIBLE_DEVICES_VARIABLE, WHOLE_GPU
 from models.errors import RightsizerError
 from models.kube.disruption import is_notebook, kind_behind
-from models.kube.objects import controller_of, is_alive, is_ready, labels_of, node_of, pod_name, uid_of
+from models.kube.objects import (
+    controller_of,
+    is_alive,
+    is_ready,
+    labels_of,
+    node_of,
+    pod_name,
+    timestamp,
+    uid_of,
+)
 from models.kube.pod_resources import gpus_of, pod_requests
 from models.kube.scheduling import ClusterState
 from models.refusals import Code, Refusal
-from models.resize.edits import find_container
+from models.resize.edits import Edit, find_container
 from models.resize.journal import Eviction, NodeLayout
 from models.values import Json, dig, put
 
 LATER = "Run the command again once that has changed."
+_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 REBOOT = f"The MIG manager may reboot the node ({REBOOT_VARIABLE})."
 
 
@@ -183,6 +194,23 @@ def _lack_of_room(view: View, node: str, pods: Sequence[Json]) -> Refusal | None
             continue
         return Refusal(Code.NO_ROOM, cause, fix, clears_soon=room_may_come(view))
     return None
+
+
+def moving_off(view: View, pod: Json) -> Write:
+    """Makes the write that takes the pod off its cordoned node.
+
+    With nobody watching, a Deployment's only pod is replaced by a rollout if that can start its successor
+    first. The service then stays up, even if the new pod never becomes ready.
+    """
+    owner = _owners(view, pod)[-1]
+    if not (view.options.policy.actions and owner.kind.kind == "Deployment" and len(owner.pods) == 1):
+        return Evict(pod)
+    name, now = owner.containers[0].name, timestamp(view.now)
+    restart = [Edit(container=name, area="annotations", key=_RESTARTED_AT, after=now)]
+    succession = Succession(owner, restart)
+    if not succession.surges or any(succession.shortages()):
+        return Evict(pod)
+    return Patch(owner.path, owner.document, owner.edited(restart), owner.kind)
 
 
 def eviction_of(view: View, pod: Json) -> Eviction:

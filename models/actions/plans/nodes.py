@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from models.actions.new_pods import LINGER
-from models.actions.plans.draining import LATER, REBOOT, Drain, drain_of, eviction_of, is_replaced
+from models.actions.plans.draining import LATER, REBOOT, Drain, drain_of, eviction_of, is_replaced, moving_off
 from models.actions.plans.operator import Installation
 from models.actions.steps import Announce, Evict, Step, Subject, Write, journalled
 from models.actions.view import View, require_names
@@ -247,11 +247,13 @@ class NodeChange:
         # A run that was watching gives up at the deadline. Any later, it was killed before it could evict.
         if evicting and retries and view.now < self.work.deadline + LINGER:
             pod = next(pod for pod in drain.to_evict if uid_of(pod) == evicting.pod)
-            return self._wait_or_give_up(f"a disruption budget to let pod {pod_name(pod)} go", Evict(pod))
+            return self._wait_or_give_up(
+                f"a disruption budget to let pod {pod_name(pod)} go", moving_off(view, pod)
+            )
         if drain.to_evict:
             pod = drain.to_evict[0]
             step = self._next("draining", f"pod {pod_name(pod)} to move", {}, evicting=eviction_of(view, pod))
-            return step.updated(writes=[*step.writes, Evict(pod)])
+            return step.updated(writes=[*step.writes, moving_off(view, pod)])
         if drain.leaving:
             return self._wait_or_give_up(f"pod {pod_name(drain.leaving[0])} to stop")
         goal = self.change.goal

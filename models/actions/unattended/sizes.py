@@ -42,7 +42,7 @@ class Choices:
     running: dict[WorkloadRef, WorkloadResize] = field(default_factory=dict)
     """The services whose new GPU would free a card."""
     stopped: dict[WorkloadRef, WorkloadResize] = field(default_factory=dict)
-    """The workbenches and CronJobs whose next pod would take fewer cards."""
+    """The workbenches whose next pod would take fewer cards."""
     in_any_case: dict[WorkloadRef, WorkloadResize] = field(default_factory=dict)
     """The changes that need no plan."""
     left: dict[WorkloadRef, Step] = field(default_factory=dict)
@@ -95,7 +95,7 @@ class _Advice:
 
     def _sort_by_gain(self, choices: Choices) -> None:
         request, ref, lead = self.request, self.request.workload, self.entries[0]
-        runs = lead.kind != "CronJob" and any(entry.placement.replicas != 0 for entry in self.entries)
+        runs = any(entry.placement.replicas != 0 for entry in self.entries)
         if any(entry.has(FindingCode.REGRESSED) for entry in self.entries):
             raise Refusal(
                 Code.UNDER_WAY, "Its last change regressed, and nothing else changes before that is mended."
@@ -105,7 +105,7 @@ class _Advice:
             raise Refusal(Code.CANNOT_RESIZE, cause)
         if runs and lead.lifecycle == "interactive":
             raise Refusal(Code.NOTEBOOK, "It is a running notebook, which gets its size while it is stopped.")
-        if lead.lifecycle == "batch" and lead.kind != "CronJob":
+        if lead.lifecycle == "batch":
             raise Refusal(
                 Code.BATCH_WORK, "It is a job, so only its next run can have another size.", USE_PATCH
             )
@@ -138,7 +138,13 @@ class _Advice:
         return bool(workload and is_opted_in(workload.document))
 
     def _with_its_gpu(self) -> WorkloadResize | None:
-        """Returns the advice for CPU and memory alone, if there is any."""
+        """Returns the advice for CPU and memory alone, unless it has not run since the last change.
+
+        While it is stopped, its peaks leave the window one by one, and the advice would follow them down.
+        """
+        ends = (run.end for entry in self.entries for run in entry.runs)
+        if self.last_changed and not any(end > self.last_changed for end in ends):
+            return None
         return self._if_any(
             replace(each, wanted=each.wanted.with_part("gpu", each.current), flag=None, obstacles=())
             for each in self.request.containers

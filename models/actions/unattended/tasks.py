@@ -12,7 +12,6 @@ from models.actions.workloads import WorkloadObject
 from models.kube.objects import node_of
 from models.refusals import Refusal
 from models.resize.journal import Work, journal_if_sound
-from models.values import dig
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class FinishNode:
     def decide(self, view: View) -> Step:
         if (change := NodeChange.of(LiveNode.find(view, self.name))) is None:
             return Step.unchanged(self.subject, "Nothing is under way.")
-        if self.give_back and change.work.phase == "waiting":
+        if self.give_back and change.work.phase in ("waiting", "draining"):
             return change.uncordon(self.give_back)
         if (change.work.action, change.work.phase) != ("repartition", "draining"):
             return change.leave_or_finish()
@@ -45,14 +44,12 @@ def nodes_under_way(view: View) -> dict[str, Work]:
 
 
 def moved_and_not_running(view: View) -> Iterator[WorkloadObject]:
-    """Yields the workloads to which a plan gave another GPU, and which hold none now."""
+    """Yields the workbenches and services to which a plan gave another GPU, and which hold none now."""
     for workload in moved_by_plans(view, Stages()):
         kind, document = workload.kind, workload.document
-        if kind.runs_as:
-            holds_none = not dig(document, "status", "active")
-        elif kind.lifecycle == "interactive":  # its owner may have started it, and be waiting for a slice
+        if kind.lifecycle == "interactive":  # its owner may have started it, and be waiting for a slice
             holds_none = not any(map(node_of, workload.pods))
         else:
-            holds_none = not kind.is_running(document)
+            holds_none = kind.lifecycle == "service" and not kind.is_running(document)
         if holds_none and workload.containers and not workload.journal.work:
             yield workload

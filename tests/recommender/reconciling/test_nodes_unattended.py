@@ -4,6 +4,7 @@ import pytest
 
 from tests.scenarios.living_cluster import BUSY, LIGHT, NIGHTLY, WHOLE, outcomes_of
 from tests.servers import mig_manager
+from tests.servers.kubelet import READY, UNREADY
 
 POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
 
@@ -139,3 +140,30 @@ def test_a_node_whose_new_layout_fails_is_restored_and_backs_off(world):
     assert outcomes_of(last, "reverted") == {"gpu-1": "mig-manager-failed"}
     world.skip(hours=4)
     assert outcomes_of(world.reconcile(POLICY))["gpu-1"] == "backing-off" and world.cards_in_use() == 4
+
+
+def test_a_drain_keeps_an_only_pod_up_until_its_successor_is_ready_and_gives_up_if_that_never_is(world):
+    world.node("gpu-0")
+    world.notebook("bench", BUSY)
+    world.service("a", LIGHT, replicas=2)
+    world.node("gpu-1")
+    world.service("only", LIGHT)
+    world.open()
+    (old,) = (pod["metadata"]["uid"] for pod in world.pods_of("only"))
+    world.fates["only"] = lambda pod: READY if pod["metadata"]["uid"] == old else UNREADY
+    run_until(world, world.cordoned, minutes=10)
+    assert len(world.pods_of("only")) == 2
+    last = run_until(world, lambda: not world.cordoned())
+    assert outcomes_of(last, "reverted") == {"gpu-1": "timed-out"} and not world.manager.made
+    assert old in (pod["metadata"]["uid"] for pod in world.pods_of("only"))
+
+
+def test_a_cordon_ends_when_the_policy_no_longer_repartitions(world):
+    with_notebook_and_three_services(world)
+    world.node("gpu-1")
+    world.job("short", BUSY, hours=6)
+    world.open()
+    run_until(world, world.cordoned, minutes=10)
+    world.skip(minutes=10)
+    assert world.reconcile("", yes=False).code == 0 and world.cordoned()
+    assert outcomes_of(world.reconcile("")) == {"gpu-1": "not-opted-in"} and not world.cordoned()

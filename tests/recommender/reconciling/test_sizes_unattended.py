@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from tests.scenarios.living_cluster import BUSY, HOUR, LIGHT, STOPPED, WHOLE, outcomes_of
 from tests.servers.kubelet import CRASH_LOOPING, READY
 
@@ -18,6 +20,11 @@ def limits_of(world, name):
     return world.api.get(world.owners[name])["spec"]["template"]["spec"]["containers"][0]["resources"][
         "limits"
     ]
+
+
+def set_stopped(world, value):
+    world.api.patch(world.owners["bench"], {"metadata": {"annotations": {STOPPED: value}}})
+    world.skip(hours=2)
 
 
 def test_nothing_is_on_by_default_and_only_what_is_opted_in_and_frees_a_card_is_restarted(world):
@@ -99,28 +106,28 @@ def test_a_change_that_fails_is_rolled_back_even_with_prometheus_down_and_one_th
     assert world.held() == {"crashes": {WHOLE: 1}, "grows": {WHOLE: 1}}
 
 
-def test_a_workbench_gets_its_size_while_it_is_stopped_and_keeps_it_only_while_a_slice_is_free(world):
+@pytest.mark.parametrize("is_started_first", [False, True])
+def test_a_stopped_workbench_gets_a_slice_and_keeps_it_only_while_one_is_free(world, is_started_first):
     world.node("gpu-0", mig=[{"1g.5gb": 1}, {}, {}, {}])
     world.notebook("bench", LIGHT)
     world.open()
     rules = 'max_slowdown = "60%"\n' + policy()
 
-    def set_stopped(value):
-        world.api.patch(world.owners["bench"], {"metadata": {"annotations": {STOPPED: value}}})
-        world.skip(hours=2)
-
     assert outcomes_of(world.reconcile(rules)) == {"bench": "notebook"}
-    set_stopped("2026-01-01T00:00:00Z")
+    set_stopped(world, "2026-01-01T00:00:00Z")
     assert outcomes_of(world.reconcile(rules)) == {"bench": "done"}
-    set_stopped(None)
+    set_stopped(world, None)
     world.reconcile(rules)
     assert world.held() == {"bench": {SLICE: 1}}
 
-    set_stopped("2026-01-01T00:00:00Z")
+    set_stopped(world, "2026-01-01T00:00:00Z")
     world.service("squatter", LIGHT, limits={SLICE: 1})
     world.skip(minutes=10)
-    assert outcomes_of(world.reconcile(rules), action="undo") == {"bench": "done"}
-    set_stopped(None)
+    if is_started_first:
+        set_stopped(world, None)
+        assert "bench" not in world.held()
+    assert outcomes_of(world.reconcile(rules), action="undo").keys() == {"bench"}
+    set_stopped(world, None)
     assert world.held()["bench"] == {WHOLE: 1}
 
 
