@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 
 from models.actions.plans.draining import require_cluster
 from models.actions.plans.quotas import PlanQuotas, RestoreQuota, has_our_layouts, quota_objects
@@ -53,7 +52,7 @@ class SizesAndNodes:
         can_move_back = {WorkloadRef(each.namespace, each.kind.kind, each.name) for each in self._resting}
         self._planner = Planner(view, report, model, can_move_back)
         self._can_plan = report.cards_in_use is not None
-        self._repartitions = "repartition" in actor.policy.actions
+        self._repartitions = "repartition" in actor.policy.actions and view.cluster is not None
 
     def run(self) -> None:
         actor, choices = self._actor, self._choices
@@ -63,7 +62,8 @@ class SizesAndNodes:
         actor.advance(self._action, homeless, at_once=True)
         with solver_silenced():
             new_layouts = self._change_nodes() if self._repartitions else None
-            plan = new_layouts or self._moves_to_spare_slices()
+            is_only_shown = actor.acts_on(self._action) and not actor.acts_on("repartition")
+            plan = new_layouts if new_layouts and not is_only_shown else self._moves_to_spare_slices()
         if self._repartitions and not new_layouts:
             self._keep_quotas(plan)
         moves = self._moves(plan)
@@ -71,6 +71,8 @@ class SizesAndNodes:
         rest = [Resize(each) for ref, each in choices.in_any_case.items() if ref not in moving]
         self._resize(moves, rest if "resize" in actor.policy.actions else ())
         actor.decline([*choices.left.values(), *self._not_moved(plan)])
+        if "repartition" in actor.policy.actions:
+            require_cluster(actor.view)  # only now, so that the sizes change all the same
 
     def _moves(self, plan: Plan) -> list[Resize]:
         """Picks the moves to slices that exist. With no nodes to plan on, the engine alone decides."""
@@ -91,29 +93,25 @@ class SizesAndNodes:
             self._actor.advance("repartition", tasks(moves))
             self._actor.advance("resize", tasks(rest))
 
-    @cached_property
-    def _with_todays_layouts(self) -> Plan:
-        return self._planner.plan(self._choices.running)
-
     def _moves_to_spare_slices(self) -> Plan:
         """Plans for today's layouts. What is stopped gets only the slices that nothing running is to take."""
-        running, stopped = self._choices.running, self._choices.stopped
-        if self._can_plan and running and self._with_todays_layouts.moves:
-            return self._with_todays_layouts
-        return self._planner.plan(stopped) if self._can_plan and stopped else _NO_PLAN
+        for moving in (self._choices.running, self._choices.stopped) if self._can_plan else ():
+            wanted = (advice.wanted.gpu for request in moving.values() for advice in request.containers)
+            has_a_chance = any(gpu and (self._planner.has_slices or not gpu.profile) for gpu in wanted)
+            if has_a_chance and (plan := self._planner.with_todays_layouts(moving)).moves:
+                return plan
+        return _NO_PLAN
 
     def _change_nodes(self) -> Plan | None:
         """Begins the nodes of a plan with a lasting gain, or goes on with those that wait."""
         actor, under_way = self._actor, nodes_under_way(self._actor.view)
-        require_cluster(actor.view)
         if any(
             work.phase != "waiting" or _title(name) not in self._last_changed
             for name, work in under_way.items()
         ):
             return None
-        choice, plan = NodeChoice(self._planner, self._choices.running, self._last_changed), None
-        if self._can_plan and choice.is_worth_a_look:
-            plan = choice.better_than(self._with_todays_layouts, under_way or self._planner.nodes)
+        choice = NodeChoice(self._planner, self._choices.running, self._last_changed)
+        plan = choice.best_among(under_way or self._planner.nodes) if self._can_plan else None
         goals = {node.name: goal_of(node) for node in plan.nodes if node.changed} if plan else {}
         if unwanted := [
             name for name, work in under_way.items() if not work.node or work.node.goal != goals.get(name)

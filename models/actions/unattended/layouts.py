@@ -19,6 +19,7 @@ from models.actions.unattended.evictions import Evictions
 from models.actions.view import View
 from models.capacity.cards import cards_of
 from models.capacity.layouts import WHOLE_CARD
+from models.errors import RightsizerError
 from models.kube.nodes import Node
 from models.kube.waits import Waiting
 from models.plan import DRAIN_HOURS, WHOLE, NodePlan, Plan, devices_of
@@ -48,6 +49,7 @@ class Planner:
     model: ModelName
     can_move_back: Collection[WorkloadRef]
     """Those with no pod that we gave a slice. They get their old GPU again rather than keep a card cut."""
+    _unchanged: dict[frozenset[WorkloadRef], Plan] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
@@ -77,6 +79,15 @@ class Planner:
             for model in self.report.capacity or ()
             if model.model in waited_for & cut
         ]
+
+    @cached_property
+    def has_slices(self) -> bool:
+        return any(NodeLayout.of(node).offers.keys() - {WHOLE} for node in self.nodes.values())
+
+    def with_todays_layouts(self, moving: Collection[WorkloadRef]) -> Plan:
+        if (key := frozenset(moving)) not in self._unchanged:
+            self._unchanged[key] = self.plan(moving)
+        return self._unchanged[key]
 
     def plan(self, moving: Collection[WorkloadRef], may_change: Collection[str] = ()) -> Plan:
         entries = tuple(
@@ -114,17 +125,10 @@ class NodeChoice:
     evicting: dict[str, bool] = field(default_factory=dict)
     """By node of the plan, whether it has pods to evict."""
 
-    @property
-    def is_worth_a_look(self) -> bool:
-        """Tells whether any layout could gain anything, which spares most passes the solver."""
-        nodes = self.planner.nodes.values()
-        return bool(self.moving) or (
-            bool(self.planner.report.waiting)
-            and any(NodeLayout.of(node).offers.keys() - {WHOLE} for node in nodes)
-        )
-
-    def better_than(self, unchanged: Plan, among: Collection[str]) -> Plan | None:
+    def best_among(self, among: Collection[str]) -> Plan | None:
         """Returns a plan with a lasting gain, each of whose nodes could begin, if there is one."""
+        if not (self.moving or (self.planner.has_slices and self.planner.report.waiting)):
+            return None  # which spares most passes the solver
         evictions = Evictions(self.planner.view, self.planner.report)
         for name in among:
             if why := self._reason_to_leave(name) or evictions.objection_on(name):
@@ -134,7 +138,7 @@ class NodeChoice:
                 return None
             plan = self.planner.plan(self.moving, free)
             changed = [node for node in plan.nodes if node.changed]
-            if not (changed and self._gains(plan, unchanged)):
+            if not (changed and self._gains(plan)):
                 return None
             refused = {node.name: why for node in changed if (why := self._objection(node, plan, evictions))}
             if not refused:
@@ -149,13 +153,14 @@ class NodeChoice:
             return Refusal(Code.IGNORED, "The policy names it in leave_nodes.")
         return None
 
-    def _gains(self, plan: Plan, unchanged: Plan) -> bool:
+    def _gains(self, plan: Plan) -> bool:
         """Tells whether it frees a card now without costing one at the peak, or ends a wait."""
         if plan.stranded_queues:
             cause = "Another layout would strand the jobs of a queue."
             why = Refusal(Code.OPEN_QUOTAS, cause, "See the findings of `recommend plan`.")
             self.left |= dict.fromkeys(plan.order, why)
             return False
+        unchanged = self.planner.with_todays_layouts(self.moving)
         if not (plan.gain and unchanged.gain):
             return False
         taken, taken_now = plan.gain.for_waiting, unchanged.gain.for_waiting
@@ -180,12 +185,14 @@ class NodeChoice:
         view = self.planner.view
         if node.wait_hours > DRAIN_HOURS:
             return Refusal(Code.BATCH_WORK, f"Its batch work is unlikely to end within {DRAIN_HOURS} hours.")
-        installation = installation_for(view, plan, view.options.policy.operator_namespace)
         try:
+            installation = installation_for(view, plan, view.options.policy.operator_namespace)
             RepartitionNode(node, installation, lambda _: None, DRAIN_DEADLINE).first_step(view)
             drain = drain_of(view, node.name, goal_of(node))
         except Refusal as refusal:
             return refusal
+        except RightsizerError as error:  # as where there is no GPU operator
+            return Refusal(Code.CANNOT_REPARTITION, error.cause, error.fix)
         self.evicting[node.name] = bool(drain.to_evict)
         lasting = drain.held_by if drain.held_by and not drain.held_by.clears_soon else None
         has_begun = LiveNode.find(view, node.name).journal.work is not None

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from itertools import takewhile
 
 from models.actions.changes import Change
 from models.actions.resize import Resize, read_workload, template_change
@@ -32,7 +33,6 @@ UNDONE_FOR = timedelta(days=30)
 """How long a change is not made again after it was taken back."""
 
 _AS_IF_OFFERED = ResizeOptions(allow_unavailable=True)
-_A_PLAN_CAN_LIFT = (Code.NOT_OFFERED, Code.NO_ROOM)
 
 
 @dataclass
@@ -181,12 +181,11 @@ class _Advice:
         """Raises what would refuse the move even with a slice for it, so that no card is cut in vain."""
         view, workload = self.view, self._live
         change = Change(workload, self.request, template_change(workload, self.request, _AS_IF_OFFERED)[0])
-        shortages = list(change.shortages())
-        offered = all(why.code != Code.NOT_OFFERED for why in shortages)
+        shortages = takewhile(lambda why: why.code != Code.NOT_OFFERED, change.shortages())
         quotas = view.core("resourcequotas", workload.namespace) or ()
         ours = any(journal_if_sound(quota).quota for quota in quotas)  # a plan raises the limits that it set
-        lifted = (*_A_PLAN_CAN_LIFT, *([Code.NOT_ADMITTED] if ours else []))
-        found = (*change.objections(), *change.doubts(), *(shortages if offered else ()))
+        lifted = (Code.NO_ROOM, *([Code.NOT_ADMITTED] if ours else []))
+        found = (*change.objections(), *change.doubts(), *shortages)
         view.refuse(*(why for why in found if why.code not in lifted and not why.clears_soon))
 
     def _for_git(self) -> Step:

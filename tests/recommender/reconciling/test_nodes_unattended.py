@@ -167,3 +167,19 @@ def test_a_cordon_ends_when_the_policy_no_longer_repartitions(world):
     world.skip(minutes=10)
     assert world.reconcile("", yes=False).code == 0 and world.cordoned()
     assert outcomes_of(world.reconcile("")) == {"gpu-1": "not-opted-in"} and not world.cordoned()
+
+
+def test_without_the_gpu_operator_the_node_says_so_and_services_still_take_the_slices_that_exist(world):
+    world.node("gpu-0", mig=[{"1g.5gb": 1}, {}, {}, {}])
+    world.notebook("bench", BUSY)
+    world.service("a", LIGHT)
+    world.node("gpu-1")
+    world.notebook("other-bench", BUSY)
+    world.service("b", LIGHT, replicas=3)
+    world.node("gpu-2")
+    world.open()
+    world.manager.poll = lambda: None
+    world.api.delete(mig_manager.POLICY)
+    result = world.reconcile(POLICY)
+    assert result.code == 0
+    assert [outcomes_of(result)[name] for name in ("gpu-2", "a")] == ["cannot-repartition", "verifying"]
