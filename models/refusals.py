@@ -23,6 +23,7 @@ class Code(StrEnum):
     NOTEBOOK = "notebook"
     BATCH_WORK = "batch-work"
     DISTRIBUTED = "distributed"
+    OUTAGE = "outage"
     LOSES_WORK = "loses-work"
     QUEUED = "queued"
     NO_CONTROLLER = "no-controller"

@@ -15,6 +15,7 @@ from models.kube.nodes import Node
 from models.kube.pod_resources import read_amount
 from models.kube.quotas import HardLimit, hard_limits
 from models.plan import Move, Plan, QuotaChange
+from models.planning.inventory import MAX_PODS
 from models.planning.offers import Offers, offered, offers_of_plan
 from models.planning.queue_changes import QueueFit, fit_queues
 from models.values import Json, dig, put
@@ -26,18 +27,22 @@ def quota_changes(
     nodes: Sequence[Node],
     workloads: Iterable[Json] = (),
     made_earlier: Collection[str] = (),
+    room_to_grow: bool = False,
 ) -> QueueFit:
     """Lists the changes that the plan still needs, in what could be read. The `workloads` are Kueue's.
 
     `made_earlier` are the slices of earlier plans, which a quota that is newer than they are does not limit.
+    With `room_to_grow`, a tenant whose workloads move may have as many of the slice as of whole cards.
     """
     offers = offers_of_plan(plan, nodes)
     held: Counter[tuple[str | None, str]] = Counter()
     for pod in (pod for node in nodes for pod in node.occupants or ()):
         held.update({(pod.namespace, resource): count for resource, count in pod.gpus.items()})
     unlimited = offers._replace(new_resources=sorted({*offers.new_resources, *made_earlier}))
-    holes = _close_holes(quotas.resource_quotas or (), unlimited, plan, held)
-    raised = _raise_limits(quotas.resource_quotas or (), plan)
+    moves = (move.model_copy(update={"pods": MAX_PODS}) for move in plan.moves)
+    grown = plan.model_copy(update={"moves": tuple(moves)}) if room_to_grow else plan
+    holes = _close_holes(quotas.resource_quotas or (), unlimited, grown, held)
+    raised = _raise_limits(quotas.resource_quotas or (), grown)
     limits = sorted((*holes, *raised), key=lambda change: (change.namespace, change.name))
     queues = fit_queues(quotas, plan, offers, workloads)
     return queues._replace(changes=[*limits, *queues.changes])

@@ -153,6 +153,7 @@ class Repartition(Value):
     was_cordoned: bool = False
     old_state: str | None = None
     evicting: Eviction | None = None
+    evicting_too: tuple[Eviction, ...] = ()
     seen_state: str | None = None
     """The MIG manager's state for which the deadline was last put off."""
 

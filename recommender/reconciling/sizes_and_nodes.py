@@ -1,31 +1,39 @@
 """The changes of size and of layout in one pass: mend first, then move, and then take a node."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from models.actions.plans.draining import require_cluster
 from models.actions.plans.quotas import PlanQuotas, RestoreQuota, has_our_layouts, quota_objects
 from models.actions.plans.repartition import goal_of
 from models.actions.plans.stages import applying_plan
 from models.actions.regressions import restore_tasks
-from models.actions.resize import Resize, may_be_resized
+from models.actions.resize import Resize
 from models.actions.room import has_room_to_start
 from models.actions.scale_to_zero import with_scalers
 from models.actions.steps import Step, Subject, Task
-from models.actions.unattended.layouts import DRAIN_DEADLINE, NodeChoice, Planner
+from models.actions.unattended.layouts import NodeChoice, Planner
 from models.actions.unattended.sizes import choose_sizes
-from models.actions.unattended.tasks import FinishNode, moved_and_not_running, nodes_under_way
+from models.actions.unattended.tasks import (
+    DRAIN_DEADLINE,
+    FinishNode,
+    holds_no_gpu,
+    nodes_under_way,
+    our_moves,
+)
 from models.actions.undo import Undo
+from models.actions.workloads import WorkloadObject
 from models.automation import Disruptive
 from models.plan import Plan
 from models.refusals import Code, Refusal
 from models.report import Report
-from models.resize.advice import WorkloadRef, from_plan
+from models.resize.advice import from_plan
 from models.resize.journal import journal_if_sound
 from models.sizes import ModelName
 from recommender.formats.render import solver_silenced
 from recommender.reconciling.actor import Actor
 
+_LONGER_THAN_A_ROLLOUT = timedelta(minutes=5)  # a pod that waits less may only be waiting for its predecessor
 _NO_PLAN = Plan(gpus_before=0, gpus_after=0, nodes=(), mig_parted_config="")
 
 
@@ -48,9 +56,9 @@ class SizesAndNodes:
         self._actor, self._action, self._report, self._last_changed = actor, action, report, last_changed
         view = actor.view
         self._choices = choose_sizes(view, report, model, last_changed)
-        self._resting = [each for each in moved_and_not_running(view) if may_be_resized(each)]
-        can_move_back = {WorkloadRef(each.namespace, each.kind.kind, each.name) for each in self._resting}
-        self._planner = Planner(view, report, model, can_move_back)
+        self._moved = our_moves(view)
+        self._resting = {ref for ref, workload in self._moved.items() if holds_no_gpu(workload)}
+        self._planner = Planner(view, report, model, self._resting)
         self._can_plan = report.cards_in_use is not None
         self._repartitions = "repartition" in actor.policy.actions and view.cluster is not None
 
@@ -58,7 +66,7 @@ class SizesAndNodes:
         actor, choices = self._actor, self._choices
         if actor.policy.undo_regressed:
             actor.advance(self._action, restore_tasks(self._report, ()), at_once=True)
-        homeless = [Undo(each, "keep", by_plan=True) for each in self._resting if not has_room_to_start(each)]
+        homeless = [Undo(each, "keep", by_plan=True) for each in self._without_a_slice()]
         actor.advance(self._action, homeless, at_once=True)
         with solver_silenced():
             new_layouts = self._change_nodes() if self._repartitions else None
@@ -73,6 +81,14 @@ class SizesAndNodes:
         actor.decline([*choices.left.values(), *self._not_moved(plan)])
         if "repartition" in actor.policy.actions:
             require_cluster(actor.view)  # only now, so that the sizes change all the same
+
+    def _without_a_slice(self) -> Iterator[WorkloadObject]:
+        """Yields what we moved and now lacks a slice: for its next start, or for a replica that waits."""
+        now = self._actor.view.now
+        waiting = {wait.owner for wait in self._report.waiting if now - wait.since >= _LONGER_THAN_A_ROLLOUT}
+        for ref, workload in self._moved.items():
+            if not has_room_to_start(workload) if ref in self._resting else ref in waiting:
+                yield workload
 
     def _moves(self, plan: Plan) -> list[Resize]:
         """Picks the moves to slices that exist. With no nodes to plan on, the engine alone decides."""
@@ -136,6 +152,9 @@ class SizesAndNodes:
                 actor.advance("repartition", tasks, nodes=nodes)
         else:
             actor.decline(Step.refusing(_subject(name), why) for name, why in choice.left.items())
+        if self._can_plan and not (goals or under_way):
+            going = (Undo(each, "keep", by_plan=True) for each in choice.in_the_way(self._moved))
+            actor.advance("repartition", going)
         return plan
 
     def _keep_quotas(self, plan: Plan) -> None:
@@ -158,11 +177,12 @@ class SizesAndNodes:
                 why = Refusal(Code.UNDER_WAY, "It has no slice yet, and a node is getting a new layout.")
             elif self._repartitions:
                 why = Refusal(
-                    Code.NOT_OFFERED, "No free slice fits it, and no node can get one for a lasting gain."
+                    Code.NOT_OFFERED,
+                    "No slice of its size is free, and no node can get one for a lasting gain.",
                 )
             else:
                 fix = "An admin can add repartition to the policy's actions."
-                why = Refusal(Code.NOT_OFFERED, "No free slice fits it.", fix)
+                why = Refusal(Code.NOT_OFFERED, "No slice of its size is free.", fix)
             yield Step.refusing(Subject("resize", *ref), why)
 
 

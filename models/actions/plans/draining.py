@@ -8,12 +8,20 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from models.actions.admission import why_pod_is_forbidden
+from models.actions.effects import under_way
 from models.actions.plans.managers import may_reboot
 from models.actions.room import Succession, cluster_to_try, room_may_come, volumes_of
 from models.actions.steps import Evict, Patch, Write
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, owners_of
-from models.devices.nvidia import OPERATOR_APP_PREFIX, REBOOT_VARIABLE, VISIBLE_DEVICES_VARIABLE, WHOLE_GPU
+from models.capacity.cards import cards_of
+from models.devices.nvidia import (
+    OPERATOR_APP_PREFIX,
+    PRODUCT_LABEL,
+    REBOOT_VARIABLE,
+    VISIBLE_DEVICES_VARIABLE,
+    WHOLE_GPU,
+)
 from models.errors import RightsizerError
 from models.kube.disruption import is_notebook, kind_behind
 from models.kube.objects import (
@@ -138,10 +146,13 @@ def _obstacles(view: View, pod: Json) -> list[Refusal]:
     for owner in owners:
         if owner.is_rolling:  # that may be taking this very pod off the node
             cause = f"The rollout of {owner.kind.kind} {owner.name} has not finished."
-            found.append(Refusal(Code.UNDER_WAY, cause, clears_soon=True))
+            found.append(Refusal(Code.UNDER_WAY, cause, LATER, clears_soon=True))
     cause = f"Pod {pod_name(pod)} holds a GPU and" if holds_gpu else f"{REBOOT} Pod {pod_name(pod)}"
     return [
-        Refusal(why.code, f"{cause} cannot be evicted. {why.cause}", LATER, why.clears_soon) for why in found
+        why
+        if why.code == Code.UNDER_WAY
+        else Refusal(why.code, f"{cause} cannot be evicted. {why.cause}", LATER, why.clears_soon)
+        for why in found
     ]
 
 
@@ -187,6 +198,9 @@ def _lack_of_room(view: View, node: str, pods: Sequence[Json]) -> Refusal | None
         ):
             cause = f"Pod {pod_name(pod)} could land on a MIG slice of {wrong}, which is not what it has."
             fix = "Give its workload a node selector for the GPU that it needs, or opt it in."
+        elif other := _other_model(view, trial, node, successor):
+            cause = f"Pod {pod_name(pod)} could land on {other}, a card for which it was not sized."
+            fix = f"Give its workload a node selector on {PRODUCT_LABEL}."
         elif not trial.place(successor, profile, volumes_of(view, pod).nodes):
             cause = f"Pod {pod_name(pod)} would have nowhere to run."
             fix = "Make room on another node, or have its workload moved first."
@@ -194,6 +208,27 @@ def _lack_of_room(view: View, node: str, pods: Sequence[Json]) -> Refusal | None
             continue
         return Refusal(Code.NO_ROOM, cause, fix, clears_soon=room_may_come(view))
     return None
+
+
+def _other_model(view: View, trial: ClusterState, node: str, pod: Json) -> str | None:
+    """Names another model of card that has room for the pod, where nobody is there to weigh that."""
+    if not (view.options.policy.actions and gpus_of(pod)):
+        return None
+    own = cards_of(trial.nodes[node], view.catalog).model_name
+    models = (cards_of(trial.nodes[name], view.catalog).model_name for name in trial.candidates(pod))
+    return next((model for model in models if model != own), None)
+
+
+def next_to_go(view: View, pods: Sequence[Json]) -> list[Json]:
+    """Picks one pod or, where the next step may be hours away, one of each workload up to the budget.
+
+    Pods of one device each fit in any order, and larger ones may not.
+    """
+    policy = view.options.policy
+    if not policy.actions or any(sum(gpus_of(pod).values()) > 1 for pod in pods):
+        return list(pods[:1])
+    of_each = {_owners(view, pod)[-1].path: pod for pod in pods}
+    return list(of_each.values())[: max(policy.max_pods - sum(work.pods for _, work in under_way(view)), 1)]
 
 
 def moving_off(view: View, pod: Json) -> Write:

@@ -12,7 +12,16 @@ from functools import cached_property
 from typing import Any
 
 from models.actions.new_pods import LINGER
-from models.actions.plans.draining import LATER, REBOOT, Drain, drain_of, eviction_of, is_replaced, moving_off
+from models.actions.plans.draining import (
+    LATER,
+    REBOOT,
+    Drain,
+    drain_of,
+    eviction_of,
+    is_replaced,
+    moving_off,
+    next_to_go,
+)
 from models.actions.plans.operator import Installation
 from models.actions.steps import Announce, Evict, Step, Subject, Write, journalled
 from models.actions.view import View, require_names
@@ -218,7 +227,7 @@ class NodeChange:
         )
 
     def _drain(self, installation: Installation | None, held_by: Refusal | None) -> Step:
-        """Evicts one pod at a time, and checks room for each: the scheduler may not choose as we did."""
+        """Evicts the next pods, and checks room each time: the scheduler may not choose as we did."""
         view, node, evicting = self.live.view, self.live.node, self.change.evicting
         if not node.unschedulable:
             return self.uncordon(
@@ -236,7 +245,9 @@ class NodeChange:
             if self.is_overdue and (last := installation.last_restart(view)) and last > self.work.since:
                 return self._next("draining", waits_for, {})  # the managers of other nodes are restarting
             return self._wait_or_give_up(waits_for)
-        if evicting and not retries and not is_replaced(view, evicting):
+        staying = set(map(uid_of, drain.to_evict))
+        gone = (each for each in (evicting, *self.change.evicting_too) if each and each.pod not in staying)
+        if not all(is_replaced(view, each) for each in gone):
             return self._wait_or_give_up("the successor of the pod that was evicted to be ready")
         if why := held_by or drain.held_by:
             return (
@@ -251,14 +262,21 @@ class NodeChange:
                 f"a disruption budget to let pod {pod_name(pod)} go", moving_off(view, pod)
             )
         if drain.to_evict:
-            pod = drain.to_evict[0]
-            step = self._next("draining", f"pod {pod_name(pod)} to move", {}, evicting=eviction_of(view, pod))
-            return step.updated(writes=[*step.writes, moving_off(view, pod)])
+            pods = next_to_go(view, drain.to_evict)
+            first, *others = (eviction_of(view, pod) for pod in pods)
+            step = replace(self, work=self.work.model_copy(update={"pods": len(pods)}))._next(
+                "draining", f"pod {pod_name(pods[0])} to move", {}, evicting=first, evicting_too=tuple(others)
+            )
+            return step.updated(writes=[*step.writes, *(moving_off(view, pod) for pod in pods)])
         if drain.leaving:
             return self._wait_or_give_up(f"pod {pod_name(drain.leaving[0])} to stop")
         goal = self.change.goal
         return self._next(
-            "verifying", f"the MIG manager to make {goal.name}", _labels_for(goal, None), evicting=None
+            "verifying",
+            f"the MIG manager to make {goal.name}",
+            _labels_for(goal, None),
+            evicting=None,
+            evicting_too=(),
         )
 
     def _step(self, waits_for: str, *writes: Write) -> Step:

@@ -109,7 +109,12 @@ class PlanQuotas:
             )
             workloads = _workloads(view) if quotas.cluster_queues else None
             changes, stranded = quota_changes(
-                quotas, self.plan, nodes, workloads or (), self._made_earlier(view)
+                quotas,
+                self.plan,
+                nodes,
+                workloads or (),
+                self._made_earlier(view),
+                bool(view.options.policy.actions),
             )
             wanted = (each for each in changes if self.patch or not is_raise(each))
             pairs = changes_by_object(documents, wanted)

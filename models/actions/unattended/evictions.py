@@ -1,17 +1,17 @@
 """Which pods `reconcile` may evict. It is stricter than `apply --plan`, which a person reviews."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 
 from models.actions.plans.draining import require_cluster
 from models.actions.resize import may_be_resized
-from models.actions.unattended.sizes import entries_by_workload
+from models.actions.unattended.sizes import entries_by_workload, outage_of, stops_all_at_once
 from models.actions.view import View
 from models.actions.workloads import owners_of
 from models.capacity.cards import whole_cards
 from models.findings import FindingCode
 from models.kube.disruption import kind_behind
-from models.kube.objects import is_alive, pod_name
+from models.kube.objects import is_alive, pod_name, uid_of
 from models.kube.pod_resources import gpus_of
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
@@ -26,9 +26,13 @@ class Evictions:
     def __init__(self, view: View, report: Report) -> None:
         self._view, self._entries = view, entries_by_workload(report)
 
-    def objection_on(self, node: str) -> Refusal | None:
-        """Judges a node's GPU pods, mostly by the report. Batch work is waited for, and never evicted."""
-        pods = (pod for pod in require_cluster(self._view).pods_on(node) if gpus_of(pod) and is_alive(pod))
+    def objection_on(self, node: str, but: Container[str] = ()) -> Refusal | None:
+        """Judges a node's GPU pods `but` these uids, mostly by the report. Batch work is waited for."""
+        pods = (
+            pod
+            for pod in require_cluster(self._view).pods_on(node)
+            if gpus_of(pod) and is_alive(pod) and uid_of(pod) not in but
+        )
         kinds = ((pod, kind_behind(self._view.kinds, pod, holds_gpu=True)) for pod in pods)
         return self.objection_to(pod for pod, kind in kinds if not (kind and kind.lifecycle == "batch"))
 
@@ -40,6 +44,15 @@ class Evictions:
                 why = unread
             if why:
                 return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}")
+        return None
+
+    def outage_among(self, pods: Iterable[Json]) -> Refusal | None:
+        """Finds a workload's only pod that cannot be replaced before it goes."""
+        for pod in pods:
+            for owner in list(owners_of(self._view, pod))[-1:]:
+                surges = owner.kind.kind == "Deployment" and owner.rolls and not stops_all_at_once(owner)
+                if len(owner.pods) == 1 and not surges and (why := outage_of(owner)):
+                    return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}", why.fix)
         return None
 
     @cached_property

@@ -4,8 +4,9 @@ The plan counts only on what the engine will do by itself, and is made anew in e
 begun to change goes on by its own journal, and no other is chosen until it has finished.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -16,11 +17,15 @@ from models.actions.plans.repartition import RepartitionNode, goal_of
 from models.actions.plans.stages import installation_for
 from models.actions.steps import Subject
 from models.actions.unattended.evictions import Evictions
+from models.actions.unattended.tasks import DRAIN_DEADLINE
 from models.actions.view import View
+from models.actions.workloads import WorkloadObject
 from models.capacity.cards import cards_of
 from models.capacity.layouts import WHOLE_CARD
+from models.devices.nvidia import WHOLE_GPU
 from models.errors import RightsizerError
 from models.kube.nodes import Node
+from models.kube.objects import node_of, uid_of
 from models.kube.waits import Waiting
 from models.plan import DRAIN_HOURS, WHOLE, NodePlan, Plan, devices_of
 from models.planning.fitting import Spare
@@ -29,10 +34,9 @@ from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import WorkloadRef
 from models.resize.journal import NodeLayout
-from models.sizes import ModelName
+from models.sizes import Gpu, ModelName
 from models.wording import moment
 
-DRAIN_DEADLINE = timedelta(hours=DRAIN_HOURS)
 REST = timedelta(days=1)
 """From one change of a node to the next, so that the rhythm of day and night cannot make it flap."""
 LASTING_WAIT = timedelta(hours=1)
@@ -105,9 +109,30 @@ class Planner:
             kinds=self.view.kinds,
         )
 
+    def to_make_way(self, node: str, moved: Collection[WorkloadRef]) -> bool:
+        """Tells whether a waiting job would get its cards if these workloads left the node for whole ones."""
+        entries = tuple(
+            _on_whole_cards(entry) if WorkloadRef(*entry.key[:3]) in moved else entry
+            for entry in self.report.recommendations
+        )
+        back = replace(
+            self, report=self.report.model_copy(update={"recommendations": entries}), _unchanged={}
+        )
+        plan, unchanged = back.plan(moved, [node]), self.with_todays_layouts(())
+        all_fit = {move.key[:3] for move in plan.moves} >= set(moved)
+        return bool(
+            all_fit and plan.gain and unchanged.gain and plan.gain.for_waiting > unchanged.gain.for_waiting
+        )
+
     def _gives_way(self, entry: Recommendation) -> bool:
         deleted = entry.target is None and entry.placement.replicas == 0 and entry.lifecycle != "batch"
         return bool(self.waits_for_cards) and (deleted or WorkloadRef(*entry.key[:3]) in self.can_move_back)
+
+
+def _on_whole_cards(entry: Recommendation) -> Recommendation:
+    gpu = entry.current.gpu
+    size = entry.current.model_copy(update={"gpu": gpu and Gpu(resource=WHOLE_GPU, count=gpu.count)})
+    return entry.model_copy(update={"cost": size, "performance": size, "alternatives": ()})
 
 
 def _as_it_is(entry: Recommendation) -> Recommendation:
@@ -127,7 +152,7 @@ class NodeChoice:
 
     def best_among(self, among: Collection[str]) -> Plan | None:
         """Returns a plan with a lasting gain, each of whose nodes could begin, if there is one."""
-        if not (self.moving or (self.planner.has_slices and self.planner.report.waiting)):
+        if not (self.moving or (self.planner.has_slices and self.planner.waits_for_cards)):
             return None  # which spares most passes the solver
         evictions = Evictions(self.planner.view, self.planner.report)
         for name in among:
@@ -148,6 +173,26 @@ class NodeChoice:
             self.left |= refused
         return None
 
+    def in_the_way(self, moves: Mapping[WorkloadRef, WorkloadObject]) -> list[WorkloadObject]:
+        """Finds the services of ours that keep one node cut, while a job has long waited for that node."""
+        planner, view = self.planner, self.planner.view
+        if not any(view.now - wait.since >= LASTING_WAIT for wait in planner.waits_for_cards):
+            return []
+        evictions, by_node = Evictions(view, planner.report), defaultdict(set)
+        for ref, workload in moves.items():
+            for pod in workload.pods:
+                by_node[node_of(pod)].add(ref)
+        for name in sorted(
+            by_node.keys() & planner.nodes.keys(), key=lambda name: (len(by_node[name]), name)
+        ):
+            refs = by_node[name]
+            ours = {uid_of(pod) for ref in refs for pod in moves[ref].pods}
+            can_leave = all(moves[ref].kind.lifecycle == "service" for ref in refs)
+            stays = self._reason_to_leave(name) or evictions.objection_on(name, but=ours)
+            if can_leave and not stays and planner.to_make_way(name, refs):
+                return [moves[ref] for ref in sorted(refs)]
+        return []
+
     def _reason_to_leave(self, name: str) -> Refusal | None:
         if any(fnmatchcase(name, pattern) for pattern in self.planner.view.options.policy.leave_nodes):
             return Refusal(Code.IGNORED, "The policy names it in leave_nodes.")
@@ -166,20 +211,7 @@ class NodeChoice:
         taken, taken_now = plan.gain.for_waiting, unchanged.gain.for_waiting
         frees = plan.gpus_after - taken < unchanged.gpus_after - taken_now
         peak_holds = (plan.gpus_at_peak or 0) <= (unchanged.gpus_at_peak or 0) or self.planner.waits_for_cards
-        return bool(frees and peak_holds) or taken > taken_now or self._ends_a_wait_for_slices(plan)
-
-    def _ends_a_wait_for_slices(self, plan: Plan) -> bool:
-        """Tells whether it adds slices that a workload has long waited for, as when a service has grown."""
-        view = self.planner.view
-        before = devices_of(card for node in plan.nodes for card in node.gpus_before)
-        added = devices_of(card for node in plan.nodes for card in node.gpus) - before
-        return any(
-            wait.profile in added
-            and wait.reason == "no-free-device"
-            and view.now - wait.since >= LASTING_WAIT
-            for wait in self.planner.report.waiting
-            if view.options.policy.covers(wait.namespace)
-        )
+        return bool(frees and peak_holds) or taken > taken_now
 
     def _objection(self, node: NodePlan, plan: Plan, evictions: Evictions) -> Refusal | None:
         view = self.planner.view
@@ -200,6 +232,7 @@ class NodeChoice:
         return (
             lasting
             or evictions.objection_to(drain.to_evict)
+            or evictions.outage_among(drain.to_evict)
             or (None if has_begun else self._rest(node, disturbs))
         )
 

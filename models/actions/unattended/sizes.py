@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from itertools import takewhile
 
 from models.actions.changes import Change
+from models.actions.pace import paces
 from models.actions.resize import Resize, read_workload, template_change
 from models.actions.steps import Step, Subject
 from models.actions.view import View
@@ -53,6 +54,18 @@ def entries_by_workload(report: Report) -> dict[WorkloadRef, list[Recommendation
     for entry in report.recommendations:
         entries[WorkloadRef(*entry.key[:3])].append(entry)
     return dict(entries)
+
+
+def stops_all_at_once(workload: WorkloadObject) -> bool:
+    """Tells whether a rollout would stop its last pod before a new one is ready."""
+    return any(pace.down_at_once >= len(pace.pods) for pace in paces(workload, workload.pods))
+
+
+def outage_of(workload: WorkloadObject) -> Refusal | None:
+    """Refuses to leave it with no pod, unless its owner has asked for changes to this very workload."""
+    fix = f'Let it start a new pod first or, to accept that, annotate it {APPLY_ANNOTATION}: "true".'
+    why = Refusal(Code.OUTAGE, "It would be down until its next pod is ready.", fix)
+    return None if is_opted_in(workload.document) else why
 
 
 def choose_sizes(
@@ -110,7 +123,9 @@ class _Advice:
                 Code.BATCH_WORK, "It is a job, so only its next run can have another size.", USE_PATCH
             )
         if any(entry.was_given_up for entry in self.entries) or not (runs or lead.lifecycle != "service"):
-            raise Refusal(Code.NOT_RUNNING, "It is stopped, and holds nothing that a new size would free.")
+            raise Refusal(
+                Code.NOT_RUNNING, "It is not running, and holds nothing that a new size would free."
+            )
         needed = self._worth_a_restart() if runs else self._with_its_gpu()
         asleep = needed and any(entry.has(FindingCode.GPU_IDLE) for entry in self.entries)
         moves = not asleep and any(
@@ -180,6 +195,8 @@ class _Advice:
     def _require_movable(self) -> None:
         """Raises what would refuse the move even with a slice for it, so that no card is cut in vain."""
         view, workload = self.view, self._live
+        if workload.rolls and stops_all_at_once(workload):
+            view.refuse(outage_of(workload))
         change = Change(workload, self.request, template_change(workload, self.request, _AS_IF_OFFERED)[0])
         shortages = takewhile(lambda why: why.code != Code.NOT_OFFERED, change.shortages())
         quotas = view.core("resourcequotas", workload.namespace) or ()

@@ -6,6 +6,7 @@ from tests.scenarios.living_cluster import BUSY, LIGHT, NIGHTLY, WHOLE, outcomes
 from tests.servers import mig_manager
 from tests.servers.kubelet import READY, UNREADY
 
+SLICE = "nvidia.com/mig-1g.5gb"
 POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
 
 
@@ -183,3 +184,63 @@ def test_without_the_gpu_operator_the_node_says_so_and_services_still_take_the_s
     result = world.reconcile(POLICY)
     assert result.code == 0
     assert [outcomes_of(result)[name] for name in ("gpu-2", "a")] == ["cannot-repartition", "verifying"]
+
+
+def with_two_services_moved(world):
+    world.quota("serving", 10)
+    for node, name in (("gpu-0", "a"), ("gpu-1", "b")):
+        world.node(node)
+        world.notebook(f"bench-{name}", BUSY)
+        world.service(name, LIGHT)
+    world.node("gpu-2")
+    world.open()
+
+    run_until(world, lambda: world.cards_in_use() == 3 and not world.writes)
+
+
+def test_a_service_grows_on_slices_and_gets_whole_cards_back_when_a_replica_finds_none(world):
+    def scale(name, replicas):
+        world.api.patch(world.owners[name], {"spec": {"replicas": replicas}})
+        world.settle()
+
+    with_two_services_moved(world)
+    scale("a", 6)
+    assert world.held()["a"] == {SLICE: 6}  # at once, with no pass to raise its quota
+    scale("b", 2)
+    world.skip(minutes=10)
+    run_until(world, lambda: world.held()["b"] == {WHOLE: 2}, most=2, minutes=10)
+
+
+def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node(world):
+    with_two_services_moved(world)
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=2)
+    run_until(world, lambda: world.pods_of("large"), most=6)
+    assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
+
+
+def test_a_pass_moves_a_pod_of_each_workload_off_the_node_within_the_budget(world):
+    world.node("gpu-0")
+    for name in "abc":
+        world.service(name, LIGHT)
+    world.node("gpu-1")
+    world.notebook("bench", BUSY)
+    world.open()
+    run_until(world, world.cordoned, POLICY + "max_pods = 2\n")
+    assert sorted(pod["spec"]["nodeName"] for pod in world.pods_of(*"abc")) == ["gpu-0", "gpu-1", "gpu-1"]
+    world.skip(hours=13)
+    late = world.reconcile(POLICY)
+    assert outcomes_of(late, "cancelled") == {"gpu-0": "timed-out"} and not world.cordoned()
+
+
+def test_nothing_is_left_without_a_pod_or_sent_to_another_model_of_card(world):
+    with_notebook_and_three_services(world)
+    world.node("gpu-1")
+    world.service("recreated", LIGHT, spec={"strategy": {"type": "Recreate"}})
+    world.node("gpu-2")
+    world.service("anywhere", LIGHT)
+    world.node("h100", model="H100-80GB")
+    world.open()
+    result = world.reconcile(POLICY)
+    assert outcomes_of(result)["recreated"] == "outage" and outcomes_of(result)["gpu-2"] == "no-room"
+    assert not world.writes
