@@ -115,6 +115,8 @@ class IdleObject(Value):
     """For how long nothing has shown use; zero unless its GPU is idle."""
     sign_of_use: SignOfUse | None = None
     stop_at: AwareDatetime | None = None
+    gpu_model: str | None = Field(default=None, exclude_if=lambda model: model is None)
+    """Of a pool's run: its own card, which need not be the entry's."""
 
 
 class StoppedObject(Value):
@@ -248,6 +250,8 @@ class Recommendation(OfContainer):
     """When `reclaim` has warned that it will stop the workload."""
     idle_runs: tuple[IdleObject, ...] = Field(default=(), exclude_if=lambda runs: not runs)
     """Of a pool: those of its runs that are idle or warned, each judged by itself."""
+    run_gpus: dict[str, Gpu | None] = Field(default_factory=dict, exclude_if=lambda gpus: not gpus)
+    """Of a pool: the GPUs of each unfinished run that differs from `current` in them. Null is none."""
     stopped_runs: tuple[StoppedObject, ...] = Field(default=(), exclude_if=lambda runs: not runs)
     """Of a pool: those of its runs that we stopped."""
     protected_from: dict[str, str] = Field(default_factory=dict, exclude_if=lambda codes: not codes)

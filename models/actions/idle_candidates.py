@@ -31,7 +31,11 @@ class Candidate:
     @cached_property
     def _seen(self) -> list[IdleObject]:
         """What each of its containers with a GPU showed."""
-        holders = (entry for entry in self.entries if entry.current.gpu and not entry.init)
+        holders = (
+            entry
+            for entry in self.entries
+            if entry.run_gpus.get(self.name, entry.current.gpu) and not entry.init
+        )
         busy = IdleObject(name=self.name)
         return [
             next((each for each in entry.idle_objects if each.name == self.name), busy) for entry in holders
@@ -44,7 +48,9 @@ class Candidate:
 
     @property
     def gpu_model(self) -> str | None:
-        return next(filter(None, (entry.gpu_model for entry in self.entries)), None)
+        """Its own card, or else that of its entries."""
+        models = [each.gpu_model for each in self._seen] + [entry.gpu_model for entry in self.entries]
+        return next(filter(None, models), None)
 
     @property
     def in_use(self) -> Refusal | None:

@@ -12,6 +12,7 @@ from models.ledger import LedgerEntry
 from models.report import Recommendation
 from models.size_changes import Baseline
 from models.sizes import Gpu, Size
+from models.sizing.job_runs import gpu_of_run
 from models.usage.buckets import Window
 from models.usage.workloads import Workload
 
@@ -55,7 +56,10 @@ def open_resize(
 def new_stops(
     entries: Sequence[LedgerEntry], workload: Workload, advice: Recommendation
 ) -> list[LedgerEntry]:
-    """Opens an entry for each new stop. What we had resized before would still hold its first size."""
+    """Opens an entry for each new stop. What we had resized before would still hold its first size.
+
+    A run of a pool counts by its own GPUs, and by the card that its stop recorded.
+    """
     resizes = (entry for entry in entries if entry.in_force and entry.key == ("resize", *workload.key[1:]))
     size = next((entry.baseline.size for entry in resizes if entry.baseline), workload.current)
     known = {(entry.key, entry.at) for entry in entries if entry.in_force}
@@ -65,11 +69,14 @@ def new_stops(
             action="stop",
             **_names(workload) | {"name": name},
             at=stop.at,
-            gpu_model=advice.gpu_model or stop.gpu_model,
-            baseline=Baseline(size=size, pods=stop.pods),
+            gpu_model=(stop.gpu_model if workload.pool else None) or advice.gpu_model or stop.gpu_model,
+            baseline=Baseline(
+                size=size if same_gpu(gpu, workload.current.gpu) else size.model_copy(update={"gpu": gpu}),
+                pods=stop.pods,
+            ),
         )
         for name, stop in workload.stops.items()
-        if stop.pods
+        if stop.pods and (gpu := gpu_of_run(workload, name))
     )
     return [entry for entry in found if (entry.key, entry.at) not in known]
 

@@ -1,4 +1,4 @@
-"""A batch workload's runs: which have finished, and which of their arguments moved their use."""
+"""A batch workload's runs: their GPUs, which have finished, and which of their arguments moved their use."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,10 +7,11 @@ from typing import NamedTuple
 from models.kube.fingerprints import HARMLESS, Fingerprint
 from models.kube.job_identity import JobIdentity
 from models.quantities import MIB
+from models.sizes import Gpu
 from models.sizing.statistics import highest
 from models.sizing.timeline import Timeline
 from models.usage.buckets import Metric
-from models.usage.workloads import PodUsage
+from models.usage.workloads import PodUsage, Workload, gpu_then
 
 # What the next run may add to the highest peak so far. Runs that differ by no more have the same use.
 NEXT_RUN_HEADROOM, NEXT_RUN_CUSHION_MIB = 0.25, 256
@@ -32,6 +33,26 @@ def pods_by_run(pods: Iterable[PodUsage]) -> dict[str, list[PodUsage]]:
     for pod in pods:
         runs[pod.run or pod.pod].append(pod)
     return runs
+
+
+def gpu_of_pod(workload: Workload, pod: PodUsage) -> Gpu | None:
+    """Returns the GPUs that a pod holds. A pool's current size is only that of its newest run."""
+    if not (workload.pool and pod.size):
+        return workload.current.gpu
+    return pod.size.gpu or gpu_then(pod, None, workload.current.gpu)
+
+
+def gpu_of_run(workload: Workload, name: str) -> Gpu | None:
+    """Returns the GPUs of each pod of one run, or of its last pod once they have gone.
+
+    It is None where the run has no such container, or has it without a GPU.
+    """
+    if not workload.pool:
+        return workload.current.gpu
+    if not (pods := [pod for pod in workload.pods if (pod.run or pod.pod) == name]):
+        return workload.current.gpu if name in workload.members else None
+    held = (gpu_of_pod(workload, pod) for pod in [pod for pod in pods if pod.bound] or pods[-1:])
+    return max(filter(None, held), key=lambda gpu: gpu.count, default=None)
 
 
 def finished_runs(timeline: Timeline) -> list[list[PodUsage]]:

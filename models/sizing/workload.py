@@ -6,7 +6,7 @@ from dataclasses import replace
 from models.findings import FindingCode
 from models.report import TERM_DAYS, IdleObject, Recommendation, Term, TermSizes
 from models.runtimes.parsing import detect_runtimes
-from models.sizes import MODEL_NAMES, RESOURCES, Size
+from models.sizes import MODEL_NAMES, RESOURCES, Gpu, Size
 from models.sizing import changes, evidence, failures, runtime_settings
 from models.sizing.context import SizingContext
 from models.sizing.cpu import find_throttling, size_cpu
@@ -14,10 +14,10 @@ from models.sizing.entries import describe
 from models.sizing.gpu.advice import size_gpu
 from models.sizing.gpu.idleness import idle_seconds, is_gpu_silent, stop_command
 from models.sizing.gpu.sleeping import is_model_server, offer_scale_to_zero
-from models.sizing.job_runs import pods_by_run
+from models.sizing.job_runs import gpu_of_run, pods_by_run
 from models.sizing.memory import size_memory
 from models.sizing.policy import Options, policies_of
-from models.sizing.timeline import timeline_of
+from models.sizing.timeline import card_of, timeline_of
 from models.usage.buckets import DAY_SECONDS
 from models.usage.workloads import Snapshot, Workload
 from models.wording import resource_name
@@ -70,6 +70,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
                 }
             ),
             "idle_runs": idle_runs,
+            "run_gpus": _run_gpus(workload, snapshot),
             "findings": tuple(context.findings),
             "outcomes": context.outcomes,
             "alternatives": tuple(context.alternatives),
@@ -81,8 +82,21 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
     return entry
 
 
+def _run_gpus(workload: Workload, snapshot: Snapshot) -> dict[str, Gpu | None]:
+    """Finds the runs of a pool that hold other GPUs than its newest, among them any without this role."""
+    if not workload.pool:
+        return {}
+    parts = (other for other in snapshot.workloads if other.pool == workload.pool)
+    names = {name for other in parts if other.key.kind == workload.key.kind for name in other.members}
+    pods = pods_by_run(workload.pods)  # once, as a pool may have thousands
+    held = {
+        name: gpu_of_run(replace(workload, pods=tuple(pods.get(name, ()))), name) for name in sorted(names)
+    }
+    return {name: gpu for name, gpu in held.items() if gpu != workload.current.gpu}
+
+
 def _idle_runs(context: SizingContext) -> Iterator[IdleObject]:
-    """Judges each run of a pool on its own pods, and yields those that are idle or have been warned."""
+    """Judges each run of a pool on its own pods and GPUs, and yields those that are idle or warned."""
     workload = context.workload
     if not (workload.pool and workload.current.gpu):
         return
@@ -91,6 +105,8 @@ def _idle_runs(context: SizingContext) -> Iterator[IdleObject]:
         timeline = timeline_of(replace(workload, pods=tuple(running.get(name, ()))), context.timeline.window)
         run = context.for_sizes_in(timeline)
         if timeline.pods and idle_seconds(timeline):
+            own = workload.current.model_copy(update={"gpu": gpu_of_run(workload, name)})
+            run.workload = replace(workload, current=own)
             _decide(run)
         if run.idle_hours:
             context.add_step(
@@ -103,6 +119,7 @@ def _idle_runs(context: SizingContext) -> Iterator[IdleObject]:
                 unused_hours=run.unused_hours or 0,
                 sign_of_use=run.sign_of_use,
                 stop_at=member.stop_at,
+                gpu_model=card_of(timeline, context.options.catalog)[0],
             )
 
 

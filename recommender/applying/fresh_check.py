@@ -23,6 +23,7 @@ from models.kube.admission import Constraints
 from models.kube.opt_outs import max_snooze_in
 from models.refusals import Code, Refusal
 from models.sizing.gpu.signs_of_use import IDLE_SECONDS
+from models.sizing.job_runs import gpu_of_run
 from models.sizing.timeline import activity, timeline_of
 from models.sizing.workload import size_workload
 from models.usage.buckets import HOUR_SECONDS, Window, bucket_of
@@ -63,7 +64,8 @@ class FreshCheck:
         reading = self._read(candidate.namespace, start)
         if reading.doubts:
             return Refusal(Code.TELEMETRY_GAP, f"There may be a gap in its telemetry. {reading.doubts[0]}")
-        holders = [each for each in _workloads_of(candidate, reading.snapshot) if each.current.gpu]
+        parts = _workloads_of(candidate, reading.snapshot)
+        holders = [each for each in parts if gpu_of_run(each, candidate.name)]
         if not holders:
             return Refusal(Code.CHANGED_SINCE_REPORT, "It no longer holds a GPU.")
         for workload in holders:
@@ -123,9 +125,10 @@ def _workloads_of(candidate: Candidate, snapshot: Snapshot) -> Iterator[Workload
 
 def _gap(workload: Workload, name: str, reading: _Reading, since: float) -> Refusal | None:
     """Every pod must have reported each of its GPUs in each 15 minutes since the warning, and just now."""
+    held = gpu_of_run(workload, name)
     if workload.pool:
         workload = replace(workload, pods=tuple(pod for pod in workload.pods if pod.run == name))
-    window, count = reading.snapshot.window, workload.current.gpu.count if workload.current.gpu else 0
+    window, count = reading.snapshot.window, held.count if held else 0
     timeline = timeline_of(workload, window)
     pods = {pod.pod: pod for pod in (*timeline.since(since).pods, *timeline.running_pods)}
     objects = reading.view.inventory.objects

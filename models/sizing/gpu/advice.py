@@ -52,7 +52,7 @@ def _advise(context: SizingContext, held: Gpu, enough: bool) -> dict[ModelName, 
         ranks.find_ranks(context, held, measured=False)
         return None
     telemetry.find_engines(context, held)
-    idleness.find_idleness(context, held)
+    idleness.find_idleness(context)
     telemetry.find_hang(context, card)
     ranks.find_ranks(context, held, measured=True)
     if held.profile and card and not card.profile(held.profile):

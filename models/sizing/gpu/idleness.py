@@ -10,7 +10,6 @@ import numpy as np
 from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
 from models.kube.opt_outs import snooze_words
-from models.sizes import Gpu
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import ACTIVE, LOW_BURST
 from models.sizing.gpu.signs_of_use import (
@@ -22,6 +21,7 @@ from models.sizing.gpu.signs_of_use import (
     use_beside_idle_gpu,
 )
 from models.sizing.gpu.sleeping import is_model_server, sleep_or_share
+from models.sizing.job_runs import gpu_of_pod
 from models.sizing.statistics import highest
 from models.sizing.timeline import Timeline
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Metric
@@ -34,10 +34,10 @@ _OFTEN = 0.25  # of those buckets
 _LEAST_COVERAGE = 0.75
 
 
-def find_idleness(context: SizingContext, held: Gpu) -> None:
+def find_idleness(context: SizingContext) -> None:
     timeline = context.timeline
     seconds = idle_seconds(timeline)
-    if not seconds or context.has(FindingCode.GPU_METRICS_MISSING) or not _is_held_and_watched(context, held):
+    if not seconds or context.has(FindingCode.GPU_METRICS_MISSING) or not _is_held_and_watched(context):
         return
     context.idle_hours = round(max(seconds, IDLE_SECONDS) / HOUR_SECONDS, 2)
     hours = f"{'about ' if seconds < IDLE_SECONDS else ''}{round(context.idle_hours, 1):g} hours"
@@ -118,29 +118,29 @@ def idle_seconds(timeline: Timeline) -> float:
 
 def is_gpu_silent(workload: Workload, timeline: Timeline) -> bool:
     """Tells whether its GPU's metrics stopped though it should run. Batch work may be between runs."""
-    held = workload.current.gpu
-    if held is None or workload.init or not timeline.devices:
+    if workload.current.gpu is None or workload.init or not timeline.devices:
         return False
     if timeline.running_pods:
-        return not _is_reporting(timeline, held)
+        return not _is_reporting(workload, timeline)
     return bool(workload.placement.replicas) and workload.lifecycle != "batch"
 
 
-def _is_reporting(timeline: Timeline, held: Gpu) -> bool:
+def _is_reporting(workload: Workload, timeline: Timeline) -> bool:
     last = timeline.window.last_bucket
     return all(
         sum(bool(gpu.usage.between(last - 2, last).trimmed().series) for gpu in pod.devices) >= held.count
         for pod in timeline.running_pods
+        if (held := gpu_of_pod(workload, pod))
     )
 
 
-def _is_held_and_watched(context: SizingContext, held: Gpu) -> bool:
+def _is_held_and_watched(context: SizingContext) -> bool:
     """Tells whether every GPU that it holds is reporting, and no other role of the job is at work."""
     timeline, workload = context.timeline, context.workload
     recent = timeline.since(timeline.window.end - IDLE_SECONDS)
     if not timeline.running_pods or workload.init or (recent.gpu_coverage or 0) < _LEAST_COVERAGE:
         return False
-    if not _is_reporting(timeline, held):
+    if not _is_reporting(workload, timeline):
         return False
     # Not the first bucket, which may hold the whole job's last work.
     first, last = recent.window.first_bucket + 1, timeline.window.last_bucket

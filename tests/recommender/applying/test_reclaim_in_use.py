@@ -84,3 +84,15 @@ def test_the_command_to_stop_a_pool_names_only_the_ray_jobs_that_kuberay_would_s
         )
     assert " rayjob infer-b7k2p infer-x2c4d --type" in team.make_report()["infer"]["stop_command"]
     assert team.reclaim("--yes").states["infer-m4q9z"] == "cannot-stop"
+
+
+def test_the_runs_of_a_pool_are_stopped_by_their_own_gpus(prometheus, control_plane, tmp_path):
+    team = Team(prometheus, control_plane, tmp_path)
+    for name, asked, reporting in (("hung-0", 1, 1), ("hung-1", 3, 2), ("hung-2", 2, 2)):
+        limits, gpus = {"nvidia.com/gpu": asked}, [Gpu(util=0) for _ in range(reporting)]
+        team.objects[name] = team.api.create(manifests.job(team.namespace, name, limits=limits))
+        team.scene.pod(f"{name}-bcdfg", owners=[("Job", name)], cpu=0.01, gpus=gpus, limits=limits)
+    assert team.make_report()["hung"]["current"]["gpu"]["count"] == 2
+    assert team.reclaim("--yes").states == {"hung-0": "announced", "hung-2": "announced"}
+    team.make_due()
+    assert team.reclaim("--yes").states == {"hung-0": "done", "hung-2": "done"}
