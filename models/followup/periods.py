@@ -7,15 +7,18 @@ from itertools import groupby, pairwise
 
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.followup.amounts import differing, identity
+from models.followup.remade import Holding, arrivals, holdings_of, profile_ends
 from models.sizes import FIELDS, RESOURCES, Resource, Size
 from models.sizing.job_runs import pods_by_run
 from models.sizing.timeline import bucket_end, pod_within
-from models.usage.buckets import Window, bucket_of
+from models.usage.buckets import Usage, Window
 from models.usage.workloads import PodUsage, RecordedChange, Workload, gpu_then
 
 _MOST_PERIODS = 20  # the newest; it bounds an entry's size
 _MOST_RETURNS = 2  # a size that comes back more often runs beside the others
 _NO_SIZE = Size()
+
+_Arrivals = Sequence[tuple[RecordedChange, int]]
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,8 @@ def periods_of(workload: Workload, window: Window) -> list[SizePeriod]:
         record = record_of(workload.recorded_changes, periods[-1].size, workload.current)
         periods.append(SizePeriod(workload.current, record.at.timestamp() if record else window.end, ()))
     # A pod that dies at once has no sample, and is the plainest sign of all.
-    unsampled = (pod for pod in workload.pods if pod.size and not pod.usage.length)
     last = periods[-1]
-    alike = (pod for pod in unsampled if not differing(_held(pod, workload), last.size))
+    alike = (pod for pod in _unsampled(workload, parts) if not differing(_held(pod, workload), last.size))
     periods[-1] = replace(last, pods=(*last.pods, *alike))
     return periods[-_MOST_PERIODS:]
 
@@ -113,14 +115,24 @@ def sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
     for whole in workload.pods:
         if not (pod := pod_within(whole, window)).usage.length:
             continue
-        for start, end in pairwise(_edges(pod, workload.recorded_changes)):
-            part = pod_within(pod, Window(bucket_end(start), bucket_end(end)))
-            part = replace(part, usage=part.usage.trimmed())
-            if end < pod.usage.last_bucket:  # how it ended is of its last part
+        several = len({held.device.profile for held in pod.devices}) > 1
+        holdings = holdings_of(pod) if several or workload.recorded_changes else []
+        changes = arrivals(pod, holdings, workload.recorded_changes)
+        for start, end in pairwise(_edges(pod, holdings, changes)):
+            part = _part_of(pod, start, end, holdings)
+            size = _size_of_part(part, pod, workload, changes)
+            replaced = pod.size and changes and differing(size, _size_of_part(part, pod, workload, ()))
+            if end < pod.usage.last_bucket or replaced:  # its state now is of the pod that has the name now
                 part = replace(
-                    part, restarts=0, waiting_reason=None, exit_code=None, failed=False, ended=True
+                    part,
+                    restarts=0,
+                    waiting_reason=None,
+                    waiting_since=None,
+                    exit_code=None,
+                    failed=False,
+                    ended=True,
+                    bound=False,
                 )
-            size = _size_of_part(part, pod, workload)
             guessed = pod.size is None and any_known and not differing(size, workload.current)
             # No size at all may only mean that the metrics of requests were missing.
             unset = size == _NO_SIZE and not any(
@@ -130,28 +142,43 @@ def sized_parts(workload: Workload, window: Window) -> Iterator[PodUsage]:
                 yield replace(part, size=size)
 
 
-def _edges(pod: PodUsage, records: Sequence[RecordedChange]) -> list[int]:
+def _unsampled(workload: Workload, parts: Sequence[PodUsage]) -> Iterator[PodUsage]:
+    """Yields the pods without a sample, with those whose samples are all of an earlier pod of their name."""
+    newest = {part.pod: part.size for part in parts}
+    for pod in workload.pods:
+        last = newest.get(pod.pod)
+        if pod.size and not pod.usage.length:
+            yield pod
+        elif pod.size and last and record_of(workload.recorded_changes, last, pod.size):
+            yield replace(pod, usage=Usage(), devices=())
+
+
+def _edges(pod: PodUsage, holdings: Sequence[Holding], changes: _Arrivals) -> list[int]:
     """Lists where to cut a pod: before its first bucket, before each change in its life, and at its end."""
     first, last = pod.usage.first_bucket, pod.usage.last_bucket
-    had = (record for record in records if pod.size is None or differing(pod.size, record.before))
-    inside = {bucket_of(record.at.timestamp()) - 1 for record in had}
-    devices = sorted(pod.devices, key=lambda held: held.usage.first_bucket)
-    inside.update(
-        old.usage.last_bucket
-        for old, new in pairwise(devices)
-        if old.device.profile != new.device.profile and old.usage.last_bucket <= new.usage.first_bucket + 1
-    )
+    inside = {at - 1 for record, at in changes if pod.size is None or differing(pod.size, record.before)}
+    inside.update(profile_ends(holdings))
     return [first - 1, *sorted(edge for edge in inside if first <= edge < last), last]
 
 
-def _size_of_part(part: PodUsage, pod: PodUsage, workload: Workload) -> Size:
+def _part_of(pod: PodUsage, start: int, end: int, holdings: Sequence[Holding]) -> PodUsage:
+    """Cuts out the buckets after `start` and up to `end`, without the devices of the parts around them."""
+    part = pod_within(pod, Window(bucket_end(start), bucket_end(end)))
+    if profile_ends(holdings):
+        profiles = {held.profile for held in holdings if held.first <= end and start < held.last}
+        own = (
+            replace(gpu, usage=gpu.usage.trimmed()) for gpu in part.devices if gpu.device.profile in profiles
+        )
+        part = replace(part, devices=tuple(gpu for gpu in own if gpu.usage.length))
+    return replace(part, usage=part.usage.trimmed())
+
+
+def _size_of_part(part: PodUsage, pod: PodUsage, workload: Workload, changes: _Arrivals) -> Size:
     """Works out a part's size: its pod's last size, less the recorded changes that came after the part."""
     size = _held(pod, workload)
-    for record in reversed(workload.recorded_changes):
-        changed = bucket_of(record.at.timestamp())
+    for record, arrived in reversed(changes):
         edited = differing(record.before, record.after)
-        later = part.usage.last_bucket < changed and (changed <= pod.usage.last_bucket or pod.size is None)
-        if later and all(_as_asked(record.after, size, name) for name in edited):
+        if part.usage.last_bucket < arrived and all(_as_asked(record.after, size, name) for name in edited):
             for resource in edited:
                 size = size.with_part(resource, record.before)
     if size.gpu and part.devices and not size.gpu.is_claim and (part.size is None or len(pod.devices) > 1):

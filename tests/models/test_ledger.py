@@ -16,7 +16,7 @@ from models.kube.kinds import load_kinds
 from models.kube.nodes import BoundPod, Repartitioned
 from models.kube.waits import Waiting
 from models.resize.journal import Journal, StopRecord, write_journal
-from models.usage.buckets import BUCKET_SECONDS, Window
+from models.usage.buckets import BUCKET_SECONDS, Window, merge
 from models.usage.workloads import Member, RecordedChange, RecordedStop, Snapshot
 from recommender.formats.status import render_status
 from recommender.pipeline import build_report
@@ -24,7 +24,7 @@ from recommender.settings import Settings
 from recommender.store.ledger import read_accounts, save_ledger
 from tests.models.planning.fleets import node
 from tests.models.sizing.builders import DAY, END, HOUR, workload
-from tests.models.test_changes_of_size import A100_HOUR, LARGE, SLICED, ran
+from tests.models.test_changes_of_size import A100_HOUR, LARGE, LESS_MEMORY, SLICED, ran
 from tests.scenarios import manifests
 
 
@@ -107,6 +107,92 @@ def test_a_stuck_rollout_is_a_cost_in_the_ledger_and_in_the_window():
         pytest.approx(-36 / 7, abs=0.01),
         "too-early",
     )
+
+
+SMALL = LESS_MEMORY.model_copy(update={"gpu": SLICED.gpu})
+TWO_CARDS = LARGE.model_copy(update={"gpu": LARGE.gpu.model_copy(update={"count": 2})})
+
+
+def one_name(*pods, name="app-0", **now):
+    """Merges pods that followed each other under one name, as the collectors do."""
+    held = [gpu for pod in pods for gpu in pod.devices]
+    devices = {
+        gpu.device: replace(gpu, usage=merge(each.usage for each in held if each.device == gpu.device))
+        for gpu in held
+    }
+    usage, now = merge(pod.usage for pod in pods), {"bound": True} | now
+    return replace(pods[-1], pod=name, usage=usage, devices=tuple(devices.values()), **now)
+
+
+def remade(buckets, name="app-0", overlap=0, pause=0):
+    old = ran(LARGE, 3 * DAY, buckets + pause)
+    return one_name(old, ran(SMALL, buckets + overlap, busy=0.4, index=1), name=name)
+
+
+def stateful(*pods, at=DAY, before=LARGE, after=SMALL, **fields):
+    records = (RecordedChange("apply", ago(at), before, after),)
+    return workload(*pods, current=after, kind="StatefulSet", recorded_changes=records, **fields)
+
+
+def outcome(subject, **options):
+    status = status_of(report_on(subject, kinds=("Pod", "StatefulSet"), **options))
+    changes = [(change.by, change.verdict) for change in status.changes]
+    hours = (pytest.approx(each.gpu_hours, abs=0.01) for each in (status.ledger, status.saving))
+    return status.ledger.cards_freed, *hours, changes
+
+
+@pytest.mark.parametrize("with_store", [False, True])
+@pytest.mark.parametrize(
+    ("subject", "cards", "slice_hours"),
+    [
+        (stateful(remade(DAY)), 1, 24),
+        (stateful(remade(DAY), remade(DAY, "app-1")), 2, 48),
+        (stateful(remade(DAY, overlap=1), at=DAY + 0.5), 1, 24),
+        (stateful(remade(DAY, overlap=3), at=DAY + 2.5), 1, 24),
+        (stateful(remade(DAY), remade(DAY + 5 * HOUR, "app-1"), at=DAY + 5 * HOUR), 2, 53),
+        (stateful(remade(DAY, pause=DAY), at=DAY + 5 * HOUR), 1, 24),
+    ],
+    ids=["one", "two", "within a bucket", "the card lingers", "a slow rollout", "while stopped"],
+)
+def test_a_pod_made_anew_under_its_name_saves_as_any_other(subject, cards, slice_hours, with_store, tmp_path):
+    store, hours = tmp_path if with_store else None, slice_hours * 6 / 7
+    outcome(subject, store=store, ended=12 * HOUR)
+    assert outcome(subject, store=store) == (cards, hours, hours, [("apply", "ok")])
+
+
+def test_a_pod_that_keeps_its_name_saves_a_card_only_from_its_own_turn():
+    both = ran(TWO_CARDS, 3 * DAY, DAY), ran(TWO_CARDS, 3 * DAY, DAY, index=1)
+    subject = stateful(one_name(*both, ran(LARGE, DAY)), at=2 * DAY, before=TWO_CARDS, after=LARGE)
+    assert outcome(subject) == (1, 24, 24, [("apply", "ok")])
+
+
+def test_a_slice_that_the_request_does_not_name_is_one_change_with_the_rest():
+    unnamed = SMALL.model_copy(update={"gpu": LARGE.gpu.model_copy(update={"profile": "1g.5gb"})})
+    subject = stateful(replace(remade(DAY), size=unnamed), at=DAY + 2, after=LESS_MEMORY)
+    assert outcome(replace(subject, current=unnamed)) == (1, 24 * 6 / 7, 24 * 6 / 7, [("apply", "ok")])
+
+
+def test_a_pod_that_went_back_to_the_same_card_shows_its_time_on_the_slice():
+    pod = one_name(ran(LARGE, DAY, 2 * DAY), ran(SLICED, DAY, DAY, busy=1, index=1), ran(LARGE, DAY))
+    _, _, hours, changes = outcome(workload(pod, current=LARGE, kind="StatefulSet"))
+    assert (hours, [verdict for _, verdict in changes]) == (24 * 6 / 7, ["ok", "regressed"])
+
+
+@pytest.mark.parametrize(
+    ("now", "verdict"),
+    [({}, "too-early"), ({"restarts": 6, "exit_code": 1, "waiting_reason": "CrashLoopBackOff"}, "regressed")],
+)
+def test_a_new_pod_without_samples_is_not_judged_by_those_of_its_namesake(now, verdict):
+    pod = one_name(ran(LARGE, 3 * DAY, DAY), size=SMALL, **now)
+    assert outcome(stateful(pod))[1:] == (0, 0, [("apply", verdict)])
+
+
+def test_a_namesake_that_finds_no_node_has_regressed():
+    wait = Waiting(
+        namespace="ml0", kind="StatefulSet", name="app", resource=SMALL.gpu.resource, count=1, since=ago(DAY)
+    )
+    pod = one_name(ran(LARGE, 3 * DAY, DAY), size=SMALL, bound=False)
+    assert outcome(stateful(pod, waiting=wait)) == (0, 0, 0, [("apply", "regressed")])
 
 
 def test_hours_without_telemetry_save_nothing():
