@@ -14,12 +14,24 @@ from models.refusals import Code, Refusal
 from models.values import Value
 
 _URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[\w.~%/-]*)?", re.ASCII)
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 def _base_url(text: str) -> str:
     if not _URL.fullmatch(text):
         raise ValueError("give it as https://HOST[:PORT][/PREFIX], with no user, password or query")
     return text.rstrip("/").removesuffix("/hub/api")
+
+
+def _namespace(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty; name the namespace in which the hub's servers run")
+    if not _NAMESPACE.fullmatch(text):
+        raise ValueError(
+            "a namespace's name has at most 63 lower-case letters, digits and hyphens, "
+            "with no hyphen at either end"
+        )
+    return text
 
 
 _BaseUrl = Annotated[str, AfterValidator(_base_url)]
@@ -30,7 +42,7 @@ class JupyterHub(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    namespace: str
+    namespace: Annotated[str, AfterValidator(_namespace)]
     url: _BaseUrl
     token_file: Path
     ca_file: Path | None = None
