@@ -81,6 +81,7 @@ def messages_of(
     """
     by_owner: dict[tuple[str, str | None], list[Recommendation]] = defaultdict(list)
     once: dict[tuple[str, str | None], list[Notice]] = defaultdict(list)
+    given_up = {entry.key[:3] for entry in report.recommendations if entry.was_given_up}
     for entry in report.recommendations:
         if namespaces and entry.namespace not in namespaces:
             continue
@@ -95,12 +96,15 @@ def messages_of(
                 once[entry.namespace, warned.owner].append(stop_notice(entry, warned, warned.stop_at))
         if not ignored:
             once[entry.namespace, entry.owner] += resized_notices(entry, report.generated_at)
-        if not (ignored or entry.stop_at):
+        if not (ignored or entry.stop_at or entry.key[:3] in given_up):
             by_owner[entry.namespace, entry.owner].append(entry)
     messages, settings = [], settings or Settings()
     for namespace, owner in once | by_owner:
         unheard = (notice for notice in once[namespace, owner] if notice.key not in ever_sent)
-        notices = (*unheard, *advice_notices(by_owner[namespace, owner], report.generated_at))
+        advice = advice_notices(
+            by_owner[namespace, owner], report.generated_at, settings.automation, settings.model
+        )
+        notices = (*unheard, *advice)
         if new := {notice.key: notice for notice in notices if notice.key not in already_sent}:
             hub, cap = hub_of(settings.jupyterhubs, namespace), max_snooze_in(settings.automation, namespace)
             messages.append(Message(namespace, owner, tuple(new.values())[:_MOST_NOTICES], hub, cap))

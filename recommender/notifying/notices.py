@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from models.automation import Automation
+from models.capacity.cards import whole_cards
 from models.findings import FindingCode
 from models.kube.kinds import find_kind, load_kinds
 from models.kube.kueue_stops import is_suspendable, requeue_command
@@ -13,7 +15,9 @@ from models.kube.owners import undo_command
 from models.quantities import GIB
 from models.report import IdleObject, Recommendation, StoppedObject
 from models.reporting.priorities import gain_of, risk_of
+from models.resize.advice import take_alternatives
 from models.size_changes import SizeChange
+from models.sizes import ModelName
 from models.usage.buckets import HOUR_SECONDS
 from models.wording import length, moment
 from recommender.formats import words
@@ -49,7 +53,9 @@ def as_text(line: str) -> str:
     return _ACTIVE_PATTERN.sub(lambda found: _ACTIVE[found[0].lower()], printable(line)[:_LONGEST_TEXT])
 
 
-def advice_notices(entries: Sequence[Recommendation], now: datetime | None) -> Iterator[Notice]:
+def advice_notices(
+    entries: Sequence[Recommendation], now: datetime | None, policy: Automation, model: ModelName
+) -> Iterator[Notice]:
     """Lists regressions, and then the few workloads with the most to gain.
 
     Those few are chosen before sent notices are dropped, or each run would go on to the next few.
@@ -59,7 +65,13 @@ def advice_notices(entries: Sequence[Recommendation], now: datetime | None) -> I
     for entry in heapq.nlargest(
         _MOST_ADVICE, worth, key=lambda entry: (bool(risk_of(entry)), gain_of(entry))
     ):
-        yield _advice_on_hub(entry) if entry.is_hub_server else _advice(entry)
+        taken = take_alternatives(entry, policy.accept).entry
+        if entry.is_hub_server:
+            yield _advice_on_hub(entry)
+        elif _moves_by_itself(taken, policy, model):
+            yield _coming_move(taken, model)
+        else:
+            yield _advice(entry)
 
 
 def stop_notice(entry: Recommendation, warned: IdleObject, stop_at: datetime) -> Notice:
@@ -142,6 +154,30 @@ def _matters(entry: Recommendation, now: datetime | None) -> bool:
     return any(old and new and old - new >= max(new, least) for old, new, least in amounts)
 
 
+def _moves_by_itself(entry: Recommendation, policy: Automation, model: ModelName) -> bool:
+    """Tells whether the policy is to move it to a slice, as far as the report can show."""
+    acts = {"resize", "repartition"} <= set(policy.actions) - set(policy.dry_run)
+    serves = entry.lifecycle == "service" and entry.kind != "Pod" and entry.placement.replicas != 0
+    is_left = entry.changed_by or entry.is_doubtful or entry.outcome(model).availability == "blocked"
+    gpu = entry.size(model).gpu
+    frees_a_card = bool(gpu and gpu.profile) and whole_cards(gpu) < whole_cards(entry.current.gpu)
+    is_wanted = frees_a_card and not entry.has(FindingCode.GPU_IDLE)
+    return acts and policy.covers(entry.namespace) and serves and is_wanted and not is_left
+
+
+def _coming_move(entry: Recommendation, model: ModelName) -> Notice:
+    size = entry.size(model)
+    texts = [
+        _usage(entry),
+        *([f"{risk}."] if (risk := risk_of(entry)) else []),
+        f"We plan to change it to {words.size(size)}, once a slice is free for it.",
+        "That replaces its pods. You need not do anything.",
+        *([f"On that GPU, {slower}."] if (slower := words.main_risk(entry, model)) else []),
+        *_said(entry, *_RISKS_OF_LESS_MEMORY),
+    ]
+    return _notice(_key(entry, "moving", risk_of(entry), size.gpu), entry, texts)
+
+
 def _advice(entry: Recommendation) -> Notice:
     texts, idle = [_usage(entry)], entry.has(FindingCode.GPU_IDLE)
     texts += (finding.message for finding in entry.findings if needs_reading(entry, finding))
@@ -167,15 +203,23 @@ def _advice_on_hub(entry: Recommendation) -> Notice:
     """Advises what a hub's user can do: stop the server, and choose among the sizes that the hub offers."""
     texts = [_usage(entry), *([f"{risk}."] if (risk := risk_of(entry)) else [])]
     if entry.has(FindingCode.GPU_IDLE):
-        idle = length((entry.observed.gpu_idle_hours or 0) * HOUR_SECONDS)
-        then = "" if entry.should_stop else ", and start it again without a GPU"
-        texts.append(f"Its GPU has been idle for {idle}. Save your work, press Stop on {_HUB_PAGE}{then}.")
+        texts.append(idle_on_hub(entry))
     elif entry.performance != entry.current:
         texts.append(f"This would do ({entry.confidence} confidence): {words.size(entry.performance)}.")
         texts.append(
             "When you next start it, choose the nearest size above that, or ask the hub's admin for one."
         )
     return _notice(_advice_key(entry), entry, texts)
+
+
+def idle_on_hub(entry: Recommendation) -> str:
+    """Tells a hub's user what to do about an idle GPU, and how to keep a server that is to be stopped."""
+    idle = f"Its GPU has been idle for {length((entry.observed.gpu_idle_hours or 0) * HOUR_SECONDS)}."
+    if entry.stop_at:
+        stop = f"It will be stopped, no sooner than {moment(entry.stop_at)} UTC, and unsaved state is lost."
+        return f"{idle} {stop} To keep it, open it and run a cell."
+    then = "" if entry.should_stop else ", and start it again without a GPU"
+    return f"{idle} Save your work, press Stop on {_HUB_PAGE}{then}."
 
 
 def _usage(entry: Recommendation) -> str:

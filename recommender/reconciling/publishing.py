@@ -73,9 +73,10 @@ def publish_tasks(view: View, report: Report, model: ModelName, outcomes: Sequen
         return [_Unable(Refusal(Code.ERROR, f"Nothing was published: the CRD {_CRD} is missing.", fix))]
     forbidden = {scope for scope, items in listed.items() if scope and items is None}
     stored = {_key(each): each for items in listed.values() for each in items or ()}
-    wanted = {
-        _key(each): each for each in size_recommendations(report, model, outcomes, view.catalog, view.now)
-    }
+    documents = size_recommendations(
+        report, model, outcomes, view.catalog, view.now, view.options.policy.accept
+    )
+    wanted = {_key(each): each for each in documents}
     tasks: list[Task] = [
         _Publish(key, wanted.get(key), key in stored)
         for key in sorted({*stored, *wanted})

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -19,14 +19,16 @@ from models.findings import FindingCode
 from models.kube.objects import FIELD_MANAGER, labels_of, time_at, timestamp
 from models.kube.owners import spec_digest
 from models.outcomes import Outcome, Phase
+from models.planning.accepted import AcceptedChanges
 from models.quantities import parse_quantity
-from models.report import Recommendation, Report
+from models.report import Alternative, Recommendation, Report
 from models.reporting.for_tenants import node_names, outcome_for_tenant, without_nodes
 from models.reporting.priorities import has_ended, risk_of
 from models.sizes import ModelName, Size
 from models.values import Json
 from recommender.formats import words
 from recommender.formats.html_figures import advice_label
+from recommender.notifying.notices import idle_on_hub
 
 API_VERSION, KIND = "gpu-rightsizer.io/v1alpha1", "SizeRecommendation"
 
@@ -45,9 +47,18 @@ Entries = Sequence[Recommendation]
 
 
 def size_recommendations(
-    report: Report, model: ModelName, outcomes: Sequence[Outcome], catalog: Catalog, now: datetime
+    report: Report,
+    model: ModelName,
+    outcomes: Sequence[Outcome],
+    catalog: Catalog,
+    now: datetime,
+    accept: Collection[str] = (),
 ) -> Iterator[Json]:
-    """Yields one object for each workload that still exists, and for each pool of runs."""
+    """Yields one object for each workload that still exists, and for each pool of runs.
+
+    The alternatives of the types in `accept` are a part of the advice, as they are of the policy's plan.
+    """
+    report = AcceptedChanges(report, accept).with_sizes(report)
     nodes = node_names(report, outcomes)
     left: dict[tuple[str | None, str, str], list[Outcome]] = defaultdict(list)
     for outcome in filter(_says_why_not, outcomes):
@@ -56,7 +67,7 @@ def size_recommendations(
         main = entries[0]
         objects = dict.fromkeys((main.name, *(main.pool.members if main.pool else ())))
         own = [each for member in objects for each in left.get((main.namespace, main.kind, member), ())]
-        saving = _saving(entries, report, model, catalog)
+        saving = _saving(entries, report, model, catalog, accept)
         spec = {
             "workload": _stated(kind=main.kind, name=main.name, pool=True if main.pool else None),
             "asOf": timestamp(now),
@@ -66,7 +77,9 @@ def size_recommendations(
             "saving": saving,
             "stops": _stops(entries),
             "containers": [_container(entry, model, nodes) for entry in entries],
-            "left": [_left(each, nodes) for each in sorted(own, key=lambda each: each.key)[:_MOST_LEFT]],
+            "left": [
+                _left(each, main, nodes) for each in sorted(own, key=lambda each: each.key)[:_MOST_LEFT]
+            ],
         }
         yield _document(name, main, _stated(**spec))
 
@@ -118,7 +131,7 @@ def _workloads(report: Report, model: ModelName) -> Iterator[tuple[str, Entries]
     for (_, name), entries in sorted(groups.items()):
         main, *rest = sorted(entries, key=rank)
         deleted = main.target is None and main.pool is None and main.placement.replicas == 0
-        if not (deleted or has_ended(main, report)):
+        if not (deleted or main.was_given_up or has_ended(main, report)):
             yield name, [main, *rest]
 
 
@@ -157,7 +170,7 @@ def _stated(**fields: Any) -> Json:
 
 def _container(entry: Recommendation, model: ModelName, nodes: Container[str]) -> Json:
     def remarks(said: Iterable[tuple[str, str]]) -> list[Json]:
-        return [{"code": str(code), "message": without_nodes(text, nodes)} for code, text in said]
+        return [_stated(code=str(code), message=without_nodes(text, nodes)) for code, text in said]
 
     return _stated(
         name=entry.container,
@@ -165,9 +178,20 @@ def _container(entry: Recommendation, model: ModelName, nodes: Container[str]) -
         current=_size(entry.current),
         advised=_size(entry.size(model)),
         confidence=entry.confidence,
-        findings=remarks((each.code, each.message) for each in entry.findings),
-        alternatives=remarks((each.type, each.message) for each in entry.alternatives),
+        findings=remarks(_findings(entry)),
+        alternatives=remarks(
+            (each.type, each.message) for each in entry.alternatives if not entry.is_hub_server
+        ),
     )
+
+
+def _findings(entry: Recommendation) -> Iterator[tuple[str, str]]:
+    """Yields each code with its message. A hub's user gets none from the report, which names commands."""
+    for each in entry.findings:
+        if entry.is_hub_server:
+            yield each.code, idle_on_hub(entry) if each.code == FindingCode.GPU_IDLE else ""
+        else:
+            yield each.code, each.message
 
 
 def _size(size: Size) -> Json:
@@ -202,10 +226,14 @@ def _summary(entry: Recommendation, model: ModelName, saving: Json) -> Json:
     }
 
 
-def _saving(entries: Entries, report: Report, model: ModelName, catalog: Catalog) -> Json:
+def _saving(
+    entries: Entries, report: Report, model: ModelName, catalog: Catalog, accept: Collection[str]
+) -> Json:
     """Gives the saving as a rate, since a sum over the window grows with every pass."""
-    gpus, money = map(add_known, zip(*(_rates(entry, model, catalog) for entry in entries), strict=True))
-    priced = money is not None and report.prices
+    taken = [_taken(entry, model, accept) for entry in entries]
+    rates = (_rates(entry, option, model, catalog) for entry, option in zip(entries, taken, strict=True))
+    gpus, money = map(add_known, zip(*rates, strict=True))
+    priced = money is not None and not any(taken) and report.prices  # the report prices no alternative
     return _stated(
         gpus=_hundredths(gpus),
         moneyPerHour=_hundredths(money) if priced else None,
@@ -213,12 +241,23 @@ def _saving(entries: Entries, report: Report, model: ModelName, catalog: Catalog
     )
 
 
-def _rates(entry: Recommendation, model: ModelName, catalog: Catalog) -> tuple[float | None, float | None]:
+def _taken(entry: Recommendation, model: ModelName, accept: Collection[str]) -> Alternative | None:
+    """Finds the accepted alternative from which the entry's new GPU comes, if there is one."""
+    gpu = entry.size(model).gpu
+    offering = (each for each in entry.alternatives if each.type in accept and each.gpu == gpu)
+    return next(offering, None) if gpu and gpu != entry.current.gpu else None
+
+
+def _rates(
+    entry: Recommendation, taken: Alternative | None, model: ModelName, catalog: Catalog
+) -> tuple[float | None, float | None]:
     """Returns the cards and the hourly price that the advice frees, over all the pods that are wanted."""
     pods, spend = entry.placement.replicas or entry.placement.pods_per_job or 1, entry.spend
     saved, hours = entry.outcome(model), entry.observed.running_hours
     amounts = saved.gpu_hours_saved, saved.money_saved
-    if entry.has(FindingCode.GPU_IDLE):  # what waits for work is to sleep or share, which frees only a part
+    if taken:
+        amounts = taken.gpu_hours_saved, None
+    elif entry.has(FindingCode.GPU_IDLE):  # what waits for work is to sleep or share, which frees only a part
         cards = entry.current.gpu and cards_held(entry.current.gpu, catalog.find(entry.gpu_model))
         hours = (spend.gpu_hours_idle or 0) / cards if cards and not entry.waits_for_work else 0
         amounts = spend.gpu_hours_idle, spend.money_idle
@@ -243,12 +282,13 @@ def _says_why_not(outcome: Outcome) -> bool:
     return held_back and outcome.action != "publish"
 
 
-def _left(outcome: Outcome, nodes: Container[str]) -> Json:
+def _left(outcome: Outcome, entry: Recommendation, nodes: Container[str]) -> Json:
+    """Gives the reason. Its words are about commands and annotations, so a hub's user gets only the code."""
     told = outcome_for_tenant(outcome, nodes)
     return _stated(
         action=told.action,
         name=told.name,
         code=told.code and told.code.value,
-        message=f"{told.message} {told.fix}".strip(),
+        message=None if entry.is_hub_server else f"{told.message} {told.fix}".strip(),
         patch=json.dumps(told.patch) if told.patch else None,
     )

@@ -8,7 +8,8 @@ import yaml
 
 from models.findings import Finding
 from models.kube.opt_outs import owner_of
-from models.report import Alternative, Period, Report
+from models.kube.placement import Placement
+from models.report import Alternative, FlagValue, Observed, Period, Report
 from recommender.cli.main import main
 from recommender.store.sent_notices import SentNotices, stop_key
 from tests.recommender.formats.test_opening import CARD, END, SLICE, START, entry
@@ -176,3 +177,52 @@ def test_an_alternative_that_a_finding_already_gives_is_said_once(notify):
 def test_a_namespace_that_is_not_in_the_report_is_named(notify):
     shown = notify("", [WEB], "-n", "ml0", "-n", "typo")[1]
     assert "nothing on typo" in shown and "Deployment/web" in shown
+
+
+POLICY = '[automation]\nactions = ["resize", "repartition"]\nnamespaces = ["ml*"]\n'
+
+
+@pytest.mark.parametrize(
+    ("policy", "fields", "by_itself"),
+    [
+        (POLICY, {}, True),
+        (POLICY.replace("ml*", "other"), {}, False),
+        (POLICY.replace(', "repartition"', ""), {}, False),
+        (POLICY + 'dry_run = ["repartition"]', {}, False),
+        (POLICY, {"changed_by": "git"}, False),
+        (POLICY, {"changed_by": "owner"}, False),
+        (POLICY, {"lifecycle": "batch"}, False),
+        (POLICY, {"availability": "blocked"}, False),
+    ],
+)
+def test_a_move_that_the_policy_makes_comes_with_no_manual_steps(notify, tmp_path, policy, fields, by_itself):
+    (tmp_path / "policy.toml").write_text(policy)
+    web = entry("web", SLICE, **{"availability": "repartition"} | fields)
+    shown = notify("", [web], "--config", "policy.toml")[1]
+    assert ("We plan to change it to 1g.5gb" in shown) == by_itself
+    assert ("ask an admin" in shown) == ("resources:" in shown) == (not by_itself)
+
+
+def test_an_accepted_alternative_is_not_left_to_the_owner(notify, tmp_path):
+    (tmp_path / "policy.toml").write_text(POLICY + 'accept = ["lower-reservation"]')
+    flag = FlagValue(name="--gpu-memory-utilization", value="0.9")
+    lower = Alternative(
+        type="lower-reservation", message="Lower it.", gpu=SLICE.gpu, flag=flag, gpu_hours_saved=50
+    )
+    shown = notify("", [entry("llm", alternatives=[lower])], "--config", "policy.toml")[1]
+    assert "We plan to change it to 1g.5gb" in shown and "Lower it." not in shown
+
+
+def test_what_was_given_up_idle_is_advised_no_size(notify):
+    stopped = entry("web", SLICE, observed=Observed(ended_idle=True), placement=Placement(replicas=0))
+    assert "Nobody has anything new" in notify("", [stopped])[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("", "is empty"), *((name, "lower-case") for name in ("Hub", "a-*", "-a", "a" * 64))]
+)
+def test_a_hub_in_an_impossible_namespace_is_refused(notify, tmp_path, name, cause):
+    table = f'[[jupyterhubs]]\nnamespace = "{name}"\nurl = "http://hub.invalid"\ntoken_file = "t"\n'
+    (tmp_path / "hub.toml").write_text(table)
+    status, said = notify("", [WEB], "--config", "hub.toml")
+    assert status == 2 and "namespace" in said and cause in said

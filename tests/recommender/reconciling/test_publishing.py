@@ -10,11 +10,12 @@ import yaml
 
 from collectors.kube.connection import KubeAccess, connect
 from collectors.kube.groups import LiveReader
-from models.actions.view import View
+from models.actions.view import Options, View
+from models.automation import Automation
 from models.findings import Finding
 from models.kube.owners import Pool, Target
 from models.outcomes import Outcome
-from models.report import IdleObject, NamespaceSummary
+from models.report import Alternative, FlagValue, IdleObject, NamespaceSummary
 from recommender.applying.clock import Clock
 from recommender.applying.engine import Engine
 from recommender.applying.executor import Executor, LiveExecutor
@@ -36,14 +37,20 @@ LARGE, SMALL = size(4, 16, WHOLE), size(1, 4, mig("1g.5gb"))
 RBAC = "rbac.authorization.k8s.io"
 
 
-def publish(account, made, outcomes=(), *, hours_on=0, yes=True):
+def publish(account, made, outcomes=(), *, hours_on=0, yes=True, accept=()):
     """Runs the tasks as a pass does, and returns their outcomes."""
     client = Writer(connect(KubeAccess(kubeconfig=str(account.kubeconfig)), {}), dry_run=not yes)
     checker, clock = Writer(client, dry_run=True), Clock()
     executor = (
         LiveExecutor(checker, client, Lease(client, "default", clock), clock) if yes else Executor(checker)
     )
-    view = View(LiveReader(client), OPTIONS.kinds, OPTIONS.catalog, at(-hours_on))
+    view = View(
+        LiveReader(client),
+        OPTIONS.kinds,
+        OPTIONS.catalog,
+        at(-hours_on),
+        Options(policy=Automation(accept=accept)),
+    )
     engine = Engine(view, executor, clock)
     engine.advance(publish_tasks(view, made, "performance", outcomes))
     return [outcome_of(step, not yes) for step in engine.results.values()]
@@ -228,6 +235,41 @@ def test_only_our_own_is_removed_and_only_where_the_report_looked(control_plane,
     assert len(stored()) == 4
     publish(control_plane, report(web(), idle(web, name="nap", replicas=0)))
     assert set(stored()) == {"deployment-web", "theirs"}
+
+
+@pytest.mark.parametrize("sign", [{"reclaimed_at": at(48)}, {"seen": {"ended_idle": True}}])
+def test_what_was_given_up_idle_loses_its_advice(control_plane, web, stored, sign):
+    publish(control_plane, report(web()))
+    stopped = {"replicas": 0, "target": Target(api_version="apps/v1")}
+    publish(control_plane, report(web(**stopped, **sign), web(name="paused", **stopped)))
+    assert set(stored()) == {"deployment-paused"}
+
+
+def test_it_shows_the_slice_and_the_saving_of_an_accepted_alternative(control_plane, web, stored):
+    flag = FlagValue(name="--gpu-memory-utilization", value="0.9")
+    lower = Alternative(type="lower-reservation", message="Lower it.", gpu=SMALL.gpu, flag=flag)
+    made = report(web(advised=LARGE, replicas=2, alternatives=(lower,)))
+
+    def shown(*accept):
+        publish(control_plane, made, accept=accept)
+        spec = stored()["deployment-web"]["spec"]
+        return spec["advice"], spec["summary"]["advised"], spec["summary"]["saving"]
+
+    assert shown() == ("Keep", "1 GPU, 4 CPU, 16Gi", "none")
+    assert shown("lower-reservation") == ("Change GPU", "1g.5gb, 4 CPU, 16Gi", "1.7 GPUs")
+
+
+@pytest.mark.parametrize(("stop_at", "phrase"), [(None, "press Stop"), (at(-12), "run a cell")])
+def test_a_hubs_user_reads_of_no_command_or_annotation(
+    control_plane, namespace, web, stored, stop_at, phrase
+):
+    text = "Use `recommend reclaim`, or annotate it."
+    findings = tuple(Finding(code=code, message=text) for code in ("gpu-idle", "partial-data"))
+    server = web(kind="Pod", lifecycle="interactive", findings=findings, stop_at=stop_at)
+    publish(control_plane, report(server), [outcome(namespace, "not-opted-in", text, kind="Pod", fix=text)])
+    spec = stored()["pod-web"]["spec"]
+    assert phrase in spec["containers"][0]["findings"][0]["message"]
+    assert spec["left"][0]["code"] == "not-opted-in" and not re.search("recommend|annotat", json.dumps(spec))
 
 
 def test_a_namespace_that_has_gone_gets_none(control_plane, web):
