@@ -82,6 +82,8 @@ def messages_of(
     by_owner: dict[tuple[str, str | None], list[Recommendation]] = defaultdict(list)
     once: dict[tuple[str, str | None], list[Notice]] = defaultdict(list)
     given_up = {entry.key[:3] for entry in report.recommendations if entry.was_given_up}
+    settings = settings or Settings()
+    resizes_unattended = not {"resize", "repartition"}.isdisjoint(settings.automation.actions)
     for entry in report.recommendations:
         if namespaces and entry.namespace not in namespaces:
             continue
@@ -94,11 +96,11 @@ def messages_of(
         for warned in entry.idle_objects if entry.current.gpu else ():
             if warned.stop_at and (warned.unused_hours or not ignored):  # a snooze that holds shows no hours
                 once[entry.namespace, warned.owner].append(stop_notice(entry, warned, warned.stop_at))
-        if not ignored:
+        if not ignored and resizes_unattended:
             once[entry.namespace, entry.owner] += resized_notices(entry, report.generated_at)
         if not (ignored or entry.stop_at or entry.key[:3] in given_up):
             by_owner[entry.namespace, entry.owner].append(entry)
-    messages, settings = [], settings or Settings()
+    messages = []
     for namespace, owner in once | by_owner:
         unheard = (notice for notice in once[namespace, owner] if notice.key not in ever_sent)
         advice = advice_notices(

@@ -1,6 +1,6 @@
 """Which pods `reconcile` may evict. It is stricter than `apply --plan`, which a person reviews."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from models.actions.plans.draining import require_cluster
@@ -11,7 +11,7 @@ from models.actions.workloads import owners_of
 from models.capacity.cards import whole_cards
 from models.findings import FindingCode
 from models.kube.disruption import kind_behind
-from models.kube.objects import is_alive, pod_name, uid_of
+from models.kube.objects import is_alive, pod_name
 from models.kube.pod_resources import gpus_of
 from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
@@ -26,13 +26,9 @@ class Evictions:
     def __init__(self, view: View, report: Report) -> None:
         self._view, self._entries = view, entries_by_workload(report)
 
-    def objection_on(self, node: str, but: Container[str] = ()) -> Refusal | None:
-        """Judges a node's GPU pods `but` these uids, mostly by the report. Batch work is waited for."""
-        pods = (
-            pod
-            for pod in require_cluster(self._view).pods_on(node)
-            if gpus_of(pod) and is_alive(pod) and uid_of(pod) not in but
-        )
+    def objection_on(self, node: str) -> Refusal | None:
+        """Judges a node's GPU pods, mostly by the report. Batch work is waited for, and never evicted."""
+        pods = (pod for pod in require_cluster(self._view).pods_on(node) if gpus_of(pod) and is_alive(pod))
         kinds = ((pod, kind_behind(self._view.kinds, pod, holds_gpu=True)) for pod in pods)
         return self.objection_to(pod for pod, kind in kinds if not (kind and kind.lifecycle == "batch"))
 

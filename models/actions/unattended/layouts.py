@@ -4,9 +4,8 @@ The plan counts only on what the engine will do by itself, and is made anew in e
 begun to change goes on by its own journal, and no other is chosen until it has finished.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -19,13 +18,10 @@ from models.actions.steps import Subject
 from models.actions.unattended.evictions import Evictions
 from models.actions.unattended.tasks import DRAIN_DEADLINE
 from models.actions.view import View
-from models.actions.workloads import WorkloadObject
 from models.capacity.cards import cards_of
 from models.capacity.layouts import WHOLE_CARD
-from models.devices.nvidia import WHOLE_GPU
 from models.errors import RightsizerError
 from models.kube.nodes import Node
-from models.kube.objects import node_of, uid_of
 from models.kube.waits import Waiting
 from models.plan import DRAIN_HOURS, WHOLE, NodePlan, Plan, devices_of
 from models.planning.fitting import Spare
@@ -34,7 +30,7 @@ from models.refusals import Code, Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import WorkloadRef
 from models.resize.journal import NodeLayout
-from models.sizes import Gpu, ModelName
+from models.sizes import ModelName
 from models.wording import moment
 
 REST = timedelta(days=1)
@@ -109,30 +105,14 @@ class Planner:
             kinds=self.view.kinds,
         )
 
-    def to_make_way(self, node: str, moved: Collection[WorkloadRef]) -> bool:
-        """Tells whether a waiting job would get its cards if these workloads left the node for whole ones."""
-        entries = tuple(
-            _on_whole_cards(entry) if WorkloadRef(*entry.key[:3]) in moved else entry
-            for entry in self.report.recommendations
-        )
-        back = replace(
-            self, report=self.report.model_copy(update={"recommendations": entries}), _unchanged={}
-        )
-        plan, unchanged = back.plan(moved, [node]), self.with_todays_layouts(())
-        all_fit = {move.key[:3] for move in plan.moves} >= set(moved)
-        return bool(
-            all_fit and plan.gain and unchanged.gain and plan.gain.for_waiting > unchanged.gain.for_waiting
-        )
-
     def _gives_way(self, entry: Recommendation) -> bool:
         deleted = entry.target is None and entry.placement.replicas == 0 and entry.lifecycle != "batch"
         return bool(self.waits_for_cards) and (deleted or WorkloadRef(*entry.key[:3]) in self.can_move_back)
 
 
-def _on_whole_cards(entry: Recommendation) -> Recommendation:
-    gpu = entry.current.gpu
-    size = entry.current.model_copy(update={"gpu": gpu and Gpu(resource=WHOLE_GPU, count=gpu.count)})
-    return entry.model_copy(update={"cost": size, "performance": size, "alternatives": ()})
+def left_by_policy(view: View, node: str) -> Refusal | None:
+    is_named = any(fnmatchcase(node, pattern) for pattern in view.options.policy.leave_nodes)
+    return Refusal(Code.IGNORED, "The policy names it in leave_nodes.") if is_named else None
 
 
 def _as_it_is(entry: Recommendation) -> Recommendation:
@@ -156,7 +136,7 @@ class NodeChoice:
             return None  # which spares most passes the solver
         evictions = Evictions(self.planner.view, self.planner.report)
         for name in among:
-            if why := self._reason_to_leave(name) or evictions.objection_on(name):
+            if why := left_by_policy(self.planner.view, name) or evictions.objection_on(name):
                 self.left[name] = why
         for attempt in range(_MOST_PLANS):
             if not (free := [name for name in among if name not in self.left]):
@@ -171,31 +151,6 @@ class NodeChoice:
             # Others may be in the same case, and to try them one by one would take a plan for each.
             self.left |= {name: why for name in free if not attempt and (why := self._undrainable(name))}
             self.left |= refused
-        return None
-
-    def in_the_way(self, moves: Mapping[WorkloadRef, WorkloadObject]) -> list[WorkloadObject]:
-        """Finds the services of ours that keep one node cut, while a job has long waited for that node."""
-        planner, view = self.planner, self.planner.view
-        if not any(view.now - wait.since >= LASTING_WAIT for wait in planner.waits_for_cards):
-            return []
-        evictions, by_node = Evictions(view, planner.report), defaultdict(set)
-        for ref, workload in moves.items():
-            for pod in workload.pods:
-                by_node[node_of(pod)].add(ref)
-        for name in sorted(
-            by_node.keys() & planner.nodes.keys(), key=lambda name: (len(by_node[name]), name)
-        ):
-            refs = by_node[name]
-            ours = {uid_of(pod) for ref in refs for pod in moves[ref].pods}
-            can_leave = all(moves[ref].kind.lifecycle == "service" for ref in refs)
-            stays = self._reason_to_leave(name) or evictions.objection_on(name, but=ours)
-            if can_leave and not stays and planner.to_make_way(name, refs):
-                return [moves[ref] for ref in sorted(refs)]
-        return []
-
-    def _reason_to_leave(self, name: str) -> Refusal | None:
-        if any(fnmatchcase(name, pattern) for pattern in self.planner.view.options.policy.leave_nodes):
-            return Refusal(Code.IGNORED, "The policy names it in leave_nodes.")
         return None
 
     def _gains(self, plan: Plan) -> bool:

@@ -215,6 +215,9 @@ def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node
     with_two_services_moved(world)
     world.job("large", BUSY, cards=4)
     world.skip(hours=2)
+    world.reconcile(POLICY)
+    assert not world.writes  # it was cut only hours ago
+    world.skip(hours=20)
     run_until(world, lambda: world.pods_of("large"), most=6)
     assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
 
