@@ -128,6 +128,7 @@ def test_the_values_of_the_applier_keep_their_meaning():
         dry_run="notify",
         restart_annotated=True,
         undo_regressed=False,
+        max_changes=10,
         windows=[{"schedule": "0 3 * * 1", "actions": "resize"}],
         time_zone="Etc/UTC",
     )

@@ -72,7 +72,8 @@ class Killed(BaseException):
 class LivingCluster:
     def __init__(self, folder, monkeypatch):
         self.folder, self._monkeypatch, self._stack = folder, monkeypatch, contextlib.ExitStack()
-        self.began = self.time = self._written = time.time() // STEP * STEP + STEP
+        # Far enough ahead that no pod of the first day is stamped later than the first pass.
+        self.began = self.time = self._written = time.time() // STEP * STEP + HOUR / 2
         self.owners, self.fates, self.hub, self.passes = {}, {}, None, []
         self.uses, self._ends, self._pods, self._notebooks, self._active = {}, {}, {}, [], set()
         self._is_open, self._writes_left = False, None

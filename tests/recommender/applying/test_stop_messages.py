@@ -16,14 +16,18 @@ from models.refusals import Code, Refusal
 from models.report import Report
 from recommender.cli import acting
 from recommender.notifying.messages import messages_of
+from recommender.settings import Settings
 from recommender.sources.live_changes import with_resizes
 from tests.recommender.applying.rig import KINDS, WHOLE, fails, ok
 from tests.recommender.applying.test_stops import OPTS_IN, STOP_AT, annotations
 from tests.scenarios import manifests
 
+RESIZING = Settings(automation={"actions": ["resize"]})
+
 
 def bodies(rig, report, heard=()):
-    return [each.body(report, rig.clock.now().date()) for each in messages_of(report, (), (), heard)]
+    messages = messages_of(report, (), (), heard, RESIZING)
+    return [each.body(report, rig.clock.now().date()) for each in messages]
 
 
 def test_a_new_size_is_told_once_and_no_longer_advised(rig):
@@ -39,7 +43,7 @@ def test_a_new_size_is_told_once_and_no_longer_advised(rig):
     (body,) = bodies(rig, after)
     assert "from CPU 4" in body and "to CPU 500m" in body and "recommend undo" in body
     assert "This would do" not in body
-    heard = {notice.key for message in messages_of(after, (), ()) for notice in message.notices}
+    heard = {notice.key for message in messages_of(after, (), (), (), RESIZING) for notice in message.notices}
     assert bodies(rig, after, heard) == []
 
 
