@@ -82,6 +82,10 @@ class Automation(_Table):
     windows: tuple[MaintenanceWindow, ...] = ()
     time_zone: str = "UTC"
 
+    @property
+    def changes_sizes(self) -> bool:
+        return not {"resize", "repartition"}.isdisjoint(self.actions)
+
     def covers(self, namespace: str) -> bool:
         """Tells whether the policy opts the namespace in."""
         return any(fnmatchcase(namespace, pattern) for pattern in self.namespaces)

@@ -83,7 +83,6 @@ def messages_of(
     once: dict[tuple[str, str | None], list[Notice]] = defaultdict(list)
     given_up = {entry.key[:3] for entry in report.recommendations if entry.was_given_up}
     settings = settings or Settings()
-    resizes_unattended = not {"resize", "repartition"}.isdisjoint(settings.automation.actions)
     for entry in report.recommendations:
         if namespaces and entry.namespace not in namespaces:
             continue
@@ -96,7 +95,7 @@ def messages_of(
         for warned in entry.idle_objects if entry.current.gpu else ():
             if warned.stop_at and (warned.unused_hours or not ignored):  # a snooze that holds shows no hours
                 once[entry.namespace, warned.owner].append(stop_notice(entry, warned, warned.stop_at))
-        if not ignored and resizes_unattended:
+        if not ignored and settings.automation.changes_sizes:
             once[entry.namespace, entry.owner] += resized_notices(entry, report.generated_at)
         if not (ignored or entry.stop_at or entry.key[:3] in given_up):
             by_owner[entry.namespace, entry.owner].append(entry)

@@ -61,7 +61,9 @@ def advice_notices(
     Those few are chosen before sent notices are dropped, or each run would go on to the next few.
     """
     yield from (_regression(entry) for entry in entries if entry.has(FindingCode.REGRESSED))
-    worth = (entry for entry in entries if not entry.has(FindingCode.REGRESSED) and _matters(entry, now))
+    worth = (
+        entry for entry in entries if not entry.has(FindingCode.REGRESSED) and _matters(entry, now, policy)
+    )
     for entry in heapq.nlargest(
         _MOST_ADVICE, worth, key=lambda entry: (bool(risk_of(entry)), gain_of(entry))
     ):
@@ -142,9 +144,9 @@ def _regression(entry: Recommendation) -> Notice:
     return _notice(_key(entry, "regressed", entry.current), entry, texts)
 
 
-def _matters(entry: Recommendation, now: datetime | None) -> bool:
+def _matters(entry: Recommendation, now: datetime | None, policy: Automation) -> bool:
     """Tells whether it is idle or failing, has GPU time to free, or can halve its CPU or memory."""
-    if change := _our_latest_change(entry, now):
+    if change := (policy.changes_sizes and _our_latest_change(entry, now)):
         # Where it still shows the old size, the report's findings are those that the change answered.
         return entry.current != change.before and bool(entry.has(FindingCode.GPU_IDLE) or risk_of(entry))
     if entry.has(FindingCode.GPU_IDLE) or risk_of(entry) or gain_of(entry)[0] >= _LEAST_GPU_HOURS:

@@ -98,7 +98,10 @@ class Story:
             counts = {status.get(count) for count in ("replicas", "updatedReplicas", "readyReplicas")}
             if counts != {replicas} or status["observedGeneration"] != deployment["metadata"]["generation"]:
                 return False
-        return not self.api.list("Pod", fieldSelector="status.phase=Pending")
+        pods = self.api.list("Pod")  # the product counts a pod's card until that pod has gone
+        return not any(
+            pod["status"]["phase"] == "Pending" or "deletionTimestamp" in pod["metadata"] for pod in pods
+        )
 
     def sync_embedder(self, values):
         """As Argo CD would, for a chart that copies `resources` from its values. Helm drops nulls."""
