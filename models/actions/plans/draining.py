@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from models.actions.admission import why_pod_is_forbidden
 from models.actions.effects import under_way
+from models.actions.outages import outage_by_drain, restart_elsewhere
 from models.actions.plans.managers import may_reboot
-from models.actions.room import Succession, cluster_to_try, room_may_come, volumes_of
+from models.actions.room import cluster_to_try, room_may_come, volumes_of
 from models.actions.steps import Evict, Patch, Write
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, owners_of
@@ -31,18 +32,16 @@ from models.kube.objects import (
     labels_of,
     node_of,
     pod_name,
-    timestamp,
     uid_of,
 )
 from models.kube.pod_resources import gpus_of, pod_requests
 from models.kube.scheduling import ClusterState
 from models.refusals import Code, Refusal
-from models.resize.edits import Edit, find_container
+from models.resize.edits import find_container
 from models.resize.journal import Eviction, NodeLayout
 from models.values import Json, dig, put
 
 LATER = "Run the command again once that has changed."
-_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 REBOOT = f"The MIG manager may reboot the node ({REBOOT_VARIABLE})."
 
 
@@ -80,7 +79,7 @@ def drain_of(view: View, node: str, goal: NodeLayout, without: Container[str] = 
         obstacles += (why for pod in staying for why in _obstacles_to_reboot(view, pod))
     if lasting := next((why for why in obstacles if not why.clears_soon), None):
         raise lasting
-    held_by = next(iter(obstacles), None) or _lack_of_room(view, node, to_evict)
+    held_by = next(iter(obstacles), None) or _lack_of_room(view, node, to_evict) or _outage(view, to_evict)
     return Drain(to_evict, [pod for pod in going if pod not in to_evict], batch, held_by, reboots)
 
 
@@ -219,6 +218,12 @@ def _other_model(view: View, trial: ClusterState, node: str, pod: Json) -> str |
     return next((model for model in models if model != own), None)
 
 
+def _outage(view: View, pods: Sequence[Json]) -> Refusal | None:
+    """Finds a pod whose service would be down, where nobody is there to weigh that."""
+    found = (outage_by_drain(_owners(view, pod)[-1], pod) for pod in pods)
+    return next(filter(None, found), None) if view.options.policy.actions else None
+
+
 def next_to_go(view: View, pods: Sequence[Json]) -> list[Json]:
     """Picks one pod or, where the next step may be hours away, one of each workload up to the budget.
 
@@ -238,14 +243,10 @@ def moving_off(view: View, pod: Json) -> Write:
     first. The service then stays up, even if the new pod never becomes ready.
     """
     owner = _owners(view, pod)[-1]
-    if not (view.options.policy.actions and owner.kind.kind == "Deployment" and len(owner.pods) == 1):
+    restart = restart_elsewhere(owner, pod) if view.options.policy.actions else None
+    if restart is None or any(restart.shortages()):
         return Evict(pod)
-    name, now = owner.containers[0].name, timestamp(view.now)
-    restart = [Edit(container=name, area="annotations", key=_RESTARTED_AT, after=now)]
-    succession = Succession(owner, restart)
-    if not succession.surges or any(succession.shortages()):
-        return Evict(pod)
-    return Patch(owner.path, owner.document, owner.edited(restart), owner.kind)
+    return Patch(owner.path, owner.document, owner.edited(restart.edits), owner.kind)
 
 
 def eviction_of(view: View, pod: Json) -> Eviction:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from models.actions.plans.draining import require_cluster
 from models.actions.resize import may_be_resized
-from models.actions.unattended.sizes import entries_by_workload, outage_of, stops_all_at_once
+from models.actions.unattended.sizes import entries_by_workload
 from models.actions.view import View
 from models.actions.workloads import owners_of
 from models.capacity.cards import whole_cards
@@ -40,15 +40,6 @@ class Evictions:
                 why = unread
             if why:
                 return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}")
-        return None
-
-    def outage_among(self, pods: Iterable[Json]) -> Refusal | None:
-        """Finds a workload's only pod that cannot be replaced before it goes."""
-        for pod in pods:
-            for owner in list(owners_of(self._view, pod))[-1:]:
-                surges = owner.kind.kind == "Deployment" and owner.rolls and not stops_all_at_once(owner)
-                if len(owner.pods) == 1 and not surges and (why := outage_of(owner)):
-                    return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}", why.fix)
         return None
 
     @cached_property

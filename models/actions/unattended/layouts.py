@@ -187,7 +187,6 @@ class NodeChoice:
         return (
             lasting
             or evictions.objection_to(drain.to_evict)
-            or evictions.outage_among(drain.to_evict)
             or (None if has_begun else self._rest(node, disturbs))
         )
 

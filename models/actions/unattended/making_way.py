@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from models.actions.outages import outage_by_rollout
 from models.actions.plans.draining import require_cluster
 from models.actions.plans.nodes import LiveNode
 from models.actions.room import Succession
@@ -76,7 +77,7 @@ def _way_to_free(planner: Planner, name: str, moved: Collection[WorkloadObject])
     ):
         return None
     here = (each for each in moved if each.kind.lifecycle == "service" and name in map(node_of, each.pods))
-    services = [each for each in here if not _lacks_room(each, name)]
+    services = [each for each in here if not (_lacks_room(each, name) or outage_by_rollout(each))]
     ours = {uid_of(pod) for service in services for pod in service.pods}
     if not services or any(
         gpus_of(pod) and is_alive(pod) and uid_of(pod) not in ours for pod in cluster.pods_on(name)

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from itertools import takewhile
 
 from models.actions.changes import Change
-from models.actions.pace import paces
+from models.actions.outages import outage_by_rollout
 from models.actions.resize import Resize, read_workload, template_change
 from models.actions.steps import Step, Subject
 from models.actions.view import View
@@ -54,18 +54,6 @@ def entries_by_workload(report: Report) -> dict[WorkloadRef, list[Recommendation
     for entry in report.recommendations:
         entries[WorkloadRef(*entry.key[:3])].append(entry)
     return dict(entries)
-
-
-def stops_all_at_once(workload: WorkloadObject) -> bool:
-    """Tells whether a rollout would stop its last pod before a new one is ready."""
-    return any(pace.down_at_once >= len(pace.pods) for pace in paces(workload, workload.pods))
-
-
-def outage_of(workload: WorkloadObject) -> Refusal | None:
-    """Refuses to leave it with no pod, unless its owner has asked for changes to this very workload."""
-    fix = f'Let it start a new pod first or, to accept that, annotate it {APPLY_ANNOTATION}: "true".'
-    why = Refusal(Code.OUTAGE, "It would be down until its next pod is ready.", fix)
-    return None if is_opted_in(workload.document) else why
 
 
 def choose_sizes(
@@ -195,8 +183,7 @@ class _Advice:
     def _require_movable(self) -> None:
         """Raises what would refuse the move even with a slice for it, so that no card is cut in vain."""
         view, workload = self.view, self._live
-        if workload.rolls and stops_all_at_once(workload):
-            view.refuse(outage_of(workload))
+        view.refuse(outage_by_rollout(workload))
         change = Change(workload, self.request, template_change(workload, self.request, _AS_IF_OFFERED)[0])
         shortages = takewhile(lambda why: why.code != Code.NOT_OFFERED, change.shortages())
         quotas = view.core("resourcequotas", workload.namespace) or ()

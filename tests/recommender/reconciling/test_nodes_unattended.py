@@ -1,7 +1,10 @@
 """Which nodes a pass repartitions, on real servers with a simulated clock."""
 
+from functools import partial
+
 import pytest
 
+from tests.scenarios import manifests
 from tests.scenarios.living_cluster import BUSY, LIGHT, NIGHTLY, WHOLE, outcomes_of
 from tests.servers import mig_manager
 from tests.servers.kubelet import READY, UNREADY
@@ -159,6 +162,98 @@ def test_a_drain_keeps_an_only_pod_up_until_its_successor_is_ready_and_gives_up_
     assert old in (pod["metadata"]["uid"] for pod in world.pods_of("only"))
 
 
+def with_a_full_quota(world, **options):
+    world.service("only", LIGHT, **options)
+    world.quota("serving", 3)
+
+
+def with_a_volume_for_one_node(world):
+    world.api.create(
+        manifests.custom(
+            "PersistentVolume",
+            None,
+            "disk",
+            {
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": "1Gi"},
+                "hostPath": {"path": "/data"},
+                "claimRef": {"namespace": "serving", "name": "data"},
+            },
+            api_version="v1",
+        )
+    )
+    claim = {
+        "accessModes": ["ReadWriteOnce"],
+        "volumeName": "disk",
+        "resources": {"requests": {"storage": "1Gi"}},
+    }
+    bound = {"pv.kubernetes.io/bind-completed": "yes"}
+    world.api.create(manifests.custom("PersistentVolumeClaim", "serving", "data", claim, annotations=bound))
+    world.service(
+        "only", LIGHT, pod_spec={"volumes": [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]}
+    )
+
+
+def with_an_unready_sibling(world):
+    world.service("only", LIGHT, replicas=2)
+    (serving, _) = (pod["metadata"]["uid"] for pod in world.pods_of("only"))
+    world.fates["only"] = lambda pod: READY if pod["metadata"]["uid"] == serving else UNREADY
+
+
+def with_one_node_to_drain(world, make_service):
+    """Returns the pods of the service on that node."""
+    world.node("gpu-0")
+    world.notebook("bench", BUSY)
+    world.service("a", LIGHT, replicas=2)
+    world.node("gpu-1")
+    make_service(world)
+    world.node("gpu-2")
+    world.notebook("other-bench", BUSY)
+    world.open()
+    return world.pods_of("only")
+
+
+@pytest.mark.parametrize(
+    "make_service", [with_a_full_quota, with_a_volume_for_one_node, with_an_unready_sibling]
+)
+def test_no_node_is_taken_with_a_last_ready_pod_whose_successor_could_not_start_first(world, make_service):
+    pods = with_one_node_to_drain(world, make_service)
+    result = world.reconcile(POLICY)
+    assert world.pods_of("only") == pods and not world.writes
+    assert outcomes_of(result)["gpu-1"] == "outage"
+
+
+def test_an_only_pod_is_evicted_where_its_owner_accepts_the_outage(world):
+    with_one_node_to_drain(world, partial(with_a_full_quota, annotations={"gpu-rightsizer/apply": "true"}))
+    run_until(world, lambda: world.held()["only"] == {SLICE: 1})
+
+
+def test_a_drain_takes_turns_where_the_quota_has_room_for_one_more_pod(world):
+    def make_services(world):
+        for name in ("only", "other"):
+            world.service(name, LIGHT)
+        world.quota("serving", 5)
+
+    with_one_node_to_drain(world, make_services)
+    run_until(world, lambda: world.held()["only"] == world.held()["other"] == {SLICE: 1})
+    assert not any(outcomes_of(result, "cancelled", "reverted") for result in world.passes)
+
+
+def test_a_node_is_given_back_when_the_quota_fills_before_its_only_pod_can_go(world):
+    def make_services(world):
+        for name in ("only", "other"):
+            world.service(name, LIGHT)
+
+    with_one_node_to_drain(world, make_services)
+    policy = POLICY + "max_pods = 1\n"
+    run_until(world, world.cordoned, policy, minutes=10)
+    world.quota("serving", 4)
+    world.skip(minutes=10)
+    pods = world.pods_of("only", "other")
+    assert outcomes_of(world.reconcile(policy), "cancelled") == {"gpu-1": "outage"}
+    assert world.pods_of("only", "other") == pods and not world.cordoned()
+
+
 def test_a_cordon_ends_when_the_policy_no_longer_repartitions(world):
     with_notebook_and_three_services(world)
     world.node("gpu-1")
@@ -220,6 +315,15 @@ def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node
     world.skip(hours=20)
     run_until(world, lambda: world.pods_of("large"), most=6)
     assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
+
+
+def test_no_service_is_left_without_a_pod_to_make_way_for_a_job(world):
+    with_two_services_moved(world)
+    world.api.patch(world.owners["a"], {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}})
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=30)
+    world.reconcile(POLICY)
+    assert not world.writes
 
 
 def test_a_pass_moves_a_pod_of_each_workload_off_the_node_within_the_budget(world):
