@@ -19,7 +19,11 @@ METHOD = (
     "of longer runs and of reruns. A slice counts as its share of a card in GPU-hours."
 )
 TONES = {"regressed": "bad", "regressed, restored": "warn", "too-early": "plain", "ok": "good"}
-_BY = {"apply": "by apply", "webhook": "by the webhook", "other": "by Git or a person"}
+_BY = {
+    "apply": "by apply",
+    "webhook": "by the webhook",
+    "other": "by Git, a person, or an apply and its undo",
+}
 
 
 def verdict(change: ChangeStatus) -> str:
