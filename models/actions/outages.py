@@ -11,14 +11,22 @@ from models.values import Json
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 _DOWN = "It would be down until its next pod is ready."
-_FIX = f'Let it start a new pod first or, to accept that, annotate it {APPLY_ANNOTATION}: "true".'
+_OR_ACCEPT = f'or, to accept that, annotate it {APPLY_ANNOTATION}: "true".'
+_FIX = f"Give it another ready replica and a rolling update {_OR_ACCEPT}"
 
 
 def outage_by_rollout(workload: WorkloadObject) -> Refusal | None:
-    """Refuses a rollout that stops its last pod before a new one is ready, unless its owner accepts that."""
-    stops_all = any(pace.down_at_once >= len(pace.pods) for pace in paces(workload, workload.pods))
-    is_down = workload.rolls and stops_all and not is_opted_in(workload.document)
-    return Refusal(Code.OUTAGE, _DOWN, _FIX) if is_down else None
+    """Refuses a rollout that could stop its last ready pod too soon, unless its owner accepts that."""
+    if not workload.rolls or is_opted_in(workload.document):
+        return None
+    for pace in paces(workload, workload.pods):
+        spare = sum(map(is_ready, pace.pods)) - pace.down_at_once
+        if pace.down_at_once and spare < 1:
+            return Refusal(Code.OUTAGE, _DOWN, _FIX)
+        if workload.spec("podManagementPolicy") == "Parallel" and spare < 2:
+            cause = "Its pods are managed in parallel, so a rollback could stop the last ready one."
+            return Refusal(Code.OUTAGE, cause, _FIX)
+    return None
 
 
 def outage_by_drain(workload: WorkloadObject, pod: Json) -> Refusal | None:
@@ -29,8 +37,10 @@ def outage_by_drain(workload: WorkloadObject, pod: Json) -> Refusal | None:
     cause = f"Pod {pod_name(pod)} is not evicted. {_DOWN}"
     if (restart := restart_elsewhere(workload, pod)) is None:
         return Refusal(Code.OUTAGE, cause, _FIX)
-    why = next(restart.shortages(), None)
-    return Refusal(Code.OUTAGE, f"{cause} {why.cause}", _FIX, why.clears_soon) if why else None
+    if (why := next(restart.shortages(), None)) is None:
+        return None
+    fix = _FIX if why.code == Code.HELD_BY_OLD_POD else f"Make room for one more of its pods {_OR_ACCEPT}"
+    return Refusal(Code.OUTAGE, f"{cause} {why.cause}", fix, why.clears_soon)
 
 
 def restart_elsewhere(workload: WorkloadObject, pod: Json) -> Succession | None:

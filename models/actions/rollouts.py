@@ -106,6 +106,7 @@ class RolloutWatch(RolloutState):
             waits_for=waits_for,
             poll_until=max(poll_until, work.deadline) if work is not self.work else poll_until,
             more_writes=self.rollout.in_place and bool(self.left_to_resize()),
+            may_need_a_person=bool(self.stuck_pods()),
         )
 
     def _renewed(self) -> Work:
@@ -117,7 +118,8 @@ class RolloutWatch(RolloutState):
     def _still_stuck(self) -> Step:
         """Fails without closing the journal, so that a later run tries again to replace the pods."""
         workload, subject = self.workload, self.workload.subject(self.work.action)
-        if workload.view.now >= self.deadline + LINGER:
+        # Only a command that has watched until now knows that it has tried.
+        if workload.view.options.policy.actions or workload.view.now >= self.deadline + LINGER:
             return Step(
                 subject,
                 Phase(self.work.phase),

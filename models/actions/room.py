@@ -184,6 +184,16 @@ class Succession:
         holds = any(gpus_of(new) or (self.surges and self._held_by(old)) for old, new in self.replacements)
         return holds or (self.grows and not self.surges)
 
+    @property
+    def resized(self) -> list[PodsResized]:
+        """What each batch of pods takes of a quota, before and after."""
+        return [
+            PodsResized(
+                placement_of(batch[0].new), _total(old for old, _ in batch), _total(new for _, new in batch)
+            )
+            for _, batch in self._batches
+        ]
+
     def shortages(self) -> Iterator[Refusal]:
         """Yields why the quota or the nodes could not take the new pods, as far as this account can see."""
         view = self.workload.view
@@ -194,13 +204,7 @@ class Succession:
     def _over_quota(self) -> Refusal | None:
         workload, view = self.workload, self.workload.view
         limits = hard_limits(view.core("resourcequotas", workload.namespace) or ())
-        pods = [
-            PodsResized(
-                placement_of(batch[0].new), _total(old for old, _ in batch), _total(new for _, new in batch)
-            )
-            for _, batch in self._batches
-        ]
-        at_once = self.down_at_once == len(self.replacements)
+        pods, at_once = self.resized, self.down_at_once == len(self.replacements)
         any_surges = not all(pace.down_at_once for pace in self._paces)
         if limit := exceeded_by_rollout(limits, pods, surges=any_surges, all_at_once=at_once):
             hard = spell(limit.resource, limit.hard)

@@ -113,6 +113,8 @@ class Step:
     """Up to when a run should keep looking for its effect."""
     more_writes: bool = False
     """It needs further steps to be whole, so even a run with --no-wait sees it through."""
+    may_need_a_person: bool = False
+    """Its writes may be refused without an error, so that to repeat them is no progress."""
     clears_the_way: bool = False
     """It ends what an earlier run began, and the task's own action is still to come."""
     would_take: "Step | None" = None

@@ -14,7 +14,7 @@ from models.automation import Automated, Disruptive
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
 from models.kube.kinds import load_kinds
-from models.outcomes import Outcome
+from models.outcomes import Outcome, Phase
 from models.refusals import Code, Refusal
 from recommender.applying.clock import Clock
 from recommender.applying.engine import Engine
@@ -55,7 +55,7 @@ class Actor:
         kinds, catalog = load_kinds(settings.kinds), load_catalog(settings.gpus)
         self.view = View(LiveReader(client), kinds, catalog, clock.now(), options)
         self.steps: dict[Subject, Step] = {}
-        self.went_on: set[Subject] = set()  # those that are still under way, and took a step in this pass
+        self.went_on: set[Subject] = set()  # those under way that took a step, or are in good time
         self._only_shown: set[Subject] = set()
 
     def acts_on(self, action: Automated) -> bool:
@@ -112,7 +112,10 @@ class Actor:
 
     def _note(self, step: Step, is_live: bool) -> None:
         (self._only_shown.discard if is_live else self._only_shown.add)(step.subject)
-        if is_live and step.is_under_way and step.changes_something:
+        is_in_time = step.poll_until is not None and self.clock.now() < step.poll_until
+        if step.may_need_a_person:
+            self.went_on.discard(step.subject)
+        elif is_live and step.is_under_way and (step.changes_something or is_in_time):
             self.went_on.add(step.subject)
 
     def decline(self, steps: Iterable[Step]) -> None:
@@ -127,5 +130,10 @@ class Actor:
     @property
     def outcomes(self) -> list[Outcome]:
         found = (outcome_of(step, subject in self._only_shown) for subject, step in self.steps.items())
-        later = {"fix": "A later pass goes on."}
-        return [each.model_copy(update=later) if each.code in _FOR_A_LATER_PASS else each for each in found]
+        return [each.model_copy(update={"fix": _fix_for(each)}) for each in found]
+
+
+def _fix_for(outcome: Outcome) -> str:
+    if outcome.code == Code.TIMED_OUT and outcome.phase in (Phase.REVERTING, Phase.REVERTED):
+        return outcome.fix or "If it only needs longer, raise the policy's wait_timeout."
+    return "A later pass goes on." if outcome.code in _FOR_A_LATER_PASS else outcome.fix

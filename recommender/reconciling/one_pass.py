@@ -13,7 +13,7 @@ from datetime import datetime
 from models.actions.effects import SeeThrough, open_work
 from models.actions.plans.stages import tidy_tasks
 from models.actions.unattended.sizes import UNDONE_FOR
-from models.actions.unattended.tasks import FinishNode, nodes_under_way
+from models.actions.unattended.tasks import FinishNode, nodes_under_way, still_failed
 from models.actions.workloads import survey
 from models.automation import Automated
 from models.errors import RightsizerError
@@ -56,13 +56,14 @@ def run_pass(settings: Settings, clock: Clock, lease_namespace: str, *, yes: boo
     with _noting(errors), actor.holding_the_lease():
         _go_on_with_workloads(actor, namespaces)
         _go_on_with_nodes(actor, last.last_changed)
+        actor.decline(still_failed(actor.view, last.outcomes))
     with _noting(errors):
         report = _report(settings, clock.now(), errors)
     with _noting(errors), actor.holding_the_lease():
         if report:
             report = _begin(actor, report, settings, last.last_changed, errors)
         if "repartition" in policy.actions:  # last, so that a wait which has just ended is not lost
-            actor.advance("repartition", tidy_tasks(actor.view))
+            _end_overdue_cordons(actor)
     if report and routes:
         from recommender.notifying.delivery import deliver
 
@@ -129,6 +130,13 @@ def _go_on_with_nodes(actor: Actor, last_changed: Mapping[str, datetime]) -> Non
         why = Refusal(Code.NOT_OPTED_IN, "The policy no longer repartitions nodes.")
         tasks = (FinishNode(name, why) for name in nodes_under_way(actor.view))
         actor.advance(None, (task for task in tasks if task.subject.title in last_changed))
+
+
+def _end_overdue_cordons(actor: Actor) -> None:
+    """Gives back each node that has waited too long. The others keep what the pass has said of them."""
+    said = dict(actor.steps)
+    actor.advance("repartition", tidy_tasks(actor.view))
+    actor.steps |= {key: step for key, step in said.items() if actor.steps[key].phase == Phase.UNCHANGED}
 
 
 def _begin(

@@ -13,7 +13,7 @@ from models.actions.room import has_room_to_start
 from models.actions.scale_to_zero import with_scalers
 from models.actions.steps import Step, Subject, Task
 from models.actions.unattended.layouts import NodeChoice, Planner
-from models.actions.unattended.making_way import node_to_free
+from models.actions.unattended.making_way import WayChoice
 from models.actions.unattended.sizes import choose_sizes
 from models.actions.unattended.tasks import (
     DRAIN_DEADLINE,
@@ -130,14 +130,13 @@ class SizesAndNodes:
         choice = NodeChoice(self._planner, self._choices.running, self._last_changed)
         plan = choice.best_among(under_way or self._planner.nodes) if self._can_plan else None
         goals = {node.name: goal_of(node) for node in plan.nodes if node.changed} if plan else {}
-        way = (
-            None if plan else node_to_free(self._planner, self._moved.values(), under_way, self._last_changed)
-        )
-        if way:
+        ways = WayChoice(self._planner, self._moved.values(), self._last_changed)
+        if not plan and (way := ways.best(under_way)):
             actor.advance("repartition", [way], nodes=1)
             if way.name in nodes_under_way(actor.view):
                 actor.advance("repartition", (Undo(each, "keep", by_plan=True) for each in way.services))
             return None
+        choice.left |= ways.left
         if unwanted := [
             name for name, work in under_way.items() if not work.node or work.node.goal != goals.get(name)
         ]:

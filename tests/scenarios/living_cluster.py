@@ -33,7 +33,7 @@ from tests.servers import mig_manager
 from tests.servers.command import Result
 from tests.servers.control_plane import ControlPlane
 from tests.servers.jupyterhub import JupyterHub
-from tests.servers.kubelet import READY, SUCCEEDED, Kubelet
+from tests.servers.kubelet import READY, SUCCEEDED, UNREADY, Kubelet
 from tests.servers.kueue import Kueue
 from tests.servers.nodes import gpu_node
 from tests.servers.prometheus import Prometheus
@@ -76,7 +76,7 @@ class LivingCluster:
         self.began = self.time = self._written = time.time() // STEP * STEP + HOUR / 2
         self.owners, self.fates, self.hub, self.passes = {}, {}, None, []
         self.uses, self._ends, self._pods, self._notebooks, self._active = {}, {}, {}, [], set()
-        self._is_open, self._writes_left = False, None
+        self._is_open, self._has_slow_pods, self._writes_left = False, False, None
 
     def __enter__(self):
         enter = self._stack.enter_context
@@ -140,6 +140,20 @@ class LivingCluster:
     def service(self, name, use, replicas=1, namespace="serving", cards=1, **options):
         self._add(manifests.deployment(namespace, name, replicas, **_sizes(cards) | options), use)
 
+    def statefulset(self, name, use, replicas, **spec):
+        self._add(manifests.statefulset("serving", name, replicas, spec, **_sizes(1)), use)
+        self.api.wait_for(lambda: self._poll() or len(self.pods_of(name)) == replicas, f"the pods of {name}")
+
+    def starts_slowly(self, name, minutes, never=lambda pod: False):
+        """Its later pods take this long to be ready, and those that `never` picks stay unready."""
+        ready_at = {pod["metadata"]["uid"]: 0 for pod in self.pods_of(name)}
+
+        def fate(pod):
+            is_due = self.time >= ready_at.setdefault(pod["metadata"]["uid"], self.time + minutes * 60)
+            return READY if is_due and not never(pod) else UNREADY
+
+        self.fates[name], self._has_slow_pods = fate, True
+
     def job(self, name, use, cards=1, queued=False, hours=None, **options):
         """With `hours`, its pod succeeds after running for that long."""
         self._ends[name] = hours
@@ -200,6 +214,15 @@ class LivingCluster:
         print(self._log_of(result))
         return result
 
+    def run_until(self, is_reached, policy, most=12, **gap):
+        """Runs passes, by default four hours apart, and returns the last."""
+        for _ in range(most):
+            result = self.reconcile(policy)
+            if is_reached():
+                return result
+            self.skip(**gap or {"hours": 4})
+        raise AssertionError(outcomes_of(result))
+
     def _log_of(self, result):
         """What pytest shows of each pass when a test fails."""
         found = result.json["outcomes"] if result.stdout.startswith("{") else ()
@@ -240,7 +263,7 @@ class LivingCluster:
         for user in self._active:
             self.hub.set_activity(user, self.now())
         self._scrape()
-        if any(self._fate(pod) == SUCCEEDED for pod in self.running()):
+        if self._has_slow_pods or any(self._fate(pod) == SUCCEEDED for pod in self.running()):
             self.settle()
 
     def settle(self):

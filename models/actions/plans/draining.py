@@ -165,6 +165,11 @@ def _obstacles_to_reboot(view: View, pod: Json) -> list[Refusal]:
     ]
 
 
+def what_protects(view: View, pod: Json) -> Refusal | None:
+    """Finds what forbids evicting the pod as it is now, such as a disruption budget."""
+    return next(iter(_objections(_owners(view, pod), pod)), None)
+
+
 def _owners(view: View, pod: Json) -> list[WorkloadObject]:
     return list(owners_of(view, pod)) or [WorkloadObject(view, view.kinds["Pod"], pod)]
 

@@ -97,7 +97,7 @@ class LiveNode:
                 for sign, each in (("-", now), ("+", goal))
             ],
             notes=[f"{REBOOT} So pods with no GPU leave too."] * drain.may_reboot
-            + [f"It evicts pod {pod_name(pod)}." for pod in drain.to_evict],
+            + [f"Pod {pod_name(pod)} must leave it." for pod in drain.to_evict],
             checks=[Evict(pod) for pod in drain.to_evict],
             held_by=drain.held_by,
             starts="node",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from models.actions.plans.draining import require_cluster
+from models.actions.plans.draining import require_cluster, what_protects
 from models.actions.resize import may_be_resized
 from models.actions.unattended.sizes import entries_by_workload
 from models.actions.view import View
@@ -39,7 +39,7 @@ class Evictions:
             except Refusal as unread:
                 why = unread
             if why:
-                return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}")
+                return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}", why.fix)
         return None
 
     @cached_property
@@ -63,7 +63,9 @@ class Evictions:
         holders = [entry for entry in (self._entries.get(ref, ()) if ref else ()) if entry.current.gpu]
         if gpus_of(pod) and not holders:
             return Refusal(Code.TELEMETRY_GAP, "The report does not show what it does.")
-        return _why_its_work_stays(holders)
+        why = _why_its_work_stays(holders)
+        is_by_owner = why and why.code in (Code.DISRUPTION_BUDGET, Code.DO_NOT_DISRUPT)
+        return (what_protects(self._view, pod) if is_by_owner else None) or why
 
 
 def _why_its_work_stays(entries: Sequence[Recommendation]) -> Refusal | None:

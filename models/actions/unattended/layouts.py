@@ -115,6 +115,11 @@ def left_by_policy(view: View, node: str) -> Refusal | None:
     return Refusal(Code.IGNORED, "The policy names it in leave_nodes.") if is_named else None
 
 
+def resting(view: View, until: datetime) -> Refusal | None:
+    cause = f"It is not changed before {moment(until)} UTC, so that a passing demand cannot make it flap."
+    return Refusal(Code.RESTING, cause, retry_at=until) if view.now < until else None
+
+
 def _as_it_is(entry: Recommendation) -> Recommendation:
     return entry.model_copy(update={"cost": entry.current, "performance": entry.current, "alternatives": ()})
 
@@ -203,10 +208,7 @@ class NodeChoice:
         if gives_back and (waits := self.planner.waits_for_cards):
             since = min(wait.since for wait in waits)
             until = max(since, last or since) + LASTING_WAIT if disturbs else view.now
-        if view.now >= until:
-            return None
-        cause = f"It is not changed before {moment(until)} UTC, so that a passing demand cannot make it flap."
-        return Refusal(Code.RESTING, cause, retry_at=until)
+        return resting(view, until)
 
     def _undrainable(self, name: str) -> Refusal | None:
         view = self.planner.view

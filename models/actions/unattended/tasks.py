@@ -1,5 +1,6 @@
 """The tasks that only `reconcile` has."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,8 +12,9 @@ from models.actions.plans.stages import Stages, moved_by_plans
 from models.actions.resize import may_be_resized
 from models.actions.steps import Step, Subject
 from models.actions.view import View
-from models.actions.workloads import WorkloadObject
-from models.kube.objects import node_of
+from models.actions.workloads import WorkloadObject, find_workload
+from models.kube.objects import is_ready, node_of
+from models.outcomes import Outcome, Phase
 from models.plan import DRAIN_HOURS
 from models.refusals import Code, Refusal
 from models.resize.advice import WorkloadRef
@@ -58,6 +60,16 @@ def _has_pods_to_evict(change: NodeChange) -> bool:
 def nodes_under_way(view: View) -> dict[str, Work]:
     journals = ((node["metadata"]["name"], journal_if_sound(node)) for node in view.core("nodes") or ())
     return {name: journal.work for name, journal in journals if journal.work}
+
+
+def still_failed(view: View, earlier: Iterable[Outcome]) -> Iterator[Step]:
+    """Repeats each failed undo until its pods run. Nothing is left to go back to, so it needs a person."""
+    for each in earlier:
+        if (each.action, each.phase) != ("undo", Phase.FAILED) or each.kind not in view.kinds:
+            continue
+        workload = find_workload(view, view.kinds[each.kind], each.namespace or "", each.name)
+        if workload and each.code and not workload.journal.steps and not all(map(is_ready, workload.pods)):
+            yield Step(Subject(*each.key), Phase.FAILED, reason=Refusal(each.code, each.message, each.fix))
 
 
 def our_moves(view: View) -> dict[WorkloadRef, WorkloadObject]:

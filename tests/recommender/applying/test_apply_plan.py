@@ -43,7 +43,7 @@ def test_a_dry_run_shows_each_step_and_writes_nothing(site, busy):
     for phrase in (
         "+   ConfigMap gpu-operator/",
         f"+   {CONFIG}: planned (7 x 1g.5gb)",
-        "evicts pod",
+        "must leave it",
         SLICE.resource,
     ):
         assert phrase in text

@@ -14,12 +14,7 @@ POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
 
 
 def run_until(world, is_reached, policy=POLICY, most=12, **gap):
-    for _ in range(most):
-        result = world.reconcile(policy)
-        if is_reached():
-            return result
-        world.skip(**gap or {"hours": 4})
-    raise AssertionError(outcomes_of(result))
+    return world.run_until(is_reached, policy, most, **gap)
 
 
 def with_notebook_and_three_services(world):
@@ -223,6 +218,16 @@ def test_no_node_is_taken_with_a_last_ready_pod_whose_successor_could_not_start_
     assert outcomes_of(result)["gpu-1"] == "outage"
 
 
+def test_a_disruption_budget_that_keeps_a_node_is_named(world):
+    with_one_node_to_drain(world, lambda _: world.service("only", LIGHT))
+    spec = {"selector": {"matchLabels": {"app": "only"}}, "maxUnavailable": 0}
+    world.api.create(
+        manifests.custom("PodDisruptionBudget", "serving", "guard", spec, api_version="policy/v1")
+    )
+    (node,) = (each for each in world.reconcile(POLICY).json["outcomes"] if each["name"] == "gpu-1")
+    assert node["code"] == "disruption-budget" and "budget guard" in node["message"] and node["fix"]
+
+
 def test_an_only_pod_is_evicted_where_its_owner_accepts_the_outage(world):
     with_one_node_to_drain(world, partial(with_a_full_quota, annotations={"gpu-rightsizer/apply": "true"}))
     run_until(world, lambda: world.held()["only"] == {SLICE: 1})
@@ -279,51 +284,6 @@ def test_without_the_gpu_operator_the_node_says_so_and_services_still_take_the_s
     result = world.reconcile(POLICY)
     assert result.code == 0
     assert [outcomes_of(result)[name] for name in ("gpu-2", "a")] == ["cannot-repartition", "verifying"]
-
-
-def with_two_services_moved(world):
-    world.quota("serving", 10)
-    for node, name in (("gpu-0", "a"), ("gpu-1", "b")):
-        world.node(node)
-        world.notebook(f"bench-{name}", BUSY)
-        world.service(name, LIGHT)
-    world.node("gpu-2")
-    world.open()
-
-    run_until(world, lambda: world.cards_in_use() == 3 and not world.writes)
-
-
-def test_a_service_grows_on_slices_and_gets_whole_cards_back_when_a_replica_finds_none(world):
-    def scale(name, replicas):
-        world.api.patch(world.owners[name], {"spec": {"replicas": replicas}})
-        world.settle()
-
-    with_two_services_moved(world)
-    scale("a", 6)
-    assert world.held()["a"] == {SLICE: 6}  # at once, with no pass to raise its quota
-    scale("b", 2)
-    world.skip(minutes=10)
-    run_until(world, lambda: world.held()["b"] == {WHOLE: 2}, most=2, minutes=10)
-
-
-def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node(world):
-    with_two_services_moved(world)
-    world.job("large", BUSY, cards=4)
-    world.skip(hours=2)
-    world.reconcile(POLICY)
-    assert not world.writes  # it was cut only hours ago
-    world.skip(hours=20)
-    run_until(world, lambda: world.pods_of("large"), most=6)
-    assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
-
-
-def test_no_service_is_left_without_a_pod_to_make_way_for_a_job(world):
-    with_two_services_moved(world)
-    world.api.patch(world.owners["a"], {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}})
-    world.job("large", BUSY, cards=4)
-    world.skip(hours=30)
-    world.reconcile(POLICY)
-    assert not world.writes
 
 
 def test_a_pass_moves_a_pod_of_each_workload_off_the_node_within_the_budget(world):

@@ -1,0 +1,88 @@
+"""How services that a pass gave slices get whole cards again, on real servers with a simulated clock."""
+
+import pytest
+
+from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, outcomes_of
+
+SLICE = "nvidia.com/mig-1g.5gb"
+POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
+
+
+def with_two_services_moved(world, quota=10, replicas_of_a=1):
+    world.quota("serving", quota)
+    for node, name in (("gpu-0", "a"), ("gpu-1", "b")):
+        world.node(node)
+        world.notebook(f"bench-{name}", BUSY)
+        world.service(name, LIGHT, replicas=replicas_of_a if name == "a" else 1)
+    world.node("gpu-2")
+    world.open()
+
+    world.run_until(lambda: world.cards_in_use() == 3 and not world.writes, POLICY)
+
+
+def test_a_service_grows_on_slices_and_gets_whole_cards_back_when_a_replica_finds_none(world):
+    def scale(name, replicas):
+        world.api.patch(world.owners[name], {"spec": {"replicas": replicas}})
+        world.settle()
+
+    with_two_services_moved(world)
+    scale("a", 6)
+    assert world.held()["a"] == {SLICE: 6}  # at once, with no pass to raise its quota
+    scale("b", 2)
+    world.skip(minutes=10)
+    world.run_until(lambda: world.held()["b"] == {WHOLE: 2}, POLICY, most=2, minutes=10)
+
+
+def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node(world):
+    with_two_services_moved(world)
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=2)
+    assert (
+        outcomes_of(world.reconcile(POLICY))["gpu-2"] == "resting" and not world.writes
+    )  # it was cut only hours ago
+    world.skip(hours=20)
+    world.run_until(lambda: world.pods_of("large"), POLICY, most=6)
+    assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
+
+
+def test_no_service_is_left_without_a_pod_to_make_way_for_a_job(world):
+    with_two_services_moved(world)
+    world.api.patch(world.owners["a"], {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}})
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=30)
+    assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == "outage" and not world.writes
+
+
+@pytest.mark.parametrize("minutes", [8, 15], ids=["in time", "past wait_timeout"])
+def test_a_node_keeps_waiting_while_slow_services_go_back_one_after_another(world, minutes):
+    with_two_services_moved(world, quota=4, replicas_of_a=3)
+    for name in "ab":
+        world.starts_slowly(name, minutes)
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=30)
+    world.run_until(lambda: world.pods_of("large"), POLICY, minutes=10)
+    assert not any(outcomes_of(result, "cancelled") for result in world.passes)
+    assert (world.held()["a"], world.held()["b"]) == ({WHOLE: 3}, {WHOLE: 1})
+
+
+def test_no_service_goes_back_where_the_quota_has_no_room_for_all_of_them(world):
+    with_two_services_moved(world, quota=4, replicas_of_a=2)
+    world.service("chat", BUSY, replicas=2, pod_spec={"nodeSelector": {"kubernetes.io/hostname": "gpu-0"}})
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=30)
+    assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == "not-admitted" and not world.writes
+
+
+def test_a_way_back_whose_pods_never_start_is_stuck_until_they_do(world):
+    with_two_services_moved(world)
+    world.starts_slowly("a", minutes=120)
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=30)
+    for minutes in (15, 70):
+        world.reconcile(POLICY)
+        world.skip(minutes=minutes)
+    result = world.reconcile(POLICY, "-o", "table")
+    assert result.code == 1 and "Stuck:\n  undo Deployment serving/a: failed" in result.stdout
+    assert world.cordoned() and "repartition Node gpu-2" in result.stdout
+    world.skip(hours=1)
+    assert world.reconcile(POLICY).code == 0
