@@ -12,6 +12,8 @@ MAX_PODS = 5
 
 Disruptive = Literal["stop-idle", "resize", "repartition"]
 Automated = Literal["publish", Disruptive]
+SIZING_ACTIONS: tuple[Disruptive, ...] = ("resize", "repartition")
+"""The actions under which a workload's size can change, the more direct one first."""
 
 
 def _duration(text: object) -> timedelta:
@@ -84,7 +86,7 @@ class Automation(_Table):
 
     @property
     def changes_sizes(self) -> bool:
-        return not {"resize", "repartition"}.isdisjoint(self.actions)
+        return any(action in self.actions for action in SIZING_ACTIONS)
 
     def covers(self, namespace: str) -> bool:
         """Tells whether the policy opts the namespace in."""

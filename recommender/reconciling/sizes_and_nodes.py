@@ -1,6 +1,6 @@
 """The changes of size and of layout in one pass: mend first, then move, and then take a node."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from models.actions.plans.draining import require_cluster
@@ -24,7 +24,7 @@ from models.actions.unattended.tasks import (
 )
 from models.actions.undo import Undo
 from models.actions.workloads import WorkloadObject
-from models.automation import Disruptive
+from models.automation import SIZING_ACTIONS, Disruptive
 from models.plan import Plan
 from models.refusals import Code, Refusal
 from models.report import Report
@@ -40,8 +40,7 @@ _NO_PLAN = Plan(gpus_before=0, gpus_after=0, nodes=(), mig_parted_config="")
 
 def resizing_action(actor: Actor) -> Disruptive | None:
     """Names the action under which sizes change. `repartition` alone still moves what fits its slices."""
-    enabled: Iterable[Disruptive] = ("resize", "repartition")
-    actions = [action for action in enabled if action in actor.policy.actions]
+    actions = [action for action in SIZING_ACTIONS if action in actor.policy.actions]
     return next(filter(actor.acts_on, actions), next(iter(actions), None))
 
 
