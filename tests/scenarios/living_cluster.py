@@ -125,6 +125,10 @@ class LivingCluster:
         hard = {"hard": {f"requests.{WHOLE}": str(cards)}}
         return self.api.create(manifests.custom("ResourceQuota", namespace, "gpus", hard))
 
+    def disruption_budget(self, name, service, **spec):
+        selector = {"selector": {"matchLabels": {"app": service}}}
+        self.api.create(manifests.custom("PodDisruptionBudget", "serving", name, selector | spec))
+
     def queue(self, cards):
         amounts = {"cpu": "500", "memory": "4Ti", WHOLE: str(cards)}
         resources = [{"name": name, "nominalQuota": amount} for name, amount in amounts.items()]

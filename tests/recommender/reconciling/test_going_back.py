@@ -37,9 +37,7 @@ def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node
     with_two_services_moved(world)
     world.job("large", BUSY, cards=4)
     world.skip(hours=2)
-    assert (
-        outcomes_of(world.reconcile(POLICY))["gpu-2"] == "resting" and not world.writes
-    )  # it was cut only hours ago
+    assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == "resting" and not world.writes
     world.skip(hours=20)
     world.run_until(lambda: world.pods_of("large"), POLICY, most=6)
     assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
@@ -73,7 +71,7 @@ def test_no_service_goes_back_where_the_quota_has_no_room_for_all_of_them(world)
     assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == "not-admitted" and not world.writes
 
 
-def test_a_way_back_whose_pods_never_start_is_stuck_until_they_do(world):
+def test_a_way_back_is_stuck_until_its_pods_start(world):
     with_two_services_moved(world)
     world.starts_slowly("a", minutes=120)
     world.job("large", BUSY, cards=4)

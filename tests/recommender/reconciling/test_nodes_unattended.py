@@ -13,10 +13,6 @@ SLICE = "nvidia.com/mig-1g.5gb"
 POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
 
 
-def run_until(world, is_reached, policy=POLICY, most=12, **gap):
-    return world.run_until(is_reached, policy, most, **gap)
-
-
 def with_notebook_and_three_services(world):
     """A node that can never be drained."""
     world.node("gpu-0")
@@ -64,7 +60,7 @@ def test_a_node_waits_for_its_batch_work_and_is_given_back_at_the_deadline_even_
     world.node("gpu-1")
     world.job("overruns", BUSY, hours=100)
     world.open()
-    run_until(world, world.cordoned, minutes=10)
+    world.run_until(world.cordoned, POLICY, minutes=10)
     world.skip(hours=4)
     assert outcomes_of(world.reconcile(POLICY), action="repartition") == {"gpu-1": "waiting"}
     world.skip(hours=9)
@@ -80,7 +76,7 @@ def test_a_node_that_is_no_longer_wanted_stops_waiting(world):
     world.node("gpu-1")
     world.job("short", BUSY, hours=6)
     world.open()
-    run_until(world, world.cordoned, minutes=10)
+    world.run_until(world.cordoned, POLICY, minutes=10)
     for name in "abc":
         world.delete(name)
     world.skip(hours=2)
@@ -106,7 +102,7 @@ def test_slices_of_services_that_were_scaled_to_zero_make_way_and_the_node_then_
             world.api.patch(world.owners[name], {"spec": {"replicas": replicas}})
         world.skip(minutes=10)
 
-    run_until(world, lambda: nodes_of("a", "b") == {"gpu-2"} and not world.writes, minutes=10)
+    world.run_until(lambda: nodes_of("a", "b") == {"gpu-2"} and not world.writes, POLICY, minutes=10)
     scale(0)
     world.reconcile(POLICY)
     assert len(world.manager.made) == 1  # nobody wants whole cards yet
@@ -118,7 +114,7 @@ def test_slices_of_services_that_were_scaled_to_zero_make_way_and_the_node_then_
         pod_spec={"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB"}},
     )
     world.skip(minutes=10)
-    run_until(world, lambda: world.pods_of("large"), minutes=10)
+    world.run_until(lambda: world.pods_of("large"), POLICY, minutes=10)
     scale(3)
     assert world.held()["a"] == world.held()["b"] == {WHOLE: 3} and nodes_of("a", "b") == {"gpu-0", "gpu-1"}
     for _ in range(3):
@@ -134,8 +130,8 @@ def test_a_node_whose_new_layout_fails_is_restored_and_backs_off(world):
     world.manager.fate = lambda _, layout: (
         mig_manager.WORKS if layout == "all-disabled" else mig_manager.FAILS
     )
-    run_until(world, world.cordoned)
-    last = run_until(world, lambda: not world.cordoned())
+    world.run_until(world.cordoned, POLICY)
+    last = world.run_until(lambda: not world.cordoned(), POLICY)
     assert outcomes_of(last, "reverted") == {"gpu-1": "mig-manager-failed"}
     world.skip(hours=4)
     assert outcomes_of(world.reconcile(POLICY))["gpu-1"] == "backing-off" and world.cards_in_use() == 4
@@ -150,9 +146,9 @@ def test_a_drain_keeps_an_only_pod_up_until_its_successor_is_ready_and_gives_up_
     world.open()
     (old,) = (pod["metadata"]["uid"] for pod in world.pods_of("only"))
     world.fates["only"] = lambda pod: READY if pod["metadata"]["uid"] == old else UNREADY
-    run_until(world, world.cordoned, minutes=10)
+    world.run_until(world.cordoned, POLICY, minutes=10)
     assert len(world.pods_of("only")) == 2
-    last = run_until(world, lambda: not world.cordoned())
+    last = world.run_until(lambda: not world.cordoned(), POLICY)
     assert outcomes_of(last, "reverted") == {"gpu-1": "timed-out"} and not world.manager.made
     assert old in (pod["metadata"]["uid"] for pod in world.pods_of("only"))
 
@@ -220,17 +216,14 @@ def test_no_node_is_taken_with_a_last_ready_pod_whose_successor_could_not_start_
 
 def test_a_disruption_budget_that_keeps_a_node_is_named(world):
     with_one_node_to_drain(world, lambda _: world.service("only", LIGHT))
-    spec = {"selector": {"matchLabels": {"app": "only"}}, "maxUnavailable": 0}
-    world.api.create(
-        manifests.custom("PodDisruptionBudget", "serving", "guard", spec, api_version="policy/v1")
-    )
+    world.disruption_budget("guard", "only", maxUnavailable=0)
     (node,) = (each for each in world.reconcile(POLICY).json["outcomes"] if each["name"] == "gpu-1")
     assert node["code"] == "disruption-budget" and "budget guard" in node["message"] and node["fix"]
 
 
 def test_an_only_pod_is_evicted_where_its_owner_accepts_the_outage(world):
     with_one_node_to_drain(world, partial(with_a_full_quota, annotations={"gpu-rightsizer/apply": "true"}))
-    run_until(world, lambda: world.held()["only"] == {SLICE: 1})
+    world.run_until(lambda: world.held()["only"] == {SLICE: 1}, POLICY)
 
 
 def test_a_drain_takes_turns_where_the_quota_has_room_for_one_more_pod(world):
@@ -240,7 +233,7 @@ def test_a_drain_takes_turns_where_the_quota_has_room_for_one_more_pod(world):
         world.quota("serving", 5)
 
     with_one_node_to_drain(world, make_services)
-    run_until(world, lambda: world.held()["only"] == world.held()["other"] == {SLICE: 1})
+    world.run_until(lambda: world.held()["only"] == world.held()["other"] == {SLICE: 1}, POLICY)
     assert not any(outcomes_of(result, "cancelled", "reverted") for result in world.passes)
 
 
@@ -251,7 +244,7 @@ def test_a_node_is_given_back_when_the_quota_fills_before_its_only_pod_can_go(wo
 
     with_one_node_to_drain(world, make_services)
     policy = POLICY + "max_pods = 1\n"
-    run_until(world, world.cordoned, policy, minutes=10)
+    world.run_until(world.cordoned, policy, minutes=10)
     world.quota("serving", 4)
     world.skip(minutes=10)
     pods = world.pods_of("only", "other")
@@ -264,7 +257,7 @@ def test_a_cordon_ends_when_the_policy_no_longer_repartitions(world):
     world.node("gpu-1")
     world.job("short", BUSY, hours=6)
     world.open()
-    run_until(world, world.cordoned, minutes=10)
+    world.run_until(world.cordoned, POLICY, minutes=10)
     world.skip(minutes=10)
     assert world.reconcile("", yes=False).code == 0 and world.cordoned()
     assert outcomes_of(world.reconcile("")) == {"gpu-1": "not-opted-in"} and not world.cordoned()
@@ -293,7 +286,7 @@ def test_a_pass_moves_a_pod_of_each_workload_off_the_node_within_the_budget(worl
     world.node("gpu-1")
     world.notebook("bench", BUSY)
     world.open()
-    run_until(world, world.cordoned, POLICY + "max_pods = 2\n")
+    world.run_until(world.cordoned, POLICY + "max_pods = 2\n")
     assert sorted(pod["spec"]["nodeName"] for pod in world.pods_of(*"abc")) == ["gpu-0", "gpu-1", "gpu-1"]
     world.skip(hours=13)
     late = world.reconcile(POLICY)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.scenarios import manifests
 from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, devices_of, outcomes_of
 
 SLICE = "nvidia.com/mig-1g.5gb"
@@ -57,10 +56,7 @@ def test_a_broken_pod_that_cannot_be_evicted_is_stuck(world):
     with_spare_slices(world, 2)
     world.starts_slowly("index", minutes=8, never=is_first_on_a_slice)
     world.run_until(lambda: world.held()["index"] == {SLICE: 2}, POLICY, minutes=10)
-    spec = {"selector": {"matchLabels": {"app": "index"}}, "minAvailable": 2}
-    world.api.create(
-        manifests.custom("PodDisruptionBudget", "serving", "guard", spec, api_version="policy/v1")
-    )
+    world.disruption_budget("guard", "index", minAvailable=2)
     last = world.run_until(lambda: world.passes[-1].code, POLICY, most=6, minutes=30)
     (stuck,) = (each for each in last.json["outcomes"] if each["name"] == "index")
     assert stuck["phase"] == "reverting" and "kubectl delete pod -n serving index-0" in stuck["waits_for"]
