@@ -13,6 +13,7 @@ from tests.servers import binaries
 from tests.servers.command import Command
 from tests.servers.control_plane import ControlPlane
 from tests.servers.fork_server import ForkServer
+from tests.servers.lag import make_controllers_lag
 from tests.servers.metrics_api import MetricsApi
 from tests.servers.prometheus import Prometheus, VictoriaMetrics
 from tests.servers.proxies import Proxy
@@ -45,6 +46,7 @@ LONG_FIXTURES = {"own_control_plane", "plane", "browser", "installed", "world"}
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out servers, subprocesses and public data")
+    parser.addoption("--lagging", action="store_true", help="make controllers late, to find races in tests")
 
 
 @pytest.hookimpl(trylast=True)
@@ -96,6 +98,14 @@ def no_servers_when_quick(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("quick"):
             patch.setattr(binaries, "fetch", lambda: pytest.skip("it needs a server or a downloaded tool"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def late_controllers_when_lagging(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("lagging"):
+            make_controllers_lag(patch)
         yield
 
 
