@@ -58,7 +58,9 @@ def test_the_cronjob_warns_once_confirmed_and_stops_only_where_an_event_is_enoug
     # It only ends pods. One that ran would have no telemetry, and that gap would cancel the stop.
     with Kubelet(api, scene.namespace, fate=lambda pod: None):
         release.run_job("-reconcile")
-    assert api.get(web)["spec"]["replicas"] == 0 and api.list("Pod", scene.namespace) == []
+        assert api.get(web)["spec"]["replicas"] == 0
+        api.wait_for(lambda: not api.list("Pod", scene.namespace), "its pod to go")
+    release.run_job("-reconcile")  # a pass never waits, so it may be the next that sees the effect
     assert [read_journal(api.get(each)).work for each in (notebook, web)] == [None, None]
     assert "kubeflow-resource-stopped" in api.get(notebook)["metadata"]["annotations"]
     assert {"StopScheduled", "StoppedIdle"} <= {

@@ -16,6 +16,7 @@ notebook controller. Each pod leaves in Prometheus what its workload's `Use` say
 import contextlib
 import io
 import os
+import secrets
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -119,15 +120,18 @@ class LivingCluster:
         for node in self.api.list("Node"):
             self.api.patch(node, {"spec": {"unschedulable": True}})
         self.api.create(gpu_node(name, gpus=CARDS_PER_NODE, **options))
+        self._wait_for_the_controllers()  # or the scheduler may see the next pod before the cordons
 
     def quota(self, namespace, cards):
         self.api.create_namespace(namespace)
         hard = {"hard": {f"requests.{WHOLE}": str(cards)}}
-        return self.api.create(manifests.custom("ResourceQuota", namespace, "gpus", hard))
+        quota = self.api.create(manifests.custom("ResourceQuota", namespace, "gpus", hard))
+        return self.api.wait_for(lambda: (live := self.api.get(quota))["status"].get("used") and live)
 
     def disruption_budget(self, name, service, **spec):
         selector = {"selector": {"matchLabels": {"app": service}}}
-        self.api.create(manifests.custom("PodDisruptionBudget", "serving", name, selector | spec))
+        budget = self.api.create(manifests.custom("PodDisruptionBudget", "serving", name, selector | spec))
+        self.api.wait_for(lambda: self.api.get(budget)["status"].get("observedGeneration"))
 
     def queue(self, cards):
         amounts = {"cpu": "500", "memory": "4Ti", WHOLE: str(cards)}
@@ -273,13 +277,22 @@ class LivingCluster:
     def settle(self):
         """Plays every stand-in until nothing has changed for a few rounds."""
         seen, quiet = None, 0
-        while quiet < 4:
+        while quiet < 3:
             self._poll()
+            self._wait_for_the_controllers()
             objects = (each for kind in ("Pod", "Node", "Deployment", "Job") for each in self.api.list(kind))
             versions = [each["metadata"]["resourceVersion"] for each in objects]
             seen, quiet = versions, quiet + 1 if versions == seen and self._has_caught_up() else 0
-            time.sleep(0.02)
         self._note_pods()
+
+    def _wait_for_the_controllers(self):
+        """Waits until the real scheduler and controllers each answer a probe, however busy the machine is."""
+        name = f"probe-{secrets.token_hex(4)}"  # a name that comes again is not always answered
+        pod = manifests.pod("kube-system", name, pod_spec={"nodeSelector": {"probe": name}})
+        budget = manifests.custom("PodDisruptionBudget", "kube-system", name, {"minAvailable": 0})
+        for probe in list(map(self.api.create, (pod, budget))):
+            self.api.wait_for(lambda p=probe: self.api.get(p)["status"].get("conditions"), probe["kind"])
+            self.api.delete(probe)
 
     def _has_caught_up(self):
         """Tells whether the real controllers have seen every change, and the scheduler every pod."""
