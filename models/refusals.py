@@ -90,3 +90,7 @@ class Refusal(RightsizerError):
 
     def __post_init__(self) -> None:
         super().__init__(self.cause, self.fix)
+
+    def explaining(self, what: str) -> "Refusal":
+        """Makes this the lasting reason for something else, with the same code, fix and time to try again."""
+        return Refusal(self.code, f"{what} {self.cause}", self.fix, retry_at=self.retry_at)

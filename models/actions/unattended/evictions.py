@@ -39,7 +39,7 @@ class Evictions:
             except Refusal as unread:
                 why = unread
             if why:
-                return Refusal(why.code, f"Pod {pod_name(pod)} is not evicted. {why.cause}", why.fix)
+                return why.explaining(f"Pod {pod_name(pod)} is not evicted.")
         return None
 
     @cached_property

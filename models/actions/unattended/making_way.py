@@ -70,7 +70,7 @@ class WayChoice:
             try:
                 found += filter(None, [self._way_to_free(name, has_begun=bool(waiting))])
             except Refusal as why:
-                self.left[name] = Refusal(why.code, f"A job waits for its cards. {why.cause}", why.fix)
+                self.left[name] = why.explaining("A job waits for its cards.")
         return min(found, key=lambda way: len(way.services), default=None)
 
     def _is_wanted(self, name: str) -> bool:
@@ -127,8 +127,7 @@ def _obstacles(view: View, services: Sequence[WorkloadObject], node: str) -> Ite
     for back in ways_back:
         lasting = (why for why in back.shortages() if not why.clears_soon)
         if why := outage_by_rollout(back.workload) or next(lasting, None):
-            title = back.workload.subject("undo").title
-            yield Refusal(why.code, f"{title} cannot go back. {why.cause}", why.fix)
+            yield why.explaining(f"{back.workload.subject('undo').title} cannot go back.")
     for namespace in sorted({each.namespace for each in services}):
         limits = hard_limits(view.core("resourcequotas", namespace) or ())
         pods = [pod for back in ways_back if back.workload.namespace == namespace for pod in back.resized]

@@ -1,5 +1,7 @@
 """How services that a pass gave slices get whole cards again, on real servers with a simulated clock."""
 
+from datetime import datetime
+
 import pytest
 
 from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, outcomes_of
@@ -37,8 +39,9 @@ def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node
     with_two_services_moved(world)
     world.job("large", BUSY, cards=4)
     world.skip(hours=2)
-    assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == "resting" and not world.writes
-    world.skip(hours=20)
+    (node,) = (each for each in world.reconcile(POLICY).json["outcomes"] if each["name"] == "gpu-2")
+    assert node["code"] == "resting" and not world.writes
+    world.skip(seconds=(datetime.fromisoformat(node["retry_at"]) - world.now()).total_seconds())
     world.run_until(lambda: world.pods_of("large"), POLICY, most=6)
     assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
 
