@@ -84,6 +84,7 @@ def patched(scene, report, module_recommend):
 def test_every_patched_pod_is_admitted_and_is_scheduled_where_the_report_says_so(scene, report, patched):
     api, promised = scene.api, []
     for name, deployment in patched.items():
+        deployment["metadata"].pop("resourceVersion")  # its controller may write at any time
         api.request("PUT", f"{api.path(deployment)}?dryRun=All", deployment)
         template = deployment["spec"]["template"]
         assert len(gpus_of(template)) == 1, name

@@ -33,12 +33,12 @@ def rig(request, tmp_path, monkeypatch):
     api.create_namespace(namespace)
     with contextlib.ExitStack() as stack:
         yield Rig(api, namespace, stack, tmp_path, monkeypatch)
-    at_once = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
-    workloads = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job", "ReplicaSet", "Pod")
-    for kind in (
-        (*workloads, "Node", "ResourceQuota", "ClusterQueue") if real else ()
-    ):  # a plan reads them all
-        api.request("DELETE", api.path(kind, None, namespace), at_once)
+    if real:
+        api.delete("Namespace", namespace)  # first, so that a late controller can make no pod again
+        at_once = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
+        workloads = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job", "ReplicaSet", "Pod")
+        for kind in (*workloads, "Node", "ResourceQuota", "ClusterQueue"):  # a plan reads them all
+            api.request("DELETE", api.path(kind, None, namespace), at_once)
 
 
 @pytest.fixture

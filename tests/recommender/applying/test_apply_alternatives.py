@@ -217,7 +217,9 @@ def test_three_nearly_empty_servers_are_found_in_prometheus_and_free_two_cards(r
     misused = rig.run("apply", "--plan", plan, "--accept", "fewer-gpus")
     assert misused.code == 2 and "made without --accept fewer-gpus" in misused.stderr
     with MigManager(rig.api):
-        assert "Cards freed: 2" in ok(rig.run("apply", "--plan", plan, "--settle", "0", *patience)).stderr
+        ok(rig.run("apply", "--plan", plan, "--settle", "0", *patience))
+        rig.api.wait_for(lambda: len(rig.api.list("Pod", rig.namespace)) == 3, "the old pods to go")
+        assert "Cards freed: 2" in ok(rig.run("apply", "--plan", plan, *patience)).stderr
         assert [container_of(rig.pods(name)[0])["args"][-1] for name in "abc"] == ["0.9"] * 3
         ok(rig.run("undo", "--plan", plan, *patience))
     assert all(map(rig.is_as, servers))

@@ -121,7 +121,9 @@ def assert_same_objects(rig, workloads, report, *options):
         applied = rig.api.get(before)
         changed += applied["spec"] != before["spec"]
         # The server respells quantities, so it is shown the patched manifest too.
-        patched["metadata"]["resourceVersion"] = applied["metadata"]["resourceVersion"]
-        stored = rig.api.request("PUT", f"{rig.api.path(applied)}?dryRun=All", patched)
+        spec = [{"op": "replace", "path": "/spec", "value": patched["spec"]}]
+        stored = rig.api.request(
+            "PATCH", rig.api.path(applied), spec, "application/json-patch+json", dryRun="All"
+        )
         assert stored["spec"] == applied["spec"], before
     assert changed > len(workloads) / 2
