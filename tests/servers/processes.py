@@ -12,17 +12,29 @@ import requests
 START_TIMEOUT_S = 240
 WAIT_TIMEOUT_S = 90
 
+_MOST_CLAIMS = 50
+_claims = []
+
 
 def free_port():
-    """A free loopback port below the range that the kernel hands to outgoing connections."""
+    """A free loopback port below the range that the kernel hands to outgoing connections.
+
+    A server binds it only seconds later. A UDP socket of the same number keeps other tests from picking it.
+    """
     while True:
-        port = random.SystemRandom().randrange(12_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-            return port
+        address = "127.0.0.1", random.SystemRandom().randrange(12_000, 32_000)
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(address)
+            with socket.socket() as probe:
+                probe.bind(address)
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        if len(_claims) > _MOST_CLAIMS:
+            _claims.pop(0).close()
+        return address[1]
 
 
 def direct_session():
