@@ -154,8 +154,8 @@ def word_for(step: Step, would: bool) -> str:
     if step.phase in _OTHERWISE:
         return _OTHERWISE[step.phase][would]
     if step.phase == Phase.WAITING:
-        batch = "would wait for batch work" if would and _is_proposal(step) else "waiting for batch work"
-        return batch if action == "repartition" else "waiting"
+        node = "would wait behind a cordon" if would and _is_proposal(step) else "waiting for batch work"
+        return node if action == "repartition" else "waiting"
     if step.phase != Phase.REFUSED:
         taken, proposed = _TAKEN[action]
         if would and _is_proposal(step):

@@ -112,7 +112,7 @@ class LiveNode:
         work = self._new_work(action, goal, "waiting", longest)
         labels: dict[str, str | None] = {} if self.node.unschedulable else {WAITING_LABEL: "true"}
         message = (
-            f"It is cordoned for layout {goal.name}. A run after {moment(work.deadline)} UTC gives it back."
+            f"It is cordoned for layout {goal.name}. A run after {moment(work.deadline)} UTC uncordons it."
         )
         writes = [self.save(self._journal_with(work), labels, cordon=True)]
         return Step(self.subject(action), Phase.WAITING, message, writes, waits_for=waits_for)

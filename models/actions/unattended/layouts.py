@@ -116,7 +116,7 @@ def left_by_policy(view: View, node: str) -> Refusal | None:
 
 
 def resting(view: View, until: datetime) -> Refusal | None:
-    cause = f"It is not changed before {moment(until)} UTC, so that a passing demand cannot make it flap."
+    cause = f"The node rests until {moment(until)} UTC, so that a passing demand cannot make it flap."
     return Refusal(Code.RESTING, cause, retry_at=until) if view.now < until else None
 
 
