@@ -13,7 +13,7 @@ from models.actions.room import has_room_to_start
 from models.actions.scale_to_zero import with_scalers
 from models.actions.steps import Step, Subject, Task
 from models.actions.unattended.layouts import NodeChoice, Planner
-from models.actions.unattended.making_way import WayChoice
+from models.actions.unattended.making_way import WayChoice, going_back
 from models.actions.unattended.sizes import choose_sizes
 from models.actions.unattended.tasks import (
     DRAIN_DEADLINE,
@@ -22,9 +22,9 @@ from models.actions.unattended.tasks import (
     nodes_under_way,
     our_moves,
 )
-from models.actions.undo import Undo
 from models.actions.workloads import WorkloadObject
 from models.automation import SIZING_ACTIONS, Disruptive
+from models.outcomes import Phase
 from models.plan import Plan
 from models.refusals import Code, Refusal
 from models.report import Report
@@ -66,8 +66,7 @@ class SizesAndNodes:
         actor, choices = self._actor, self._choices
         if actor.policy.undo_regressed:
             actor.advance(self._action, restore_tasks(self._report, ()), at_once=True)
-        homeless = [Undo(each, "keep", by_plan=True) for each in self._without_a_slice()]
-        actor.advance(self._action, homeless, at_once=True)
+        actor.advance(self._action, map(going_back, self._without_a_slice()), at_once=True)
         with solver_silenced():
             new_layouts = self._change_nodes() if self._repartitions else None
             is_only_shown = actor.acts_on(self._action) and not actor.acts_on("repartition")
@@ -132,8 +131,9 @@ class SizesAndNodes:
         ways = WayChoice(self._planner, self._moved.values(), self._last_changed)
         if not plan and (way := ways.best(under_way)):
             actor.advance("repartition", [way], nodes=1)
-            if way.name in nodes_under_way(actor.view):
-                actor.advance("repartition", (Undo(each, "keep", by_plan=True) for each in way.services))
+            would_wait = not actor.acts_on("repartition") and actor.steps[way.subject].phase == Phase.WAITING
+            if would_wait or way.name in nodes_under_way(actor.view):
+                actor.advance("repartition", map(going_back, way.services))
             return None
         choice.left |= ways.left
         if unwanted := [

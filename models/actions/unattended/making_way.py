@@ -15,6 +15,7 @@ from models.actions.room import Succession
 from models.actions.steps import Step, Subject
 from models.actions.unattended.layouts import LASTING_WAIT, REST, Planner, left_by_policy, resting
 from models.actions.unattended.tasks import DRAIN_DEADLINE
+from models.actions.undo import Undo
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject, owners_of, work_of
 from models.capacity.cards import cards_of
@@ -30,6 +31,11 @@ from models.resize.journal import UNPARTITIONED, NodeLayout, template_edits
 from models.values import Json
 
 _AWAITED = "its services to go back to whole cards"
+
+
+def going_back(workload: WorkloadObject) -> Undo:
+    """Makes the task of giving a workload that a plan has moved its old GPU again."""
+    return Undo(workload, "keep", by_plan=True)
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ class WayChoice:
         model = next(each for each in self.planner.report.capacity or () if each.model == cards.model_name)
         if model.installed - (model.in_use or 0) - cards.layouts.count(WHOLE_CARD) < len(ours):
             raise Refusal(Code.NO_ROOM, "Too few whole cards are free elsewhere for its services.")
-        view.refuse(*_obstacles(view, services, name))
+        view.refuse(*_obstacles(view, services, name, has_begun))
         if not has_begun and (last := self.last_changed.get(way.subject.title)):
             view.refuse(resting(view, last + REST))
         return way
@@ -118,7 +124,17 @@ def _is_being_replaced(view: View, pod: Json) -> bool:
     return any(owner.is_rolling or work_of(owner) for owner in owners_of(view, pod))
 
 
-def _obstacles(view: View, services: Sequence[WorkloadObject], node: str) -> Iterator[Refusal]:
+def _refusal_of_undo(workload: WorkloadObject) -> Refusal | None:
+    try:
+        going_back(workload).decide(workload.view)
+    except Refusal as why:
+        return why
+    return None
+
+
+def _obstacles(
+    view: View, services: Sequence[WorkloadObject], node: str, has_begun: bool
+) -> Iterator[Refusal]:
     """Yields what would keep any of the services from going back, since it takes all to free the node."""
     ways_back = [
         Succession(each, [edit.reversed() for edit in template_edits(each.journal.steps)], [node])
@@ -126,7 +142,8 @@ def _obstacles(view: View, services: Sequence[WorkloadObject], node: str) -> Ite
     ]
     for back in ways_back:
         lasting = (why for why in back.shortages() if not why.clears_soon)
-        if why := outage_by_rollout(back.workload) or next(lasting, None):
+        why = outage_by_rollout(back.workload) or next(lasting, None) or _refusal_of_undo(back.workload)
+        if why and not (has_begun and why.clears_soon):
             yield why.explaining(f"{back.workload.subject('undo').title} cannot go back.")
     for namespace in sorted({each.namespace for each in services}):
         limits = hard_limits(view.core("resourcequotas", namespace) or ())

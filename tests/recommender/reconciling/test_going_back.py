@@ -42,16 +42,46 @@ def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node
     (node,) = (each for each in world.reconcile(POLICY).json["outcomes"] if each["name"] == "gpu-2")
     assert node["code"] == "resting" and not world.writes
     world.skip(seconds=(datetime.fromisoformat(node["retry_at"]) - world.now()).total_seconds())
+    rehearsed = world.reconcile(POLICY, yes=False)
+    assert outcomes_of(rehearsed, "proposed").keys() == {"gpu-2", "a", "b"} and not world.writes
     world.run_until(lambda: world.pods_of("large"), POLICY, most=6)
     assert (world.held()["a"], world.held()["b"], world.partitioned_cards()) == ({WHOLE: 1}, {WHOLE: 1}, 0)
 
 
-def test_no_service_is_left_without_a_pod_to_make_way_for_a_job(world):
+def test_no_node_is_cordoned_and_no_service_goes_back_while_one_of_them_must_stay(world):
+    def require_left_as(code):
+        world.skip(minutes=10)
+        assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == code and not world.writes
+
     with_two_services_moved(world)
-    world.api.patch(world.owners["a"], {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}})
+    service = world.owners["a"]
     world.job("large", BUSY, cards=4)
     world.skip(hours=30)
-    assert outcomes_of(world.reconcile(POLICY))["gpu-2"] == "outage" and not world.writes
+    for mark, code in (
+        ("karpenter.sh/do-not-disrupt", "do-not-disrupt"),
+        ("gpu-rightsizer/ignore", "ignored"),
+    ):
+        world.api.patch(service, {"metadata": {"annotations": {mark: "true"}}})
+        require_left_as(code)
+        world.api.patch(service, {"metadata": {"annotations": {mark: None}}})
+    world.disruption_budget("guard", "a", maxUnavailable=0)
+    require_left_as("disruption-budget")
+    world.api.delete("PodDisruptionBudget", "guard", "serving")
+    world.api.patch(service, {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}})
+    require_left_as("outage")
+
+
+def test_the_cordon_ends_at_once_when_a_service_that_has_yet_to_go_back_is_protected(world):
+    with_two_services_moved(world)
+    world.job("large", BUSY, cards=4)
+    world.skip(hours=30)
+    policy = POLICY + "max_changes = 1\n"
+    world.run_until(world.cordoned, policy, most=1)
+    (staying,) = (name for name in "ab" if SLICE in world.held()[name])
+    world.disruption_budget("guard", staying, maxUnavailable=0)
+    world.skip(minutes=10)
+    assert outcomes_of(world.reconcile(policy), "cancelled") == {"gpu-2": "disruption-budget"}
+    assert not world.cordoned()
 
 
 @pytest.mark.parametrize("minutes", [8, 15], ids=["in time", "past wait_timeout"])
