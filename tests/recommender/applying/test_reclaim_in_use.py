@@ -34,9 +34,12 @@ def test_what_shows_a_sign_of_use_is_never_warned_of_a_stop(prometheus, control_
     notebook("bounced", {"stop": started - 60}, {"start": started})
     team.deployment("called")
     front(team, "called")
-    team.deployment(
-        "periodic", util=lambda times: np.where((team.now - times) % (11 * HOUR) > 10 * HOUR, 50, 0)
-    )
+
+    def every_11_hours(times):
+        ago = np.maximum(team.now - times, 0)  # the samples run ahead, and the next spell must not begin
+        return np.where(ago % (11 * HOUR) > 10 * HOUR, 50, 0)
+
+    team.deployment("periodic", util=every_11_hours)
 
     entries = team.make_report()
     assert {name for name, entry in entries.items() if "stop_command" in entry} == {
