@@ -13,6 +13,7 @@ from tests.recommender.applying.rig import KINDS, SLICE, on_servers
 from tests.scenarios import manifests
 from tests.scenarios.alternatives import FLAG, LOWER, SPELLINGS, fewer
 from tests.servers import nodes
+from tests.servers.kinds import CUSTOM_KINDS
 
 pytestmark = on_servers
 
@@ -121,9 +122,9 @@ def assert_same_objects(rig, workloads, report, *options):
         applied = rig.api.get(before)
         changed += applied["spec"] != before["spec"]
         # The server respells quantities, so it is shown the patched manifest too.
-        spec = [{"op": "replace", "path": "/spec", "value": patched["spec"]}]
-        stored = rig.api.request(
-            "PATCH", rig.api.path(applied), spec, "application/json-patch+json", dryRun="All"
-        )
+        # A custom kind demands a version. The others go without, since their controllers write at any time.
+        version = applied["metadata"]["resourceVersion"] if applied["kind"] in CUSTOM_KINDS else None
+        patched["metadata"]["resourceVersion"] = version
+        stored = rig.api.request("PUT", f"{rig.api.path(applied)}?dryRun=All", patched)
         assert stored["spec"] == applied["spec"], before
     assert changed > len(workloads) / 2
