@@ -452,6 +452,11 @@ def outcomes_of(result, *phases, action=None):
     }
 
 
+def outcome_named(result, name):
+    (outcome,) = (each for each in result.json["outcomes"] if each["name"] == name)
+    return outcome
+
+
 def _sizes(cards):
     return {
         "requests": {"cpu": "4", "memory": "8Gi"},

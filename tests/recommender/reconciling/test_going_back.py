@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, outcomes_of
+from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, outcome_named, outcomes_of
 
 SLICE = "nvidia.com/mig-1g.5gb"
 POLICY = '[automation]\nactions = ["repartition"]\nnamespaces = ["serving"]\n'
@@ -39,7 +39,7 @@ def test_running_services_go_back_to_whole_cards_for_a_job_that_needs_their_node
     with_two_services_moved(world)
     world.job("large", BUSY, cards=4)
     world.skip(hours=2)
-    (node,) = (each for each in world.reconcile(POLICY).json["outcomes"] if each["name"] == "gpu-2")
+    node = outcome_named(world.reconcile(POLICY), "gpu-2")
     assert node["code"] == "resting" and not world.writes
     world.skip(seconds=(datetime.fromisoformat(node["retry_at"]) - world.now()).total_seconds())
     rehearsed = world.reconcile(POLICY, yes=False)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.scenarios import manifests
-from tests.scenarios.living_cluster import BUSY, LIGHT, NIGHTLY, WHOLE, outcomes_of
+from tests.scenarios.living_cluster import BUSY, LIGHT, NIGHTLY, WHOLE, outcome_named, outcomes_of
 from tests.servers import mig_manager
 from tests.servers.kubelet import READY, UNREADY
 
@@ -217,7 +217,7 @@ def test_no_node_is_taken_with_a_last_ready_pod_whose_successor_could_not_start_
 def test_a_disruption_budget_that_keeps_a_node_is_named(world):
     with_one_node_to_drain(world, lambda _: world.service("only", LIGHT))
     world.disruption_budget("guard", "only", maxUnavailable=0)
-    (node,) = (each for each in world.reconcile(POLICY).json["outcomes"] if each["name"] == "gpu-1")
+    node = outcome_named(world.reconcile(POLICY), "gpu-1")
     assert node["code"] == "disruption-budget" and "budget guard" in node["message"] and node["fix"]
 
 

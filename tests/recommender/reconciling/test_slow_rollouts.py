@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, devices_of, outcomes_of
+from tests.scenarios.living_cluster import BUSY, LIGHT, WHOLE, devices_of, outcome_named, outcomes_of
 
 SLICE = "nvidia.com/mig-1g.5gb"
 POLICY = '[automation]\nactions = ["resize"]\nnamespaces = ["serving"]\n'
@@ -58,5 +58,5 @@ def test_a_broken_pod_that_cannot_be_evicted_is_stuck(world):
     world.run_until(lambda: world.held()["index"] == {SLICE: 2}, POLICY, minutes=10)
     world.disruption_budget("guard", "index", minAvailable=2)
     last = world.run_until(lambda: world.passes[-1].code, POLICY, most=6, minutes=30)
-    (stuck,) = (each for each in last.json["outcomes"] if each["name"] == "index")
+    stuck = outcome_named(last, "index")
     assert stuck["phase"] == "reverting" and "kubectl delete pod -n serving index-0" in stuck["waits_for"]
