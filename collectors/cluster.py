@@ -23,6 +23,7 @@ from collectors.kube.inventory import (
     read_inventory,
     read_nodes,
     with_dra_gpus,
+    with_kai,
 )
 from collectors.prometheus.client import Prometheus
 from collectors.prometheus.dcgm import busy_without_pod
@@ -33,6 +34,7 @@ from collectors.prometheus.waiting import queued_history
 from collectors.sources import Collection
 from models.capacity.reasons import WaitExplainer
 from models.devices.catalog import Catalog
+from models.devices.schedulers import RESERVATION_NAMESPACES
 from models.errors import RightsizerError
 from models.findings import Finding, FindingCode
 from models.kube.admission import Constraints
@@ -75,12 +77,12 @@ _NO_PROMETHEUS = Finding(
 
 
 def list_namespaces(prometheus: Prometheus | None, api: Groups | None, window: Window) -> set[str]:
-    """Returns the namespaces that exist, or else those that have metrics."""
+    """Returns the namespaces that exist, or else those that have metrics, but none of a scheduler's own."""
     listed = api.client.try_list("/api/v1/namespaces") if api else None
     if listed is not None:
-        return {namespace["metadata"]["name"] for namespace in listed}
+        return {namespace["metadata"]["name"] for namespace in listed} - {*RESERVATION_NAMESPACES}
     if prometheus:
-        return set(namespaces_with_metrics(prometheus, window))
+        return set(namespaces_with_metrics(prometheus, window)) - {*RESERVATION_NAMESPACES}
     if api:
         raise RightsizerError("This account may not list namespaces.", "Name them with --namespace.")
     return set()
@@ -139,7 +141,7 @@ class ClusterReader:
         nodes = read_nodes(self.api.client, set(scope)) if self.api else None
         cluster_wide = read_cluster_wide(self.api) if self.api else Constraints()
         if self.api and nodes:
-            nodes = with_dra_gpus(self.api, nodes, cluster_wide.dra)
+            nodes = with_kai(self.api, with_dra_gpus(self.api, nodes, cluster_wide.dra))
         findings = [] if self.prometheus else [_NO_PROMETHEUS]
         if nodes is None:
             findings.append(_NO_NODES if self.api else _NO_API_SERVER)

@@ -90,7 +90,7 @@ def _read_series(context: PageContext, entry: Recommendation) -> tuple[dict[str,
 
 def _patches(context: PageContext, entry: Recommendation) -> dict[str | None, str]:
     """Makes the model's patch, under None, and one for each type of alternative that `--accept` takes."""
-    types = [option.type for option in entry.alternatives if not why_not_taken(entry, option)]
+    types = [option.accepted_as for option in entry.alternatives if not why_not_taken(entry, option)]
     nodes = context.contents.patch_nodes
     return {
         name: patch_snippet(

@@ -12,6 +12,9 @@ MAX_PODS = 5
 
 Disruptive = Literal["stop-idle", "resize", "repartition"]
 Automated = Literal["publish", Disruptive]
+Acceptable = Literal[
+    "lower-reservation", "fewer-gpus", "scale-to-zero", "share", "share-unenforced", "share-across-namespaces"
+]
 SIZING_ACTIONS: tuple[Disruptive, ...] = ("resize", "repartition")
 """The actions under which a workload's size can change, the more direct one first."""
 
@@ -54,9 +57,7 @@ class Automation(_Table):
     """These are only shown, even with --yes."""
     namespaces: Annotated[tuple[str, ...], _OneOrMore] = ()
     """Patterns of the namespaces that need no annotation to opt in."""
-    accept: Annotated[
-        tuple[Literal["lower-reservation", "fewer-gpus", "scale-to-zero"], ...], _OneOrMore
-    ] = ()
+    accept: Annotated[tuple[Acceptable, ...], _OneOrMore] = ()
 
     stop_idle_after: Annotated[Duration, Field(gt=timedelta())] = timedelta(hours=24)
     grace: Duration = timedelta(hours=12)

@@ -95,6 +95,7 @@ class FindingCode(StrEnum):
     QUEUE_STRANDED = "queue-stranded"
     STILL_WAITING = "still-waiting"
     IDLE_KEPT = "idle-kept"
+    NOT_SHARED = "not-shared"
 
 
 class Finding(Value):

@@ -13,7 +13,7 @@ from models.values import Value
 
 
 class LedgerEntry(Value):
-    """A stop, the changes of one container's GPU, or the new layout of one node."""
+    """A stop, the changes of one container's GPU, or a layout: one node's, or a namespace's shared cards."""
 
     action: Literal["stop", "resize", "layout"]
     kind: str
@@ -29,7 +29,7 @@ class LedgerEntry(Value):
     in_force: bool = True
     """False once it has been undone or overridden. What it had saved stays."""
     cards_freed: int = 0
-    """Physical cards, now. A layout that partitions cards takes them, so it is negative."""
+    """Physical cards, now. A layout that divides cards takes them, so it is negative."""
     gpu_hours: float = 0
     cost: float | None = None
     """The price of those hours; null where the card has none."""

@@ -1,4 +1,4 @@
-"""A MIG plan: what `plan` writes, and `apply --plan` and the dashboard read.
+"""A plan: what `plan` writes, and `apply --plan` and the dashboard read.
 
 Its JSON form is a stored format. Add fields with defaults; never rename, remove or redefine one.
 """
@@ -11,12 +11,16 @@ from pydantic import AwareDatetime, Field
 
 from models.findings import Finding
 from models.kube.owners import OfContainer, Target
+from models.refusals import Code
 from models.report import FlagValue, Period, ScaleToZero
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json, Value
 
 WHOLE = "whole"
 """Stands in for a profile where the card is not partitioned."""
+
+FRACTION = "fraction"
+"""Stands in for a profile where a scheduler divides the card among pods."""
 
 WAITING_LABEL = "gpu-rightsizer/waiting"
 """On a node that `apply --plan` keeps cordoned until its batch work ends. Plans take it as schedulable."""
@@ -32,6 +36,8 @@ class Card(Value):
     """Instances by profile; empty on an unpartitioned card."""
     in_use: bool = False
     """A partitioned card is, however empty."""
+    fractions: int = Field(default=0, exclude_if=lambda pods: not pods)
+    """How many pods share it under HAMi, KAI or Run:ai."""
 
 
 def devices_of(cards: Iterable[Card]) -> Counter[str]:
@@ -61,7 +67,7 @@ class NodePlan(Value):
 
 
 class Move(OfContainer):
-    """A container whose GPU request changes once the slices exist."""
+    """A container whose GPU request changes: to a fraction, or to a slice once that exists."""
 
     target: Target | None = None
     confidence: Literal["low", "medium", "high"] = "low"
@@ -94,6 +100,14 @@ class IdleWorkload(Value):
     kind: str
     name: str
     nodes: tuple[str, ...] = ()
+
+
+class KeptWhole(OfContainer):
+    """A container that gets no fraction, though the report has one for it."""
+
+    code: Code
+    cause: str
+    fix: str = ""
 
 
 class QuotaChange(Value):
@@ -175,6 +189,7 @@ class Plan(Value):
     moves: tuple[Move, ...] = ()
     other_changes: tuple[Move, ...] = ()
     """Accepted alternatives that leave the GPU request as it is, so that `planned` is `current`."""
+    not_shared: tuple[KeptWhole, ...] = ()
     order: tuple[str, ...] = ()
     """The changed nodes, emptiest first."""
     steps: tuple[str, ...] = ()

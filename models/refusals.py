@@ -51,7 +51,9 @@ class Code(StrEnum):
     UNDELIVERED = "undelivered"
     # The new pods could not run.
     NOT_OFFERED = "not-offered"
+    NOT_ISOLATED = "not-isolated"
     NO_ROOM = "no-room"
+    TOO_BUSY = "too-busy"
     HELD_BY_OLD_POD = "held-by-old-pod"
     NOT_ADMITTED = "not-admitted"
     OPEN_QUOTAS = "open-quotas"

@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from models.devices.claims import GpuClaim
+from models.devices.schedulers import CardSharing
 from models.findings import Finding, FindingCode
 from models.kube.disruption import ChangedThrough
 from models.kube.gpu_quotas import GpuQuotas
@@ -189,6 +190,15 @@ class Alternative(Value):
     """What `--accept` of it would have freed in the window. Absent where that cannot take it."""
     request_slowdown: float | None = Field(default=None, exclude_if=lambda factor: factor is None)
     """As in an outcome, for `gpu`."""
+    cost_gpu: Gpu | None = Field(default=None, exclude_if=lambda gpu: gpu is None)
+    """With `fraction`: what the cost model takes instead of `gpu`."""
+    config: str | None = Field(default=None, exclude_if=lambda text: text is None)
+    """With `time-slicing`: the config for NVIDIA's device plugin."""
+
+    @property
+    def accepted_as(self) -> str:
+        """The word for it in `--accept`."""
+        return "share" if self.type == "fraction" else self.type
 
 
 class Outcome(Value):
@@ -268,6 +278,8 @@ class Recommendation(OfContainer):
     runs: tuple[Run, ...] = ()
     claim: GpuClaim | None = Field(default=None, exclude_if=lambda claim: claim is None)
     """Set where DRA gives it its GPU."""
+    sharing: CardSharing | None = Field(default=None, exclude_if=lambda sharing: sharing is None)
+    """The scheduler that would give it a fraction, where its GPU was sized and one is known."""
     changes: tuple[SizeChange, ...] = ()
     """Its changes of size, oldest first."""
 

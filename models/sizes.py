@@ -12,7 +12,8 @@ RESOURCES: tuple[Resource, ...] = ("gpu", "cpu", "memory")
 ModelName = Literal["cost", "performance"]
 MODEL_NAMES: tuple[ModelName, ...] = ("cost", "performance")
 CLAIM_RESOURCE = "resource-claim"
-Sharing = Literal["kai", "runai", "hami", "time-slicing", "mps", "dra"]
+Scheduler = Literal["kai", "runai", "hami"]
+Sharing = Literal[Scheduler, "time-slicing", "mps", "dra"]
 
 
 class Share(Value):
@@ -39,6 +40,11 @@ class Gpu(Value):
     @property
     def is_claim(self) -> bool:
         return self.resource == CLAIM_RESOURCE
+
+    @property
+    def scheduler(self) -> Scheduler | None:
+        """Names the scheduler that hands it out, if it is a fraction of a card."""
+        return self.share.by if self.share and self.share.by in ("kai", "runai", "hami") else None
 
     @property
     def is_exclusive(self) -> bool:

@@ -31,7 +31,9 @@ class RunLedger:
         """Advances a namespace's account. Where its objects or `entries` are unknown, it stays as it was."""
         account = self._account(snapshot.namespace)
         if entries is not None and "Pod" in snapshot.listed_kinds:
-            account = self._keeper.of_namespace(account, snapshot.workloads, entries, snapshot.listed_kinds)
+            account = self._keeper.of_namespace(
+                account, snapshot.workloads, entries, snapshot.listed_kinds, snapshot.nodes
+            )
         if (labels := snapshot.constraints.namespace_labels) is not None:
             account = account.model_copy(update={"labels": labels})
         self._accounts[snapshot.namespace] = account

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
-from models.automation import Automation, listed
+from models.automation import Acceptable, Automation, listed
 from models.devices.catalog import GpuModel
 from models.durations import parse_duration
 from models.kube.hubs import JupyterHub
@@ -86,7 +86,6 @@ class Metavar:
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration), Metavar("DURATION")]
-Acceptable = Literal["lower-reservation", "fewer-gpus", "scale-to-zero", "stop-idle"]
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Token = Annotated[SecretStr, AfterValidator(_token)]
@@ -196,12 +195,14 @@ class Settings(BaseModel):
     prices: Path | None = _setting("sizing", "your price file")
 
     model: Literal["cost", "performance"] = _setting("model", "default: performance", "performance")
-    accept: Annotated[tuple[Acceptable, ...], BeforeValidator(_comma_separated)] = _setting(
-        "accept",
-        "take these alternatives as changes: lower-reservation, fewer-gpus, scale-to-zero; "
-        "with `plan` also stop-idle",
-        (),
-        metavar="TYPE,...",
+    accept: Annotated[tuple[Literal[Acceptable, "stop-idle"], ...], BeforeValidator(_comma_separated)] = (
+        _setting(
+            "accept",
+            "take these alternatives as changes: lower-reservation, fewer-gpus, scale-to-zero, share, "
+            "share-unenforced, share-across-namespaces; with `plan` also stop-idle",
+            (),
+            metavar="TYPE,...",
+        )
     )
 
     store: Path | None = _setting("store", "keeps history and reports", metavar="DIR")

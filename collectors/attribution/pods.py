@@ -1,7 +1,7 @@
 """One container's history in one pod, with its GPUs cut to the time that it really ran."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -62,6 +62,13 @@ def pod_usage(
         known = np.where(limits == 0, float(record.size.memory_limit_bytes), limits)
         usage = Usage(usage.first_bucket, {**usage.series, Metric.OOM_LIMIT: known})
     node = record.node or next((held.device.node for held in devices if held.device.node in nodes), None)
+    product = nodes[node].product if node and node in nodes else ""  # HAMi's and KAI's series name no model
+    devices = [
+        replace(held, device=replace(held.device, model_name=product))
+        if held.device.own and not held.device.model_name
+        else held
+        for held in devices
+    ]
     return PodUsage(
         pod=record.pod,
         usage=usage,
@@ -102,11 +109,15 @@ def resolve_gpu(size: Size, node: Node | None, devices: Sequence[DeviceUsage]) -
 
 
 def mark_shared(pods: Mapping[tuple[str, str], PodUsage]) -> dict[tuple[str, str], PodUsage]:
-    """Flags the devices whose figures are a whole card's, though the pod has only a share of it."""
+    """Gives a pod that shares a card its own figures or, if it has none, flags those as the card's."""
     users: dict[tuple[str, str], list[Usage]] = defaultdict(list)
     for pod in pods.values():
         for held in pod.devices:
-            if pod.usage.series.keys() & {Metric.MEMORY_PEAK, Metric.CPU_MEAN}:  # else it may only linger
+            has_run = pod.usage.series.keys() & {
+                Metric.MEMORY_PEAK,
+                Metric.CPU_MEAN,
+            }  # else it may only linger
+            if has_run and not held.device.own:
                 users[held.device.uuid, held.device.instance].append(_held_throughout(pod, held))
     pod_counts = {device: summed(usages, _SECONDS) for device, usages in users.items() if len(usages) > 1}
 
@@ -118,10 +129,18 @@ def mark_shared(pods: Mapping[tuple[str, str], PodUsage]) -> dict[tuple[str, str
             held.device.vgpu or (share and share.by != "dra") or overlap.sum() >= _SHARED_FROM_BUCKETS
         )
 
-    return {
-        key: replace(pod, devices=tuple(replace(held, shared=shared(pod, held)) for held in pod.devices))
-        for key, pod in pods.items()
-    }
+    def devices(pod: PodUsage) -> Iterator[DeviceUsage]:
+        own = {held.device.uuid: held for held in pod.devices if held.device.own}
+        for held in (held for held in pod.devices if not held.device.own):
+            if (figures := own.pop(held.device.uuid, None)) is None:
+                yield replace(held, shared=shared(pod, held))
+            elif shared(pod, held):
+                yield replace(held, usage=figures.usage)
+            else:  # the card is its alone, and so are the card's counters
+                yield replace(held, usage=merge([held.usage, figures.usage]))
+        yield from own.values()
+
+    return {key: replace(pod, devices=tuple(devices(pod))) for key, pod in pods.items()}
 
 
 def _held_throughout(pod: PodUsage, held: DeviceUsage) -> Usage:
@@ -132,10 +151,12 @@ def _held_throughout(pod: PodUsage, held: DeviceUsage) -> Usage:
 
 def _devices(tracks: Iterable[Track]) -> list[DeviceUsage]:
     """Returns each card or slice once, though a restarted exporter may have labelled it in several ways."""
-    parts: dict[tuple[str, str, str], list[DeviceUsage]] = defaultdict(list)
+    parts: dict[tuple[str, str, str, bool], list[DeviceUsage]] = defaultdict(list)
     for track in tracks:
         if device := track.device:
-            parts[device.uuid, device.instance, device.profile or ""].append(DeviceUsage(device, track.usage))
+            parts[device.uuid, device.instance, device.profile or "", device.own].append(
+                DeviceUsage(device, track.usage)
+            )
     return [
         DeviceUsage(
             max(same, key=lambda held: (held.usage.last_bucket, repr(held.device))).device,

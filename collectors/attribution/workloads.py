@@ -9,6 +9,7 @@ from collectors.attribution.gaps import gpu_in_runtime_too, milli_bytes, missing
 from collectors.attribution.pods import resolve_gpu
 from collectors.attribution.pooling import started_by
 from collectors.attribution.recorded_changes import began_after, changes_of, recorded_changes, recorded_stop
+from models.devices.catalog import plain_name
 from models.devices.claims import Claimed
 from models.devices.nvidia import WHOLE_GPU, mig_resource
 from models.kube.disruption import is_notebook
@@ -332,10 +333,12 @@ def _changes(histories: list[ContainerHistory]) -> tuple[Change, ...]:
     hidden = {
         name for found in prints if found for name, value in (found.arguments or {}).items() if not value
     }
+    cards = [(held.device.model_name, held.usage) for history in histories for held in history.pod.devices]
+    spelt = {plain_name(name): name for name, _ in reversed(cards)}  # a node's label has another spelling
     return changes_of(
         images or [(history.record.image, history.pod.usage) for history in histories],
         [(_arguments(history.record, stored_digests, hidden), history.pod.usage) for history in histories],
-        [(held.device.model_name, held.usage) for history in histories for held in history.pod.devices],
+        [(spelt[plain_name(name)], usage) for name, usage in cards],
     )
 
 

@@ -10,6 +10,7 @@ from collectors.kube.client import ApiError, KubeClient
 from collectors.kube.groups import Groups
 from models.devices.claims import DraObjects
 from models.devices.resource_slices import gpus_by_node, published_gpus
+from models.devices.schedulers import KAI_GROUP, kai_as_set
 from models.kube.admission import Constraints
 from models.kube.autoscalers import AUTOSCALERS
 from models.kube.gpu_quotas import GpuQuotas, as_manifests, limits_gpus
@@ -167,6 +168,16 @@ def with_dra_gpus(groups: Groups, nodes: tuple[Node, ...], devices: DraObjects) 
         return nodes
     cards = gpus_by_node(devices.published, _dra_items(groups, "resourceclaims"))
     return tuple(node.model_copy(update={"dra_gpus": cards.get(node.name, ())}) for node in nodes)
+
+
+def with_kai(groups: Groups, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Returns the nodes, with KAI's settings on those that have GPUs, if its Config can be read."""
+    if not (configs := groups.items(KAI_GROUP, ("v1",), "configs")):
+        return nodes
+    served = {node.name: node for node in nodes if any(node.gpus.values()) and not node.sharing}
+    is_isolated = all(any(pod.isolates for pod in node.occupants or ()) for node in served.values())
+    kai = kai_as_set(configs[0], groups.items(KAI_GROUP, ("v1",), "schedulingshards") or (), is_isolated)
+    return tuple(node.model_copy(update={"sharing": kai}) if node.name in served else node for node in nodes)
 
 
 def _dra_items(groups: Groups, plural: str, namespace: str | None = None) -> tuple[Json, ...] | None:

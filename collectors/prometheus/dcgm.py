@@ -17,6 +17,7 @@ from collectors.prometheus.names import canonical
 from collectors.prometheus.promql import matcher
 from collectors.prometheus.queries import SeriesByContainer, SeriesKey, buckets_where, joined, merged
 from collectors.prometheus.reader import Reader
+from collectors.prometheus.shared_cards import CARD_LABELS, cards_with_pods, with_own_figures
 from models.devices.catalog import Catalog
 from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window, merge
 from models.usage.workloads import Device
@@ -101,7 +102,7 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
         for metric in (Metric.GPU_ENCODER_PEAK, Metric.GPU_DECODER_PEAK):
             if (row := usage.series.get(metric)) is not None:
                 row[row == 0] = np.nan  # as on a card that was not read in full
-    return merged(_of_device(key, usage) for key, usage in found.items())
+    return with_own_figures(reader, merged(_of_device(key, usage) for key, usage in found.items()))
 
 
 def _may_encode(reader: Reader, catalog: Catalog) -> dict[SeriesKey, None]:
@@ -136,6 +137,9 @@ def busy_without_pod(prometheus: Prometheus, at: float) -> list[Device]:
     )
     series = [canonical(result["metric"]) for result in prometheus.instant(busy, at, None)]
     devices = {device_of(labels) for labels in series if not pod_and_container(labels)[0]}
+    # Beside pods that have figures of their own, the card's series names none.
+    shared = cards_with_pods(prometheus, {device.uuid for device in devices}, at) if devices else ()
+    devices = {device for device in devices if device.uuid not in shared}
     return sorted(devices, key=lambda device: (device.node, device.index, device.instance))
 
 
@@ -174,4 +178,5 @@ def reporting_gpus(prometheus: Prometheus, namespace: str, at: float) -> Counter
         for activity in (names.GPU_UTIL, names.ENGINE_ACTIVE, names.SM_ACTIVE)
         for key in reader.latest(activity, DEVICE_LABELS)
     }
-    return Counter(pod for pod, _ in devices)
+    own = {(key.pod, max(key.extra)) for key in reader.latest(names.POD_ACTIVITY, CARD_LABELS)}
+    return Counter(pod for pod, _ in devices) | Counter(pod for pod, _ in own)

@@ -40,6 +40,7 @@ class LabelStyle(NamedTuple):
 
 
 _PUSHED = LabelStyle("k8s_namespace_name", "k8s_pod_name", "")  # Knative's, over OTLP
+_OLDER_HAMI = LabelStyle("podnamespace", "podname", "ctrname")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class MetricSource:
 def _style_of_keys(keys: tuple[str, ...]) -> LabelStyle:
     if "kn_revision_name" in keys and _PUSHED.namespace in keys and _PUSHED.pod in keys:
         return _PUSHED
+    if set(_OLDER_HAMI) <= set(keys):
+        return _OLDER_HAMI
     choices = (NAMESPACE_LABELS, POD_LABELS, CONTAINER_LABELS)
     return LabelStyle(*(next((label for label in labels if label in keys), "") for labels in choices))
 
@@ -114,7 +117,8 @@ class SeriesIndex:
                 else [[]]
             )
             pushed = [_PUSHED.namespace] if name == names.KNATIVE_INVOCATIONS else []
-            for label in (*NAMESPACE_LABELS, *pushed):
+            is_older_hami = name.lower() in map(str.lower, names.OLDER_HAMI)
+            for label in [_OLDER_HAMI.namespace] if is_older_hami else (*NAMESPACE_LABELS, *pushed):
                 if label != "pod_namespace" or name.lower().startswith("dcgm_"):
                     scope = matcher(label, "=", self._namespace)
                     selectors += (self._prometheus.selector(name, scope, *phase) for phase in phases)

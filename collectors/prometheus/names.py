@@ -52,6 +52,21 @@ DECODER: MetricNames = {
 FRAMEBUFFER: MetricNames = {"DCGM_FI_DEV_FB_USED": 1, "DCGM_FI_DEV_FB_USED_BYTES": MIB, "dcgm_fb_used": 1}
 POWER: MetricNames = {"DCGM_FI_DEV_POWER_USAGE": 1, "DCGM_FI_DEV_BOARD_POWER_WATTS": 1, "dcgm_power_usage": 1}
 DCGM = (GPU_UTIL, ENGINE_ACTIVE, SM_ACTIVE, DRAM_ACTIVE, MEMORY_ACTIVE, ENCODER, DECODER, FRAMEBUFFER, POWER)
+# Each pod's own, from HAMi, from HAMi under its older names, and from KAI. HAMi's ratio is in percent.
+POD_ACTIVITY: MetricNames = {
+    "hami_container_device_utilization_ratio": 100,
+    "Device_utilization_desc_of_container": 100,
+    "gpu_fractioning_gpu_sm_utilization_percent": 100,
+}
+POD_MEMORY: MetricNames = {
+    "hami_vgpu_memory_used_bytes": MIB,
+    "vGPU_device_memory_usage_in_bytes": MIB,
+    "gpu_fractioning_gpu_memory_used_bytes": MIB,
+}
+OLDER_HAMI = ("Device_utilization_desc_of_container", "vGPU_device_memory_usage_in_bytes")
+HAMI_CARD_ACTIVITY: MetricNames = {"hami_host_gpu_utilization_ratio": 100, "HostCoreUtilization": 100}
+HAMI_CARD_MEMORY: MetricNames = {"hami_host_gpu_memory_used_bytes": MIB, "HostGPUMemoryUsage": MIB}
+
 MAYBE_PERCENT = frozenset(f"DCGM_FI_DEV_{part}_UTIL_RATIO" for part in ("GPU", "MEMORY", "ENC", "DEC"))
 """DCGM 4.6 knows these as aliases of the old fields, so an exporter built on it gives them in percent."""
 
@@ -101,7 +116,17 @@ KUBE_STATE = (
     *(PHASE, REQUESTS, LIMITS, RESTARTS, LAST_REASON, END_REASON, WAITING_REASON, EXIT_CODE, CONTAINER_INFO),
     (POD_INFO, POD_OWNER, POD_LABELS, REPLICA_SET_OWNER, JOB_OWNER, JOB_LABELS),
 )
-ALL = (*DCGM, *CADVISOR, KV_CACHE, CACHE_CONFIG, QUEUE, REQUESTS_SERVED, *KUBE_STATE)
+ALL = (
+    *DCGM,
+    POD_ACTIVITY,
+    POD_MEMORY,
+    *CADVISOR,
+    KV_CACHE,
+    CACHE_CONFIG,
+    QUEUE,
+    REQUESTS_SERVED,
+    *KUBE_STATE,
+)
 SELDOM_READ = (MEMORY_ACTIVE, ENCODER, POWER, RSS, PERIODS)
 """Read only where other metrics call for them, and listed only then."""
 

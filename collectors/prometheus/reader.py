@@ -79,9 +79,12 @@ class Reader:
                     parts[position].append((key, usage))
         return [_only_wanted(merged(found), query) for found, query in zip(parts, queries, strict=True)]
 
-    def evaluate(self, expression: str) -> list[SeriesValues]:
-        """Returns an expression's value at the end of each bucket. It may give a series for each pod."""
-        self.queries.add(expression)
+    def evaluate(self, expression: str, *, listed: bool = True) -> list[SeriesValues]:
+        """Returns an expression's value at the end of each bucket. It may give a series for each pod.
+
+        It is `listed` among the report's queries, unless it names devices and so differs from run to run.
+        """
+        self.queries.update([expression] if listed else ())
         pods = len({key.pod for key in self.keys(WORKING_SET)})
         spans = self._spans([None], BUCKET_SECONDS)
         requests = [RangeQuery(expression, start, end, pods) for start, end, _ in spans]

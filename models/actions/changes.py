@@ -10,10 +10,11 @@ from models.actions.admission import RULE_KINDS, unread_rules, why_edits_are_for
 from models.actions.new_pods import begin_rollout
 from models.actions.rollouts import announcement, was_reverted
 from models.actions.room import Succession
+from models.actions.sharing import other_tenants
 from models.actions.staleness import require_unchanged
 from models.actions.steps import Step
 from models.actions.workloads import WorkloadObject
-from models.devices.nvidia import is_gpu_resource
+from models.devices.nvidia import is_fraction_key, is_gpu_resource
 from models.kube.autoscalers import scaled_on
 from models.kube.disruption import USE_PATCH, Disruption
 from models.kube.gitops import managed_by
@@ -75,6 +76,7 @@ class Change:
         yield from self._autoscaled()
         if self.in_place:  # a write to the pod, so the server's own dry run applies the namespace's rules
             return
+        yield from other_tenants(workload, self.containers)
         if why := why_edits_are_forbidden(workload, self.edits):
             cause = f"Its new pods would be forbidden: {why}."
             yield Refusal(Code.NOT_ADMITTED, cause, "Ask an admin to change that rule.")
@@ -172,7 +174,7 @@ class Change:
     def _has_new_gpu(self) -> bool:
         return any(
             edit.area == "limits" and edit.after and is_gpu_resource(edit.key) for edit in self.edits
-        ) or any(edit.area == "nodeSelector" for edit in self.edits)
+        ) or any(edit.area == "nodeSelector" or is_fraction_key(edit.key) for edit in self.edits)
 
     @property
     def _room_is_unread(self) -> bool:

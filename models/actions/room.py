@@ -10,14 +10,16 @@ from models.actions.effects import under_way
 from models.actions.new_pods import LINGER, RolloutState
 from models.actions.pace import Pace, paces
 from models.actions.queues import leave_flavor, refused_by_queue
+from models.actions.sharing import over_hamis_quota
 from models.actions.view import View
 from models.actions.workloads import WorkloadObject
 from models.devices.nvidia import SLICE_LABELS, WHOLE_GPU, single_profile
+from models.kube.nodes import share_of
 from models.kube.objects import is_ready, node_of, pod_name, time_at
-from models.kube.placement import REQUIRED, Placement, anti_affinity_terms, placement_of
+from models.kube.placement import REQUIRED, Placement, owners_anti_affinity, placement_of
 from models.kube.pod_resources import Resources, gpus_of, pod_requests, pod_resources, pod_total, spell
 from models.kube.quotas import PodsResized, exceeded_by_rollout, hard_limits
-from models.kube.scheduling import ClusterState, host_ports
+from models.kube.scheduling import ClusterState, asks_for_gpu, host_ports
 from models.refusals import Code, Refusal
 from models.resize.edits import Edit, apply_edits
 from models.values import Json, dig
@@ -99,9 +101,9 @@ def _place(state: ClusterState, pod: Json) -> bool:
 def _pod_of_template(workload: WorkloadObject, roles: Collection[str | None], index: int) -> Json:
     containers = [each for each in workload.containers if each.role in roles and each.start_order is None]
     template = containers[0].pod if containers else {}
-    labels = dig(template, "metadata", "labels")
+    stated = {key: dig(template, "metadata", key) for key in ("labels", "annotations")}
     return {
-        "metadata": {"namespace": workload.namespace, "uid": f"{workload.path}/{index}", "labels": labels},
+        "metadata": {"namespace": workload.namespace, "uid": f"{workload.path}/{index}", **stated},
         "spec": (template.get("spec") or {}) | {"containers": [container.spec for container in containers]},
     }
 
@@ -181,7 +183,9 @@ class Succession:
     @property
     def needs_room(self) -> bool:
         """Whether room must be checked. Small pods that surge can safely wait for an autoscaler."""
-        holds = any(gpus_of(new) or (self.surges and self._held_by(old)) for old, new in self.replacements)
+        holds = any(
+            asks_for_gpu(new) or (self.surges and self._held_by(old)) for old, new in self.replacements
+        )
         return holds or (self.grows and not self.surges)
 
     @property
@@ -198,7 +202,8 @@ class Succession:
         """Yields why the quota or the nodes could not take the new pods, as far as this account can see."""
         view = self.workload.view
         queued = refused_by_queue(self.workload, self.replacements, surges=self.surges)
-        for refusal in filter(None, (queued, self._over_quota(), self._lack_of_room())):
+        by_hami = over_hamis_quota(self.workload, self.replacements, surges=self.surges)
+        for refusal in filter(None, (queued, self._over_quota(), by_hami, self._lack_of_room())):
             yield replace(refusal, clears_soon=refusal.code != Code.UNCHECKED and room_may_come(view))
 
     def _over_quota(self) -> Refusal | None:
@@ -262,7 +267,7 @@ class Succession:
         if volumes.one_node or volumes.one_pod:
             return "a volume that cannot be shared"
         return (
-            "its place, by its anti-affinity" if anti_affinity_terms(dig(pod, "spec", "affinity")) else None
+            "its place, by its anti-affinity" if owners_anti_affinity(dig(pod, "spec", "affinity")) else None
         )
 
     def _held_back(self, old: Json) -> Refusal:
@@ -274,6 +279,7 @@ class Succession:
 
     def _no_room(self, new: Json, placed: int, together: int) -> Refusal:
         what = ", ".join(f"{count} {name}" for name, count in gpus_of(new).items()) or "room"
+        what = "a fraction of a card" if share_of(new) else what
         cause = (
             f"The nodes have room for only {placed} of its {len(self.replacements)} new pods ({what} each)."
         )

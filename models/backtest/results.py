@@ -110,6 +110,21 @@ class ConfidenceScore(Value):
     """Those that passed either."""
 
 
+Division = Literal["mig", "fractions"]
+
+
+class PackingScore(Value):
+    """What a plan frees when it divides cards in one way, and how the pods that it moves fare later."""
+
+    model: ModelName
+    division: Division
+    cards: int
+    cards_freed: int
+    moved: int
+    overruns: int
+    """The moved pods that later used more GPU memory than they were given."""
+
+
 class Backtest(Value):
     schema_version: Literal[1] = 1
     generated_at: AwareDatetime | None = None
@@ -125,3 +140,5 @@ class Backtest(Value):
     workloads: tuple[Trial, ...] = ()
     run_totals: dict[Rule, RunScore] = Field(default_factory=dict)
     run_by_run: tuple[RunTrial, ...] = ()
+    packing: tuple[PackingScore, ...] = ()
+    """Of the services that hold one whole card."""

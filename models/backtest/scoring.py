@@ -15,7 +15,7 @@ from models.backtest.results import (
     Score,
     Trial,
 )
-from models.devices.catalog import GpuModel
+from models.devices.catalog import GpuModel, cards_held
 from models.quantities import GIB
 from models.report import Confidence
 from models.samples.series import Samples, Signal, Trace, containers, devices, pooled
@@ -64,17 +64,21 @@ def score_memory(size: Size, later: Peaks) -> MemoryScore | None:
 
 def score_gpu(gpu: Gpu | None, card: GpuModel | None, earlier: Peaks, later: Peaks) -> GpuScore | None:
     """Scores a GPU against the memory that a slice really offers, which is less than its name says."""
-    if gpu is None or not gpu.is_exclusive or earlier.gpu_memory_mib is None or later.gpu_memory_mib is None:
+    if gpu is None or earlier.gpu_memory_mib is None or later.gpu_memory_mib is None:
         return None
-    if gpu.profile is None:
+    if gpu.is_exclusive and gpu.profile is None:
         return GpuScore(cards=gpu.count, below_seen_peak=0, overruns=0)
-    profile = card.profile(gpu.profile) if card else None
-    if card is None or profile is None:
+    if card and gpu.is_exclusive and (profile := card.profile(gpu.profile)):
+        cards, memory_mib = gpu.count * card.card_share(profile), float(profile.usable_mib)
+    elif card and gpu.scheduler and gpu.share:
+        cards = cards_held(gpu, card) or gpu.count
+        memory_mib = gpu.share.memory_mib or card.memory_mib * (gpu.share.fraction or 1)
+    else:
         return None
     return GpuScore(
-        cards=gpu.count * card.card_share(profile),
-        below_seen_peak=int(earlier.gpu_memory_mib > profile.usable_mib),
-        overruns=int(later.gpu_memory_mib > profile.usable_mib),
+        cards=cards,
+        below_seen_peak=int(earlier.gpu_memory_mib > memory_mib),
+        overruns=int(later.gpu_memory_mib > memory_mib),
     )
 
 

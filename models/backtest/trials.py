@@ -11,8 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from models.backtest import scoring
-from models.backtest.results import RULE_TITLES, Backtest, Peaks, Rule, RunScore, RunTrial, Score, Trial
+from models.backtest.packing import Candidate, score_packing
+from models.backtest.results import (
+    RULE_TITLES,
+    Backtest,
+    Division,
+    Peaks,
+    Rule,
+    RunScore,
+    RunTrial,
+    Score,
+    Trial,
+)
 from models.backtest.splitting import Split, as_of, parts_of
+from models.capacity.cards import whole_cards
 from models.devices.catalog import GpuModel
 from models.findings import Finding, FindingCode
 from models.kube.job_identity import ENOUGH_RUNS
@@ -133,6 +145,7 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
     """Back-tests every workload of the snapshots. The caller fills in the source and the time."""
     split = split or Split()
     trials: list[Trial] = []
+    candidates: list[Candidate] = []
     run_trials: list[RunTrial] = []
     left_out: Counter[str] = Counter()
     findings: list[Finding] = []
@@ -144,7 +157,8 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
             if isinstance(outcome, str):
                 left_out[outcome] += 1
             else:
-                trials.append(outcome)
+                trials.append(outcome.trial)
+                candidates += [outcome] if outcome.advice else []
     return Backtest(
         split=split.describe(),
         totals={rule: scoring.add_scores([trial.scores[rule] for trial in trials]) for rule in RULE_TITLES},
@@ -157,10 +171,11 @@ def backtest(snapshots: Iterable[Snapshot], options: Options, split: Split | Non
             for rule in (RULE_TITLES if run_trials else ())
         },
         run_by_run=tuple(run_trials),
+        packing=score_packing(candidates, options.catalog),
     )
 
 
-def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Trial | str:
+def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split: Split) -> Candidate | str:
     """Returns the trial, or the reason that there is none."""
     if workload.ignored:
         return "the ignore annotation"
@@ -176,13 +191,17 @@ def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split
     if (least := split.least_coverage) and min(_coverage(before, earlier), _coverage(after, later)) < least:
         return f"under {least:.0%} of a part covered"
 
-    entry, sizes = _advise(as_of(workload, earlier), before, replace(snapshot, window=earlier), options)
+    past = as_of(workload, earlier)
+    then = replace(snapshot, window=earlier, workloads=(past,))
+    entry, sizes = _advise(past, before, then, options)
     peaks = scoring.peaks_of(before, workload.pods, earlier)
     later_peaks = scoring.peaks_of(after, workload.pods, later)
     scores = _scores(sizes, options.catalog.find(entry.gpu_model), peaks, later_peaks, after)
+    if any(gpu.shared for pod in workload.pods for gpu in pod.devices):  # its peaks are the card's
+        scores = {rule: score.model_copy(update={"gpu": None}) for rule, score in scores.items()}
     if scores["cost"] == Score():
         return "no resource measured in both parts"
-    return Trial(
+    trial = Trial(
         **workload.key._asdict(),
         confidence=entry.confidence,
         sized_on=Period.model_validate({"start": earlier.start, "end": earlier.end}),
@@ -191,6 +210,18 @@ def _split_trial(workload: Workload, snapshot: Snapshot, options: Options, split
         later=later_peaks,
         sizes=sizes,
         scores=scores,
+    )
+    if not (
+        scores["cost"].gpu and workload.lifecycle == "service" and whole_cards(workload.current.gpu) == 1
+    ):
+        return Candidate(trial, {})
+    ways: dict[Division, Options] = {
+        "mig": replace(options, sharing=None),
+        "fractions": replace(options, sharing=options.sharing or "hami"),
+    }
+    return Candidate(
+        trial,
+        {way: entry if each == options else size_workload(past, then, each) for way, each in ways.items()},
     )
 
 

@@ -3,12 +3,18 @@
 Every count of cards that the product shows comes from `cards_in_use`.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from models.capacity.layouts import WHOLE_CARD, Layout, layout_of, split_over_cards
+from models.capacity.layouts import (
+    WHOLE_CARD,
+    Layout,
+    is_shared_out,
+    layout_of,
+    split_over_cards,
+    with_fractions,
+)
 from models.devices.catalog import Catalog, GpuModel
 from models.devices.nvidia import (
     COUNT_LABEL,
@@ -21,6 +27,7 @@ from models.devices.nvidia import (
     product_for,
 )
 from models.kube.nodes import BoundPod, Node
+from models.kube.shared_cards import SharedCards
 from models.plan import WHOLE
 from models.sizes import Gpu
 
@@ -42,7 +49,14 @@ class NodeCards(NamedTuple):
     @property
     def why_fixed(self) -> str | None:
         """Says why it cannot be given another layout, in words that follow the node's name."""
+        if self.node.runs_hami or self.shared_out:
+            return "hands out fractions of its cards"
         return _why_fixed(self.node, self.model) or self.doubt
+
+    @property
+    def shared_out(self) -> int:
+        """How many of its cards have fractions on them."""
+        return sum(map(is_shared_out, self.layouts))
 
     @property
     def is_time_shared(self) -> bool:
@@ -51,7 +65,7 @@ class NodeCards(NamedTuple):
 
     @property
     def is_shared(self) -> bool:
-        """Whether several pods may get one of its devices, in that way or under HAMi."""
+        """Whether several pods may get one of its devices, in that way or in one that is not known."""
         return self.replicas > 1 or self.is_time_shared
 
 
@@ -62,25 +76,31 @@ def cards_of(node: Node, catalog: Catalog) -> NodeCards:
         return NodeCards(
             node, model, tuple(layout_of(card.slices) or WHOLE_CARD for card in claimed), 1, None
         )
-    layouts, doubt = _layouts(node, model, replicas)
-    return NodeCards(node, model, layouts, replicas, doubt)
+    if node.sharing and node.sharing.cards:
+        count = min(node.sharing.cards, node.gpus.get(WHOLE_GPU, 0), MAX_CARDS)
+        cards = NodeCards(node, model, (WHOLE_CARD,) * count, 1, None)
+    else:
+        layouts, doubt = _layouts(node, model, replicas)
+        cards = NodeCards(node, model, layouts, replicas, doubt)
+    if not any(pod.shares_a_card or pod.reserves for pod in node.occupants or ()):
+        return cards
+    shared = SharedCards(node, node.occupants or (), model)
+    return cards._replace(layouts=with_fractions(cards.layouts, shared.pods_by_card))
 
 
 def devices_held(node: Node, pods: Iterable[BoundPod] | None = None) -> Counter[str]:
-    """Counts, by profile, the devices that these pods hold on the node, or else that all of its pods do."""
+    """Counts, by profile, the devices that these pods, or else all of the node's, have to themselves."""
     held: Counter[str] = Counter()
-    unreserved = 0.0  # fractions take cards even where the pods that reserve those are not seen
     for pod in (node.occupants or ()) if pods is None else pods:
-        unreserved += pod.fraction - pod.reserves * sum(pod.gpus.values())
-        for resource, count in pod.gpus.items():
+        for resource, count in () if pod.shares_a_card or pod.reserves else pod.gpus.items():
             held[node.profile_given(resource) or WHOLE] += count
-    return held + Counter({WHOLE: max(math.ceil(round(unreserved, 6)), 0)})
+    return held
 
 
 def cards_in_use(cards: NodeCards, held: Mapping[str, int]) -> int:
     """Counts the cards that nobody else could have whole, while pods hold these devices.
 
-    A card that is partitioned or time-shared is taken, however empty. So is one that is busy with no pod.
+    A card that is divided or time-shared is taken, however empty. So is one that is busy with no pod.
     """
     node, layouts = cards.node, cards.layouts
     if node.only_dra:
@@ -104,7 +124,7 @@ def _stated_count(node: Node) -> int:
 def _replicas(node: Node) -> int:
     if node.share and node.share.fraction:
         return round(1 / node.share.fraction)
-    # HAMi multiplies what is allocatable and sets no label to say so.
+    # Another device plugin may multiply what is allocatable, and set no label to say so.
     return max(node.gpus.get(WHOLE_GPU, 0) // stated, 1) if (stated := _stated_count(node)) else 1
 
 

@@ -1,11 +1,15 @@
-"""The ways in which one card can be partitioned. A layout is a count for each profile, as in mig-parted."""
+"""The ways in which one card can be divided.
+
+A layout counts the card's pieces, and has two forms. MIG slices are counted by profile, as in mig-parted,
+and are cut before any pod comes. Fractions are counted together, and come and go with their pods.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from models.devices.catalog import GpuModel, MigProfile
-from models.plan import WHOLE
+from models.plan import FRACTION, WHOLE
 
 Layout = tuple[tuple[str, int], ...]
 
@@ -17,6 +21,17 @@ _SEARCH_STEPS = 2000
 
 def layout_of(counts: Mapping[str, int]) -> Layout:
     return tuple(sorted((profile, count) for profile, count in counts.items() if count > 0))
+
+
+def is_shared_out(layout: Layout) -> bool:
+    return layout[0][0] == FRACTION
+
+
+def with_fractions(cards: Sequence[Layout], pods_by_card: Sequence[int]) -> tuple[Layout, ...]:
+    """Returns a node's cards, with as many of the unpartitioned ones shared as there are counts of pods."""
+    sliced = [card for card in cards if card != WHOLE_CARD and not is_shared_out(card)]
+    shared = [((FRACTION, pods),) for pods in sorted(pods_by_card, reverse=True)]
+    return (*sliced, *shared, *[WHOLE_CARD] * len(cards))[: len(cards)]
 
 
 def total(layouts: Iterable[Layout]) -> Counter[str]:

@@ -61,7 +61,7 @@ class _Model:
                 self._advised[WHOLE] += cards_in_use(cards, held)
                 continue
             self._advised.update(held)
-            self._advised[WHOLE] += len(cards.node.unattributed_gpus)
+            self._advised[WHOLE] += len(cards.node.unattributed_gpus) + cards.shared_out
             for pod in cards.node.occupants or ():
                 for entry in entries.get((pod.namespace, pod.pod), ()):
                     if (now := entry.current.gpu) and pod.gpus.get(now.resource, 0) >= now.count:

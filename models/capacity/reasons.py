@@ -12,6 +12,7 @@ from models.capacity.cards import NodeCards, cards_of
 from models.devices.catalog import Catalog, slice_share
 from models.devices.nvidia import WHOLE_GPU, is_gpu_resource, profile_of
 from models.kube.nodes import BoundPod, Node
+from models.kube.shared_cards import SharedCards
 from models.kube.waits import PodInTheWay, Waiting, WaitReason
 from models.quantities import describe_bytes
 
@@ -175,9 +176,10 @@ def _room(node: Node, wait: Waiting) -> _Room:
     pods = node.occupants or ()
     cores = sum(pod.cpu_cores for pod in pods) + wait.cpu_cores
     size = sum(pod.memory_bytes for pod in pods) + wait.memory_bytes
+    free = node.gpus[wait.resource] - sum(pod.gpus.get(wait.resource, 0) for pod in pods)
     return _Room(
         node,
-        max(node.gpus[wait.resource] - sum(pod.gpus.get(wait.resource, 0) for pod in pods), 0),
+        SharedCards(node, pods).free if node.runs_hami else max(free, 0),
         max(round(cores - (node.cpu_cores or cores), 3), 0) if wait.cpu_cores else 0,
         max(size - (node.memory_bytes or size), 0) if wait.memory_bytes else 0,
     )

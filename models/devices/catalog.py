@@ -54,6 +54,11 @@ class GpuModel(Value):
     def memory_slices(self) -> int:
         return max((profile.memory_slices for profile in self.profiles), default=1)
 
+    @property
+    def shareable_mib(self) -> int:
+        """What its fractions may add up to: all but the driver's part, or 4% where that is not known."""
+        return self.profiles[-1].usable_mib if self.profiles else int(self.memory_mib * 0.96)
+
     def sm_share(self, profile: MigProfile | None) -> float:
         return 1.0 if profile is None else profile.sms / self.sms
 
@@ -76,11 +81,13 @@ class Catalog:
     def __init__(self, models: Iterable[GpuModel]) -> None:
         by_id = {model.id: _smallest_first(model) for model in models}
         self.models = tuple(by_id.values())
-        self._by_name = {_plain(name): model for model in self.models for name in (model.id, *model.names)}
+        self._by_name = {
+            plain_name(name): model for model in self.models for name in (model.id, *model.names)
+        }
 
     def find(self, name: str | None) -> GpuModel | None:
         """Matches whole names only: A10 is a prefix of A100, and H200 is inside GH200."""
-        return self._by_name.get(_plain(name or ""))
+        return self._by_name.get(plain_name(name or ""))
 
 
 def _smallest_first(model: GpuModel) -> GpuModel:
@@ -88,7 +95,7 @@ def _smallest_first(model: GpuModel) -> GpuModel:
     return model.model_copy(update={"profiles": tuple(profiles)})
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Normalises a card's name. DCGM uses spaces, labels add suffixes, and old drivers omit the maker."""
     hyphenated = re.sub(r"[\s_-]+", "-", name.strip().lower())
     return re.sub(r"^(nvidia-)?(tesla-)?|(-mig-.*|-shared)$", "", hyphenated)

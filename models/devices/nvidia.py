@@ -9,6 +9,7 @@ SHARED_SUFFIX = ".shared"
 HAMI_MEMORY = "nvidia.com/gpumem"
 HAMI_PERCENT = "nvidia.com/gpumem-percentage"
 HAMI_CORES = "nvidia.com/gpucores"
+HAMI_RESOURCES = (HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES)
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 CONFIG_LABEL = "nvidia.com/mig.config"
@@ -55,6 +56,11 @@ def is_gpu_key(key: str) -> bool:
     return key.startswith(("nvidia.com/", "gpu-"))
 
 
+def is_fraction_key(key: str) -> bool:
+    """Tells whether a resource or an annotation is one that states a part of a card's memory."""
+    return key.startswith((HAMI_MEMORY, "gpu-fraction", "gpu-memory", "nvidia.com/container."))
+
+
 def resource_of_metric_label(spelt: str) -> str:
     """Turns kube-state-metrics' `nvidia_com_mig_1g_5gb` back into `nvidia.com/mig-1g.5gb`."""
     if not spelt.startswith("nvidia_com_"):
@@ -86,3 +92,17 @@ def node_selector(labels: Mapping[str, str], profile: str | None) -> dict[str, s
     if PRODUCT_LABEL in labels:
         return {PRODUCT_LABEL: product_for(labels[PRODUCT_LABEL], profile)}
     return {key: value for key, value in labels.items() if key == GKE_ACCELERATOR_LABEL}
+
+
+def time_slicing_config(replicas: int) -> str:
+    """Writes the device plugin's config. The new name keeps a pod from getting a share unawares."""
+    return f"""\
+version: v1
+flags:
+  plugin: {{sharedDevicesAllocationPolicy: packed}}  # from 0.20; the default spreads
+sharing:
+  timeSlicing:  # or mps, which caps memory at a card's divided by replicas
+    renameByDefault: true
+    failRequestsGreaterThanOne: true
+    resources: [{{name: {WHOLE_GPU}, replicas: {replicas}}}]
+"""

@@ -10,6 +10,7 @@ from models.devices.nvidia import (
     HAMI_CORES,
     HAMI_MEMORY,
     HAMI_PERCENT,
+    HAMI_RESOURCES,
     SHARED_SUFFIX,
     WHOLE_GPU,
     is_gpu_resource,
@@ -58,9 +59,7 @@ def _read_gpu(amounts: Mapping[str, Any]) -> Gpu | None:
 
 
 def _read_hami(amounts: Mapping[str, Any]) -> Share | None:
-    memory_mib, percent, cores = (
-        _optional(parse_bytes, amounts.get(key)) for key in (HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES)
-    )
+    memory_mib, percent, cores = (_optional(parse_bytes, amounts.get(key)) for key in HAMI_RESOURCES)
     if memory_mib is None and percent in (None, 100) and cores == 100:
         return None  # HAMi 2.7 writes this on a container that has the card to itself
     if memory_mib is None and percent is None and cores is None:
@@ -116,7 +115,7 @@ def _gpu_changes(section: str, resources: Mapping[str, Any], gpu: Gpu) -> dict[s
     held = {
         key: parse_bytes(amount)
         for key, amount in (resources.get(section) or {}).items()
-        if is_gpu_resource(key) or key in (HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES)
+        if is_gpu_resource(key) or key in HAMI_RESOURCES
     }
     # A GPU must be a limit; it is a request too only where the manifest already says it twice.
     wanted = gpu_limits(gpu) if section == "limits" or any(held.values()) else {}

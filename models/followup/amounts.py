@@ -27,16 +27,19 @@ def differing(one: Size, other: Size) -> list[Resource]:
 
 
 def _amounts(size: Size, resource: Resource, card: GpuModel | None) -> tuple[float | None, ...]:
-    """Returns the request and the limit of CPU or memory, or a GPU's share of a card and its memory."""
+    """Returns the request and the limit of CPU or memory, or a GPU's share, its memory and its cap."""
     if resource == "cpu":
         return size.reserved_cores or 0, size.cpu_limit_cores or math.inf
     if resource == "memory":
         return size.reserved_bytes or 0, size.memory_limit_bytes or math.inf
     if size.gpu is None:
-        return 0, 0
+        return 0, 0, None
+    if size.gpu.scheduler and (share := size.gpu.share):
+        by_share = card.memory_mib * (share.fraction or 1) if card else None
+        return cards_held(size.gpu, card), share.memory_mib or by_share, share.compute_percent or 100
     profile = card.profile(size.gpu.profile) if card and size.gpu.profile else None
     memory = profile.usable_mib if profile else card.memory_mib if card and not size.gpu.profile else None
-    return cards_held(size.gpu, card), memory
+    return cards_held(size.gpu, card), memory, None
 
 
 def gives_less(size: Size, other: Size, resource: Resource, card: GpuModel | None, factor: float = 1) -> bool:
@@ -57,6 +60,10 @@ def spelt(size: Size, resource: Resource) -> str:
     if resource == "gpu":
         if size.gpu is None:
             return "no GPU"
+        if size.gpu.scheduler and (share := size.gpu.share):
+            memory = f"{share.memory_mib:,} MiB" if share.memory_mib else f"{share.fraction or 1:.0%}"
+            cap = f" and {share.compute_percent}% of the cores" if share.compute_percent else ""
+            return f"{memory}{cap} of a shared GPU"
         return f"{size.gpu.count} x {size.gpu.profile or ('shared GPU' if size.gpu.share else 'whole GPU')}"
     if resource == "cpu":
         amounts = [cores and format_cores(cores) for cores in (size.reserved_cores, size.cpu_limit_cores)]

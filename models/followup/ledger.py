@@ -3,6 +3,7 @@
 An entry counts against what was held before it, so it needs no window that reaches back to the change.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,13 +11,22 @@ from datetime import UTC, datetime
 from models.capacity.cards import cards_of
 from models.devices.catalog import Catalog
 from models.followup.ledger_entries import new_stops, open_resize, opened
-from models.followup.ledger_savings import Saving, of_layout, of_resize, of_stop
+from models.followup.ledger_savings import (
+    Saving,
+    fractions_given,
+    of_layout,
+    of_resize,
+    of_shared_cards,
+    of_stop,
+)
 from models.kube.nodes import Node
 from models.ledger import Account, LedgerEntry
 from models.report import Recommendation
+from models.sizes import Gpu
 from models.usage.buckets import BUCKET_SECONDS, HOUR_SECONDS, Window
 from models.usage.workloads import Workload
 
+_SHARED_CARDS = "SharedCards"
 _LATE_SECONDS = HOUR_SECONDS  # how long samples may take to arrive
 
 
@@ -39,6 +49,7 @@ class Bookkeeper:
         workloads: Sequence[Workload] = (),
         advice: Sequence[Recommendation] = (),
         listed_kinds: Container[str] | None = None,
+        nodes: Sequence[Node] | None = None,
     ) -> Account:
         """Advances a namespace's entries of the kinds that the API server has listed, or else all."""
         pairs = [pair for pair in zip(workloads, advice, strict=True) if pair[0].current.gpu]
@@ -54,7 +65,13 @@ class Bookkeeper:
                 open_resize(entries, workload, entry, self.window, self.catalog)
                 entries += new_stops(entries, workload, entry)
 
+        sharing = _open_shared_cards(entries, named)
+
         def look(entry: LedgerEntry) -> Saving | None:
+            if entry.kind == _SHARED_CARDS:
+                return of_shared_cards(
+                    entry, sharing[entry.gpu_model], account.namespace or "", nodes, self.catalog
+                )
             if listed_kinds is not None and entry.kind not in listed_kinds:
                 return None
             workload = named.get(entry.key[1:])
@@ -128,6 +145,22 @@ class Bookkeeper:
                 "pods_digest": seen.pods_digest,
             }
         )
+
+
+def _open_shared_cards(
+    entries: list[LedgerEntry], named: Mapping[tuple[str, str, str | None, str], Workload]
+) -> dict[str | None, dict[str, Gpu]]:
+    """Opens an entry for each model of card that we had pods share, and returns those pods by model."""
+    sharing: dict[str | None, dict[str, Gpu]] = defaultdict(dict)
+    for entry in [each for each in entries if each.in_force and each.given and each.key[1:] in named]:
+        if pods := fractions_given(entry, named[entry.key[1:]]):
+            sharing[model := entry.gpu_model].update(pods)
+            if not any(
+                each.in_force and (each.kind, each.gpu_model) == (_SHARED_CARDS, model) for each in entries
+            ):
+                names = {"kind": _SHARED_CARDS, "name": model or ""}
+                entries.append(opened(entries, action="layout", **names, at=entry.at, gpu_model=model))
+    return sharing
 
 
 def _time(epoch_seconds: float) -> datetime:

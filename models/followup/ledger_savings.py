@@ -1,7 +1,7 @@
 """What each entry of the ledger frees, by the pods and nodes that a report shows."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from models.followup.measures import Measures
 from models.followup.periods import sized_parts
 from models.followup.savings import saving_of
 from models.kube.nodes import Node
+from models.kube.shared_cards import SharedCards
 from models.ledger import LedgerEntry
 from models.plan import WHOLE
 from models.sizes import Gpu
@@ -104,14 +105,54 @@ def of_resize(entry: LedgerEntry, workload: Workload | None, window: Window, cat
 
 def of_layout(entry: LedgerEntry, node: Node | None, catalog: Catalog) -> Saving:
     """Looks at a layout. The cards that it partitioned are a cost, as far as their slices stand empty."""
-    taken, rate = 0, 0.0
+    taken, filled = 0, 0.0
     if node and node.repartitioned:
         cards, held = cards_of(node, catalog), devices_held(node)
-        taken = node.repartitioned.whole_before - cards.layouts.count(WHOLE_CARD)
+        taken = node.repartitioned.whole_before - cards.layouts.count(WHOLE_CARD) - cards.shared_out
         filled = sum((slice_share(name, cards.model) or 0) * n for name, n in held.items() if name != WHOLE)
-        rate = min(filled, max(taken, 0)) - taken
+    return _of_divided_cards(entry, node is not None, taken, filled)
+
+
+def fractions_given(entry: LedgerEntry, workload: Workload) -> dict[str, Gpu]:
+    """Finds, by name, the pods that run on a fraction which this resize gave them for a whole card."""
+    if not (entry.baseline and whole_cards(entry.baseline.size.gpu) and workload.recorded_changes):
+        return {}
+    bound = {pod.pod: pod.size.gpu for pod in workload.pods if pod.bound and pod.size and pod.size.gpu}
+    return {
+        name: gpu
+        for name, gpu in bound.items()
+        if gpu.scheduler and any(same_gpu(gpu, each) for each in entry.given)
+    }
+
+
+def of_shared_cards(
+    entry: LedgerEntry,
+    ours: Mapping[str, Gpu],
+    namespace: str,
+    nodes: Sequence[Node] | None,
+    catalog: Catalog,
+) -> Saving:
+    """Looks at the cards that a namespace's pods share. `ours` are those that gave up a whole one for that.
+
+    A card of several namespaces is a cost to the first. Where the nodes are unseen, each pod has its own.
+    """
+    taken = len(ours)
+    if nodes and all(node.occupants is not None for node in nodes):
+        cards = (pods for node in nodes for pods in SharedCards(node, node.occupants or ()).cards.values())
+        taken = sum(
+            min(pod.namespace or "~" for pod in pods) == namespace
+            and all(pod.pod in ours for pod in pods if pod.namespace == namespace)
+            for pods in cards
+        )
+    return _of_divided_cards(
+        entry, bool(ours), taken, sum(_share(gpu, entry, catalog) for gpu in ours.values())
+    )
+
+
+def _of_divided_cards(entry: LedgerEntry, in_force: bool, taken: int, filled: float) -> Saving:
+    rate = min(filled, max(taken, 0)) - taken
     least = rate if entry.cards_each_hour is None else min(rate, entry.cards_each_hour)
-    return Saving(node is not None, -taken, rate, lambda span: (least * span.seconds / HOUR_SECONDS, 0))
+    return Saving(in_force, -taken, rate, lambda span: (least * span.seconds / HOUR_SECONDS, 0))
 
 
 def _share(gpu: Gpu | None, entry: LedgerEntry, catalog: Catalog) -> float:

@@ -75,10 +75,15 @@ class Measures:
         """Returns the worst replica's value in each bucket where there is one."""
         return known(self.timeline.container.get(metric))
 
+    @property
+    def gpu_activity(self) -> Array:
+        """The busiest replica's activity where it is known. A shared card's says nothing of one pod."""
+        return np.empty(0) if any(gpu.shared for gpu in self.timeline.devices) else known(self.timeline.busy)
+
     def hours_measured(self, resource: Resource) -> float:
         """Counts the hours with samples of the resource, on the clock and not summed over replicas."""
         if resource == "gpu" and self.size.gpu:
-            return len(known(self.timeline.busy)) * BUCKET_HOURS
+            return len(self.gpu_activity) * BUCKET_HOURS
         return (
             len(self.series(Metric.MEMORY_PEAK if resource == "memory" else Metric.CPU_MEAN)) * BUCKET_HOURS
         )

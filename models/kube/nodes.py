@@ -1,7 +1,7 @@
 """A node, what its labels say about its GPUs, and which pods it admits."""
 
-import re
 from collections.abc import Container
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import AwareDatetime, Field
@@ -17,17 +17,22 @@ from models.devices.nvidia import (
     mig_resource,
     profile_of,
 )
-from models.devices.requests import FRACTION_RESOURCE
+from models.devices.requests import FRACTION_RESOURCE, read_size
 from models.devices.resource_slices import DraGpu
-from models.kube.objects import annotations_of
-from models.kube.placement import HOSTNAME, Placement, is_tolerated, selects
+from models.devices.schedulers import (
+    KAI_ISOLATOR_PREFIX,
+    RESERVATION_NAMESPACES,
+    CardSharing,
+    cards_given,
+    hami_on,
+)
+from models.kube.objects import annotations_of, labels_of
+from models.kube.placement import APART_LABEL, HOSTNAME, Placement, is_tolerated, selects
 from models.kube.pod_resources import only_gpus, pod_requests
 from models.quantities import parse_bytes, parse_cores
 from models.sizes import Gpu, Share
 from models.values import Json, Value, dig
 
-_FRACTION = re.compile(r"0?\.[0-9]{1,9}")
-_RESERVATION_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
 UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector
 
 
@@ -41,9 +46,30 @@ class BoundPod(Value):
     gpus: dict[str, int] = Field(default_factory=dict)
     """Counts by resource name."""
     fraction: float = Field(default=0, exclude_if=lambda share: not share)
-    """What it has of a card under KAI or Run:ai, where it asks for a fraction."""
+    gpu_memory_mib: int = Field(default=0, exclude_if=lambda amount: not amount)
+    """What it has of a card's memory under HAMi, KAI or Run:ai: as a share, or else as an amount."""
+    gpu_compute_percent: int = Field(default=0, exclude_if=lambda amount: not amount)
+    cards: tuple[str, ...] = Field(default=(), exclude_if=lambda cards: not cards)
+    """The scheduler's names for the cards that it shares."""
+    kept_apart: bool = Field(default=False, exclude_if=lambda apart: not apart)
+    """Its anti-affinity keeps our fractions of other namespaces off its node."""
+    isolates: bool = Field(default=False, exclude_if=lambda isolates: not isolates)
+    """It is the pod that lets KAI enforce memory on this node."""
     reserves: bool = Field(default=False, exclude_if=lambda reserves: not reserves)
-    """It is that scheduler's own pod, which holds a card on behalf of such fractions."""
+    """It is KAI's or Run:ai's own pod, which holds a card on behalf of such fractions."""
+
+    @property
+    def shares_a_card(self) -> bool:
+        return bool(self.fraction or self.gpu_memory_mib)
+
+    def with_share(self, share: Share) -> "BoundPod":
+        return self.model_copy(
+            update={
+                "fraction": 0 if share.memory_mib else share.fraction or 0,
+                "gpu_memory_mib": share.memory_mib or 0,
+                "gpu_compute_percent": share.compute_percent or 0,
+            }
+        )
 
 
 class Repartitioned(Value):
@@ -70,6 +96,18 @@ class Node(Value):
     unattributed_gpus: tuple[str, ...] = Field(default=(), exclude_if=lambda cards: not cards)
     """The indexes of its cards that were busy in the last hour with no pod named."""
     repartitioned: Repartitioned | None = Field(default=None, exclude_if=lambda change: change is None)
+    sharing: CardSharing | None = Field(default=None, exclude_if=lambda sharing: sharing is None)
+    """The scheduler that hands out fractions of its cards, if HAMi or KAI was seen to."""
+
+    @property
+    def runs_hami(self) -> bool:
+        return self.sharing is not None and self.sharing.by == "hami"
+
+    @property
+    def card_mib(self) -> int | None:
+        """The memory of each card, as its labels or HAMi state it."""
+        stated = (self._number(nvidia.MEMORY_LABEL), self.sharing.memory_mib if self.sharing else None)
+        return min(filter(None, stated), default=None)
 
     @property
     def only_dra(self) -> bool:
@@ -178,7 +216,7 @@ class Node(Value):
 def read_node(raw: Json) -> Node:
     """Reads the API server's Node, without the pods on it."""
     name, offered = raw["metadata"]["name"], dig(raw, "status", "allocatable") or {}
-    return Node(
+    node = Node(
         name=name,
         labels=raw["metadata"].get("labels") or {},
         taints=tuple(dig(raw, "spec", "taints") or ()),
@@ -187,18 +225,40 @@ def read_node(raw: Json) -> Node:
         memory_bytes=parse_bytes(offered["memory"]) if "memory" in offered else None,
         gpus={key: parse_bytes(amount) for key, amount in offered.items() if is_gpu_resource(key)},
     )
+    sharing = hami_on(raw)
+    return node.model_copy(update={"sharing": sharing}) if sharing and not node.share else node
 
 
 def bound_pod_of(pod: Json, named: Container[str] = ()) -> BoundPod:
     """Reads what a pod holds of its node. It keeps its name only if its namespace is in `named`."""
     namespace, requests = dig(pod, "metadata", "namespace"), pod_requests(pod)
-    stated = str(annotations_of(pod).get(FRACTION_RESOURCE))
-    return BoundPod(
+    name, share = dig(pod, "metadata", "name"), share_of(pod)
+    bound = BoundPod(
         namespace=namespace if namespace in named else None,
-        pod=dig(pod, "metadata", "name") if namespace in named else None,
+        pod=name if namespace in named else None,
         cpu_cores=requests.get("cpu", 0) / 1000,
         memory_bytes=requests.get("memory", 0),
         gpus=only_gpus(requests),
-        fraction=float(stated) if _FRACTION.fullmatch(stated) else 0,
-        reserves=namespace in _RESERVATION_NAMESPACES,
+        cards=cards_given(pod) if share else (),
+        kept_apart=APART_LABEL in labels_of(pod),
+        isolates=str(name).startswith(KAI_ISOLATOR_PREFIX) and dig(pod, "status", "phase") == "Running",
+        reserves=namespace in RESERVATION_NAMESPACES,
     )
+    return bound.with_share(share) if share else bound
+
+
+def share_of(pod: Json) -> Share | None:
+    """Returns the pod's fraction of a card. Of several containers, the one that asks for most counts."""
+    containers = dig(pod, "spec", "containers") or ()
+    limits = (key for each in containers for key in dig(each, "resources", "limits") or ())
+    if not any(nvidia.is_fraction_key(key) for key in (*annotations_of(pod), *limits)):
+        return None
+    with suppress(ValueError):  # the server does not check annotations
+        gpus = filter(
+            None, (read_size(each.get("resources"), each.get("name"), pod).gpu for each in containers)
+        )
+        shares = [gpu.share for gpu in gpus]
+        parts = [share for share in shares if share and (share.memory_mib or (share.fraction or 1) < 1)]
+        if parts and len(parts) == len(shares):
+            return max(parts, key=lambda share: (share.memory_mib or 0, share.fraction or 0))
+    return None

@@ -11,6 +11,8 @@ from models.values import Json, Value, dig
 HOSTNAME = "kubernetes.io/hostname"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+APART_LABEL = "gpu-rightsizer/shares-within"
+"""On a pod that we gave a fraction of a card. Its value is the pod's namespace."""
 
 
 class Placement(Value):
@@ -79,6 +81,26 @@ def label_keys(placement: Placement) -> frozenset[str]:
 
 def anti_affinity_terms(affinity: Json | None) -> list[Json]:
     return dig(affinity, "podAntiAffinity", REQUIRED) or []
+
+
+def keeping_apart(namespace: object) -> Json:
+    """Makes the anti-affinity that keeps a pod off the nodes where another namespace's pods share cards."""
+    rules = [
+        {"key": APART_LABEL, "operator": "Exists"},
+        {"key": APART_LABEL, "operator": "NotIn", "values": [namespace]},
+    ]
+    return {"labelSelector": {"matchExpressions": rules}, "namespaceSelector": {}, "topologyKey": HOSTNAME}
+
+
+def kept_apart_for(term: object) -> str | None:
+    """Returns the namespace for which `keeping_apart` made this term, or None for any other term."""
+    namespace = dig(term, "labelSelector", "matchExpressions", 1, "values", 0)
+    return str(namespace) if term == keeping_apart(namespace) else None
+
+
+def owners_anti_affinity(affinity: Json | None) -> list[Json]:
+    """Returns the required anti-affinity that the owner wrote, without ours."""
+    return [term for term in anti_affinity_terms(affinity) if not kept_apart_for(term)]
 
 
 def term_selects(term: Json, own_namespace: str, namespace: str, labels: Mapping[str, str]) -> bool:

@@ -9,7 +9,9 @@ from pydantic import ConfigDict, Field, model_validator
 from models.refusals import Code, Refusal
 from models.values import Json, Value, dig
 
-Write = Literal["stop", "update", "gpu", "slice", "fraction", "nodeSelector", "tolerations"]
+Write = Literal[
+    "stop", "update", "gpu", "slice", "fraction", "nodeSelector", "tolerations", "podAntiAffinity"
+]
 
 
 class Condition(Value):

@@ -4,11 +4,12 @@ import copy
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
-from models.devices.nvidia import WHOLE_GPU
-from models.kube.nodes import Node, read_node
+from models.devices.nvidia import HAMI_RESOURCES, WHOLE_GPU
+from models.kube.nodes import BoundPod, Node, bound_pod_of, read_node, share_of
 from models.kube.objects import condition, has_ended, is_terminating, labels_of, node_of, uid_of
 from models.kube.placement import HOSTNAME, REQUIRED, anti_affinity_terms, placement_of, term_selects
 from models.kube.pod_resources import Amounts, gpus_of, pod_requests, read_amounts
+from models.kube.shared_cards import SharedCards
 from models.values import Json, dig
 
 
@@ -19,6 +20,7 @@ class ClusterState:
         self.nodes: dict[str, Node] = {}
         self._free: dict[str, defaultdict[str, int]] = {}
         self._closed: set[str] = set()
+        self.sharing_nodes: set[str] = set()  # the nodes that have had a fraction
         self._pods: dict[str, tuple[Json, str]] = {}  # by uid, with the node that holds it
         for raw in nodes:
             node = read_node(raw)
@@ -33,9 +35,9 @@ class ClusterState:
                 self._add(pod, node_of(pod))
         # Pods that already wait for a GPU take whatever they can before any that we cause.
         for pod in live:
-            if not (node_of(pod) or is_terminating(pod) or dig(pod, "spec", "schedulingGates")) and gpus_of(
-                pod
-            ):
+            if not (
+                node_of(pod) or is_terminating(pod) or dig(pod, "spec", "schedulingGates")
+            ) and asks_for_gpu(pod):
                 self._add(pod, next(self.candidates(pod), ""))
 
     def copy(self, closed: Iterable[str] = ()) -> "ClusterState":
@@ -43,6 +45,7 @@ class ClusterState:
         other = copy.copy(self)
         other._free = {name: free.copy() for name, free in self._free.items()}
         other._pods, other._closed = dict(self._pods), self._closed | set(closed)
+        other.sharing_nodes = set(self.sharing_nodes)
         return other
 
     def pods_on(self, name: str) -> list[Json]:
@@ -51,7 +54,12 @@ class ClusterState:
     @property
     def departing(self) -> list[Json]:
         """Pods that are stopping, and whose GPUs will soon be free."""
-        return [pod for pod, _ in self._pods.values() if is_terminating(pod) and gpus_of(pod)]
+        return [pod for pod, _ in self._pods.values() if is_terminating(pod) and asks_for_gpu(pod)]
+
+    def shared_cards(self, name: str) -> SharedCards:
+        """Says who has which card of a node. A pod that we placed there gets the card that has room."""
+        pods = [pod for pod, host in self._pods.values() if host == name and asks_for_gpu(pod)]
+        return SharedCards(self.nodes[name], (_bound(pod, is_new=uid_of(pod).endswith("+")) for pod in pods))
 
     def profile_held(self, pod: Json) -> str | None:
         """Names the slice that `nvidia.com/gpu` means for a pod where it runs now."""
@@ -78,19 +86,26 @@ class ClusterState:
         wanted, placement = _reserved(pod), placement_of(pod)
         admitted = [node for node in self.nodes.values() if node.admits(placement)]
         forbidden, required = self._forbidden_domains(pod, admitted), self._required_domains(pod)
+        asked = _bound(pod, is_new=True)
         for node in admitted:
             free, domains = self._free[node.name], set(node.labels.items())
+            unlisted = HAMI_RESOURCES if node.runs_hami else ()  # HAMi keeps its own account of these
+            by_card = node.runs_hami or node.name in self.sharing_nodes or asked.shares_a_card
             if (
                 node.name not in self._closed
-                and all(free[resource] >= amount for resource, amount in wanted.items() if amount)
+                and all(
+                    free[name] >= amount for name, amount in wanted.items() if amount and name not in unlisted
+                )
                 and not domains & forbidden
                 and all(domains & some for some in required)
+                and (not by_card or self.shared_cards(node.name).has_room_for(asked))
             ):
                 yield node.name
 
     def _add(self, pod: Json, name: str) -> None:
         if name:
             self._pods[uid_of(pod)] = pod, name
+            self.sharing_nodes.update([name] if share_of(pod) else ())
             for resource, amount in _reserved(pod).items():
                 self._free[name][resource] -= amount
 
@@ -133,6 +148,17 @@ class ClusterState:
                     domain for domain, count in counts.items() if count + 1 - least > rule["maxSkew"]
                 )
         return forbidden
+
+
+def asks_for_gpu(pod: Json) -> bool:
+    """Tells whether the pod asks for a card, a slice or a fraction."""
+    return bool(gpus_of(pod) or share_of(pod))
+
+
+def _bound(pod: Json, *, is_new: bool) -> BoundPod:
+    """Reads what a pod holds. A successor is a copy of a live pod, but not bound to that one's card."""
+    bound = bound_pod_of(pod, [pod["metadata"]["namespace"]])
+    return bound.model_copy(update={"cards": ()}) if is_new else bound
 
 
 def host_ports(pod: Json) -> set[int]:

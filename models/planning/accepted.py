@@ -6,17 +6,27 @@ from models.findings import FindingCode
 from models.kube.owners import WorkloadKey
 from models.plan import Move, Plan
 from models.planning.inventory import OwnerKey
+from models.refusals import Refusal
 from models.report import Recommendation, Report
 from models.resize.advice import Accepted, take_alternatives
+from models.resize.sharing import SHARE, begins_to_share
+from models.sizes import MODEL_NAMES
 from models.wording import listed
 
 
 class AcceptedChanges:
     def __init__(self, report: Report, types: Collection[str]) -> None:
-        offering = (entry for entry in report.recommendations if entry.alternatives) if types else ()
-        self._taken: dict[WorkloadKey, Accepted] = {
-            entry.key: _taken_unattended(entry, types) for entry in offering
-        }
+        self._taken: dict[WorkloadKey, Accepted] = {}
+        for entry in report.recommendations:
+            # With --sharing a fraction is the size itself, and the same rules hold for it.
+            if any(begins_to_share(entry.current.gpu, entry.size(model).gpu) for model in MODEL_NAMES):
+                self._taken[entry.key] = _taken_unattended(entry, {*types, SHARE})
+            elif types and entry.alternatives:
+                self._taken[entry.key] = _taken_unattended(entry, types)
+
+    @property
+    def not_shared(self) -> dict[WorkloadKey, Refusal]:
+        return {key: taken.not_shared for key, taken in self._taken.items() if taken.not_shared}
 
     def with_sizes(self, report: Report) -> Report:
         """Returns the report as if it advised the accepted GPUs."""
@@ -60,7 +70,7 @@ class AcceptedChanges:
         return move.model_copy(update={"flag": taken.flag, "scale_to_zero": taken.scale_to_zero})
 
     def _other_changes(self, moved: Collection[WorkloadKey]) -> Iterator[Move]:
-        for key, (entry, flag, scale_to_zero, _) in self._taken.items():
+        for key, (entry, flag, scale_to_zero, *_) in self._taken.items():
             gpu = entry.current.gpu
             flag = flag if entry.performance.gpu == gpu else None  # a slice's value is wrong for today's GPU
             if gpu and key not in moved and (flag or scale_to_zero):

@@ -5,29 +5,27 @@ Nothing here is a peak: both counts are of the pods that run now, so the API ser
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from models.capacity.cards import NodeCards, cards_in_use
 from models.capacity.layouts import WHOLE_CARD, Layout
 from models.findings import FindingCode
 from models.kube.waits import Waiting
 from models.plan import WHOLE, Gain, Move
-from models.planning.demand import ClusterDemand
+from models.planning.demand import ClusterDemand, Who, who_moves
 from models.planning.fitting import FittedPlan
 from models.planning.hosts import GpuNode
 from models.planning.inventory import OwnerKey, PodSet
 from models.planning.problem import PodDemand
 from models.planning.waiting import WaitingPods
-from models.report import Recommendation
 
-_Who = Literal["engine", "git", "owner"]
 _LACK_A_DEVICE = ("no-free-device", "fragmented", "no-such-device")
 
 
 class _Release(NamedTuple):
     """Whole cards that a running pod gives up. It is negative for one that takes more."""
 
-    who: _Who
+    who: Who
     host: int
     cards: int
 
@@ -55,9 +53,10 @@ def count_cards(
     hosts, changed = today.inventory.hosts, fitted.packing.repartitioned.keys()
     releases = list(_releases(today, gone, moves, {hosts[n].node.name for n in stuck}))
 
-    def state(nodes: Collection[int], *who: _Who) -> "_State":
+    def state(nodes: Collection[int], *who: Who) -> "_State":
+        divided = {n: layouts[n] for n in nodes} | (fitted.shared.layouts[who[-1]] if who else {})
         cards = [
-            host.physical._replace(layouts=layouts[n]) if n in nodes else host.physical
+            host.physical._replace(layouts=divided[n]) if n in divided else host.physical
             for n, host in enumerate(hosts)
         ]
         return _State(hosts, cards, (release for release in releases if release.who in who))
@@ -136,22 +135,16 @@ def _releases(
     moved = {move.key[:4]: move for move in moves}
     for owner, pod_set in enumerate(today.inventory.pod_sets):
         lead = pod_set.lead
-        who: _Who
+        who: Who
         cards = today.present[owner].whole_cards
         if lead.key[:3] in gone:
             who = "engine" if lead.should_stop else lead.changed_by or "engine"
         elif move := moved.get(lead.key[:4]):
             cards -= today.advised[owner].whole_cards
-            who = "owner" if move.nodes and all(name in stuck for name in move.nodes) else _who_moves(lead)
+            who = "owner" if move.nodes and all(name in stuck for name in move.nodes) else who_moves(lead)
         else:
             continue
         yield from (_Release(who, host, cards) for host in pod_set.hosts_now)
-
-
-def _who_moves(entry: Recommendation) -> _Who:
-    """Says who must act for the entry to get its new GPU."""
-    restarts_work = entry.lifecycle != "service" and entry.kind != "CronJob"
-    return "owner" if restarts_work or entry.is_doubtful else entry.changed_by or "engine"
 
 
 def _held_by(today: ClusterDemand, chosen: Callable[[PodSet], bool]) -> int:

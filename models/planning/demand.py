@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from models.capacity.layouts import Layout, layout_of, total
 from models.devices.catalog import Catalog
@@ -14,12 +14,12 @@ from models.kube.kueue_quotas import Holder
 from models.kube.placement import (
     HOSTNAME,
     Placement,
-    anti_affinity_terms,
     label_keys,
+    owners_anti_affinity,
     term_selects,
 )
 from models.kube.pod_resources import Resources, pod_total
-from models.plan import WHOLE
+from models.plan import FRACTION, WHOLE
 from models.planning.hosts import GpuNode
 from models.planning.inventory import PodInventory, PodSet
 from models.planning.problem import KEPT, PINNED, RESIZED, AntiAffinity, PodDemand, PodSetDemand, peak_pods
@@ -28,6 +28,15 @@ from models.quantities import GIB
 from models.report import Recommendation
 from models.sizes import Gpu, ModelName, Size
 from models.values import Json
+
+Who = Literal["engine", "git", "owner"]
+WHO: tuple[Who, ...] = ("engine", "git", "owner")
+
+
+def who_moves(entry: Recommendation) -> Who:
+    """Says who must act for the entry to get its new GPU."""
+    restarts_work = entry.lifecycle != "service" and entry.kind != "CronJob"
+    return "owner" if restarts_work or entry.is_doubtful else entry.changed_by or "engine"
 
 
 def placement_key(placement: Placement) -> str:
@@ -89,7 +98,7 @@ def find_anti_affinity(pod_sets: Sequence[PodSet]) -> dict[int, AntiAffinity]:
             by_label[label].append(number)
     anti_affinity: dict[int, set[tuple[str, int]]] = defaultdict(set)
     for number, (namespace, placement) in enumerate(placements):
-        for term in anti_affinity_terms(placement.affinity):
+        for term in owners_anti_affinity(placement.affinity):
             selector, key = term.get("labelSelector"), term.get("topologyKey") or HOSTNAME
             for other in _candidates(selector, by_label, len(placements)):
                 theirs, labels = placements[other][0], placements[other][1].labels
@@ -116,11 +125,12 @@ def _candidates(
 
 
 class PodShape(NamedTuple):
-    """One pod's totals. Pods on a shared card need nothing that the plan lays out."""
+    """One pod's totals. `needs` are the cards and slices that it has to itself."""
 
     needs: Layout
     cores: float
     memory_gib: float
+    fraction: Gpu | None = None
 
     @property
     def whole_cards(self) -> int:
@@ -129,22 +139,25 @@ class PodShape(NamedTuple):
 
 def shape_of(entries: Sequence[Recommendation], model: ModelName | None) -> PodShape:
     """Returns what a pod of these containers requests: as the model advises or, with none, today."""
-    containers = []
+    containers, fraction = [], None
     for entry in sorted(entries, key=lambda entry: not entry.init):
         size = entry.size(model) if model else entry.current
         requests = {"cpu": round((size.reserved_cores or 0) * 1000), "memory": size.reserved_bytes or 0}
         if (gpu := planned_gpu(entry, size)) and not (gpu.share or entry.claim):
             requests[gpu.profile or WHOLE] = gpu.count
+        elif gpu and gpu.scheduler and gpu.share and (gpu.share.memory_mib or gpu.share.fraction):
+            fraction = gpu
         containers.append((Resources(requests, {}), entry.init))
     pod = pod_total(containers).requests
     cores, memory_gib = pod.pop("cpu") / 1000, pod.pop("memory") / GIB
-    return PodShape(layout_of(pod), cores, memory_gib)
+    return PodShape(layout_of(pod), cores, memory_gib, fraction)
 
 
 def planned_gpu(entry: Recommendation, size: Size) -> Gpu | None:
-    """Returns the GPU to plan for. It stays today's for a fraction, and for an injected container."""
+    """Returns the GPU to plan for. It stays today's for a claim or a turn, and for an injected container."""
     injected = entry.target is not None and not entry.target.in_template
-    return entry.current.gpu if size.gpu is None or size.gpu.share or injected else size.gpu
+    is_planned = size.gpu is not None and (size.gpu.share is None or size.gpu.scheduler is not None)
+    return size.gpu if is_planned and not injected else entry.current.gpu
 
 
 class ClusterDemand:
@@ -158,9 +171,9 @@ class ClusterDemand:
     ) -> None:
         """Leaves out selectors and affinities unless `constrained`, as example nodes have no labels."""
         self.inventory, self.model, self.flavors = inventory, model, flavors
-        self._find_model, self._constrained = cache(catalog.find), constrained
+        self._find_model, self.constrained = cache(catalog.find), constrained
         self.node_filter = NodeFilter(inventory.hosts)
-        self._anti_affinity = (
+        self.anti_affinity = (
             find_anti_affinity(inventory.pod_sets + inventory.cpu_only_pod_sets) if constrained else {}
         )
         self._offers = [total(host.cards) for host in inventory.hosts]
@@ -175,10 +188,12 @@ class ClusterDemand:
 
     def _advised(self, pod_set: PodSet, now: PodShape) -> PodShape:
         shape = shape_of(pod_set.entries, self.model)
-        if shape.needs != now.needs:
+        if (shape.needs, shape.fraction) != (now.needs, now.fraction):
             return shape
         # The plan does not resize these, but someone may: there must be room either way.
-        return PodShape(now.needs, max(now.cores, shape.cores), max(now.memory_gib, shape.memory_gib))
+        return now._replace(
+            cores=max(now.cores, shape.cores), memory_gib=max(now.memory_gib, shape.memory_gib)
+        )
 
     def moves(self, owner: int) -> bool:
         return self.advised[owner].needs != self.present[owner].needs
@@ -215,7 +230,7 @@ class ClusterDemand:
 
     def _pod_set_demand(self, owner: int, shape: PodShape) -> tuple[PodSetDemand | None, list[PodDemand]]:
         pod_set, moving = self.inventory.pod_sets[owner], shape.needs != self.present[owner].needs
-        anti_affinity = self._anti_affinity.get(owner, frozenset())
+        anti_affinity = self.anti_affinity.get(owner, frozenset())
         planned = frozenset(rule for rule in anti_affinity if rule[1] < len(self.present))
         hosts = self.allowed(owner, shape.needs)
         if anti_affinity != planned:
@@ -239,7 +254,7 @@ class ClusterDemand:
         if model := self._find_model(lead.gpu_model):
             return model.id
         names = (self._model_names.get(run.node or "") for run in reversed(lead.runs))
-        return next(filter(None, names), lead.gpu_model if not self._constrained else None)
+        return next(filter(None, names), lead.gpu_model if not self.constrained else None)
 
     def allowed(self, owner: int, needs: Layout) -> frozenset[int]:
         lead, moving = self.inventory.pod_sets[owner].lead, needs != self.present[owner].needs
@@ -251,14 +266,14 @@ class ClusterDemand:
         key = (card, profiles, single, moving, *map(placement_key, placements))
         if key not in self._allowed:
             hosts = self.capable(card, profiles)
-            if self._constrained:
-                profile = None if profiles[0] == WHOLE else profiles[0]
+            if self.constrained:
+                profile = None if profiles[0] in (WHOLE, FRACTION) else profiles[0]
                 admitting = (self.node_filter.admitting(each, profile, moving) for each in placements)
                 hosts &= frozenset[int]().union(*admitting)
-            if profiles != (WHOLE,):
+            if profiles not in ((WHOLE,), (FRACTION,)):
                 # A pod spells its slice in one way, so it can use the nodes of one strategy only.
                 alike = {n for n in hosts if (self.inventory.hosts[n].strategy == "single") == single}
-                hosts = frozenset(alike) if alike or (self._constrained and not moving) else hosts
+                hosts = frozenset(alike) if alike or (self.constrained and not moving) else hosts
             self._allowed[key] = next((known for known in self._allowed.values() if known == hosts), hosts)
         return self._allowed[key]
 
@@ -313,6 +328,8 @@ class ClusterDemand:
 def _can_offer(host: GpuNode, offers: Counter[str], profiles: Sequence[str]) -> bool:
     if host.shared or (host.strategy == "single" and len(profiles) > 1):
         return False
+    if set(profiles) <= {WHOLE, FRACTION} and offers[WHOLE] + offers[FRACTION]:
+        return True  # a card is whole again once its fractions have gone
     if host.fixed or host.model is None:
         return all(offers[profile] for profile in profiles)
     return set(profiles) <= {WHOLE, *(profile.name for profile in host.model.profiles)}

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from models.capacity.layouts import WHOLE_CARD, Layout, fewest_cards, fullest_layouts, layout_of, total
 from models.devices.nvidia import GKE_PARTITION_LABEL, PRODUCT_LABEL, WHOLE_GPU
+from models.devices.requests import FRACTION_RESOURCE
+from models.devices.schedulers import HOW_TO_PACK, TITLES
 from models.findings import Finding, FindingCode
 from models.kube.placement import REQUIRED, label_keys
+from models.kube.quotas import hard_limits
 from models.kube.waits import Waiting
 from models.plan import DRAIN_HOURS, WHOLE, Plan, devices_of
 from models.planning.demand import ClusterDemand
@@ -238,6 +241,39 @@ def on_idle(idle: Mapping[OwnerKey, str | None]) -> Iterator[Finding]:
             yield Finding(code=FindingCode.IDLE_KEPT, message=message, namespace=namespace)
 
 
+def on_fractions(demand: ClusterDemand, after: FittedPlan, plan: Plan, report: Report) -> Iterator[Finding]:
+    """Says what the moves to fractions count on, and why other workloads get none."""
+    for by in sorted({by for move in plan.moves if (by := move.planned.scheduler)}):
+        message = f"The count of cards holds if {TITLES[by]} packs. {HOW_TO_PACK[by]}"
+        yield Finding(code=FindingCode.GPU_FRACTION, message=message)
+    if names := [demand.inventory.pod_sets[owner].label for owner in after.shared.cramped]:
+        message = (
+            f"No card is free for the new pod of {some(names)} while its old one runs. Free one card first, "
+            "or let it stop a pod first (maxUnavailable: 1)."
+        )
+        yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
+    quotas = (report.gpu_quotas.resource_quotas if report.gpu_quotas else None) or ()
+    limited = {
+        each["metadata"]["namespace"]
+        for each in quotas
+        if any(limit.resource == WHOLE_GPU for limit in hard_limits([each]))
+    }
+    for namespace in sorted(
+        limited & {move.namespace for move in plan.moves if move.planned.resource == FRACTION_RESOURCE}
+    ):
+        message = (
+            f"No ResourceQuota counts a fraction of KAI or Run:ai, so {namespace} could take whole cards "
+            "again for those that it gives up. Limit it through its queue in that scheduler."
+        )
+        yield Finding(code=FindingCode.QUOTA_HOLE, message=message, namespace=namespace)
+    kept = defaultdict(list)
+    for each in plan.not_shared:
+        kept[each.namespace, f"{each.cause} {each.fix}".strip()].append(each.name)
+    for (namespace, why), names in kept.items():
+        message = f"No fraction is planned for {some(names)} in {namespace}. {why}"
+        yield Finding(code=FindingCode.NOT_SHARED, message=message, namespace=namespace)
+
+
 def on_single(demand: ClusterDemand, after: FittedPlan) -> Iterator[Finding]:
     """Warns that under `single` a partitioned node hands out slices under the name of whole cards."""
     hosts = demand.inventory.hosts
@@ -289,9 +325,9 @@ def on_limits(demand: ClusterDemand, after: FittedPlan, plan: Plan) -> Iterator[
     if names := [
         pod_set.label
         for pod_set in pod_sets
-        if (gpu := pod_set.lead.size(demand.model).gpu) and gpu.share and not gpu.is_claim
+        if (gpu := pod_set.lead.current.gpu) and gpu.share and not (gpu.is_claim or gpu.scheduler)
     ]:
-        message = f"Shares of a card are not packed by the plan, so these count as they are: {some(names)}."
+        message = f"Time-slicing and MPS are set for whole nodes, so these count as they are: {some(names)}."
         yield Finding(code=FindingCode.GPU_SHARED, message=message)
     serves_waiting = any(
         pod.priority == WAITING and host in packing.repartitioned for pod, host in after.assigned

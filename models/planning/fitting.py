@@ -11,6 +11,7 @@ from models.kube.waits import Waiting
 from models.plan import WHOLE
 from models.planning.assignment import assign_pods
 from models.planning.demand import ClusterDemand
+from models.planning.fractions import SharedOut, share_out
 from models.planning.hosts import GpuNode
 from models.planning.problem import SPARE, WAITING, Packing, PackingProblem, PodDemand
 from models.planning.solver import Solution, solve
@@ -115,11 +116,16 @@ class FittedPlan:
     assigned: list[tuple[PodDemand, int | None]]  # each pod with its host
     held_back: dict[int, PodDemand]  # the pod sets that keep their size, each with a pod that did not fit
     waiting: list[WaitingPods]
+    shared: SharedOut
 
 
 def fit(
-    demand: ClusterDemand, waits: Sequence[Waiting], spares: Sequence[Spare], catalog: Catalog
+    demand: ClusterDemand, waits: Sequence[Waiting], spares: Sequence[Spare], catalog: Catalog, apart: bool
 ) -> FittedPlan:
+    """Divides cards into fractions, and then packs the rest. `apart` is for sharing within namespaces."""
+    shared = share_out(demand, moving=True, apart=apart)
+    for owner in shared.declined:
+        demand.advised[owner] = demand.present[owner]
     waiting = list(waiting_pods(demand, waits))
     further = as_demand(waiting) + [
         pod for request in spares for pod in _spare_pods(demand, request, catalog)
@@ -134,13 +140,13 @@ def fit(
     while True:
         tries += 1
         pods = demand.pods(held_back) + further
-        packing = pack(demand.inventory.hosts, pods)
+        packing = pack(shared.hosts, pods)
         assigned = list(zip(pods, packing.hosts, strict=True))
         left = [pod for pod, host in assigned if host is None and pod.priority < WAITING]
         candidates = {owner: pod for owner, pod in wanted.items() if owner not in held_back}
         failed = _to_hold_back(candidates, left, all_sharing_nodes=tries > _SINGLE_TRIES)
         if not failed:
-            return FittedPlan(packing, assigned, held_back, waiting)
+            return FittedPlan(packing, assigned, held_back, waiting, shared)
         held_back |= failed
 
 

@@ -1,4 +1,4 @@
-"""A node as the planner sees it: its cards as they are partitioned today, and whether that may change."""
+"""A node as the planner sees it: its cards as they are divided today, and whether that may change."""
 
 import fnmatch
 from collections import Counter
@@ -36,7 +36,7 @@ class GpuNode:
     cards: tuple[Layout, ...]
     physical: NodeCards
     fixed: str | None = None  # why its layout stays, to follow the node's name
-    shared: bool = False  # its devices are shared among pods, or given by DRA: nothing is planned onto it
+    shared: bool = False  # its devices are time-shared, or given by DRA: nothing is planned onto it
     cores: float = UNLIMITED  # left for the pods that the plan places
     memory_gib: float = UNLIMITED
     pods: int = 0  # that hold a GPU now

@@ -86,6 +86,7 @@ class PodInventory:
     pod_sets: tuple[PodSet, ...]  # those that hold a GPU
     cpu_only_pod_sets: tuple[PodSet, ...]  # those that do not
     unmanaged_devices: dict[int, Counter[str]]  # by host, the slices and cards of pods that cannot be planned
+    other_pods: tuple[Sequence[BoundPod], ...]  # by host, the pods that no pod set accounts for
     now: int  # the last instant
 
 
@@ -127,6 +128,7 @@ def take_inventory(
         pod_sets=tuple(pod_set for pod_set in pod_sets if pod_set.lead.current.gpu),
         cpu_only_pod_sets=tuple(pod_set for pod_set in pod_sets if not pod_set.lead.current.gpu),
         unmanaged_devices={number: held for number, (_, held) in enumerate(with_usage) if held},
+        other_pods=tuple(others[n] for n in range(len(hosts))),
         now=timeline.now,
     )
 
@@ -171,7 +173,7 @@ def _match_bound_pods(pod_sets: Iterable[PodSet], hosts: Sequence[GpuNode]) -> d
 
 def _owner_by_name(pod: BoundPod, by_owner: Mapping[tuple[str | None, str], list[PodSet]]) -> PodSet | None:
     """Finds the set of a pod that began after the window, by the owner and role in the pod's name."""
-    parts = pod.pod.split("-") if pod.pod and pod.gpus else []
+    parts = pod.pod.split("-") if pod.pod and (pod.gpus or pod.shares_a_card) else []
     for length in range(len(parts), 0, -1):
         if pod_sets := by_owner.get((pod.namespace, "-".join(parts[:length]))):
             rest = f"-{'-'.join(parts[length:])}-"
@@ -256,12 +258,12 @@ def _with_usage(host: GpuNode, others: list[BoundPod], running: list[PodSet]) ->
     held = devices_held(host.node, others)
     running = [pod_set for pod_set in running if pod_set.lead.current.gpu]
     gpus = [gpu for pod_set in running if (gpu := pod_set.lead.current.gpu)]
-    fixed = host.fixed
-    if shares := [cards_held(gpu, host.model) or gpu.count for gpu in gpus if gpu.share]:
-        # KAI's own reservation pods hold these same cards, where they can be seen.
+    fixed, node = host.fixed, host.node
+    # Where the node's pods are listed, its layouts have the fractions already.
+    unlisted = (gpu for gpu in gpus if gpu.share and not (gpu.scheduler and node.occupants is not None))
+    if shares := [cards_held(gpu, host.model) or gpu.count for gpu in unlisted]:
         held[WHOLE] = max(held[WHOLE], math.ceil(round(sum(shares), 6)))
         fixed = fixed or "runs pods on fractions of a card"
-    node = host.node
     if node.unattributed_gpus:  # in use by something that no pod accounts for, which cannot be moved
         held[WHOLE] += min(len(node.unattributed_gpus), max(len(host.cards) - len(gpus) - held[WHOLE], 0))
         fixed = fixed or "has a GPU that is busy with no pod named"

@@ -38,7 +38,13 @@ def list_moves(demand: ClusterDemand, after: FittedPlan, layouts: Sequence[Seque
     ]
     # The scheduler takes pods as they come, so those with the fewest places to go should come first.
     demands.sort(key=lambda pair: (len(pair[1].pod.hosts), not pair[1].pod.anti_affinity, -pair[1].pod.cores))
-    moves = []
+    moves = [
+        _move(demand, lead, gpu, [hosts[number] for number in sorted(set(places))], False, len(places))
+        for owner, places in after.shared.moves.items()
+        if (gpu := demand.advised[owner].fraction)
+        and (lead := demand.inventory.pod_sets[owner].lead)
+        and places
+    ]
     for owner, needed in demands:
         pod_set = demand.inventory.pod_sets[owner]
         places = sorted(own[owner])
@@ -63,8 +69,9 @@ def _move(
 ) -> Move:
     """Describes one move. `ambiguous` means that another model of card has a slice of the same name."""
     assert entry.current.gpu is not None
-    single = hosts[0].strategy == "single"
+    single = hosts[0].strategy == "single" and not gpu.scheduler
     resource = mig_resource(gpu.profile) if gpu.profile and not single else WHOLE_GPU
+    resource = gpu.resource if gpu.scheduler else resource
     planned = gpu if resource == gpu.resource else gpu.model_copy(update={"resource": resource})
     size = entry.size(demand.model)
     selectors = [

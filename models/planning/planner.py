@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from models.capacity.cards import cards_in_use
-from models.capacity.layouts import WHOLE_CARD, Layout, total
+from models.capacity.layouts import WHOLE_CARD, Layout, is_shared_out, total
 from models.devices.catalog import Catalog
 from models.devices.nvidia import CONFIG_LABEL, PRODUCT_LABEL, WHOLE_GPU, profile_of
 from models.findings import Finding, FindingCode
 from models.kube.gpu_quotas import GpuQuotas
 from models.kube.kinds import Kind, load_kinds
 from models.kube.nodes import Node
-from models.plan import WHOLE, Card, IdleWorkload, NodePlan, Plan, QuotaChange
+from models.plan import FRACTION, WHOLE, Card, IdleWorkload, KeptWhole, NodePlan, Plan, QuotaChange
 from models.planning import findings
 from models.planning.accepted import AcceptedChanges
 from models.planning.assignment import assign_pods
@@ -24,6 +24,7 @@ from models.planning.counting import count_cards
 from models.planning.demand import ClusterDemand
 from models.planning.draining import undrainable
 from models.planning.fitting import FittedPlan, Spare, fit, pack
+from models.planning.fractions import share_out
 from models.planning.hosts import LONG_BATCH_WORK, GpuNode, Strategy, read_gpu_nodes
 from models.planning.inventory import OwnerKey, PodInventory, idle_owners, take_inventory
 from models.planning.manifests import (
@@ -41,6 +42,7 @@ from models.planning.queue_needs import queue_needs
 from models.planning.quota_changes import changed_manifests, quota_changes
 from models.planning.waiting import marked_as_waited_for
 from models.report import Recommendation, Report
+from models.resize.sharing import ACROSS_NAMESPACES
 from models.sizes import ModelName
 
 _EXAMPLE_NODE_CARDS = 8
@@ -83,8 +85,15 @@ def make_plan(
     if gone := stopped | asleep:
         gpu_nodes = marked_as_waited_for(gpu_nodes, today, stopped, waits)
         demand = ClusterDemand(take_inventory(report, gpu_nodes, kinds, gone), model, catalog, flavors, real)
-    after, hosts = fit(demand, waits, spares, catalog), demand.inventory.hosts
-    layouts = [_layouts(host, n, after.packing) for n, host in enumerate(hosts)]
+    after, hosts = (
+        fit(demand, waits, spares, catalog, ACROSS_NAMESPACES not in accept),
+        demand.inventory.hosts,
+    )
+    shared = after.shared.layouts["owner"]
+    layouts = [shared.get(n) or _layouts(host, n, after.packing) for n, host in enumerate(hosts)]
+    declined = {
+        demand.inventory.pod_sets[owner].lead.key: why for owner, why in after.shared.declined.items()
+    }
     order = [
         hosts[n].node.name
         for n in sorted(after.packing.repartitioned, key=lambda n: (hosts[n].drain_order, n))
@@ -99,11 +108,14 @@ def make_plan(
     }
     count = count_cards(today, gone, layouts, moves, after, stuck)
     cards_before = [_cards(host.cards, in_use) for host, in_use in zip(hosts, count.before, strict=True)]
-    cards_after, at_peak = list(map(_cards, layouts, count.after)), _at_peak(hosts, after.packing)
+    cards_after, at_peak = (
+        list(map(_cards, layouts, count.after)),
+        _at_peak(after.shared.hosts, after.packing),
+    )
     # Where no pod holds a GPU or waits for one, there is only the window's peak to count.
     is_live = real and (bool(report.waiting) or any(host.held for host in hosts))
     if not is_live:
-        peak_before = _at_peak(hosts, _present_packing(today, real))
+        peak_before = _present_peak(today, real)
         if not (is_live := real and _in_use(peak_before) == sum(count.before)):
             cards_before, cards_after = peak_before, at_peak
     needed = _slices_needed(after)
@@ -128,6 +140,10 @@ def make_plan(
         nodes=tuple(nodes),
         mig_parted_config=config_file(describe_cards(node.gpus, node.strategy) for node in changed),
         moves=tuple(moves),
+        not_shared=tuple(
+            KeptWhole(**key._asdict(), code=why.code, cause=why.cause, fix=why.fix)
+            for key, why in (accepted.not_shared | declined).items()
+        ),
         order=tuple(order),
         accepted=tuple(accept),
         slices_today=_slices_today(today),
@@ -150,12 +166,11 @@ def make_plan(
     return plan if real else _as_example(plan)
 
 
-def _present_packing(demand: ClusterDemand, real: bool) -> Packing:
+def _present_peak(demand: ClusterDemand, real: bool) -> list[tuple[Card, ...]]:
     """Packs the peak at today's sizes: onto today's layouts, or the best ones for example nodes."""
-    hosts, pods = demand.inventory.hosts, demand.pods(held_back=range(len(demand.present)))
-    return (
-        assign_pods(PackingProblem(dict(enumerate(hosts)), pods), frozen=True) if real else pack(hosts, pods)
-    )
+    hosts, pods = share_out(demand, moving=False, apart=False).hosts, demand.pods(range(len(demand.present)))
+    problem = PackingProblem(dict(enumerate(hosts)), pods)
+    return _at_peak(hosts, assign_pods(problem, frozen=True) if real else pack(hosts, pods))
 
 
 def _slices_today(demand: ClusterDemand) -> dict[str, dict[str, int]]:
@@ -214,6 +229,7 @@ def _findings(
 ) -> Iterator[Finding]:
     yield from findings.on_fit(demand, after)
     yield from findings.on_single(demand, after)
+    yield from findings.on_fractions(demand, after, plan, report)
     if real:
         yield from findings.on_restarts(demand, after)
         yield from findings.on_quotas(plan, report)
@@ -266,10 +282,15 @@ def _at_peak(hosts: Sequence[GpuNode], packing: Packing) -> list[tuple[Card, ...
 
 @lru_cache(maxsize=256)
 def _cards(layouts: tuple[Layout, ...], in_use: int) -> tuple[Card, ...]:
-    """Marks that many cards as in use: the partitioned ones, and then the first whole ones."""
+    """Marks that many cards as in use: the divided ones, and then the first whole ones."""
     taken = sorted(range(len(layouts)), key=lambda index: layouts[index] == WHOLE_CARD)[:in_use]
     return tuple(
-        Card(index=index, profiles={} if layout == WHOLE_CARD else dict(layout), in_use=index in taken)
+        Card(
+            index=index,
+            profiles={} if layout == WHOLE_CARD or is_shared_out(layout) else dict(layout),
+            fractions=dict(layout).get(FRACTION, 0),
+            in_use=index in taken,
+        )
         for index, layout in enumerate(layouts)
     )
 
@@ -296,6 +317,9 @@ def _with_example_nodes(report: Report, model: ModelName, catalog: Catalog, spar
         assert pod.owner is not None
         cards[demand.card_of(pod.owner) or _UNKNOWN_CARD] += pod.size
         size = max(size, pod.size)
+    for owner, pod_set in enumerate(demand.inventory.pod_sets):
+        if demand.present[owner].fraction or demand.advised[owner].fraction:
+            cards[demand.card_of(owner) or _UNKNOWN_CARD] += len(pod_set.spans)
     nodes = []
     for name, count in sorted(cards.items()):
         known = catalog.find(name)

@@ -11,18 +11,21 @@ from models.errors import RightsizerError
 from models.findings import FindingCode
 from models.kube.kinds import Kind, find_kind
 from models.kube.obstacles import Obstacle
-from models.kube.owners import Target
+from models.kube.owners import Target, WorkloadKey
 from models.plan import Plan
-from models.report import Alternative, Confidence, FlagValue, Recommendation, Report, ScaleToZero
+from models.refusals import Code, Refusal
+from models.report import Alternative, Confidence, FlagValue, Outcome, Recommendation, Report, ScaleToZero
+from models.resize.sharing import ACROSS_NAMESPACES, SHARE, begins_to_share, why_not_shared
 from models.runtimes.parsing import WEIGHTS_ANNOTATION
 from models.sizes import MODEL_NAMES, ModelName, Size
 
-ACCEPTABLE = ("lower-reservation", "fewer-gpus", "scale-to-zero")
+ACCEPTABLE = ("lower-reservation", "fewer-gpus", "scale-to-zero", SHARE)
 
 # The findings that keep a GPU for the very reason that the alternative deals with, or that do not bear on it.
 _ANSWERED = {
     "lower-reservation": {FindingCode.GPU_MEMORY_PREALLOCATED, FindingCode.GPU_IDLE},
     "fewer-gpus": {FindingCode.DISTRIBUTED, FindingCode.GPU_MEMORY_PREALLOCATED, FindingCode.UNKNOWN_GPU},
+    "fraction": {FindingCode.NO_MIG, FindingCode.SLICES_UNKNOWN},
 }
 
 
@@ -31,13 +34,14 @@ class Accepted(NamedTuple):
     flag: FlagValue | None = None
     scale_to_zero: ScaleToZero | None = None
     notes: tuple[str, ...] = ()  # why an alternative of an accepted type is not taken
+    not_shared: Refusal | None = None
 
 
 def take_alternatives(entry: Recommendation, types: Collection[str]) -> Accepted:
     """Makes the entry's alternatives of these types a part of its advice, for every command alike."""
     taken = Accepted(entry)
     for option in entry.alternatives:
-        if option.type not in types or option.type not in ACCEPTABLE:
+        if option.type not in types or option.type not in ACCEPTABLE:  # a fraction goes by another word
             continue
         if reason := why_not_taken(entry, option):
             note = f"{option.type} is not taken for {entry.container}: {reason}."
@@ -53,20 +57,48 @@ def take_alternatives(entry: Recommendation, types: Collection[str]) -> Accepted
             outcomes = {model: entry.outcome(model).model_copy(update=slower) for model in MODEL_NAMES}
             changed = entry.model_copy(update={**sizes, "outcomes": outcomes})
             taken = taken._replace(entry=changed, flag=option.flag)
-    return taken
+    return _with_fraction(taken, types) if SHARE in types and entry.current.gpu else taken
+
+
+def _with_fraction(taken: Accepted, types: Collection[str]) -> Accepted:
+    """Takes the fraction that is its alternative or, with `--sharing`, its size. A refusal keeps the card."""
+    entry = taken.entry
+    gpus = {model: entry.size(model).gpu for model in MODEL_NAMES}
+    outcomes, held = entry.outcomes, entry.current.gpu
+    option = next((each for each in entry.alternatives if each.type == "fraction"), None)
+    if not (option or any(begins_to_share(held, gpu) for gpu in gpus.values())):
+        return taken
+    if why := why_not_shared(entry, types):
+        gpus = {model: held if begins_to_share(held, gpu) else gpu for model, gpu in gpus.items()}
+        taken = taken._replace(not_shared=why)
+    elif option and not _keeping(entry, option):
+        gpus = {"cost": option.cost_gpu or option.gpu, "performance": option.gpu}
+        outcomes = {
+            model: Outcome(gpu_need=outcome.gpu_need, request_slowdown=option.request_slowdown)
+            for model, outcome in outcomes.items()
+        }
+    sizes = {model: entry.size(model).model_copy(update={"gpu": gpu}) for model, gpu in gpus.items()}
+    return taken._replace(entry=entry.model_copy(update={"outcomes": outcomes} | sizes))
+
+
+def _keeping(entry: Recommendation, option: Alternative) -> str | None:
+    """Names a finding that keeps its GPU in spite of the alternative."""
+    codes = (finding.code for finding in entry.findings if "gpu" in finding.keeps)
+    return next((code for code in codes if code not in _ANSWERED[option.type]), None)
 
 
 def why_not_taken(entry: Recommendation, option: Alternative) -> str | None:
     """Says why `--accept` cannot make the alternative a change, or returns None if it can."""
-    if option.type not in ACCEPTABLE:
+    if option.accepted_as not in ACCEPTABLE:
         return "only a person can make this change"
     if entry.has(FindingCode.IGNORED):
         return "it is ignored"
     if option.type == "scale-to-zero":
         return None if option.scale_to_zero else "the report does not say what to set"
-    keeping = (finding.code for finding in entry.findings if "gpu" in finding.keeps)
-    if code := next((code for code in keeping if code not in _ANSWERED[option.type]), None):
+    if code := _keeping(entry, option):
         return f"its GPU is kept because of {code}"
+    if option.type == "fraction":
+        return why.cause if (why := why_not_shared(entry)) else None
     if option.type == "fewer-gpus":
         return None if option.gpu else "the report does not say how many"
     if option.flag is None:
@@ -110,6 +142,22 @@ class ContainerResize:
     request_slowdown: float | None = None  # of a service, on the wanted GPU
     by_alternative: bool = False  # the GPU comes from one, so the report has not checked that it is on offer
     notes: tuple[str, ...] = ()  # on alternatives that were accepted and cannot be taken
+    packs: bool = False  # it is given a fraction to free a card, so its scheduler is told to pack
+    shares_within: str | None = None  # the namespace to which the pods on its card must then belong
+    not_shared: Refusal | None = None
+
+    def as_packed(self, namespace: str, accepted: Collection[str]) -> "ContainerResize":
+        """Returns the advice with the terms on which a whole card is given up for a fraction."""
+        if not begins_to_share(self.current.gpu, self.wanted.gpu):
+            return self
+        return replace(self, packs=True, shares_within=None if ACROSS_NAMESPACES in accepted else namespace)
+
+    def without_fraction(self, why: Refusal) -> "ContainerResize":
+        """Returns the advice with the GPU as it is, and with the reason."""
+        wanted, note = self.wanted.with_part("gpu", self.current), f"{self.container} gets no fraction. {why}"
+        if not begins_to_share(self.current.gpu, self.wanted.gpu):
+            wanted = self.wanted
+        return replace(self, wanted=wanted, notes=(*self.notes, note), not_shared=why)
 
     @property
     def own_scaling(self) -> ScaleToZero | None:
@@ -175,7 +223,7 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
             request_slowdown=move.request_slowdown,
             flag=move.flag,
             scale_to_zero=move.scale_to_zero,
-        )
+        ).as_packed(move.namespace, plan.accepted)
         for move in (*plan.moves, *plan.other_changes)
     }
     moved = {workload for workload, _, _ in containers}
@@ -191,17 +239,41 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
                     flag=move.flag,
                     scale_to_zero=move.scale_to_zero,
                     request_slowdown=move.request_slowdown,
+                    packs=move.packs,
+                    shares_within=move.shares_within,
                 )
             containers[workload, entry.role, entry.container] = replace(whole, wanted=wanted, obstacles=())
     requests = _grouped([(key[0], advice) for key, advice in containers.items()], plan.generated_at)
     return [replace(request, by_plan=True) for request in requests]
 
 
+def as_in_plan(requests: Sequence[WorkloadResize], plan: Plan) -> list[WorkloadResize]:
+    """Puts the moves to fractions in the plan's order, which packs best, and drops those that it rules out.
+
+    Room and other tenants are left for the engine to check live. A workload that is named need free no card.
+    """
+    kept = {each.key: each for each in plan.not_shared}
+    rank = {move.key[:3]: number for number, move in enumerate(plan.moves) if move.planned.scheduler}
+
+    def checked(request: WorkloadResize, advice: ContainerResize) -> ContainerResize:
+        why = (
+            kept.get(WorkloadKey(*request.workload, advice.role, advice.container)) if advice.packs else None
+        )
+        if why and (why.code == Code.TOO_BUSY or (why.code == Code.NO_GAIN and not request.named)):
+            return advice.without_fraction(Refusal(why.code, why.cause, why.fix))
+        return advice
+
+    return [
+        replace(request, containers=tuple(checked(request, advice) for advice in request.containers))
+        for request in sorted(requests, key=lambda request: rank.get(request.workload, len(plan.moves)))
+    ]
+
+
 def from_entry(entry: Recommendation, model: ModelName, accept: Collection[str] = ()) -> ContainerResize:
     """Returns one entry's advice, with the types of alternative in `accept` taken as changes."""
     reported, taken = entry.size(model), take_alternatives(entry, accept)
     entry, outcome = taken.entry, entry.outcome(model)
-    return ContainerResize(
+    advice = ContainerResize(
         role=entry.role,
         container=entry.container,
         current=entry.current,
@@ -222,6 +294,9 @@ def from_entry(entry: Recommendation, model: ModelName, accept: Collection[str] 
         by_alternative=entry.size(model).gpu != reported.gpu,
         notes=taken.notes,
     )
+    if taken.not_shared:
+        return advice.without_fraction(taken.not_shared)
+    return advice.as_packed(entry.namespace, accept) if SHARE in accept else advice
 
 
 def _grouped(

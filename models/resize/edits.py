@@ -5,14 +5,27 @@ from typing import Any, Literal
 
 from models.devices.requests import annotation_changes, resource_changes
 from models.kube.kinds import ContainerRef, Kind, Path
+from models.kube.placement import REQUIRED, keeping_apart, kept_apart_for
 from models.quantities import parse_quantity
 from models.resize import flags
 from models.sizes import Resource, Size
 from models.values import Json, Value, dig, put
 
 Area = Literal[
-    "requests", "limits", "annotations", "nodeSelector", "tolerations", "flag", "field", "gpuCount"
+    "requests",
+    "limits",
+    "annotations",
+    "nodeSelector",
+    "tolerations",
+    "flag",
+    "field",
+    "gpuCount",
+    "labels",
+    "podAntiAffinity",
 ]
+LISTS: tuple[Area, ...] = ("tolerations", "podAntiAffinity")
+"""The areas in which an edit adds one item to a list."""
+Changes = Mapping[Area, Mapping[str, str | None]]
 Scalar = bool | str | int | float
 
 
@@ -43,7 +56,7 @@ class Edit(Value):
     @property
     def target(self) -> tuple[str | None, str | None, str, str]:
         """The value that it sets. A pod's selector and tolerations serve all its containers."""
-        of_pod = self.area in ("nodeSelector", "tolerations", "field")
+        of_pod = self.area in ("nodeSelector", "field", "labels", *LISTS)
         return self.role, None if of_pod else self.container, self.area, self.key
 
     @property
@@ -87,22 +100,15 @@ def _flag_of(edit: Edit) -> tuple[str, int]:
     return flag, max(int(number) - 1, 0) if number.isdecimal() else 0
 
 
-def edits_for(
-    document: Json,
-    container: ContainerRef,
-    wanted: Size,
-    selector: Mapping[str, str | None],
-    tolerate: Iterable[str] = (),
-) -> list[Edit]:
-    """Returns the edits that give a container a size, leaving values that already mean the same."""
+def edits_for(document: Json, container: ContainerRef, wanted: Size, placing: Changes) -> list[Edit]:
+    """Returns the edits for a size and for `placing` its pod, leaving values that already mean the same."""
     resources = resource_changes(container.resources, wanted)
     changes: dict[Area, Mapping[str, str | None]] = {
         "requests": resources.get("requests", {}),
         "limits": resources.get("limits", {}),
         "annotations": annotation_changes(container.name, container.pod, wanted),
-        "nodeSelector": selector,
-        "tolerations": dict.fromkeys(tolerate, "Exists"),
     }
+    changes |= {area: {**changes.get(area, {}), **values} for area, values in placing.items()}
     edits = []
     for area, values in changes.items():
         for key, after in values.items():
@@ -122,16 +128,19 @@ def _toleration(taint_key: str) -> Json:
 def _get(document: Json, block: Path, key: str) -> Any:
     if block[-1] == "tolerations":
         return "Exists" if _toleration(key) in (dig(document, *block) or ()) else None
+    if block[-1] == REQUIRED:
+        return next(filter(None, map(kept_apart_for, dig(document, *block) or ())), None)
     return dig(document, *block, key)
 
 
 def _set(document: Json, block: Path, key: str, value: Any) -> None:
     """Sets a value, or removes it for None. In the list of tolerations, `key` is the taint to tolerate."""
-    if block[-1] != "tolerations":
+    if block[-1] not in ("tolerations", REQUIRED):
         put(document, (*block, key), value)
-    elif _get(document, block, key) != value:
-        others = [toleration for toleration in dig(document, *block) or () if toleration != _toleration(key)]
-        put(document, block, others if value is None else [*others, _toleration(key)])
+    elif (held := _get(document, block, key)) != value:
+        old, new = map(keeping_apart, (held, value)) if block[-1] == REQUIRED else [_toleration(key)] * 2
+        others = [item for item in dig(document, *block) or () if item != old]
+        put(document, block, others if value is None else [*others, new])
 
 
 def block_path(container: ContainerRef, area: Area) -> Path:
@@ -141,6 +150,10 @@ def block_path(container: ContainerRef, area: Area) -> Path:
         return (*container.resources_path[:-1], "args")
     if area == "gpuCount" and container.gpu_count_path:
         return container.gpu_count_path[:-1]
+    if area == "podAntiAffinity":
+        return (*container.pod_fields_path, "affinity", area, REQUIRED)
+    if area == "labels" and (path := container.annotations_path):
+        return (*path[:-1], "podLabels" if path[-1] == "podAnnotations" else area)
     return (area == "annotations" and container.annotations_path) or (*container.pod_fields_path, area)
 
 

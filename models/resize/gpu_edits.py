@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from models.devices.catalog import Catalog
 from models.devices.nvidia import WHOLE_GPU
 from models.devices.requests import FRACTION_RESOURCE, annotation_changes
+from models.devices.schedulers import HAMI_PACKING
 from models.kube.kinds import ContainerRef
 from models.kube.nodes import Node
-from models.kube.placement import placement_of
+from models.kube.placement import APART_LABEL, placement_of
 from models.kube.preconditions import Write
 from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize
-from models.resize.edits import Edit, edits_for
+from models.resize.edits import Changes, Edit, edits_for
 from models.resize.selectors import selector_changes, taints_to_tolerate
 from models.sizes import Gpu
 from models.values import Json, dig
@@ -38,9 +39,12 @@ def gpu_edits(
     if (selector or taints) and not container.pod:
         needed = "a node selector" if selector else f"a toleration for the taint {taints[0]}"
         raise Refusal(Code.CANNOT_RESIZE, f"Its slice needs {needed}, and this kind has no place for one.")
-    edits = [
-        edit for edit in edits_for(document, container, wanted, selector, taints) if edit.resource == "gpu"
-    ]
+    placing: Changes = {
+        "nodeSelector": selector,
+        "tolerations": dict.fromkeys(taints, "Exists"),
+        **_sharing_changes(document, container, advice),
+    }
+    edits = [edit for edit in edits_for(document, container, wanted, placing) if edit.resource == "gpu"]
     if not edits or wanted.gpu is None:
         return edits, []
     held, warnings = container.size().gpu, []
@@ -53,6 +57,26 @@ def gpu_edits(
     return [*edits, *_count_edits(document, container, held, wanted.gpu)], warnings
 
 
+def _sharing_changes(document: Json, container: ContainerRef, advice: ContainerResize) -> Changes:
+    """Has a new fraction packed, and kept from other namespaces' fractions. A whole card needs neither."""
+    scheduler = advice.wanted.gpu.scheduler if advice.wanted.gpu else None
+    if scheduler is None and container.annotations_path:
+        return {"labels": {APART_LABEL: None}, "podAntiAffinity": {APART_LABEL: None}}
+    if not advice.packs:
+        return {}
+    if container.annotations_path is None:
+        cause = "Its pods need annotations and a label to share a card, and this kind has no place for them."
+        raise Refusal(Code.CANNOT_RESIZE, cause)
+    packing = HAMI_PACKING if scheduler == "hami" else {}
+    for key, value in packing.items():
+        if dig(document, *container.annotations_path, key) not in (None, value):
+            cause = f"Its annotation {key} asks for another policy than {value}, so it would free no card."
+            raise Refusal(Code.NO_GAIN, cause, "Remove that, if its pods may share a card.")
+    namespace = advice.shares_within and (dig(document, "metadata", "namespace") or advice.shares_within)
+    apart = {APART_LABEL: namespace} if namespace else {}
+    return {"annotations": packing, "labels": apart, "podAntiAffinity": apart}
+
+
 def _writes(held: Gpu | None, wanted: Gpu, edits: Sequence[Edit]) -> Iterator[Write]:
     """Names what the edits do, in the words of a precondition."""
     if held is None or held.model_copy(update={"count": wanted.count}) != wanted:
@@ -63,7 +87,7 @@ def _writes(held: Gpu | None, wanted: Gpu, edits: Sequence[Edit]) -> Iterator[Wr
         elif wanted.resource != WHOLE_GPU:
             yield "slice"
     for edit in edits:
-        if edit.after is not None and edit.area in ("nodeSelector", "tolerations"):
+        if edit.after is not None and edit.area in ("nodeSelector", "tolerations", "podAntiAffinity"):
             yield edit.area
 
 

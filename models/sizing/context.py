@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from models.devices.schedulers import CardSharing
 from models.findings import Finding, FindingCode
 from models.report import Alternative, Outcome, SignOfUse, Step
 from models.runtimes.parsing import DetectedRuntime
@@ -28,6 +29,7 @@ class SizingContext:
     restarted: dict[str, Timeline] = field(default_factory=dict)  # by aspect, where its history starts anew
     latency_limit: float = math.inf  # in seconds, as is the next
     latency_on: dict[str | None, float] = field(default_factory=dict)  # by profile; None is the whole card
+    sharing: CardSharing | None = None  # the scheduler that would share its card
     idle_hours: float | None = None
     unused_hours: float | None = None  # these two are set with `idle_hours`
     sign_of_use: SignOfUse | None = None

@@ -9,7 +9,7 @@ from models.devices.catalog import Catalog, GpuModel, load_catalog
 from models.errors import UsageError
 from models.kube.kinds import Kind, load_kinds
 from models.runtimes.catalog import Runtime, load_runtimes
-from models.sizes import MODEL_NAMES, ModelName
+from models.sizes import MODEL_NAMES, ModelName, Scheduler
 from models.usage.buckets import HOUR_SECONDS
 from models.usage.latency import LatencyLimit
 
@@ -117,6 +117,6 @@ class Options:
     policy: Literal["default", "kruize"] = "default"
     max_slowdown: float = 0.10  # of the performance model: 0.10 is a tenth longer
     latency_limits: tuple[LatencyLimit, ...] = ()
-    sharing: Literal["kai", "runai", "hami"] | None = None  # advise fractions for this scheduler
+    sharing: Scheduler | None = None  # advise fractions for this scheduler
     mig_strategy: Literal["single", "mixed"] | None = None  # for when nodes cannot be read
     tuning: Mapping[ModelName, Mapping[str, float]] = field(default_factory=dict)  # overrides of a Policy

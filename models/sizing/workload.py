@@ -74,6 +74,7 @@ def size_workload(workload: Workload, snapshot: Snapshot, options: Options) -> R
             "findings": tuple(context.findings),
             "outcomes": context.outcomes,
             "alternatives": tuple(context.alternatives),
+            "sharing": context.sharing,
             "steps": tuple(context.steps),
         }
     )

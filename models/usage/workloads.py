@@ -46,7 +46,8 @@ class Device:
     profile: str | None = None
     node: str = ""
     index: str = ""
-    vgpu: str = ""  # set where the exporter copies a shared card's figures to each pod on it
+    vgpu: str = ""  # set by the exporter for each pod on a shared card
+    own: bool = False  # the figures are of the pod's own processes, whoever else is on the card
 
 
 @dataclass(frozen=True)
@@ -190,9 +191,11 @@ class Snapshot:
 
     @cached_property
     def node_types(self) -> tuple[Node, ...]:
-        """Returns one node for each combination of card, MIG strategy and slice sizes."""
+        """Returns one node for each combination of card, MIG strategy, scheduler and slice sizes."""
         types = {}
         for node in self.nodes or ():
             sizes = [(label, mib) for label, mib in node.labels.items() if label.endswith(".memory")]
-            types[node.product, node.strategy, GKE_ACCELERATOR_LABEL in node.labels, *sizes] = node
+            types[node.product, node.strategy, node.sharing, GKE_ACCELERATOR_LABEL in node.labels, *sizes] = (
+                node
+            )
         return tuple(types.values())

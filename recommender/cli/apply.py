@@ -12,16 +12,19 @@ from models.actions.plans.stages import applying_plan, require_same_cluster, tid
 from models.actions.resize import Resize
 from models.actions.scale_to_zero import with_scalers
 from models.actions.steps import Task
+from models.devices.catalog import load_catalog
 from models.errors import RightsizerError, UsageError
 from models.kube.kinds import load_kinds
 from models.plan import DRAIN_HOURS, Plan
 from models.report import Report
 from models.resize import advice
 from models.resize.advice import WorkloadResize, choose
+from models.resize.sharing import SHARE
 from recommender.applying.trust import Stale, require_trusted, require_whole
 from recommender.cli import acting
 from recommender.cli.acting import ActingFlags, Run, engine_run, override
 from recommender.cli.flags import Count, Seconds, accepted_changes, flag, positional
+from recommender.formats.render import solver_silenced
 from recommender.settings import Settings
 
 GROUPS = ("scope", "model", "accept", "kubernetes")
@@ -74,6 +77,8 @@ def run(flags: Flags, settings: Settings) -> int:
         _check_plan(plan, report, settings, accept)
         requests = advice.from_plan(plan, report)
     chosen = choose(requests, flags.names, settings.namespaces, load_kinds(settings.kinds))
+    if report and report.nodes and not plan and SHARE in accept:
+        chosen = advice.as_in_plan(chosen, _plan_of_fractions(report, settings))
     resizes = [Resize(request, flags.in_place, show_unasked=not flags.yes) for request in chosen]
     max_changes = flags.max_changes or (None if plan else _MAX_CHANGES)
     namespaces = settings.namespaces or [request.workload.namespace for request in requests]
@@ -88,6 +93,14 @@ def run(flags: Flags, settings: Settings) -> int:
             tasks: list[Task] = [task for resize in resizes for task in with_scalers(resize)]
             run.engine.settle([*run.left_open("resize", () if flags.names else namespaces, tasks), *tasks])
     return 0
+
+
+def _plan_of_fractions(report: Report, settings: Settings) -> Plan:
+    from models.planning.planner import make_plan  # which loads scipy
+
+    catalog, kinds = load_catalog(settings.gpus), load_kinds(settings.kinds)
+    with solver_silenced():
+        return make_plan(report, settings.model, catalog, leave=["*"], accept=settings.accept, kinds=kinds)
 
 
 def _apply_plan(

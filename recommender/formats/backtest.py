@@ -49,6 +49,8 @@ def _blocks(result: Backtest) -> Iterator[Block]:
     if overrun:
         names = listed([f"{trial.namespace}/{trial.name}" for trial in overrun], _MOST_OVERRUNS_NAMED)
         yield f"Overrun under Performance: {names}. -o json has every workload."
+    if any(score.moved for score in result.packing):
+        yield from _packing(result)
     if result.run_totals:
         yield from (_run_summary(result), _run_scores(result))
 
@@ -103,6 +105,23 @@ def _by_confidence(result: Backtest) -> Table:
         shares = (f"{count:,} ({count / level.workloads:.0%})" for count in counts)
         rows.append([level.confidence, f"{level.workloads:,}", *shares])
     return Table(header, rows, numeric=True)
+
+
+def _packing(result: Backtest) -> Iterator[Block]:
+    yield (
+        f"Planned onto cards: {counted(result.packing[0].cards, 'service')} with one whole card each, all at "
+        "once. Over: the moved pods that later used more GPU memory than they were given."
+    )
+    rows = [
+        [
+            f"{RULE_TITLES[score.model]}, {'MIG' if score.division == 'mig' else score.division}",
+            f"{score.cards_freed:,}",
+            f"{score.moved:,}",
+            f"{score.overruns:,} ({score.overruns / (score.moved or 1):.0%})",
+        ]
+        for score in result.packing
+    ]
+    yield Table(("Plan", "Cards freed", "Pods moved", "Over"), rows, numeric=True)
 
 
 def _run_summary(result: Backtest) -> str:

@@ -50,6 +50,7 @@ def _sections(report: Report, entry: Recommendation) -> list[Section]:
     ]
     advised = entry.performance != entry.current and not has_ended(entry, report)
     to_paste = resources_block(entry) if advised else []
+    configs = [Code(option.config.splitlines()) for option in entry.alternatives if option.config]
     risks = [Item(risk, model) for model in MODEL_NAMES if (risk := words.main_risk(entry, model))]
     return [
         Section(f"== {words.full_name(entry)} ({facts(entry)})", [sizes, *risks]),
@@ -58,6 +59,7 @@ def _sections(report: Report, entry: Recommendation) -> list[Section]:
         Section("Findings", [Item(finding.message, finding.code) for finding in entry.findings]),
         savings(report, entry),
         Section("Alternatives", [Item(option.message, option.type) for option in entry.alternatives]),
+        Section("Config for the device plugin, if its nodes are time-sliced", configs),
         Section("By term", [Table(_BY_MODEL, terms, capitals=True)]),
         Section("To paste, by the performance model", [Code(to_paste)]),
     ]

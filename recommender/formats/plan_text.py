@@ -93,16 +93,17 @@ def _in_use(cards: Iterable[Card]) -> int:
 
 
 def _cards(cards: Iterable[Card], compute_slices: int) -> Iterator[str]:
-    for (profiles, in_use), run in itertools.groupby(cards, lambda card: (card.profiles, card.in_use)):
+    for like, run in itertools.groupby(cards, lambda card: card.model_copy(update={"index": 0})):
         indexes = [card.index for card in run]
         which = f"GPU {indexes[0]}-{indexes[-1]}" if len(indexes) > 1 else f"GPU {indexes[0]}"
-        yield f"{which:<12}{_picture(profiles, compute_slices)}  {'in use' if in_use else 'free'}"
+        yield f"{which:<12}{_picture(like, compute_slices)}  {'in use' if like.in_use else 'free'}"
 
 
-def _picture(profiles: dict[str, int], compute_slices: int) -> str:
+def _picture(card: Card, compute_slices: int) -> str:
     """Draws a card. Each slice is as wide as its compute, and dots are compute that no slice has."""
-    if not profiles:
-        return f"[{'whole card':^{_CARD_WIDTH - 1}}]"
+    if not (profiles := card.profiles):
+        what = words.counted(card.fractions, "fraction") if card.fractions else "whole card"
+        return f"[{what:^{_CARD_WIDTH - 1}}]"
     sizes = {name: int(found[1]) if (found := re.match(r"([1-7])[gc]", name)) else 1 for name in profiles}
     slices = [name for name in sorted(profiles, key=lambda name: -sizes[name]) for _ in range(profiles[name])]
     unit = max(_CARD_WIDTH // max(compute_slices, sum(sizes[name] for name in slices)), 2)

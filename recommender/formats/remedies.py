@@ -64,7 +64,9 @@ def command_for(step: FirstStep, report: Report, model: ModelName) -> str:
     """Gives a step's command: `explain`, where nothing else can take the step or `apply` would refuse it."""
     entry, source = step.entries[0], f"--report {REPORT_FILE}"
     option, explain = better_alternative(entry, model), explain_command(entry, report)
-    choices = (" --model cost" if model == "cost" else "") + (f" --accept {option.type}" if option else "")
+    choices = (" --model cost" if model == "cost" else "") + (
+        f" --accept {option.accepted_as}" if option else ""
+    )
     if step.shared:
         return f"recommend {step.shared} {source}{choices if step.shared == 'plan' else ''}"
     if entry.should_stop:  # a stop now would cut short the time that a warned owner was given

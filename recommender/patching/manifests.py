@@ -16,7 +16,7 @@ from models.report import Recommendation, Report
 from models.resize.advice import ContainerResize, from_entry
 from models.resize.claims import differs_from_measured
 from models.resize.drift import without_outgrown
-from models.resize.edits import Edit, set_value
+from models.resize.edits import LISTS, Edit, block_path, set_value
 from models.resize.matching import Matcher, UnmatchedError, entry_for, kind_of, name_of, with_gpu_kept
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
@@ -281,8 +281,9 @@ class Patcher:
         where: str,
         outcome: PatchedManifest,
     ) -> None:
-        if not isinstance(dig(container.pod, "spec", "tolerations"), list | None):
-            raise UnmatchedError("its tolerations are not a list")
+        for area, what in zip(LISTS, ("tolerations", "anti-affinity terms"), strict=True):
+            if not isinstance(dig(document, *block_path(container, area)), list | None):
+                raise UnmatchedError(f"its {what} are not a list")
         if problem := _misshapen(document, container):
             raise UnmatchedError(f"its {problem} is not a map")
         # In a custom kind a list is replaced whole, so there a container is all that it says.
@@ -374,8 +375,9 @@ def _misshapen(document: Json, container: ContainerRef) -> str | None:
     resources, annotations = container.resources_path, container.annotations_path
     paths = [resources, (*resources, "requests"), (*resources, "limits")]
     if annotations:
-        paths += [annotations[:-1], annotations]
-    paths.append((*container.pod_fields_path, "nodeSelector"))
+        paths += [annotations[:-1], annotations, block_path(container, "labels")]
+    terms = block_path(container, "podAntiAffinity")
+    paths += [(*container.pod_fields_path, "nodeSelector"), terms[:-2], terms[:-1]]
     return next((str(path[-1]) for path in paths if not isinstance(dig(document, *path), dict | None)), None)
 
 

@@ -100,7 +100,7 @@ def _refuse_stray_key(document: Json, container: ContainerRef, path: str, file: 
 
 def values_beside(document: Json, container: ContainerRef) -> Any:
     """Copies the values that a resize may write beside the block, and that not every chart reads."""
-    keys = ("nodeSelector", "tolerations", "podAnnotations")
+    keys = ("nodeSelector", "tolerations", "podAnnotations", "podLabels", "affinity")
     return copy.deepcopy([dig(document, *container.pod_fields_path, key) for key in keys])
 
 

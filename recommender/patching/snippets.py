@@ -8,9 +8,10 @@ from typing import Any
 from models.devices.catalog import Catalog, load_catalog
 from models.kube.kinds import ContainerRef, Kind, Path, Template, find_kind
 from models.kube.nodes import Node
+from models.kube.placement import anti_affinity_terms
 from models.report import Recommendation
 from models.resize.advice import ContainerResize, from_entry
-from models.resize.edits import apply_edits, block_path, edits_for
+from models.resize.edits import LISTS, Changes, apply_edits, block_path, edits_for
 from models.resize.resizer import FOR_MANIFESTS, Resizer
 from models.sizes import ModelName
 from models.values import Json, dig, put
@@ -55,7 +56,7 @@ def _workload_patch(
 ) -> str:
     kind, template = _template_for(entry, kinds)
     present = {"kind": entry.kind, **_skeleton(template, entry)}
-    selector = entry.placement.node_selector
+    selector: Changes = {"nodeSelector": entry.placement.node_selector}
     apply_edits(kind, present, edits_for(present, _container(kind, present, entry), entry.current, selector))
     container = _container(kind, present, entry)
     if entry.claim and entry.claim.template and container.pod:
@@ -66,6 +67,9 @@ def _workload_patch(
     if entry.placement.tolerations and container.pod:
         put(present, block_path(container, "tolerations"), list(entry.placement.tolerations))
         container = _container(kind, present, entry)
+    if container.pod and (terms := anti_affinity_terms(entry.placement.affinity)):
+        put(present, block_path(container, "podAntiAffinity"), list(terms))
+        container = _container(kind, present, entry)
     resizer = Resizer(catalog or load_catalog(), nodes, FOR_MANIFESTS)
     resize = resizer.resize(present, container, replace(advice, flag=None))
     values: dict[Path, Any] = {}
@@ -73,11 +77,9 @@ def _workload_patch(
     for edit in resize.edits:
         block = block_path(container, edit.area)
         place: Path = (*block, edit.key)
-        # A merge patch replaces the whole list of tolerations.
+        # A merge patch replaces a list whole.
         values |= (
-            {block: dig(after, *block)}
-            if edit.area == "tolerations"
-            else {edit.path or place: manifest_value(edit)}
+            {block: dig(after, *block)} if edit.area in LISTS else {edit.path or place: manifest_value(edit)}
         )
     patch = _skeleton(template, entry)
     for path, value in _with_requests(values, container).items():

@@ -244,7 +244,9 @@ def _saving(
 def _taken(entry: Recommendation, model: ModelName, accept: Collection[str]) -> Alternative | None:
     """Finds the accepted alternative from which the entry's new GPU comes, if there is one."""
     gpu = entry.size(model).gpu
-    offering = (each for each in entry.alternatives if each.type in accept and each.gpu == gpu)
+    offering = (
+        each for each in entry.alternatives if each.accepted_as in accept and gpu in (each.gpu, each.cost_gpu)
+    )
     return next(offering, None) if gpu and gpu != entry.current.gpu else None
 
 

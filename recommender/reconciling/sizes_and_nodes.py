@@ -25,7 +25,7 @@ from models.actions.unattended.tasks import (
 from models.actions.workloads import WorkloadObject
 from models.automation import SIZING_ACTIONS, Disruptive
 from models.outcomes import Phase
-from models.plan import Plan
+from models.plan import KeptWhole, Plan
 from models.refusals import Code, Refusal
 from models.report import Report
 from models.resize.advice import from_plan
@@ -59,6 +59,7 @@ class SizesAndNodes:
         self._moved = our_moves(view)
         self._resting = {ref for ref, workload in self._moved.items() if holds_no_gpu(workload)}
         self._planner = Planner(view, report, model, self._resting)
+        self._not_shared: dict[tuple[str, ...], KeptWhole] = {}
         self._can_plan = report.cards_in_use is not None
         self._repartitions = "repartition" in actor.policy.actions and view.cluster is not None
 
@@ -113,7 +114,9 @@ class SizesAndNodes:
         for moving in (self._choices.running, self._choices.stopped) if self._can_plan else ():
             wanted = (advice.wanted.gpu for request in moving.values() for advice in request.containers)
             has_a_chance = any(gpu and (self._planner.has_slices or not gpu.profile) for gpu in wanted)
-            if has_a_chance and (plan := self._planner.with_todays_layouts(moving)).moves:
+            plan = self._planner.with_todays_layouts(moving) if has_a_chance else _NO_PLAN
+            self._not_shared |= {each.key[:3]: each for each in plan.not_shared}
+            if plan.moves:
                 return plan
         return _NO_PLAN
 
@@ -177,7 +180,9 @@ class SizesAndNodes:
     def _not_moved(self, plan: Plan) -> Iterator[Step]:
         planned, is_coming = {move.key[:3] for move in plan.moves}, nodes_under_way(self._actor.view)
         for ref in self._choices.running | self._choices.stopped:
-            if ref in planned or is_coming:
+            if kept := self._not_shared.get(ref):
+                why = Refusal(kept.code, kept.cause, kept.fix)
+            elif ref in planned or is_coming:
                 why = Refusal(Code.UNDER_WAY, "It has no slice yet, and a node is getting a new layout.")
             elif self._repartitions:
                 why = Refusal(

@@ -60,7 +60,7 @@ def _rows_by_day(tracks: Sequence[Track], window: Window) -> dict[int, dict[Seri
         usage = track.usage.within(window)
         if not usage.length:
             continue
-        device = orjson.dumps(track.device).decode() if track.device else ""
+        device = _spelt(track.device) if track.device else ""
         first, last = day_of(usage.first_bucket), day_of(usage.last_bucket)
         offset = usage.first_bucket - 1 - first * BUCKETS_PER_DAY
         keys = [(track.pod, track.container, track.image, device, str(metric)) for metric in usage.series]
@@ -115,6 +115,11 @@ def _trimmed(metrics: Sequence[str], block: Array, first_bucket: int, window: Wi
     rows = zip(metrics, block[:, filled[0] : filled[-1] + 1], np.asarray(known.any(axis=1)), strict=True)
     series = {metric: row for name, row, seen in rows if seen and (metric := stored_metric(name))}
     return Usage(first_bucket + skipped + int(filled[0]), series) if series else None
+
+
+def _spelt(device: Device) -> str:
+    """Spells a device for a series' key. The key of a card's series is the same in every release."""
+    return orjson.dumps({name: value for name, value in vars(device).items() if value is not False}).decode()
 
 
 def _device(text: str) -> Device:

@@ -110,6 +110,18 @@ class LivingCluster:
     def sleep(self, seconds):
         raise AssertionError("a pass must never wait")
 
+    @contextlib.contextmanager
+    def in_real_time(self):
+        """Lets a command wait, as `apply` and `undo` do. The cluster answers while it sleeps."""
+
+        def sleep(seconds):
+            self.time += seconds
+            self.settle()
+
+        with self._monkeypatch.context() as patch:
+            patch.setattr(self, "sleep", sleep)
+            yield
+
     @property
     def hours(self):
         return (self.time - self.began) / HOUR
@@ -119,8 +131,11 @@ class LivingCluster:
     def node(self, name, **options):
         for node in self.api.list("Node"):
             self.api.patch(node, {"spec": {"unschedulable": True}})
-        self.api.create(gpu_node(name, gpus=CARDS_PER_NODE, **options))
+        self.api.create(self._node_manifest(name, **options))
         self._wait_for_the_controllers()  # or the scheduler may see the next pod before the cordons
+
+    def _node_manifest(self, name, **options):
+        return gpu_node(name, gpus=CARDS_PER_NODE, **options)
 
     def quota(self, namespace, cards):
         self.api.create_namespace(namespace)
@@ -202,7 +217,8 @@ class LivingCluster:
     def open(self):
         for node in self.api.list("Node"):
             self.api.patch(node, {"spec": {"unschedulable": None}})
-        self._stack.enter_context(self.manager)
+        if self.manager:
+            self._stack.enter_context(self.manager)
         self.settle()
         self._is_open, self._written = True, self.began - HISTORY_SECONDS - STEP
         self._scrape()
@@ -310,7 +326,7 @@ class LivingCluster:
         self.kueue.poll()
         self._play_notebook_controller()
         self.kubelet.poll()
-        if self._is_open:
+        if self._is_open and self.manager:
             self.manager.poll()
 
     def _play_notebook_controller(self):
@@ -353,6 +369,7 @@ class LivingCluster:
         for known in self._pods.values():
             if known["start"] <= (stop := known["stop"] or self.time) and stop >= self._written:
                 self._record(telemetry, known["pod"], known["start"], stop)
+        self._add_unheld_cards(telemetry)
         fresh = ((series, series.times > self._written) for series in telemetry)
         self.prometheus.write(
             series._replace(times=series.times[new], values=series.values[new])
@@ -361,9 +378,11 @@ class LivingCluster:
         )
         self._written = self.time
 
-    def _record(self, telemetry, pod, start, stop):
-        metadata, (container,), name = pod["metadata"], pod["spec"]["containers"], workload_of(pod)
-        use, gpus = self.uses[name], []
+    def _add_unheld_cards(self, telemetry):
+        """Adds the series that name no pod. Without HAMi no test needs any."""
+
+    def _gpus_of(self, telemetry, pod, start, stop):
+        metadata, use, gpus = pod["metadata"], self.uses[workload_of(pod)], []
         labels = self.api.get("Node", pod["spec"]["nodeName"])["metadata"]["labels"]
         of_every_card = self._pods[metadata["uid"]].setdefault(
             "slice", labels["nvidia.com/gpu.product"].partition("-MIG-")[2]
@@ -378,6 +397,11 @@ class LivingCluster:
             for index in range(count):
                 uuid = f"GPU-{metadata['uid']}-{index}"
                 gpus.append(Gpu(util=util, fb_mib=use.fb_mib, profile=profile, uuid=uuid, index=index))
+        return gpus
+
+    def _record(self, telemetry, pod, start, stop):
+        metadata, (container,), name = pod["metadata"], pod["spec"]["containers"], workload_of(pod)
+        use, gpus = self.uses[name], self._gpus_of(telemetry, pod, start, stop)
         owners = [(each["kind"], each["name"]) for each in metadata.get("ownerReferences", ())]
         telemetry.pod(
             metadata["namespace"],

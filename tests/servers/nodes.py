@@ -7,6 +7,7 @@ control_plane.create(gpu_node("gpu-3", time_slices=4))
 control_plane.create(gke_node("gke-0", partition="1g.5gb"))
 """
 
+import json
 from collections import Counter
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ CARDS = {
             "7g.80gb": (81152, 132),
         },
     ),
+    "L40S": Card("NVIDIA-L40S", "ada-lovelace", 46068, {}),
     "T4": Card("Tesla-T4", "turing", 15360, {}),
 }
 
@@ -119,6 +121,17 @@ def gpu_node(
             labels[f"{key}.product"] += "" if rename else "-SHARED"
         offered = {key + (".shared" if rename else ""): n * time_slices for key, n in offered.items()}
     return _with(name, options, _nvidia(offered), _nvidia(labels))
+
+
+def hami_node(name, model="L40S", gpus=8, slots=10, **options):
+    """A node on which HAMi's device plugin has taken the place of NVIDIA's."""
+    manifest, card = gpu_node(name, model, gpus, **options), CARDS[model]
+    like = {"count": slots, "devmem": card.memory_mib, "devcore": 100, "mode": "hami-core", "health": True}
+    cards = [{"id": f"GPU-{name}-{index}", "type": card.product, **like} for index in range(gpus)]
+    manifest["metadata"]["annotations"] = {"hami.io/node-nvidia-register": json.dumps(cards)}
+    manifest["metadata"]["labels"]["gpu"] = "on"
+    manifest["status"]["allocatable"]["nvidia.com/gpu"] = str(gpus * slots)
+    return manifest
 
 
 def gke_node(name, accelerator="nvidia-tesla-a100", gpus=1, partition=None, **options):

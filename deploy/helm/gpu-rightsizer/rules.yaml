@@ -31,6 +31,7 @@ readCluster:
   - {apiGroups: [serving.kserve.io], resources: [clusterservingruntimes], verbs: [list]}
   - {apiGroups: [trainer.kubeflow.org], resources: [clustertrainingruntimes], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaims], verbs: [list]}
+  - {apiGroups: [kai.scheduler], resources: [configs, schedulingshards], verbs: [list]}
 
 # A report on every namespace.
 findNamespaces:

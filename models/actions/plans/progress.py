@@ -12,7 +12,7 @@ from models.capacity.cards import cards_in_use, cards_of, devices_held, whole_ca
 from models.capacity.layouts import WHOLE_CARD, layout_of
 from models.errors import RightsizerError
 from models.kube.kinds import find_kind
-from models.kube.nodes import bound_pod_of
+from models.kube.nodes import bound_pod_of, share_of
 from models.kube.objects import has_ended, uid_of
 from models.kube.pod_resources import gpus_of
 from models.kube.scheduling import ClusterState
@@ -82,7 +82,10 @@ def _status(view: View, request: WorkloadResize, is_coming: bool) -> _Move:
         if is_coming:
             return _Move(request, pods)
         if workload and _has_moved(workload, request):
-            lags = any(_resources(request)[0] & gpus_of(pod).keys() for pod in pods)
+            shares = any(advice.packs for advice in request.containers)
+            lags = any(
+                not share_of(pod) if shares else _resources(request)[0] & gpus_of(pod).keys() for pod in pods
+            )
             lag = "Its template is changed, but its pods keep the old GPU until they are replaced."
             return _Move(request, pods, lag if lags else None)
         held_by = Resize(request, closed_nodes=lambda _: ()).first_step(view, workload).held_by
@@ -124,7 +127,8 @@ def _has_moved(workload: WorkloadObject, request: WorkloadResize) -> bool:
         if container and gpu and gpu != advice.current.gpu:
             selector: Mapping[str, str] = dig(container.pod, "spec", "nodeSelector") or {}
             asked = gpus_of({"spec": {"containers": [container.spec]}})
-            if asked != {gpu.resource: gpu.count} or not advice.selector.items() <= selector.items():
+            has_it = container.size().gpu == gpu if gpu.scheduler else asked == {gpu.resource: gpu.count}
+            if not has_it or not advice.selector.items() <= selector.items():
                 return False
     return True
 
@@ -136,6 +140,13 @@ def _cards_in_use(
     leaving, in_use = {uid_of(pod) for move in going for pod in move.pods}, 0
     for move in going:
         in_use += len(move.pods) * sum(whole_cards(advice.wanted.gpu) for advice in move.request.containers)
+    coming = {move.request.workload for move in going}
+    shared = {
+        name
+        for move in plan.moves
+        if move.planned.scheduler and move.key[:3] in coming
+        for name in move.nodes
+    }
     for planned in plan.nodes:
         if (node := cluster.nodes.get(planned.name)) is None:
             continue
@@ -143,7 +154,10 @@ def _cards_in_use(
             in_use += sum(card.in_use for card in planned.gpus_before)
             continue
         pods = (pod for pod in cluster.pods_on(node.name) if uid_of(pod) not in leaving)
-        cards, held = cards_of(node, view.catalog), devices_held(node, map(bound_pod_of, pods))
+        node = node.model_copy(update={"occupants": tuple(map(bound_pod_of, pods))})
+        cards, held = cards_of(node, view.catalog), devices_held(node)
+        if planned.name in shared:
+            in_use += max(sum(bool(card.fractions) for card in planned.gpus) - cards.shared_out, 0)
         if proposed and Subject("repartition", None, "Node", node.name) in proposed:
             cards = cards._replace(
                 layouts=tuple(layout_of(card.profiles) or WHOLE_CARD for card in planned.gpus)

@@ -24,7 +24,7 @@ from models.actions.steps import Step, Task
 from models.actions.undo import OnConflict, Undo
 from models.actions.view import View
 from models.actions.workloads import SCALED_OBJECT, WorkloadObject, list_workloads
-from models.devices.nvidia import CONFIG_LABEL
+from models.devices.nvidia import CLUSTER_POLICIES_PATH, CONFIG_LABEL
 from models.errors import RightsizerError
 from models.followup.amounts import spelt
 from models.kube.objects import uid_of
@@ -229,10 +229,13 @@ def undoing_plan(
     With a plan, only its nodes and moves go back. All that is needed is in the cluster.
     """
     require_cluster(view)
-    operator, stages = find_operator(view, operator_namespace), Stages()
+    stages = Stages()
     journals = {node["metadata"]["name"]: stages.journal_of(node) for node in view.core("nodes") or ()}
     changed = [name for name, journal in journals.items() if journal != Journal()]
     changed.sort(key=lambda name: record.at if (record := journals[name].layout) else view.now, reverse=True)
+    # Fractions change no node, and need no GPU operator.
+    needs_operator = changed or view.try_list(CLUSTER_POLICIES_PATH) != ()
+    last: list[Task] = [RemoveLayouts(find_operator(view, operator_namespace))] if needs_operator else []
     nodes = [name for name in changed if plan is None or any(node.name == name for node in plan.nodes)]
     moved = [
         each
@@ -257,7 +260,6 @@ def undoing_plan(
             "The operator's layouts and the quotas stay as they are, for the nodes of other plans."
         )
         return stages
-    last: list[Task] = [RemoveLayouts(operator)]
     for plural, documents in quota_objects(view).items():
         if documents is None:
             stages.warnings.append(f"Cannot list {plural} (403), so any changes to them were not undone.")

@@ -73,7 +73,11 @@ class Planner:
             {name for wait in self.waits_for_cards for name in wait.gpu_models},
         )
         cards = [cards_of(node, catalog) for node in self.nodes.values()]
-        cut = {each.model_name for each in cards if each.model and set(each.layouts) - {WHOLE_CARD}}
+        cut = {
+            each.model_name
+            for each in cards
+            if each.model and each.layouts.count(WHOLE_CARD) + each.shared_out < len(each.layouts)
+        }
         return [
             Spare(WHOLE, model.installed, model.model)
             for model in self.report.capacity or ()

@@ -27,6 +27,7 @@ from models.resize.advice import ContainerResize, WorkloadRef, WorkloadResize, f
 from models.resize.edits import diff_lines
 from models.resize.journal import journal_if_sound
 from models.resize.resizer import ResizeOptions
+from models.resize.sharing import SHARE, begins_to_share
 from models.sizes import ModelName
 from models.wording import moment
 
@@ -119,15 +120,26 @@ class _Advice:
         moves = not asleep and any(
             whole_cards(each.wanted.gpu) < whole_cards(each.current.gpu) for each in request.containers
         )
+        why = next(filter(None, map(self._why_no_fraction, request.containers)), None)
+        moves = moves and not (why and why.code == Code.NOT_OPTED_IN)
         if not (needed or moves):
             cause = "Its advice would neither free a card nor end harm, so it is not restarted for that."
-            raise Refusal(Code.NO_GAIN, cause, "Take it with its next release, or use `recommend apply`.")
+            raise why or Refusal(
+                Code.NO_GAIN, cause, "Take it with its next release, or use `recommend apply`."
+            )
         self._require_not_undone()
         if needed:
             choices.in_any_case[ref] = needed
         if moves:
             self._require_movable()
             (choices.running if runs else choices.stopped)[ref] = request
+
+    def _why_no_fraction(self, advice: ContainerResize) -> Refusal | None:
+        if begins_to_share(advice.current.gpu, advice.wanted.gpu) and not advice.packs:  # from --sharing
+            return Refusal(
+                Code.NOT_OPTED_IN, "Its advice is a fraction.", f"Add {SHARE} to the policy's accept."
+            )
+        return advice.not_shared
 
     @property
     def _live(self) -> WorkloadObject:
@@ -158,7 +170,7 @@ class _Advice:
         return self._if_any(map(self._what_it_lacks, self.request.containers, self.entries))
 
     def _what_it_lacks(self, advice: ContainerResize, entry: Recommendation) -> ContainerResize:
-        """Raises what a failing container lacks, and a slice of ours that it has outgrown."""
+        """Raises what a failing container lacks, and a slice or a fraction of ours that it has outgrown."""
         size, card = advice.current, self.view.catalog.find(entry.gpu_model)
         # Once a day at most, or a leak would take a node's memory within hours.
         may_grow = not (self.last_changed and self.view.now < self.last_changed + timedelta(days=1))

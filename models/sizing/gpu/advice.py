@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from models.devices.catalog import GpuModel
+from models.devices.schedulers import CardSharing
 from models.findings import FindingCode
 from models.quantities import MIB
 from models.report import GpuNeed, Outcome
@@ -155,14 +156,20 @@ def _fit(
     need = needs["performance"]
     if _find_fixed_claim(context, card, held, load, need):
         return None
-    if not held.is_claim and fractions.takes_fractions(context, held):
-        return fractions.choose_fractions(context, card, held, load, needs)
-    if (
-        not (held.profile or held.is_claim)
-        and not context.blocking_finding("gpu")
-        and (not card.profiles or fractions.scheduler_of(context))
-    ):
-        fractions.offer_sharing(context, card, load, need)
+    if held.share and held.share.by == "time-slicing":
+        fractions.keep_turn(context, card, held, needs)
+        return None
+    sharing = context.sharing = None if held.is_claim else fractions.sharing_of(context, card, held)
+    shares = fractions.Fractions(
+        context, card, held, load, sharing or CardSharing(by="kai", enforces_memory=False)
+    )
+    if sharing and fractions.takes_fractions(context, held, sharing):
+        return shares.choose(needs)
+    if not (held.profile or held.is_claim or context.blocking_finding("gpu")):
+        if sharing:
+            shares.offer(needs)
+        elif not card.profiles:
+            shares.offer_without_scheduler(need)
     if card.profiles:
         return slices.choose_slices(context, card, held, load, needs)
     context.outcomes.update({model: Outcome(gpu_need=needs[model]) for model in needs})

@@ -1,29 +1,24 @@
 """Sharing a card without MIG: a fraction for Run:ai, KAI or HAMi, or a number of time-sliced replicas."""
 
 import math
-from typing import Literal
 
 from models.devices.catalog import GpuModel
-from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU
+from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, time_slicing_config
 from models.devices.requests import FRACTION_RESOURCE, gpu_limits
+from models.devices.schedulers import HAMI_OFF_SWITCH, SCHEDULER_NAMES, CardSharing
 from models.findings import FindingCode
-from models.report import Alternative, GpuNeed
-from models.sizes import Gpu, ModelName, Share
+from models.report import Alternative, GpuNeed, Outcome
+from models.sizes import Gpu, ModelName, Scheduler, Share
 from models.sizing.context import SizingContext
 from models.sizing.gpu.load import GpuLoad
+from models.sizing.gpu.slices import node_types
 from models.sizing.gpu.slowdown import Part, outcome_of, request_slowdown, too_slow
 from models.wording import slower_requests
 
-Scheduler = Literal["kai", "runai", "hami"]
-
-_SCHEDULERS: dict[str, Scheduler] = {
-    "kai-scheduler": "kai",
-    "runai-scheduler": "runai",
-    "hami-scheduler": "hami",
-}
 _STEP = 0.05
 _LARGEST = 0.75  # what is left of the card beyond this is too little for a neighbour
 _MOST_REPLICAS = 8  # each adds a CUDA context and a wait for its turn
+_OVERSOLD = 1.1  # times the catalogue's memory; a card without ECC has a sixteenth more
 _NOT_ISOLATED: dict[Scheduler, str] = {
     "kai": "KAI enforces neither memory nor compute by default, so a neighbour can take both",
     "runai": "Run:ai caps memory, but by default not compute, and a fault can reach the neighbours",
@@ -31,157 +26,193 @@ _NOT_ISOLATED: dict[Scheduler, str] = {
 }
 
 
-def scheduler_of(context: SizingContext) -> Scheduler | None:
-    """Returns the scheduler that would share its card, if one is known."""
-    held = context.workload.current.gpu
-    if held and held.share and held.share.by in ("kai", "runai", "hami"):
-        return held.share.by
-    return _SCHEDULERS.get(context.workload.placement.scheduler or "") or context.options.sharing
+def sharing_of(context: SizingContext, card: GpuModel, held: Gpu) -> CardSharing | None:
+    """Finds the scheduler that would share its card, by its pods, by `--sharing`, or else by the nodes."""
+    seen = [node.sharing for node in node_types(context, card) if node.sharing]
+    named = context.workload.placement.scheduler or "default-scheduler"
+    by = held.scheduler or SCHEDULER_NAMES.get(named) or context.options.sharing
+    # HAMi's webhook takes over the pods of the default scheduler. KAI serves only those that name it.
+    by = by or ("hami" if named == "default-scheduler" and any(each.by == "hami" for each in seen) else None)
+    if by is None:
+        return None
+    own = [each for each in seen if each.by == by] or [CardSharing(by=by, enforces_memory=by != "kai")]
+    switch = context.workload.program.environment.get(HAMI_OFF_SWITCH, "false")
+    enforces = switch.lower() in ("false", "0") and all(
+        each.enforces_memory and (each.memory_mib or 0) <= card.memory_mib * _OVERSOLD for each in own
+    )
+    return CardSharing(by=by, enforces_memory=enforces, obstacle=own[0].obstacle)
 
 
-def takes_fractions(context: SizingContext, held: Gpu) -> bool:
-    """Tells whether its scheduler takes a fraction. Under any other, the pod would get no GPU."""
-    if held.share is not None:
+def takes_fractions(context: SizingContext, held: Gpu, sharing: CardSharing) -> bool:
+    """Tells whether a fraction is its size, and no alternative. Another scheduler would give it no GPU."""
+    if held.scheduler:
         return True
-    wanted, workload = context.options.sharing, context.workload
-    if wanted is None or held.profile or wanted != scheduler_of(context):
+    workload = context.workload
+    if held.profile or context.options.sharing != sharing.by:
         return False
-    # HAMi's webhook assigns its scheduler itself.
-    return wanted == "hami" or workload.placement.scheduler in _SCHEDULERS or workload.target is None
+    return sharing.by == "hami" or workload.placement.scheduler in SCHEDULER_NAMES or workload.target is None
 
 
-def choose_fractions(
-    context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
-) -> dict[ModelName, Gpu]:
-    scheduler = scheduler_of(context) or "kai"
-    now = _held_share(card, held)
-    chosen: dict[ModelName, Gpu] = {}
-    least = 0.0  # performance may not go below the choice of cost
-    for model, need in needs.items():
-        wanted, least = _fast_enough(context, model, card, held, load, need, least)
-        share = _held_share(card, wanted)
-        safe = now * card.memory_mib >= (load.memory_peak_mib + need.memory_mib) / 2
-        cap = held.share.compute_percent if held.share else None
-        capped = bool(cap and cap < need.compute_share * 100)
-        blocked = share < now and context.blocking_finding("gpu")
-        if safe and not capped and (blocked or abs(now - share) <= _STEP + 1e-9):
-            wanted = held
-        chosen[model] = wanted
-        parts = (Part.of_fraction(_compute_share(card, gpu)) for gpu in (held, wanted))
-        context.outcomes[model] = outcome_of(context, load, need, *parts)
-        context.add_step(
-            "gpu", f"{'It stays at' if wanted == held else 'That takes'} {_describe(wanted)}.", model
-        )
-    if any(gpu.share and gpu != held for gpu in chosen.values()):
-        text = f"A fraction is not a partition: {_NOT_ISOLATED[scheduler]}."
-        if scheduler != "hami" and not held.share and context.workload.placement.scheduler not in _SCHEDULERS:
-            text += f" The pod must set schedulerName: {scheduler}-scheduler, or it gets no GPU at all."
-        context.add_finding(FindingCode.GPU_FRACTION, text)
-    return chosen
+class Fractions:
+    """Sizes the fractions of one workload, for one scheduler."""
 
+    def __init__(
+        self, context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, sharing: CardSharing
+    ) -> None:
+        self._context, self._card, self._held, self._load, self._sharing = context, card, held, load, sharing
+        self._usable_mib = card.shareable_mib
 
-def _fast_enough(
-    context: SizingContext,
-    model: ModelName,
-    card: GpuModel,
-    held: Gpu,
-    load: GpuLoad,
-    need: GpuNeed,
-    least: float,
-) -> tuple[Gpu, float]:
-    """Finds the smallest fraction that covers the need and is fast enough, and its share of compute."""
-    scheduler, compute, refusal = scheduler_of(context) or "kai", max(need.compute_share, least), None
-    while True:
-        gpu = _fraction(scheduler, card, need.model_copy(update={"compute_share": compute}), held.share)
-        share = _compute_share(card, gpu)
-        if share >= _compute_share(card, held):  # no slower than today
-            break
-        paid = max(share, _held_share(card, gpu))
-        if not (reason := too_slow(context, model, load, Part.of_fraction(share), paid)):
-            break
-        compute, refusal = _stepped(max(compute, share) + _STEP / 2), f"Not {_describe(gpu)}: {reason}."
-    if refusal:
-        context.add_step("gpu", refusal, model)
-    return gpu, compute
+    def choose(self, needs: dict[ModelName, GpuNeed]) -> dict[ModelName, Gpu]:
+        """Picks each model's request, and records its slowdown as an outcome."""
+        context, held, by = self._context, self._held, self._sharing.by
+        chosen = {
+            model: self._instead_of_held(wanted, needs[model])
+            for model, wanted in self._smallest(needs, explain=True).items()
+        }
+        for model, gpu in chosen.items():
+            parts = (Part.of_fraction(self._compute_share(each)) for each in (held, gpu))
+            context.outcomes[model] = outcome_of(context, self._load, needs[model], *parts)
+            context.add_step(
+                "gpu", f"{'It stays at' if gpu == held else 'That takes'} {_describe(gpu)}.", model
+            )
+        if any(gpu.share and gpu != held for gpu in chosen.values()):
+            text = f"A fraction is not a partition: {_NOT_ISOLATED[by]}."
+            if (
+                by != "hami"
+                and not held.share
+                and context.workload.placement.scheduler not in SCHEDULER_NAMES
+            ):
+                text += f" The pod must set schedulerName: {by}-scheduler, or it gets no GPU at all."
+            context.add_finding(FindingCode.GPU_FRACTION, text)
+        return chosen
 
+    def offer(self, needs: dict[ModelName, GpuNeed]) -> None:
+        """Offers the fractions that `--accept share` would take, if the need leaves room for a neighbour."""
+        sizes = self._smallest(needs, explain=False)
+        if (gpu := sizes["performance"]).share:
+            text = f"Ask for {_describe(gpu)}. {_NOT_ISOLATED[self._sharing.by]}."
+            option = Alternative(type="fraction", message=text, gpu=gpu, cost_gpu=sizes["cost"])
+            self._add(option, self._compute_share(gpu))
 
-def offer_sharing(context: SizingContext, card: GpuModel, load: GpuLoad, need: GpuNeed) -> None:
-    """Offers a fraction and time-slicing as alternatives, where the need leaves room for a neighbour."""
-    known = scheduler_of(context)
-    gpu = _fraction(known or "kai", card, need, None)
-    if gpu.share is None:
-        return
-    if known:
-        text = f"Ask for {_describe(gpu)}. {_NOT_ISOLATED[known]}."
-    else:
-        hami = _describe(_fraction("hami", card, need, None))
-        text = f"With Run:ai or KAI, ask for {_describe(gpu)}; with HAMi, {hami}. "
+    def offer_without_scheduler(self, need: GpuNeed) -> None:
+        """Says what each scheduler would be asked for, and how the device plugin could share the card."""
+        hami = Fractions(self._context, self._card, self._held, self._load, CardSharing(by="hami"))
+        if (gpu := self._request(need)).share is None:
+            return
+        text = f"With Run:ai or KAI, ask for {_describe(gpu)}; with HAMi, {_describe(hami._request(need))}. "
         text += " ".join(f"{limits}." for limits in _NOT_ISOLATED.values())
-    context.alternatives.append(_offer(context, load, "fraction", text, gpu, _compute_share(card, gpu)))
-    replicas = min(math.floor(1 / _share_needed(card, need)), _MOST_REPLICAS)
-    if replicas > 1 and not known:
-        turn = Share(by="time-slicing", fraction=1 / replicas)
-        gpu = Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=turn)
-        text = (
-            f"{replicas} pods like this fit on one {card.id}: set replicas: {replicas} under the device "
-            "plugin's timeSlicing. That isolates neither memory, compute nor faults, and DCGM then has no "
-            "figures for each pod."
+        self._add(Alternative(type="fraction", message=text, gpu=gpu), self._compute_share(gpu))
+        if (replicas := min(math.floor(1 / self._share_needed(need)), _MOST_REPLICAS)) > 1:
+            turn = Share(by="time-slicing", fraction=1 / replicas)
+            text = (
+                f"{replicas} pods like this fit on one {self._card.id}: set replicas: {replicas} under the "
+                "device plugin's timeSlicing, with the config that `recommend explain` prints. That changes "
+                "every card of a node, and isolates neither memory, compute nor faults."
+            )
+            gpu, config = (
+                Gpu(resource=WHOLE_GPU + SHARED_SUFFIX, count=1, share=turn),
+                time_slicing_config(replicas),
+            )
+            self._add(Alternative(type="time-slicing", message=text, gpu=gpu, config=config), 1 / replicas)
+
+    def _add(self, option: Alternative, share: float) -> None:
+        """Adds the alternative, with what it does to the work when neighbours take the rest of the card."""
+        context, part, text = self._context, Part.of_fraction(share), option.message
+        factor = request_slowdown(context, Part(), part)
+        for effect in (too_slow(context, "performance", self._load, part, 0), slower_requests(factor)):
+            text += f" Held to that share, {effect}." if effect else ""
+        context.alternatives.append(option.model_copy(update={"message": text, "request_slowdown": factor}))
+
+    def _smallest(self, needs: dict[ModelName, GpuNeed], explain: bool) -> dict[ModelName, Gpu]:
+        """Finds each model's smallest fraction that covers its need and is fast enough."""
+        found: dict[ModelName, Gpu] = {}
+        compute = 0.0  # performance may not go below the choice of cost
+        for model, need in needs.items():
+            compute, refusal, half = max(need.compute_share, compute), None, self._usable_mib // 2
+            if model == "performance" and self._usable_mib / 3 < need.memory_mib < half:
+                need = need.model_copy(update={"memory_mib": half})
+                refusal = "Only two such pods fit on a card, so it gets half of the card's memory."
+            while True:
+                gpu = found[model] = self._request(need.model_copy(update={"compute_share": compute}))
+                share = self._compute_share(gpu)
+                if share >= self._compute_share(self._held):  # no slower than today
+                    break
+                paid = max(share, self._memory_share(gpu))
+                if not (reason := too_slow(self._context, model, self._load, Part.of_fraction(share), paid)):
+                    break
+                compute, refusal = (
+                    _stepped(max(compute, share) + _STEP / 2),
+                    f"Not {_describe(gpu)}: {reason}.",
+                )
+            if refusal and explain:
+                self._context.add_step("gpu", refusal, model)
+        return found
+
+    def _instead_of_held(self, wanted: Gpu, need: GpuNeed) -> Gpu:
+        """Keeps the request in use unless it is outgrown or clearly too large, so that advice is stable."""
+        held, now = self._held, self._memory_share(self._held)
+        has_room = now * self._card.memory_mib >= (self._load.memory_peak_mib + need.memory_mib) / 2
+        cap = held.share.compute_percent if held.share else None
+        if has_room and not (cap and cap < need.compute_share * 100):
+            is_smaller = self._memory_share(wanted) < now - _STEP - 1e-9
+            return wanted if is_smaller and not self._context.blocking_finding("gpu") else held
+        if not (wanted.share and wanted.share.by == "hami" and held.share):
+            return wanted
+        # While it lacks one of the two, what it would use of the other is not known.
+        memory = max(wanted.share.memory_mib or 0, round(now * self._card.memory_mib))
+        percent = max(wanted.share.compute_percent or 0, cap or 0)
+        return wanted.model_copy(
+            update={"share": Share(by="hami", memory_mib=memory, compute_percent=percent)}
         )
-        context.alternatives.append(_offer(context, load, "time-slicing", text, gpu, 1 / replicas))
+
+    def _share_needed(self, need: GpuNeed) -> float:
+        return max(need.memory_mib / self._usable_mib, need.compute_share, need.bandwidth_share or 0)
+
+    def _request(self, need: GpuNeed) -> Gpu:
+        """Builds the request for a fraction: as an amount if the pod or KAI's isolator goes by one."""
+        fraction, by, held = _stepped(self._share_needed(need)), self._sharing.by, self._held.share
+        if fraction > _LARGEST:
+            return Gpu(resource=WHOLE_GPU, count=1)
+        if by == "hami":
+            percent = round(_stepped(max(need.compute_share, _STEP)) * 100)
+            memory = min(math.ceil(need.memory_mib / 256) * 256, int(fraction * self._usable_mib))
+            return Gpu(
+                resource=WHOLE_GPU, count=1, share=Share(by=by, memory_mib=memory, compute_percent=percent)
+            )
+        if held.memory_mib if held else by == "kai" and self._sharing.enforces_memory:
+            share = Share(by=by, memory_mib=int(fraction * self._usable_mib))
+        else:
+            share = Share(by=by, fraction=fraction)
+        return Gpu(resource=FRACTION_RESOURCE, count=1, share=share)
+
+    def _memory_share(self, gpu: Gpu) -> float:
+        if gpu.share and gpu.share.memory_mib:
+            return gpu.share.memory_mib / self._card.memory_mib
+        return (gpu.share and gpu.share.fraction) or 1.0
+
+    def _compute_share(self, gpu: Gpu) -> float:
+        """Returns the compute that the request can count on beside busy neighbours, or HAMi's cap."""
+        if gpu.share and gpu.share.by == "hami":
+            return min(gpu.share.compute_percent or 100, 100) / 100
+        return min(self._memory_share(gpu), 1.0)
 
 
-def _offer(
-    context: SizingContext,
-    load: GpuLoad,
-    way: Literal["fraction", "time-slicing"],
-    text: str,
-    gpu: Gpu,
-    share: float,
-) -> Alternative:
-    """Makes the alternative, with what it does to the work when busy neighbours take the rest of the card."""
-    part = Part.of_fraction(share)
-    factor = request_slowdown(context, Part(), part)
-    for effect in filter(None, (too_slow(context, "performance", load, part, 0), slower_requests(factor))):
-        text += f" Held to that share, {effect}."
-    return Alternative(type=way, message=text, gpu=gpu, request_slowdown=factor)
-
-
-def _share_needed(card: GpuModel, need: GpuNeed) -> float:
-    return max(need.memory_mib / card.memory_mib, need.compute_share, need.bandwidth_share or 0)
+def keep_turn(context: SizingContext, card: GpuModel, held: Gpu, needs: dict[ModelName, GpuNeed]) -> None:
+    """Keeps a time-sliced GPU, whose size is its node's, and says how the pod's own need compares."""
+    need, turn = needs["performance"], held.share.fraction if held.share else None
+    message = (
+        f"Its card is time-sliced. It needs {need.memory_mib:,.0f} MiB and {need.compute_share:.0%} of a card"
+    )
+    if turn and max(need.memory_mib / card.memory_mib, need.compute_share) > turn:
+        message += f", more than its {turn:.0%}. Give it a whole card, or a node with fewer replicas."
+    else:
+        message += ". A share's size is set for the whole node, so it is kept."
+    context.outcomes.update({model: Outcome(gpu_need=needs[model]) for model in needs})
+    context.add_finding(FindingCode.GPU_SHARED, message, "gpu")
 
 
 def _stepped(share: float) -> float:
     return round(math.ceil(round(share / _STEP, 6)) * _STEP, 2)
-
-
-def _fraction(scheduler: Scheduler, card: GpuModel, need: GpuNeed, held: Share | None) -> Gpu:
-    """Builds the request for a fraction, as a share or as an amount, whichever the pod uses now."""
-    fraction = _stepped(_share_needed(card, need))
-    if fraction > _LARGEST:
-        return Gpu(resource=WHOLE_GPU, count=1)
-    if scheduler == "hami":
-        percent = round(_stepped(max(need.compute_share, _STEP)) * 100)
-        share = Share(by="hami", memory_mib=math.ceil(need.memory_mib / 256) * 256, compute_percent=percent)
-        return Gpu(resource=WHOLE_GPU, count=1, share=share)
-    if held and held.memory_mib:
-        share = Share(by=scheduler, memory_mib=math.ceil(fraction * card.memory_mib / 256) * 256)
-    else:
-        share = Share(by=scheduler, fraction=fraction)
-    return Gpu(resource=FRACTION_RESOURCE, count=1, share=share)
-
-
-def _held_share(card: GpuModel, gpu: Gpu) -> float:
-    """Returns the share of the card's memory that the request holds."""
-    if gpu.share and gpu.share.memory_mib:
-        return gpu.share.memory_mib / card.memory_mib
-    return (gpu.share and gpu.share.fraction) or 1.0
-
-
-def _compute_share(card: GpuModel, gpu: Gpu) -> float:
-    """Returns the compute that the request can count on beside busy neighbours, or HAMi's cap."""
-    if gpu.share and gpu.share.by == "hami":
-        return min(gpu.share.compute_percent or 100, 100) / 100
-    return min(_held_share(card, gpu), 1.0)
 
 
 def _describe(gpu: Gpu) -> str:

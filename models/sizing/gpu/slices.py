@@ -138,7 +138,7 @@ def slices_that_do(context: SizingContext, card: GpuModel, load: GpuLoad, need: 
 
 def as_on_nodes(context: SizingContext, card: GpuModel) -> GpuModel:
     """Returns the card with the least usable memory that any node's driver reports for each profile."""
-    nodes, profiles = _node_types(context, card), []
+    nodes, profiles = node_types(context, card), []
     if not nodes:
         return card
     for profile in card.profiles:
@@ -169,7 +169,7 @@ def _strategy(context: SizingContext, card: GpuModel) -> str:
             node = context.snapshot.nodes_by_name.get(name or "")
             if node and _has_card(context, node, card) and (strategy := _strategy_of(node)):
                 return strategy
-    stated = set(filter(None, map(_strategy_of, _node_types(context, card))))
+    stated = set(filter(None, map(_strategy_of, node_types(context, card))))
     return context.options.mig_strategy or (stated.pop() if len(stated) == 1 else "mixed")
 
 
@@ -178,7 +178,7 @@ def _strategy_of(node: Node) -> str | None:
     return None if strategy == "none" else strategy
 
 
-def _node_types(context: SizingContext, card: GpuModel) -> list[Node]:
+def node_types(context: SizingContext, card: GpuModel) -> list[Node]:
     return [node for node in context.snapshot.node_types if _has_card(context, node, card)]
 
 

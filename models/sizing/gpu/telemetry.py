@@ -48,7 +48,7 @@ def find_sharing(context: SizingContext, held: Gpu) -> bool:
     by = held.share.by if held.share else None
     devices = context.history("gpu").devices
     shared = any(gpu.shared for gpu in devices)
-    if by in ("time-slicing", "mps"):
+    if by == "mps" or (by == "time-slicing" and (shared or not devices)):  # MPS hides whose the work is
         how = f"Its card is shared by {'MPS' if by == 'mps' else by}"
     elif held.share and by == "dra" and (held.share.memory_mib or (held.share.fraction or 1) < 1):
         how = "Its claimed device is shared with other containers"
@@ -60,7 +60,11 @@ def find_sharing(context: SizingContext, held: Gpu) -> bool:
         return False
     busy = known(context.timeline.busy)
     seen = f" The card was {busy.mean():.0%} active on average." if len(busy) else ""
-    why = "so the figures are the whole card's, not this pod's. To size it, run it once on a card of its own."
+    why = (
+        "so the figures are the whole card's, not this pod's. None of its own were found, or they read 0 "
+        "while its card was in use. Scrape HAMi's, KAI's or dcgm-exporter's figures for each pod, or run it "
+        "once on a card of its own."
+    )
     context.add_finding(FindingCode.GPU_SHARED, f"{how}, {why}{seen}", "gpu")
     return True
 

@@ -193,7 +193,8 @@ def test_pods_on_fractions_hold_their_cards_and_their_node():
         update=dict.fromkeys(("current", "performance"), quarter)
     )
     plan = plan_of([node("a"), node("b")], shared, service("web", "1g.5gb", ["b"] * 8))
-    assert cards(plan) == (10, 4) and plan.order == ("b",) and "ml0/shared" in said(plan, "gpu-shared")
+    assert cards(plan) == (10, 4) and plan.order == ("b",)
+    assert [card.fractions for card in plan.nodes[0].gpus if card.in_use] == [4, 1]
 
 
 def test_selectors_and_taints_decide_which_node_is_repartitioned():

@@ -153,7 +153,7 @@ def test_a_card_without_mig_is_kept_and_offered_a_fraction_and_time_slicing():
     entry = advise(pod(card(0.1, 4000, model="NVIDIA L4")))
     assert gpu_is_kept(entry, "no-mig")
     fraction, slicing = entry.alternatives
-    assert fraction.gpu.share.fraction == 0.2  # 4,576 of 23,034 MiB
+    assert fraction.gpu.share.fraction == 0.25  # 4,576 of the 22,112 MiB that the driver leaves
     assert "nvidia.com/gpumem: 4608 and nvidia.com/gpucores: 15" in fraction.message
     assert "replicas: 5" in slicing.message
     assert "isolates neither" in slicing.message

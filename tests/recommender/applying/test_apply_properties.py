@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.kube.json_patch import json_patch
+from models.kube.placement import APART_LABEL
 from models.kube.pod_resources import pod_requests
 from models.kube.scheduling import ClusterState
 from models.quantities import GIB
@@ -53,7 +54,13 @@ def test_any_run_of_changes_is_taken_back_to_the_letter(container, wanted):
     document = manifests.custom("Notebook", "ml0", "nb", spec)
     before = json.dumps(document, sort_keys=True)
     for number, size in enumerate(wanted):
-        edits = edits_for(document, kind.containers(document)[0], size, {"pool": "ab"[number % 2]})
+        apart = {APART_LABEL: ("ml0", None, "ml1")[number % 3]}
+        edits = edits_for(
+            document,
+            kind.containers(document)[0],
+            size,
+            {"nodeSelector": {"pool": "ab"[number % 2]}, "labels": apart, "podAntiAffinity": apart},
+        )
         apply_edits(kind, document, edits)
         assert kind.containers(document)[0].size() == size
         write_journal(document, Journal(steps=[*read_journal(document).steps, UndoStep(at=NOW, edits=edits)]))

@@ -26,7 +26,7 @@ NIGHTS = {"schedule": "0 22 * * 1-5", "duration": "8h"}
         ('stop_idle_after = "0s"', (), "stop_idle_after"),
         ("max_pods = 0", (), "max_pods"),
         ("max_pods = true", (), "max_pods"),
-        ('accept = ["share"]', (), "lower-reservation"),
+        ('accept = ["fraction"]', (), "lower-reservation"),
         ('windows = [{schedule = "at night"}]', (), "at night"),
         ('windows = [{schedule = "@daily"}]\ntime_zone = "Mars"', (), "Mars"),
         ('windows = [{schedule = "0 0 30 2 *"}]', (), "30 2"),
