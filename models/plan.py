@@ -84,6 +84,8 @@ class Move(OfContainer):
     """How many of its pods run at the peak."""
     rolls: bool = False
     """Whether it is a service, whose rollouts may start a pod before they stop one."""
+    wave: int = Field(default=0, exclude_if=lambda wave: not wave)
+    """Moves to fractions pack best if those of one wave start together, once the wave before has ended."""
     queue: str | None = None
     """Its Kueue LocalQueue."""
     flag: FlagValue | None = Field(default=None, exclude_if=lambda flag: flag is None)

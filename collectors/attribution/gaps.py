@@ -19,7 +19,7 @@ HIDDEN_GPU_METRICS_FIX = (
     "On OpenShift's tenancy port (9092), DCGM series carry the exporter's namespace and are hidden: ask an "
     "admin for the cluster-monitoring-view role and use port 9091, to scrape the exporter with "
     "`honorLabels: true`, or to run this report for you. Elsewhere, check that dcgm-exporter is scraped and "
-    "maps GPUs to pods."
+    "maps GPUs to pods. Under HAMi it does not: scrape HAMi's monitor too."
 )
 
 

@@ -14,6 +14,7 @@ from collectors.prometheus.dcgm import device_of
 from collectors.prometheus.discovery import mixed_clusters_problem, pod_and_container
 from collectors.prometheus.kube_state import read_facts
 from collectors.prometheus.reader import Reader
+from collectors.prometheus.shared_cards import card_of
 from models.reporting.diagnosis import Check
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Window
 from models.values import dig
@@ -147,7 +148,7 @@ class TelemetryChecks:
             yield self._ok("GPU signals", f"Activity and framebuffer use are there.{more}")
 
     def _gpus_seen(self, view: ClusterView) -> Check:
-        """Checks that DCGM shows the GPUs of the pods that ran in the window or run now."""
+        """Checks that DCGM, HAMi or KAI shows the GPUs of the pods that ran in the window or run now."""
         ran = {pod_and_container(labels)[0] for labels in self._index.series(names.WORKING_SET)}
         requested: dict[str, int] = defaultdict(int)
         for key, container in read_facts(self._reader).containers.items():
@@ -158,20 +159,21 @@ class TelemetryChecks:
                 gpus = (container.size().gpu for container in view.containers(ref) if not container.init)
                 requested[ref[1]] = sum(gpu.count for gpu in gpus if gpu)
         seen: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for labels in self._index.series(chain(*names.DCGM)):
+        for labels in self._index.series(chain(*names.DCGM, names.POD_MEMORY)):
             device = device_of(labels)
-            seen[pod_and_container(labels)[0]].add((device.uuid, device.instance))
+            seen[pod_and_container(labels)[0]].add((card_of(labels) or device.uuid, device.instance))
         wanted = sum(requested.values())
         if not wanted:
             detail = f"DCGM names {counted(len(seen), 'pod')}; no pod is known to request a GPU."
             return self._check(name="GPUs seen", status="ok" if seen else "skipped", detail=detail)
         unseen = sorted(pod for pod, count in requested.items() if len(seen[pod]) < count)
         covered = sum(min(len(seen[pod]), count) for pod, count in requested.items())
-        detail = f"DCGM shows {covered} of the {wanted} GPUs requested by pods that ran."
+        source = "The metrics show" if self._index.sources(names.POD_MEMORY) else "DCGM shows"
+        detail = f"{source} {covered} of the {wanted} GPUs requested by pods that ran."
         if not unseen:
             return self._ok("GPUs seen", detail)
         detail += f" Not seen: {', '.join(unseen[:5])}{' and more' if len(unseen) > 5 else ''}."
-        fix = "Check dcgm-exporter on those pods' nodes. It misses brief pods, and most pods on a shared GPU."
+        fix = "Check dcgm-exporter on those pods' nodes. It misses brief pods; under HAMi or KAI, scrape theirs too."
         if covered:
             return self._warning("GPUs seen", detail, fix)
         return self._check(name="GPUs seen", status="failed", detail=detail, fix=HIDDEN_GPU_METRICS_FIX)

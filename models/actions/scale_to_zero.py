@@ -1,11 +1,12 @@
 """Lets a workload scale to zero through its KEDA ScaledObject, which has a journal of its own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from models.actions.changes import earlier_revert, overridable
 from models.actions.resize import Resize, is_wanted, not_opted_in, read_workload
 from models.actions.staleness import changed
-from models.actions.steps import Announce, Step, Subject
+from models.actions.steps import Announce, Step, Subject, Task
 from models.actions.view import View
 from models.actions.workloads import SCALED_OBJECT, WorkloadObject, find_workload, list_workloads
 from models.kube.objects import scale_target
@@ -89,3 +90,12 @@ def changed_scalers(workload: WorkloadObject) -> list[WorkloadObject]:
 
 def _scales(scaler: WorkloadObject, workload: WorkloadObject) -> bool:
     return scale_target(scaler.document) == (workload.kind.kind, workload.name)
+
+
+def in_waves(resizes: Sequence[Resize]) -> list[list[Task]]:
+    """Lists the tasks of each wave, which is to end before the next begins. There is always a first."""
+    waves = sorted({0, *(resize.request.wave for resize in resizes)})
+    return [
+        [task for each in resizes if each.request.wave == wave for task in with_scalers(each)]
+        for wave in waves
+    ]

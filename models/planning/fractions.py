@@ -4,10 +4,11 @@ We choose a node's slices, but the scheduler chooses each fraction's card. So th
 packing. It plays the moves through as a packing scheduler would place them, and keeps those that gain.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from models.automation import MAX_PODS
 from models.capacity.layouts import Layout, with_fractions
 from models.devices.catalog import cards_held
 from models.devices.nvidia import WHOLE_GPU
@@ -20,7 +21,7 @@ from models.planning.hosts import GpuNode
 from models.planning.problem import KEPT, PodDemand, PodSetDemand, most_running
 from models.quantities import GIB
 from models.refusals import Code, Refusal
-from models.resize.sharing import beside_strangers
+from models.resize.sharing import ACROSS_NAMESPACES, beside_strangers
 
 MOST_ACTIVITY = 1.0
 """What a card's pods may add up to, each with its model's headroom. So their own figures stay below 87%."""
@@ -28,6 +29,11 @@ MOST_ACTIVITY = 1.0
 _SINGLE_TRIES = 6
 _ALONE = Refusal(Code.NO_GAIN, "No other pod would share its card, so a fraction would free nothing.")
 _NO_ROOM = Refusal(Code.NO_ROOM, "No node that it may use has room for its fraction, CPU and memory.")
+_NODES_TAKEN = Refusal(
+    Code.NOT_ISOLATED,
+    "Only nodes on which another namespace shares cards have room for its fraction.",
+    f"Free a card on another node, or accept {ACROSS_NAMESPACES} too.",
+)
 _TOO_BUSY = Refusal(
     Code.TOO_BUSY,
     "Its scheduler would put it on a card whose pods are too busy for it, or whose activity is not known.",
@@ -42,6 +48,7 @@ class SharedOut:
     hosts: list[GpuNode]  # at the peak, with what the fractions leave of their cards, CPU and memory
     layouts: dict[Who, dict[int, tuple[Layout, ...]]]  # by host, after the moves of each and of those before
     moves: dict[int, list[int]] = field(default_factory=dict)  # by pod set, in their order: each pod's host
+    waves: dict[int, int] = field(default_factory=dict)  # by pod set
     declined: dict[int, Refusal] = field(default_factory=dict)
     cramped: list[int] = field(default_factory=list)  # those whose old pod must go before the new one fits
 
@@ -92,7 +99,7 @@ class _Node:
 
 
 class _Scheduler:
-    """The nodes as a packing scheduler sees them, while pods are replaced one at a time."""
+    """The nodes as a packing scheduler sees them, while pods are replaced as the engine replaces them."""
 
     def __init__(self, demand: ClusterDemand, apart: bool, declined: dict[int, Refusal]) -> None:
         self._demand, self._apart, self.declined = demand, apart, declined
@@ -100,6 +107,10 @@ class _Scheduler:
         self._moves: dict[int, list[int]] = {}
         self._moving: set[int] = set()  # those whose next pod has the advised size
         self._cramped: list[int] = []
+        self._wave, self._waves = 0, dict[int, int]()
+        self._stopping: list[
+            tuple[int, int, BoundPod]
+        ] = []  # the wave's old pods, each with its set and host
         self._layouts: dict[Who, dict[int, tuple[Layout, ...]]] = {}
         self._owner_of: dict[int, tuple[int, BoundPod]] = {}  # by the id of a pod, which the pod keeps taken
         pods = {n: list(others) for n, others in enumerate(demand.inventory.other_pods)}
@@ -130,29 +141,51 @@ class _Scheduler:
         return [n for n in self._moves if n not in in_company and not self._demand.present[n].fraction]
 
     def move(self, owners: Collection[int]) -> None:
+        """Makes the moves, the largest first, in waves whose new pods all start before the old ones stop."""
         self._moving = set(owners)
         for who in WHO:
             own = [owner for owner in owners if who_moves(self._pod_sets[owner].lead) == who]
-            own.sort(key=self._card_share, reverse=True)
-            later = []
-            for owner in own:
+            queue, put_off = deque(sorted(own, key=self._card_share, reverse=True)), set[int]()
+            while queue:
+                host = self._next_host(owner := queue.popleft())
                 # A node whose whole cards stay taken stays the fullest, and so gets the next fractions too.
-                host = self._best_host(owner, self._new_pod(owner))
-                if host is None or host in self._pod_sets[owner].hosts_now:
-                    later.append(owner)
+                if (host is None or host in self._pod_sets[owner].hosts_now) and owner not in put_off:
+                    put_off.add(owner)
+                    queue.append(owner)
                 else:
                     self._try_move(owner)
-            for owner in later:
-                self._try_move(owner)
+            self._end_wave()
             self._layouts[who] = self._present_layouts()
         self._moving = set(self._moves)
+
+    def _next_host(self, owner: int) -> int | None:
+        """Finds the host of the set's first new pod. The wave ends first, unless it could fill that card.
+
+        A card that a wave leaves half empty stays so, once the wave's old pods free one on a fuller node.
+        """
+        pod, room = self._new_pod(owner), MAX_PODS - len(self._stopping)
+        if (n := self._best_host(owner, pod)) is not None and room:
+            cards = self._nodes[n].cards
+            if not self._stopping or cards.card_for(pod) or room * max(cards.portion(pod)) >= 1:
+                return n
+        self._end_wave()
+        return self._best_host(owner, pod)
+
+    def _end_wave(self) -> None:
+        self._wave += bool(self._stopping)
+        while self._stopping:
+            self._stop(*self._stopping.pop())
+
+    def _stop(self, owner: int, n: int, old: BoundPod) -> None:
+        self._nodes[n].cards.remove(old)
+        self._charge(n, owner, -1, is_old=True)
 
     def add_peak(self) -> list[int]:
         """Adds the pods that run at each set's own peak, and lists the moves for which those lack room."""
         crowded = []
-        for owner, pod_set in enumerate(self._pod_sets):
-            is_shared = owner in self._moves or self._demand.present[owner].fraction
-            for _ in range(self._peak(owner) - len(pod_set.hosts_now) if is_shared else 0):
+        sharing = (owner for owner, shape in enumerate(self._demand.present) if shape.fraction)
+        for owner in dict.fromkeys((*sharing, *self._moves)):
+            for _ in range(self._peak(owner) - len(self._pod_sets[owner].hosts_now)):
                 if isinstance(host := self._start(owner), Refusal):
                     crowded += [owner] if owner in self._moves else []
                     break
@@ -171,7 +204,7 @@ class _Scheduler:
             hosts.append(
                 replace(host, cards=at_peak.get(n, host.cards), fixed=fixed, cores=cores, memory_gib=memory)
             )
-        return SharedOut(hosts, self._layouts, self._moves, self.declined, self._cramped)
+        return SharedOut(hosts, self._layouts, self._moves, self._waves, self.declined, self._cramped)
 
     def _try_move(self, owner: int) -> None:
         """Replaces the set's pods, each new one starting before an old one stops, or changes nothing."""
@@ -181,18 +214,21 @@ class _Scheduler:
         pod_set, is_cramped = self._pod_sets[owner], False
         before = {n: self._nodes[n].copy() for n in {*self._allowed(owner), *pod_set.hosts_now}}
         self._moves[owner] = []
-        for n, old in pod_set.bound_pods:
-            host = self._start(owner)
-            self._nodes[n].cards.remove(old)
-            self._charge(n, owner, -1, is_old=True)
-            if host is _NO_ROOM:
+        for number, (n, old) in enumerate(pod_set.bound_pods, 1):
+            if (host := self._start(owner)) is _NO_ROOM:
+                self._stop(owner, n, old)
                 host, is_cramped = self._start(owner), True
+            elif number < len(pod_set.bound_pods):
+                self._stop(owner, n, old)
+            elif not isinstance(host, Refusal):
+                self._stopping.append((owner, n, old))
             if isinstance(host, Refusal):
                 self._nodes = [before.get(n, node) for n, node in enumerate(self._nodes)]
-                self.declined[owner] = host
+                self.declined[owner] = self._why_no_room(owner) if host is _NO_ROOM else host
                 del self._moves[owner]
                 return
             self._moves[owner].append(host)
+        self._waves[owner] = self._wave
         self._cramped += [owner] if is_cramped else []
 
     def _objection(self, owner: int) -> Refusal | None:
@@ -214,6 +250,12 @@ class _Scheduler:
             if self._demand.constrained and not all(pod.kept_apart for pod in strangers):
                 return beside_strangers()
         return None
+
+    def _why_no_room(self, owner: int) -> Refusal:
+        pod = self._new_pod(owner)
+        with_others = pod.model_copy(update={"kept_apart": False})
+        is_barred = self._best_host(owner, pod) is None and self._best_host(owner, with_others) is not None
+        return _NODES_TAKEN if is_barred else _NO_ROOM
 
     def _start(self, owner: int) -> int | Refusal:
         """Starts one more pod of the set, and says on which host."""

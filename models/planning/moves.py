@@ -9,6 +9,7 @@ from models.devices.nvidia import CONFIG_LABEL, WHOLE_GPU, mig_resource, node_se
 from models.plan import WHOLE, Move, Plan
 from models.planning.demand import ClusterDemand, planned_gpu
 from models.planning.fitting import FittedPlan
+from models.planning.fractions import SharedOut
 from models.planning.hosts import GpuNode
 from models.planning.problem import most_running
 from models.report import Recommendation
@@ -38,13 +39,7 @@ def list_moves(demand: ClusterDemand, after: FittedPlan, layouts: Sequence[Seque
     ]
     # The scheduler takes pods as they come, so those with the fewest places to go should come first.
     demands.sort(key=lambda pair: (len(pair[1].pod.hosts), not pair[1].pod.anti_affinity, -pair[1].pod.cores))
-    moves = [
-        _move(demand, lead, gpu, [hosts[number] for number in sorted(set(places))], False, len(places))
-        for owner, places in after.shared.moves.items()
-        if (gpu := demand.advised[owner].fraction)
-        and (lead := demand.inventory.pod_sets[owner].lead)
-        and places
-    ]
+    moves = list(_to_fractions(demand, after.shared))
     for owner, needed in demands:
         pod_set = demand.inventory.pod_sets[owner]
         places = sorted(own[owner])
@@ -57,6 +52,14 @@ def list_moves(demand: ClusterDemand, after: FittedPlan, layouts: Sequence[Seque
                 targets = [hosts[number] for number in places]
                 moves.append(_move(demand, entry, gpu, targets, ambiguous, most_running(needed, now)))
     return moves
+
+
+def _to_fractions(demand: ClusterDemand, shared: SharedOut) -> Iterator[Move]:
+    for owner, places in shared.moves.items():
+        if places and (gpu := demand.advised[owner].fraction):
+            hosts = [demand.inventory.hosts[number] for number in sorted(set(places))]
+            move = _move(demand, demand.inventory.pod_sets[owner].lead, gpu, hosts, False, len(places))
+            yield move.model_copy(update={"wave": shared.waves[owner]})
 
 
 def _move(
@@ -122,8 +125,13 @@ def _repartition_and_resize(plan: Plan, hosts: Sequence[GpuNode]) -> Iterator[st
             f"Put the mig-parted file in a ConfigMap of the GPU operator's namespace, as config.yaml{keep}. "
             "Name it in spec.migManager.config.name of the ClusterPolicy."
         )
-    if ready[-1]:
-        yield f"Resize {_names(ready[-1])}: what they need is on offer already."
+    for wave in sorted({move.wave for move in ready[-1]}):
+        names = _names([move for move in ready[-1] if move.wave == wave])
+        yield (
+            f"Once those are ready, resize {names}."
+            if wave
+            else f"Resize {names}: what they need is on offer already."
+        )
     host_of = {host.node.name: host for host in hosts}
     for number, node in enumerate(changed):
         host = host_of[node.name]

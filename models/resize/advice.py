@@ -177,6 +177,7 @@ class WorkloadResize:
     made_at: datetime | None
     named: bool = False
     by_plan: bool = False
+    wave: int = 0  # as in a plan's move
 
     @property
     def target(self) -> Target | None:
@@ -244,16 +245,19 @@ def from_plan(plan: Plan, report: Report | None) -> list[WorkloadResize]:
                 )
             containers[workload, entry.role, entry.container] = replace(whole, wanted=wanted, obstacles=())
     requests = _grouped([(key[0], advice) for key, advice in containers.items()], plan.generated_at)
-    return [replace(request, by_plan=True) for request in requests]
+    waves = {move.key[:3]: move.wave for move in plan.moves}
+    return [replace(request, by_plan=True, wave=waves.get(request.workload, 0)) for request in requests]
 
 
 def as_in_plan(requests: Sequence[WorkloadResize], plan: Plan) -> list[WorkloadResize]:
-    """Puts the moves to fractions in the plan's order, which packs best, and drops those that it rules out.
+    """Gives the moves to fractions the plan's order and waves, and drops those that it rules out.
 
     Room and other tenants are left for the engine to check live. A workload that is named need free no card.
     """
     kept = {each.key: each for each in plan.not_shared}
     rank = {move.key[:3]: number for number, move in enumerate(plan.moves) if move.planned.scheduler}
+
+    waves = {move.key[:3]: move.wave for move in plan.moves}
 
     def checked(request: WorkloadResize, advice: ContainerResize) -> ContainerResize:
         why = (
@@ -264,7 +268,11 @@ def as_in_plan(requests: Sequence[WorkloadResize], plan: Plan) -> list[WorkloadR
         return advice
 
     return [
-        replace(request, containers=tuple(checked(request, advice) for advice in request.containers))
+        replace(
+            request,
+            wave=waves.get(request.workload, 0),
+            containers=tuple(checked(request, advice) for advice in request.containers),
+        )
         for request in sorted(requests, key=lambda request: rank.get(request.workload, len(plan.moves)))
     ]
 

@@ -4,14 +4,14 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 
 from collectors.documents import read_document
 from models.actions.plans.progress import progress_lines
-from models.actions.plans.stages import applying_plan, require_same_cluster, tidy_tasks
+from models.actions.plans.stages import Stages, applying_plan, require_same_cluster, tidy_tasks
 from models.actions.resize import Resize
-from models.actions.scale_to_zero import with_scalers
-from models.actions.steps import Task
+from models.actions.scale_to_zero import in_waves
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError, UsageError
 from models.kube.kinds import load_kinds
@@ -90,8 +90,9 @@ def run(flags: Flags, settings: Settings) -> int:
             named = {request.workload: request for request in chosen}
             _apply_plan(run, flags, plan, resizes, [named.get(each.workload, each) for each in requests])
         else:
-            tasks: list[Task] = [task for resize in resizes for task in with_scalers(resize)]
-            run.engine.settle([*run.left_open("resize", () if flags.names else namespaces, tasks), *tasks])
+            first, *later = waves = in_waves(resizes)
+            left_open = run.left_open("resize", () if flags.names else namespaces, list(chain(*waves)))
+            run.settle(Stages([[*left_open, *first], *later]))
     return 0
 
 

@@ -10,7 +10,7 @@ from models.actions.plans.stages import applying_plan
 from models.actions.regressions import restore_tasks
 from models.actions.resize import Resize
 from models.actions.room import has_room_to_start
-from models.actions.scale_to_zero import with_scalers
+from models.actions.scale_to_zero import in_waves
 from models.actions.steps import Step, Subject, Task
 from models.actions.unattended.layouts import NodeChoice, Planner
 from models.actions.unattended.making_way import WayChoice, going_back
@@ -100,14 +100,17 @@ class SizesAndNodes:
         return [Resize(each, closed_nodes=lambda _: closed) for each in requests]
 
     def _resize(self, moves: Sequence[Resize], rest: Sequence[Resize]) -> None:
-        def tasks(resizes: Sequence[Resize]) -> list[Task]:
-            return [task for resize in resizes for task in with_scalers(resize)]
-
-        if self._action == "resize":
-            self._actor.advance("resize", tasks([*rest, *moves]))
-        else:
-            self._actor.advance("repartition", tasks(moves))
-            self._actor.advance("resize", tasks(rest))
+        """Begins the changes that need no plan, and the first wave of moves of which any can begin."""
+        actor, (others,) = self._actor, in_waves(rest)
+        for wave in in_waves(moves):
+            if self._action == "resize":
+                actor.advance("resize", [*others, *wave])
+                others = []
+            else:
+                actor.advance("repartition", wave)
+            if any(task.subject in actor.went_on for task in wave):
+                break
+        actor.advance("resize", others)
 
     def _moves_to_spare_slices(self) -> Plan:
         """Plans for today's layouts. What is stopped gets only the slices that nothing running is to take."""
@@ -182,6 +185,8 @@ class SizesAndNodes:
         for ref in self._choices.running | self._choices.stopped:
             if kept := self._not_shared.get(ref):
                 why = Refusal(kept.code, kept.cause, kept.fix)
+            elif any(move.wave and move.key[:3] == ref for move in plan.moves):
+                why = Refusal(Code.UNDER_WAY, "It gets its fraction once the moves before it have ended.")
             elif ref in planned or is_coming:
                 why = Refusal(Code.UNDER_WAY, "It has no slice yet, and a node is getting a new layout.")
             elif self._repartitions:

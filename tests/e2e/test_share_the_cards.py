@@ -82,11 +82,11 @@ def test_twelve_light_services_go_to_three_cards_or_fewer_one_grows_and_all_is_u
     plan = saved(
         world, "plan.json", world.run("plan", "--report", "report.json", "--accept", "share", "-o", "json")
     )
-    assert plan["gpus_before"] == 12 and plan["gpus_after"] <= 3 and len(plan["moves"]) == 12
+    assert plan["gpus_before"] == 12 and plan["gpus_after"] == 2 and len(plan["moves"]) == 12
 
     world.run_until(lambda: is_settled(world, TWELVE), POLICY, minutes=10)
     cards = world.cards_in_use()
-    assert cards <= plan["gpus_after"] and not world.waiting()
+    assert cards == plan["gpus_after"] and not world.waiting()
     world.skip(hours=4)
     assert not outcomes_of(world.reconcile(POLICY), "verifying", "done") and not world.writes
     assert ledger(world)["cards_freed"] == 12 - cards == 12 - report_now(world)["capacity"][0]["in_use"]

@@ -96,3 +96,17 @@ def test_the_docs_give_the_figures_that_the_command_prints(machines, pods):
     assert len(figures) >= 13
     # The GPU trace has one level of confidence, which the page gives in words.
     assert [row for row in figures[:-1] if row not in page] == []
+
+
+def test_the_manual_has_what_slices_and_fractions_free_on_the_gpu_trace(pods):
+    manual = (Path(__file__).parents[2] / "docs" / "backtest.md").read_text("utf-8")
+    assert len(pods.packing) == 4
+    for score in pods.packing:
+        plan = f"{score.model.title()}, {score.division.replace('mig', 'MIG')}"
+        assert f"| {plan} | {score.cards_freed} | {score.moved} | {score.overruns} (" in manual
+
+
+def test_by_default_fractions_are_overrun_no_more_often_than_slices(pods):
+    slices, fractions = (score for score in pods.packing if score.model == "performance")
+    assert fractions.cards_freed >= slices.cards_freed > 0
+    assert fractions.overruns / fractions.moved <= slices.overruns / slices.moved

@@ -19,7 +19,7 @@ from models.actions.plans.repartition import (
     goal_of,
 )
 from models.actions.resize import Resize, is_wanted, read_workload
-from models.actions.scale_to_zero import with_scalers
+from models.actions.scale_to_zero import in_waves, with_scalers
 from models.actions.steps import Step, Task
 from models.actions.undo import OnConflict, Undo
 from models.actions.view import View
@@ -144,9 +144,8 @@ def applying_plan(
 
     moves = [replace(move, precondition=open_quotas) for move in moves]
     first: list[Task] = [*tidy_tasks(view, [node.name for node in changed]), *quotas.tasks(view, standstill)]
-    last: list[Task] = [task for move in moves for task in with_scalers(move)]
     if not changed:
-        return Stages([first, last])
+        return Stages([first, *in_waves(moves)])
     installation = installation_for(view, plan, operator_namespace)
     if undefined := sorted(_layouts_in_use(view) - installation.layouts.keys()):
         stages.warnings.append(
@@ -174,7 +173,7 @@ def applying_plan(
 
     early = [task for move in moves for task in with_scalers(replace(move, closed_nodes=unfinished))]
     layouts = InstallLayouts(installation, first_drain)
-    stages.tasks = [first, [layouts, *early, *nodes], last]
+    stages.tasks = [first, [layouts, *early, *nodes], *in_waves(moves)]
     return stages
 
 
