@@ -135,7 +135,7 @@ def mark_shared(pods: Mapping[tuple[str, str], PodUsage]) -> dict[tuple[str, str
             if (figures := own.pop(held.device.uuid, None)) is None:
                 yield replace(held, shared=shared(pod, held))
             elif shared(pod, held):
-                yield replace(held, usage=figures.usage)
+                yield DeviceUsage(replace(held.device, own=True), figures.usage)
             else:  # the card is its alone, and so are the card's counters
                 yield replace(held, usage=merge([held.usage, figures.usage]))
         yield from own.values()

@@ -11,6 +11,7 @@ from models.resize import submissions
 from models.resize.edits import Edit
 from models.resize.journal import journal_if_sound, read_journal
 from models.size_changes import ChangedBy
+from models.sizes import Size
 from models.usage.buckets import Metric, Usage, bucket_of
 from models.usage.workloads import Change, PodUsage, RecordedChange, RecordedStop
 from models.values import Json, dig, put
@@ -79,21 +80,24 @@ def began_after(pod: PodUsage, time: datetime) -> bool:
 def _newest_first(
     steps: Sequence[tuple[ChangedBy, datetime, Sequence[Edit]]], container: ContainerRef
 ) -> Iterator[RecordedChange]:
-    """Goes back from the present resources."""
-    resources = {side: dict(container.resources.get(side) or {}) for side in ("requests", "limits")}
+    """Goes back from the present size, one step at a time."""
+    areas = {side: dict(container.resources.get(side) or {}) for side in ("requests", "limits")}
+    areas["annotations"] = dict(dig(container.pod, "metadata", "annotations") or {})  # KAI's fraction
+
+    def size_with(values: Iterable[tuple[Edit, object]]) -> Size:
+        for edit, value in values:
+            put(areas, (edit.area, edit.key), value)
+        return read_size(areas, container.name, {**container.pod, "metadata": areas})
+
     for by, at, all_edits in reversed(steps):
         edits = [
             edit
             for edit in all_edits
-            if (edit.role, edit.container) == (container.role, container.name) and edit.area in resources
+            if (edit.role, edit.container) == (container.role, container.name) and edit.area in areas
         ]
         if edits:
-            for edit in edits:
-                put(resources, (edit.area, edit.key), edit.after)
-            after = read_size(resources)
-            for edit in edits:
-                put(resources, (edit.area, edit.key), edit.before)
-            yield RecordedChange(by, at, read_size(resources), after)
+            after = size_with((edit, edit.after) for edit in edits)
+            yield RecordedChange(by, at, size_with((edit, edit.before) for edit in edits), after)
 
 
 def changes_of(

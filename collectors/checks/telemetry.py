@@ -173,7 +173,7 @@ class TelemetryChecks:
         if not unseen:
             return self._ok("GPUs seen", detail)
         detail += f" Not seen: {', '.join(unseen[:5])}{' and more' if len(unseen) > 5 else ''}."
-        fix = "Check dcgm-exporter on those pods' nodes. It misses brief pods; under HAMi or KAI, scrape theirs too."
+        fix = "Check dcgm-exporter on those pods' nodes. It misses brief pods, and all under HAMi or KAI."
         if covered:
             return self._warning("GPUs seen", detail, fix)
         return self._check(name="GPUs seen", status="failed", detail=detail, fix=HIDDEN_GPU_METRICS_FIX)

@@ -76,7 +76,7 @@ class Change:
         yield from self._autoscaled()
         if self.in_place:  # a write to the pod, so the server's own dry run applies the namespace's rules
             return
-        yield from other_tenants(workload, self.containers)
+        yield from other_tenants(workload, self.containers, self.edits)
         if why := why_edits_are_forbidden(workload, self.edits):
             cause = f"Its new pods would be forbidden: {why}."
             yield Refusal(Code.NOT_ADMITTED, cause, "Ask an admin to change that rule.")

@@ -10,16 +10,18 @@ from models.kube.placement import placement_of
 from models.kube.pod_resources import pod_requests, read_amount
 from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize
-from models.resize.edits import find_container
+from models.resize.edits import Edit, find_container
 from models.resize.sharing import beside_strangers
 from models.values import Json, dig
 
 
-def other_tenants(workload: WorkloadObject, advice: Sequence[ContainerResize]) -> Iterator[Refusal]:
+def other_tenants(
+    workload: WorkloadObject, advice: Sequence[ContainerResize], edits: Sequence[Edit]
+) -> Iterator[Refusal]:
     """Refuses a fraction that is to stay within its namespace, unless the nodes show that it would."""
     cluster = workload.view.cluster
     for each in (each for each in advice if each.shares_within and each.wanted.gpu != each.current.gpu):
-        container = find_container(workload.kind, workload.document, each.role, each.container)
+        container = find_container(workload.kind, workload.edited(edits), each.role, each.container)
         if cluster is None or container is None:
             cause = "This account cannot see whose fractions are on the nodes that it may run on."
             yield Refusal(Code.UNCHECKED, cause, "Ask an admin to apply it.")

@@ -146,7 +146,9 @@ def take_back(
     if stop_at := annotation_time(workload.document, STOP_AT_ANNOTATION):
         notes.append(f"`reclaim` still stops it after {moment(stop_at)} UTC, unless its GPU works again.")
     after = copy.deepcopy(workload.document)
-    revert(workload.kind, after, reverted)
+    # A value that we added and have since removed may have left its blocks behind.
+    removed = [edit for edit in template_edits(steps) if reverted and edit.before is edit.after is None]
+    revert(workload.kind, after, [*(e for e in removed if is_applied(workload.kind, after, e)), *reverted])
     by_plan = any(step.by_plan for step in steps)
     work = begin_rollout(workload, "undo", edits if rolls else in_pods, in_place=not rolls, by_plan=by_plan)
     watched = rolls or bool(resizes)

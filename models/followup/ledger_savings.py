@@ -138,7 +138,9 @@ def of_shared_cards(
     """
     taken = len(ours)
     if nodes and all(node.occupants is not None for node in nodes):
-        cards = (pods for node in nodes for pods in SharedCards(node, node.occupants or ()).cards.values())
+        cards = (
+            card.pods for node in nodes for card in SharedCards(node, node.occupants or ()).cards.values()
+        )
         taken = sum(
             min(pod.namespace or "~" for pod in pods) == namespace
             and all(pod.pod in ours for pod in pods if pod.namespace == namespace)

@@ -83,7 +83,10 @@ class Measures:
     def hours_measured(self, resource: Resource) -> float:
         """Counts the hours with samples of the resource, on the clock and not summed over replicas."""
         if resource == "gpu" and self.size.gpu:
-            return len(self.gpu_activity) * BUCKET_HOURS
+            share, seen = self.size.gpu.scheduler and self.size.gpu.share, self.gpu_activity
+            if share and not share.compute_percent and not any(gpu.shared for gpu in self.timeline.devices):
+                seen = known(self.timeline.gpu.get(Metric.GPU_MEMORY_PEAK))  # all that such a fraction limits
+            return len(seen) * BUCKET_HOURS
         return (
             len(self.series(Metric.MEMORY_PEAK if resource == "memory" else Metric.CPU_MEAN)) * BUCKET_HOURS
         )

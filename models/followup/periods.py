@@ -85,7 +85,8 @@ def record_of(records: Sequence[RecordedChange], before: Size, after: Size) -> R
 
 def _as_asked(asked: Size, held: Size, resource: Resource) -> bool:
     if resource == "gpu" and asked.gpu and held.gpu:  # a request need not name the slice that it gets
-        return (asked.gpu.resource, asked.gpu.count) == (held.gpu.resource, held.gpu.count)
+        one, other = ((gpu.resource, gpu.count, gpu.scheduler and gpu.share) for gpu in (asked.gpu, held.gpu))
+        return one == other
     return identity(asked, resource) == identity(held, resource)
 
 

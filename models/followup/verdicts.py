@@ -13,9 +13,9 @@ from models.followup.amounts import cut_resources, differing
 from models.followup.measures import BUCKET_HOURS, Measures, mean_of
 from models.kube.harm import UNSCHEDULABLE_SECONDS
 from models.size_changes import UNSCHEDULABLE, ChangeVerdict, Signal
-from models.sizes import Gpu, Resource, Size
+from models.sizes import Resource, Size
 from models.sizing.cpu import throttled_buckets
-from models.sizing.gpu.load import ACTIVE, SATURATED, card_use
+from models.sizing.gpu.load import ACTIVE, SATURATED, card_use, compute_cap
 from models.sizing.latency import Limit, limit_of, slowest_hour, spelt_latency
 from models.sizing.policy import Options
 from models.sizing.statistics import known
@@ -121,10 +121,10 @@ class Comparison:
 
     def _saturation(self, on_time: bool) -> Signal | None:
         gpu = self.after.size.gpu
-        if not (gpu and (gpu.profile or _cap(gpu) < 1)):
+        if not (gpu and (gpu.profile or compute_cap(gpu) < 1)):
             return None
         old, new = (
-            side.gpu_activity >= SATURATED * _cap(side.size.gpu) for side in (self.before, self.after)
+            side.gpu_activity >= SATURATED * compute_cap(side.size.gpu) for side in (self.before, self.after)
         )
         what = f"its {'slice' if gpu.profile else 'fraction'} was {SATURATED:.0%} busy or more"
         return self._share_signal("gpu-saturation", old, new, what, () if on_time else ("gpu",))
@@ -245,11 +245,6 @@ class Comparison:
         """Whether a GPU that used to work has had nothing to do since, which tests no size."""
         old, new = (known(side.timeline.bursts) for side in (self.before, self.after))
         return bool(len(new) and (old >= ACTIVE).any() and not (new >= ACTIVE).any())
-
-
-def _cap(gpu: Gpu | None) -> float:
-    """Returns the most that its activity can read. Only HAMi holds a pod below its device's 100%."""
-    return min((gpu and gpu.share and gpu.share.compute_percent) or 100, 100) / 100
 
 
 def _gpu_hours(side: Measures) -> list[float]:

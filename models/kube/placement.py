@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pydantic import Field
 
 from models.devices.nvidia import WHOLE_GPU, without_slice_labels
+from models.devices.schedulers import HAMI_PACKING
 from models.kube.objects import labels_of
 from models.values import Json, Value, dig
 
@@ -34,6 +35,8 @@ class Placement(Value):
     """Whether its pods set `activeDeadlineSeconds`."""
     gpu_taint_tolerated: bool = Field(default=False, exclude_if=lambda seen: not seen)
     """Whether a live pod tolerates the taint of GPU nodes, as admission arranges where nodes have it."""
+    spread_by: str | None = Field(default=None, exclude_if=lambda setting: setting is None)
+    """The annotation or field with which its owner has its pods spread over cards or nodes."""
     selector_may_be_kueues: bool = Field(default=False, exclude_if=lambda unsure: not unsure)
     """Whether Kueue may have added a flavor's labels to `node_selector`, and no Workload could tell."""
 
@@ -67,7 +70,17 @@ def placement_of(
         gpu_taint_tolerated=any(
             dig(toleration, "key") == WHOLE_GPU for toleration in dig(live_pod, "spec", "tolerations") or ()
         ),
+        spread_by=_spread_by(pod, replicas),
     )
+
+
+def _spread_by(pod: Json, replicas: int | None) -> str | None:
+    for key, packing in HAMI_PACKING.items():
+        if dig(pod, "metadata", "annotations", key) not in (None, packing):
+            return key
+    rules = dig(pod, "spec", "topologySpreadConstraints") or ()
+    is_hard = any(dig(rule, "whenUnsatisfiable") == "DoNotSchedule" for rule in rules)
+    return "topologySpreadConstraints" if is_hard and replicas != 1 else None
 
 
 def label_keys(placement: Placement) -> frozenset[str]:

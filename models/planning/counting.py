@@ -51,7 +51,11 @@ def count_cards(
     engine could not empty.
     """
     hosts, changed = today.inventory.hosts, fitted.packing.repartitioned.keys()
-    releases = list(_releases(today, gone, moves, {hosts[n].node.name for n in stuck}))
+    closed = {hosts[n].node.name for n in stuck}
+    held_up = fitted.shared.need_help | {
+        move.key[:3] for move in moves if move.nodes and closed.issuperset(move.nodes)
+    }
+    releases = list(_releases(today, gone, moves, held_up))
 
     def state(nodes: Collection[int], *who: Who) -> "_State":
         divided = {n: layouts[n] for n in nodes} | (fitted.shared.layouts[who[-1]] if who else {})
@@ -130,18 +134,18 @@ class _State:
 
 
 def _releases(
-    today: ClusterDemand, gone: Collection[OwnerKey], moves: Sequence[Move], stuck: Collection[str]
+    today: ClusterDemand, gone: Collection[OwnerKey], moves: Sequence[Move], held_up: Collection[OwnerKey]
 ) -> Iterator[_Release]:
-    moved = {move.key[:4]: move for move in moves}
+    moved = {move.key[:4] for move in moves}
     for owner, pod_set in enumerate(today.inventory.pod_sets):
         lead = pod_set.lead
         who: Who
         cards = today.present[owner].whole_cards
         if lead.key[:3] in gone:
             who = "engine" if lead.should_stop else lead.changed_by or "engine"
-        elif move := moved.get(lead.key[:4]):
+        elif lead.key[:4] in moved:
             cards -= today.advised[owner].whole_cards
-            who = "owner" if move.nodes and all(name in stuck for name in move.nodes) else who_moves(lead)
+            who = "owner" if lead.key[:3] in held_up else who_moves(lead)
         else:
             continue
         yield from (_Release(who, host, cards) for host in pod_set.hosts_now)

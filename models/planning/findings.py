@@ -20,6 +20,7 @@ from models.planning.problem import SPARE, WAITING, PodDemand
 from models.planning.queue_changes import Stranded
 from models.planning.quota_changes import is_raise
 from models.report import Report
+from models.resize.sharing import ACROSS_NAMESPACES
 from models.values import dig
 from models.wording import counted, duration, some
 
@@ -252,6 +253,14 @@ def on_fractions(demand: ClusterDemand, after: FittedPlan, plan: Plan, report: R
             "or let it stop a pod first (maxUnavailable: 1)."
         )
         yield Finding(code=FindingCode.NO_ROOM_TO_DRAIN, message=message)
+    apart = {move.namespace for move in plan.moves if move.planned.scheduler}
+    if len(apart) > 1 and ACROSS_NAMESPACES not in plan.accepted:
+        message = (
+            f"The fractions of {some(sorted(apart))} keep off each other's nodes, also when a node fails or "
+            "is drained. Keep a card free on a node without fractions, or run `reconcile`, which gives a "
+            "service that waits its whole card back."
+        )
+        yield Finding(code=FindingCode.GPU_FRACTION, message=message)
     quotas = (report.gpu_quotas.resource_quotas if report.gpu_quotas else None) or ()
     limited = {
         each["metadata"]["namespace"]

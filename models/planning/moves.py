@@ -58,7 +58,7 @@ def _to_fractions(demand: ClusterDemand, shared: SharedOut) -> Iterator[Move]:
     for owner, places in shared.moves.items():
         if places and (gpu := demand.advised[owner].fraction):
             hosts = [demand.inventory.hosts[number] for number in sorted(set(places))]
-            move = _move(demand, demand.inventory.pod_sets[owner].lead, gpu, hosts, False, len(places))
+            move = _move(demand, demand.inventory.pod_sets[owner].lead, gpu, hosts, True, len(places))
             yield move.model_copy(update={"wave": shared.waves[owner]})
 
 
@@ -70,7 +70,7 @@ def _move(
     ambiguous: bool,
     pods: int,
 ) -> Move:
-    """Describes one move. `ambiguous` means that another model of card has a slice of the same name."""
+    """Describes one move. `ambiguous` means that the same request is another size on another card."""
     assert entry.current.gpu is not None
     single = hosts[0].strategy == "single" and not gpu.scheduler
     resource = mig_resource(gpu.profile) if gpu.profile and not single else WHOLE_GPU

@@ -157,7 +157,7 @@ class ContainerResize:
         wanted, note = self.wanted.with_part("gpu", self.current), f"{self.container} gets no fraction. {why}"
         if not begins_to_share(self.current.gpu, self.wanted.gpu):
             wanted = self.wanted
-        return replace(self, wanted=wanted, notes=(*self.notes, note), not_shared=why)
+        return replace(self, wanted=wanted, notes=(*self.notes, note), not_shared=why, packs=False)
 
     @property
     def own_scaling(self) -> ScaleToZero | None:
@@ -256,16 +256,16 @@ def as_in_plan(requests: Sequence[WorkloadResize], plan: Plan) -> list[WorkloadR
     """
     kept = {each.key: each for each in plan.not_shared}
     rank = {move.key[:3]: number for number, move in enumerate(plan.moves) if move.planned.scheduler}
-
     waves = {move.key[:3]: move.wave for move in plan.moves}
+    selectors = {move.key: move.node_selector for move in plan.moves}
 
     def checked(request: WorkloadResize, advice: ContainerResize) -> ContainerResize:
-        why = (
-            kept.get(WorkloadKey(*request.workload, advice.role, advice.container)) if advice.packs else None
-        )
+        if not advice.packs:
+            return advice
+        why = kept.get(key := WorkloadKey(*request.workload, advice.role, advice.container))
         if why and (why.code == Code.TOO_BUSY or (why.code == Code.NO_GAIN and not request.named)):
             return advice.without_fraction(Refusal(why.code, why.cause, why.fix))
-        return advice
+        return replace(advice, selector=selectors.get(key, {}))
 
     return [
         replace(

@@ -14,6 +14,7 @@ from models.refusals import Code, Refusal
 from models.resize.advice import ContainerResize
 from models.resize.edits import Changes, Edit, edits_for
 from models.resize.selectors import selector_changes, taints_to_tolerate
+from models.resize.sharing import spread_on_purpose
 from models.sizes import Gpu
 from models.values import Json, dig
 
@@ -67,14 +68,15 @@ def _sharing_changes(document: Json, container: ContainerRef, advice: ContainerR
     if container.annotations_path is None:
         cause = "Its pods need annotations and a label to share a card, and this kind has no place for them."
         raise Refusal(Code.CANNOT_RESIZE, cause)
-    packing = HAMI_PACKING if scheduler == "hami" else {}
-    for key, value in packing.items():
-        if dig(document, *container.annotations_path, key) not in (None, value):
-            cause = f"Its annotation {key} asks for another policy than {value}, so it would free no card."
-            raise Refusal(Code.NO_GAIN, cause, "Remove that, if its pods may share a card.")
+    if setting := placement_of(container.pod, replicas=container.replicas).spread_by:
+        raise spread_on_purpose(setting)
     namespace = advice.shares_within and (dig(document, "metadata", "namespace") or advice.shares_within)
     apart = {APART_LABEL: namespace} if namespace else {}
-    return {"annotations": packing, "labels": apart, "podAntiAffinity": apart}
+    return {
+        "annotations": HAMI_PACKING if scheduler == "hami" else {},
+        "labels": apart,
+        "podAntiAffinity": apart,
+    }
 
 
 def _writes(held: Gpu | None, wanted: Gpu, edits: Sequence[Edit]) -> Iterator[Write]:

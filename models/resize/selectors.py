@@ -25,6 +25,8 @@ def selector_changes(
     """
     old, new, held = advice.current.gpu, advice.wanted.gpu, placement.node_selector
     old = old or Gpu(resource=nvidia.WHOLE_GPU, count=1)
+    if advice.packs and not advice.selector:
+        return dict(_to_its_model(placement, catalog.find(advice.gpu_model), nodes or (), catalog))
     if advice.selector or new is None or old.profile == new.profile:
         return dict(advice.selector)
     stale: dict[str, str | None] = {key: None for key in held if nvidia.single_profile({key: held[key]})}
@@ -45,6 +47,15 @@ def selector_changes(
     selectors = (nvidia.node_selector(node_labels, new.profile) for node_labels in labels)
     # One that the template already has comes first, so that a rerun changes nothing.
     return stale | max(selectors, key=lambda selector: selector.items() <= held.items())
+
+
+def _to_its_model(
+    placement: Placement, model: GpuModel | None, nodes: Sequence[Node], catalog: Catalog
+) -> Mapping[str, str]:
+    """Keeps a fraction on the card that it was sized for. Its scheduler would take any model's fullest."""
+    own = [node for node in nodes if model and node.model(catalog) is model and node.admits(placement)]
+    selectors = [nvidia.node_selector(node.labels, None) for node in own if node.gpus.get(nvidia.WHOLE_GPU)]
+    return max(selectors, key=selectors.count, default={})
 
 
 def taints_to_tolerate(

@@ -42,12 +42,19 @@ def why_not_shared(entry: Recommendation, accepted: Collection[str] = ()) -> Ref
     if sharing.obstacle == "spreads":
         cause = f"{title} would spread the fractions over the cards, and so free none."
         return Refusal(Code.NO_GAIN, cause, HOW_TO_PACK[sharing.by])
+    if entry.placement.spread_by:
+        return spread_on_purpose(entry.placement.spread_by)
     if not (sharing.enforces_memory or UNENFORCED in accepted):
         cause = f"{title} is not seen to enforce GPU memory here, so one pod could make its neighbours fail."
         return Refusal(
             Code.NOT_ISOLATED, cause, f"{_HOW_TO_ENFORCE[sharing.by]}; or accept {UNENFORCED} too."
         )
     return None
+
+
+def spread_on_purpose(setting: str) -> Refusal:
+    cause = f"Its owner keeps its pods apart, with {setting}, and only packing them would free cards."
+    return Refusal(Code.NO_GAIN, cause, "Remove that, if its pods may share a card.")
 
 
 def beside_strangers() -> Refusal:

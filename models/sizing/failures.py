@@ -57,6 +57,10 @@ def find_crash_loop(context: SizingContext) -> None:
         meaning = _EXIT_MEANINGS.get(worst.exit_code)
         seen += f", with exit code {worst.exit_code}" + (f": {meaning}" if meaning else "")
     advice = "Low use here is not low need, so nothing shrinks. Read the container's last log and fix it."
+    if (gpu := context.workload.current.gpu) and (gpu.profile or gpu.scheduler):
+        advice += (
+            f" If CUDA is out of memory there, its {'slice' if gpu.profile else 'fraction'} is too small."
+        )
     context.add_finding(FindingCode.CRASH_LOOPING, f"{seen}. {advice}", *RESOURCES)
 
 

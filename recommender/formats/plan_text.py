@@ -72,14 +72,15 @@ def _nodes(nodes: Iterable[NodePlan], catalog: Catalog) -> list[Section]:
     """Draws the cards of each node. Nodes that would look alike are drawn once."""
     alike = defaultdict(list)
     for node in nodes:
-        facts = [node.gpu_model or "unknown card", *filter(None, [node.strategy])]
+        model = catalog.find(node.gpu_model)
+        strategy = None if model and not model.profiles else node.strategy
+        facts = [node.gpu_model or "unknown card", *filter(None, [strategy])]
         facts.append(f"in use {_in_use(node.gpus_before)} -> {_in_use(node.gpus)} of {len(node.gpus)}")
         notes = [
             *(f"waits for {name}" for name in node.waits_for),
             f"now {describe_devices(devices_of(node.gpus_before))}",
             *(f"label {k}={v}" for k, v in node.labels.items()),
         ]
-        model = catalog.find(node.gpu_model)
         drawn = _cards(node.gpus, model.compute_slices if model else 7)
         alike[", ".join(facts), "; ".join(notes) if node.changed else "", *drawn].append(node.name)
     return [

@@ -24,11 +24,13 @@ from models.actions.unattended.tasks import (
 )
 from models.actions.workloads import WorkloadObject
 from models.automation import SIZING_ACTIONS, Disruptive
+from models.findings import FindingCode
+from models.kube.harm import harm_to_pod
 from models.outcomes import Phase
 from models.plan import KeptWhole, Plan
 from models.refusals import Code, Refusal
 from models.report import Report
-from models.resize.advice import from_plan
+from models.resize.advice import WorkloadRef, from_plan
 from models.resize.journal import journal_if_sound
 from models.sizes import ModelName
 from recommender.formats.render import solver_silenced
@@ -67,6 +69,7 @@ class SizesAndNodes:
         actor, choices = self._actor, self._choices
         if actor.policy.undo_regressed:
             actor.advance(self._action, restore_tasks(self._report, ()), at_once=True)
+            actor.advance(self._action, map(going_back, self._failing_later()), at_once=True)
         actor.advance(self._action, map(going_back, self._without_a_slice()), at_once=True)
         with solver_silenced():
             new_layouts = self._change_nodes() if self._repartitions else None
@@ -81,6 +84,16 @@ class SizesAndNodes:
         actor.decline([*choices.left.values(), *self._not_moved(plan)])
         if "repartition" in actor.policy.actions:
             require_cluster(actor.view)  # only now, so that the sizes change all the same
+
+    def _failing_later(self) -> Iterator[WorkloadObject]:
+        """Yields what we moved, and crash-loops after a good start. No metric shows CUDA out of memory."""
+        for entry in self._report.recommendations:
+            workload = self._moved.get(WorkloadRef(*entry.key[:3]))
+            is_unexplained = entry.has(FindingCode.CRASH_LOOPING) and not entry.has(FindingCode.OOM_KILLED)
+            is_settled = all(change.verdict == "ok" for change in entry.changes[-1:])
+            if workload and entry.current.gpu and is_unexplained and is_settled:
+                harm = filter(None, map(harm_to_pod, workload.pods))
+                yield from [workload] if any(why.code == Code.CRASH_LOOPING for why in harm) else ()
 
     def _without_a_slice(self) -> Iterator[WorkloadObject]:
         """Yields what we moved and now lacks a slice: for its next start, or for a replica that waits."""

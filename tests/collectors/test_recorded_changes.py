@@ -36,3 +36,16 @@ def test_the_webhooks_record_gives_the_size_that_was_submitted():
 def test_a_damaged_record_is_passed_over(text):
     annotations = {"gpu-rightsizer/undo": text, submissions.RESIZED_ANNOTATION: text}
     assert changes_of(manifests.job("ml0", "train", requests={"cpu": "1"}, annotations=annotations)) == ()
+
+
+def test_a_fraction_that_is_asked_for_by_annotation_is_a_change_of_size():
+    job = manifests.job("ml0", "train", requests={"cpu": "1"})
+    job["spec"]["template"].setdefault("metadata", {})["annotations"] = {"gpu-memory": "4422"}
+    edits = (
+        Edit(container="app", area="requests", key="cpu", before="8", after="1"),
+        Edit(container="app", area="limits", key="nvidia.com/gpu", before="1", after=None),
+        Edit(container="app", area="annotations", key="gpu-memory", before=None, after="4422"),
+    )
+    submissions.write_record(job, submissions.ResizeRecord(kind="Job", job="train", edits=edits))
+    (change,) = changes_of(job)
+    assert change.before.gpu.share is None and change.after.gpu.share.memory_mib == 4422

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.scenarios.hami_cluster import HamiCluster
-from tests.scenarios.living_cluster import BUSY, HOUR, LIGHT, Use, outcome_named, outcomes_of
+from tests.scenarios.living_cluster import BUSY, HOUR, IDLE, LIGHT, Use, outcome_named, outcomes_of
+from tests.scenarios.sharing_clusters import HamiCluster, KaiCluster
 from tests.servers.hami import CORES, MEMORY, given_to
+from tests.servers.kai import memory_of
+from tests.servers.kubelet import CRASH_LOOPING, READY
 
 GUIDE = Path(__file__).parents[2] / "docs" / "sharing.md"
 POLICY = re.search(r"```toml\n(\[automation\]\n.*?)```", GUIDE.read_text(), re.DOTALL)[1]
@@ -42,13 +44,17 @@ def limits_of(world, name):
     return templates(world)[name]["spec"]["containers"][0]["resources"]["limits"]
 
 
+def has_fraction(pod):
+    return bool(memory_of(pod)) or MEMORY in pod["spec"]["containers"][0]["resources"]["limits"]
+
+
 def is_settled(world, names):
     """Tells whether each has one pod, which has a fraction, and no change is under way."""
     journals = (
         each["metadata"]["annotations"].get("gpu-rightsizer/undo", "")
         for each in world.api.list("Deployment")
     )
-    shares = [MEMORY in pod["spec"]["containers"][0]["resources"]["limits"] for pod in world.pods_of(*names)]
+    shares = list(map(has_fraction, world.pods_of(*names)))
     return shares == [True] * len(names) and not any('"work"' in journal for journal in journals)
 
 
@@ -141,6 +147,9 @@ def test_another_namespaces_own_fraction_keeps_the_cards_whole_until_the_operato
     across = POLICY.replace('"share"', '"share", "share-across-namespaces"')
     world.run_until(lambda: is_settled(world, ["svc-a", "svc-b"]), across, minutes=10)
     assert world.cards_in_use() <= 2 and "affinity" not in templates(world)["svc-a"]["spec"]
+    world.skip(hours=1)
+    world.reconcile(across)
+    assert ledger(world)["cards_freed"] == 3 - world.cards_in_use()
 
 
 def test_apply_takes_the_light_services_and_leaves_a_busy_one_and_hamis_quota_holds(world):
@@ -162,3 +171,103 @@ def test_apply_takes_the_light_services_and_leaves_a_busy_one_and_hamis_quota_ho
     assert set(outcomes_of(applied).values()) == {"done"}, applied.stderr
     assert sorted(map(len, world.cards().values())) == [1, 3]
     assert given_to(world.pods_of("svc-busy")[0])[0][2] == 100
+
+
+def test_an_idle_pod_is_stopped_beside_a_busy_one_and_one_that_only_reads_zero_is_not(world):
+    world.node("gpu-0")
+    world.service("whole", BUSY, cards=2)
+    sizes = (("unmapped", IDLE, 40000), ("idle", IDLE, 10000), ("busy", BUSY, 33000))
+    for name, use, mib in sizes:
+        world.service(name, use, limits={"nvidia.com/gpu": 1, MEMORY: mib})
+    assert sorted(map(len, world.cards().values())) == [1, 1, 1, 2]
+    world.unmapped_work["unmapped"] = 40
+    world.open()
+    policy = '[automation]\nactions = ["stop-idle"]\nnamespaces = ["*"]\n'
+    world.run_until(lambda: not world.pods_of("idle"), policy, hours=7)
+    assert len(world.pods_of("busy", "unmapped")) == 2
+    assert "unmapped" not in {name for result in world.passes for name in outcomes_of(result)}
+
+
+THREE = TWELVE[:3]
+
+
+def share_three(world, uses=()):
+    """Returns their templates from before."""
+    fill(world, THREE, uses)
+    world.open()
+    before = templates(world)
+    world.run_until(lambda: is_settled(world, THREE), POLICY, minutes=10)
+    assert world.cards_in_use() == 1
+    return before
+
+
+def crashes_on_a_fraction(pod):
+    return CRASH_LOOPING if has_fraction(pod) else READY
+
+
+def is_whole_again(world, name):
+    return list(map(has_fraction, world.pods_of(name))) == [False]
+
+
+def test_a_service_that_begins_to_crash_days_after_its_move_gets_its_whole_card_back(world):
+    before = share_three(world)
+    world.skip(hours=30)
+    world.reconcile(POLICY)
+    assert {
+        change["verdict"] for each in report_now(world)["recommendations"] for change in each["changes"]
+    } == {"ok"}
+    world.fates["svc-b"] = crashes_on_a_fraction
+    world.skip(minutes=20)
+    world.run_until(lambda: is_whole_again(world, "svc-b"), POLICY, most=3, minutes=10)
+    assert templates(world)["svc-b"] == before["svc-b"] and world.cards_in_use() == 2
+
+
+def test_a_service_that_outgrows_every_fraction_gets_a_whole_card_and_undo_leaves_no_trace(world):
+    before = share_three(world, {"svc-b": Use(LIGHT.util, lambda t: np.where(t < 30 * HOUR, 3000, 38000))})
+    world.skip(hours=34)
+    world.run_until(lambda: is_whole_again(world, "svc-b"), POLICY, most=3, minutes=10)
+    world.reconcile(POLICY)
+    with world.in_real_time():
+        undone = on_cluster(world, "undo", "-n", "serving", "svc-b", "--yes")
+    assert undone.code == 0 and templates(world)["svc-b"] == before["svc-b"], undone.stderr
+
+
+def test_a_fraction_stays_on_the_model_of_card_that_it_was_sized_for(world):
+    world.node("small", model="T4")
+    world.service("whole", BUSY, cards=3)  # so that HAMi would rather fill this node
+    fill(world, THREE)
+    world.open()
+    world.run_until(lambda: is_settled(world, THREE), POLICY, minutes=10)
+    assert {pod["spec"]["nodeName"] for pod in world.pods_of(*THREE)} == {"gpu-0"}
+
+
+def test_a_service_that_a_drain_leaves_only_another_namespaces_node_gets_a_whole_card_there(world):
+    names = ["svc-a", "svc-b", "lab-a", "lab-b"]
+    fill(world, names)
+    world.open()
+    world.run_until(lambda: is_settled(world, names), POLICY, minutes=10)
+    pods = world.pods_of("lab-a", "lab-b")
+    world.api.patch(world.api.get("Node", pods[0]["spec"]["nodeName"]), {"spec": {"unschedulable": True}})
+    for pod in pods:
+        world.api.delete(pod)
+    world.settle()
+    assert len(world.waiting()) == 2
+    world.run_until(lambda: len(world.running()) == 4 and not world.waiting(), POLICY, minutes=20)
+    assert is_whole_again(world, "lab-a") and is_whole_again(world, "lab-b")
+
+
+def test_under_kai_the_ledger_counts_the_cards_and_a_move_that_does_harm_is_undone(tmp_path, monkeypatch):
+    with KaiCluster(tmp_path, monkeypatch) as world:
+        before = share_three(world)
+        assert all("nvidia.com/gpu" not in limits_of(world, name) for name in THREE)
+        world.skip(hours=4)
+        world.reconcile(POLICY)
+        assert ledger(world)["cards_freed"] == 2 == 3 - report_now(world)["capacity"][0]["in_use"]
+        world.fates["svc-b"] = crashes_on_a_fraction
+        world.skip(minutes=20)
+        world.run_until(lambda: is_whole_again(world, "svc-b"), POLICY, most=3, minutes=10)
+        assert templates(world)["svc-b"] == before["svc-b"] and world.cards_in_use() == 2
+        world.reconcile(POLICY)
+        with world.in_real_time():
+            undone = on_cluster(world, "undo", "-n", "serving", "svc-a", "svc-c", "--yes")
+        assert undone.code == 0 and templates(world) == before and world.cards_in_use() == 3, undone.stderr

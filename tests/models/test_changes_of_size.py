@@ -12,7 +12,7 @@ from collectors.sources import Collection
 from models.followup.status import status_of
 from models.kube.fingerprints import Fingerprint
 from models.quantities import GIB
-from models.sizes import Size
+from models.sizes import Gpu, Share, Size
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, Window
 from models.usage.workloads import Change, RecordedChange, Snapshot
 from recommender.pipeline import build_report
@@ -273,3 +273,25 @@ def test_no_history_saves_more_than_its_first_size_would_have_held(history, life
         assert (change.verdict == "regressed") == bool(change.blamed)
         if "gpu" in change.blamed and change.after.gpu:
             assert change.after.gpu not in (entry.cost.gpu, entry.performance.gpu)
+
+
+SHARE = Share(by="hami", memory_mib=3584, compute_percent=10)
+FRACTION = LARGE.model_copy(update={"gpu": Gpu(resource="nvidia.com/gpu", count=1, share=SHARE)})
+
+
+@pytest.mark.parametrize(
+    ("busy", "is_the_cards", "verdict"),
+    [(0.05, False, "ok"), (0.1, False, "regressed"), (0.05, True, "too-early"), (0.9, True, "too-early")],
+)
+def test_a_move_to_a_fraction_is_judged_by_the_pods_own_figures_against_its_cap(busy, is_the_cards, verdict):
+    subject = service(FRACTION, busy=busy)
+    old, new = subject.pods
+    new = replace(new, devices=tuple(replace(each, shared=is_the_cards) for each in new.devices))
+    assert entry_of(replace(subject, pods=(old, new))).changes[0].verdict == verdict
+
+
+@pytest.mark.parametrize(("percent", "verdict"), [(None, "ok"), (10, "too-early")])
+def test_its_own_memory_alone_can_clear_a_fraction_only_if_that_is_all_it_limits(percent, verdict):
+    gpu = FRACTION.gpu.model_copy(update={"share": SHARE.model_copy(update={"compute_percent": percent})})
+    subject = service(LARGE.model_copy(update={"gpu": gpu}), busy=np.nan)
+    assert entry_of(subject).changes[0].verdict == verdict

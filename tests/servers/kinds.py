@@ -45,7 +45,9 @@ _CLUSTER_SCOPED = {
     "ClusterPolicy",
     "ClusterQueue",
     "Cohort",
+    "Config",
     "ResourceFlavor",
+    "SchedulingShard",
     "ClusterServingRuntime",
     "ClusterTrainingRuntime",
 }

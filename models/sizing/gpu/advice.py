@@ -153,6 +153,7 @@ def _explain(context: SizingContext, load: GpuLoad, needs: dict[ModelName, GpuNe
 def _fit(
     context: SizingContext, card: GpuModel, held: Gpu, load: GpuLoad, needs: dict[ModelName, GpuNeed]
 ) -> dict[ModelName, Gpu] | None:
+    needs = fractions.beyond_the_caps(context, needs)
     need = needs["performance"]
     if _find_fixed_claim(context, card, held, load, need):
         return None

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from models.devices.catalog import GpuModel
 from models.devices.nvidia import SHARED_SUFFIX, WHOLE_GPU, time_slicing_config
 from models.devices.requests import FRACTION_RESOURCE, gpu_limits
@@ -10,9 +12,11 @@ from models.findings import FindingCode
 from models.report import Alternative, GpuNeed, Outcome
 from models.sizes import Gpu, ModelName, Scheduler, Share
 from models.sizing.context import SizingContext
-from models.sizing.gpu.load import GpuLoad
+from models.sizing.gpu.load import SATURATED, GpuLoad, compute_cap
 from models.sizing.gpu.slices import node_types
 from models.sizing.gpu.slowdown import Part, outcome_of, request_slowdown, too_slow
+from models.sizing.timeline import mean_activity
+from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS
 from models.wording import slower_requests
 
 _STEP = 0.05
@@ -51,6 +55,24 @@ def takes_fractions(context: SizingContext, held: Gpu, sharing: CardSharing) -> 
     if held.profile or context.options.sharing != sharing.by:
         return False
     return sharing.by == "hami" or workload.placement.scheduler in SCHEDULER_NAMES or workload.target is None
+
+
+def beyond_the_caps(context: SizingContext, needs: dict[ModelName, GpuNeed]) -> dict[ModelName, GpuNeed]:
+    """Raises the need to twice any cap on the cores that held a pod back, since that hid what it wanted."""
+    cap, day = 0.0, np.ones(DAY_SECONDS // BUCKET_SECONDS)
+    for pod in context.history("gpu").pods:
+        own = compute_cap(pod.size.gpu if pod.size else None)
+        for gpu in pod.devices if cap < own < 1 else ():
+            buckets = np.convolve(mean_activity(gpu.usage) >= SATURATED * own, day).max()
+            cap = own if buckets * BUCKET_SECONDS >= HOUR_SECONDS else cap
+    if not cap:
+        return needs
+    seen = f"A pod was at its cap of {cap:.0%} of the cores for an hour or more of one day."
+    context.add_step("gpu", f"{seen} That hides what it needs, so it gets at least twice as much.")
+    return {
+        model: need.model_copy(update={"compute_share": max(need.compute_share, min(2 * cap, 1))})
+        for model, need in needs.items()
+    }
 
 
 class Fractions:
@@ -160,7 +182,7 @@ class Fractions:
             return wanted
         # While it lacks one of the two, what it would use of the other is not known.
         memory = max(wanted.share.memory_mib or 0, round(now * self._card.memory_mib))
-        percent = max(wanted.share.compute_percent or 0, cap or 0)
+        percent = cap and max(wanted.share.compute_percent or 0, cap)
         return wanted.model_copy(
             update={"share": Share(by="hami", memory_mib=memory, compute_percent=percent)}
         )
@@ -174,7 +196,9 @@ class Fractions:
         if fraction > _LARGEST:
             return Gpu(resource=WHOLE_GPU, count=1)
         if by == "hami":
-            percent = round(_stepped(max(need.compute_share, _STEP)) * 100)
+            percent: int | None = round(_stepped(max(need.compute_share, _STEP)) * 100)
+            if held and not held.compute_percent:  # its owner left the cores uncapped
+                percent = held.compute_percent
             memory = min(math.ceil(need.memory_mib / 256) * 256, int(fraction * self._usable_mib))
             return Gpu(
                 resource=WHOLE_GPU, count=1, share=Share(by=by, memory_mib=memory, compute_percent=percent)
@@ -193,7 +217,7 @@ class Fractions:
     def _compute_share(self, gpu: Gpu) -> float:
         """Returns the compute that the request can count on beside busy neighbours, or HAMi's cap."""
         if gpu.share and gpu.share.by == "hami":
-            return min(gpu.share.compute_percent or 100, 100) / 100
+            return compute_cap(gpu)
         return min(self._memory_share(gpu), 1.0)
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from models.devices.catalog import Catalog, GpuModel
 from models.report import GpuNeed
-from models.sizes import ModelName
+from models.sizes import Gpu, ModelName
 from models.sizing.policy import Policies, Policy
 from models.sizing.statistics import highest, known, percentile, ranked
 from models.sizing.sums import Sum, larger
@@ -173,3 +173,8 @@ def _in_whole_cards(usage: Usage, grid: Usage, card: GpuModel | None, profile_na
 def bandwidth_in_use(need: GpuNeed) -> float:
     """Returns the share of bandwidth needed. Unmeasured, it is taken to be used whenever the card is busy."""
     return need.compute_share if need.bandwidth_share is None else need.bandwidth_share
+
+
+def compute_cap(gpu: Gpu | None) -> float:
+    """Returns the most that its activity can read. Only HAMi holds a pod below its device's 100%."""
+    return min((gpu and gpu.share and gpu.share.compute_percent) or 100, 100) / 100

@@ -91,6 +91,8 @@ def find_gaps(context: SizingContext, held: Gpu) -> None:
             note_gaps(context, "GPU metrics", coverage)
         return
     if not context.has(FindingCode.GPU_METRICS_MISSING):
+        if any(gpu.device.own for gpu in timeline.devices):
+            problem += ". A pod's own figure of 0 is unknown, unless its card's pods add up to the card"
         advice = "Unknown is not idle, so the GPU is kept. On a cluster, `recommend doctor` shows why."
         context.add_finding(FindingCode.GPU_METRICS_MISSING, f"{problem}. {advice}", "gpu")
 

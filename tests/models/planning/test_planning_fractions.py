@@ -120,7 +120,9 @@ def test_namespaces_share_no_node_unless_that_is_accepted_too():
     plan = planned([hami("n0", 8)], entries)
     assert len({move.namespace for move in plan.moves}) == 1 and plan.gpus_after == 4
     assert set(kept(plan).values()) == {"not-isolated"}
-    assert shared(planned([hami("n0", 8), hami("n1", 8)], entries)) == [3, 3]
+    plan = planned([hami("n0", 8), hami("n1", 8)], entries)
+    assert shared(plan) == [3, 3]
+    assert any("keep off each other's nodes" in finding.message for finding in plan.findings)
     assert shared(planned([hami("n0", 8)], entries, "share-across-namespaces")) == [6]
 
 
@@ -181,6 +183,18 @@ def test_only_services_are_given_a_fraction(change, code):
 def test_a_full_cluster_is_told_that_the_first_rollout_has_no_card_to_start_on():
     plan = planned(four_nodes()[:3], spread(12))
     assert plan.gpus_after <= 3 and "maxUnavailable" in said(plan, "no-room-to-drain")
+    assert plan.gain.by_engine == 0
+
+
+@pytest.mark.parametrize("setting", ["topologySpreadConstraints", "hami.io/gpu-scheduler-policy"])
+def test_pods_that_their_owner_spreads_keep_their_cards(setting):
+    plan = planned([hami("n0", 8)], spread(3, spread_by=setting))
+    assert not plan.moves and set(kept(plan).values()) == {"no-gain"} and setting in said(plan, "not-shared")
+
+
+def test_a_fraction_is_pinned_to_its_model_of_card():
+    plan = planned([hami("n0", 8), node("small", "T4", 4, maker=hami_node)], spread(3))
+    assert [move.node_selector for move in plan.moves] == [{"nvidia.com/gpu.product": "NVIDIA-L40S"}] * 3
 
 
 def test_what_git_manages_is_counted_apart():

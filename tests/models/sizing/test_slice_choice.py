@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import yaml
 
 from models.kube.nodes import Node
 from models.kube.owners import Target
@@ -9,6 +10,7 @@ from tests.models.sizing.builders import (
     DAY,
     WHOLE,
     advise,
+    applied,
     card,
     codes,
     gpu_is_kept,
@@ -155,8 +157,10 @@ def test_a_card_without_mig_is_kept_and_offered_a_fraction_and_time_slicing():
     fraction, slicing = entry.alternatives
     assert fraction.gpu.share.fraction == 0.25  # 4,576 of the 22,112 MiB that the driver leaves
     assert "nvidia.com/gpumem: 4608 and nvidia.com/gpucores: 15" in fraction.message
-    assert "replicas: 5" in slicing.message
+    assert "replicas: 4" in slicing.message
     assert "isolates neither" in slicing.message
+    config = yaml.safe_load(slicing.config)["sharing"]["timeSlicing"]
+    assert config["resources"] == [{"name": "nvidia.com/gpu", "replicas": 4}] and config["renameByDefault"]
     assert not advise(pod(card(0.9, model="NVIDIA L4"))).alternatives
 
 
@@ -215,3 +219,41 @@ def test_a_fraction_for_a_pod_whose_scheduler_is_unknown_says_which_it_needs():
 
 def test_a_fraction_offered_as_an_alternative_says_if_it_is_too_slow():
     assert "longer, and 10% is allowed" in advise(pod(card(0.4, model="NVIDIA L4"))).alternatives[0].message
+
+
+def test_performance_gives_half_a_card_where_only_two_such_pods_fit():
+    entry = size(workload(pod(card(0.05, 15000, model="NVIDIA L40S"))), sharing="hami")
+    assert (entry.cost.gpu.share.memory_mib, entry.performance.gpu.share.memory_mib) == (16128, 22112)
+
+
+@pytest.mark.parametrize("sharing", ["hami", "kai"])
+@pytest.mark.parametrize("mib", range(1000, 30000, 1700))
+def test_a_fraction_covers_the_need_and_is_kept_once_it_is_taken(sharing, mib):
+    used = pod(card(0.07, mib, model="NVIDIA L40S"))
+    entry = size(workload(used), sharing=sharing)
+    gpu = entry.performance.gpu
+    assert (gpu.share.memory_mib or gpu.share.fraction * 44225) >= entry.outcome(
+        "performance"
+    ).gpu_need.memory_mib
+    assert advise(used, gpu=gpu).performance.gpu == gpu
+
+
+def hami(mib, percent):
+    return Gpu(
+        resource="nvidia.com/gpu", count=1, share=Share(by="hami", memory_mib=mib, compute_percent=percent)
+    )
+
+
+@pytest.mark.parametrize(("hours", "percent"), [(0.5, 20), (1, 40)])
+def test_a_pod_that_its_cap_held_back_for_an_hour_gets_twice_the_cap_and_keeps_that(hours, percent):
+    busy = np.full(8 * DAY, 0.03)
+    busy[-20 : -20 + int(hours * 4)] = 0.2
+    subject = workload(pod(card(busy, model="NVIDIA L40S"), buckets=8 * DAY), gpu=hami(3584, 20))
+    subject = applied(subject, subject.current)
+    advised = size(subject).cost
+    assert advised.gpu == hami(3584, percent) == size(applied(subject, advised)).cost.gpu
+
+
+def test_a_fraction_that_its_owner_left_uncapped_grows_without_a_cap():
+    share = advise(pod(card(0.05, 4000, model="NVIDIA L40S")), gpu=hami(4096, None)).performance.gpu.share
+    assert share.memory_mib > 4096 and share.compute_percent is None
