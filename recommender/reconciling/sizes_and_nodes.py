@@ -90,8 +90,8 @@ class SizesAndNodes:
         for entry in self._report.recommendations:
             workload = self._moved.get(WorkloadRef(*entry.key[:3]))
             is_unexplained = entry.has(FindingCode.CRASH_LOOPING) and not entry.has(FindingCode.OOM_KILLED)
-            is_settled = all(change.verdict == "ok" for change in entry.changes[-1:])
-            if workload and entry.current.gpu and is_unexplained and is_settled:
+            is_restored_anyway = any(change.verdict == "regressed" for change in entry.changes[-1:])
+            if workload and entry.current.gpu and is_unexplained and not is_restored_anyway:
                 harm = filter(None, map(harm_to_pod, workload.pods))
                 yield from [workload] if any(why.code == Code.CRASH_LOOPING for why in harm) else ()
 
