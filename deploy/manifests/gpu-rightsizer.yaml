@@ -264,6 +264,13 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - kai.scheduler
+  resources:
+  - configs
+  - schedulingshards
+  verbs:
+  - list
+- apiGroups:
   - ''
   resources:
   - namespaces

@@ -12,6 +12,7 @@ from tests.deploy.releases import Release
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise
 from tests.servers import nodes
+from tests.servers.kai import Kai
 from tests.servers.kubelet import Kubelet
 from tests.servers.metrics_api import MetricsApi
 
@@ -30,6 +31,7 @@ def cluster(own_control_plane):
     """Each team has a Deployment, named after it, that holds a whole A100, and a queue that is unused."""
     api = own_control_plane
     api.install_crds()
+    Kai(api)  # so that a report has use for the right to read its settings
     api.create(nodes.gpu_node("gpu-0", gpus=4))
     with MetricsApi(api):
         for team in TEAMS:

@@ -73,6 +73,12 @@ def scene(request, prometheus, control_plane):
     card = SharedCard(scene, request.param, "d").shows(rested, 6000, encoder=40)
     card.pod("encodes", rested, 6000)
     SharedCard(scene, request.param, "unseen").pod("no-card", rested, 6000)
+
+    def every_pod_waits():  # There is no node. Until the scheduler has said so, two reports may differ.
+        told = [pod for pod in control_plane.list("Pod", scene.namespace) if pod["status"].get("conditions")]
+        return len(told) == len(control_plane.list("Deployment", scene.namespace))
+
+    control_plane.wait_for(every_pod_waits, "the scheduler")
     return scene
 
 
@@ -87,7 +93,7 @@ def test_a_pod_is_sized_down_and_up_from_its_own_figures(report):
         3000,
     )
     assert share(report["too-small"]) == (8845, 30)  # and its cores stay, while it is short of memory
-    assert share(report["capped"]) == (8192, 40)
+    assert share(report["capped"]) == (8192, 60)  # twice the cap, which hid what it wants
     assert report["too-large"]["gpu_model"] == "L40S" and "gpu-shared" not in codes(report["too-large"])
 
 
