@@ -73,12 +73,9 @@ def scene(request, prometheus, control_plane):
     card = SharedCard(scene, request.param, "d").shows(rested, 6000, encoder=40)
     card.pod("encodes", rested, 6000)
     SharedCard(scene, request.param, "unseen").pod("no-card", rested, 6000)
-
-    def every_pod_waits():  # There is no node. Until the scheduler has said so, two reports may differ.
-        told = [pod for pod in control_plane.list("Pod", scene.namespace) if pod["status"].get("conditions")]
-        return len(told) == len(control_plane.list("Deployment", scene.namespace))
-
-    control_plane.wait_for(every_pod_waits, "the scheduler")
+    # There is no node. Until the scheduler has said so, two reports may differ.
+    deployments = control_plane.list("Deployment", scene.namespace)
+    control_plane.wait_for_the_scheduler(scene.namespace, pods=len(deployments))
     return scene
 
 

@@ -151,10 +151,7 @@ class Campus:
             stop=self.now - 10 * HOUR,
         )
 
-        def unschedulable():
-            return [pod for pod in api.list("Pod", "research") if pod["status"].get("conditions")]
-
-        api.wait_for(lambda: len(unschedulable()) == 6, "the scheduler to give up on six pods")
+        api.wait_for_the_scheduler("research", pods=6)
         for pod in api.list("Pod", "research", labelSelector="job-name in (whole-0,whole-1)"):
             life = {
                 "created": self.now - 26 * HOUR,

@@ -82,6 +82,13 @@ class ApiClient:
         body = {"propagationPolicy": "Background"} | options
         return self.request("DELETE", self.path(target, name, namespace), body)
 
+    def wait_for_the_scheduler(self, namespace, pods):
+        """Waits until the scheduler has placed, or given up on, exactly that many pods of the namespace."""
+        self.wait_for(
+            lambda: sum(bool(pod["status"].get("conditions")) for pod in self.list("Pod", namespace)) == pods,
+            f"the scheduler to decide on {pods} pods",
+        )
+
     def path(self, target, name=None, namespace=None):
         if isinstance(target, dict):
             metadata = target["metadata"]
