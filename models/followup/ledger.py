@@ -115,6 +115,7 @@ class Bookkeeper:
         window, price = self.window, self.hourly.get(entry.gpu_model or "")
         first = max(entry.settled_until.timestamp(), window.start)
         gap = (first - entry.settled_until.timestamp()) / HOUR_SECONDS
+        # Pods are compared by name, so one that left and came back under its name seems to have lasted.
         lasted = seen.in_force and entry.pods_digest == seen.pods_digest
         rates = (
             seen.cards_each_hour,

@@ -153,6 +153,7 @@ def of_shared_cards(
 
 def _of_divided_cards(entry: LedgerEntry, in_force: bool, taken: int, filled: float) -> Saving:
     rate = min(filled, max(taken, 0)) - taken
+    # The rate changed at an unknown time between two reports, so the lower reading counts.
     least = rate if entry.cards_each_hour is None else min(rate, entry.cards_each_hour)
     return Saving(in_force, -taken, rate, lambda span: (least * span.seconds / HOUR_SECONDS, 0))
 

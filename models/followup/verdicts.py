@@ -1,4 +1,7 @@
-"""Judges a change of size by comparing its period with the one before. Only what was cut is blamed."""
+"""Judges a change of size by comparing its period with the one before. Only what was cut is blamed.
+
+The thresholds were chosen, not fitted to data.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

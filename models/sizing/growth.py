@@ -1,4 +1,7 @@
-"""Memory that is still climbing. Its peak so far is only where the window happened to end."""
+"""Memory that is still climbing. Its peak so far is only where the window happened to end.
+
+The thresholds were chosen on synthetic shapes, not fitted.
+"""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple

@@ -23,7 +23,8 @@ _LOG = logging.getLogger(__name__)
 def deliver(report: Report, routes: Routes, settings: Settings, now: datetime, *, send: bool) -> int:
     """Sends the messages that are due and returns their number. Without `send` or a store, it prints them.
 
-    A message that fails does not hold up the others: the error is raised after the last one.
+    A message that fails does not hold up the others: the error is raised after the last one. A delivery is
+    recorded after it is made, so a run that is killed in between repeats that message and loses none.
     """
     if missing := report.not_covering(settings.namespaces):
         _LOG.warning("The report has nothing on %s, so nobody there is told.", ", ".join(missing))

@@ -88,7 +88,7 @@ def _service(name: str, url: str) -> apprise.NotifyBase:
     service = apprise.Apprise.instantiate({"overflow": "split"} | options, asset) if options else None
     if service is None:
         raise UsageError(
-            f"The URL of {name} is not one that Apprise knows.", "See docs/notify.md for examples."
+            f"The URL of {name} is not one that Apprise knows.", "See docs/following-up.md for examples."
         )
     for is_set, option, effect in (
         (not service.verify_certificate, "verify=no", "turns off TLS verification"),
@@ -101,6 +101,6 @@ def _service(name: str, url: str) -> apprise.NotifyBase:
     if service.body_max_line_count:
         raise UsageError(
             f"The service of {name} shows only the first {service.body_max_line_count} lines of a message.",
-            "Use e-mail, a chat service or a receiver of JSON. See docs/notify.md for examples.",
+            "Use e-mail, a chat service or a receiver of JSON. See docs/following-up.md for examples.",
         )
     return service

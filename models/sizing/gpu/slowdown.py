@@ -121,7 +121,10 @@ def _longest_time(context: SizingContext, load: GpuLoad, part: Part) -> float:
 
 
 def _most_added(load: GpuLoad, part: Part) -> Array:
-    """Bounds the time added to each bucket: every kernel fills the card, unless counters show otherwise."""
+    """Bounds the time added to each bucket: every kernel fills the card, unless counters show otherwise.
+
+    That takes SM activity. A bound fitted on DRAM activity alone failed on models left out of the fit.
+    """
     busy, sms, bandwidth = load.time
     plain = busy * (part.stretch - 1)
     if part.by_turns:

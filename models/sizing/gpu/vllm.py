@@ -1,6 +1,7 @@
 """How far vLLM's reservation could be lowered. It is the weights and a cache; only unused cache can go.
 
 vLLM does not start unless the cache holds one request of the greatest length, so that much always stays.
+Without --max-model-len that length is the model's own, which we cannot see and which can need 16 GiB.
 """
 
 import math
