@@ -73,6 +73,7 @@ def disable_address_lookups() -> None:
 
     It does that for any request from an unknown origin, and has no option against it. If a release renames
     the two functions, or stops calling them through their module, this refuses to go on.
+    That is why pyproject.toml pins Streamlit's minor version.
     """
     from streamlit import __version__, net_util
     from streamlit.web.server import server_util

@@ -75,6 +75,6 @@ def test_a_code_page_is_refused(tmp_path):
 
 
 def test_each_example_in_the_docs_loads(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "costs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reading-the-report.md").read_text()
     examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert {load(tmp_path, text).billing for text in examples} == {"all-in", "additive", "bundle"}
