@@ -9,7 +9,9 @@ ROOT = Path(__file__).resolve().parents[3]
 
 
 def test_the_page_of_findings_has_exactly_the_codes_that_the_product_gives():
-    listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text("utf-8"), re.MULTILINE)
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    section = page.partition("\n## Findings\n")[2].partition("\n## ")[0]
+    listed = re.findall(r"^- `([a-z-]+)`: ", section, re.MULTILINE)
     assert sorted(listed) == sorted(FindingCode)
 
 
