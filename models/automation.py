@@ -50,18 +50,23 @@ class MaintenanceWindow(_Table):
 
 
 class Automation(_Table):
-    """The table `[automation]` of the settings. docs/automation.md explains each key."""
+    """The table `[automation]` of the settings. docs/reference.md is written from its docstrings."""
 
     actions: Annotated[tuple[Automated, ...], _OneOrMore] = ()
+    """The actions that `reconcile` may take."""
     dry_run: Annotated[tuple[Literal[Automated, "notify"], ...], _OneOrMore] = ()
-    """These are only shown, even with --yes."""
+    """These are only shown, even with `--yes`."""
     namespaces: Annotated[tuple[str, ...], _OneOrMore] = ()
     """Patterns of the namespaces that need no annotation to opt in."""
     accept: Annotated[tuple[Acceptable, ...], _OneOrMore] = ()
+    """The alternatives to take as changes."""
 
     stop_idle_after: Annotated[Duration, Field(gt=timedelta())] = timedelta(hours=24)
+    """How long a GPU must be idle before the warning. A tenant may shorten it."""
     grace: Duration = timedelta(hours=12)
+    """The time from the delivery of a warning to the stop."""
     max_snooze: Duration = timedelta(days=30)
+    """An `ignore-until` further off than this holds off no stop."""
     warn_by_event: bool = False
     """Stop a workload although no message has reached its owner."""
     stop_gitops: bool = False
@@ -70,20 +75,25 @@ class Automation(_Table):
     restart_annotated: bool = False
     """Give a service that is annotated for `apply` all of its advice, even where that frees no card."""
     undo_regressed: bool = True
+    """Mend those of its own changes that did harm."""
 
     leave_nodes: Annotated[tuple[str, ...], _OneOrMore] = ()
     """Patterns of the nodes that keep their layout."""
     operator_namespace: str | None = None
+    """The GPU operator's namespace, if it is not found."""
 
     max_pods: Count = MAX_PODS
+    """The pods disrupted at once, in the whole cluster."""
     max_nodes: Count = 1
-    """These two are at once, in the whole cluster."""
+    """The nodes cordoned at once. Pods are evicted from only one at a time."""
     max_changes: Count = 25
     """The warnings, the stops and the changes of size that one pass may begin, each counted apart."""
     wait_timeout: Annotated[Duration, Field(gt=timedelta())] = timedelta(minutes=10)
     """How long a rollout, an eviction or a MIG manager may go without progress."""
     windows: tuple[MaintenanceWindow, ...] = ()
+    """Maintenance windows, each with a cron `schedule` and optionally a `duration` and `actions`."""
     time_zone: str = "UTC"
+    """The time zone of the windows."""
 
     @property
     def changes_sizes(self) -> bool:

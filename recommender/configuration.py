@@ -94,7 +94,7 @@ def _from_file(path: Path) -> dict[str, tuple[Any, str]]:
         name = {"namespace": "namespaces", "from": "files"}.get(key, key.replace("-", "_"))
         if name not in Settings.model_fields:
             close = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
-            fix = f"Did you mean {close[0]}?" if close else "docs/settings.md lists the keys."
+            fix = f"Did you mean {close[0]}?" if close else "docs/reference.md lists the keys."
             raise UsageError(f"Unknown key {key!r} in {path}.", fix)
         found[name] = (value, f"{key} in {path}")
     return found

@@ -137,7 +137,7 @@ class Settings(BaseModel):
     prometheus_only: bool = _setting("prometheus", "do not contact the Kubernetes API server", False)
 
     prometheus_url: str | None = _setting(
-        "prometheus", "with any path prefix", variable="PROMETHEUS_URL", metavar="URL"
+        "prometheus", "its address, with any path prefix", variable="PROMETHEUS_URL", metavar="URL"
     )
     prometheus_token: Token | None = _secret("prometheus", "bearer token", "PROMETHEUS_TOKEN")
     prometheus_token_file: Path | None = _setting("prometheus", "bearer token, reread for each request")
@@ -194,7 +194,9 @@ class Settings(BaseModel):
     mig_strategy: Literal["single", "mixed"] | None = _setting("sizing", "for when nodes cannot be read")
     prices: Path | None = _setting("sizing", "your price file")
 
-    model: Literal["cost", "performance"] = _setting("model", "default: performance", "performance")
+    model: Literal["cost", "performance"] = _setting(
+        "model", "whose sizes to use (default: performance)", "performance"
+    )
     accept: Annotated[tuple[Literal[Acceptable, "stop-idle"], ...], BeforeValidator(_comma_separated)] = (
         _setting(
             "accept",
@@ -240,7 +242,7 @@ class Settings(BaseModel):
     )
 
     output: Literal["table", "json", "yaml", "csv", "markdown", "html", "summary"] = _setting(
-        "output", "default: table", "table", flags=["-o", "--output"]
+        "output", "each command has its own formats (default: table)", "table", flags=["-o", "--output"]
     )
     quiet: bool = _setting("general", "no progress on stderr", False, flags=["-q", "--quiet"])
 

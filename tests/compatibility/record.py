@@ -20,6 +20,7 @@ import serving
 import surface
 import yaml
 
+from models import findings
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
 from tests.servers import mig_manager, nodes
@@ -39,9 +40,15 @@ WORKLOADS = {
 }
 
 
+def finding_codes():
+    """Lists the release's codes. bc62479 has no enum of them, only a page of its manual."""
+    if hasattr(findings, "FindingCode"):
+        return [code.value for code in findings.FindingCode]
+    return re.findall(r"^\| `([a-z-]+)` \|", Path("docs", "findings.md").read_text(), re.MULTILINE)
+
+
 def record_interface(folder, recommend):
     names = surface.python_names(reexported=False)
-    codes = re.findall(r"^\| `([a-z-]+)` \|", Path("docs/findings.md").read_text(), re.MULTILINE)
     sections = {
         "commands": surface.commands(),
         "settings": surface.settings(),
@@ -53,7 +60,7 @@ def record_interface(folder, recommend):
             name: needs for name, needs in surface.required().items() if name in names or "." not in name
         },
         "serve": serving.routes_and_metrics(recommend),
-        "finding_codes": codes,
+        "finding_codes": finding_codes(),
     }
     (folder / "interface.yaml").write_text(yaml.safe_dump(sections, default_flow_style=None, width=200))
     values = yaml.safe_load((surface.CHART / "values.yaml").read_text())

@@ -51,23 +51,6 @@ def test_every_built_in_kind_may_be_listed():
 
 
 @pytest.mark.parametrize(
-    ("name", "title"),
-    [
-        ("workloads", "Role: workloads"),
-        ("room", "ClusterRole: room"),
-        ("layouts", "ClusterRole: layouts"),
-        ("operator", "Role: in the GPU operator's namespace"),
-        ("lease", "Role: in the Lease's namespace"),
-        ("budget", "ClusterRole: budget"),
-    ],
-)
-def test_the_rights_for_changes_are_those_in_the_docs(name, title):
-    pages = "".join(page.read_text() for page in (DEPLOY.parent / "docs").glob("*.md"))
-    (block,) = re.findall(rf"```yaml\n# {title}\n(.*?)```", pages, re.DOTALL)
-    assert yaml.safe_load(block) == RULES[name]
-
-
-@pytest.mark.parametrize(
     ("values", "namespace"),
     [
         ({}, "kube-system"),

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from models.durations import parse_duration
 from models.errors import UsageError
-from recommender.configuration import declared, load_settings
-from recommender.settings import Settings
+from recommender.configuration import load_settings
 
 
 @pytest.fixture(autouse=True)
@@ -74,10 +73,3 @@ def test_a_token_is_never_shown():
 @given(st.integers(0, 100), st.integers(0, 100), st.integers(1, 100))
 def test_durations_add_up(days, hours, minutes):
     assert parse_duration(f"{days}d{hours}h{minutes}m") == ((days * 24 + hours) * 60 + minutes) * 60
-
-
-def test_every_setting_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    for name in Settings.model_fields:
-        assert f"`{name}`" in page or f"[{name}]" in page
-        assert declared(name).get("variable", "GPU_").startswith("GPU_") or declared(name)["variable"] in page

@@ -1,4 +1,5 @@
 # Every right that the chart can grant. templates/rbac.yaml says to whom, and where.
+# docs/reference.md is written from these rules and the comment above each name.
 
 # A report, in each namespace in scope.
 read:
@@ -24,7 +25,7 @@ read:
   - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [list]}
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [list]}
 
-# A report, across the cluster: which GPUs exist, who holds them, and what the queues admit.
+# A report, across the cluster, to see which GPUs exist, who holds them and what queues admit.
 readCluster:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, localqueues, resourceflavors, cohorts], verbs: [list]}
@@ -41,7 +42,7 @@ findNamespaces:
 tenancy:
   - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [get]}
 
-# The webhook, across the cluster: opt-outs, what would admit a new size, and how resized runs end.
+# The webhook, across the cluster, to see opt-outs, what admits a size and how resized runs end.
 webhook:
   - {apiGroups: [""], resources: [namespaces, nodes, resourcequotas, limitranges], verbs: [list, watch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [localqueues, clusterqueues, resourceflavors, cohorts], verbs: [list, watch]}
@@ -53,21 +54,22 @@ webhook:
   - {apiGroups: [ray.io], resources: [rayjobs], verbs: [list, watch]}
   - {apiGroups: [frameworkcontroller.microsoft.com], resources: [frameworks], verbs: [list, watch]}
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [list, watch]}
-# Its memory of failed runs. The chart narrows this to the one ConfigMap that it makes for it.
+# The webhook's memory of failed runs. The chart narrows this to one ConfigMap.
 webhookState:
   - {apiGroups: [""], resources: [configmaps], verbs: [get, patch]}
 
 # The dashboard behind a login proxy asks what each viewer may see.
 review:
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+# The same, in each namespace in scope.
 reviewLocally:
   - {apiGroups: [authorization.k8s.io], resources: [localsubjectaccessreviews], verbs: [create]}
 
-# The action publish, beside `read`.
+# The action `publish`, beside `read`.
 publish:
   - {apiGroups: [gpu-rightsizer.io], resources: [sizerecommendations], verbs: [get, list, create, patch, delete]}
 
-# The action stop-idle, beside `read`: it marks and stops what can be started again, and only warns the rest.
+# `reclaim` and the action `stop-idle`, beside `read`. What cannot be started again is only warned.
 stop:
   - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, patch]}
@@ -84,11 +86,11 @@ stop:
   - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-# The same, only in a JupyterHub's namespace: a server is a bare pod, which carries its own warning.
+# The same, in a JupyterHub's namespace only, where a server's pod carries its own warning.
 hub:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
 
-# The rest are printed in docs/applying.md, docs/repartitioning.md and docs/engine.md.
+# `apply`, `undo` and the action `resize`, in each namespace in scope.
 workloads:
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, list, patch]}
   - {apiGroups: [batch], resources: [cronjobs], verbs: [get, list, patch]}
@@ -113,10 +115,12 @@ workloads:
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   # Only for --in-place; `pods` is for the undo record of a pod that has no owner:
   - {apiGroups: [""], resources: [pods/resize, pods], verbs: [patch]}
+# The same, across the cluster, to check for room before a rollout.
 room:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, resourceflavors, cohorts], verbs: [list]}
+# `apply --plan`, `undo --plan` and the action `repartition`, with `workloads` and `room`, all across the cluster.
 layouts:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
@@ -125,9 +129,10 @@ layouts:
   # Only for --patch-quotas, and to undo it:
   - {apiGroups: [""], resources: [resourcequotas], verbs: [get, patch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues, cohorts], verbs: [get, patch]}
+# The same, in the GPU operator's namespace.
 operator:
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
-# Whoever changes anything, across the cluster: the budget counts the changes that other runs have under way.
+# Whoever changes anything, across the cluster, to count what other runs have under way. It is optional.
 budget:
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [get, list]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
@@ -138,6 +143,7 @@ budget:
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list]}
   - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get, list]}
   - {apiGroups: [serving.kserve.io], resources: [inferenceservices, llminferenceservices], verbs: [get, list]}
-# Whoever changes anything, in leaseNamespace. The Lease is created with PUT, so the name limits `create` too.
+# Whoever changes anything, in the Lease's namespace. It is optional.
 lease:
+  # The Lease is created with PUT, so the name limits `create` too.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-rightsizer], verbs: [get, create, update]}

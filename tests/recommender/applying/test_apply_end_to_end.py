@@ -1,28 +1,20 @@
 """Report, plan, apply and undo, by the installed command and with only the documented permissions."""
 
-import re
-from pathlib import Path
 
-import yaml
 
+from tests.deploy.helm import RULES
 from tests.recommender.applying.rig import OPT_IN, WHOLE, ok, on_servers
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
 from tests.servers import mig_manager
 from tests.servers.mig_manager import CONFIG, MigManager, install_operator
 
-DOCS = Path(__file__).parents[3] / "docs"
-
 
 def documented_account(api):
-    manual = (
-        (DOCS / "applying.md").read_text()
-        + (DOCS / "repartitioning.md").read_text()
-        + (DOCS / "engine.md").read_text()
-    )
-    blocks = re.findall(r"```yaml\n# ((?:Cluster)?Role: .*?)\n(.*?)```", manual, re.DOTALL)
-    local = [rule for title, text in blocks if "operator" in title for rule in yaml.safe_load(text)]
-    everywhere = [rule for title, text in blocks if "operator" not in title for rule in yaml.safe_load(text)]
-    return api.service_account(mig_manager.NAMESPACE, local, everywhere)
+    """Makes an account with the rules that docs/reference.md lists for `apply --plan`, and no others."""
+    everywhere = [
+        rule for name in ("workloads", "room", "layouts", "lease", "budget") for rule in RULES[name]
+    ]
+    return api.service_account(mig_manager.NAMESPACE, RULES["operator"], everywhere)
 
 
 def record_light_use(rig, prometheus, names):
