@@ -167,7 +167,11 @@ class RolloutState:
         return None
 
     def _is_locked_out(self) -> bool:
-        """Tells whether its old pods are gone, and something such as a policy keeps refusing the new ones."""
+        """Tells whether its old pods are gone, and something such as a policy keeps refusing the new ones.
+
+        Such a policy cannot be checked in advance. Only a Deployment reports the denial; any other workload
+        is rolled back at its deadline.
+        """
         workload, denial = self.workload, condition(self.workload.document, "ReplicaFailure")
         since = time_at(denial, "lastTransitionTime")
         if denial.get("status") != "True" or since is None or workload.view.now < since + LINGER:

@@ -34,8 +34,10 @@ class Edit(Value):
 
     role: str | None = None
     container: str
+    """With `role`, the container as the report names it."""
     area: Area
     key: str
+    """Its name within the area: a resource, a label, an annotation, a taint, a flag or a dotted path."""
     before: Scalar | None = None
     after: Scalar | None = None
     new_blocks: int = 0

@@ -2,6 +2,9 @@
 
 It holds what `undo` puts back, the change that is under way with its phase and deadline, and the failures
 that later runs back off from. It is a stored format. Add fields with defaults, or else add a migration.
+
+The annotation's text is a `Journal` as JSON, without the fields that have their defaults, and with two more:
+`version`, and `of`, the `Kind/name` of the object that it was written for.
 """
 
 import copy
@@ -47,6 +50,7 @@ class UndoStep(Value):
     in_place: bool = False
     """The edits were made to the running pods, not to the template."""
     by_plan: bool = False
+    """It was a plan's move, so `undo --plan` takes it back."""
 
 
 class StopRecord(Value):
@@ -54,6 +58,7 @@ class StopRecord(Value):
 
     at: AwareDatetime
     path: tuple[str, ...]
+    """Where the value is, from the object's root."""
     before: bool | int | str | None = None
     after: bool | int | str
     pods: int = 0
@@ -71,6 +76,8 @@ class StopRecord(Value):
 
 
 class NodeLayout(Value):
+    """A node's MIG labels, and the devices that it offers under them."""
+
     labels: dict[str, str | None] = Field(default_factory=dict)
     """Null is absent."""
     offers: dict[str, int] = Field(default_factory=dict)
@@ -101,6 +108,8 @@ class NodeLayout(Value):
 
 
 class LayoutRecord(Value):
+    """The repartitioning of a node."""
+
     at: AwareDatetime
     original: NodeLayout
     """What undo returns to."""
@@ -109,6 +118,8 @@ class LayoutRecord(Value):
 
 
 class QuotaRecord(Value):
+    """The limits that plans have set on a quota or a queue."""
+
     changes: tuple[QuotaChange, ...] = ()
     """Oldest first."""
     offered: dict[str, int] = Field(default_factory=dict)
@@ -116,9 +127,12 @@ class QuotaRecord(Value):
 
 
 class PolicyRecord(Value):
+    """The change that pointed the GPU operator's ClusterPolicy at our layouts."""
+
     original: str | None = None
     """The ConfigMap that the ClusterPolicy named."""
     new_blocks: int = 0
+    """As in an Edit."""
     added: tuple[str, ...] = ()
     """The layouts that only our ConfigMap defines."""
 
@@ -130,7 +144,9 @@ class Rollout(Value):
     in_place: bool = False
     by_plan: bool = False
     replaces: int = 0
+    """How many pods are to be replaced."""
     revisions: tuple[str, ...] = ()
+    """The template or revision hashes of the old pods."""
     newest_pod: str = ""
     """The latest `creationTimestamp` among the old pods."""
     images: dict[str, tuple[str, ...]] = Field(default_factory=dict)
@@ -138,6 +154,8 @@ class Rollout(Value):
 
 
 class Eviction(Value):
+    """A pod that is being moved off a node, and what shows that its successor has come."""
+
     pod: str
     controller: str
     """These two are uids."""
@@ -145,15 +163,21 @@ class Eviction(Value):
     siblings: int
     """How many of the controller's pods were as far along as this one, itself included."""
     owner_path: str
+    """The API path of the workload that it belongs to."""
 
 
 class Repartition(Value):
+    """A node on its way from the layout `origin` to `goal`."""
+
     origin: NodeLayout
     goal: NodeLayout
     was_cordoned: bool = False
+    """It was cordoned before we began, and so stays cordoned afterwards."""
     old_state: str | None = None
+    """The MIG manager's state before the node was relabelled."""
     evicting: Eviction | None = None
     evicting_too: tuple[Eviction, ...] = ()
+    """With `evicting`, the pods whose successors are awaited."""
     seen_state: str | None = None
     """The MIG manager's state for which the deadline was last put off."""
 
@@ -169,6 +193,7 @@ class Work(Value):
     """How many pods it disrupts at once, which the budget counts."""
     rollout: Rollout | None = None
     node: Repartition | None = None
+    """A change of size has `rollout`, and a change of a node has `node`."""
 
 
 class Failure(Value):
@@ -178,6 +203,7 @@ class Failure(Value):
     code: str
     cause: str = ""
     attempts: int = 1
+    """How many tries in a row have failed. Each doubles the wait for the next."""
     edits: tuple[Edit, ...] = ()
     """Of a resize: what was tried."""
     outlasted_by: tuple[str, ...] = ()
@@ -201,7 +227,10 @@ class Failure(Value):
 
 
 class Journal(Value):
+    """A workload has `steps` and `stop`, a node `layout`, a quota `quota` and a ClusterPolicy `policy`."""
+
     steps: tuple[UndoStep, ...] = ()
+    """Oldest first."""
     stop: StopRecord | None = None
     layout: LayoutRecord | None = None
     quota: QuotaRecord | None = None

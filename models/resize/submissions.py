@@ -21,7 +21,10 @@ HARM = (FindingCode.OOM_KILLED, FindingCode.CRASH_LOOPING)
 
 
 class ResizeRecord(Value):
-    """What the webhook changed. It is a stored format: add fields with defaults, and change none."""
+    """What the webhook changed. It is a stored format: add fields with defaults, and change none.
+
+    It is kept apart from the journal, which is void on a copy, because people submit copies of earlier runs.
+    """
 
     version: Literal[1] = 1
     kind: str = Field(max_length=320)

@@ -117,6 +117,7 @@ class Patcher:
                 f"{name} cannot be edited without changing more than the sizes, so nothing was written.",
                 "Look for a key that is there twice or is written with `?`; or use --kustomize.",
             )
+        # The encoding is kept, but UTF-16 with a byte-order mark comes back in this machine's byte order.
         outcome.data = result.encode(json.detect_encoding(data))
         return outcome
 

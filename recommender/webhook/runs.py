@@ -9,6 +9,9 @@ That is a stored format. JOB is a digest of a job's namespace, kind and name; ti
     v1.running.UID    the kind and the JOB of a resized run that has not ended
 
 Replicas see the same events and write all but the same values, so they need no leader.
+
+Pods are not watched. A container that restarts in place is noticed only when its job fails or is deleted, or
+when the next report finds it OOM-killed or crash-looping.
 """
 
 import hashlib
