@@ -18,7 +18,9 @@ prometheus:
   serviceAccountToken: false  # Send the pod's own token. Needs https.
   basicAuthSecret: ""  # With the keys username and password.
   region: ""  # For auth: aws, if the URL does not name it.
-  # On the accounts that read Prometheus, such as eks.amazonaws.com/role-arn. See docs/prometheus.md.
+  # The cloud identity: eks.amazonaws.com/role-arn, iam.gke.io/gcp-service-account or azure.workload.identity/client-id.
+  # They go on the report's account and on that of the passes, and the identity must trust both. To log in with
+  # keys instead, pass their variables in extraEnv.
   serviceAccountAnnotations: {}
   clientCertificateSecret: ""  # With the keys tls.crt and tls.key.
   # At most one private CA.
@@ -37,7 +39,7 @@ prices: ""  # The text of a price file.
 
 schedule: "17 */6 * * *"
 timeZone: Etc/UTC
-deadlineSeconds: 3600  # A run that takes longer is stopped.
+deadlineSeconds: 3600  # A run that takes longer is stopped. Runs never overlap.
 shards: 1  # Pods that share the namespaces between them. More than one needs ReadWriteMany.
 resources:
   requests: {cpu: 250m, memory: 512Mi}
@@ -68,9 +70,12 @@ store:
   retention: ""  # 400d by default.
   keepOnUninstall: true
 
+# By default it listens on its pod's loopback, which port-forward reaches, except under a VM runtime such as Kata.
 dashboard:
   enabled: true
-  hosts: []  # The names under which an Ingress or a Route offers it.
+  # The names under which an Ingress or a Route offers it. With no login proxy and no networkPolicy, naming any
+  # opens the dashboard to the network.
+  hosts: []
   staleAfter: 36h
   serviceAccountAnnotations: {}
   resources:
@@ -108,17 +113,21 @@ networkPolicy:
 rbac:
   create: true
   clusterWide: true  # If false, nothing cluster-scoped is made, and nodes are not read.
-  existingClusterRole: ""  # Such as view: bound in place of the chart's own reading role.
+  # Such as view: bound in place of the chart's own reading role. A namespace's admin needs this, since they cannot
+  # grant rights that they lack, such as those on kinds that are not installed. view reads ConfigMaps, but no Secrets.
+  existingClusterRole: ""
   extraRules: []  # For kinds that `config` adds.
 
 # A CronJob of `recommend reconcile`, whose account has only the rights of these actions. See docs/automation.md.
 automation:
-  actions: []  # Of publish, stop-idle, resize and repartition.
-  namespaces: []  # Patterns, such as "*", of those that need no annotation to opt in.
+  actions: []  # Of publish, stop-idle, resize and repartition. The last needs every namespace in scope.
+  # Patterns, such as "*", of those that need no annotation to opt in. The top-level namespaces limits what is read.
+  namespaces: []
   confirm: false  # Until it is true, a pass only shows what it would do.
   schedule: "*/10 * * * *"
   # For stop-idle: [{namespace: jhub, url: "https://hub.example.org", tokenSecret: {name: hub, key: token}}]
   # Each may also have publicUrl, the address that its users know, and caConfigMap: {name: ..., key: ca.crt}.
+  # Only a pass mounts the token.
   jupyterhubs: []
   extraRules: []  # get and patch, for kinds that `config` adds.
   # These need the Prometheus operator and, without `serve`, kube-state-metrics. serve.alerts turns them on too.
@@ -156,6 +165,10 @@ notify:
 # the release's own. For any but kube-system, give --lease-namespace to commands run by hand.
 leaseNamespace: ""
 
+# applier.schedule and reclaim each turn on one action of the passes, for annotated workloads only. Once confirmed,
+# it begins only in the first pass after each time of its schedule, as far as that pass's budget allows. With both on,
+# they share reclaim's maxChanges, but at most 10. A key under automation overrides its counterpart here.
+
 # An account that may change workloads.
 applier:
   enabled: false
@@ -175,13 +188,13 @@ reclaim:
   allowGitops: false  # Also stop what Argo CD, Flux or Helm would start again.
   extraRules: []  # get and patch, for kinds that `config` adds.
 
-# Warns of, or resizes, jobs and notebooks as they are submitted. See docs/webhook.md.
+# Warns of, or resizes, jobs and notebooks as they are submitted. See docs/changing-workloads.md.
 webhook:
   enabled: false
   replicas: 1
   timeoutSeconds: 2  # After that, the API server admits the object as it is.
   maxAge: 24h  # With an older report, objects pass unchanged.
-  excludedNamespaces: [kube-system, kube-public, kube-node-lease]  # And the release's own.
+  excludedNamespaces: [kube-system, kube-public, kube-node-lease]  # And the release's own, and OpenShift's.
   extraKinds: []  # Batch kinds that `config` adds, as {apiGroups: [...], resources: [...]}.
   certificate:
     from: cert-manager  # Or openshift, or secret.
@@ -189,8 +202,9 @@ webhook:
     secret: ""  # For secret: with the keys tls.crt and tls.key.
     caBundle: ""  # For secret: the PEM of its CA.
   # Only the API server is answered. It is known by a secret path that the chart makes, or else by this:
-  clientCaSecret: {name: "", key: ca.crt}  # The CA of its client certificate.
-  callersFrom: []  # NetworkPolicy peers, such as the control plane's ipBlock. If empty: anyone.
+  clientCaSecret: {name: "", key: ca.crt}  # The CA of the client certificate in its AdmissionConfiguration.
+  # NetworkPolicy peers, such as the control plane's ipBlock, which also govern /metrics. If empty: anyone.
+  callersFrom: []
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -198,12 +212,12 @@ webhook:
 # An account that may change the MIG layout of nodes. Nothing runs under it by itself.
 mig:
   enabled: false
-  operatorNamespace: gpu-operator  # Also for the action repartition.
+  operatorNamespace: gpu-operator  # Also for the action repartition. It must exist before the install.
 
 openshift:
   enabled: false  # Leaves the UID and fsGroup to OpenShift. Helm detects it when it can see the cluster.
-  # Reads thanos-querier with the pod's token and the service CA: "cluster" for port 9091,
-  # "tenancy" for port 9092.
+  # Reads thanos-querier with the pod's token and the service CA. "cluster" is for port 9091, and binds
+  # cluster-monitoring-view. "tenancy" is for port 9092, and needs no cluster-wide rights.
   monitoring: ""
 
 listenAddress: 0.0.0.0  # "::" on an IPv6 cluster.

@@ -50,7 +50,7 @@
 {{- $own := .Values.automation | default dict -}}
 {{- $automation := include "rightsizer.automation" . | fromJson -}}
 {{- if regexMatch `(?m)^[ \t]*\[{0,2}[ \t]*["']?(automation|jupyterhubs)["']?[ \t]*[].=]` .Values.config -}}
-{{- fail "config holds [automation] or [[jupyterhubs]], but the chart grants rights and mounts tokens by its own values. Move those tables to the value automation, as in docs/deploy.md." -}}
+{{- fail "config holds [automation] or [[jupyterhubs]], but the chart grants rights and mounts tokens by its own values. Move those tables to the value automation, as in docs/running-in-a-cluster.md." -}}
 {{- end -}}
 {{- if and $automation.runs (regexMatch `"(--config[="]|GPU_RIGHTSIZER_CONFIG")` (list .Values.extraArgs .Values.extraEnv | toJson)) -}}
 {{- fail "extraArgs or extraEnv names another settings file, which would replace the policy of the passes. Give its text with --set-file config=FILE." -}}
@@ -81,7 +81,7 @@
 {{- end -}}
 {{- if and .Values.dashboard.enabled .Values.dashboard.loginProxy.enabled -}}
 {{- if not (or .Values.dashboard.loginProxy.secret .Values.dashboard.loginProxy.args) -}}
-{{- fail "The login proxy has no provider or credentials. Set dashboard.loginProxy.secret and dashboard.loginProxy.args, as in docs/deploy.md." -}}
+{{- fail "The login proxy has no provider or credentials. Set dashboard.loginProxy.secret and dashboard.loginProxy.args, as in docs/running-in-a-cluster.md." -}}
 {{- else if not .Values.dashboard.hosts -}}
 {{- fail "Behind the login proxy, pages stay blank under a name that the dashboard does not know. Set dashboard.hosts to the names that browsers use." -}}
 {{- end -}}
