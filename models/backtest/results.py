@@ -89,7 +89,7 @@ class RunScore(Value):
     killed: int
     """Those that passed their memory limit or their GPU's memory."""
     gib_hours: float
-    """A killed run is charged twice."""
+    """The limit times each pod's running time. A killed run is charged again, at its owner's size."""
     requested_gib_hours: float | None = None
     """At the sizes that they really had; null if any of those is unknown."""
 

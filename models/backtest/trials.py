@@ -1,6 +1,8 @@
 """Runs the back-test, in which every rule sees the same earlier history and is held to the same later one.
 
-Batch work is also scored run by run: each run is sized on those that had finished before it began.
+Batch work is also scored run by run: each run is sized on those that had finished before it began. Every
+run counts as the same job, whatever its arguments, so some are sized here that the webhook would leave alone.
+The peers' minimum histories are waived, so that every rule answers for the same workloads.
 """
 
 from collections import Counter, defaultdict

@@ -1,4 +1,8 @@
-"""Sizes as Kruize 0.10 does (kruize/autotune, GenericRecommendationModel), with its terms and minimums."""
+"""Sizes as Kruize 0.10 does (kruize/autotune, GenericRecommendationModel), with its terms and minimums.
+
+A cluster's history has neither throttled seconds nor memory lows. Throttling is then left out, and the
+largest step between two 15-minute peaks stands in for the spike.
+"""
 
 import math
 import re

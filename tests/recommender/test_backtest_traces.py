@@ -1,4 +1,4 @@
-"""The default models against the peers, on the Bitbrains and Alibaba traces credited in docs/backtest.md."""
+"""The default models against the peers, on the Bitbrains and Alibaba traces credited in docs/evidence.md."""
 
 import re
 from datetime import UTC, datetime
@@ -90,7 +90,7 @@ def test_high_confidence_is_overrun_less_often_than_low(machines):
 
 
 def test_the_docs_give_the_figures_that_the_command_prints(machines, pods):
-    page = (Path(__file__).parents[2] / "docs" / "backtest.md").read_text().replace("**", "").replace("`", "")
+    page = (Path(__file__).parents[2] / "docs" / "evidence.md").read_text().replace("**", "").replace("`", "")
     rows = [line for each in (machines, pods) for line in render_backtest(each, "markdown").splitlines()]
     figures = [row for row in rows if re.fullmatch(r"\| [A-Za-z ]+( \| [0-9][0-9.%() ]*)+ \|", row)]
     assert len(figures) >= 13
@@ -99,7 +99,7 @@ def test_the_docs_give_the_figures_that_the_command_prints(machines, pods):
 
 
 def test_the_manual_has_what_slices_and_fractions_free_on_the_gpu_trace(pods):
-    manual = (Path(__file__).parents[2] / "docs" / "backtest.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "evidence.md").read_text("utf-8")
     assert len(pods.packing) == 4
     for score in pods.packing:
         plan = f"{score.model.title()}, {score.division.replace('mig', 'MIG')}"
