@@ -180,7 +180,40 @@ def namespace(request):
 
 @pytest.fixture(scope="session")
 def shared_data(request):
-    """The folder of public data sets: TEST_DATA_DIR, or else the one beside the repository, or a skip."""
+    """The folder of public data sets: TEST_DATA_DIR, or else the one beside the repository, or a skip.
+
+    docs/evidence.md has the credits and terms. No script makes the files. What is marked "inferred" was not
+    checked by rebuilding them, so another copy may give slightly different figures.
+
+    bitbrains-cpu-memory.csv.gz
+        GWA-T-12, August 2013, every third VM (vm-1, vm-4 ... vm-499), without the rows that repeat a
+        timestamp or have no capacity. It keeps the 163 VMs with over 3,500 samples in the first 14 days and
+        over 1,700 in the next 7. The columns are timestamp (epoch seconds), workload, cpu_cores and
+        memory_mib. Inferred: cores are `CPU cores` x `CPU usage [%]` / 100, and MiB are
+        `Memory usage [KB]` / 1,024.
+    alibaba-genai-gpu.csv.gz
+        61 pods of cluster-trace-v2026-GenAI in alibaba/clusterdata; the rule that chose them is not recorded.
+        The columns are timestamp, workload (pod-N), gpu_model (NVIDIA A100-SXM4-80GB), gpu_util_percent and
+        gpu_memory_mib. Inferred: it joins pod_gpu_duty_cycle_anon.csv and pod_gpu_memory_used_bytes_anon.csv
+        on container_ip and timestamp_anon.
+    mig-slowdown-miso.csv
+        A row for each of 8 training models, 4 batch sizes and the A100 slices that boringlee24/socc22-miso
+        measured. The tests read model, profile, full_gpu_util_pct, full_gpu_membw_util_pct and
+        slowdown_vs_7g, which is the mean step time on the slice over that on 7g.40gb.
+    crds.json.gz
+        One JSON list of the CRDs of Kueue, Kubeflow, KServe, KubeRay, JobSet, LeaderWorkerSet, AppWrapper,
+        Volcano, KEDA, Open Data Hub and NVIDIA's GPU operator, all Apache-2.0.
+    kruize/NAME.input.csv.gz and NAME.expected.csv.gz
+        The cost operator's rows, and Kruize's answer at each. Inferred: they lie in kruize/kruize-demos under
+        monitoring/remote_monitoring_demo/recommendations_infra_demo/recommendations_demo/validateResults.
+        cert-manager-gpu is cert-manager-gpu.csv and recommendations/cert-manager-openshift-routes-gpu.csv;
+        advisor-frontend is advisor-frontend_norequestslimits.csv and recommendations/advisor-frontend.csv.
+    telemetry-samples/
+        Scrapes of dcgm-exporter (*.prom) and two replies of Prometheus (exported-*.json), from
+        cncf/k8s-ai-conformance, NVIDIA/aicr and NVIDIA/cloud-native-docs; every field of nvidia-smi
+        (all-fields-*.csv), from utkuozdemir/nvidia_gpu_exporter; and nvidia-smi-no-header.csv, from
+        beam11221/plato.
+    """
     if named := os.environ.get(DATA_VARIABLE):
         folder = (request.config.invocation_params.dir / named).resolve()
         if not folder.is_dir():
@@ -188,7 +221,7 @@ def shared_data(request):
         return folder
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip(f"the public data sets are not in ../shared/data; set {DATA_VARIABLE} (docs/testing.md)")
+        pytest.skip(f"the public data sets are not in ../shared/data; set {DATA_VARIABLE} (CONTRIBUTING.md)")
     return folder
 
 

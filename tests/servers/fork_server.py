@@ -3,7 +3,8 @@
 Starting Python, importing the libraries and building the pydantic validators is most of a short command's
 cost. The server pays that once. Each call is still a process of its own, with its own variables, working
 folder and pipes, and it ends as the installed script does. The server never runs a command itself, so no
-call can leave anything behind for the next.
+call can leave anything behind for the next. All forks share one hash seed, so a test that output does not
+depend on the order of a set gives one of its two calls `env={"PYTHONHASHSEED": 1}`.
 
 `ForkServer` is the tests' side. The server is this same file, run as a script.
 """
