@@ -43,7 +43,8 @@ def switch(queued: Json, *, active: bool, marked: bool, optional: bool = False) 
 def begin_stop(workload: WorkloadObject, gpu_model: str | None) -> Step:
     """Stops a workload that the rule on disruptions lets go.
 
-    Under Kueue the journal comes first and the warning stays, so that a kill between the two loses nothing.
+    Kueue would resume a job that we suspended, so there we deactivate the job's Workload instead. The journal
+    is written first and the warning stays, so that a kill between the two writes loses nothing.
     """
     view, how, queued = workload.view, workload.kind.stop, workload.situation().to_deactivate
     assert how is not None

@@ -58,7 +58,7 @@ def require_cluster(view: View) -> ClusterState:
     if view.cluster is None:
         raise RightsizerError(
             "MIG layouts are changed only by an account that may list nodes and all pods (403).",
-            "Ask an admin; docs/repartitioning.md lists the permissions.",
+            "Ask an admin; docs/reference.md lists the permissions.",
         )
     return view.cluster
 

@@ -1,7 +1,8 @@
 """Takes a node through a change of layout: cordon, drain, label, see the new devices, uncordon.
 
 Each write to the node carries the journal of how far this has got, so any run can finish it or take it back.
-Kubernetes cannot keep GPU pods alone off a node, so the cordon keeps all new pods off.
+The cordon keeps all new pods off: no taint selects GPU pods alone, and stopping the node's device plugin
+would put the running work at risk.
 """
 
 import copy

@@ -112,7 +112,7 @@ def _layouts_in(config_map: Json | None) -> Layouts:
 def find_operator(view: View, namespace: str | None) -> Operator:
     if (policies := view.try_list(CLUSTER_POLICIES_PATH)) is None:
         cause = "This account may not list the GPU operator's ClusterPolicies (403)."
-        raise RightsizerError(cause, "Ask an admin; docs/repartitioning.md lists the permissions.")
+        raise RightsizerError(cause, "Ask an admin; docs/reference.md lists the permissions.")
     if len(policies) != 1:
         raise RightsizerError(
             f"Layouts are set through the GPU operator's ClusterPolicy; found {len(policies)} of them.",

@@ -161,9 +161,7 @@ class PlanQuotas:
         lists, _ = self._read(view)
         if unread := [plural for plural, listed in lists.items() if listed is None]:
             cause = f"This account may not list {', '.join(unread)} across the cluster (403)."
-            yield Refusal(
-                Code.OPEN_QUOTAS, cause, "Ask an admin; docs/repartitioning.md lists the permissions."
-            )
+            yield Refusal(Code.OPEN_QUOTAS, cause, "Ask an admin; docs/reference.md lists the permissions.")
         yield from self.stranded(view)
         needed = self.needed(view).changes.values()
         if holes := [changes[0].title for _, changes in needed if not all(map(is_raise, changes))]:
