@@ -35,16 +35,8 @@ CHANGED_FOR_VLLM = ("chat-4b", "chat-8b", "draft", "h100-2")
 REPORT = "recommend -A -o json > report.json"
 PLAN = "recommend plan --report report.json --accept stop-idle,lower-reservation,scale-to-zero"
 SWEEP = {"labelSelector": "kueue.x-k8s.io/queue-name"}
-HELM_VALUES = """\
-replicaCount: 2
-resources:
-  requests:
-    cpu: "2"
-    memory: 8Gi
-  limits:
-    memory: 8Gi
-    nvidia.com/gpu: "1"
-"""
+HELM_VALUES = re.search(r"cat > values.yaml <<'EOF'\n(.*?)EOF", GUIDE.read_text(), re.DOTALL)[1]
+WITHOUT_WAITING = {"reclaim": ("--grace", "1s"), "apply": ("--settle", "0")}
 
 
 class Operators(Poller):
@@ -64,15 +56,17 @@ class Story:
 
     def __init__(self, cluster, kubelet, operators, recommend):
         self.cluster, self.api, self._kubelet, self._recommend = cluster, cluster.api, kubelet, recommend
-        self.commands, self.folder, self._operators = [], recommend.cwd, operators
+        self.transcript, self.folder, self._operators = [], recommend.cwd, operators
 
     def run(self, line, **env):
         """Runs a command line, which may end in `> FILE`. It must succeed.
 
-        A command that acts gets `-o json` too, and then says on stderr what it otherwise says on stdout.
+        A command that acts gets `-o json` too, and then says on stderr what it otherwise says on stdout. It
+        also gets the flags that spare the test its waits.
         """
         command, _, file = line.partition(" > ")
         words = shlex.split(command)[1:]
+        words += WITHOUT_WAITING.get(words[0], ())
         as_json = ("-o", "json") if words[0] in ("apply", "reclaim", "undo") else ()
         servers = {"KUBECONFIG": self.api.kubeconfig, "PROMETHEUS_URL": self.cluster.prometheus.url}
         result = Ran(*self._recommend(*words, *as_json, env=servers | env))
@@ -81,7 +75,7 @@ class Story:
         shown = result.stderr + ("" if file or as_json else result.stdout)
         print(f"$ {line}\n{shown}")
         assert result.code == 0, shown
-        self.commands.append(line)
+        self.transcript.append((line, shown))
         return result
 
     def cards_in_use(self):
@@ -216,8 +210,7 @@ def test_the_commands_of_the_guide_free_8_of_33_cards_and_undo_puts_them_back(st
     assert story.cards_in_use() == 33
     assert story.state() == before and story.work() == work
 
-    in_the_guide = re.findall(r"^\$ (recommend .*)$", GUIDE.read_text(), re.MULTILINE)
-    assert in_the_guide == story.commands
+    require_the_guide_to_show(story.transcript)
 
 
 @pytest.mark.parametrize(
@@ -237,6 +230,19 @@ def test_more_cards_come_free_where_runs_may_take_60_percent_longer(story, chang
     assert story.cards_in_use() == 33 - freed and story.work() == work
 
 
+def require_the_guide_to_show(transcript):
+    """The guide has these commands, and only output that they gave. It may wrap lines, or cut at `...`."""
+
+    def plain(text):
+        return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d", "TIME", " ".join(text.split()))
+
+    in_the_guide = re.findall(r"^\$ (recommend .*)\n((?:(?!\$ |```).*\n)*)", GUIDE.read_text(), re.MULTILINE)
+    assert [command for command, _ in in_the_guide] == [command for command, _ in transcript]
+    for (command, quoted), (_, shown) in zip(in_the_guide, transcript, strict=True):
+        for part in re.split(r"\n|\.\.\.", quoted):
+            assert plain(part) in plain(shown), command
+
+
 def look_and_plan(story):
     story.run(REPORT)
     story.run("recommend -A -o summary")
@@ -252,7 +258,7 @@ def stop_what_is_idle(story, report):
     for namespace in ("notebooks", "research"):
         opt_in = {"metadata": {"annotations": {"gpu-rightsizer/stop-idle-after": "24h"}}}
         story.api.patch(f"/api/v1/namespaces/{namespace}", opt_in)
-    reclaim = "recommend reclaim --report report.json --store history --grace 1s --yes"
+    reclaim = "recommend reclaim --report report.json --store history --yes"
     assert names_in(story.run(reclaim), "announced") == {*IDLE}
     assert story.cards_in_use() == 33
     story.run(report)
@@ -265,7 +271,7 @@ def stop_what_is_idle(story, report):
 
 def repartition_and_move(story):
     """Returns the names of all that changed."""
-    applied = story.run("recommend apply --plan plan.json --patch-quotas --settle 0 --yes")
+    applied = story.run("recommend apply --plan plan.json --patch-quotas --yes")
     assert "requests take up to 8x as long" in applied.stderr
     require_closed_quotas(story)
     return names_in(applied, "done")

@@ -1,4 +1,4 @@
-"""The story of docs/sharing.md: light services on cards without MIG come to share them, and go back."""
+"""A story of docs/freeing-cards.md: light services on cards without MIG come to share them, and go back."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from tests.servers.hami import CORES, MEMORY, given_to
 from tests.servers.kai import memory_of
 from tests.servers.kubelet import CRASH_LOOPING, READY
 
-GUIDE = Path(__file__).parents[2] / "docs" / "sharing.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "freeing-cards.md"
 POLICY = re.search(r"```toml\n(\[automation\]\n.*?)```", GUIDE.read_text(), re.DOTALL)[1]
 TWELVE = [f"svc-{letter}" for letter in "abcdefghijkl"]
 GROWS = Use(LIGHT.util, lambda t: np.where(t < 10 * HOUR, 3000, 3450))

@@ -19,7 +19,7 @@ from tests.scenarios.living_cluster import (
 from tests.servers.api_client import ApiError
 
 GUIDE = Path(__file__).parents[2] / "docs" / "automation.md"
-POLICY = re.search(r"```toml\n(\[automation\]\n.*?)```", GUIDE.read_text(), re.DOTALL)[1]
+POLICY = re.search(r"cat > policy.toml <<'EOF'\n(.*?)EOF", GUIDE.read_text(), re.DOTALL)[1]
 ARGO_CD = {"argocd.argoproj.io/tracking-id": "embedder:apps/Deployment:serving/embedder"}
 AT_WORK = (
     *("pretrain", "finetune", "ablation", "nb-busy-0", "nb-busy-1", "nb-busy-2", "nb-light", "nb-snoozed"),
