@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.gauges import Gauge, read_gauges
-from collectors.prometheus.promql import duration, half_open
+from collectors.prometheus.promql import duration
 from collectors.prometheus.queries import (
     MetricQuery,
-    OverTime,
-    RangeSelector,
     SeriesByContainer,
     SeriesKey,
     buckets_where,
@@ -21,13 +19,13 @@ from collectors.prometheus.queries import (
     merged,
 )
 from collectors.prometheus.reader import Reader
+from collectors.prometheus.reductions import OverTime, RangeSelector, Rate
 from models.kube.harm import OOM_REASON
 from models.quantities import GIB
 from models.usage.buckets import Metric, Usage, merge
 
 _MAX_BYTES = 64 * 1024 * GIB
 _MAX_CORES = 4096
-_BURST_SECONDS = 300
 # RSS only tells page cache from memory that is needed, which matters near the limit and in large amounts.
 _RSS_FROM_LIMIT_SHARE = 0.75
 _RSS_FROM_BYTES = 16 * GIB
@@ -81,32 +79,15 @@ def _read_cache_sizes(reader: Reader) -> SeriesByContainer:
     return merged(sizes)
 
 
-def counter_range(selected: RangeSelector, reach_seconds: float) -> str:
-    """Selects a bucket and the sample before it, so that use between two buckets counts in one of them."""
-    return f"{selected.selector}[{half_open(max(selected.seconds, _BURST_SECONDS) + reach_seconds)}]"
-
-
 def _read_cpu(reader: Reader, interval_seconds: float) -> SeriesByContainer:
     if not reader.index.sources(names.CPU_SECONDS):
         return {}
     reach = 0 if reader.prometheus.rate_looks_back(reader.window.end, reader.namespace) else interval_seconds
-
-    def rate(selected: RangeSelector) -> str:
-        return f"rate({counter_range(selected, reach)})"
-
-    def positive_rate(selected: RangeSelector) -> str:
-        return f"{rate(selected)} > 0"
-
-    def burst(selected: RangeSelector) -> str:
-        brief = rate(selected._replace(seconds=_BURST_SECONDS))
-        if selected.seconds <= _BURST_SECONDS:
-            return brief
-        return f"max_over_time({brief}[{half_open(selected.seconds)}:{duration(_BURST_SECONDS)}])"
-
+    positive_rate = Rate("mean", reach, only_positive=True)
     ever_throttled = reader.nonzero_counters(names.THROTTLED_PERIODS, "id")
     mean, peak, throttled = reader.read(
-        MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, rate),
-        MetricQuery(Metric.CPU_PEAK, names.CPU_SECONDS, burst),
+        MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, Rate("mean", reach)),
+        MetricQuery(Metric.CPU_PEAK, names.CPU_SECONDS, Rate("burst", reach)),
         MetricQuery(Metric.CPU_THROTTLED, names.THROTTLED_PERIODS, positive_rate, wanted=ever_throttled),
     )
     seen = buckets_where(throttled, lambda usage: usage.get(Metric.CPU_THROTTLED) > 0)

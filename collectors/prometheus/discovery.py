@@ -5,6 +5,7 @@ their place, so each series is resolved by itself, `exported_*` first.
 """
 
 import re
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -129,7 +130,8 @@ class SeriesIndex:
         """Takes series as the server spells them. Those of no pod or of another namespace are left out."""
         with self._adding:
             for written in reply:
-                labels = canonical(written)
+                # Values are interned, since each pod repeats its own in two dozen series.
+                labels = canonical(dict(zip(written, map(sys.intern, written.values()), strict=True)))
                 name, style = labels.get("__name__", ""), _style_of_keys(tuple(labels))
                 if labels.get(style.namespace) != self._namespace or not _names_a_workload(
                     name, style, labels

@@ -19,13 +19,12 @@ from collectors.prometheus.queries import (
     Buckets,
     LabelFilters,
     MetricQuery,
-    OverTime,
-    RangeSelector,
     SeriesByContainer,
     SeriesKey,
     joined,
 )
 from collectors.prometheus.reader import USUAL_INTERVAL_SECONDS, Reader
+from collectors.prometheus.reductions import MEAN, PEAK, OverTime, RangeSelector
 from models.usage.buckets import Metric, Usage
 
 
@@ -41,14 +40,14 @@ class Gauge:
 
     def queries(self) -> list[MetricQuery]:
         return [
-            MetricQuery(metric, self.names, OverTime(function), self.labels, self.filters, self.wanted)
-            for function, metric in self.reductions
+            MetricQuery(metric, self.names, reduction, self.labels, self.filters, self.wanted)
+            for reduction, metric in self.reductions
         ]
 
     @property
-    def reductions(self) -> list[tuple[str, Metric]]:
-        named = (("max", self.peak), ("avg", self.mean))
-        return [(function, metric) for function, metric in named if metric]
+    def reductions(self) -> list[tuple[OverTime, Metric]]:
+        named = ((PEAK, self.peak), (MEAN, self.mean))
+        return [(reduction, metric) for reduction, metric in named if metric]
 
 
 def read_gauges(reader: Reader, *gauges: Gauge) -> list[SeriesByContainer]:
@@ -77,6 +76,7 @@ def _take_percentages(gauge: Gauge, found: SeriesByContainer) -> SeriesByContain
     """Removes the series of a ratio that are in percent, and gives them as shares.
 
     Most of a series' active buckets must say so: one junk sample must not make a busy card look idle.
+    A series that never passes 1 is read as a ratio, which errs towards busy.
     """
     taken = {}
     for key, usage in list(found.items()):
@@ -122,8 +122,8 @@ def _repaired(reader: Reader, gauge: Gauge, found: SeriesByContainer) -> SeriesB
         interval = reader.interval_seconds(gauge.names, key.pod, int(buckets[0])) or USUAL_INTERVAL_SECONDS
         step = max(interval // 2, 1)  # two steps to each sample, so that jitter hides none
         queries = [
-            replace(query, expression=partial(_filtered, function, "{}", ceiling, step), wanted=wanted)
-            for query, (function, _) in zip(gauge.queries(), gauge.reductions, strict=True)
+            replace(query, expression=partial(_filtered, each.function, "{}", ceiling, step), wanted=wanted)
+            for query, (each, _) in zip(gauge.queries(), gauge.reductions, strict=True)
         ]
         count = partial(_filtered, "count", "{1} unless {0}", ceiling, step)
         *clean, dropped = reader.read(

@@ -11,8 +11,9 @@ from functools import partial
 import numpy as np
 
 from collectors.prometheus import names
-from collectors.prometheus.queries import MetricQuery, RangeSelector, merged
+from collectors.prometheus.queries import MetricQuery, merged
 from collectors.prometheus.reader import Reader
+from collectors.prometheus.reductions import RangeSelector
 from collectors.prometheus.transport import RefusedError
 from models.findings import Finding, FindingCode
 from models.usage.buckets import Metric, Usage, latency_by

@@ -3,7 +3,6 @@
 Each name comes with how many of its units make one of ours. Azure Monitor gives names back in any case.
 """
 
-import sys
 from collections.abc import Mapping
 from functools import cache, lru_cache
 from itertools import chain
@@ -146,13 +145,13 @@ _WORDS = (
 _PLACEHOLDERS = frozenset({"", "N/A", "[N/A]", "n/a", "[n/a]", "<none>", "<nil>", "<unknown>", "<<<NULL>>>"})
 
 
-def canonical(labels: Mapping[str, str]) -> Labels:
+def canonical(labels: Labels) -> Labels:
     """Puts known names and words in their usual case, and drops values such as `N/A`.
 
-    Values are interned, since each pod repeats its own in two dozen series.
+    The labels are changed in place, since they are part of a reply that nothing else reads.
     """
-    keys, words = _canonical_keys(tuple(labels))
-    found = dict(zip(keys, map(sys.intern, labels.values()), strict=True))
+    keys, words = _canonical_keys(written := tuple(labels))
+    found = labels if keys == written else dict(zip(keys, labels.values(), strict=True))
     for key in words:
         found[key] = _usual_words().get(found[key].lower(), found[key])
     if (name := found.get("__name__")) and name not in _KNOWN_METRICS:

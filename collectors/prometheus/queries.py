@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from collectors.prometheus.discovery import pod_and_container
 from collectors.prometheus.names import Labels, MetricNames
-from collectors.prometheus.promql import half_open
+from collectors.prometheus.reductions import PEAK, RangeSelector
 from models.usage.buckets import Metric, Usage, merge
 
 Buckets = NDArray[np.intp]
@@ -33,34 +33,11 @@ class SeriesKey(NamedTuple):
 SeriesByContainer = dict[SeriesKey, Usage]
 
 
-class RangeSelector(NamedTuple):
-    """A metric's selector and the time that one step covers, from which an expression is built."""
-
-    selector: str
-    seconds: float  # less than a whole step at the window's end
-    unit: float
-
-    @property
-    def range(self) -> str:
-        return f"{self.selector}[{half_open(self.seconds)}]"
-
-
-@dataclass(frozen=True)
-class OverTime:
-    """Builds `<function>_over_time(...)`, which can also be worked out from raw samples."""
-
-    function: str  # max, avg, sum or count
-    only_positive: bool = False
-
-    def __call__(self, selected: RangeSelector) -> str:
-        return f"{self.function}_over_time({selected.range}){' > 0' if self.only_positive else ''}"
-
-
 @dataclass(frozen=True)
 class MetricQuery:
     metric: Metric  # the name under which the values come back
     names: MetricNames
-    expression: Callable[[RangeSelector], str] = OverTime("max")
+    expression: Callable[[RangeSelector], str] = PEAK
     labels: tuple[str, ...] = ()  # that tell series of one container apart
     filters: LabelFilters = ()
     wanted: Mapping[SeriesKey, Buckets | None] | None = None  # None is all keys, or all buckets

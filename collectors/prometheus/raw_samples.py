@@ -12,14 +12,13 @@ from itertools import chain, pairwise
 from operator import itemgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectors.prometheus import names
 from collectors.prometheus.client import MAX_RANGE_SECONDS, Prometheus, RangeQuery, SeriesValues
 from collectors.prometheus.discovery import MetricSource, SeriesIndex
 from collectors.prometheus.names import Labels, canonical
 from collectors.prometheus.promql import half_open
-from collectors.prometheus.queries import OverTime
+from collectors.prometheus.reductions import Reduction, Samples
 from models.samples.series import run_starts
 from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Array, Window
 
@@ -77,24 +76,17 @@ def _total(rows: list[Array]) -> float:
 
 @dataclass(frozen=True)
 class RawSamples:
-    """One reply. The arrays have an item for each sample, in order of series and then of time."""
+    """One reply that has samples."""
 
     labels: list[Labels]
-    series: NDArray[np.intp]  # positions in `labels`
-    buckets: NDArray[np.intp]
-    values: Array
+    samples: Samples  # whose series are positions in `labels`
 
-    def reduced(self, reduction: OverTime) -> Iterator[SeriesValues]:
+    def reduced(self, reduction: Reduction) -> Iterator[SeriesValues]:
         """Yields what a range query of that reduction would give, with a step for each bucket."""
-        if not len(self.values):
+        with np.errstate(all="ignore"):  # junk samples overflow, and a lone one has no rate
+            series, buckets, points = reduction.of(self.samples)
+        if not len(points):
             return
-        starts = run_starts(self.series << 32 | self.buckets)
-        points = _reduce(reduction.function, self.values, starts)
-        if reduction.only_positive:
-            starts, points = starts[points > 0], points[points > 0]
-            if not len(points):
-                return
-        series, buckets = self.series[starts], self.buckets[starts]
         firsts = run_starts(series)
         counts = np.diff(firsts, append=len(series))
         first_buckets = buckets[firsts]
@@ -108,35 +100,30 @@ class RawSamples:
 
 
 def fetch_raw(
-    prometheus: Prometheus, namespace: str, selector: str, start: int, end: int, samples: float
+    prometheus: Prometheus, namespace: str, selector: str, window: Window, look_back: float, samples: float
 ) -> list[RawSamples]:
-    """Returns the samples after `start`, which is on the grid, up to `end`. About `samples` are expected."""
+    """Returns the samples of a window that starts on the grid. About `samples` are expected.
+
+    They come in parts, each with the `look_back` seconds before it.
+    """
+    start, end = int(window.start), int(window.end)
     parts = max(math.ceil(samples / prometheus.max_points), 1)
-    length = min(math.ceil((end - start) / parts / BUCKET_SECONDS) * BUCKET_SECONDS, MAX_RANGE_SECONDS)
+    length = min(math.ceil(window.seconds / parts / BUCKET_SECONDS) * BUCKET_SECONDS, MAX_RANGE_SECONDS)
+
+    def fetch(start: int, end: int) -> RawSamples | None:
+        reply = prometheus.instant(f"{selector}[{half_open(end - start + look_back)}]", end, namespace)
+        by_series = [series.get("values") or () for series in reply]
+        if not (pooled := list(chain.from_iterable(by_series))):
+            return None
+        times = np.fromiter(map(itemgetter(0), pooled), np.float64, len(pooled))
+        found = Samples(
+            series=np.repeat(np.arange(len(reply)), list(map(len, by_series))),
+            times_ms=np.rint(times * 1000).astype(np.int64),
+            values=np.fromiter(map(float, map(itemgetter(1), pooled)), np.float64, len(pooled)),
+            start_ms=start * 1000,
+            end_ms=end * 1000,
+        )
+        return RawSamples([canonical(series["metric"]) for series in reply], found)
+
     spans = pairwise([*range(start, end, length), end])
-    return prometheus.run_all(partial(_fetch, prometheus, namespace, selector, *span) for span in spans)
-
-
-def _fetch(prometheus: Prometheus, namespace: str, selector: str, start: int, end: int) -> RawSamples:
-    reply = prometheus.instant(f"{selector}[{half_open(end - start)}]", end, namespace)
-    samples = [series.get("values") or () for series in reply]
-    pooled = list(chain.from_iterable(samples))
-    times = np.fromiter(map(itemgetter(0), pooled), np.float64, len(pooled))
-    return RawSamples(
-        labels=[canonical(series["metric"]) for series in reply],
-        series=np.repeat(np.arange(len(samples)), np.fromiter(map(len, samples), np.intp, len(samples))),
-        buckets=np.ceil(times / BUCKET_SECONDS).astype(np.intp),
-        values=np.fromiter(map(float, map(itemgetter(1), pooled)), np.float64, len(pooled)),
-    )
-
-
-def _reduce(function: str, values: Array, starts: NDArray[np.intp]) -> Array:
-    """Reduces as PromQL does: a NaN sample is counted, spoils a sum or a mean, and leaves a peak alone."""
-    if function == "max":
-        return np.fmax.reduceat(values, starts)
-    counts = np.diff(starts, append=len(values)).astype(np.float64)
-    if function == "count":
-        return counts
-    with np.errstate(over="ignore", invalid="ignore"):
-        sums: Array = np.add.reduceat(values, starts)
-    return {"sum": sums, "avg": sums / counts}[function]
+    return list(filter(None, prometheus.run_all(partial(fetch, *span) for span in spans)))

@@ -14,14 +14,13 @@ from collectors.prometheus.promql import duration, matcher, one_of
 from collectors.prometheus.queries import (
     Buckets,
     MetricQuery,
-    OverTime,
-    RangeSelector,
     SeriesByContainer,
     SeriesKey,
     key_of,
     merged,
 )
 from collectors.prometheus.raw_samples import RawSamples, Turnover, fetch_raw
+from collectors.prometheus.reductions import MEAN, OverTime, RangeSelector, Reduction
 from collectors.prometheus.transport import OverloadedError
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
 
@@ -51,7 +50,7 @@ class Reader:
         self.queries: set[str] = set()
         self._known_keys: dict[object, list[SeriesKey]] = {}
         self._turnover = Turnover(prometheus, namespace, window, self.index)
-        self._raw_samples: dict[str, list[RawSamples] | None] = {}  # by selector
+        self._raw_samples: dict[tuple[str, float], list[RawSamples] | None] = {}
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
         """Returns each query's result. They are sent together, so that the server is never left waiting."""
@@ -70,7 +69,7 @@ class Reader:
         for position, source, reply in replies:
             query = queries[position]
             unit = 1 if query.counts else query.names[source.name]
-            is_mean = query.expression == OverTime("avg")
+            is_mean = query.expression == MEAN
             for labels, first_bucket, values in reply:
                 key = key_of(labels, query.labels)
                 if self._is_ours(labels, key) and (query.wanted is None or key in query.wanted):
@@ -191,29 +190,29 @@ class Reader:
     ) -> Iterator[SeriesValues] | None:
         """Answers those range queries from raw samples, or gives None where the server does it for less."""
         reduction = query.expression
-        if not isinstance(reduction, OverTime) or query.step_buckets > 1:
+        if not isinstance(reduction, Reduction) or query.step_buckets > 1:
             return None
         sparse = max((request.series for request in requests if request.share_at_once < 1), default=0)
         if 4 * sparse < len(source.series):  # they do not come and go, or only a few of them are wanted
             return None
-        selector = self.selector(source, *_filters(query, source))
-        if selector not in self._raw_samples:
-            self._raw_samples[selector] = self._fetch_if_few(source, selector)
-        replies = self._raw_samples[selector]
+        asked = self.selector(source, *_filters(query, source)), reduction.look_back_seconds
+        if asked not in self._raw_samples:
+            self._raw_samples[asked] = self._fetch_if_few(source, *asked)
+        replies = self._raw_samples[asked]
         return None if replies is None else chain(*(reply.reduced(reduction) for reply in replies))
 
-    def _fetch_if_few(self, source: MetricSource, selector: str) -> list[RawSamples] | None:
+    def _fetch_if_few(self, source: MetricSource, selector: str, look_back: float) -> list[RawSamples] | None:
         # VictoriaMetrics gives staleness markers as samples, which would pass for junk.
         if self.prometheus.rate_looks_back(self.window.end, self.namespace):
             return None
-        start, end = (self.first - 1) * BUCKET_SECONDS, int(self.window.end)
-        if not end % BUCKET_SECONDS:
-            end = self.last * BUCKET_SECONDS
+        end = int(self.window.end) if self.tail_seconds else self.last * BUCKET_SECONDS
+        window = Window((self.first - 1) * BUCKET_SECONDS, end)
         try:
             each = self._turnover.samples_in_series(source)
             if each > _MAX_RAW_SAMPLES:
                 return None
-            return fetch_raw(self.prometheus, self.namespace, selector, start, end, each * len(source.series))
+            expected = each * len(source.series)
+            return fetch_raw(self.prometheus, self.namespace, selector, window, look_back, expected)
         except OverloadedError:  # range queries can be halved until they fit
             return None
 

@@ -1,7 +1,8 @@
 """For how long each container ran in each bucket. Queued and finished time does not count.
 
 A bucket between two others with samples is taken as full. Only the buckets at a container's start and end
-are measured, by counting samples, so steady pods cost the server nothing more.
+are measured, by counting samples, so steady pods cost the server nothing more. The scrape interval is taken
+to be one for the whole namespace.
 """
 
 from collections import defaultdict
@@ -11,18 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.prometheus import names
-from collectors.prometheus.containers import ContainerUsage, counter_range
+from collectors.prometheus.containers import ContainerUsage
 from collectors.prometheus.queries import (
     Buckets,
     MetricQuery,
-    OverTime,
-    RangeSelector,
     SeriesByContainer,
     SeriesKey,
     buckets_where,
     merged,
 )
 from collectors.prometheus.reader import Reader
+from collectors.prometheus.reductions import OverTime, Rate
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, merge
 
 _SECONDS = Metric.RUNNING_SECONDS
@@ -42,15 +42,11 @@ def with_running_time(
         key: np.array(sorted({*buckets.tolist(), *starts[key], min(buckets[0] + 1, buckets[-1])}))
         for key, buckets in edges.items()
     }
-
-    def slope(selected: RangeSelector) -> str:
-        return f"deriv({counter_range(selected, interval)})"
-
     sampled = merged((key.pod, _sampled_flags(usage)) for key, usage in found.items())
     in_phase = OverTime("sum", only_positive=True)
     counts, slopes, phases = reader.read(
         MetricQuery(_SECONDS, names.WORKING_SET, OverTime("count"), wanted=edges),
-        MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, slope, wanted=partly_run),
+        MetricQuery(Metric.CPU_MEAN, names.CPU_SECONDS, Rate("slope", interval), wanted=partly_run),
         MetricQuery(_SECONDS, names.PHASE, in_phase, filters=_RUNNING, wanted=_unsampled(reader, sampled)),
     )
     running: SeriesByContainer = {}

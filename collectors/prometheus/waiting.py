@@ -8,8 +8,9 @@ from collectors.prometheus import names
 from collectors.prometheus.client import Prometheus, RangeQuery
 from collectors.prometheus.kube_state import Facts
 from collectors.prometheus.promql import half_open, matcher
-from collectors.prometheus.queries import MetricQuery, OverTime, SeriesKey
+from collectors.prometheus.queries import MetricQuery, SeriesKey
 from collectors.prometheus.reader import Reader
+from collectors.prometheus.reductions import OverTime
 from models.capacity.reasons import cards_for_device
 from models.devices.catalog import Catalog
 from models.usage.buckets import BUCKET_SECONDS, Metric, Usage, Window, merge, summed

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -13,13 +14,16 @@ from collectors.checks.telemetry import TelemetryChecks
 from collectors.prometheus.client import Prometheus, RangeQuery
 from collectors.prometheus.names import canonical
 from collectors.prometheus.namespace import measure
-from collectors.prometheus.queries import SeriesKey
+from collectors.prometheus.queries import SeriesKey, merged
+from collectors.prometheus.raw_samples import fetch_raw
+from collectors.prometheus.reductions import RangeSelector, Rate
 from collectors.prometheus.transport import PrometheusAccess
 from models.devices.catalog import load_catalog
 from models.kube.kinds import load_kinds
-from models.usage.buckets import Metric, Window, merge
+from models.usage.buckets import Metric, Usage, Window, merge
 from tests.scenarios.cluster import Scene, codes, gpu_kept, message, profiles
 from tests.scenarios.telemetry import GIB, Gpu, change, noise, spike
+from tests.servers.prometheus import Series
 from tests.servers.proxies import status
 
 RESOURCES = {"requests": {"cpu": "4", "memory": "8Gi"}, "limits": {"memory": "8Gi"}}
@@ -52,7 +56,9 @@ def assert_same_tracks(found, expected):
     assert by_key.keys() == {track.key for track in expected.tracks}
     for track in expected.tracks:
         assert by_key[track.key].first_bucket == track.usage.first_bucket
-        np.testing.assert_equal(dict(by_key[track.key].series), dict(track.usage.series))
+        assert by_key[track.key].series.keys() == track.usage.series.keys()
+        for metric, row in track.usage.series.items():  # a sum may be added up in another order
+            np.testing.assert_allclose(by_key[track.key].series[metric], row, 1e-9, err_msg=str(metric))
 
 
 @pytest.mark.parametrize("generation", ["old", "new", "legacy"])
@@ -183,8 +189,8 @@ def test_short_jobs_take_few_chunks_and_read_the_same(short_jobs, start_proxy):
     proxy = start_proxy(short_jobs.prometheus.url)
     chunked = read(short_jobs, Prometheus(PrometheusAccess(proxy.url), max_query_points=1000))
     assert_same_tracks(chunked, read(short_jobs))
-    ranges = [request for request in proxy.requests if request.query.startswith("rate(container_cpu")]
-    assert 1 < len(ranges) <= 5  # 12, if all 60 pods were taken to run throughout
+    of_cpu = [request for request in proxy.requests if "container_cpu_usage" in request.query]
+    assert 1 < len(of_cpu) <= 5  # 36, if all 60 pods were taken to run throughout
 
 
 def test_what_cannot_change_advice_is_neither_listed_nor_read(short_jobs, start_proxy):
@@ -225,6 +231,42 @@ def test_raw_samples_give_the_same_buckets_as_range_queries(
         assert any(is_raw(request) and "FB_USED" in request.query for request in proxy.requests)
         reduced = [request for request in proxy.requests if "max_over_time(DCGM_FI_DEV_FB" in request.query]
         assert bool(reduced) == bool(faults)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_counter_reduced_here_is_what_the_server_gives(prometheus, seed):
+    """The samples are uneven, and have resets, gaps, lone samples, a NaN, and times on the grid."""
+    dice, scene = np.random.default_rng(seed), Scene(prometheus)
+    start, interval = (time.time() // 900 - 20) * 900, (10, 30, 60, 120)[seed % 4]
+    end = start + 9000 + (0, 1, 180, 300, 301, 600, 745, 899)[seed]
+    for pod in range(30):
+        jitter = dice.uniform(-0.4, 0.4, 200).round(3) * (pod % 2)
+        gaps = np.rint(interval * (dice.choice([1, 1, 1, 1, 1, 1, 2, 12], 200) + jitter) * 1000) / 1000
+        times = (start - 1500 + 60 * dice.integers(170) + gaps.cumsum())[: dice.choice([1, 2, 5, 40, 200])]
+        counted = (dice.uniform(0, 3, len(times)) * interval * (pod % 7 > 0)).cumsum() + pod % 3 * 1e5
+        counted[len(times) // 2 :] -= counted[len(times) // 2] * (pod % 4 == 0)
+        counted[3:4] = np.nan if pod == 5 else counted[3:4]
+        labels = {"__name__": "seconds_total", "namespace": scene.namespace, "pod": str(pod)}
+        prometheus.write([Series(labels, times, counted)])
+    client = Prometheus(PrometheusAccess(prometheus.url), max_query_points=500)
+    selector = client.selector("seconds_total", f'namespace="{scene.namespace}"')
+
+    def by_pod(replies):
+        usages = ((labels["pod"], Usage(first, {Metric.CPU_MEAN: row})) for labels, first, row in replies)
+        found = {pod: usage.trimmed() for pod, usage in merged(usages).items()}
+        return {pod: usage for pod, usage in found.items() if usage.length}
+
+    for rate in (*(Rate(each, interval) for each in ("mean", "burst", "slope")), Rate("mean", 0, True)):
+        steps = [(start + 900, end // 900 * 900, 900), *([(end, end, end % 900)] if end % 900 else [])]
+        asked = [RangeQuery(rate(RangeSelector(selector, s, 1)), int(a), int(b), 1) for a, b, s in steps]
+        expected = by_pod(chain(*client.query_ranges(asked, None)))
+        parts = fetch_raw(client, scene.namespace, selector, Window(start, end), rate.look_back_seconds, 2000)
+        found = by_pod(chain(*(part.reduced(rate) for part in parts)))
+        assert len(parts) > 1 and len(found) > 8 and found.keys() == expected.keys()
+        for pod, usage in expected.items():
+            assert found[pod].first_bucket == usage.first_bucket
+            rows = (each.get(Metric.CPU_MEAN) for each in (found[pod], usage))
+            np.testing.assert_allclose(*rows, rtol=1e-6, atol=1e-9, err_msg=f"{rate} of {pod}")
 
 
 def test_a_second_of_503s_leaves_no_lasting_cost(short_jobs, start_proxy):
