@@ -1,7 +1,13 @@
 """Measures whole commands against a real Prometheus and API server, beside floors from the same run.
 
 The usage is synthetic. Costs are CPU-seconds, ours and Prometheus's together, which other work on the
-machine disturbs less than it does the clock: `python -m benchmarks.cluster`.
+machine disturbs less than it does the clock: `python -m benchmarks.cluster`. Each figure is the median
+of three runs.
+
+A Deployment has two steady GPU pods with no CPU limit, none of them plainly busy, and a sample a minute.
+A first run is bound by Prometheus, which spends about as long on each query that reads every sample,
+whatever the step: the floor's seven, and two that keep a card from being shrunk by mistake (the graphics
+engine and the video decoder). What Prometheus spends on recording rules as time passes is not counted.
 """
 
 import argparse
@@ -11,8 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import DAY, RESOURCES, run_command, run_floor, scaled, show, show_targets, whole
+from benchmarks.runs import DAY, RESOURCES, printed, run_command, run_floor, scaled, show, show_targets, whole
 from benchmarks.short_jobs import short_jobs
+from tests.deploy.recording import record
 from tests.scenarios import manifests
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry, noise
 from tests.servers.control_plane import ControlPlane
@@ -87,11 +94,18 @@ def fourteen_days(folder, end, repeats, scale):
             shutil.rmtree(store, ignore_errors=True)
             shutil.copytree(stored, store)
             laters.append(run("bench", 14, end, "--store", store))
+        advice = printed(folder)["recommendations"]
+        record(prometheus, "bench", end - 14 * DAY - 3600, end)
+        turns = [(floor(prometheus, "bench", end), run("bench", 14, end)) for _ in range(repeats)]
+        assert printed(folder)["recommendations"] == advice
     least = show("100 Deployments: the floor", floors).cpu_seconds
     first = show("100 Deployments, first run", firsts).cpu_seconds
     later = show("100 Deployments, with a store, an hour on", laters).cpu_seconds
-    yield "100 Deployments, first run, against its floor", first / least, 1.15
-    yield "The same with a store", later / least, 0.25
+    beside = show("The floor again", [turn[0] for turn in turns]).cpu_seconds
+    recorded = show("A first run with recording rules", [turn[1] for turn in turns]).cpu_seconds
+    yield "100 Deployments, first run, against its floor", first / least, 1.2
+    yield "The same with recording rules", recorded / beside, 0.6
+    yield "The same with a store", later / least, 0.2
 
 
 def two_days(folder, end, repeats, scale):

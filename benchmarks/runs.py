@@ -43,14 +43,19 @@ def measure(prometheus, folder, days, end, *arguments):
     ending = datetime.datetime.fromtimestamp(end, datetime.UTC).isoformat()
     command = [SCRIPT, *arguments, "--window", f"{days}d", "--end", ending, "-q", "-o", "json"]
     command += ["--prometheus-url", prometheus.url, "--timeout", "600"]  # as patient as the floor
-    printed, before, started = folder / "output.json", _counters(prometheus), time.perf_counter()
-    with printed.open("wb") as output:
+    before, started = _counters(prometheus), time.perf_counter()
+    with (folder / "output.json").open("wb") as output:
         process = subprocess.Popen(command, stdout=output, cwd=folder, env={"HOME": str(folder)})
         _, status, usage = os.wait4(process.pid, 0)
     cost = _cost(prometheus, before, started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == 0
-    return cost, orjson.loads(printed.read_bytes())
+    return cost, printed(folder)
+
+
+def printed(folder):
+    """The JSON that the last command printed."""
+    return orjson.loads((folder / "output.json").read_bytes())
 
 
 def run_command(prometheus, folder, namespace, days, end, *flags):

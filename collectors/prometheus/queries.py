@@ -43,6 +43,7 @@ class MetricQuery:
     wanted: Mapping[SeriesKey, Buckets | None] | None = None  # None is all keys, or all buckets
     step_buckets: int = 1
     counts: bool = False  # the values are numbers of samples, so they have no unit
+    recorded: bool = False  # it reads what a recording rule made of the expression
 
     def passes_filters(self, labels: Labels) -> bool:
         return all((labels.get(label, "") == value) == (sign == "=") for label, sign, value in self.filters)

@@ -1,12 +1,13 @@
 """Reads one namespace's metrics as 15-minute buckets, for all of its pods or for the few that need it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, compress
 
 import numpy as np
 
+from collectors.prometheus import recorded
 from collectors.prometheus.client import Prometheus, RangeQuery, SeriesValues
 from collectors.prometheus.discovery import MetricSource, SeriesIndex, namespace_of
 from collectors.prometheus.names import PHASE, WORKING_SET, Labels, MetricNames, canonical
@@ -32,6 +33,7 @@ COARSE_STEP_BUCKETS = 8
 ANY_METRIC = Metric.RUNNING_SECONDS
 """The name under which to read values that are not usage."""
 
+_STEPS_TO_FIND = 32  # in a long window, where only the series matter and not when they had a value
 _MAX_SPANS = 4  # so that the number of queries does not grow with the number of pods
 _MIN_GAP_STEPS = 16
 _MAX_RAW_SAMPLES = 64  # in the average series; sending more costs as much as a range query
@@ -50,10 +52,17 @@ class Reader:
         self.queries: set[str] = set()
         self._known_keys: dict[object, list[SeriesKey]] = {}
         self._turnover = Turnover(prometheus, namespace, window, self.index)
+        self._share_recorded = recorded.share_recorded(prometheus, namespace, window, self.index)
         self._raw_samples: dict[tuple[str, float], list[RawSamples] | None] = {}
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
-        """Returns each query's result. They are sent together, so that the server is never left waiting."""
+        """Returns each query's result, from recording rules where the server has them."""
+        if self._share_recorded:
+            return recorded.RecordingRules(self.first, self.last, self._send, self.keys).read(queries)
+        return self._send(queries)
+
+    def _send(self, queries: Sequence[MetricQuery]) -> list[SeriesByContainer]:
+        """Sends the queries together, so that the server is never left waiting."""
         replies: list[tuple[int, MetricSource, Iterable[SeriesValues]]] = []
         planned: list[tuple[int, MetricSource, RangeQuery]] = []
         for position, query in enumerate(queries):
@@ -69,12 +78,12 @@ class Reader:
         for position, source, reply in replies:
             query = queries[position]
             unit = 1 if query.counts else query.names[source.name]
-            is_mean = query.expression == MEAN
+            is_mean, delay = query.expression == MEAN, recorded.DELAY_BUCKETS if query.recorded else 0
             for labels, first_bucket, values in reply:
                 key = key_of(labels, query.labels)
                 if self._is_ours(labels, key) and (query.wanted is None or key in query.wanted):
                     row = _without_rounding_error(values) if is_mean else values
-                    usage = Usage(first_bucket, {query.metric: row if unit == 1 else row / unit})
+                    usage = Usage(first_bucket - delay, {query.metric: row if unit == 1 else row / unit})
                     parts[position].append((key, usage))
         return [_only_wanted(merged(found), query) for found, query in zip(parts, queries, strict=True)]
 
@@ -110,9 +119,14 @@ class Reader:
 
     def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
         """Finds each query's keys with a sample above zero. Long steps and empty replies make it cheap."""
-        positive = OverTime("max", only_positive=True)
-        coarse = (replace(query, expression=positive, step_buckets=COARSE_STEP_BUCKETS) for query in queries)
-        return [dict.fromkeys(found) for found in self.read(*coarse)]
+        if not self._share_recorded:  # with rules, an empty reply would not show what they have missed
+            step = max(COARSE_STEP_BUCKETS, (self.last - self.first) // _STEPS_TO_FIND)
+            positive = OverTime("max", only_positive=True)
+            queries = tuple(replace(query, expression=positive, step_buckets=step) for query in queries)
+        return [
+            {key: None for key, usage in found.items() if (usage.get(query.metric) > 0).any()}
+            for query, found in zip(queries, self.read(*queries), strict=True)
+        ]
 
     def interval_seconds(self, names: MetricNames, pod: str | None, bucket: int) -> float | None:
         """Returns the time between samples, from the raw ones of a pod, or of all pods, around a bucket."""
@@ -167,9 +181,13 @@ class Reader:
         # Grouping costs the server more than it saves, unless there are copies to drop.
         grouped = len(keys) > 1.5 * len(set(keys))
 
+        if query.recorded:
+            name = recorded.recorded_name(source.written_name, query.expression)
+            source = replace(source, written_name=name)
+
         def expression(seconds: float) -> str:
             selected = RangeSelector(self.selector(source, *matchers), seconds, query.names[source.name])
-            plain = query.expression(selected)
+            plain = recorded.recorded_value(selected) if query.recorded else query.expression(selected)
             return f"max by ({source.identity(query.labels)}) ({plain})" if grouped else plain
 
         self.queries.add(expression(step))
@@ -181,16 +199,21 @@ class Reader:
         series = len(set(keys) if grouped else keys)
         for start, end, seconds in self._spans((wanted[key] for key in keys if key in wanted), step):
             request = RangeQuery(expression(seconds), start, end, series, step)
-            if request.steps > 1 and series * request.steps > self.prometheus.max_points:
+            if query.recorded:
+                delay, latest = recorded.DELAY_BUCKETS * step, int(self.window.end) // step * step
+                request = replace(request, start=start + delay, end=min(end + delay, latest))
+                request = replace(request, share_at_once=self._share_recorded)
+            elif request.steps > 1 and series * request.steps > self.prometheus.max_points:
                 request = replace(request, share_at_once=self._turnover.share_at_once(source))
-            yield request
+            if request.steps > 0:
+                yield request
 
     def _from_raw_samples(
         self, query: MetricQuery, source: MetricSource, requests: list[RangeQuery]
     ) -> Iterator[SeriesValues] | None:
         """Answers those range queries from raw samples, or gives None where the server does it for less."""
         reduction = query.expression
-        if not isinstance(reduction, Reduction) or query.step_buckets > 1:
+        if not isinstance(reduction, Reduction) or query.step_buckets > 1 or query.recorded:
             return None
         sparse = max((request.series for request in requests if request.share_at_once < 1), default=0)
         if 4 * sparse < len(source.series):  # they do not come and go, or only a few of them are wanted

@@ -202,6 +202,19 @@ def test_what_cannot_change_advice_is_neither_listed_nor_read(short_jobs, start_
     assert not [name for name in ("ENC_UTIL", "POWER_USAGE", "MEM_COPY", "memory_rss") if name in asked]
 
 
+def test_a_card_that_is_plainly_busy_gets_no_second_opinion(prometheus, start_proxy):
+    scene = Scene(prometheus, hours=3)
+    scene.pod("busy", gpus=[Gpu(util=100, dram=0.6)])
+    scene.pod("stuck", gpus=[Gpu(util=100, dram=0, engine=0)])
+    scene.pod("rests", gpus=[Gpu(util=change(100, 3, scene.ago(hours=1)), engine=0.5)])
+    proxy = start_proxy(prometheus.url)
+    measured = read(scene, Prometheus(PrometheusAccess(proxy.url)))
+    asked = [request.query for request in proxy.requests if "time(DCGM_FI_PROF_GR" in request.query]
+    assert asked and all('pod=~"rests|stuck"' in query for query in asked)
+    opinions = {pod: len(values(measured, pod, Metric.ENGINE_PEAK)) for pod in ("busy", "stuck", "rests")}
+    assert opinions == {"busy": 0, "stuck": 13, "rests": 4}
+
+
 @pytest.mark.parametrize(("past_the_grid", "duplicate"), [(0, False), (420, True)])
 def test_raw_samples_give_the_same_buckets_as_range_queries(
     prometheus, start_proxy, past_the_grid, duplicate

@@ -29,6 +29,13 @@ prometheus:
   headers: {}  # Such as X-Scope-OrgID: team. They show in the pod's spec, so no secrets.
   clusterLabel: ""  # NAME=VALUE, for a store that holds several clusters.
 
+# A PrometheusRule that records the 15-minute means and peaks of every container and GPU, so that a first run reads
+# few samples. It needs the Prometheus operator. Give the labels that your Prometheus selects.
+recordingRules:
+  enabled: false
+  labels: {}
+  cadvisorIntervalSeconds: 30  # How often cAdvisor is scraped. If it is wrong, CPU is read from the raw samples.
+
 # What to report on. If empty: every namespace, or without rbac.clusterWide the release's own.
 namespaces: []
 window: ""  # Such as 90d. 15 days by default.
