@@ -2,7 +2,7 @@
 
     python -m benchmarks.other_splits ../shared/data
 
-docs/backtest.md credits the traces.
+docs/evidence.md credits the traces.
 """
 
 import sys

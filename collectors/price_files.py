@@ -19,5 +19,5 @@ def load_prices(path: Path | None) -> PriceList:
     except ValidationError as error:
         raise RightsizerError(
             f"{path} is not a valid price file: {first_problem(error)}.",
-            "Correct it; docs/costs.md has an example of each kind of billing.",
+            "Correct it; docs/reading-the-report.md has an example of each kind of billing.",
         ) from error

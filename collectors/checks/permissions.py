@@ -53,7 +53,7 @@ def check_namespace_rights(api: Groups, namespace: str, inventory: Inventory) ->
             status="warning" if "Pod" in inventory.listed_kinds else "failed",
             detail=f"Cannot read {', '.join(denied)}.",
             fix=f"Ask an admin for a Role in {namespace} with `list` on them, and `get` on namespaces. "
-            "docs/deploy.md has the rules.",
+            "docs/reference.md has the rules.",
         )
     else:
         yield check(status="ok", detail="Workloads, autoscalers and quota can be read.")
@@ -85,7 +85,7 @@ def check_dra_rights(api: Groups, namespace: str, inventory: Inventory) -> Itera
         yield check(
             status="warning",
             detail=f"Pods here have DRA claims, and this account cannot list {', '.join(refused)}.",
-            fix=f"Ask an admin for `list` on them in {DRA_GROUP}. docs/dra.md says what each one adds.",
+            fix=f"Ask an admin for `list` on them in {DRA_GROUP}.",
         )
     else:
         yield check(status="ok", detail="Claims, their templates, classes and ResourceSlices can be read.")

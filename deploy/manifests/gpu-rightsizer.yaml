@@ -1,5 +1,5 @@
 # The CronJob and the dashboard, read-only. Replace the image and https://prometheus.invalid.
-# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/deploy.md.
+# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/running-in-a-cluster.md.
 apiVersion: v1
 kind: Namespace
 metadata:

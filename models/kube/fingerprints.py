@@ -1,7 +1,8 @@
 """Enough of what a container runs to tell that it changed, and too little to read it back.
 
 Whoever can check a submission against a digest can check a guess against it, and a salt does not change that.
-So a value that may be a secret is left out, and any other keeps 12 bits. docs/jobs.md has the reasoning.
+A slow hash would only delay the guess of a PIN. So a value that may be a secret is left out, and any other
+keeps 12 bits.
 """
 
 import hashlib

@@ -7,7 +7,7 @@ from tests.deploy.helm import CHART, DEPLOY, NAME, helm
 FOLDER = DEPLOY / "manifests"
 _HEADER = """\
 # {about}
-# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/deploy.md.
+# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/running-in-a-cluster.md.
 """
 
 

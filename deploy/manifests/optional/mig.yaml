@@ -1,5 +1,5 @@
 # An account that may change MIG layouts.
-# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/deploy.md.
+# Written from the Helm chart by `python -m tests.deploy.plain_manifests`. See docs/running-in-a-cluster.md.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
