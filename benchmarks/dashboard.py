@@ -3,7 +3,7 @@
     python -m benchmarks.dashboard [--workloads 5000] [--runs 3]
 
 A page is reached by a link, by its address (which loads Streamlit again), or on a first visit with an
-empty browser cache. Linux only.
+empty browser cache. Each figure is the median of the runs. Linux only.
 """
 
 import argparse

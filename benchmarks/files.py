@@ -1,4 +1,4 @@
-"""Time and memory of `recommend --from` on synthetic files of growing size.
+"""Time and memory of `recommend --from` on synthetic files of growing size, sizing and `-o json` included.
 
 python -m benchmarks.files [ROWS]
 """

@@ -3,6 +3,8 @@
     python -m benchmarks.planning [NODES]
 
 The clusters are synthetic. "Bound" is the fewest cards for the same slices with no other constraint.
+By default there are 1,000 nodes of 8 cards, and each time is the best of three runs. Planning takes longer
+where workloads do not fit.
 """
 
 import json

@@ -1,6 +1,10 @@
 """Measures a pass of `reconcile --yes` that has nothing to do, on real servers and a warm store.
 
 The usage is synthetic: `python -m benchmarks.reconcile`.
+
+All four actions are on. The cluster has 15 days of samples, one every two minutes, with 20 workloads to a
+namespace and 8 to a node. No MIG layout is solved for; a pass that weighs one also pays for a plan. The
+benchmark fails if a quiet pass does anything but refuse.
 """
 
 import argparse

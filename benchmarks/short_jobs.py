@@ -1,4 +1,7 @@
-"""Thousands of twenty-minute Job pods over 14 days, all gone. `benchmarks.cluster` runs this part."""
+"""Thousands of twenty-minute Job pods over 14 days, all gone. `benchmarks.cluster` runs this part.
+
+There is no API server. Short jobs cost by the series, about 23 to a pod, and not by the sample.
+"""
 
 import os
 

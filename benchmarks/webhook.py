@@ -3,7 +3,8 @@
     python -m benchmarks.webhook [--entries 10000] [--reviews 2000]
 
 It follows a real API server. Each entry is a job, with the explanations of a demo entry. A third of the
-reviews are warned, a third resized and a third given a slice, in turn on one connection. Linux only.
+reviews are warned, a third resized and a third given a slice, in turn on one connection. It also measures
+while a child process reads a new report, and the memory is that of both processes. Linux only.
 """
 
 import argparse

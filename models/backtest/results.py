@@ -1,4 +1,7 @@
-"""What a back-test found. Its JSON form is a stored format: add fields with defaults, and change none."""
+"""What a back-test found. Its JSON form is a stored format: add fields with defaults, and change none.
+
+Slowdown is not scored.
+"""
 
 from typing import Literal
 

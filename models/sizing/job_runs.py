@@ -36,7 +36,10 @@ def pods_by_run(pods: Iterable[PodUsage]) -> dict[str, list[PodUsage]]:
 
 
 def gpu_of_pod(workload: Workload, pod: PodUsage) -> Gpu | None:
-    """Returns the GPUs that a pod holds. A pool's current size is only that of its newest run."""
+    """Returns the GPUs that a pod holds. A pool's current size is only that of its newest run.
+
+    While that run asks for no GPU, the others' GPUs are not read, and none is stopped.
+    """
     if not (workload.pool and pod.size):
         return workload.current.gpu
     return pod.size.gpu or gpu_then(pod, None, workload.current.gpu)
