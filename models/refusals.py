@@ -55,7 +55,7 @@ class Code(StrEnum):
     CANNOT_STOP = "cannot-stop"
     """No field stops it and starts it again, or its operator would not follow that field."""
     HUB_UNAVAILABLE = "hub-unavailable"
-    """Its JupyterHub is down, or refuses the token. The warning stays."""
+    """Its JupyterHub is down, or refuses the token. The phase is `failed`, and the warning stays."""
     UNKNOWN_TO_HUB = "unknown-to-hub"
     """The hub does not name that pod as one running server's."""
     CANNOT_REPARTITION = "cannot-repartition"
@@ -69,7 +69,10 @@ class Code(StrEnum):
 
     # The evidence is not enough.
     CHANGED_SINCE_REPORT = "changed-since-report"
-    """It has another uid, spec, size or layout than in the report. Make a new report."""
+    """It has another uid, spec, size or layout than in the report. Annotations do not count.
+
+    Make a new report.
+    """
     LOW_CONFIDENCE = "low-confidence"
     """The advice rests on little history."""
     UNCHECKED = "unchecked"
@@ -87,7 +90,10 @@ class Code(StrEnum):
     OLD_WARNING = "old-warning"
     """Its warning is over 90 days old."""
     UNDELIVERED = "undelivered"
-    """Its stop is due, but no message has reached its owner. Run `notify`, or give `--warn-by-event`."""
+    """Its stop is due, but no message has reached its owner. The phase is `waiting`.
+
+    Run `notify`, or give `--warn-by-event`.
+    """
 
     # The new pods could not run.
     NOT_OFFERED = "not-offered"

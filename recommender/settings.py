@@ -126,7 +126,9 @@ class Settings(BaseModel):
     files: Annotated[tuple[Path, ...], BeforeValidator(listed)] = _setting(
         "source", "read usage from a file; repeat for more", (), flags=["--from"], metavar="FILE"
     )
-    columns: str | None = _setting("source", "the fields of an nvidia-smi log that has no header")
+    columns: str | None = _setting(
+        "source", "name a file's fields in order, if it has no header or a script's own names"
+    )
     gpu_model: str | None = _setting("source", "the card, for a file that does not name it")
     target_gpu: str | None = _setting("source", "with --from: size for this card instead", metavar="CARD")
     min_history: Duration | None = _setting(
@@ -176,7 +178,9 @@ class Settings(BaseModel):
     kube_server: str | None = _secret("kubernetes", "the API server's URL", "KUBE_SERVER")
     kube_token: Token | None = _secret("kubernetes", "its bearer token", "KUBE_TOKEN")
     kube_ca_data: str | None = _secret("kubernetes", "its CA, in base64", "KUBE_CA_DATA")
-    service_account_dir: Path | None = _setting("kubernetes", "where its token is mounted", flags=[])
+    service_account_dir: Path | None = _setting(
+        "kubernetes", "where a pod's own service account is mounted", flags=[]
+    )
     timeout: Annotated[float, BeforeValidator(_seconds)] = _setting(
         "kubernetes", "for each call to a server (default: 60)", 60, metavar="SECONDS", gt=0, le=3600
     )

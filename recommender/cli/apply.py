@@ -50,7 +50,7 @@ class Flags(ActingFlags):
     patch_quotas: bool = flag(
         "add the new slices to the ResourceQuotas, ClusterQueues and Cohorts that limit GPUs", False
     )
-    max_age: Seconds = flag("of the data (default: 24h)", 86400.0)
+    max_age: Seconds = flag("the oldest data to accept (default: 24h)", 86400.0)
     settle: Seconds = flag("how long new pods are watched after they are ready (default: 10s)", 10.0)
     operator_namespace: str | None = flag("with --plan: the GPU operator's, if it is not found", metavar="NS")
     allow_low_confidence: bool = override("apply advice that rests on little history")

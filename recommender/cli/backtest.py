@@ -40,8 +40,8 @@ def _percentage(text: str) -> float:
 
 
 class Flags(CommandFlags):
-    size_on: Duration | None = _split("size on its first DURATION")
-    score_on: Duration | None = _split("score on the next DURATION; alone, on its last")
+    size_on: Duration | None = _split("size on the history's first DURATION")
+    score_on: Duration | None = _split("score on the next DURATION; alone, on the history's last")
     min_coverage: Annotated[float, BeforeValidator(_percentage)] = _split(
         "leave out workloads seen in less of either part (default: 0)", "0", metavar="PERCENT"
     )

@@ -14,7 +14,9 @@ class ListeningFlags(CommandFlags):
     address: str = flag("to listen on (default: 127.0.0.1)", "127.0.0.1", metavar="ADDRESS")
     tls_cert_file: Path | None = _tls("serve HTTPS with this certificate")
     tls_key_file: Path | None = _tls("its key")
-    tls_client_ca_file: Path | None = _tls("demand a client certificate from this CA, except on /healthz")
+    tls_client_ca_file: Path | None = _tls(
+        "demand a client certificate from this CA, except on /healthz and the webhook's /metrics"
+    )
 
     def tls(self) -> Tls | None:
         if self.tls_cert_file and self.tls_key_file:

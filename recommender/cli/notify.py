@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 class Flags(CommandFlags):
     report: Path | None = flag("saved with -o json (default: the store's latest)", metavar="R")
-    max_age: Seconds = flag("of the data (default: 24h)", 86400.0)
+    max_age: Seconds = flag("the oldest data to accept (default: 24h)", 86400.0)
     yes: bool = flag("send; without it, the messages are only shown", False)
 
 

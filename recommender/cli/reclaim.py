@@ -28,7 +28,7 @@ class Flags(ActingFlags):
     report: Path = flag("a report saved with -o json", ..., metavar="R")
     grace: Seconds = flag("from a warning to the earliest stop (default: 12h)", 43200.0)
     max_changes: Count = flag("new warnings in one run, and as many stops (default: 10)", 10)
-    max_age: Seconds = flag("of the data (default: 24h)", 86400.0)
+    max_age: Seconds = flag("the oldest data to accept (default: 24h)", 86400.0)
     warn_by_event: bool = flag("stop although no message from `notify` has reached the owner", False)
     require_delivery: bool = flag("fail at once if there is no --store to show what was delivered", False)
     allow_gitops: bool = override("stop objects that Argo CD, Flux or Helm would start again")

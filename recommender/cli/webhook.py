@@ -28,7 +28,7 @@ _LOG = logging.getLogger(__name__)
 
 class Flags(ListeningFlags):
     report: Path | None = flag("saved with -o json; read again when it changes")
-    max_age: Duration = flag("of its data (default: 24h)", "24h")
+    max_age: Duration = flag("the oldest data to accept (default: 24h)", "24h")
     port: int = flag("default: 8443", 8443, metavar="PORT")
     path_token_file: Path | None = flag(
         "answer only at /mutate/TOKEN; beyond loopback, this or --tls-client-ca-file is needed"
