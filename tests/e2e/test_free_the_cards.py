@@ -35,7 +35,7 @@ CHANGED_FOR_VLLM = ("chat-4b", "chat-8b", "draft", "h100-2")
 REPORT = "recommend -A -o json > report.json"
 PLAN = "recommend plan --report report.json --accept stop-idle,lower-reservation,scale-to-zero"
 SWEEP = {"labelSelector": "kueue.x-k8s.io/queue-name"}
-HELM_VALUES = re.search(r"cat > values.yaml <<'EOF'\n(.*?)EOF", GUIDE.read_text(), re.DOTALL)[1]
+HELM_VALUES = re.search(r"cat > example-values.yaml <<'EOF'\n(.*?)EOF", GUIDE.read_text(), re.DOTALL)[1]
 WITHOUT_WAITING = {"reclaim": ("--grace", "1s"), "apply": ("--settle", "0")}
 
 
@@ -278,10 +278,12 @@ def repartition_and_move(story):
 
 
 def move_what_is_in_git(story, report):
-    (story.folder / "values.yaml").write_text(HELM_VALUES)
+    (story.folder / "example-values.yaml").write_text(HELM_VALUES)
     story.run(report)
-    said = story.run("recommend patch --report report.json -f values.yaml -i --like embedder --at resources")
-    story.sync_embedder((story.folder / "values.yaml").read_text())
+    said = story.run(
+        "recommend patch --report report.json -f example-values.yaml -i --like embedder --at resources"
+    )
+    story.sync_embedder((story.folder / "example-values.yaml").read_text())
     assert "cannot run today" not in said.stdout + said.stderr
 
 
