@@ -123,6 +123,11 @@ def test_a_page_on_the_busy_cluster(follow, servers, page):
     follow(page, **servers)
 
 
+def test_the_readme_shows_an_entry_of_the_demo(recommend):
+    (block,) = blocks_of("README", "text")
+    assert missing_from(recommend("--demo", "-n", "ml0").stdout, block) == []
+
+
 def test_the_real_scheduler_accepts_the_settings_for_packing(own_control_plane, tmp_path):
     (block,) = blocks_of("reading-the-report", "yaml")
     head = {"apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration"}
