@@ -11,9 +11,7 @@ Json = dict[str, Any]
 class Value(BaseModel):
     """Immutable. Unknown fields are ignored, so that a document with later additions still opens."""
 
-    model_config = ConfigDict(
-        frozen=True, use_attribute_docstrings=True, defer_build=True, allow_inf_nan=False
-    )
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:

@@ -1,7 +1,8 @@
-"""Finds out whether an exporter's series are short-lived, and reduces their raw samples as the server would.
+"""Finds out whether an exporter's series have few samples, and reduces those as the server would.
 
 A range query evaluates each series at every step, though a short job is present at only two or three.
-Sending its few samples costs the server a fraction of that, and one reply serves several reductions.
+Sending its few samples costs the server a fraction of that, and one reply serves several reductions. The
+latter also pays in the short window that a run with a store asks for.
 """
 
 import math
@@ -24,6 +25,9 @@ from models.usage.buckets import BUCKET_SECONDS, DAY_SECONDS, HOUR_SECONDS, Arra
 
 _COUNT_STEP_SECONDS = 2 * HOUR_SECONDS
 _MAX_BRIEF_SECONDS = 4 * HOUR_SECONDS
+_MAX_SHORT_WINDOW_SECONDS = 2 * HOUR_SECONDS
+# In the average series. Sending more was measured to cost as much as the range queries.
+_MAX_SAMPLES, _MAX_SAMPLES_IN_SHORT_WINDOW = 64, 200
 
 
 class Turnover:
@@ -31,6 +35,7 @@ class Turnover:
 
     def __init__(self, prometheus: Prometheus, namespace: str, window: Window, index: SeriesIndex) -> None:
         self._prometheus, self._namespace, self._window, self._index = prometheus, namespace, window, index
+        self.is_short_window = window.seconds <= _MAX_SHORT_WINDOW_SECONDS
         self._shares = cache(self._shares_of_series)
 
     def share_at_once(self, source: MetricSource) -> float:
@@ -38,13 +43,17 @@ class Turnover:
         shares = self._shares(_family(source), "count({})", _COUNT_STEP_SECONDS)
         return 1 if shares is None else min(sum(float(np.nanmax(row)) for row in shares), 1)
 
-    def samples_in_series(self, source: MetricSource) -> float:
-        """Counts the samples in the exporter's average series, or gives infinity if that would cost much."""
-        shares = self._shares(_family(source), "count({})", _COUNT_STEP_SECONDS)
-        if shares is None or _total(shares) * _COUNT_STEP_SECONDS > _MAX_BRIEF_SECONDS:
-            return math.inf
-        daily = f"sum(count_over_time({{}}[{half_open(DAY_SECONDS)}]))"
-        return _total(self._shares(_family(source), daily, DAY_SECONDS) or []) or math.inf
+    def few_samples_in_series(self, source: MetricSource) -> float | None:
+        """Counts the samples in the exporter's average series, or gives None if they are too many."""
+        if self.is_short_window:
+            step, most = int(self._window.seconds) + 3 * BUCKET_SECONDS, _MAX_SAMPLES_IN_SHORT_WINDOW
+        else:
+            step, most = DAY_SECONDS, _MAX_SAMPLES
+            shares = self._shares(_family(source), "count({})", _COUNT_STEP_SECONDS)
+            if shares is None or _total(shares) * _COUNT_STEP_SECONDS > _MAX_BRIEF_SECONDS:
+                return None  # without counting, which would read them all
+        counts = self._shares(_family(source), f"sum(count_over_time({{}}[{half_open(step)}]))", step)
+        return each if 0 < (each := _total(counts or [])) <= most else None
 
     def _shares_of_series(self, family: tuple[str, ...], template: str, step: int) -> list[Array] | None:
         """Divides an expression's values over the window by the number of series, if there are any."""

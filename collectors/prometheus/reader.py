@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, compress
 
 import numpy as np
@@ -33,10 +34,8 @@ COARSE_STEP_BUCKETS = 8
 ANY_METRIC = Metric.RUNNING_SECONDS
 """The name under which to read values that are not usage."""
 
-_STEPS_TO_FIND = 32  # in a long window, where only the series matter and not when they had a value
 _MAX_SPANS = 4  # so that the number of queries does not grow with the number of pods
 _MIN_GAP_STEPS = 16
-_MAX_RAW_SAMPLES = 64  # in the average series; sending more costs as much as a range query
 _COMMON_INTERVALS = (1, 5, 10, 15, 20, 30, 60, 120, 300)
 
 
@@ -53,6 +52,7 @@ class Reader:
         self._known_keys: dict[object, list[SeriesKey]] = {}
         self._turnover = Turnover(prometheus, namespace, window, self.index)
         self._share_recorded = recorded.share_recorded(prometheus, namespace, window, self.index)
+        self._at_end = cache(partial(prometheus.instant, at=window.end, namespace=namespace))
         self._raw_samples: dict[tuple[str, float], list[RawSamples] | None] = {}
 
     def read(self, *queries: MetricQuery) -> list[SeriesByContainer]:
@@ -102,7 +102,7 @@ class Reader:
         """Returns the values at the window's end, which costs the server next to nothing."""
         values: dict[SeriesKey, float] = {}
         for source in self.index.sources(names):
-            for series in self.prometheus.instant(self.selector(source), self.window.end, self.namespace):
+            for series in self._at_end(self.selector(source)):
                 found = canonical(series["metric"])
                 key, value = key_of(found, labels), float(series["value"][1])
                 if self._is_ours(found, key) and math.isfinite(value):
@@ -120,8 +120,7 @@ class Reader:
     def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
         """Finds each query's keys with a sample above zero. Long steps and empty replies make it cheap."""
         if not self._share_recorded:  # with rules, an empty reply would not show what they have missed
-            step = max(COARSE_STEP_BUCKETS, (self.last - self.first) // _STEPS_TO_FIND)
-            positive = OverTime("max", only_positive=True)
+            positive, step = OverTime("max", only_positive=True), COARSE_STEP_BUCKETS
             queries = tuple(replace(query, expression=positive, step_buckets=step) for query in queries)
         return [
             {key: None for key, usage in found.items() if (usage.get(query.metric) > 0).any()}
@@ -215,8 +214,8 @@ class Reader:
         reduction = query.expression
         if not isinstance(reduction, Reduction) or query.step_buckets > 1 or query.recorded:
             return None
-        sparse = max((request.series for request in requests if request.share_at_once < 1), default=0)
-        if 4 * sparse < len(source.series):  # they do not come and go, or only a few of them are wanted
+        brief = (each.series for each in requests if each.share_at_once < 1 or self._turnover.is_short_window)
+        if 4 * max(brief, default=0) < len(source.series):  # they last long, or only a few are wanted
             return None
         asked = self.selector(source, *_filters(query, source)), reduction.look_back_seconds
         if asked not in self._raw_samples:
@@ -231,8 +230,7 @@ class Reader:
         end = int(self.window.end) if self.tail_seconds else self.last * BUCKET_SECONDS
         window = Window((self.first - 1) * BUCKET_SECONDS, end)
         try:
-            each = self._turnover.samples_in_series(source)
-            if each > _MAX_RAW_SAMPLES:
+            if not (each := self._turnover.few_samples_in_series(source)):
                 return None
             expected = each * len(source.series)
             return fetch_raw(self.prometheus, self.namespace, selector, window, look_back, expected)

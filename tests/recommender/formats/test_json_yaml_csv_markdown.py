@@ -3,6 +3,8 @@ import html
 import io
 import json
 import re
+import subprocess
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -19,7 +21,6 @@ from recommender import pipeline
 from recommender.formats.blocks import Code, Item, Section, Table, escape, to_markdown
 from recommender.formats.csv_rows import safe_cell
 from recommender.formats.render import render
-from recommender.formats.schema import report_schema
 from recommender.formats.terminal import printable
 from recommender.formats.yaml_text import to_yaml
 from recommender.settings import Settings
@@ -35,8 +36,9 @@ def demo():
 
 
 def test_the_published_schema_is_the_reports():
-    fix = "run: python -m recommender.formats.schema > docs/report.schema.json"
-    assert json.loads(SCHEMA.read_text()) == json.loads(report_schema()), fix
+    fix = "run: python -m tests.docs.schema > docs/report.schema.json"
+    written = subprocess.check_output([sys.executable, "-m", "tests.docs.schema"], cwd=SCHEMA.parents[1])
+    assert json.loads(SCHEMA.read_text()) == json.loads(written), fix
 
 
 def test_the_demo_report_meets_the_schema_and_a_broken_one_does_not(demo):

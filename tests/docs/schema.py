@@ -1,13 +1,17 @@
-"""The JSON Schema of a report: `python -m recommender.formats.schema > docs/report.schema.json`."""
+"""The JSON Schema of a report: `python -m tests.docs.schema > docs/report.schema.json`."""
 
 import json
 import sys
 
-from models.report import Report
+from models.values import Value
 
 
-def report_schema() -> str:
+def report_schema():
     """Writes a schema that every release meets: unknown fields are allowed, and defaults optional."""
+    # Reading the fields' docstrings would slow the start of every command, so only this process does.
+    Value.model_config["use_attribute_docstrings"] = True
+    from models.report import Report
+
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
     schema["required"] = ["schema_version", *schema["required"]]
     for definition in (schema, *schema["$defs"].values()):
