@@ -65,24 +65,23 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
         share(names.DECODER, peak=Metric.GPU_DECODER_PEAK),
     )
     in_use = reader.ever_positive(*(gauge.queries()[0] for gauge in video))
-    found = joined(
-        *read_gauges(
-            reader,
-            activity(names.GPU_UTIL, filters=_WHOLE),  # on a slice it is absent or always zero
-            activity(names.ENGINE_ACTIVE, filters=_SLICE),
-            share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
-            share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
-            Gauge(
-                names.FRAMEBUFFER,
-                lambda key: most_mib(key.extra[_MODEL]),
-                Metric.GPU_MEMORY_PEAK,
-                labels=DEVICE_LABELS,
-            ),
-            *(replace(gauge, wanted=keys) for gauge, keys in zip(video, in_use, strict=True)),
-        )
+    utilisation, traffic, *others = read_gauges(
+        reader,
+        activity(names.GPU_UTIL, filters=_WHOLE),  # on a slice it is absent or always zero
+        share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
+        activity(names.ENGINE_ACTIVE, filters=_SLICE),
+        share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
+        Gauge(
+            names.FRAMEBUFFER,
+            lambda key: most_mib(key.extra[_MODEL]),
+            Metric.GPU_MEMORY_PEAK,
+            labels=DEVICE_LABELS,
+        ),
+        *(replace(gauge, wanted=keys) for gauge, keys in zip(video, in_use, strict=True)),
     )
-    engine = share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, filters=_WHOLE)
-    found |= _with(found, read_gauges(reader, replace(engine, wanted=_in_doubt(reader, found))))
+    in_doubt = _in_doubt(reader, utilisation, traffic)
+    engine = share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, filters=_WHOLE, wanted=in_doubt)
+    found = joined(utilisation, traffic, *others, *read_gauges(reader, engine))
     for fallback, evidence in ((names.ENGINE_ACTIVE, Metric.ENGINE_PEAK), (names.SM_ACTIVE, Metric.SM_PEAK)):
         wanted = buckets_where(found, partial(_lacks, Metric.GPU_PEAK, evidence))
         found |= _with(found, read_gauges(reader, activity(fallback, wanted=wanted)))
@@ -107,20 +106,24 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
     return with_own_figures(reader, merged(_of_device(key, usage) for key, usage in found.items()))
 
 
-def _in_doubt(reader: Reader, found: SeriesByContainer) -> dict[SeriesKey, Buckets | None]:
-    """Finds where a second opinion on utilisation could change the advice.
+def _in_doubt(
+    reader: Reader, utilisation: SeriesByContainer, traffic: SeriesByContainer
+) -> dict[SeriesKey, Buckets | None] | None:
+    """Finds where a second opinion on utilisation could change the advice. None is everywhere.
 
     It cannot where utilisation reached 100% and the profiling counter of memory traffic bears that out.
     """
-    wanted: dict[SeriesKey, Buckets | None] = dict.fromkeys(reader.keys(names.ENGINE_ACTIVE, DEVICE_LABELS))
-    for key, usage in found.items():
-        if key in wanted and (full := usage.get(Metric.GPU_PEAK) >= 1).any():
-            plainly_busy = full & (usage.get(Metric.DRAM_PEAK) >= _PLAIN_TRAFFIC)
-            if plainly_busy.all():
-                del wanted[key]
-            elif plainly_busy.any():
-                wanted[key] = np.flatnonzero(~plainly_busy) + usage.first_bucket
-    return wanted
+    rest = {}
+    for key, usage in utilisation.items():
+        if key in traffic and (usage.get(Metric.GPU_PEAK) >= 1).any():
+            both = merge([usage, traffic[key]])
+            plainly_busy = (both.get(Metric.GPU_PEAK) >= 1) & (both.get(Metric.DRAM_PEAK) >= _PLAIN_TRAFFIC)
+            if plainly_busy.any():
+                rest[key] = np.flatnonzero(~plainly_busy) + both.first_bucket
+    if not rest:
+        return None
+    keys = reader.keys(names.ENGINE_ACTIVE, DEVICE_LABELS)
+    return {key: rest.get(key) for key in keys if key not in rest or len(rest[key])}
 
 
 def _may_encode(reader: Reader, catalog: Catalog) -> dict[SeriesKey, None]:

@@ -9,7 +9,7 @@ from itertools import chain, compress
 import numpy as np
 
 from collectors.prometheus import recorded
-from collectors.prometheus.client import Prometheus, RangeQuery, SeriesValues
+from collectors.prometheus.client import MAX_RANGE_SECONDS, Prometheus, RangeQuery, SeriesValues
 from collectors.prometheus.discovery import MetricSource, SeriesIndex, namespace_of
 from collectors.prometheus.names import PHASE, WORKING_SET, Labels, MetricNames, canonical
 from collectors.prometheus.promql import duration, matcher, one_of
@@ -68,7 +68,7 @@ class Reader:
         for position, query in enumerate(queries):
             for source in self.index.sources(query.names) if query.wanted != {} else ():
                 requests = list(self._range_queries(query, source))
-                if (reduced := self._from_raw_samples(query, source, requests)) is not None:
+                if (reduced := self._shortcut(query, source, requests)) is not None:
                     replies.append((position, source, reduced))
                 else:
                     planned += [(position, source, request) for request in requests]
@@ -120,8 +120,8 @@ class Reader:
     def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
         """Finds each query's keys with a sample above zero. Long steps and empty replies make it cheap."""
         if not self._share_recorded:  # with rules, an empty reply would not show what they have missed
-            positive, step = OverTime("max", only_positive=True), COARSE_STEP_BUCKETS
-            queries = tuple(replace(query, expression=positive, step_buckets=step) for query in queries)
+            coarse = partial(replace, step_buckets=COARSE_STEP_BUCKETS, one_step_will_do=True)
+            queries = tuple(coarse(each, expression=OverTime("max", only_positive=True)) for each in queries)
         return [
             {key: None for key, usage in found.items() if (usage.get(query.metric) > 0).any()}
             for query, found in zip(queries, self.read(*queries), strict=True)
@@ -207,35 +207,47 @@ class Reader:
             if request.steps > 0:
                 yield request
 
-    def _from_raw_samples(
+    def _shortcut(
         self, query: MetricQuery, source: MetricSource, requests: list[RangeQuery]
-    ) -> Iterator[SeriesValues] | None:
-        """Answers those range queries from raw samples, or gives None where the server does it for less."""
-        reduction = query.expression
-        if not isinstance(reduction, Reduction) or query.step_buckets > 1 or query.recorded:
-            return None
+    ) -> Iterable[SeriesValues] | None:
+        """Answers those range queries for less where series have few samples, or else gives None."""
         brief = (each.series for each in requests if each.share_at_once < 1 or self._turnover.is_short_window)
-        if 4 * max(brief, default=0) < len(source.series):  # they last long, or only a few are wanted
+        if query.recorded or 4 * max(brief, default=0) < len(source.series):  # or only a few are wanted
             return None
-        asked = self.selector(source, *_filters(query, source)), reduction.look_back_seconds
-        if asked not in self._raw_samples:
-            self._raw_samples[asked] = self._fetch_if_few(source, *asked)
+        selector, reduction = self.selector(source, *_filters(query, source)), query.expression
+        try:
+            if query.one_step_will_do:
+                return self._in_one_step(query, source, selector)
+            if query.step_buckets > 1 or not isinstance(reduction, Reduction):
+                return None
+            if (asked := (selector, reduction.look_back_seconds)) not in self._raw_samples:
+                self._raw_samples[asked] = None  # so that a server that refuses is asked only once
+                self._raw_samples[asked] = self._fetch_if_few(source, *asked)
+        except OverloadedError:  # range queries can be halved until they fit
+            return None
         replies = self._raw_samples[asked]
         return None if replies is None else chain(*(reply.reduced(reduction) for reply in replies))
+
+    def _in_one_step(
+        self, query: MetricQuery, source: MetricSource, selector: str
+    ) -> list[SeriesValues] | None:
+        end = int(self.window.end)
+        seconds = end - (self.first - 1) * BUCKET_SECONDS
+        is_cheap = self._turnover.is_short_window or self._turnover.few_samples_in_series(source)
+        if seconds > MAX_RANGE_SECONDS or not is_cheap:
+            return None
+        expression = query.expression(RangeSelector(selector, seconds, query.names[source.name]))
+        return self.prometheus.query_ranges([RangeQuery(expression, end, end, 1)], self.namespace)[0]
 
     def _fetch_if_few(self, source: MetricSource, selector: str, look_back: float) -> list[RawSamples] | None:
         # VictoriaMetrics gives staleness markers as samples, which would pass for junk.
         if self.prometheus.rate_looks_back(self.window.end, self.namespace):
             return None
-        end = int(self.window.end) if self.tail_seconds else self.last * BUCKET_SECONDS
-        window = Window((self.first - 1) * BUCKET_SECONDS, end)
-        try:
-            if not (each := self._turnover.few_samples_in_series(source)):
-                return None
-            expected = each * len(source.series)
-            return fetch_raw(self.prometheus, self.namespace, selector, window, look_back, expected)
-        except OverloadedError:  # range queries can be halved until they fit
+        if not (each := self._turnover.few_samples_in_series(source)):
             return None
+        end = int(self.window.end) if self.tail_seconds else self.last * BUCKET_SECONDS
+        window, expected = Window((self.first - 1) * BUCKET_SECONDS, end), each * len(source.series)
+        return fetch_raw(self.prometheus, self.namespace, selector, window, look_back, expected)
 
     def _spans(self, wanted: Iterable[Buckets | None], step: int) -> Iterator[tuple[int, int, float]]:
         """Covers the buckets with a few stretches, and yields each one's start, end and seconds in a step."""

@@ -77,7 +77,7 @@ def over_time(snapshot: Snapshot, entries: Sequence[Recommendation], catalog: Ca
         for usage, cards, busy in _pods(workload, entry, snapshot.window, catalog):
             place = slice(usage.first_bucket - first, usage.last_bucket - first + 1)
             held[place] += cards
-            used[place] += np.nan_to_num(cards * busy)
+            used[place] += np.fmax(cards * busy, 0)
             measured[place] += cards * ~np.isnan(busy)
     pods, others = ([wait for wait in snapshot.waiting if wait.has_pods == side] for side in (True, False))
     waiting = None
@@ -99,9 +99,13 @@ def _pods(
         if (usage := pod.usage.within(window)).length and gpu and (share := cards_held(gpu, card)):
             span = usage.first_bucket, usage.last_bucket
             rows = [held.usage.over(Metric.GPU_MEAN, *span) for held in pod.devices if not held.shared]
-            seen = np.sum([~np.isnan(row) for row in rows], axis=0)
-            busy = np.where(seen > 0, np.nansum(rows, axis=0) / np.maximum(seen, 1), np.nan)
-            yield usage, share * np.nan_to_num(usage.get(Metric.RUNNING_SECONDS)) / BUCKET_SECONDS, busy
+            cards = share * np.fmax(usage.get(Metric.RUNNING_SECONDS), 0) / BUCKET_SECONDS
+            yield usage, cards, rows[0] if len(rows) == 1 else _mean_of_known(rows)
+
+
+def _mean_of_known(rows: list[Array]) -> Array:
+    seen = np.sum([~np.isnan(row) for row in rows], axis=0)
+    return np.where(seen > 0, np.nansum(rows, axis=0) / np.maximum(seen, 1), np.nan)
 
 
 def steps_of(report: Report) -> Steps | None:

@@ -1,7 +1,9 @@
 """What is read from a real Prometheus when exporters, labels or the server itself are unusual."""
 
+import re
 import threading
 import time
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -244,6 +246,48 @@ def test_raw_samples_give_the_same_buckets_as_range_queries(
         assert any(is_raw(request) and "FB_USED" in request.query for request in proxy.requests)
         reduced = [request for request in proxy.requests if "max_over_time(DCGM_FI_DEV_FB" in request.query]
         assert bool(reduced) == bool(faults)
+
+
+def test_what_short_pods_asked_for_and_suffered_is_found_in_one_step(prometheus, start_proxy):
+    scene = Scene(prometheus, hours=48, omit=("pod-level", "other-phases"))
+    for run in range(20):
+        life = {"start": (start := scene.ago(hours=2 * run + 1)), "stop": start + 1200}
+        harm = {"oom_events_at": [start + 600], "gpus": [Gpu(decoder=spike(0, 9, start + 300, 60))]}
+        scene.pod(
+            f"run-{run}", requests={"cpu": run + 1}, **life, **(harm if run == 7 else {"gpus": [Gpu()]})
+        )
+    for hours, limits in ((30, {"memory": "9Gi", "nvidia.com/gpu": 1}), (10, {"memory": "2Gi"})):
+        scene.pod("made-anew", start=scene.ago(hours=hours), stop=scene.ago(hours=hours - 0.3), limits=limits)
+
+    def is_one_step(request):
+        return bool(re.match(r"(last|max)_over_time\(.*\[\d{4}m", request.query))
+
+    expected = read(scene)
+    remade = expected.facts.containers[SeriesKey("made-anew", "app")].size
+    assert (remade.memory_limit_bytes, remade.gpu) == (2 * GIB, None)
+    assert len(values(expected, "run-7", Metric.OOM_LIMIT)) == 1
+    assert values(expected, "run-7", Metric.GPU_DECODER_PEAK) == pytest.approx([0.09])
+    for faults in ((), lambda request: status(413) if is_one_step(request) else None):
+        proxy = start_proxy(prometheus.url, faults=faults)
+        found = read(scene, Prometheus(PrometheusAccess(proxy.url), max_query_points=200))
+        assert_same_tracks(found, expected)
+        assert found.facts == expected.facts
+        asked = " ".join(request.query for request in proxy.requests if is_one_step(request))
+        assert all(name in asked for name in ("resource_requests", "DEC_UTIL", "oom_events"))
+
+
+@pytest.mark.parametrize(("step", "requests"), [(60, 1), (10, 6)])
+def test_a_short_window_with_few_samples_reads_a_metric_once(prometheus, start_proxy, step, requests):
+    scene = Scene(prometheus, hours=5, step=step)
+    scene.pod("steady", cpu=noise(0.2, 3, 1), memory=noise(GIB, 2 * GIB, 1), gpus=[Gpu(util=noise(1, 90, 1))])
+    scene.pod("new", cpu=noise(0.2, 3, 2), start=scene.ago(minutes=37))
+    whole, proxy = read(scene), start_proxy(prometheus.url)
+    window = Window(scene.ago(hours=1) // 900 * 900, scene.telemetry.end)
+    found = measure(Prometheus(PrometheusAccess(proxy.url)), scene.namespace, window, load_catalog())
+    tracks = (replace(track, usage=track.usage.within(window)) for track in whole.tracks)
+    assert_same_tracks(found, replace(whole, tracks=tuple(tracks)))
+    of_cpu = [each for each in proxy.requests if "container_cpu" in each.query and "/query" in each.path]
+    assert len(of_cpu) == requests
 
 
 @pytest.mark.parametrize("seed", range(8))
