@@ -119,7 +119,8 @@ class Reader:
 
     def ever_positive(self, *queries: MetricQuery) -> list[dict[SeriesKey, None]]:
         """Finds each query's keys with a sample above zero. Long steps and empty replies make it cheap."""
-        if not self._share_recorded:  # with rules, an empty reply would not show what they have missed
+        # With rules, an empty reply would not show which buckets they have missed.
+        if not (self._share_recorded and all(map(recorded.may_be_recorded, queries))):
             coarse = partial(replace, step_buckets=COARSE_STEP_BUCKETS, one_step_will_do=True)
             queries = tuple(coarse(each, expression=OverTime("max", only_positive=True)) for each in queries)
         return [

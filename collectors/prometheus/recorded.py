@@ -9,6 +9,7 @@ A bucket that was not recorded is unknown, never empty: it is read from the raw 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ DELAY_BUCKETS = 2
 _WAIT_SECONDS = 300  # of the rules, for late samples
 _SHORTEST_SECONDS = 12 * HOUR_SECONDS  # of a window; in less, the further requests cost more than they save
 _LEAST_SHARE_AT_ONCE = 0.02  # below it, pods are so brief that they have few raw samples
+_WITH_RULES = frozenset(chain(*names.DCGM, names.WORKING_SET, names.CPU_SECONDS))
 
 Mask = NDArray[np.bool_]
 
@@ -60,7 +62,9 @@ def share_recorded(prometheus: Prometheus, namespace: str, window: Window, index
 
 
 def may_be_recorded(query: MetricQuery) -> bool:
-    return query.step_buckets == 1 and bool(recorded_name("", query.expression))
+    """Tells whether the chart has rules for such a query's metric and reduction."""
+    has_rules = query.names.keys() <= _WITH_RULES and bool(recorded_name("", query.expression))
+    return has_rules and query.step_buckets == 1
 
 
 @dataclass(frozen=True)

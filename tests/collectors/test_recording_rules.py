@@ -77,6 +77,7 @@ def of_all_pods(queries):
 def test_rules_at_any_offset_give_the_same_buckets(prometheus, start_proxy, offset, options):
     raw = read_with_rules(mixed_scene(prometheus, **options), start_proxy, offset=offset)
     assert not of_all_pods(raw)
+    assert all(query.endswith("> 0") for query in raw if "restarts_total" in query)  # of the pod that is gone
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Report, plan, apply and undo, by the installed command and with only the documented permissions."""
 
-
-
 from tests.deploy.helm import RULES
 from tests.recommender.applying.rig import OPT_IN, WHOLE, ok, on_servers
 from tests.scenarios.telemetry import GIB, Gpu, Telemetry
