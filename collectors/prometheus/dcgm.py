@@ -15,7 +15,7 @@ from collectors.prometheus.discovery import in_both_cases, pod_and_container
 from collectors.prometheus.gauges import Gauge, read_gauges
 from collectors.prometheus.names import canonical
 from collectors.prometheus.promql import matcher
-from collectors.prometheus.queries import Buckets, SeriesByContainer, SeriesKey, buckets_where, joined, merged
+from collectors.prometheus.queries import SeriesByContainer, SeriesKey, buckets_where, joined, merged
 from collectors.prometheus.reader import Reader
 from collectors.prometheus.shared_cards import CARD_LABELS, cards_with_pods, with_own_figures
 from models.devices.catalog import Catalog
@@ -51,7 +51,6 @@ _MAX_SHARE = 1.5  # saturated slices have been seen to read 1.29; that is full, 
 _MAX_WATTS = 5000
 _MAX_UNKNOWN_CARD_MIB = 1024**2
 _BUSY_SHARE = 0.05
-_PLAIN_TRAFFIC = 0.2  # of the memory bandwidth; a card that is stuck or idle moves next to nothing
 
 
 def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Device], Usage]:
@@ -65,23 +64,24 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
         share(names.DECODER, peak=Metric.GPU_DECODER_PEAK),
     )
     in_use = reader.ever_positive(*(gauge.queries()[0] for gauge in video))
-    utilisation, traffic, *others = read_gauges(
-        reader,
-        activity(names.GPU_UTIL, filters=_WHOLE),  # on a slice it is absent or always zero
-        share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
-        activity(names.ENGINE_ACTIVE, filters=_SLICE),
-        share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
-        Gauge(
-            names.FRAMEBUFFER,
-            lambda key: most_mib(key.extra[_MODEL]),
-            Metric.GPU_MEMORY_PEAK,
-            labels=DEVICE_LABELS,
-        ),
-        *(replace(gauge, wanted=keys) for gauge, keys in zip(video, in_use, strict=True)),
+    found = joined(
+        *read_gauges(
+            reader,
+            activity(names.GPU_UTIL, filters=_WHOLE),  # on a slice it is absent or always zero
+            activity(names.ENGINE_ACTIVE, filters=_SLICE),
+            # Also where a card is plainly busy: only there does a counter that is stuck at zero show.
+            share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, filters=_WHOLE),
+            share(names.SM_ACTIVE, peak=Metric.SM_PEAK),
+            share(names.DRAM_ACTIVE, peak=Metric.DRAM_PEAK),
+            Gauge(
+                names.FRAMEBUFFER,
+                lambda key: most_mib(key.extra[_MODEL]),
+                Metric.GPU_MEMORY_PEAK,
+                labels=DEVICE_LABELS,
+            ),
+            *(replace(gauge, wanted=keys) for gauge, keys in zip(video, in_use, strict=True)),
+        )
     )
-    in_doubt = _in_doubt(reader, utilisation, traffic)
-    engine = share(names.ENGINE_ACTIVE, peak=Metric.ENGINE_PEAK, filters=_WHOLE, wanted=in_doubt)
-    found = joined(utilisation, traffic, *others, *read_gauges(reader, engine))
     for fallback, evidence in ((names.ENGINE_ACTIVE, Metric.ENGINE_PEAK), (names.SM_ACTIVE, Metric.SM_PEAK)):
         wanted = buckets_where(found, partial(_lacks, Metric.GPU_PEAK, evidence))
         found |= _with(found, read_gauges(reader, activity(fallback, wanted=wanted)))
@@ -104,26 +104,6 @@ def read_devices(reader: Reader, catalog: Catalog) -> dict[tuple[str, str, Devic
             if (row := usage.series.get(metric)) is not None:
                 row[row == 0] = np.nan  # as on a card that was not read in full
     return with_own_figures(reader, merged(_of_device(key, usage) for key, usage in found.items()))
-
-
-def _in_doubt(
-    reader: Reader, utilisation: SeriesByContainer, traffic: SeriesByContainer
-) -> dict[SeriesKey, Buckets | None] | None:
-    """Finds where a second opinion on utilisation could change the advice. None is everywhere.
-
-    It cannot where utilisation reached 100% and the profiling counter of memory traffic bears that out.
-    """
-    rest = {}
-    for key, usage in utilisation.items():
-        if key in traffic and (usage.get(Metric.GPU_PEAK) >= 1).any():
-            both = merge([usage, traffic[key]])
-            plainly_busy = (both.get(Metric.GPU_PEAK) >= 1) & (both.get(Metric.DRAM_PEAK) >= _PLAIN_TRAFFIC)
-            if plainly_busy.any():
-                rest[key] = np.flatnonzero(~plainly_busy) + both.first_bucket
-    if not rest:
-        return None
-    keys = reader.keys(names.ENGINE_ACTIVE, DEVICE_LABELS)
-    return {key: rest.get(key) for key in keys if key not in rest or len(rest[key])}
 
 
 def _may_encode(reader: Reader, catalog: Catalog) -> dict[SeriesKey, None]:

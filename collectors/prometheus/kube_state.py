@@ -10,7 +10,7 @@ from itertools import chain
 from collectors.prometheus import names
 from collectors.prometheus.discovery import pod_and_container
 from collectors.prometheus.names import Labels, MetricNames
-from collectors.prometheus.queries import LabelFilters, MetricQuery, SeriesKey, joined, key_of
+from collectors.prometheus.queries import LabelFilters, MetricQuery, SeriesKey, key_of
 from collectors.prometheus.reader import ANY_METRIC, COARSE_STEP_BUCKETS, Reader
 from models.devices.nvidia import resource_of_metric_label
 from models.devices.requests import read_size
@@ -143,25 +143,18 @@ def _last_values(
 ) -> dict[SeriesKey, float]:
     values = reader.latest(metric_names, extra)
     alive = {key[:2] for key in values}
-    gone = [key for key in reader.keys(metric_names, extra) if key[:2] not in alive]
-    uids = defaultdict(set)
-    for key in reader.keys({names.POD_INFO: 1}, ("uid",)) if gone else ():
-        uids[key.pod].add(key.extra[0])
-    made_once = {pod for pod, own in uids.items() if len(own) == 1 and "" not in own}
-    queries = (
+    keys = reader.keys(metric_names, extra)
+    gone = {key: None for key in keys if key[:2] not in alive}
+    (found,) = reader.read(
         MetricQuery(
             ANY_METRIC,
             metric_names,
-            lambda selected: f"last_over_time({selected.range})",
             labels=extra,
             filters=filters,
-            wanted={key: None for key in gone if (key.pod in made_once) == once},
+            wanted=gone,
             step_buckets=COARSE_STEP_BUCKETS,
-            one_step_will_do=once,
         )
-        for once in (True, False)
     )
-    found = joined(*reader.read(*queries))
     # A pod made anew under one name may ask for other things: only what was there last counts.
     ends: dict[tuple[str, str], int] = defaultdict(int)
     for key, usage in found.items():

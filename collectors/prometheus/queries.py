@@ -42,7 +42,6 @@ class MetricQuery:
     filters: LabelFilters = ()
     wanted: Mapping[SeriesKey, Buckets | None] | None = None  # None is all keys, or all buckets
     step_buckets: int = 1
-    one_step_will_do: bool = False  # it does not matter when a series had its value
     counts: bool = False  # the values are numbers of samples, so they have no unit
     recorded: bool = False  # it reads what a recording rule made of the expression
 

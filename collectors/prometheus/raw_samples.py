@@ -90,10 +90,13 @@ class RawSamples:
     labels: list[Labels]
     samples: Samples  # whose series are positions in `labels`
 
-    def reduced(self, reduction: Reduction) -> Iterator[SeriesValues]:
-        """Yields what a range query of that reduction would give, with a step for each bucket."""
+    def reduced(self, reduction: Reduction, step_buckets: int = 1) -> Iterator[SeriesValues]:
+        """Yields what a range query of that reduction would give. Only a gauge may have longer steps."""
+        samples, step_ms = self.samples, step_buckets * BUCKET_SECONDS * 1000
+        if step_buckets > 1:
+            samples = samples._replace(times_ms=-(-samples.times_ms // step_ms) * step_ms)
         with np.errstate(all="ignore"):  # junk samples overflow, and a lone one has no rate
-            series, buckets, points = reduction.of(self.samples)
+            series, buckets, points = reduction.of(samples)
         if not len(points):
             return
         firsts = run_starts(series)

@@ -34,6 +34,7 @@ COARSE_STEP_BUCKETS = 8
 ANY_METRIC = Metric.RUNNING_SECONDS
 """The name under which to read values that are not usage."""
 
+_ANY_POSITIVE = OverTime("max", only_positive=True)
 _MAX_SPANS = 4  # so that the number of queries does not grow with the number of pods
 _MIN_GAP_STEPS = 16
 _COMMON_INTERVALS = (1, 5, 10, 15, 20, 30, 60, 120, 300)
@@ -121,8 +122,8 @@ class Reader:
         """Finds each query's keys with a sample above zero. Long steps and empty replies make it cheap."""
         # With rules, an empty reply would not show which buckets they have missed.
         if not (self._share_recorded and all(map(recorded.may_be_recorded, queries))):
-            coarse = partial(replace, step_buckets=COARSE_STEP_BUCKETS, one_step_will_do=True)
-            queries = tuple(coarse(each, expression=OverTime("max", only_positive=True)) for each in queries)
+            coarse = partial(replace, expression=_ANY_POSITIVE, step_buckets=COARSE_STEP_BUCKETS)
+            queries = tuple(map(coarse, queries))
         return [
             {key: None for key, usage in found.items() if (usage.get(query.metric) > 0).any()}
             for query, found in zip(queries, self.read(*queries), strict=True)
@@ -216,18 +217,21 @@ class Reader:
         if query.recorded or 4 * max(brief, default=0) < len(source.series):  # or only a few are wanted
             return None
         selector, reduction = self.selector(source, *_filters(query, source)), query.expression
+        if not isinstance(reduction, Reduction):
+            return None
         try:
-            if query.one_step_will_do:
+            if reduction is _ANY_POSITIVE:  # it does not matter when
                 return self._in_one_step(query, source, selector)
-            if query.step_buckets > 1 or not isinstance(reduction, Reduction):
-                return None
             if (asked := (selector, reduction.look_back_seconds)) not in self._raw_samples:
                 self._raw_samples[asked] = None  # so that a server that refuses is asked only once
                 self._raw_samples[asked] = self._fetch_if_few(source, *asked)
         except OverloadedError:  # range queries can be halved until they fit
             return None
-        replies = self._raw_samples[asked]
-        return None if replies is None else chain(*(reply.reduced(reduction) for reply in replies))
+        # What is read in long steps is read only once, so its samples are not kept.
+        replies = self._raw_samples[asked] if query.step_buckets == 1 else self._raw_samples.pop(asked)
+        if replies is None:
+            return None
+        return chain(*(reply.reduced(reduction, query.step_buckets) for reply in replies))
 
     def _in_one_step(
         self, query: MetricQuery, source: MetricSource, selector: str

@@ -77,12 +77,24 @@ class RecordingRules:
     keys: Callable[[names.MetricNames, tuple[str, ...]], Iterable[SeriesKey]]
 
     def read(self, queries: Sequence[MetricQuery]) -> list[SeriesByContainer]:
-        """Reads what was recorded, then the buckets that no series has, then those that single ones lack."""
+        """Reads what was recorded, then the buckets that no series has, then the gaps in single ones.
+
+        Samples in such a gap show that one of several servers did not record. It may have had other series
+        that began or ended then, and so have no gap. So those buckets are read again for all.
+        """
         queries = [replace(query, recorded=may_be_recorded(query)) for query in queries]
         recorded = self.send(queries)
         missed = list(map(self._missed_by_all, queries, recorded))
         found = list(map(joined, recorded, self.send(list(map(self._of_all_series, queries, missed)))))
-        return list(map(joined, found, self.send(list(map(self._gaps, queries, recorded, found, missed)))))
+        in_gaps = self.send(list(map(self._gaps, queries, recorded, found, missed)))
+        missed = list(map(self._with_values, queries, in_gaps))
+        return list(map(joined, found, self.send(list(map(self._of_all_series, queries, missed)))))
+
+    def _with_values(self, query: MetricQuery, found: SeriesByContainer) -> Mask:
+        known = np.zeros(self.last - self.first + 1, dtype=bool)
+        for usage in found.values() if query.recorded else ():
+            known[self._place(usage)] |= ~np.isnan(usage.get(query.metric))
+        return known
 
     def _missed_by_all(self, query: MetricQuery, recorded: SeriesByContainer) -> Mask:
         """Marks where the rule did not run, since it records all series or none, and where it first did.
@@ -90,9 +102,7 @@ class RecordingRules:
         Behind one address there may be several servers. In that first bucket a series shows that its own
         began to record later than the others, and in the newest, which no rule has yet, that it has stopped.
         """
-        missed = np.ones(self.last - self.first + 1, dtype=bool)
-        for usage in recorded.values() if query.recorded else ():
-            missed[self._place(usage)] &= np.isnan(usage.get(query.metric))
+        missed = ~self._with_values(query, recorded)
         missed[missed.argmin()] = True
         return missed
 

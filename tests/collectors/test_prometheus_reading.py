@@ -204,17 +204,19 @@ def test_what_cannot_change_advice_is_neither_listed_nor_read(short_jobs, start_
     assert not [name for name in ("ENC_UTIL", "POWER_USAGE", "MEM_COPY", "memory_rss") if name in asked]
 
 
-def test_a_card_that_is_plainly_busy_gets_no_second_opinion(prometheus, start_proxy):
-    scene = Scene(prometheus, hours=3)
-    scene.pod("busy", gpus=[Gpu(util=100, dram=0.6)])
-    scene.pod("stuck", gpus=[Gpu(util=100, dram=0, engine=0)])
-    scene.pod("rests", gpus=[Gpu(util=change(100, 3, scene.ago(hours=1)), engine=0.5)])
-    proxy = start_proxy(prometheus.url)
-    measured = read(scene, Prometheus(PrometheusAccess(proxy.url)))
-    asked = [request.query for request in proxy.requests if "time(DCGM_FI_PROF_GR" in request.query]
-    assert asked and all('pod=~"rests|stuck"' in query for query in asked)
-    opinions = {pod: len(values(measured, pod, Metric.ENGINE_PEAK)) for pod in ("busy", "stuck", "rests")}
-    assert opinions == {"busy": 0, "stuck": 13, "rests": 4}
+def test_a_busy_card_still_gets_a_second_opinion(prometheus, recommend):
+    """Without it, the first would be stopped on the word of a stuck counter, and the second sliced."""
+    scene = Scene(prometheus, hours=60, step=300)
+    scene.deployment("stuck", gpus=[Gpu(util=change(100, 0, scene.ago(hours=50)), engine=0)])
+    later, burst = scene.ago(hours=48), spike(5, 100, scene.ago(hours=9), 300)
+    engine_alone = {
+        "engine": change(0.9, 0.05, later),
+        "dram": change(None, spike(0.02, 0.6, scene.ago(hours=9), 300), later),
+    }
+    scene.deployment("engine-alone", gpus=[Gpu(util=change(None, burst, later), fb_mib=3000, **engine_alone)])
+    report = scene.report(recommend, "--window", "60h")
+    assert "signals-disagree" in codes(report["stuck"]) and "gpu-idle" not in codes(report["stuck"])
+    assert gpu_kept(report["engine-alone"])
 
 
 @pytest.mark.parametrize(("past_the_grid", "duplicate"), [(0, False), (420, True)])
@@ -248,7 +250,7 @@ def test_raw_samples_give_the_same_buckets_as_range_queries(
         assert bool(reduced) == bool(faults)
 
 
-def test_what_short_pods_asked_for_and_suffered_is_found_in_one_step(prometheus, start_proxy):
+def test_the_shortcuts_find_what_short_pods_asked_for_and_suffered(prometheus, start_proxy):
     scene = Scene(prometheus, hours=48, omit=("pod-level", "other-phases"))
     for run in range(20):
         life = {"start": (start := scene.ago(hours=2 * run + 1)), "stop": start + 1200}
@@ -258,21 +260,46 @@ def test_what_short_pods_asked_for_and_suffered_is_found_in_one_step(prometheus,
         )
     for hours, limits in ((30, {"memory": "9Gi", "nvidia.com/gpu": 1}), (10, {"memory": "2Gi"})):
         scene.pod("made-anew", start=scene.ago(hours=hours), stop=scene.ago(hours=hours - 0.3), limits=limits)
+    # It was resized in place, and its last two runs ended with different codes.
+    start, labels = (
+        scene.ago(hours=20) // 7200 * 7200,
+        {"namespace": scene.namespace, "pod": "odd", "container": "app"},
+    )
+    life = {"start": start - 600, "stop": start + 1800}
+    scene.telemetry.raw(
+        "kube_pod_container_resource_requests",
+        labels | {"resource": "cpu"},
+        change(8, 2, start - 300),
+        **life,
+    )
+    scene.telemetry.raw(
+        "kube_pod_container_resource_limits",
+        labels | {"resource": "cpu"},
+        8,
+        start=start - 600,
+        stop=start - 300,
+    )
+    scene.telemetry.raw("kube_pod_container_resource_limits", labels | {"resource": "memory"}, GIB, **life)
+    scene.telemetry.raw(
+        "kube_pod_container_status_last_terminated_exitcode", labels, change(137, 1, start + 900), **life
+    )
 
-    def is_one_step(request):
-        return bool(re.match(r"(last|max)_over_time\(.*\[\d{4}m", request.query))
+    def is_shortcut(request):
+        return bool(re.search(r"\}\[\d{3,}m\w+\]$|\[2\d{3}m.* > 0$", request.query))
 
     expected = read(scene)
     remade = expected.facts.containers[SeriesKey("made-anew", "app")].size
     assert (remade.memory_limit_bytes, remade.gpu) == (2 * GIB, None)
+    odd = expected.facts.containers[SeriesKey("odd", "app")]
+    assert (odd.size.cpu_request_cores, odd.size.cpu_limit_cores, odd.exit_code) == (2, None, 137)
     assert len(values(expected, "run-7", Metric.OOM_LIMIT)) == 1
     assert values(expected, "run-7", Metric.GPU_DECODER_PEAK) == pytest.approx([0.09])
-    for faults in ((), lambda request: status(413) if is_one_step(request) else None):
+    for faults in ((), lambda request: status(413) if is_shortcut(request) else None):
         proxy = start_proxy(prometheus.url, faults=faults)
         found = read(scene, Prometheus(PrometheusAccess(proxy.url), max_query_points=200))
         assert_same_tracks(found, expected)
         assert found.facts == expected.facts
-        asked = " ".join(request.query for request in proxy.requests if is_one_step(request))
+        asked = " ".join(request.query for request in proxy.requests if is_shortcut(request))
         assert all(name in asked for name in ("resource_requests", "DEC_UTIL", "oom_events"))
 
 

@@ -1,5 +1,6 @@
 """With the chart's recording rules, a run reads the same buckets from far fewer samples."""
 
+import re
 import time
 
 import numpy as np
@@ -77,7 +78,7 @@ def of_all_pods(queries):
 def test_rules_at_any_offset_give_the_same_buckets(prometheus, start_proxy, offset, options):
     raw = read_with_rules(mixed_scene(prometheus, **options), start_proxy, offset=offset)
     assert not of_all_pods(raw)
-    assert all(query.endswith("> 0") for query in raw if "restarts_total" in query)  # of the pod that is gone
+    assert all("> 0" in query for query in raw if "restarts_total" in query)  # of the pod that is gone
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,12 @@ def test_rules_at_any_offset_give_the_same_buckets(prometheus, start_proxy, offs
         pytest.param(lambda labels, hours: (hours > 0) & ("video" in str(labels)), id="a-shard-has-none"),
         pytest.param(lambda labels, hours: (hours > 5) & ("video" in str(labels)), id="a-shard-began-later"),
         pytest.param(lambda labels, hours: (hours < 25) & ("video" in str(labels)), id="a-shard-has-stopped"),
+        pytest.param(
+            lambda labels, hours: (
+                (hours > 8) & (hours < 14) & bool(re.search("steady|old-|new-", str(labels)))
+            ),
+            id="a-shard-missed-a-rollout",
+        ),
         pytest.param(lambda labels, hours: (hours > 1) & (np.arange(len(hours)) % 7 == 3), id="now-and-then"),
     ],
 )
