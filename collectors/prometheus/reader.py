@@ -22,7 +22,7 @@ from collectors.prometheus.queries import (
     merged,
 )
 from collectors.prometheus.raw_samples import RawSamples, Turnover, fetch_raw
-from collectors.prometheus.reductions import MEAN, OverTime, RangeSelector, Reduction
+from collectors.prometheus.reductions import MEAN, OverTime, RangeSelector, Rate, Reduction
 from collectors.prometheus.transport import OverloadedError
 from models.usage.buckets import BUCKET_SECONDS, Array, Metric, Usage, Window
 
@@ -79,7 +79,8 @@ class Reader:
         for position, source, reply in replies:
             query = queries[position]
             unit = 1 if query.counts else query.names[source.name]
-            is_mean, delay = query.expression == MEAN, recorded.DELAY_BUCKETS if query.recorded else 0
+            is_mean = query.expression == MEAN or isinstance(query.expression, Rate)
+            delay = recorded.DELAY_BUCKETS if query.recorded else 0
             for labels, first_bucket, values in reply:
                 key = key_of(labels, query.labels)
                 if self._is_ours(labels, key) and (query.wanted is None or key in query.wanted):
@@ -279,7 +280,7 @@ def _filters(query: MetricQuery, source: MetricSource) -> list[str]:
 
 
 def _without_rounding_error(means: Array) -> Array:
-    """Rounds to nine decimals, since servers add samples up in ways that differ in the last digits."""
+    """Rounds to nine decimals, since each way of adding samples up differs in the last digits."""
     return np.asarray(np.rint(means.clip(-1e290, 1e290) * 1e9) / 1e9)
 
 

@@ -29,7 +29,9 @@ def test_each_settings_file_loads(block, tmp_path, monkeypatch):
 
 
 def test_the_chart_makes_what_the_page_says_of_its_values():
-    schedule, login = (render(**yaml.safe_load(block)) for block in blocks_of("running-in-a-cluster", "yaml"))
+    blocks = blocks_of("running-in-a-cluster", "yaml")
+    schedule, login, rules = (render(**yaml.safe_load(block)) for block in blocks)
+    assert pick(rules, "PrometheusRule", "-buckets")["metadata"]["labels"]["release"]
     assert pick(schedule, "CronJob", "-reconcile")["spec"]["schedule"] == "*/10 * * * *"
     assert "--groups-header=X-Forwarded-Groups" in str(pick(login, "Deployment", "-dashboard"))
 
