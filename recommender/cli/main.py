@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000, 5, 5)
     if argv is None:  # the process is ours
         atexit.register(gc.freeze)  # spares the search for cycles in a process that is ending anyway
+        # Nothing here multiplies large matrices, and numpy's idle threads spin for 0.1 s on each core.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with whole_writes():
         try:
             status = _run(list(sys.argv[1:] if argv is None else argv))
