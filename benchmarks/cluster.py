@@ -4,7 +4,7 @@ The usage is synthetic. Costs are CPU-seconds, ours and Prometheus's together, w
 machine disturbs less than it does the clock: `python -m benchmarks.cluster`. Each figure is the median
 of three runs.
 
-A Deployment has two steady GPU pods with no CPU limit, none of them plainly busy, and a sample a minute.
+A Deployment has two steady GPU pods with no CPU limit, and a sample a minute.
 A first run is bound by Prometheus, which spends about as long on each query that reads every sample,
 whatever the step: the floor's seven, and two that keep a card from being shrunk by mistake (the graphics
 engine and the video decoder). What Prometheus spends on recording rules as time passes is not counted.
