@@ -203,8 +203,8 @@ class Reader:
             request = RangeQuery(expression(seconds), start, end, series, step)
             if query.recorded:
                 delay, latest = recorded.DELAY_BUCKETS * step, int(self.window.end) // step * step
-                request = replace(request, start=start + delay, end=min(end + delay, latest))
-                request = replace(request, share_at_once=self._share_recorded)
+                start, end = start + delay, min(end + delay, latest)
+                request = replace(request, start=start, end=end, share_at_once=self._share_recorded)
             elif request.steps > 1 and series * request.steps > self.prometheus.max_points:
                 request = replace(request, share_at_once=self._turnover.share_at_once(source))
             if request.steps > 0:
@@ -221,7 +221,7 @@ class Reader:
         if not isinstance(reduction, Reduction):
             return None
         try:
-            if reduction is _ANY_POSITIVE:  # it does not matter when
+            if reduction == _ANY_POSITIVE and query.step_buckets > 1:  # it does not matter when
                 return self._in_one_step(query, source, selector)
             if (asked := (selector, reduction.look_back_seconds)) not in self._raw_samples:
                 self._raw_samples[asked] = None  # so that a server that refuses is asked only once

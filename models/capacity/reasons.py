@@ -148,8 +148,7 @@ def cards_for_device(resource: str, catalog: Catalog, profile: str | None = None
     """Returns the share of a card that one such device is, by the first model that has its slice."""
     if not is_gpu_resource(resource):
         return None
-    if not (profile := profile or profile_of(resource)):
-        return 1.0
+    profile = profile or profile_of(resource)
     return slice_share(profile, next((model for model in catalog.models if model.profile(profile)), None))
 
 

@@ -43,7 +43,9 @@ class GpuModel(Value):
 
     def profile(self, name: str | None) -> MigProfile | None:
         """Finds a profile by name. A variant such as `1g.5gb+me` is sized like its base profile."""
-        base = re.sub(r"(?<=gb).*", "", name or "")
+        if not name:
+            return None
+        base = re.sub(r"(?<=gb).*", "", name)
         return next((profile for profile in self.profiles if profile.name == base), None)
 
     @property

@@ -1,11 +1,11 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from collectors.price_files import load_prices
 from models.devices.catalog import load_catalog
 from models.errors import RightsizerError
+from tests.docs.guides import blocks_of
 
 HEAD = 'currency = "EUR"\ndate = 2026-03-01\n'
 CLEAN = HEAD + 'billing = "all-in"\n[gpus]\n"NVIDIA A100-SXM4-40GB" = { hour = 2 }\n'
@@ -75,6 +75,5 @@ def test_a_code_page_is_refused(tmp_path):
 
 
 def test_each_example_in_the_docs_loads(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "reading-the-report.md").read_text()
-    examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    examples = blocks_of("reading-the-report", "toml")
     assert {load(tmp_path, text).billing for text in examples} == {"all-in", "additive", "bundle"}

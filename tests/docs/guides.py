@@ -36,12 +36,12 @@ def blocks_of(page, *languages):
     return [text for language, text in blocks if language in languages or not languages]
 
 
-def steps_of(page):
-    return steps_in(PAGES[page].read_text("utf-8"))
+def steps_of(page, languages=_STEP):
+    return steps_in(PAGES[page].read_text("utf-8"), languages)
 
 
-def steps_in(markdown):
-    blocks = (block for block in BLOCK.findall(markdown) if block[0] in _STEP)
+def steps_in(markdown, languages=_STEP):
+    blocks = (block for block in BLOCK.findall(markdown) if block[0] in languages)
     found = (step for language, text in blocks for step in _STEP[language].finditer(text))
     return [Step(step["command"], step["shown"]) for step in found]
 

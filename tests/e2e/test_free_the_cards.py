@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.docs.guides import steps_of
 from tests.recommender.applying.rig import Ran
 from tests.scenarios import manifests
 from tests.scenarios.busy_cluster import GPU_QUOTAS, WHOLE, BusyCluster
@@ -236,7 +237,8 @@ def require_the_guide_to_show(transcript):
     def plain(text):
         return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d", "TIME", " ".join(text.split()))
 
-    in_the_guide = re.findall(r"^\$ (recommend .*)\n((?:(?!\$ |```).*\n)*)", GUIDE.read_text(), re.MULTILINE)
+    steps = steps_of("freeing-cards", ["console"])
+    in_the_guide = [step for step in steps if step.command.startswith("recommend ")]
     assert [command for command, _ in in_the_guide] == [command for command, _ in transcript]
     for (command, quoted), (_, shown) in zip(in_the_guide, transcript, strict=True):
         for part in re.split(r"\n|\.\.\.", quoted):
